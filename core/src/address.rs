@@ -1,0 +1,125 @@
+//! Addresses, and the blocks that a transfer moves between them.
+
+use core::fmt;
+
+/// A virtual address in this process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct LocalAddr(pub u64);
+
+impl LocalAddr {
+    /// The address that `pointer` holds.
+    pub fn of<T>(pointer: *const T) -> Self {
+        Self(pointer.expose_provenance() as u64)
+    }
+}
+
+/// A virtual address in a peer's process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RemoteAddr(pub u64);
+
+/// A range of addresses. It may come from a peer, so it may be empty or wrap around.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Span {
+    /// The first address.
+    pub start: u64,
+    /// The number of bytes.
+    pub len: u64,
+}
+
+impl Span {
+    /// The `len` bytes from `start` on.
+    pub const fn new(start: u64, len: u64) -> Self {
+        Self { start, len }
+    }
+
+    /// The first address past the span, unless the span wraps around.
+    pub const fn end(self) -> Option<u64> {
+        self.start.checked_add(self.len)
+    }
+
+    /// Whether `inner` has at least one byte, and none outside this span.
+    pub fn contains(self, inner: Span) -> bool {
+        let (Some(end), Some(inner_end)) = (self.end(), inner.end()) else { return false };
+        inner.len > 0 && self.start <= inner.start && inner_end <= end
+    }
+}
+
+impl fmt::Display for Span {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes at {:#x}", self.len, self.start)
+    }
+}
+
+/// Which way the bytes go, as the initiator sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Direction {
+    /// From the peer's memory into ours.
+    Read,
+    /// From our memory into the peer's.
+    Write,
+}
+
+/// One run of bytes to move. A block of no bytes is skipped, whatever its addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Block {
+    /// Where it starts in this process.
+    pub local: LocalAddr,
+    /// Where it starts in the peer.
+    pub remote: RemoteAddr,
+    /// The number of bytes.
+    pub len: u64,
+}
+
+impl Block {
+    /// Its range in this process.
+    pub const fn local_span(self) -> Span {
+        Span::new(self.local.0, self.len)
+    }
+
+    /// Its range in the peer.
+    pub const fn remote_span(self) -> Span {
+        Span::new(self.remote.0, self.len)
+    }
+}
+
+/// A block that no address space could hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("block {index} runs past the end of the address space")]
+pub struct BlockOverflow {
+    /// Its position in the list.
+    pub index: usize,
+}
+
+/// Checks that no block wraps around, and adds up their lengths.
+pub fn total_len(blocks: &[Block]) -> Result<u64, BlockOverflow> {
+    blocks.iter().enumerate().try_fold(0u64, |total, (index, block)| {
+        (block.local_span().end().and(block.remote_span().end()))
+            .and(total.checked_add(block.len))
+            .ok_or(BlockOverflow { index })
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn span_contains_neither_empty_nor_wrapping_spans() {
+        let span = Span::new(100, 50);
+        assert!(span.contains(span));
+        for outside in [(99, 2), (149, 2), (120, 0), (120, u64::MAX)] {
+            assert!(!span.contains(Span::new(outside.0, outside.1)), "{outside:?}");
+        }
+    }
+
+    #[test]
+    fn total_len_names_the_block_that_overflows() {
+        let block =
+            |local, remote, len| Block { local: LocalAddr(local), remote: RemoteAddr(remote), len };
+        let fine = block(1, 1, 1 << 63);
+        assert_eq!(total_len(&[fine, block(u64::MAX, u64::MAX, 0)]), Ok(1 << 63));
+        for bad in [block(u64::MAX, 1, 1), block(1, u64::MAX, 1), fine] {
+            assert_eq!(total_len(&[fine, bad]), Err(BlockOverflow { index: 1 }));
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! kvferry's own data protocol: many blocks in one request, with one status.
+//!
+//! It shares a port with Mooncake's, and a connection chooses it by opening with a [`Hello`].
+
+use super::{HEAD_LEN, Malformed, STATUS_LEN, decode_head, decode_words, encode_head};
+use crate::address::{Direction, Span};
+
+/// The version that this release speaks.
+pub const VERSION: u64 = 1;
+/// The most spans in one request.
+pub const SPAN_COUNT_MAX: usize = 1024;
+/// The length of one entry in a request's table of spans.
+pub const SPAN_LEN: usize = 16;
+
+/// Stands where a Mooncake request has its length, and is above any length that could be served.
+const HELLO_MAGIC: u64 = u64::from_le_bytes(*b"kvferry\xff");
+const STATUS_MAGIC: [u8; 5] = *b"kvfer";
+
+/// The first message of a connection. The target answers with a [`Status`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hello {
+    /// The version that the initiator will speak.
+    pub version: u64,
+    /// The engine that it means to reach, by the number in that engine's descriptor.
+    pub instance: u64,
+}
+
+impl Hello {
+    /// Its bytes.
+    pub fn encode(self) -> [u8; HEAD_LEN] {
+        encode_head([HELLO_MAGIC, self.version, self.instance])
+    }
+
+    /// Reads a hello, unless the bytes are a Mooncake request.
+    pub fn decode(bytes: &[u8; HEAD_LEN]) -> Option<Self> {
+        let [magic, version, instance] = decode_words(bytes);
+        (magic == HELLO_MAGIC).then_some(Self { version, instance })
+    }
+}
+
+/// The head of a request. The other spans follow it, and then a write's payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request {
+    /// Which way the payload goes.
+    pub direction: Direction,
+    /// The first span, which is here so that a lone block needs no table.
+    pub first: Span,
+    /// How many spans follow; below [`SPAN_COUNT_MAX`].
+    pub more: usize,
+}
+
+impl Request {
+    /// Its bytes.
+    pub fn encode(self) -> [u8; HEAD_LEN] {
+        let opcode = u64::from(self.direction == Direction::Write);
+        encode_head([self.first.len, self.first.start, (self.more as u64) << 8 | opcode])
+    }
+
+    /// Reads a request's head.
+    pub fn decode(bytes: &[u8; HEAD_LEN]) -> Result<Self, Malformed> {
+        let (first, last) = decode_head(bytes);
+        let direction = match last & 0xff {
+            0 => Direction::Read,
+            1 => Direction::Write,
+            _ => return Err(Malformed),
+        };
+        let more = usize::try_from(last >> 8).ok().filter(|&more| more < SPAN_COUNT_MAX);
+        Ok(Self { direction, first, more: more.ok_or(Malformed)? })
+    }
+}
+
+/// The bytes of one entry in a table of spans.
+pub fn encode_span(span: Span) -> [u8; SPAN_LEN] {
+    (u128::from(span.start) << 64 | u128::from(span.len)).to_le_bytes()
+}
+
+/// The inverse of [`encode_span`].
+pub fn decode_span(bytes: &[u8; SPAN_LEN]) -> Span {
+    let [len, start] = decode_words(bytes);
+    Span::new(start, len)
+}
+
+/// A target's answer. Any but `Ok` ends the connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Status {
+    /// The hello is accepted, a read's payload follows, or a write's is in memory.
+    Ok,
+    /// The span at this position is not inside one registered region.
+    OutOfRange(u16),
+    /// The memory was unregistered meanwhile, or is not mapped.
+    MemoryGone,
+    /// The hello names another engine.
+    WrongInstance,
+    /// The hello names a version that the target lacks.
+    WrongVersion,
+}
+
+impl Status {
+    /// Its bytes.
+    pub fn encode(self) -> [u8; STATUS_LEN] {
+        let (code, index) = match self {
+            Self::Ok => (0, 0),
+            Self::OutOfRange(index) => (1, index),
+            Self::MemoryGone => (2, 0),
+            Self::WrongInstance => (3, 0),
+            Self::WrongVersion => (4, 0),
+        };
+        let mut bytes = [code; STATUS_LEN];
+        bytes[1..3].copy_from_slice(&index.to_le_bytes());
+        bytes[3..].copy_from_slice(&STATUS_MAGIC);
+        bytes
+    }
+
+    /// Reads a status.
+    pub fn decode(bytes: &[u8; STATUS_LEN]) -> Result<Self, Malformed> {
+        let out_of_range = Self::OutOfRange(u16::from_le_bytes([bytes[1], bytes[2]]));
+        [Self::Ok, out_of_range, Self::MemoryGone, Self::WrongInstance, Self::WrongVersion]
+            .into_iter()
+            .find(|status| status.encode() == *bytes)
+            .ok_or(Malformed)
+    }
+}
+
+const _: () = assert!(SPAN_COUNT_MAX <= u16::MAX as usize);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_keeps_its_bytes() {
+        let hello = Hello { version: 1, instance: 7 };
+        assert_eq!(hello.encode(), *b"kvferry\xff\x01\0\0\0\0\0\0\0\x07\0\0\0\0\0\0\0");
+        let request = Request { direction: Direction::Write, first: Span::new(2, 3), more: 258 };
+        assert_eq!(
+            request.encode(),
+            *b"\x03\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0\x01\x02\x01\0\0\0\0\0"
+        );
+        assert_eq!(encode_span(request.first), request.encode()[..SPAN_LEN]);
+        assert_eq!(Status::OutOfRange(258).encode(), *b"\x01\x02\x01kvfer");
+    }
+
+    #[test]
+    fn request_with_too_many_spans_is_refused() {
+        let first = Span::new(1, 1);
+        let request = Request { direction: Direction::Read, first, more: SPAN_COUNT_MAX };
+        assert_eq!(Request::decode(&request.encode()), Err(Malformed));
+    }
+}

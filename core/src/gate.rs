@@ -1,0 +1,42 @@
+//! The agreement between those who use a region and the one who unregisters it.
+
+use crate::sync::{AtomicU32, Ordering};
+
+const CLOSED: u32 = 1 << 31;
+
+/// Counts the users of some memory, and admits no new ones once it is closed.
+///
+/// A user holds the gate for one bounded copy and never while it waits for a peer, so a closed
+/// gate empties promptly.
+#[derive(Debug, Default)]
+pub struct Gate {
+    /// `CLOSED`, plus the number of users.
+    state: AtomicU32,
+}
+
+impl Gate {
+    /// Admits a user, who must later [`leave`](Gate::leave), unless the gate is closed.
+    #[must_use]
+    pub fn enter(&self) -> bool {
+        let admit = |state| (state < CLOSED - 1).then(|| state + 1);
+        // Relaxed: entering and closing change one word, so one of them comes first.
+        self.state.fetch_update(Ordering::Relaxed, Ordering::Relaxed, admit).is_ok()
+    }
+
+    /// Ends the use that [`enter`](Gate::enter) began.
+    pub fn leave(&self) {
+        // Release: pairs with the load in `is_drained`.
+        self.state.fetch_sub(1, Ordering::Release);
+    }
+
+    /// Turns away every later user.
+    pub fn close(&self) {
+        self.state.fetch_or(CLOSED, Ordering::Relaxed);
+    }
+
+    /// Whether the gate is closed and every user's access is over.
+    pub fn is_drained(&self) -> bool {
+        // Acquire: pairs with `leave`.
+        self.state.load(Ordering::Acquire) == CLOSED
+    }
+}

@@ -1,0 +1,31 @@
+//! The decisions of kvferry, apart from its I/O.
+//!
+//! Nothing here touches a socket, a clock or the memory that it describes: the caller tells the
+//! time and moves the bytes. Without the `alloc` feature nothing uses the heap either.
+//!
+//! Read [`batch::Batch`] first for the side that starts a transfer, and [`region::RegionTable`]
+//! for the side that serves it.
+
+#![no_std]
+#![forbid(unsafe_code)]
+
+#[cfg(any(feature = "alloc", test))]
+extern crate alloc;
+
+pub mod address;
+pub mod batch;
+pub mod buddy;
+pub mod frame;
+pub mod gate;
+pub mod host;
+pub mod metadata;
+pub mod region;
+pub mod size;
+pub mod slice;
+pub mod slots;
+pub mod storage;
+
+/// What `gate.rs` is built on. The loom models compile that file against their own `sync`.
+mod sync {
+    pub(crate) use core::sync::atomic::{AtomicU32, Ordering};
+}

@@ -1,0 +1,84 @@
+//! Cutting a list of blocks into the units that a transport carries.
+
+use crate::address::{Block, LocalAddr, RemoteAddr};
+
+/// The most that one slice may hold. Both limits must be above zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SliceLimits {
+    /// Pieces.
+    pub piece_count_max: usize,
+    /// Bytes.
+    pub len_max: u64,
+}
+
+/// A position in a list of blocks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Cursor {
+    block: usize,
+    offset: u64,
+}
+
+/// A stretch of a list of blocks. It may start and end inside a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slice {
+    start: Cursor,
+    len: u64,
+}
+
+impl Cursor {
+    /// Moves on to the next byte; false if there is none.
+    pub(crate) fn seek_byte(&mut self, blocks: &[Block]) -> bool {
+        while blocks.get(self.block).is_some_and(|block| block.len == self.offset) {
+            *self = Self { block: self.block + 1, offset: 0 };
+        }
+        self.block < blocks.len()
+    }
+
+    /// Passes over the longest slice that `limits` allow.
+    pub(crate) fn cut(&mut self, blocks: &[Block], limits: SliceLimits) -> Slice {
+        let mut slice = Slice { start: *self, len: 0 };
+        for _ in 0..limits.piece_count_max {
+            let Some(piece) = self.next_piece(blocks, limits.len_max - slice.len) else { break };
+            slice.len += piece.len;
+        }
+        slice
+    }
+
+    fn next_piece(&mut self, blocks: &[Block], len_max: u64) -> Option<Block> {
+        if len_max == 0 || !self.seek_byte(blocks) {
+            return None;
+        }
+        let block = blocks[self.block];
+        let piece = Block {
+            local: LocalAddr(block.local.0 + self.offset),
+            remote: RemoteAddr(block.remote.0 + self.offset),
+            len: len_max.min(block.len - self.offset),
+        };
+        self.offset += piece.len;
+        Some(piece)
+    }
+}
+
+impl Slice {
+    /// Its parts of `blocks`, the list that it was cut from. None is empty.
+    pub fn pieces(self, blocks: &[Block]) -> Pieces<'_> {
+        Pieces { blocks, rest: self }
+    }
+}
+
+/// The iterator of [`Slice::pieces`].
+#[derive(Clone, Debug)]
+pub struct Pieces<'a> {
+    blocks: &'a [Block],
+    rest: Slice,
+}
+
+impl Iterator for Pieces<'_> {
+    type Item = Block;
+
+    fn next(&mut self) -> Option<Block> {
+        let piece = self.rest.start.next_piece(self.blocks, self.rest.len)?;
+        self.rest.len -= piece.len;
+        Some(piece)
+    }
+}
