@@ -1,0 +1,114 @@
+//! Ranges of memory that go to, or come from, a socket as one stream.
+
+use crate::socket::{CLOSED, unless_blocked};
+use kvferry_core::address::{LocalAddr, Span};
+use kvferry_hal::Fault;
+use nix::libc::{self, iovec, msghdr};
+use std::{io, net::TcpStream, os::fd::AsRawFd, ptr};
+
+/// The kernel's limit.
+const CALL_SEGMENT_COUNT_MAX: usize = 1024;
+/// Bounds how long one call holds a region's gate, or keeps its thread from other work.
+const CALL_LEN_MAX: usize = 1 << 20;
+
+const _: () = assert!(usize::BITS == 64, "addresses are 64 bits on the wire");
+
+#[derive(Default)]
+pub(crate) struct Segments {
+    list: Vec<iovec>,
+    /// The first segment that has bytes left.
+    next: usize,
+    moved: u64,
+}
+
+// SAFETY: the pointers are only handed to the kernel, by methods whose callers vouch for them.
+unsafe impl Send for Segments {}
+
+impl Segments {
+    pub(crate) fn is_done(&self) -> bool {
+        self.next == self.list.len()
+    }
+
+    /// The bytes sent or received so far.
+    pub(crate) fn moved(&self) -> u64 {
+        self.moved
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.list.clear();
+        (self.next, self.moved) = (0, 0);
+    }
+
+    /// Appends a span that is not empty.
+    #[expect(clippy::cast_possible_truncation, reason = "usize has 64 bits, as asserted above")]
+    pub(crate) fn push(&mut self, span: Span) {
+        let (start, len) = (span.start as usize, span.len as usize);
+        match self.list.last_mut() {
+            Some(last) if last.iov_base.addr() + last.iov_len == start => last.iov_len += len,
+            _ => {
+                let iov_base = ptr::with_exposed_provenance_mut(start);
+                self.list.push(iovec { iov_base, iov_len: len });
+            }
+        }
+    }
+
+    /// Appends bytes of the protocol's own, which must then stay where they are.
+    pub(crate) fn push_raw(&mut self, start: *mut u8, len: usize) {
+        self.push(Span::new(LocalAddr::of(start).0, len as u64));
+    }
+
+    /// Sends some of what is left; false if the socket takes nothing now.
+    ///
+    /// # Safety
+    /// What is left must be ours to read, where it is mapped.
+    pub(crate) unsafe fn send(&mut self, socket: &TcpStream) -> Result<bool, Fault> {
+        // SAFETY: the caller vouches for the segments, and `call` for the header.
+        self.call(|header| unsafe { libc::sendmsg(socket.as_raw_fd(), header, libc::MSG_NOSIGNAL) })
+    }
+
+    /// Receives some of what is left; false if nothing has arrived.
+    ///
+    /// # Safety
+    /// What is left must be ours to write, where it is mapped.
+    pub(crate) unsafe fn receive(&mut self, socket: &TcpStream) -> Result<bool, Fault> {
+        // SAFETY: the caller vouches for the segments, and `call` for the header.
+        self.call(|header| unsafe { libc::recvmsg(socket.as_raw_fd(), header, 0) })
+    }
+
+    fn call(&mut self, syscall: impl FnOnce(&mut msghdr) -> isize) -> Result<bool, Fault> {
+        let rest = &mut self.list[self.next..];
+        let (mut count, mut len) = (0, 0);
+        while count < rest.len().min(CALL_SEGMENT_COUNT_MAX) && len < CALL_LEN_MAX {
+            len = rest[count].iov_len.saturating_add(len);
+            count += 1;
+        }
+        let excess = len.saturating_sub(CALL_LEN_MAX);
+        rest[count - 1].iov_len -= excess;
+        // SAFETY: a header of zeros is valid, and has no name and no control data.
+        let mut header: msghdr = unsafe { std::mem::zeroed() };
+        (header.msg_iov, header.msg_iovlen) = (rest.as_mut_ptr(), count as _);
+        let result = usize::try_from(syscall(&mut header)).map_err(|_| io::Error::last_os_error());
+        rest[count - 1].iov_len += excess;
+
+        match unless_blocked(result)? {
+            None => Ok(false),
+            Some(0) => Err(CLOSED),
+            Some(len) => {
+                self.advance(len);
+                Ok(true)
+            }
+        }
+    }
+
+    fn advance(&mut self, mut len: usize) {
+        self.moved += len as u64;
+        while len > 0 {
+            let segment = &mut self.list[self.next];
+            let step = len.min(segment.iov_len);
+            segment.iov_base = segment.iov_base.wrapping_byte_add(step);
+            segment.iov_len -= step;
+            self.next += usize::from(segment.iov_len == 0);
+            len -= step;
+        }
+    }
+}

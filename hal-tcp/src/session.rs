@@ -1,0 +1,279 @@
+//! The target's end of a data connection.
+
+use crate::{
+    segments::Segments,
+    socket::{self, CLOSED, unless_blocked},
+};
+use kvferry_core::{
+    address::{Direction, Span},
+    frame::{
+        HEAD_LEN, STATUS_LEN,
+        mooncake::{self, Version},
+        native::{self, SPAN_LEN, Status},
+    },
+};
+use kvferry_hal::{Fault, FaultKind, Memory, RegionSource, Wait};
+use nix::poll::PollFlags;
+use std::{
+    io::Read,
+    net::{Shutdown, TcpStream},
+    os::fd::AsRawFd,
+};
+
+const MEMORY_GONE: Fault =
+    Fault::new(FaultKind::BadLocalMemory, "the memory was unregistered during the transfer");
+const MALFORMED: Fault = Fault::new(FaultKind::Protocol, "the peer sent a malformed request");
+
+/// Serves one peer's requests in order, in whichever dialect the peer speaks.
+pub struct Session<R: RegionSource> {
+    socket: TcpStream,
+    regions: R,
+    instance: u64,
+    phase: Phase,
+    /// The version of the current request; none once the peer has said hello.
+    mooncake: Option<Version>,
+    /// A head, and perhaps a table of spans, of which `filled` bytes have come.
+    request: Vec<u8>,
+    filled: usize,
+    /// The regions that hold the request's spans.
+    held: Vec<R::Handle>,
+    /// What the phase moves: ranges inside `held`, and `status`.
+    segments: Segments,
+    status: Vec<u8>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Request,
+    /// Taking a write's payload.
+    Receive,
+    /// Sending a read's status and its payload of this length.
+    Send(u64),
+    Acknowledge,
+    Refuse,
+    /// Closing with unread bytes would reset the connection, and could lose the refusal.
+    Drain,
+    Closed,
+}
+
+/// What a [`Session`] did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    /// It moved on.
+    Progress,
+    /// It moved all the payload of one request, this many bytes.
+    Served(Direction, u64),
+    /// It was asked for a range outside every region.
+    Refused(Span),
+    /// It waits for the next request, which may take any time.
+    Idle(Wait),
+    /// It waits in the middle of a request, which needs a deadline.
+    Blocked(Wait),
+    /// The connection is over.
+    Closed,
+}
+
+impl<R: RegionSource> Session<R> {
+    /// Serves `regions` on a socket from [`socket::accept`], as the engine numbered `instance`.
+    pub fn new(socket: TcpStream, regions: R, instance: u64) -> Self {
+        Self {
+            socket,
+            regions,
+            instance,
+            phase: Phase::Request,
+            mooncake: Some(Version::V2),
+            request: vec![0; HEAD_LEN],
+            filled: 0,
+            held: Vec::new(),
+            segments: Segments::default(),
+            status: vec![0; STATUS_LEN],
+        }
+    }
+
+    /// Does a bounded amount of work, without blocking. Drop the session after a fault.
+    pub fn poll(&mut self) -> Result<Activity, Fault> {
+        match self.phase {
+            Phase::Request => self.read_request(),
+            Phase::Receive => self.receive(),
+            Phase::Send(_) | Phase::Acknowledge | Phase::Refuse => self.send(),
+            Phase::Drain => self.drain(),
+            Phase::Closed => Ok(Activity::Closed),
+        }
+    }
+
+    fn read_request(&mut self) -> Result<Activity, Fault> {
+        match unless_blocked(self.socket.read(&mut self.request[self.filled..]))? {
+            None if self.filled == 0 => return Ok(Activity::Idle(self.until_readable())),
+            None => return Ok(Activity::Blocked(self.until_readable())),
+            Some(0) if self.filled == 0 => return Ok(Activity::Closed),
+            Some(0) => return Err(CLOSED),
+            Some(len) => self.filled += len,
+        }
+        if self.filled < self.request.len() {
+            return Ok(Activity::Progress);
+        }
+        let mut request = std::mem::take(&mut self.request);
+        let activity = self.handle_request(&mut request);
+        self.request = request;
+        activity
+    }
+
+    fn handle_request(&mut self, bytes: &mut Vec<u8>) -> Result<Activity, Fault> {
+        let (head, table) = bytes.split_first_chunk().ok_or(MALFORMED)?;
+        let activity = if self.mooncake.is_none() {
+            let request = native::Request::decode(head).map_err(|_| MALFORMED)?;
+            if table.len() < request.more * SPAN_LEN {
+                bytes.resize(HEAD_LEN + request.more * SPAN_LEN, 0);
+                return Ok(Activity::Progress);
+            }
+            let more = table.as_chunks().0.iter().map(native::decode_span);
+            self.admit(request.direction, std::iter::once(request.first).chain(more))
+        } else if let Some(hello) = native::Hello::decode(head) {
+            self.greet(hello)
+        } else {
+            let request = mooncake::Request::decode(head);
+            self.mooncake = Some(request.version);
+            self.admit(request.direction, std::iter::once(request.span))
+        };
+        bytes.truncate(HEAD_LEN);
+        self.filled = 0;
+        Ok(activity)
+    }
+
+    fn greet(&mut self, hello: native::Hello) -> Activity {
+        self.mooncake = None;
+        self.answer(if hello.version != native::VERSION {
+            Status::WrongVersion
+        } else if hello.instance != self.instance {
+            Status::WrongInstance
+        } else {
+            Status::Ok
+        });
+        Activity::Progress
+    }
+
+    /// Checks every span before any byte of the request moves.
+    fn admit(&mut self, direction: Direction, spans: impl Iterator<Item = Span>) -> Activity {
+        self.segments.clear();
+        if direction == Direction::Read {
+            self.queue_status(Status::Ok);
+        }
+        let mut len = 0u64;
+        for (index, span) in (0..).zip(spans) {
+            if !self.held.last().is_some_and(|region| region.span.contains(span)) {
+                let found = self.regions.find(span).filter(|region| region.memory == Memory::Host);
+                let Some(region) = found else {
+                    self.answer(Status::OutOfRange(index));
+                    return Activity::Refused(span);
+                };
+                self.held.push(region);
+            }
+            self.segments.push(span);
+            len = len.saturating_add(span.len);
+        }
+        self.phase = if direction == Direction::Read { Phase::Send(len) } else { Phase::Receive };
+        Activity::Progress
+    }
+
+    fn receive(&mut self) -> Result<Activity, Fault> {
+        // The kernel still delivers what came before a reset. But the peer gave that write up, and
+        // may since have written the same range over another connection.
+        if socket::has_event(&self.socket, PollFlags::empty()) {
+            return Err(CLOSED);
+        }
+        // SAFETY: the segments lie in the regions of `held`, whose gates are held.
+        match inside_gates::<R>(&self.held, || unsafe { self.segments.receive(&self.socket) }) {
+            Ok(false) => return Ok(Activity::Blocked(self.until_readable())),
+            Ok(true) if self.segments.is_done() => {
+                let served = Activity::Served(Direction::Write, self.segments.moved());
+                self.answer(Status::Ok);
+                return Ok(served);
+            }
+            Ok(true) => {}
+            Err(fault) if fault.kind == FaultKind::BadLocalMemory => {
+                self.answer(Status::MemoryGone)
+            }
+            Err(fault) => return Err(fault),
+        }
+        Ok(Activity::Progress)
+    }
+
+    fn send(&mut self) -> Result<Activity, Fault> {
+        // SAFETY: the segments lie in `status` or in the regions of `held`, whose gates are held.
+        if !inside_gates::<R>(&self.held, || unsafe { self.segments.send(&self.socket) })? {
+            return Ok(Activity::Blocked(Wait::writable(self.socket.as_raw_fd())));
+        }
+        if !self.segments.is_done() {
+            return Ok(Activity::Progress);
+        }
+        self.held.clear();
+        match std::mem::replace(&mut self.phase, Phase::Request) {
+            Phase::Send(len) => return Ok(Activity::Served(Direction::Read, len)),
+            Phase::Refuse => {
+                self.socket.shutdown(Shutdown::Write).map_err(socket::fault)?;
+                self.phase = Phase::Drain;
+            }
+            _ => {}
+        }
+        Ok(Activity::Progress)
+    }
+
+    fn drain(&mut self) -> Result<Activity, Fault> {
+        Ok(match unless_blocked(self.socket.read(&mut [0; 16 << 10])) {
+            Ok(None) => Activity::Blocked(self.until_readable()),
+            Ok(Some(1..)) => Activity::Progress,
+            Ok(Some(0)) | Err(_) => Activity::Closed,
+        })
+    }
+
+    /// Ends the request with `status`, or with what the peer's dialect has in its place.
+    fn answer(&mut self, status: Status) {
+        self.held.clear();
+        self.segments.clear();
+        self.queue_status(status);
+        self.phase = match (status, self.mooncake) {
+            (Status::Ok, Some(Version::V1)) => Phase::Request,
+            (_, Some(Version::V1)) => Phase::Closed,
+            (Status::Ok, _) => Phase::Acknowledge,
+            _ => Phase::Refuse,
+        };
+    }
+
+    fn queue_status(&mut self, status: Status) {
+        let bytes = match self.mooncake {
+            None => status.encode(),
+            Some(Version::V1) => return,
+            Some(Version::V2) if status == Status::Ok => mooncake::Status::Ok.encode(),
+            Some(Version::V2) => mooncake::Status::Refused.encode(),
+        };
+        self.status.copy_from_slice(&bytes);
+        self.segments.push_raw(self.status.as_mut_ptr(), STATUS_LEN);
+    }
+
+    fn until_readable(&self) -> Wait {
+        Wait::readable(self.socket.as_raw_fd())
+    }
+}
+
+impl<R: RegionSource> Drop for Session<R> {
+    fn drop(&mut self) {
+        // Closing alone would not reach the peer while a forked child has the descriptor. And a
+        // version 1 peer would take an orderly close for the end of a good write.
+        if self.phase == Phase::Request && self.filled == 0 {
+            let _ = self.socket.shutdown(Shutdown::Both);
+        } else {
+            socket::reset(&self.socket);
+        }
+    }
+}
+
+/// Runs `copy` while holding the gates of all `regions`, unless one is closed.
+fn inside_gates<R: RegionSource>(
+    regions: &[R::Handle],
+    copy: impl FnOnce() -> Result<bool, Fault>,
+) -> Result<bool, Fault> {
+    let entered = regions.iter().take_while(|region| region.gate.enter()).count();
+    let result = if entered == regions.len() { copy() } else { Err(MEMORY_GONE) };
+    regions[..entered].iter().for_each(|region| region.gate.leave());
+    result
+}

@@ -1,0 +1,112 @@
+//! Non-blocking sockets, set up the way kvferry uses them.
+
+use kvferry_hal::{Fault, FaultKind};
+use nix::{
+    libc,
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+};
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use std::{
+    io,
+    net::{SocketAddr, TcpListener, TcpStream},
+    os::fd::{AsFd, AsRawFd},
+    time::Duration,
+};
+
+const BACKLOG: i32 = 4096;
+/// A target may not close idle connections, so only the kernel can find those of a vanished host.
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_secs(60))
+    .with_interval(Duration::from_secs(10))
+    .with_retries(6);
+
+/// Listens on `address`. The unspecified IPv6 address takes IPv4 connections too.
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = new_socket(address)?;
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    Ok(socket.into())
+}
+
+/// Takes the next connection, or fails with [`io::ErrorKind::WouldBlock`].
+pub fn accept(listener: &TcpListener) -> io::Result<(TcpStream, SocketAddr)> {
+    let (stream, peer) = listener.accept()?;
+    stream.set_nonblocking(true)?;
+    tune(&stream)?;
+    Ok((stream, peer))
+}
+
+/// Starts to connect. The stream becomes writable when [`is_connected`] has the answer.
+pub fn start_connect(address: SocketAddr) -> io::Result<TcpStream> {
+    let socket = new_socket(address)?;
+    match socket.connect(&address.into()) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
+        _ => {}
+    }
+    let stream = socket.into();
+    tune(&stream)?;
+    Ok(stream)
+}
+
+/// Whether the connection that [`start_connect`] began is made, or why it never will be.
+pub fn is_connected(stream: &TcpStream) -> io::Result<bool> {
+    stream.take_error()?.map_or_else(|| Ok(stream.peer_addr().is_ok()), Err)
+}
+
+fn new_socket(address: SocketAddr) -> io::Result<Socket> {
+    Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
+}
+
+fn tune(stream: &TcpStream) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    SockRef::from(stream).set_tcp_keepalive(&KEEPALIVE)
+}
+
+/// Whether the connection is broken, or one of `events` has happened on it.
+pub(crate) fn has_event(stream: &TcpStream, events: PollFlags) -> bool {
+    loop {
+        match poll(&mut [PollFd::new(stream.as_fd(), events)], PollTimeout::ZERO) {
+            Err(nix::Error::EINTR) => {}
+            result => return result != Ok(0),
+        }
+    }
+}
+
+/// Drops what is not yet sent and resets the connection. Unlike closing the descriptor, this works
+/// while a forked child holds a copy of it.
+pub(crate) fn reset(stream: &TcpStream) {
+    const LEN: libc::socklen_t = 16;
+    const _: () = assert!(size_of::<libc::sockaddr>() == LEN as usize);
+    let unspecified = libc::sockaddr { sa_family: 0, sa_data: [0; 14] };
+    // SAFETY: the descriptor is open, and the address has the length given.
+    unsafe { libc::connect(stream.as_raw_fd(), &unspecified, LEN) };
+}
+
+/// `None` if the call would have blocked.
+pub(crate) fn unless_blocked<T>(result: io::Result<T>) -> Result<Option<T>, Fault> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
+        result => result.map(Some).map_err(fault),
+    }
+}
+
+pub(crate) const CLOSED: Fault = Fault::new(
+    FaultKind::Disconnected,
+    "the peer closed the connection: it has exited, or has not registered that memory",
+);
+
+pub(crate) fn fault(error: io::Error) -> Fault {
+    let fault = match error.raw_os_error() {
+        Some(libc::EFAULT) => Fault::new(FaultKind::BadLocalMemory, "a local buffer is invalid"),
+        Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS) => {
+            Fault::new(FaultKind::Exhausted, "the system has no room for the connection")
+        }
+        Some(libc::ECONNRESET | libc::EPIPE) => CLOSED,
+        _ => Fault::new(FaultKind::Disconnected, "the data connection failed"),
+    };
+    fault.with_os_code(error.raw_os_error())
+}

@@ -1,0 +1,21 @@
+//! What kvferry asks of a backend.
+//!
+//! A [`Transport`] moves bytes between processes, and [`DeviceMemory`] moves them between a device
+//! and its host. A backend never blocks, starts no thread and keeps no clock: deadlines, pooling
+//! and striping are written once, above these traits.
+//!
+//! Read [`Lane`] first.
+
+#![no_std]
+
+#[cfg(feature = "conformance")]
+pub mod conformance;
+mod device;
+mod fault;
+mod region;
+mod transport;
+
+pub use device::{CopyDirection, DeviceCopy, DeviceMemory};
+pub use fault::{Fault, FaultKind};
+pub use region::{Memory, Region, RegionSource};
+pub use transport::{Capabilities, Lane, LaneLimits, Op, Step, TargetRole, Transport, Wait};

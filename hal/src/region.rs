@@ -1,0 +1,47 @@
+//! Registered memory, as a backend sees it.
+
+use core::ops::Deref;
+use kvferry_core::{address::Span, gate::Gate};
+
+/// Where some memory lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Memory {
+    /// The CPU can access it.
+    Host,
+    /// It belongs to the device with this index, and the CPU must not touch it.
+    Device(u32),
+}
+
+/// A range that peers may read and write.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Region {
+    /// Its addresses.
+    pub span: Span,
+    /// Where it lives.
+    pub memory: Memory,
+    /// Must be held for every access on a peer's behalf, and never while waiting for the peer.
+    pub gate: Gate,
+}
+
+impl Region {
+    /// A region whose gate is open.
+    pub fn new(span: Span, memory: Memory) -> Self {
+        Self { span, memory, gate: Gate::default() }
+    }
+}
+
+/// Where the target of a [target-assisted](crate::TargetRole::Assisted) transport looks up the
+/// ranges that peers ask for.
+///
+/// # Safety
+/// Whoever holds the gate of a region that `find` returned must be free to read and write all of
+/// that region's memory.
+pub unsafe trait RegionSource {
+    /// Keeps a [`Region`] alive, though not its memory.
+    type Handle: Deref<Target = Region>;
+
+    /// The one region that holds all of `span`.
+    fn find(&self, span: Span) -> Option<Self::Handle>;
+}

@@ -1,0 +1,138 @@
+//! Moving bytes between two processes.
+
+use crate::{Fault, Region};
+use kvferry_core::{
+    address::Direction,
+    batch::Ticket,
+    slice::{Pieces, SliceLimits},
+};
+
+/// One way of reaching peers.
+pub trait Transport {
+    /// How to reach one peer, as learnt from its descriptor.
+    type Route;
+    /// A connection to one peer.
+    type Lane: Lane;
+
+    /// What it can do.
+    fn capabilities(&self) -> Capabilities;
+
+    /// Prepares a new region for peers.
+    fn expose(&self, region: &Region) -> Result<(), Fault>;
+
+    /// Undoes [`expose`](Transport::expose), for a region whose gate has drained. After success no
+    /// peer can reach the region by this transport, not even one-sidedly.
+    fn withdraw(&self, region: &Region) -> Result<(), Fault>;
+
+    /// Starts to connect. The lane is ready for work when it first answers [`Step::Idle`].
+    fn open(&self, route: &Self::Route) -> Result<Self::Lane, Fault>;
+}
+
+/// What a [`Transport`] can do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// What the target does in a transfer.
+    pub target_role: TargetRole,
+    /// Whether it takes [`Memory::Device`](crate::Memory::Device) without a copy through the host.
+    pub reaches_device_memory: bool,
+    /// Whether the initiator's memory must be exposed too.
+    pub needs_local_region: bool,
+}
+
+impl Capabilities {
+    /// Those of a transport that takes any host memory and no other.
+    pub const fn host_only(target_role: TargetRole) -> Self {
+        Self { target_role, reaches_device_memory: false, needs_local_region: false }
+    }
+}
+
+/// What the target's CPU does in a transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TargetRole {
+    /// Nothing: the initiator or the hardware checks the bounds and copies.
+    OneSided,
+    /// It checks each range in a [`RegionSource`](crate::RegionSource), and copies.
+    Assisted,
+}
+
+/// A queue of operations to one peer, driven by one thread at a time.
+///
+/// - Each operation completes once, in any order, and only when all its bytes are in the
+///   destination's memory.
+/// - A fault fails every operation that has not completed, and the lane must then be dropped.
+/// - Once the lane is dropped, nothing touches the local memory of its operations. That is how an
+///   operation is cancelled.
+pub trait Lane {
+    /// How much it takes at once. Final when the lane is ready.
+    fn limits(&self) -> LaneLimits;
+
+    /// Queues an operation that is within [`limits`](Lane::limits).
+    ///
+    /// # Safety
+    /// Until the operation completes or the lane is dropped, its local ranges must stay readable
+    /// for a write, and writable and free of references for a read.
+    unsafe fn submit(&mut self, op: Op<'_>);
+
+    /// Does a bounded amount of work, without blocking.
+    fn poll(&mut self) -> Result<Step, Fault>;
+
+    /// Whether an idle lane is fit for more work, as far as can be told without waiting.
+    fn is_reusable(&self) -> bool;
+}
+
+/// How much a [`Lane`] takes at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LaneLimits {
+    /// The size of one operation.
+    pub slice: SliceLimits,
+    /// The number of operations that have not completed.
+    pub op_count_max: usize,
+}
+
+/// One slice of a batch, to be moved.
+#[derive(Clone, Debug)]
+pub struct Op<'a> {
+    /// Comes back in [`Step::Completed`].
+    pub ticket: Ticket,
+    /// Which way the bytes go.
+    pub direction: Direction,
+    /// At least one block, and no empty one.
+    pub pieces: Pieces<'a>,
+}
+
+/// What a [`Lane`] did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// It finished this operation.
+    Completed(Ticket),
+    /// It moved on; poll again.
+    Progress,
+    /// It can do nothing until this happens.
+    Blocked(Wait),
+    /// It has nothing to do.
+    Idle,
+}
+
+/// An event to sleep on. It stays meaningful until its source is polled or dropped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Wait {
+    /// A file descriptor.
+    pub handle: i32,
+    /// Wake when it can be read.
+    pub readable: bool,
+    /// Wake when it can be written.
+    pub writable: bool,
+}
+
+impl Wait {
+    /// Until `handle` can be read.
+    pub const fn readable(handle: i32) -> Self {
+        Self { handle, readable: true, writable: false }
+    }
+
+    /// Until `handle` can be written.
+    pub const fn writable(handle: i32) -> Self {
+        Self { handle, readable: false, writable: true }
+    }
+}
