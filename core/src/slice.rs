@@ -60,6 +60,11 @@ impl Cursor {
 }
 
 impl Slice {
+    /// How many bytes it covers.
+    pub fn byte_count(self) -> u64 {
+        self.len
+    }
+
     /// Its parts of `blocks`, the list that it was cut from. None is empty.
     pub fn pieces(self, blocks: &[Block]) -> Pieces<'_> {
         Pieces { blocks, rest: self }

@@ -8,7 +8,7 @@ use nix::{
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use std::{
     io,
-    net::{SocketAddr, TcpListener, TcpStream},
+    net::{Shutdown, SocketAddr, TcpListener, TcpStream},
     os::fd::{AsFd, AsRawFd},
     time::Duration,
 };
@@ -30,6 +30,12 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
     Ok(socket.into())
+}
+
+/// Frees the port. Unlike closing the descriptor, this works while a forked child holds a copy.
+pub fn stop_listening(listener: &TcpListener) {
+    // This fails only if it has stopped already.
+    let _ = SockRef::from(listener).shutdown(Shutdown::Both);
 }
 
 /// Takes the next connection, or fails with [`io::ErrorKind::WouldBlock`].

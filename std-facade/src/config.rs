@@ -1,0 +1,254 @@
+//! Settings. No other module reads the environment.
+
+use crate::{ByteSize, Error, Result};
+use kvferry_core::{frame::control::FRAME_LEN_MAX_DEFAULT, metadata::PEER_TO_PEER};
+use log::LevelFilter;
+use std::{fmt, ops::RangeInclusive, str::FromStr, time::Duration};
+
+const PORT_MIN: u16 = 15000;
+const PORT_MAX: u16 = 17000;
+const TIMEOUT_DEFAULT: Duration = Duration::from_secs(30);
+/// Mooncake raises a lower `MC_TRANSFER_TIMEOUT` to this, and deployments may rely on that.
+const MOONCAKE_TIMEOUT_MIN: Duration = Duration::from_secs(5);
+pub(crate) const TIMEOUT_MAX: Duration = Duration::from_secs(365 * 24 * 3600);
+const FRAME_LEN_MAX_RANGE: RangeInclusive<u64> = FRAME_LEN_MAX_DEFAULT..=128 << 20;
+
+/// How to start an [`Engine`](crate::Engine).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// The host by which peers reach this engine, and optionally its port: `10.0.0.1`,
+    /// `node-1:15000`, `[::1]:15000`. The engine listens on that address, or on every interface if
+    /// it is not one of this machine's.
+    pub name: String,
+    /// Whether to take a free port even if `name` has one, as Mooncake does. Off by default.
+    pub ignore_named_port: bool,
+    /// Where engines find each other. This release has only the default, `P2PHANDSHAKE`.
+    pub metadata: String,
+    /// The transport to prefer.
+    pub protocol: Protocol,
+    /// How long a call may take. A transfer gets a nanosecond more for each byte.
+    pub timeout: Duration,
+    /// Asked every 50 ms on a thread that waits in the engine. If it returns true, the call is
+    /// cancelled. This is how a binding honours Ctrl-C.
+    pub interrupt: Option<fn() -> bool>,
+
+    pub(crate) ports: RangeInclusive<u16>,
+    pub(crate) peer_port_default: u16,
+    pub(crate) connect_timeout: Duration,
+    pub(crate) frame_len_max: u64,
+    pub(crate) force_tcp: bool,
+    pub(crate) force_mooncake_v1: bool,
+}
+
+impl Config {
+    /// The settings for an engine called `name`: the defaults, and over them the environment
+    /// variables of `docs/settings.md`.
+    pub fn new(name: impl Into<String>) -> Result<Self> {
+        Self::with_environment(name.into(), Environment(&process_variable))
+    }
+
+    fn with_environment(name: String, env: Environment<'_>) -> Result<Self> {
+        let mooncake_timeout =
+            || env.get("MC_TRANSFER_TIMEOUT", "a number of seconds", parse_mooncake_timeout);
+        let timeout = match env.seconds("KVFERRY_TIMEOUT")? {
+            None => mooncake_timeout()?,
+            ours => ours,
+        };
+        let connect_timeout = env.seconds("MC_HANDSHAKE_CONNECT_TIMEOUT")?;
+        let frame_len_max =
+            env.get("MC_HANDSHAKE_MAX_LENGTH", "from 1 MiB to 128 MiB", |text| {
+                text.parse()
+                    .ok()
+                    .map(|ByteSize(len)| len)
+                    .filter(|len| FRAME_LEN_MAX_RANGE.contains(len))
+            })?;
+        let tcp_version = env.get("MC_TCP_PROTO", "1 or 2", |text| text.parse::<u8>().ok())?;
+        Ok(Self {
+            name,
+            ignore_named_port: false,
+            metadata: PEER_TO_PEER.into(),
+            protocol: Protocol::TCP,
+            timeout: timeout.unwrap_or(TIMEOUT_DEFAULT),
+            interrupt: None,
+            ports: env.ports()?,
+            peer_port_default: env.port("MC_HANDSHAKE_PORT")?.unwrap_or(12001),
+            connect_timeout: connect_timeout.unwrap_or(Duration::from_secs(5)),
+            frame_len_max: frame_len_max.unwrap_or(FRAME_LEN_MAX_DEFAULT),
+            force_tcp: (env.0)("MC_FORCE_TCP").is_some(),
+            force_mooncake_v1: tcp_version == Some(1),
+        })
+    }
+}
+
+/// The level that `KVFERRY_LOG`, or else `MC_LOG_LEVEL`, asks for; warnings by default.
+///
+/// The engine logs through the `log` crate, and leaves it to the program to install a logger.
+pub fn log_level() -> Result<LevelFilter> {
+    let level = |name| {
+        Environment(&process_variable).get(
+            name,
+            "off, error, warning, info, debug or trace",
+            |text| {
+                if text.eq_ignore_ascii_case("warning") {
+                    Some(LevelFilter::Warn)
+                } else {
+                    text.parse().ok()
+                }
+            },
+        )
+    };
+    level("KVFERRY_LOG")
+        .transpose()
+        .or_else(|| level("MC_LOG_LEVEL").transpose())
+        .unwrap_or(Ok(LevelFilter::Warn))
+}
+
+fn process_variable(name: &str) -> Option<String> {
+    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+}
+
+#[derive(Clone, Copy)]
+struct Environment<'a>(&'a dyn Fn(&str) -> Option<String>);
+
+impl Environment<'_> {
+    /// A blank variable counts as unset. Quotes are dropped, since env files pass them on.
+    fn get<T>(self, name: &str, expected: &str, parse: fn(&str) -> Option<T>) -> Result<Option<T>> {
+        let value = (self.0)(name).unwrap_or_default();
+        match value.trim().trim_matches(['"', '\'']).trim() {
+            "" => Ok(None),
+            text => parse(text).map(Some).ok_or_else(|| {
+                Error::invalid(format!("{name} is {value:?}, but must be {expected}"))
+            }),
+        }
+    }
+
+    fn seconds(self, name: &str) -> Result<Option<Duration>> {
+        self.get(name, "a number of seconds above 0", |text| {
+            parse_seconds(text).filter(|time| !time.is_zero())
+        })
+    }
+
+    fn port(self, name: &str) -> Result<Option<u16>> {
+        self.get(name, "a port from 1 to 65535", |text| text.parse().ok().filter(|&port| port > 0))
+    }
+
+    fn ports(self) -> Result<RangeInclusive<u16>> {
+        // Mooncake first spelt these with PRC, and still takes both.
+        let min = self.port("MC_MIN_RPC_PORT")?.or(self.port("MC_MIN_PRC_PORT")?);
+        let max = self.port("MC_MAX_RPC_PORT")?.or(self.port("MC_MAX_PRC_PORT")?);
+        let width = PORT_MAX - PORT_MIN;
+        match (min, max) {
+            (Some(min), Some(max)) if min >= max => Err(Error::invalid(format!(
+                "MC_MIN_RPC_PORT ({min}) must be below MC_MAX_RPC_PORT ({max}): an engine has two ports"
+            ))),
+            (Some(min @ PORT_MAX..), None) => Ok(min..=min.saturating_add(width)),
+            (None, Some(max @ ..=PORT_MIN)) => Ok(max.saturating_sub(width).max(1)..=max),
+            _ => Ok(min.unwrap_or(PORT_MIN)..=max.unwrap_or(PORT_MAX)),
+        }
+    }
+}
+
+fn parse_seconds(text: &str) -> Option<Duration> {
+    Duration::try_from_secs_f64(text.trim_end_matches('s').trim_end().parse().ok()?).ok()
+}
+
+fn parse_mooncake_timeout(text: &str) -> Option<Duration> {
+    parse_seconds(text).map(|timeout| timeout.max(MOONCAKE_TIMEOUT_MIN))
+}
+
+/// A transport, by one of the names that Mooncake knows. Parse it from that name.
+///
+/// This release carries everything over TCP, and warns once if another was asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Protocol(&'static str);
+
+impl Protocol {
+    /// The default.
+    pub const TCP: Self = Self("tcp");
+
+    #[rustfmt::skip]
+    const NAMES: [&str; 15] = [
+        "tcp", "rdma", "ascend", "barex", "cxl", "efa", "hip", "maca", "musa", "nvlink",
+        "nvlink_intra", "nvmeof", "sunrise_link", "ub", "ubshmem",
+    ];
+}
+
+impl FromStr for Protocol {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let wanted = Some(text.trim()).filter(|name| !name.is_empty()).unwrap_or(Self::TCP.0);
+        let name = Self::NAMES.into_iter().find(|name| name.eq_ignore_ascii_case(wanted));
+        name.map(Self).ok_or_else(|| {
+            Error::invalid(format!(
+                "unknown protocol {text:?}; use \"tcp\", \"rdma\" or \"ascend\""
+            ))
+        })
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn config(variables: &[(&str, &str)]) -> Result<Config> {
+        let get = |name: &str| variables.iter().find(|v| v.0 == name).map(|v| v.1.to_owned());
+        Config::with_environment("host".into(), Environment(&get))
+    }
+
+    #[test]
+    fn timeout_is_read_as_people_type_it() {
+        for text in ["7", " 7\r\n", "7.0", "\"7\"", "7s", "7 s"] {
+            let timeout = config(&[("MC_TRANSFER_TIMEOUT", text)]).unwrap().timeout;
+            assert_eq!(timeout, Duration::from_secs(7), "{text:?}");
+        }
+        assert_eq!(config(&[("MC_TRANSFER_TIMEOUT", " ")]).unwrap().timeout, TIMEOUT_DEFAULT);
+    }
+
+    #[test]
+    fn only_our_timeout_goes_below_five_seconds() {
+        let both = [("MC_TRANSFER_TIMEOUT", "1"), ("KVFERRY_TIMEOUT", "0.25")];
+        assert_eq!(config(&both[..1]).unwrap().timeout, Duration::from_secs(5));
+        assert_eq!(config(&both).unwrap().timeout, Duration::from_millis(250));
+    }
+
+    #[test]
+    fn one_end_of_the_port_range_is_enough() {
+        for (name, port, ports) in [
+            ("MC_MIN_RPC_PORT", "16000", 16000..=17000),
+            ("MC_MIN_PRC_PORT", "65000", 65000..=65535),
+            ("MC_MAX_RPC_PORT", "9000", 7000..=9000),
+        ] {
+            assert_eq!(config(&[(name, port)]).unwrap().ports, ports);
+        }
+    }
+
+    #[test]
+    fn bad_setting_is_refused_by_name() {
+        for variables in [
+            &[("KVFERRY_TIMEOUT", "0")][..],
+            &[("KVFERRY_TIMEOUT", "nan")],
+            &[("MC_TRANSFER_TIMEOUT", "soon")],
+            &[("MC_HANDSHAKE_PORT", "70000")],
+            &[("MC_HANDSHAKE_MAX_LENGTH", "1GB")],
+            &[("MC_MIN_RPC_PORT", "9000"), ("MC_MAX_RPC_PORT", "9000")],
+        ] {
+            let message = config(variables).unwrap_err().to_string();
+            assert!(message.starts_with(variables[0].0), "{message}");
+        }
+    }
+
+    #[test]
+    fn protocol_ignores_case_but_not_typos() {
+        assert_eq!(" RDMA\n".parse::<Protocol>().unwrap().to_string(), "rdma");
+        assert_eq!("".parse(), Ok(Protocol::TCP));
+        assert!("rmda".parse::<Protocol>().unwrap_err().to_string().contains("\"rmda\""));
+    }
+}

@@ -1,0 +1,122 @@
+//! The segment descriptor, by which an engine says how to reach its memory.
+
+use crate::{Error, ErrorKind, RemoteAddr, Result, memory::Registry};
+use kvferry_core::frame::native;
+use kvferry_hal_tcp::Dialect;
+use serde::{Deserialize, Serialize};
+
+/// Room for all of a descriptor but its buffers. Names have at most 512 bytes.
+const FIXED_PART_LEN_MAX: u64 = 4096;
+/// The JSON of one buffer, less its name.
+const BUFFER_LEN_MAX: u64 = 72;
+
+/// What an engine says of itself.
+pub(crate) struct Identity {
+    pub(crate) name: String,
+    pub(crate) control_port: u16,
+    /// Empty if peers should use the host that they dialled.
+    pub(crate) data_host: String,
+    pub(crate) data_port: u16,
+    /// Random, so that it tells this engine from any that has its ports later.
+    pub(crate) instance: u64,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Descriptor {
+    name: String,
+    protocol: String,
+    buffers: Vec<Buffer>,
+    pub(crate) tcp_data_host: String,
+    pub(crate) tcp_data_port: u16,
+    tcp_proto_version: u32,
+    /// Mooncake ignores keys that it does not know.
+    kvferry: Option<Extension>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Buffer {
+    name: String,
+    addr: u64,
+    length: u64,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Extension {
+    /// The versions of our data protocol that the engine serves.
+    versions: Vec<u64>,
+    instance: u64,
+}
+
+impl Descriptor {
+    /// Lists only as many regions as fit a frame. Over TCP the others are reachable all the same,
+    /// since the target checks each range and no initiator does.
+    pub(crate) fn new(identity: &Identity, registry: &Registry, frame_len_max: u64) -> Self {
+        let name = &identity.name;
+        let name_len = serde_json::Value::from(name.as_str()).to_string().len() as u64;
+        let count_max = (frame_len_max - FIXED_PART_LEN_MAX) / (BUFFER_LEN_MAX + name_len);
+        let spans = registry.oldest(count_max.try_into().unwrap_or(usize::MAX));
+        Self {
+            name: name.clone(),
+            protocol: "tcp".into(),
+            buffers: spans
+                .map(|s| Buffer { name: name.clone(), addr: s.start, length: s.len })
+                .collect(),
+            tcp_data_host: identity.data_host.clone(),
+            tcp_data_port: identity.data_port,
+            tcp_proto_version: 2,
+            kvferry: Some(Extension {
+                versions: vec![native::VERSION],
+                instance: identity.instance,
+            }),
+        }
+    }
+
+    pub(crate) fn first_buffer(&self) -> Option<RemoteAddr> {
+        self.buffers.first().map(|buffer| RemoteAddr(buffer.addr))
+    }
+
+    /// The best protocol that both ends speak.
+    pub(crate) fn dialect(&self, force_mooncake_v1: bool) -> Result<Dialect> {
+        let unsupported = |message| Err(Error::new(ErrorKind::Unsupported, message));
+        match &self.kvferry {
+            _ if self.protocol != "tcp" => unsupported(format!(
+                "the peer offers {:?} and not TCP; start it with MC_FORCE_TCP=1",
+                self.protocol
+            )),
+            _ if self.tcp_data_port == 0 => {
+                unsupported("the peer names no data port; it needs Mooncake 0.3.5 or later".into())
+            }
+            Some(ours) if ours.versions.contains(&native::VERSION) && !force_mooncake_v1 => {
+                Ok(Dialect::Native { instance: ours.instance })
+            }
+            _ if self.tcp_proto_version >= 2 && !force_mooncake_v1 => Ok(Dialect::MooncakeV2),
+            _ => Ok(Dialect::MooncakeV1 { readable: self.first_buffer() }),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn dialect(more_fields: &str) -> Result<Dialect> {
+        let json = format!(r#"{{"protocol":"tcp","tcp_data_port":1{more_fields}}}"#);
+        serde_json::from_str::<Descriptor>(&json).unwrap().dialect(false)
+    }
+
+    #[test]
+    fn best_common_dialect_is_chosen() {
+        let readable = Some(RemoteAddr(u64::MAX - 1));
+        for (fields, expected) in [
+            (r#","buffers":[{"addr":18446744073709551614}]"#, Dialect::MooncakeV1 { readable }),
+            (r#","tcp_proto_version":3,"unknown":[]"#, Dialect::MooncakeV2),
+            (r#","tcp_proto_version":2,"kvferry":{"versions":[9]}"#, Dialect::MooncakeV2),
+            (r#","kvferry":{"versions":[1,9],"instance":7}"#, Dialect::Native { instance: 7 }),
+        ] {
+            assert_eq!(dialect(fields), Ok(expected), "{fields}");
+        }
+    }
+}

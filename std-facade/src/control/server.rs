@@ -1,0 +1,52 @@
+//! Answering on the control port.
+
+use super::{Descriptor, Notification, NotifyBody, broken, encode, parse, receive};
+use crate::{
+    Result,
+    node::Node,
+    runtime::{self, net},
+};
+use kvferry_core::frame::control::Kind;
+use serde::de::IgnoredAny;
+use serde_json::json;
+use std::{
+    net::{SocketAddr, TcpStream},
+    sync::Arc,
+    time::Duration,
+};
+
+pub(crate) const CONNECTION_COUNT_MAX: usize = 1024;
+const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(crate) async fn serve(node: Arc<Node>, stream: TcpStream, peer: SocketAddr) {
+    match runtime::within(EXCHANGE_TIMEOUT, exchange(&node, &stream)).await {
+        Some(Ok(())) => {}
+        Some(Err(error)) => log::info!("dropped the control connection of {peer}: {error}"),
+        None => log::info!("dropped the control connection of {peer}, which is silent"),
+    }
+}
+
+async fn exchange(node: &Node, stream: &TcpStream) -> Result<()> {
+    let (kind, request) = receive(stream, node.config.frame_len_max).await?;
+    net::write(stream, &reply(node, kind, &request)?).await.map_err(broken)
+}
+
+fn reply(node: &Node, kind: Kind, request: &[u8]) -> Result<Vec<u8>> {
+    let len_max = node.config.frame_len_max;
+    parse::<IgnoredAny>(request)?;
+    match kind {
+        Kind::Metadata => {
+            encode(kind, &Descriptor::new(&node.identity, &node.registry, len_max), len_max)
+        }
+        Kind::Notify => {
+            let NotifyBody { name, notify_msg: message } = parse(request)?;
+            let receipt =
+                if node.inbox.push(Notification { name, message }) { "success" } else { "" };
+            encode(kind, &NotifyBody { name: String::new(), notify_msg: receipt.into() }, len_max)
+        }
+        Kind::Probe => encode(kind, &json!({"status": "success"}), len_max),
+        Kind::Connection => {
+            encode(kind, &json!({"reply_msg": "this engine has no RDMA transport"}), len_max)
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! The engine's public face.
+
+mod start;
+
+use crate::{
+    Block, Buffer, Config, Direction, Error, ErrorKind, LocalAddr, Notification, RemoteAddr,
+    Result, Span, Stats, Transfer, control::client, memory::Holder, node::Node, runtime,
+    transfer::Job,
+};
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+/// Serves this process's registered memory to peers, and reads and writes theirs.
+///
+/// A peer is named by its [`Engine::name`], and may be kvferry or Mooncake. Any number of threads
+/// can share one engine. It does not survive a fork: in the child, every call fails.
+pub struct Engine {
+    node: Arc<Node>,
+    is_closed: AtomicBool,
+}
+
+impl Engine {
+    /// Opens the engine's ports and starts its threads.
+    pub fn start(config: Config) -> Result<Self> {
+        let operation = format!("start the engine {:?}", config.name);
+        let node = start::start(config).map_err(|error| error.during(operation))?;
+        Ok(Self { node, is_closed: AtomicBool::new(false) })
+    }
+
+    /// What peers call it: `host:port`.
+    pub fn name(&self) -> &str {
+        &self.node.identity.name
+    }
+
+    /// The port in its name.
+    pub fn port(&self) -> u16 {
+        self.node.identity.control_port
+    }
+
+    /// How many bytes it has moved.
+    pub fn stats(&self) -> Stats {
+        self.node.counters.snapshot()
+    }
+
+    /// Lets peers read and write `regions`: all of them, or on an error none. A peer's block must
+    /// lie inside one region.
+    ///
+    /// # Safety
+    /// Until a region is [unregistered](Engine::unregister) or the engine is closed, its memory
+    /// must not be freed. Peers may write it at any time, so hold no reference to a part that they
+    /// may be writing.
+    pub unsafe fn register(&self, regions: &[Span]) -> Result<()> {
+        // SAFETY: the caller's duty is the same.
+        let register =
+            |node: &Arc<Node>| unsafe { node.registry.register(regions, Holder::Caller) };
+        self.node().and_then(register).map_err(|error| error.during("register memory"))
+    }
+
+    /// Withdraws the regions that start at `starts`. After success no peer reads or writes them:
+    /// transfers under way are cut off. An unknown address is an error, but does not keep the
+    /// other regions registered.
+    pub fn unregister(&self, starts: &[LocalAddr]) -> Result<()> {
+        let unregister = |node: &Arc<Node>| node.registry.unregister(starts, Holder::Caller);
+        self.node().and_then(unregister).map_err(|error| error.during("unregister memory"))
+    }
+
+    /// Allocates registered memory. Buffers of up to 256 MiB share regions of 2 GiB, all of which
+    /// peers can reach.
+    pub fn allocate(&self, len: usize) -> Result<Buffer> {
+        let buffer = self.node().and_then(|node| Buffer::allocate(&node.heap, len));
+        buffer.map_err(|error| error.during(format!("allocate {len} bytes")))
+    }
+
+    /// Fills `destination` from the peer's memory at `source`.
+    pub fn read(&self, peer: &str, source: RemoteAddr, destination: &mut [u8]) -> Result<()> {
+        let len = destination.len() as u64;
+        let block = Block { local: LocalAddr::of(destination.as_mut_ptr()), remote: source, len };
+        // SAFETY: `destination` is borrowed mutably for the whole call.
+        unsafe { self.transfer(peer, Direction::Read, [block]) }
+    }
+
+    /// Copies `source` into the peer's memory at `destination`.
+    pub fn write(&self, peer: &str, source: &[u8], destination: RemoteAddr) -> Result<()> {
+        let len = source.len() as u64;
+        let block = Block { local: LocalAddr::of(source.as_ptr()), remote: destination, len };
+        // SAFETY: `source` is borrowed for the whole call, and a write only reads it.
+        unsafe { self.transfer(peer, Direction::Write, [block]) }
+    }
+
+    /// Moves `blocks`, in no particular order. Success means that every byte is in the
+    /// destination's memory; after an error the destination is undefined. The local memory need not
+    /// be registered. With no bytes to move, the peer is not contacted.
+    ///
+    /// # Safety
+    /// During the call, the local ranges must be valid to read for a write. For a read they must be
+    /// valid to write, with no reference to them in use.
+    pub unsafe fn transfer(
+        &self,
+        peer: &str,
+        direction: Direction,
+        blocks: impl Into<Vec<Block>>,
+    ) -> Result<()> {
+        // SAFETY: `run` returns only once the job has an outcome.
+        let job = unsafe { self.job(peer, direction, blocks.into()) };
+        Transfer::run(&self.node, job.map_err(|e| e.during(Job::operation(peer, direction)))?)
+    }
+
+    /// Starts a [`transfer`](Engine::transfer) in the background.
+    ///
+    /// # Safety
+    /// As for `transfer`, until the result has an outcome or is dropped.
+    pub unsafe fn submit(
+        &self,
+        peer: &str,
+        direction: Direction,
+        blocks: impl Into<Vec<Block>>,
+    ) -> Result<Transfer> {
+        // SAFETY: a `Transfer` has an outcome by the time its drop returns.
+        let job = unsafe { self.job(peer, direction, blocks.into()) };
+        let transfer = job.and_then(|job| Transfer::spawn(&self.node, job));
+        transfer.map_err(|error| error.during(Job::operation(peer, direction)))
+    }
+
+    /// Makes sure that a connection to the peer is open, so that the next transfer starts at once.
+    /// Transfers connect by themselves when they must.
+    pub fn connect(&self, peer: &str) -> Result<()> {
+        self.ask("connect to", peer, crate::transfer::connect(&self.node, peer))
+    }
+
+    /// Checks that the peer answers.
+    pub fn probe(&self, peer: &str) -> Result<()> {
+        self.ask("probe", peer, client::probe(&self.node.config, peer))
+    }
+
+    /// Adds to the peer's [`notifications`](Engine::notifications). Success means that it is there.
+    pub fn notify(&self, peer: &str, name: &str, message: &str) -> Result<()> {
+        self.ask("notify", peer, client::notify(&self.node.config, peer, name, message))
+    }
+
+    /// Takes the notifications that have come since the last call, the earliest first.
+    pub fn notifications(&self) -> Result<Vec<Notification>> {
+        self.node().map(|node| node.inbox.take()).map_err(|e| e.during("take notifications"))
+    }
+
+    /// Where the earliest of the peer's regions starts, if it has any.
+    pub fn first_region(&self, peer: &str) -> Result<Option<RemoteAddr>> {
+        let (descriptor, _) =
+            self.ask("look up", peer, client::describe(&self.node.config, peer))?;
+        Ok(descriptor.first_buffer())
+    }
+
+    /// Closes the ports, cuts off all peers, cancels the background transfers and ends the threads.
+    /// Afterwards no peer reaches any region. Dropping the engine does the same.
+    pub fn close(&self) {
+        if self.node.owner.check().is_ok() {
+            self.is_closed.store(true, Ordering::Relaxed);
+            self.node.workers.stop();
+            self.node.pool.close();
+        }
+    }
+
+    fn node(&self) -> Result<&Arc<Node>> {
+        self.node.owner.check()?;
+        if self.is_closed.load(Ordering::Relaxed) {
+            return Err(Error::new(ErrorKind::Closed, "the engine is closed"));
+        }
+        Ok(&self.node)
+    }
+
+    /// # Safety
+    /// As for [`Job::new`].
+    unsafe fn job(&self, peer: &str, direction: Direction, blocks: Vec<Block>) -> Result<Job> {
+        // SAFETY: the caller's duty is the same.
+        unsafe { Job::new(peer, direction, blocks, self.node()?.config.timeout) }
+    }
+
+    fn ask<T>(&self, verb: &str, peer: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let timeout = self.node.config.timeout;
+        let timed = async {
+            runtime::within(timeout, work).await.unwrap_or_else(|| Err(Error::timed_out(timeout)))
+        };
+        let result = self.node().and_then(|node| node.callers.block_on(timed));
+        result.map_err(|error| error.during(format!("{verb} {peer:?}")))
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        match self.node.owner.check() {
+            Ok(()) => self.close(),
+            Err(_) => std::mem::forget(self.node.clone()),
+        }
+    }
+}
+
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Engine({:?})", self.name())
+    }
+}

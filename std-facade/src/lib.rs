@@ -1,0 +1,45 @@
+//! Moves KV cache between the processes of an LLM serving cluster.
+//!
+//! Each process starts an [`Engine`] and registers memory with it. A peer that learns the engine's
+//! name and an address, by any means, can then read and write that memory.
+//!
+//! ```
+//! use kvferry::{Config, Engine, RemoteAddr};
+//!
+//! let decode = Engine::start(Config::new("127.0.0.1")?)?;
+//! let cache = decode.allocate(1 << 20)?;
+//!
+//! let prefill = Engine::start(Config::new("127.0.0.1")?)?;
+//! prefill.write(decode.name(), b"keys and values", RemoteAddr(cache.address().0))?;
+//!
+//! let mut arrived = [0; 15];
+//! cache.copy_out(0, &mut arrived)?;
+//! assert_eq!(&arrived, b"keys and values");
+//! # Ok::<(), kvferry::Error>(())
+//! ```
+
+mod config;
+mod control;
+mod engine;
+mod error;
+mod listen;
+mod memory;
+mod node;
+mod owner;
+mod runtime;
+mod stats;
+mod sync;
+mod target;
+mod transfer;
+
+pub use config::{Config, Protocol, log_level};
+pub use control::Notification;
+pub use engine::Engine;
+pub use error::{Error, ErrorKind, Result};
+pub use kvferry_core::{
+    address::{Block, Direction, LocalAddr, RemoteAddr, Span},
+    size::ByteSize,
+};
+pub use memory::Buffer;
+pub use stats::Stats;
+pub use transfer::Transfer;

@@ -1,0 +1,112 @@
+//! Opening an engine's two ports, and taking connections on them.
+
+use crate::{
+    Error, ErrorKind, Result,
+    node::Node,
+    runtime::{self, net},
+};
+use kvferry_hal::Wait;
+use kvferry_hal_tcp::socket;
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket},
+    ops::RangeInclusive,
+    os::fd::AsRawFd,
+    sync::Arc,
+    time::Duration,
+};
+
+const ACCEPT_RETRY_PAUSE: Duration = Duration::from_millis(50);
+
+/// The address to listen on for an engine that peers know as `host`.
+pub(crate) async fn local_address(host: &str, timeout: Duration) -> SocketAddr {
+    let resolved = runtime::within(timeout, net::resolve(host, 0)).await.and_then(Result::ok);
+    // Many systems map their own name to a loopback address, where no other host could reach us.
+    let means_loopback = host.parse::<IpAddr>().is_ok() || host.eq_ignore_ascii_case("localhost");
+    let is_ours = |address: &SocketAddr| UdpSocket::bind(address).is_ok();
+    let mut candidates = resolved.into_iter().flatten().filter(is_ours);
+    candidates.find(|address| means_loopback || !address.ip().is_loopback()).unwrap_or_else(|| {
+        log::info!("{host:?} is not an address of this machine; listening on every interface");
+        let dual_stack = SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0));
+        Some(dual_stack).filter(is_ours).unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into())
+    })
+}
+
+pub(crate) struct Listener {
+    socket: TcpListener,
+    pub(crate) port: u16,
+}
+
+impl Listener {
+    /// Listens on a free port of `ports`. The search starts at a place that `salt` picks, so that
+    /// engines that start together seldom collide.
+    pub(crate) fn bind(
+        mut address: SocketAddr,
+        ports: RangeInclusive<u16>,
+        salt: u64,
+    ) -> Result<Self> {
+        let mut last_error = io::Error::from(io::ErrorKind::AddrInUse);
+        let skipped = usize::try_from(salt).unwrap_or(0) % ports.len();
+        for port in ports.clone().cycle().skip(skipped).take(ports.len()) {
+            address.set_port(port);
+            match socket::listen(address) {
+                Ok(socket) => return Ok(Self { socket, port }),
+                Err(error) => last_error = error,
+            }
+        }
+        let what = match ports.into_inner() {
+            (min, max) if min == max => format!("{address} is not free"),
+            (min, max) => format!(
+                "no port from {min} to {max} (MC_MIN_RPC_PORT, MC_MAX_RPC_PORT) is free on {}",
+                address.ip()
+            ),
+        };
+        Err(Error::os(ErrorKind::Exhausted, what, last_error))
+    }
+
+    /// Runs `serve` for each connection. Those beyond `count_max` at once are closed.
+    pub(crate) async fn accept_forever<F: Future<Output = ()> + Send + 'static>(
+        self,
+        node: Arc<Node>,
+        count_max: usize,
+        serve: fn(Arc<Node>, TcpStream, SocketAddr) -> F,
+    ) {
+        // Each connection holds a clone.
+        let tally = Arc::new(());
+        let mut has_warned = false;
+        loop {
+            let trouble = match socket::accept(&self.socket) {
+                Ok(_) if Arc::strong_count(&tally) > count_max => {
+                    Some(Error::new(ErrorKind::Exhausted, format!("{count_max} are open")))
+                }
+                Ok((stream, peer)) => {
+                    let (share, connection) = (tally.clone(), serve(node.clone(), stream, peer));
+                    node.workers.spawn(async move {
+                        connection.await;
+                        drop(share);
+                    });
+                    None
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    runtime::until(Wait::readable(self.socket.as_raw_fd())).await;
+                    continue;
+                }
+                Err(error) => {
+                    runtime::sleep(ACCEPT_RETRY_PAUSE).await;
+                    Some(Error::os(ErrorKind::Exhausted, "accept failed", error))
+                }
+            };
+            if let Some(error) = trouble.as_ref().filter(|_| !has_warned) {
+                log::warn!("cannot take connections on port {}: {error}", self.port);
+            }
+            has_warned = trouble.is_some();
+            runtime::yield_now().await;
+        }
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        socket::stop_listening(&self.socket);
+    }
+}

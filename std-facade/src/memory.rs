@@ -1,0 +1,9 @@
+//! The memory that peers may reach: the caller's own, and what the engine allocates.
+
+mod buffer;
+mod heap;
+mod registry;
+
+pub use buffer::Buffer;
+pub(crate) use heap::Heap;
+pub(crate) use registry::{Exposed, Holder, Registry};

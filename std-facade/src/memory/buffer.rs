@@ -1,0 +1,80 @@
+//! The owner of one allocation.
+
+use super::Heap;
+use crate::{Error, ErrorKind, LocalAddr, Result};
+use std::{fmt, ptr, sync::Arc};
+
+/// Registered memory from [`Engine::allocate`](crate::Engine::allocate), freed on drop.
+///
+/// A peer may write it at any time, so it is never lent as a slice. Its first contents are
+/// unspecified. It stays valid after its engine is closed.
+pub struct Buffer {
+    heap: Arc<Heap>,
+    start: LocalAddr,
+    len: usize,
+}
+
+impl Buffer {
+    pub(crate) fn allocate(heap: &Arc<Heap>, len: usize) -> Result<Self> {
+        Ok(Self { start: heap.allocate(len)?, heap: heap.clone(), len })
+    }
+
+    /// Where it starts. Peers use the same number as a [`RemoteAddr`](crate::RemoteAddr).
+    pub fn address(&self) -> LocalAddr {
+        self.start
+    }
+
+    /// Its length in bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Copies `bytes` into it at `offset`.
+    pub fn copy_in(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let place = self.place(offset, bytes.len())?;
+        // SAFETY: `place` checked the range, and `bytes` cannot be a reference into the buffer.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), place, bytes.len()) };
+        Ok(())
+    }
+
+    /// Fills `bytes` from it at `offset`.
+    pub fn copy_out(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let place = self.place(offset, bytes.len())?;
+        // SAFETY: as in `copy_in`.
+        unsafe { ptr::copy_nonoverlapping(place, bytes.as_mut_ptr(), bytes.len()) };
+        Ok(())
+    }
+
+    fn place(&self, offset: usize, len: usize) -> Result<*mut u8> {
+        let is_inside = offset.checked_add(len).is_some_and(|end| end <= self.len);
+        let start = usize::try_from(self.start.0).ok().filter(|_| is_inside).ok_or_else(|| {
+            Error::invalid(format!(
+                "{len} bytes at offset {offset} exceed a buffer of {}",
+                self.len
+            ))
+        })?;
+        Ok(ptr::with_exposed_provenance_mut(start + offset))
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        match self.heap.free(self.start, self.len) {
+            Err(error) if error.kind() != ErrorKind::Closed => {
+                log::warn!("leaked {self:?}: {error}")
+            }
+            _ => {}
+        }
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} bytes at {:#x})", self.len, self.start.0)
+    }
+}

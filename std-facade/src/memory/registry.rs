@@ -1,0 +1,140 @@
+//! Registering and unregistering regions.
+
+use crate::{Error, ErrorKind, LocalAddr, Result, Span, error::from_fault, sync::Unpoisoned};
+use kvferry_core::region::{RegionError, RegionTable};
+use kvferry_hal::{Memory, Region, RegionSource, Transport};
+use kvferry_hal_tcp::Tcp;
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, RwLock},
+    time::{Duration, Instant},
+};
+
+/// A gate is held for one copy of at most a megabyte, which takes about this long.
+const DRAIN_PAUSE: Duration = Duration::from_micros(100);
+
+/// Who registered a region, and so alone may unregister it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Holder {
+    Caller,
+    Heap,
+}
+
+pub(crate) struct Registry {
+    state: RwLock<State>,
+    transport: Tcp,
+    timeout: Duration,
+}
+
+#[derive(Default)]
+struct State {
+    table: RegionTable<BTreeMap<u64, (Span, Entry)>>,
+    registered_count: u64,
+}
+
+struct Entry {
+    region: Arc<Region>,
+    holder: Holder,
+    /// How many were registered before it.
+    order: u64,
+}
+
+impl Registry {
+    pub(crate) fn new(timeout: Duration) -> Self {
+        Self { state: RwLock::default(), transport: Tcp::default(), timeout }
+    }
+
+    /// Adds all of `spans` or none. Peers see none of them before all are in.
+    ///
+    /// # Safety
+    /// As for [`Engine::register`](crate::Engine::register).
+    pub(crate) unsafe fn register(&self, spans: &[Span], holder: Holder) -> Result<()> {
+        let mut state = self.state.write().unpoisoned();
+        for (index, &span) in spans.iter().enumerate() {
+            if let Err(error) = self.add(&mut state, span, holder) {
+                for entry in spans[..index].iter().filter_map(|span| state.table.remove(span.start))
+                {
+                    entry.region.gate.close();
+                    // The first error is the one to report.
+                    let _ = self.transport.withdraw(&entry.region);
+                }
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&self, state: &mut State, span: Span, holder: Holder) -> Result<()> {
+        let region = Arc::new(Region::new(span, Memory::Host));
+        let entry = Entry { region: region.clone(), holder, order: state.registered_count };
+        state.table.insert(span, entry).map_err(|error| match error {
+            RegionError::Overlap { .. } => Error::new(ErrorKind::Overlap, error),
+            _ => Error::invalid(error),
+        })?;
+        state.registered_count += 1;
+        self.transport.expose(&region).map_err(|fault| {
+            state.table.remove(span.start);
+            from_fault(fault)
+        })
+    }
+
+    /// Removes every region of `starts` that it can, even if it then reports an error: a caller
+    /// that ignores the error must not be left with memory exposed.
+    pub(crate) fn unregister(&self, starts: &[LocalAddr], holder: Holder) -> Result<()> {
+        let deadline = Instant::now() + self.timeout;
+        let closed: Vec<_> = starts.iter().map(|&start| self.close(start, holder)).collect();
+        let results = closed.into_iter().map(|region| self.remove(&region?, deadline));
+        results.fold(Ok(()), Result::and)
+    }
+
+    fn close(&self, start: LocalAddr, holder: Holder) -> Result<Arc<Region>> {
+        let state = self.state.read().unpoisoned();
+        let Some(entry) = state.table.get(start.0).filter(|entry| entry.holder == holder) else {
+            let message = format!("no region was registered at {:#x}", start.0);
+            return Err(Error::new(ErrorKind::NotRegistered, message));
+        };
+        entry.region.gate.close();
+        Ok(entry.region.clone())
+    }
+
+    /// The region stays in the table until it has drained, so that a failed call can be repeated.
+    fn remove(&self, region: &Arc<Region>, deadline: Instant) -> Result<()> {
+        while !region.gate.is_drained() {
+            if Instant::now() > deadline {
+                let message = format!("{} is still in use; keep it and try again", region.span);
+                return Err(Error::new(ErrorKind::TimedOut, message));
+            }
+            std::thread::sleep(DRAIN_PAUSE);
+        }
+        let table = &mut self.state.write().unpoisoned().table;
+        // Another thread may have removed it meanwhile, and even registered the range anew.
+        if table.get(region.span.start).is_some_and(|entry| Arc::ptr_eq(&entry.region, region)) {
+            self.transport.withdraw(region).map_err(from_fault)?;
+            table.remove(region.span.start);
+        }
+        Ok(())
+    }
+
+    /// At most `count_max` regions, in the order in which they were registered.
+    pub(crate) fn oldest(&self, count_max: usize) -> impl Iterator<Item = Span> {
+        let state = self.state.read().unpoisoned();
+        let mut regions: Vec<_> =
+            state.table.iter().map(|(span, entry)| (entry.order, *span)).collect();
+        drop(state);
+        regions.sort_unstable_by_key(|&(order, _)| order);
+        regions.into_iter().take(count_max).map(|(_, span)| span)
+    }
+}
+
+/// The registry as transports see it.
+pub(crate) struct Exposed(pub(crate) Arc<Registry>);
+
+// SAFETY: the caller of `register` keeps a region's memory accessible until `unregister` succeeds,
+// which is after its gate has drained, or until the engine is closed, which ends every session.
+unsafe impl RegionSource for Exposed {
+    type Handle = Arc<Region>;
+
+    fn find(&self, span: Span) -> Option<Arc<Region>> {
+        self.0.state.read().unpoisoned().table.find(span).map(|entry| entry.region.clone())
+    }
+}

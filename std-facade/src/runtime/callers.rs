@@ -1,0 +1,108 @@
+//! Running a task on the thread of a blocking call, which saves two thread switches.
+
+use super::{Wish, poll_fd, spin, step};
+use crate::{
+    Error, ErrorKind, Result,
+    sync::{Mutex, Unpoisoned},
+};
+use nix::{
+    poll::{PollFd, PollFlags, ppoll},
+    sys::eventfd::{EfdFlags, EventFd},
+};
+use std::{
+    os::fd::AsFd,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    task::{Wake, Waker},
+    time::{Duration, Instant},
+};
+
+pub(crate) const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
+const SPARE_BELL_COUNT_MAX: usize = 64;
+
+pub(crate) fn interrupted() -> Error {
+    Error::new(ErrorKind::Cancelled, "interrupted")
+}
+
+pub(crate) struct Callers {
+    interrupt: Option<fn() -> bool>,
+    /// Kept here and not by each thread, since a forked child would share its thread's bell.
+    spare_bells: Mutex<Vec<Arc<Bell>>>,
+    active_count: AtomicUsize,
+}
+
+impl Callers {
+    pub(crate) fn new(interrupt: Option<fn() -> bool>) -> Self {
+        Self { interrupt, spare_bells: Mutex::default(), active_count: AtomicUsize::new(0) }
+    }
+
+    /// Runs `task` to its end, or drops it when the caller is interrupted.
+    pub(crate) fn block_on<T>(&self, task: impl Future<Output = Result<T>>) -> Result<T> {
+        let spare = self.spare_bells.lock().unpoisoned().pop();
+        let bell = spare.map_or_else(Bell::new, Ok)?;
+        self.active_count.fetch_add(1, Ordering::Relaxed);
+        let result = self.run(task, &bell);
+        self.active_count.fetch_sub(1, Ordering::Relaxed);
+        let mut spare_bells = self.spare_bells.lock().unpoisoned();
+        if spare_bells.len() < SPARE_BELL_COUNT_MAX {
+            spare_bells.push(bell);
+        }
+        result
+    }
+
+    fn run<T>(&self, task: impl Future<Output = Result<T>>, bell: &Arc<Bell>) -> Result<T> {
+        let (mut task, waker) = (pin!(task), Waker::from(bell.clone()));
+        let mut next_check = self.interrupt.map(|_| Instant::now() + INTERRUPT_PERIOD);
+        loop {
+            let wish = match step(task.as_mut(), &waker) {
+                Ok(result) => return result,
+                Err(wish) => wish,
+            };
+            let is_alone = self.active_count.load(Ordering::Relaxed) == 1;
+            if !(wish.at_once || is_alone && wish.event.as_ref().is_some_and(spin)) {
+                bell.sleep(Wish {
+                    deadline: wish.deadline.into_iter().chain(next_check).min(),
+                    ..wish
+                });
+            }
+            if next_check.is_some_and(|time| time <= Instant::now()) {
+                if self.interrupt.is_some_and(|is_interrupted| is_interrupted()) {
+                    return Err(interrupted());
+                }
+                next_check = Some(Instant::now() + INTERRUPT_PERIOD);
+            }
+        }
+    }
+}
+
+/// Lets another thread end a caller's sleep.
+struct Bell(EventFd);
+
+impl Bell {
+    fn new() -> Result<Arc<Self>> {
+        let event = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
+        let event = event.map_err(|e| Error::os(ErrorKind::Exhausted, "no event descriptor", e))?;
+        Ok(Arc::new(Self(event)))
+    }
+
+    fn sleep(&self, wish: Wish) {
+        let bell = || PollFd::new(self.0.as_fd(), PollFlags::POLLIN);
+        let mut events = [bell(), wish.event.as_ref().map_or_else(bell, poll_fd)];
+        let timeout =
+            wish.deadline.map(|time| time.saturating_duration_since(Instant::now()).into());
+        // A signal ends the sleep early, which every task allows for.
+        if ppoll(&mut events, timeout, None).is_ok() && events[0].any() == Some(true) {
+            let _ = self.0.read();
+        }
+    }
+}
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        // This fails only when the count is full, and then the bell is already ringing.
+        let _ = self.0.write(1);
+    }
+}

@@ -1,0 +1,99 @@
+//! Sockets and name lookup for tasks.
+
+use super::{until, within};
+use crate::{
+    Error, ErrorKind, Result,
+    sync::{Mutex, Unpoisoned},
+};
+use kvferry_hal::Wait;
+use kvferry_hal_tcp::socket;
+use std::{
+    future::poll_fn,
+    io::{self, Read, Write},
+    net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs},
+    os::fd::AsRawFd,
+    sync::Arc,
+    task::Poll,
+    thread,
+    time::Duration,
+};
+
+/// The addresses of `host`: at least one, and IPv4 first, which is all that Mooncake listens on by
+/// default.
+pub(crate) async fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
+    if let Ok(ip) = host.parse::<IpAddr>() {
+        return Ok(vec![SocketAddr::new(ip, port)]);
+    }
+    // The system's resolver cannot be interrupted, so it gets a thread that we can walk away from.
+    let answer = Arc::new(Mutex::new(None));
+    let waker = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
+    let (query, slot) = ((host.to_owned(), port), answer.clone());
+    let lookup = move || {
+        let addresses = query.to_socket_addrs();
+        *slot.lock().unpoisoned() = Some(addresses);
+        waker.wake();
+    };
+    let thread = thread::Builder::new().name("kvferry-dns".into()).spawn(lookup);
+    thread
+        .map_err(|error| Error::os(ErrorKind::Exhausted, "no thread for a name lookup", error))?;
+
+    let answer = poll_fn(|_| answer.lock().unpoisoned().take().map_or(Poll::Pending, Poll::Ready));
+    let unknown = |error| Error::os(ErrorKind::UnknownHost, format!("{host:?} is unknown"), error);
+    let mut addresses: Vec<_> = answer.await.map_err(unknown)?.collect();
+    addresses.sort_by_key(SocketAddr::is_ipv6);
+    if addresses.is_empty() { Err(unknown(io::ErrorKind::NotFound.into())) } else { Ok(addresses) }
+}
+
+/// What `connect` gives for the first of `addresses` that answers within `timeout`.
+pub(crate) async fn first_to_answer<T, F: Future<Output = Result<T>>>(
+    addresses: Vec<SocketAddr>,
+    timeout: Duration,
+    connect: impl Fn(SocketAddr) -> F,
+) -> Result<T> {
+    let mut first_error = None;
+    for address in addresses {
+        let silent =
+            || Error::new(ErrorKind::TimedOut, format!("{address} is silent for {timeout:?}"));
+        match within(timeout, connect(address)).await {
+            Some(Ok(connection)) => return Ok(connection),
+            Some(Err(error)) => first_error.get_or_insert(error),
+            None => first_error.get_or_insert_with(silent),
+        };
+    }
+    Err(first_error
+        .unwrap_or_else(|| Error::new(ErrorKind::UnknownHost, "the host has no address")))
+}
+
+pub(crate) async fn connect(address: SocketAddr) -> Result<TcpStream> {
+    let failed =
+        |error| Error::os(ErrorKind::Unreachable, format!("no engine at {address}"), error);
+    let stream = socket::start_connect(address).map_err(failed)?;
+    while !socket::is_connected(&stream).map_err(failed)? {
+        until(Wait::writable(stream.as_raw_fd())).await;
+    }
+    Ok(stream)
+}
+
+/// The next `len` bytes. Memory is taken as they arrive, and not on the peer's word.
+pub(crate) async fn read(stream: &TcpStream, len: u64) -> io::Result<Vec<u8>> {
+    let (mut rest, mut bytes) = (stream.take(len), Vec::new());
+    loop {
+        match rest.read_to_end(&mut bytes) {
+            Ok(_) if rest.limit() == 0 => return Ok(bytes),
+            Ok(_) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
+            Err(_) => until(Wait::readable(stream.as_raw_fd())).await,
+        }
+    }
+}
+
+pub(crate) async fn write(mut stream: &TcpStream, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        match stream.write(bytes) {
+            Ok(len) => bytes = &bytes[len..],
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
+            Err(_) => until(Wait::writable(stream.as_raw_fd())).await,
+        }
+    }
+    Ok(())
+}

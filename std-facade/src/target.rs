@@ -1,0 +1,41 @@
+//! Serving a peer's reads and writes.
+
+use crate::{error::from_fault, memory::Exposed, node::Node, runtime};
+use kvferry_hal_tcp::{Activity, Session};
+use std::{
+    net::{SocketAddr, TcpStream},
+    sync::Arc,
+    time::Instant,
+};
+
+pub(crate) const CONNECTION_COUNT_MAX: usize = 4096;
+
+pub(crate) async fn serve(node: Arc<Node>, stream: TcpStream, peer: SocketAddr) {
+    let mut session = Session::new(stream, Exposed(node.registry.clone()), node.identity.instance);
+    let mut stalled_since = None;
+    loop {
+        match session.poll() {
+            Ok(Activity::Progress) => {}
+            Ok(Activity::Served(direction, len)) => node.counters.served.add(direction, len),
+            Ok(Activity::Refused(span)) => {
+                log::warn!("refused {peer} access to {span}: not inside one registered region");
+            }
+            Ok(Activity::Idle(event)) => {
+                runtime::until(event).await;
+                continue;
+            }
+            Ok(Activity::Blocked(event)) => {
+                let stall = stalled_since.get_or_insert_with(Instant::now).elapsed();
+                let Some(patience) = node.config.timeout.checked_sub(stall) else {
+                    return log::info!("dropped {peer}, which stalled in a request for {stall:?}");
+                };
+                runtime::within(patience, runtime::until(event)).await;
+                continue;
+            }
+            Ok(Activity::Closed) => return,
+            Err(fault) => return log::info!("dropped {peer}: {}", from_fault(fault)),
+        }
+        stalled_since = None;
+        runtime::yield_now().await;
+    }
+}

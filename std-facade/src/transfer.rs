@@ -1,0 +1,153 @@
+//! The initiator's side. A [`Job`] is a batch of blocks for one peer; carriers move its slices over
+//! lanes from the [`Pool`]; its owner watches through a [`Transfer`].
+
+mod carrier;
+mod completion;
+mod job;
+mod pool;
+
+pub(crate) use carrier::connect;
+pub(crate) use job::Job;
+pub(crate) use pool::Pool;
+
+use crate::{
+    Error, ErrorKind, Result,
+    node::Node,
+    owner::Owner,
+    runtime::{INTERRUPT_PERIOD, interrupted},
+};
+use kvferry_core::batch::Failure;
+use std::{
+    fmt,
+    pin::Pin,
+    sync::{Arc, atomic::Ordering},
+    task::{Context, Poll},
+};
+
+const BACKGROUND_COUNT_MAX: usize = 65_536;
+
+/// A transfer under way. Wait for it, poll it, or `.await` it on any runtime.
+///
+/// Once it has an outcome, the engine never touches its local memory again. Dropping it before
+/// that [cancels](Transfer::cancel) it.
+#[must_use = "dropping a transfer cancels it"]
+pub struct Transfer {
+    job: Arc<Job>,
+    owner: Owner,
+    interrupt: Option<fn() -> bool>,
+}
+
+impl Transfer {
+    /// Carries `job` on this thread.
+    pub(crate) fn run(node: &Arc<Node>, job: Job) -> Result<()> {
+        let transfer = Self::new(node, job);
+        let lead = async {
+            carrier::lead(node, &transfer.job).await;
+            Ok(())
+        };
+        if let Err(error) = node.callers.block_on(lead) {
+            transfer.job.completion.stop(Failure::Error(error));
+        }
+        transfer.wait()
+    }
+
+    /// Leaves `job` to the workers.
+    pub(crate) fn spawn(node: &Arc<Node>, job: Job) -> Result<Self> {
+        let transfer = Self::new(node, job);
+        let earlier_count = node.background_count.fetch_add(1, Ordering::Relaxed);
+        let mut task = Background { node: node.clone(), job: transfer.job.clone(), has_led: false };
+        if earlier_count >= BACKGROUND_COUNT_MAX {
+            let message = format!("{BACKGROUND_COUNT_MAX} transfers are under way; wait for some");
+            return Err(Error::new(ErrorKind::Exhausted, message));
+        }
+        node.workers.spawn(async move { task.lead().await });
+        Ok(transfer)
+    }
+
+    fn new(node: &Node, job: Job) -> Self {
+        Self { job: Arc::new(job), owner: node.owner, interrupt: node.config.interrupt }
+    }
+
+    /// How it ended, if it has. Does not block.
+    pub fn outcome(&self) -> Option<Result<()>> {
+        match self.owner.check() {
+            Ok(()) => self.job.completion.outcome(None).map(|outcome| self.job.explain(outcome)),
+            forked => Some(forked),
+        }
+    }
+
+    /// Blocks until it has an outcome, which is by its deadline at the latest.
+    pub fn wait(&self) -> Result<()> {
+        self.owner.check()?;
+        loop {
+            if let Some(outcome) = self.job.completion.wait(INTERRUPT_PERIOD) {
+                return self.job.explain(outcome);
+            }
+            if self.interrupt.is_some_and(|is_interrupted| is_interrupted()) {
+                self.job.completion.stop(Failure::Error(interrupted()));
+            }
+        }
+    }
+
+    /// Stops it, and returns once it has an outcome. That needs nothing from the peer. If it had
+    /// finished, its outcome stands; otherwise its destination is left undefined.
+    pub fn cancel(&self) {
+        if self.owner.check().is_ok() {
+            self.job.completion.stop(Failure::Cancelled);
+            while self.job.completion.wait(INTERRUPT_PERIOD).is_none() {}
+        }
+    }
+}
+
+impl Future for &Transfer {
+    type Output = Result<()>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        self.owner.check()?;
+        let outcome = self.job.completion.outcome(Some(context.waker()));
+        outcome.map_or(Poll::Pending, |outcome| Poll::Ready(self.job.explain(outcome)))
+    }
+}
+
+impl Future for Transfer {
+    type Output = Result<()>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        Pin::new(&mut &*self).poll(context)
+    }
+}
+
+impl Drop for Transfer {
+    fn drop(&mut self) {
+        self.cancel();
+    }
+}
+
+impl fmt::Debug for Transfer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Transfer({})", self.job)
+    }
+}
+
+/// The task of an asynchronous transfer. It fails the job if the engine closes and drops it.
+struct Background {
+    node: Arc<Node>,
+    job: Arc<Job>,
+    has_led: bool,
+}
+
+impl Background {
+    async fn lead(&mut self) {
+        carrier::lead(&self.node, &self.job).await;
+        self.has_led = true;
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        self.node.background_count.fetch_sub(1, Ordering::Relaxed);
+        if !self.has_led {
+            self.job.completion.stop(Failure::Cancelled);
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! What one transfer is to do, and by when.
+
+use super::completion::{Completion, Outcome};
+use crate::{Block, Direction, Error, ErrorKind, Result, runtime};
+use kvferry_core::{
+    address::total_len,
+    batch::{Batch, Failure},
+};
+use std::{
+    fmt,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+pub(crate) struct Job {
+    pub(super) peer: Arc<str>,
+    pub(super) direction: Direction,
+    pub(super) blocks: Vec<Block>,
+    pub(super) len: u64,
+    pub(super) completion: Completion<Error>,
+    started: Instant,
+    timeout: Duration,
+}
+
+impl Job {
+    /// # Safety
+    /// The blocks must be as [`Engine::submit`](crate::Engine::submit) requires, until the job has
+    /// an outcome.
+    pub(crate) unsafe fn new(
+        peer: &str,
+        direction: Direction,
+        blocks: Vec<Block>,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let len = total_len(&blocks).map_err(Error::invalid)?;
+        let timeout = timeout + Duration::from_nanos(len);
+        let completion = Completion::new(Batch::new(&blocks, timeout));
+        Ok(Self {
+            peer: peer.into(),
+            direction,
+            blocks,
+            len,
+            completion,
+            started: Instant::now(),
+            timeout,
+        })
+    }
+
+    /// Names a transfer in an error.
+    pub(crate) fn operation(peer: &str, direction: Direction) -> String {
+        match direction {
+            Direction::Read => format!("read from {peer:?}"),
+            Direction::Write => format!("write to {peer:?}"),
+        }
+    }
+
+    /// The output of `work`, unless the job ends first. Its deadline is enforced here.
+    pub(super) async fn while_running<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        let is_running = |waker: &_| self.completion.is_running(self.started.elapsed(), waker);
+        runtime::as_long_as(self.started + self.timeout, is_running, work).await
+    }
+
+    pub(super) fn explain(&self, outcome: Outcome<Error>) -> Result<()> {
+        outcome.map_err(|failure| {
+            let error = match failure {
+                Failure::Error(error) => error,
+                Failure::TimedOut => Error::timed_out(self.timeout),
+                Failure::Cancelled => {
+                    Error::new(ErrorKind::Cancelled, "it was cancelled, or the engine was closed")
+                }
+            };
+            error.during(self)
+        })
+    }
+}
+
+impl fmt::Display for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&Self::operation(&self.peer, self.direction))
+    }
+}
