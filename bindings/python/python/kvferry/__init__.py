@@ -1,0 +1,45 @@
+"""Moves KV cache between the processes of an LLM serving cluster. Start with `Engine`."""
+
+from . import _native
+from ._buffers import address_of
+from ._engine import Engine, Notification, Region, Stats
+from ._errors import (
+    CancelledError,
+    ClosedError,
+    Error,
+    ExhaustedError,
+    InvalidInputError,
+    NotRegisteredError,
+    OverlapError,
+    ProtocolError,
+    RefusedError,
+    TimedOutError,
+    UnknownHostError,
+    UnreachableError,
+    UnsupportedError,
+)
+from ._transfer import Transfer
+
+__version__ = _native.VERSION
+
+__all__ = [
+    "CancelledError",
+    "ClosedError",
+    "Engine",
+    "Error",
+    "ExhaustedError",
+    "InvalidInputError",
+    "NotRegisteredError",
+    "Notification",
+    "OverlapError",
+    "ProtocolError",
+    "RefusedError",
+    "Region",
+    "Stats",
+    "TimedOutError",
+    "Transfer",
+    "UnknownHostError",
+    "UnreachableError",
+    "UnsupportedError",
+    "address_of",
+]

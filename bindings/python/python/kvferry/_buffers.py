@@ -1,0 +1,69 @@
+"""Finding the memory behind a tensor, an array or any other buffer."""
+
+import ctypes
+from typing import Any, NamedTuple
+
+from . import _native
+from ._errors import InvalidInputError, UnsupportedError
+
+
+class Memory(NamedTuple):
+    address: int
+    nbytes: int
+    # While this lives, the memory is not freed.
+    owner: object
+
+
+def address_of(buffer: object) -> int:
+    """Where a contiguous buffer starts, which is the number that peers need."""
+    return memory_of(buffer, writable=False).address
+
+
+def memory_of(buffer: Any, *, writable: bool) -> Memory:
+    if hasattr(buffer, "data_ptr"):
+        return _tensor_memory(buffer)
+    if hasattr(buffer, "__array_interface__"):
+        return _array_memory(buffer, writable=writable)
+    view = memoryview(buffer)
+    _check(is_contiguous=view.c_contiguous, is_read_only=view.readonly, writable=writable)
+    return Memory(_view_address(view), view.nbytes, view)
+
+
+def view_of(buffer: _native.Buffer) -> memoryview:
+    array = (ctypes.c_ubyte * buffer.nbytes).from_address(buffer.address)
+    vars(array)["owner"] = buffer
+    return memoryview(array).cast("B") if buffer.nbytes else memoryview(bytearray())
+
+
+def _tensor_memory(tensor: Any) -> Memory:
+    if tensor.device.type != "cpu":
+        raise UnsupportedError(f"the tensor is on {tensor.device}; only host memory is supported")
+    _check(is_contiguous=tensor.is_contiguous(), is_read_only=False, writable=False)
+    return Memory(tensor.data_ptr(), tensor.nbytes, tensor.untyped_storage())
+
+
+def _array_memory(array: Any, *, writable: bool) -> Memory:
+    # Unlike the buffer protocol, this interface takes every dtype, bfloat16 included.
+    if array.dtype.hasobject:
+        raise InvalidInputError("an array of Python objects cannot be transferred")
+    interface = array.__array_interface__
+    address, is_read_only = interface["data"]
+    is_contiguous = interface.get("strides") is None
+    _check(is_contiguous=is_contiguous, is_read_only=is_read_only, writable=writable)
+    return Memory(address, array.nbytes, array)
+
+
+def _check(*, is_contiguous: bool, is_read_only: bool, writable: bool) -> None:
+    if not is_contiguous:
+        raise InvalidInputError("the buffer must be contiguous, in row-major order")
+    if writable and is_read_only:
+        raise InvalidInputError("the buffer is read-only")
+
+
+def _view_address(view: memoryview) -> int:
+    # `ctypes.from_buffer` refuses read-only memory. The address is a Py_buffer's first field.
+    py_buffer = (ctypes.c_size_t * 16)()
+    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(view), py_buffer, 0)
+    address: int = py_buffer[0]
+    ctypes.pythonapi.PyBuffer_Release(py_buffer)
+    return address

@@ -1,0 +1,191 @@
+"""The engine, in terms of buffers."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from . import _native
+from ._buffers import Memory, memory_of, view_of
+from ._errors import ClosedError, Error
+from ._transfer import Pending, Transfer
+
+# Triples of an offset in the local buffer, an offset from the remote address, and a length.
+Blocks = Iterable[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Notification:
+    """A message from a peer's application."""
+
+    name: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The payload that an engine has moved since it started."""
+
+    bytes_read: int
+    bytes_written: int
+    bytes_read_by_peers: int
+    bytes_written_by_peers: int
+
+
+class Engine:
+    """Serves this process's registered memory to peers, and reads and writes theirs.
+
+    `name` is the host by which peers reach it, with a port if it must have a certain one.
+    `timeout` is the seconds that a call may take. A buffer is a contiguous numpy array, a CPU
+    tensor or anything with the buffer protocol, and must not be resized while it is in use.
+    Threads may share an engine; a forked child must start its own.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        metadata: str = "P2PHANDSHAKE",
+        protocol: str = "tcp",
+        timeout: float | None = None,
+    ) -> None:
+        self._native = _native.Engine(name, metadata, protocol, timeout=timeout)
+        self._registered: dict[int, Memory] = {}
+        self._pending = Pending()
+        # Also runs at exit, before the interpreter frees memory that peers may be writing.
+        weakref.finalize(self, _close, self._native, self._registered)
+
+    @property
+    def name(self) -> str:
+        """What peers call it: `host:port`."""
+        return self._native.name
+
+    def register(self, buffer: object) -> Region:
+        """Lets peers read and write `buffer`, and keeps it alive until it is unregistered."""
+        return Region(self, memory_of(buffer, writable=True))
+
+    def allocate(self, nbytes: int) -> memoryview:
+        """Memory that is already registered, and is freed with its last view."""
+        return view_of(self._native.allocate(nbytes))
+
+    def write(self, peer: str, source: object, address: int, blocks: Blocks | None = None) -> None:
+        """Copies `source` into the peer's memory at `address`.
+
+        With `blocks`, only those parts move: each is an offset in `source`, an offset from
+        `address` and a length, all in bytes.
+        """
+        memory = memory_of(source, writable=False)
+        self._native.transfer(peer, True, _place(memory, address, blocks))
+
+    def read(
+        self, peer: str, destination: object, address: int, blocks: Blocks | None = None
+    ) -> None:
+        """Fills `destination` from the peer's memory at `address`. `blocks` is as in `write`."""
+        memory = memory_of(destination, writable=True)
+        self._native.transfer(peer, False, _place(memory, address, blocks))
+
+    def start_write(
+        self, peer: str, source: object, address: int, blocks: Blocks | None = None
+    ) -> Transfer:
+        """Starts a `write` in the background."""
+        memory = memory_of(source, writable=False)
+        native = self._native.submit(peer, True, _place(memory, address, blocks), memory)
+        return Transfer(native, self._pending)
+
+    def start_read(
+        self, peer: str, destination: object, address: int, blocks: Blocks | None = None
+    ) -> Transfer:
+        """Starts a `read` in the background."""
+        memory = memory_of(destination, writable=True)
+        native = self._native.submit(peer, False, _place(memory, address, blocks), memory)
+        return Transfer(native, self._pending)
+
+    def probe(self, peer: str) -> None:
+        """Raises unless the peer answers."""
+        self._native.probe(peer)
+
+    def notify(self, peer: str, name: str, message: str) -> None:
+        """Adds to the peer's `notifications`."""
+        self._native.notify(peer, name, message)
+
+    def notifications(self) -> list[Notification]:
+        """Takes the notifications that have come since the last call, the earliest first."""
+        return [Notification(*fields) for fields in self._native.notifications()]
+
+    def stats(self) -> Stats:
+        """How many bytes it has moved."""
+        return Stats(*self._native.stats())
+
+    def close(self) -> None:
+        """Cuts off all peers, cancels the background transfers and frees the ports."""
+        _close(self._native, self._registered)
+
+    def __enter__(self) -> Engine:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<kvferry.Engine {self.name!r}>"
+
+
+class Region:
+    """A registered buffer, from `Engine.register`. Leaving a `with` block unregisters it."""
+
+    def __init__(self, engine: Engine, memory: Memory) -> None:
+        self._engine = engine
+        self._memory = memory
+        self._lock = threading.Lock()
+        self._is_registered = True
+        # Held first, so that no exception can leave the memory registered but free to go.
+        engine._registered[id(memory)] = memory
+        try:
+            engine._native.register([memory.address], [memory.nbytes])
+        except Error:
+            del engine._registered[id(memory)]
+            raise
+
+    @property
+    def address(self) -> int:
+        """Where it starts, which is the number that peers need."""
+        return self._memory.address
+
+    @property
+    def nbytes(self) -> int:
+        """Its length."""
+        return self._memory.nbytes
+
+    def unregister(self) -> None:
+        """After this returns, no peer reads or writes the buffer. A second call does nothing."""
+        with self._lock:
+            if not self._is_registered:
+                return
+            try:
+                self._engine._native.unregister([self.address])
+            except ClosedError:
+                # Another thread may be closing it, and peers are cut off only when that is over.
+                self._engine.close()
+            self._is_registered = False
+            self._engine._registered.pop(id(self._memory), None)
+
+    def __enter__(self) -> Region:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.unregister()
+
+    def __repr__(self) -> str:
+        return f"<kvferry.Region of {self.nbytes} bytes at {self.address:#x}>"
+
+
+def _place(memory: Memory, address: int, blocks: Blocks | None) -> _native.Blocks:
+    triples = [(0, 0, memory.nbytes)] if blocks is None else blocks
+    return _native.Blocks.at_offsets(memory.address, memory.nbytes, address, triples)
+
+
+def _close(native: _native.Engine, registered: dict[int, Memory]) -> None:
+    native.close()
+    registered.clear()

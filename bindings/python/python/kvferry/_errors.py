@@ -1,0 +1,53 @@
+"""The exceptions. Each message names the operation, the peer, the cause and any remedy."""
+
+
+class Error(Exception):
+    """The base of all of kvferry's exceptions."""
+
+
+class InvalidInputError(Error, ValueError):
+    """An argument or a setting is wrong."""
+
+
+class OverlapError(InvalidInputError):
+    """The memory overlaps a registered region."""
+
+
+class NotRegisteredError(InvalidInputError):
+    """No registered region starts at the address."""
+
+
+class UnreachableError(Error, ConnectionError):
+    """The peer cannot be reached, or went away. The next call tries afresh."""
+
+
+class UnknownHostError(UnreachableError):
+    """The peer's host name does not resolve."""
+
+
+class RefusedError(Error):
+    """The peer turned the request down, as for a range that it has not registered."""
+
+
+class ProtocolError(Error):
+    """The peer's answer makes no sense."""
+
+
+class TimedOutError(Error, TimeoutError):
+    """The deadline passed."""
+
+
+class CancelledError(Error):
+    """The transfer was cancelled, or the engine was closed under it."""
+
+
+class ExhaustedError(Error):
+    """A limit of the engine or of the system is reached."""
+
+
+class UnsupportedError(Error):
+    """This build lacks what the call or the peer needs."""
+
+
+class ClosedError(Error):
+    """The engine is closed, or belongs to the parent of this forked process."""

@@ -1,0 +1,36 @@
+"""Mooncake reports failures as numbers. The cause goes to the log."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+import kvferry
+from kvferry import _native
+
+FAILURE = -1
+NOT_REGISTERED = -3
+OVERLAP = -7
+DNS = -101
+SOCKET = -102
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def on_error(
+    default: Result, *special: tuple[type[kvferry.Error], Result]
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """Makes a method return the result of the first class that its error is, or `default`."""
+
+    def decorate(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        @wraps(method)
+        def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            try:
+                return method(*args, **kwargs)
+            except kvferry.Error as error:
+                _native.log_error(str(error))
+                return next((code for kind, code in special if isinstance(error, kind)), default)
+
+        return call
+
+    return decorate

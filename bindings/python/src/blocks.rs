@@ -1,0 +1,81 @@
+//! Addresses and lists of blocks, from Python's numbers.
+
+use crate::call::invalid;
+use kvferry::{Block, LocalAddr, RemoteAddr};
+use pyo3::{
+    exceptions::{PyOverflowError, PyTypeError},
+    prelude::*,
+};
+
+/// An address or a length. As in Mooncake, a number out of range is a `TypeError`.
+#[derive(Clone, Copy)]
+pub(crate) struct Word(pub(crate) u64);
+
+impl FromPyObject<'_, '_> for Word {
+    type Error = PyErr;
+
+    fn extract(number: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        number.extract().map(Self).map_err(|error: PyErr| {
+            if error.is_instance_of::<PyOverflowError>(number.py()) {
+                PyTypeError::new_err("an address or a length must be from 0 to 2**64 - 1")
+            } else {
+                error
+            }
+        })
+    }
+}
+
+impl Word {
+    pub(crate) fn to_usize(self) -> usize {
+        self.0.try_into().unwrap_or(usize::MAX)
+    }
+}
+
+#[pyclass(frozen, module = "kvferry._native")]
+pub(crate) struct Blocks(pub(crate) Vec<Block>);
+
+#[pymethods]
+impl Blocks {
+    #[new]
+    fn new(py: Python<'_>, local: Vec<Word>, remote: Vec<Word>, lens: Vec<Word>) -> PyResult<Self> {
+        let (a, b, c) = (local.len(), remote.len(), lens.len());
+        if a != b || a != c {
+            let message = format!("{a} buffers, {b} peer addresses and {c} lengths do not pair up");
+            return Err(invalid(py, message));
+        }
+        let triples = local.into_iter().zip(remote).zip(lens);
+        Ok(Self(triples.map(|((local, remote), len)| block(local.0, remote.0, len.0)).collect()))
+    }
+
+    /// From triples of a local offset, a remote offset and a length, each checked against the
+    /// `local_len` bytes at `local`.
+    #[staticmethod]
+    fn at_offsets(
+        local: Word,
+        local_len: Word,
+        remote: Word,
+        triples: &Bound<'_, PyAny>,
+    ) -> PyResult<Self> {
+        let place = |(index, triple): (usize, PyResult<Bound<'_, PyAny>>)| {
+            let [Word(here), Word(there), Word(len)] = triple?.extract()?;
+            if here.checked_add(len).is_none_or(|end| end > local_len.0) {
+                let message = format!(
+                    "block {index}, {len} bytes at offset {here}, exceeds the buffer's {}",
+                    local_len.0
+                );
+                return Err(invalid(triples.py(), message));
+            }
+            // The engine refuses a block that starts at the very end of the address space.
+            Ok(block(local.0.saturating_add(here), remote.0.saturating_add(there), len))
+        };
+        triples.try_iter()?.enumerate().map(place).collect::<PyResult<_>>().map(Self)
+    }
+
+    fn has_bytes(&self) -> bool {
+        self.0.iter().any(|block| block.len > 0)
+    }
+}
+
+fn block(local: u64, remote: u64, len: u64) -> Block {
+    Block { local: LocalAddr(local), remote: RemoteAddr(remote), len }
+}

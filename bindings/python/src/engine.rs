@@ -1,0 +1,131 @@
+//! The engine. Its callers in Python answer for the addresses that they pass.
+
+use crate::{
+    blocks::{Blocks, Word},
+    call::{call, invalid, is_interrupted},
+    memory::Buffer,
+    transfer::Transfer,
+};
+use kvferry::{Config, Direction, LocalAddr, Span};
+use pyo3::prelude::*;
+use std::time::Duration;
+
+#[pyclass(frozen, module = "kvferry._native")]
+pub(crate) struct Engine(kvferry::Engine);
+
+#[pymethods]
+impl Engine {
+    #[new]
+    #[pyo3(signature = (name, metadata, protocol, *, timeout = None, ignore_named_port = false))]
+    fn new(
+        py: Python<'_>,
+        name: &str,
+        metadata: &str,
+        protocol: &str,
+        timeout: Option<f64>,
+        ignore_named_port: bool,
+    ) -> PyResult<Self> {
+        let timeout = timeout.map(Duration::try_from_secs_f64).transpose();
+        let timeout = timeout.map_err(|error| invalid(py, format!("bad timeout: {error}")))?;
+        call(py, || {
+            kvferry_cli::log_to_stderr()?;
+            let mut config = Config::new(name)?;
+            config.metadata = metadata.into();
+            config.protocol = protocol.parse()?;
+            config.timeout = timeout.unwrap_or(config.timeout);
+            config.ignore_named_port = ignore_named_port;
+            config.interrupt = Some(is_interrupted);
+            kvferry::Engine::start(config).map(Self)
+        })
+    }
+
+    #[getter]
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    #[getter]
+    fn port(&self) -> u16 {
+        self.0.port()
+    }
+
+    fn stats(&self) -> (u64, u64, u64, u64) {
+        let s = self.0.stats();
+        (s.bytes_read, s.bytes_written, s.bytes_read_by_peers, s.bytes_written_by_peers)
+    }
+
+    fn register(&self, py: Python<'_>, starts: Vec<Word>, lens: Vec<Word>) -> PyResult<()> {
+        if starts.len() != lens.len() {
+            let (a, b) = (starts.len(), lens.len());
+            return Err(invalid(py, format!("{a} addresses and {b} lengths do not pair up")));
+        }
+        let spans: Vec<_> =
+            starts.iter().zip(lens).map(|(at, len)| Span::new(at.0, len.0)).collect();
+        // SAFETY: `kvferry.Engine` keeps the memory's owner until it is unregistered, and in
+        // Mooncake's API that is the application's duty.
+        call(py, || unsafe { self.0.register(&spans) })
+    }
+
+    fn unregister(&self, py: Python<'_>, starts: Vec<Word>) -> PyResult<()> {
+        let starts: Vec<_> = starts.iter().map(|start| LocalAddr(start.0)).collect();
+        call(py, || self.0.unregister(&starts))
+    }
+
+    fn allocate(&self, py: Python<'_>, len: Word) -> PyResult<Buffer> {
+        call(py, || self.0.allocate(len.to_usize()).map(Buffer))
+    }
+
+    fn transfer(
+        &self,
+        py: Python<'_>,
+        peer: &str,
+        is_write: bool,
+        blocks: &Blocks,
+    ) -> PyResult<()> {
+        // SAFETY: as in `register`, for the length of this call.
+        call(py, || unsafe { self.0.transfer(peer, direction(is_write), blocks.0.as_slice()) })
+    }
+
+    /// `owner` is kept for as long as the transfer may touch its memory.
+    fn submit(
+        &self,
+        py: Python<'_>,
+        peer: &str,
+        is_write: bool,
+        blocks: &Blocks,
+        owner: Py<PyAny>,
+    ) -> PyResult<Transfer> {
+        // SAFETY: the memory is `owner`'s, or in Mooncake's API the application answers for it.
+        let submit = || unsafe { self.0.submit(peer, direction(is_write), blocks.0.as_slice()) };
+        Ok(Transfer::new(call(py, submit)?, owner))
+    }
+
+    fn connect(&self, py: Python<'_>, peer: &str) -> PyResult<()> {
+        call(py, || self.0.connect(peer))
+    }
+
+    fn probe(&self, py: Python<'_>, peer: &str) -> PyResult<()> {
+        call(py, || self.0.probe(peer))
+    }
+
+    fn notify(&self, py: Python<'_>, peer: &str, name: &str, message: &str) -> PyResult<()> {
+        call(py, || self.0.notify(peer, name, message))
+    }
+
+    fn notifications(&self, py: Python<'_>) -> PyResult<Vec<(String, String)>> {
+        let notifications = call(py, || self.0.notifications())?;
+        Ok(notifications.into_iter().map(|each| (each.name, each.message)).collect())
+    }
+
+    fn first_region(&self, py: Python<'_>, peer: &str) -> PyResult<Option<u64>> {
+        Ok(call(py, || self.0.first_region(peer))?.map(|start| start.0))
+    }
+
+    fn close(&self, py: Python<'_>) {
+        py.detach(|| self.0.close());
+    }
+}
+
+fn direction(is_write: bool) -> Direction {
+    if is_write { Direction::Write } else { Direction::Read }
+}

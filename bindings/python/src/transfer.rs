@@ -1,0 +1,90 @@
+//! Background transfers, and how an event loop learns of their end.
+
+use crate::call::call;
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use pyo3::prelude::*;
+use std::{
+    io,
+    os::fd::{AsRawFd, RawFd},
+    pin::pin,
+    sync::{Arc, Mutex, PoisonError},
+    task::{Context, Wake, Waker},
+};
+
+#[pyclass(frozen, module = "kvferry._native")]
+pub(crate) struct Transfer {
+    // Fields drop in order, so the transfer lets go of the memory before its owner can free it.
+    transfer: kvferry::Transfer,
+    _owner: Py<PyAny>,
+}
+
+impl Transfer {
+    pub(crate) fn new(transfer: kvferry::Transfer, owner: Py<PyAny>) -> Self {
+        Self { transfer, _owner: owner }
+    }
+}
+
+#[pymethods]
+impl Transfer {
+    fn done(&self) -> bool {
+        self.transfer.outcome().is_some()
+    }
+
+    fn wait(&self, py: Python<'_>) -> PyResult<()> {
+        call(py, || self.transfer.wait())
+    }
+
+    fn cancel(&self, py: Python<'_>) {
+        py.detach(|| self.transfer.cancel());
+    }
+
+    /// Leaves `token` at `doorbell` when the transfer is done, which may be now.
+    fn ring_when_done(&self, doorbell: &Doorbell, token: u64) {
+        let waker = Waker::from(Arc::new(Ring { bell: doorbell.0.clone(), token }));
+        if pin!(&self.transfer).poll(&mut Context::from_waker(&waker)).is_ready() {
+            waker.wake();
+        }
+    }
+}
+
+/// A descriptor that is readable while tokens wait. With it the engine's threads, which serve
+/// every peer, never queue for the GIL.
+#[pyclass(frozen, module = "kvferry._native")]
+pub(crate) struct Doorbell(Arc<Bell>);
+
+struct Bell {
+    event: EventFd,
+    tokens: Mutex<Vec<u64>>,
+}
+
+#[pymethods]
+impl Doorbell {
+    #[new]
+    fn new() -> io::Result<Self> {
+        let event = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        Ok(Self(Arc::new(Bell { event, tokens: Mutex::default() })))
+    }
+
+    fn fileno(&self) -> RawFd {
+        self.0.event.as_raw_fd()
+    }
+
+    fn take(&self) -> Vec<u64> {
+        // Cleared first, so that a token that comes after this rings again.
+        let _ = self.0.event.read();
+        std::mem::take(&mut self.0.tokens.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+struct Ring {
+    bell: Arc<Bell>,
+    token: u64,
+}
+
+impl Wake for Ring {
+    fn wake(self: Arc<Self>) {
+        self.bell.tokens.lock().unwrap_or_else(PoisonError::into_inner).push(self.token);
+        // This fails only when the count is full, and then the bell is already ringing.
+        let _ = self.bell.event.write(1);
+    }
+}

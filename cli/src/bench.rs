@@ -1,0 +1,48 @@
+//! `kvferry bench`.
+
+mod cache;
+mod measure;
+mod report;
+mod server;
+
+use anyhow::Result;
+use std::{ffi::OsString, io::Write, time::Duration};
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// Hold a cache for one --connect at a time, under this address of this host
+    #[arg(long, value_name = "HOST[:PORT]", conflicts_with_all = ["connect", "seconds"])]
+    serve: Option<String>,
+
+    /// Measure against a --serve, instead of starting a second process here
+    #[arg(long, value_name = "HOST:PORT")]
+    connect: Option<String>,
+
+    /// How long to time each row
+    #[arg(long, default_value = "1.5", value_parser = parse_seconds)]
+    seconds: Duration,
+
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+
+    /// Serve only until standard input closes, and so never outlive the parent process
+    #[arg(long, hide = true, requires = "serve")]
+    until_eof: bool,
+}
+
+fn parse_seconds(text: &str) -> Result<Duration> {
+    Ok(Duration::try_from_secs_f64(text.trim().parse()?)?)
+}
+
+pub(crate) fn run(launcher: &[OsString], arguments: &Arguments) -> Result<()> {
+    if let Some(name) = &arguments.serve {
+        return server::serve(name, arguments.json, arguments.until_eof);
+    }
+    let report = match &arguments.connect {
+        Some(peer) => measure::all(peer, arguments.seconds)?,
+        None => measure::all(&server::Child::start(launcher)?.name, arguments.seconds)?,
+    };
+    let text = if arguments.json { serde_json::to_string(&report)? } else { report.to_string() };
+    Ok(writeln!(std::io::stdout(), "{text}")?)
+}

@@ -1,0 +1,70 @@
+//! The process that holds the cache.
+
+use super::cache::{CACHE_LEN, PAGE_LEN, reference_page};
+use anyhow::{Context, Result};
+use kvferry::{Config, Engine};
+use serde::{Deserialize, Serialize};
+use std::{
+    ffi::OsString,
+    io::{self, BufRead, BufReader, Write},
+    process::{self, Command, Stdio},
+};
+
+#[derive(Serialize, Deserialize)]
+struct Announcement {
+    name: String,
+}
+
+/// Its one region is the reference cache, and after that a cache for the client to write.
+pub(super) fn serve(name: &str, json: bool, until_eof: bool) -> Result<()> {
+    let engine = Engine::start(Config::new(name)?)?;
+    let mut caches = engine.allocate(2 * CACHE_LEN)?;
+    for offset in (0..caches.len()).step_by(PAGE_LEN) {
+        caches.copy_in(offset, &reference_page(offset))?;
+    }
+    let name = engine.name().to_owned();
+    let announcement = match json {
+        true => serde_json::to_string(&Announcement { name })?,
+        false => format!("Serving until Ctrl-C. On the other host: kvferry bench --connect {name}"),
+    };
+    writeln!(io::stdout(), "{announcement}")?;
+    if until_eof {
+        io::copy(&mut io::stdin(), &mut io::sink())?;
+        return Ok(());
+    }
+    loop {
+        std::thread::park();
+    }
+}
+
+/// A server on this host, which ends when this is dropped.
+pub(super) struct Child {
+    process: process::Child,
+    pub(super) name: String,
+}
+
+impl Child {
+    pub(super) fn start(launcher: &[OsString]) -> Result<Self> {
+        let (program, arguments) = launcher.split_first().context("no command to start")?;
+        let process = Command::new(program)
+            .args(arguments)
+            .args(["bench", "--serve", "127.0.0.1", "--json", "--until-eof"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .with_context(|| format!("cannot start {program:?}"))?;
+        let mut child = Self { process, name: String::new() };
+        let line = child.process.stdout.take().and_then(|out| BufReader::new(out).lines().next());
+        let line = line.context("the second process ended before it was ready")??;
+        child.name = serde_json::from_str::<Announcement>(&line)?.name;
+        Ok(child)
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        // These fail only if it has ended already.
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}

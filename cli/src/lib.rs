@@ -1,0 +1,36 @@
+//! The `kvferry` program, as a library so that the Python wheel can install it too.
+
+mod bench;
+
+use clap::Parser;
+use std::ffi::OsString;
+
+/// Moves KV cache between the processes of an LLM serving cluster.
+#[derive(Parser)]
+#[command(name = "kvferry", bin_name = "kvferry", version, no_binary_name = true)]
+enum Command {
+    /// Move a paged KV cache of Llama-3-8B's shape between two processes, and time it
+    Bench(bench::Arguments),
+}
+
+/// Runs the program and returns its exit status. `launcher` is the command that starts it again.
+pub fn run(launcher: &[OsString], arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let command = match Command::try_parse_from(arguments) {
+        Ok(command) => command,
+        Err(message) => {
+            let _ = message.print();
+            return if message.use_stderr() { 2 } else { 0 };
+        }
+    };
+    let result = log_to_stderr().map_err(Into::into).and_then(|()| match command {
+        Command::Bench(arguments) => bench::run(launcher, &arguments),
+    });
+    result.inspect_err(|error| eprintln!("kvferry: {error:#}")).map_or(1, |()| 0)
+}
+
+/// Sends the engine's log to standard error, at [`kvferry::log_level`].
+pub fn log_to_stderr() -> kvferry::Result<()> {
+    // This fails only if a logger is installed already, which then stays.
+    let _ = env_logger::Builder::new().filter_level(kvferry::log_level()?).try_init();
+    Ok(())
+}
