@@ -7,13 +7,7 @@ use crate::{
     Result, Span, Stats, Transfer, control::client, memory::Holder, node::Node, runtime,
     transfer::Job,
 };
-use std::{
-    fmt,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-};
+use std::{fmt, sync::Arc};
 
 /// Serves this process's registered memory to peers, and reads and writes theirs.
 ///
@@ -21,7 +15,6 @@ use std::{
 /// can share one engine. It does not survive a fork: in the child, every call fails.
 pub struct Engine {
     node: Arc<Node>,
-    is_closed: AtomicBool,
 }
 
 impl Engine {
@@ -29,7 +22,7 @@ impl Engine {
     pub fn start(config: Config) -> Result<Self> {
         let operation = format!("start the engine {:?}", config.name);
         let node = start::start(config).map_err(|error| error.during(operation))?;
-        Ok(Self { node, is_closed: AtomicBool::new(false) })
+        Ok(Self { node })
     }
 
     /// What peers call it: `host:port`.
@@ -154,11 +147,11 @@ impl Engine {
         Ok(descriptor.first_buffer())
     }
 
-    /// Closes the ports, cuts off all peers, cancels the background transfers and ends the threads.
+    /// Closes the ports, cuts off all peers, cancels the transfers under way and ends the threads.
     /// Afterwards no peer reaches any region. Dropping the engine does the same.
     pub fn close(&self) {
         if self.node.owner.check().is_ok() {
-            self.is_closed.store(true, Ordering::Relaxed);
+            self.node.callers.close();
             self.node.workers.stop();
             self.node.pool.close();
         }
@@ -166,7 +159,7 @@ impl Engine {
 
     fn node(&self) -> Result<&Arc<Node>> {
         self.node.owner.check()?;
-        if self.is_closed.load(Ordering::Relaxed) {
+        if self.node.callers.is_closed() {
             return Err(Error::new(ErrorKind::Closed, "the engine is closed"));
         }
         Ok(&self.node)

@@ -34,7 +34,7 @@ pub(super) fn start(mut config: Config) -> Result<Arc<Node>> {
     config.timeout = config.timeout.min(TIMEOUT_MAX);
     config.connect_timeout = config.connect_timeout.min(TIMEOUT_MAX);
 
-    let callers = Callers::new(config.interrupt);
+    let callers = Callers::new(config.interrupt)?;
     let (identity, control, data) = callers.block_on(open_ports(&config))?;
     let core_count = std::thread::available_parallelism().map_or(1, usize::from);
     let workers = Workers::start(core_count.clamp(WORKER_COUNT_MIN, WORKER_COUNT_MAX));

@@ -14,7 +14,7 @@ use std::{
     pin::pin,
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     task::{Wake, Waker},
     time::{Duration, Instant},
@@ -32,14 +32,33 @@ pub(crate) struct Callers {
     /// Kept here and not by each thread, since a forked child would share its thread's bell.
     spare_bells: Mutex<Vec<Arc<Bell>>>,
     active_count: AtomicUsize,
+    is_closed: AtomicBool,
+    /// Rings for good once `is_closed` is set.
+    closing_bell: Arc<Bell>,
 }
 
 impl Callers {
-    pub(crate) fn new(interrupt: Option<fn() -> bool>) -> Self {
-        Self { interrupt, spare_bells: Mutex::default(), active_count: AtomicUsize::new(0) }
+    pub(crate) fn new(interrupt: Option<fn() -> bool>) -> Result<Self> {
+        Ok(Self {
+            interrupt,
+            spare_bells: Mutex::default(),
+            active_count: AtomicUsize::new(0),
+            is_closed: AtomicBool::new(false),
+            closing_bell: Bell::new()?,
+        })
     }
 
-    /// Runs `task` to its end, or drops it when the caller is interrupted.
+    /// Ends the calls under way, without waiting for them.
+    pub(crate) fn close(&self) {
+        self.is_closed.store(true, Ordering::Relaxed);
+        self.closing_bell.wake_by_ref();
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.is_closed.load(Ordering::Relaxed)
+    }
+
+    /// Runs `task` to its end, or drops it when the caller is interrupted or we close.
     pub(crate) fn block_on<T>(&self, task: impl Future<Output = Result<T>>) -> Result<T> {
         let spare = self.spare_bells.lock().unpoisoned().pop();
         let bell = spare.map_or_else(Bell::new, Ok)?;
@@ -57,16 +76,17 @@ impl Callers {
         let (mut task, waker) = (pin!(task), Waker::from(bell.clone()));
         let mut next_check = self.interrupt.map(|_| Instant::now() + INTERRUPT_PERIOD);
         loop {
+            if self.is_closed() {
+                return Err(Error::new(ErrorKind::Cancelled, "the engine was closed"));
+            }
             let wish = match step(task.as_mut(), &waker) {
                 Ok(result) => return result,
                 Err(wish) => wish,
             };
             let is_alone = self.active_count.load(Ordering::Relaxed) == 1;
             if !(wish.at_once || is_alone && wish.event.as_ref().is_some_and(spin)) {
-                bell.sleep(Wish {
-                    deadline: wish.deadline.into_iter().chain(next_check).min(),
-                    ..wish
-                });
+                let deadline = wish.deadline.into_iter().chain(next_check).min();
+                bell.sleep(&self.closing_bell, Wish { deadline, ..wish });
             }
             if next_check.is_some_and(|time| time <= Instant::now()) {
                 if self.interrupt.is_some_and(|is_interrupted| is_interrupted()) {
@@ -88,9 +108,14 @@ impl Bell {
         Ok(Arc::new(Self(event)))
     }
 
-    fn sleep(&self, wish: Wish) {
-        let bell = || PollFd::new(self.0.as_fd(), PollFlags::POLLIN);
-        let mut events = [bell(), wish.event.as_ref().map_or_else(bell, poll_fd)];
+    fn ringing(&self) -> PollFd<'_> {
+        PollFd::new(self.0.as_fd(), PollFlags::POLLIN)
+    }
+
+    /// Sleeps until either bell rings or the wish comes true, and silences this one.
+    fn sleep(&self, other: &Bell, wish: Wish) {
+        let wished = wish.event.as_ref().map_or_else(|| self.ringing(), poll_fd);
+        let mut events = [self.ringing(), other.ringing(), wished];
         let timeout =
             wish.deadline.map(|time| time.saturating_duration_since(Instant::now()).into());
         // A signal ends the sleep early, which every task allows for.

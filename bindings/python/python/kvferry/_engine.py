@@ -119,7 +119,7 @@ class Engine:
         return Stats(*self._native.stats())
 
     def close(self) -> None:
-        """Cuts off all peers, cancels the background transfers and frees the ports."""
+        """Cuts off all peers, cancels the transfers under way and frees the ports."""
         _close(self._native, self._registered)
 
     def __enter__(self) -> Engine:

@@ -15,16 +15,17 @@ SOCKET = -102
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+Code = TypeVar("Code")
 
 
 def on_error(
-    default: Result, *special: tuple[type[kvferry.Error], Result]
-) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """Makes a method return the result of the first class that its error is, or `default`."""
+    default: Code, *special: tuple[type[kvferry.Error], Code]
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result | Code]]:
+    """Makes a method return the code of the first class that its error has, or `default`."""
 
-    def decorate(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    def decorate(method: Callable[Arguments, Result]) -> Callable[Arguments, Result | Code]:
         @wraps(method)
-        def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result | Code:
             try:
                 return method(*args, **kwargs)
             except kvferry.Error as error:

@@ -286,7 +286,7 @@ class TransferEngine:
         return 0
 
     def get_notifies(self) -> list[TransferNotify]:
-        return [TransferNotify(*fields) for fields in self._notifications()]
+        return self._take_notifies() or []
 
     @on_error(0)
     def get_first_buffer_address(self, segment_name: _Text, /) -> int:
@@ -348,9 +348,9 @@ class TransferEngine:
         self._batches[batch_id] = self._engine.submit(peer, is_write, blocks, self._buffers)
         return batch_id
 
-    @on_error(())
-    def _notifications(self) -> Sequence[tuple[str, str]]:
-        return self._engine.notifications()
+    @on_error(None)
+    def _take_notifies(self) -> list[TransferNotify]:
+        return [TransferNotify(*fields) for fields in self._engine.notifications()]
 
 
 def _text(text: _Text) -> str:
