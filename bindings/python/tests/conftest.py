@@ -1,0 +1,58 @@
+import os
+
+import pytest
+
+import kvferry
+from mooncake.engine import TransferEngine
+from peers import HOST, Peer
+
+
+@pytest.fixture
+def start_peer():
+    peers = []
+
+    def start(*arguments, **options):
+        peers.append(Peer(*arguments, **options))
+        return peers[-1]
+
+    yield start
+    for peer in peers:
+        peer.kill()
+
+
+@pytest.fixture
+def peer(start_peer):
+    return start_peer()
+
+
+@pytest.fixture
+def mooncake_python():
+    """An interpreter that has Mooncake's own wheel."""
+    return os.environ.get("MOONCAKE_PYTHON") or pytest.fail("run the tests with scripts/test")
+
+
+@pytest.fixture(params=["kvferry", "mooncake"])
+def any_peer(request, start_peer):
+    if request.param == "kvferry":
+        return start_peer()
+    python = request.getfixturevalue("mooncake_python")
+    return start_peer(python, env={"MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535"})
+
+
+@pytest.fixture
+def engine():
+    with kvferry.Engine(HOST) as engine:
+        yield engine
+
+
+@pytest.fixture
+def impatient():
+    with kvferry.Engine(HOST, timeout=0.5) as engine:
+        yield engine
+
+
+@pytest.fixture
+def compat():
+    engine = TransferEngine()
+    assert engine.initialize(HOST, "P2PHANDSHAKE", "tcp", "") == 0
+    return engine

@@ -1,0 +1,25 @@
+"""A second process with an engine, from whichever `mooncake` package its interpreter has.
+
+It runs each line of its input, a JSON string of Python code, and answers with `result`.
+"""
+
+import ctypes
+import json
+import mmap
+import os
+import sys
+
+from mooncake.engine import TransferEngine
+
+host, memory_fd, reply_fd = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+memory = mmap.mmap(memory_fd, 0)
+base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+engine = TransferEngine()
+assert engine.initialize(host, "P2PHANDSHAKE", "tcp", "") == 0
+assert engine.register_memory(base, len(memory)) == 0
+
+with os.fdopen(reply_fd, "w") as replies:
+    for line in sys.stdin:
+        result = None
+        exec(json.loads(line))
+        print(json.dumps(result), file=replies, flush=True)

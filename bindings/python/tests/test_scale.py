@@ -1,0 +1,108 @@
+"""Large inputs, many callers and the stated limits."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import kvferry
+import wire
+from peers import HOST, KIB, MIB, address, eventually, noise, run_python, scatter
+
+
+def test_million_blocks_move_in_one_batch(compat, peer):
+    size, count = 16, 1_000_000
+    local, back = noise(size * count), np.zeros(size * count, np.uint8)
+    there, there_bytes = scatter(len(peer.memory), size, count, seed=1)
+    here, rest = np.arange(count) * size, (there + peer.base, [size] * count)
+    assert compat.batch_transfer_sync_write(peer.name, here + address(local), *rest) == 0
+    assert np.array_equal(peer.memory[there_bytes], local)
+    assert compat.batch_transfer_sync_read(peer.name, here + address(back), *rest) == 0
+    assert np.array_equal(back, local)
+
+
+def test_hundred_thousand_regions_are_all_reachable(engine, peer):
+    count = 100_000
+    peer.run(f"engine.unregister_memory(base); starts = list(range(base, base + 8 * {count}, 8))")
+    assert peer.eval(f"engine.batch_register_memory(starts, [8] * {count})") == 0
+    data = noise(8 * count)
+    engine.write(peer.name, data, peer.base, [(at, at, 8) for at in range(0, len(data), 8)])
+    assert np.array_equal(peer.memory[: len(data)], data)
+    assert peer.eval("engine.batch_unregister_memory(starts)") == 0
+
+
+def test_many_callers_share_a_bounded_pool(engine, peer):
+    descriptor_count, size, count = peer.descriptor_count(), 256 * KIB, 64
+    data = noise(size * count).reshape(count, size)
+
+    def there_and_back(index):
+        back = np.empty(size, np.uint8)
+        for turn in range(10):
+            engine.write(peer.name, data[index - turn], peer.base + index * size)
+            engine.start_read(peer.name, back, peer.base + index * size).wait()
+            assert np.array_equal(back, data[index - turn])
+
+    with ThreadPoolExecutor(count) as pool:
+        list(pool.map(there_and_back, range(count)))
+    assert peer.descriptor_count() <= descriptor_count + 16
+
+
+def test_idle_engine_never_wakes(engine, peer):
+    engine.write(peer.name, noise(32 * MIB), peer.base)
+
+    def time_on_cpu():
+        tasks = Path(f"/proc/{peer.process.pid}/task").iterdir()
+        return [(task / "stat").read_text().rpartition(")")[2].split()[11:13] for task in tasks]
+
+    time.sleep(0.2)
+    before = time_on_cpu()
+    time.sleep(1)
+    assert time_on_cpu() == before
+
+
+def test_idle_engine_is_small():
+    done = run_python(f"""
+        resident = lambda: int(open("/proc/self/statm").read().split()[1])
+        import mmap
+        before = resident()
+        from mooncake.engine import TransferEngine
+        engine = TransferEngine()
+        assert engine.initialize("{HOST}", "P2PHANDSHAKE", "tcp", "") == 0
+        print((resident() - before) * mmap.PAGESIZE)
+    """)
+    assert int(done.stdout) < 10 * MIB
+
+
+def test_background_transfers_have_a_limit(engine, peer):
+    peer.freeze()
+    transfers = [engine.start_write(peer.name, b"x", peer.base) for _ in range(65_536)]
+    with pytest.raises(kvferry.ExhaustedError, match="65536 transfers"):
+        engine.start_write(peer.name, b"x", peer.base)
+    peer.thaw()
+    for transfer in transfers:
+        transfer.wait()
+    assert engine.stats().bytes_written == len(transfers)
+
+
+def test_notifications_have_limits_and_none_is_lost(engine):
+    with pytest.raises(ValueError, match="MC_HANDSHAKE_MAX_LENGTH"):
+        engine.notify(engine.name, "", "x" * MIB)
+    for _ in range(256):
+        engine.notify(engine.name, "", "x" * (MIB // 2))
+    with pytest.raises(kvferry.RefusedError, match="unread"):
+        engine.notify(engine.name, "", "x")
+    assert len(engine.notifications()) == 256
+    engine.notify(engine.name, "", "x")
+
+
+def test_running_out_of_descriptors_is_survived(engine, peer):
+    peer.run("import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))")
+    crowd = [wire.connect(peer.port) for _ in range(60)]
+    eventually(lambda: peer.descriptor_count() == 40)
+    assert peer.call("send_probe", engine.name) == -1
+    for connection in crowd:
+        connection.close()
+    engine.write(peer.name, b"x", peer.base)
+    assert peer.memory[0] == ord("x")

@@ -1,0 +1,25 @@
+# Python environments for the scripts. Mooncake and kvferry both provide the package `mooncake`,
+# so they never share one. Source this from the root of the repository.
+
+ENVIRONMENTS="$PWD/target/environments"
+
+# make_environment NAME PIP_ARGUMENTS...
+make_environment() {
+    local pip="$ENVIRONMENTS/$1/bin/pip"
+    [ -x "$pip" ] || python3 -m venv "$ENVIRONMENTS/$1"
+    "$pip" install --quiet --disable-pip-version-check "${@:2}"
+}
+
+install_kvferry() {
+    make_environment "$1" --force-reinstall --no-deps .
+}
+
+make_mooncake_environment() {
+    make_environment mooncake mooncake-transfer-engine-non-cuda==0.3.13.post1 numpy
+    "$ENVIRONMENTS/mooncake/bin/python" -c 'import mooncake.engine' 2>/dev/null && return
+    echo "Installing the system libraries that Mooncake's wheel needs: libibverbs, libnuma, libcurl"
+    local sudo=()
+    [ "$(id -u)" = 0 ] || sudo=(sudo)
+    "${sudo[@]}" apt-get update -qq
+    "${sudo[@]}" apt-get install -y -qq libibverbs1 libnuma1 libcurl4
+}
