@@ -16,7 +16,10 @@ pub(crate) async fn serve(node: Arc<Node>, stream: TcpStream, peer: SocketAddr) 
     loop {
         match session.poll() {
             Ok(Activity::Progress) => {}
-            Ok(Activity::Served(direction, len)) => node.counters.served.add(direction, len),
+            Ok(Activity::Served(direction, len)) => {
+                log::debug!("served {peer}: {direction:?} of {len} bytes");
+                node.counters.served.add(direction, len);
+            }
             Ok(Activity::Refused(span)) => {
                 log::warn!("refused {peer} access to {span}: not inside one registered region");
             }

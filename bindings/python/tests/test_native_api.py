@@ -157,3 +157,9 @@ def test_wheel_installs_the_program(tmp_path):
     command = [Path(sys.executable).with_name("kvferry"), "bench", "--json", "--seconds", "0"]
     done = subprocess.run(command, capture_output=True, check=True, cwd=tmp_path)
     assert len(json.loads(done.stdout)["rows"]) == 6
+
+
+def test_example_runs():
+    example = Path(__file__).parents[3] / "examples" / "hand_over.py"
+    output = subprocess.check_output([sys.executable, example], text=True)
+    assert output == "filled pages: [ 3 17 40]\n"

@@ -1,0 +1,88 @@
+"""Times the same workloads on kvferry and on a rival, which take turns round by round."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from pair import Pair
+from workloads import MIB, WORKLOADS, require
+
+SECONDS_PER_ROW = 0.5
+SETTINGS = {
+    # By default Mooncake fails batches of more than about 2,000 blocks.
+    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
+    "MC_LOG_LEVEL": "ERROR",
+    "UCX_TLS": "tcp",
+    "UCX_NET_DEVICES": "lo",
+    # Without this, NIXL crashes at exit.
+    "UCX_MODULES": "cma",
+}
+
+
+def median_seconds(pair: Pair, verb: str, size: int, count: int) -> float:
+    cases = [pair.case(verb, size, count) for _ in range(16)]
+    pair.check(cases[-1], size)
+    times: list[float] = []
+    end = time.perf_counter() + SECONDS_PER_ROW
+    while time.perf_counter() < end or len(times) < 3:
+        call, start = cases[len(times) % len(cases)].call, time.perf_counter()
+        succeeded = call()
+        times.append(time.perf_counter() - start)
+        require(succeeded, "the transfer succeeds")
+    return statistics.median(times)
+
+
+def measure(kind: str, path: str) -> None:
+    pair = Pair(kind)
+    rows = {
+        f"{verb} {name}": median_seconds(pair, verb, *shape)
+        for name, shape in WORKLOADS.items()
+        for verb in ("write", "read")
+    }
+    Path(path).write_text(json.dumps(rows))
+
+
+def measure_in(python: str, kind: str) -> dict[str, float]:
+    with tempfile.NamedTemporaryFile() as results:
+        command = [python, __file__, "--measure", kind, results.name]
+        done = subprocess.run(command, env=os.environ | SETTINGS, capture_output=True, text=True)
+        require(done.returncode == 0, f"{python} runs\n{done.stderr}")
+        return dict(json.load(results))
+
+
+def show(row: str, seconds: float) -> str:
+    size, count = WORKLOADS[row.split()[1]]
+    if size * count < MIB:
+        return f"{seconds * 1e6:8.1f} us  "
+    return f"{size * count / seconds / 1e9:8.2f} GB/s"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rival", choices=["mooncake", "nixl"])
+    parser.add_argument("python", help="an interpreter that has the rival and numpy")
+    parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args()
+    rounds = [
+        (measure_in(options.python, options.rival), measure_in(sys.executable, "mooncake"))
+        for _ in range(options.rounds)
+    ]
+    print(f"{'':13}{options.rival:>13}{'kvferry':>13}  speed-up (range)")
+    for row in rounds[0][0]:
+        theirs, ours = (statistics.median(each[side][row] for each in rounds) for side in (0, 1))
+        ratios = [rival[row] / kvferry[row] for rival, kvferry in rounds]
+        spread = f"{statistics.median(ratios):7.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"{row:13}{show(row, theirs)}{show(row, ours)}{spread}")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--measure"]:
+        measure(*sys.argv[2:])
+    else:
+        main()
