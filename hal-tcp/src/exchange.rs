@@ -142,6 +142,10 @@ impl Exchange {
         self.outgoing.is_done()
     }
 
+    pub(crate) fn has_received_any(&self) -> bool {
+        self.incoming.moved() > 0
+    }
+
     pub(crate) fn is_received(&self) -> bool {
         self.incoming.is_done()
     }

@@ -3,7 +3,7 @@
 use crate::{
     Dialect, Route,
     exchange::Exchange,
-    socket::{self, fault, unless_blocked},
+    socket::{self, CLOSED, Stream, fault, unless_blocked},
 };
 use kvferry_core::{
     address::{Block, Direction},
@@ -13,12 +13,7 @@ use kvferry_core::{
 };
 use kvferry_hal::{Fault, FaultKind, Lane, LaneLimits, Op, Step, Wait};
 use nix::poll::PollFlags;
-use std::{
-    collections::VecDeque,
-    io::Read,
-    net::{Shutdown, TcpStream},
-    os::fd::AsRawFd,
-};
+use std::{collections::VecDeque, io::Read, net::Shutdown, os::fd::AsRawFd};
 
 /// With several operations queued, the wire is busy while a status travels back.
 const PIPELINED: LaneLimits = LaneLimits {
@@ -28,10 +23,15 @@ const PIPELINED: LaneLimits = LaneLimits {
 const ONE_SHOT: LaneLimits =
     LaneLimits { slice: SliceLimits { piece_count_max: 1, len_max: u64::MAX }, op_count_max: 1 };
 
+const TURNED_AWAY: Fault = Fault::new(
+    FaultKind::Disconnected,
+    "the peer closed the connection at once: it is exiting, or has too many connections",
+);
+
 /// A data connection to one peer.
 pub struct TcpLane {
     route: Route,
-    socket: TcpStream,
+    socket: Stream,
     link: Link,
     /// Mooncake before 0.3.10 closes after each request, so each needs a connection of its own.
     is_one_shot: bool,
@@ -115,7 +115,7 @@ impl TcpLane {
     fn finish_connection(&mut self) -> Result<bool, Fault> {
         // Should the peer keep connections after all, this makes it close. It may have already.
         let _ = self.socket.shutdown(Shutdown::Write);
-        match unless_blocked(self.socket.read(&mut [0]))? {
+        match unless_blocked((&*self.socket).read(&mut [0]))? {
             None => Ok(false),
             Some(0) => {
                 self.link = Link::Spent;
@@ -127,9 +127,18 @@ impl TcpLane {
         }
     }
 
-    fn is_probing(&self) -> bool {
-        matches!(self.route.dialect, Dialect::MooncakeV1 { .. })
-            && matches!(self.queue.front(), Some((None, _)))
+    /// A close after one of the probe's two answers marks a one-shot peer. An earlier one must not,
+    /// or a peer that can acknowledge writes would no longer be asked to.
+    fn handle_close(&mut self, fault: Fault) -> Result<(), Fault> {
+        match (self.queue.front(), self.route.dialect) {
+            (Some((None, probe)), Dialect::MooncakeV1 { .. }) if probe.has_received_any() => {
+                self.queue.clear();
+                (self.link, self.is_one_shot) = (Link::Spent, true);
+                Ok(())
+            }
+            (Some((None, _)), _) => Err(TURNED_AWAY),
+            _ => Err(fault),
+        }
     }
 }
 
@@ -164,10 +173,7 @@ impl Lane for TcpLane {
             }
             Link::Connecting => return Ok(Step::Blocked(Wait::writable(self.socket.as_raw_fd()))),
             Link::Open => match self.exchange() {
-                Err(fault) if fault.kind == FaultKind::Disconnected && self.is_probing() => {
-                    self.queue.clear();
-                    (self.link, self.is_one_shot) = (Link::Spent, true);
-                }
+                Err(fault) if fault.cause == CLOSED.cause => self.handle_close(fault)?,
                 result => return result,
             },
         }
@@ -182,10 +188,7 @@ impl Lane for TcpLane {
 
 impl Drop for TcpLane {
     fn drop(&mut self) {
-        if self.queue.is_empty() {
-            // Closing alone would not reach the peer while a forked child has the descriptor.
-            let _ = self.socket.shutdown(Shutdown::Both);
-        } else {
+        if !self.queue.is_empty() {
             // An abandoned write must not land later, over the bytes of a newer one.
             socket::reset(&self.socket);
         }

@@ -6,6 +6,7 @@
 
 mod exchange;
 mod lane;
+mod private;
 mod segments;
 mod session;
 pub mod socket;

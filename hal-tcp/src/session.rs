@@ -2,7 +2,7 @@
 
 use crate::{
     segments::Segments,
-    socket::{self, CLOSED, unless_blocked},
+    socket::{self, CLOSED, Stream, unless_blocked},
 };
 use kvferry_core::{
     address::{Direction, Span},
@@ -14,11 +14,7 @@ use kvferry_core::{
 };
 use kvferry_hal::{Fault, FaultKind, Memory, RegionSource, Wait};
 use nix::poll::PollFlags;
-use std::{
-    io::Read,
-    net::{Shutdown, TcpStream},
-    os::fd::AsRawFd,
-};
+use std::{io::Read, net::Shutdown, os::fd::AsRawFd};
 
 const MEMORY_GONE: Fault =
     Fault::new(FaultKind::BadLocalMemory, "the memory was unregistered during the transfer");
@@ -26,7 +22,7 @@ const MALFORMED: Fault = Fault::new(FaultKind::Protocol, "the peer sent a malfor
 
 /// Serves one peer's requests in order, in whichever dialect the peer speaks.
 pub struct Session<R: RegionSource> {
-    socket: TcpStream,
+    socket: Stream,
     regions: R,
     instance: u64,
     phase: Phase,
@@ -75,7 +71,7 @@ pub enum Activity {
 
 impl<R: RegionSource> Session<R> {
     /// Serves `regions` on a socket from [`socket::accept`], as the engine numbered `instance`.
-    pub fn new(socket: TcpStream, regions: R, instance: u64) -> Self {
+    pub fn new(socket: Stream, regions: R, instance: u64) -> Self {
         Self {
             socket,
             regions,
@@ -102,7 +98,7 @@ impl<R: RegionSource> Session<R> {
     }
 
     fn read_request(&mut self) -> Result<Activity, Fault> {
-        match unless_blocked(self.socket.read(&mut self.request[self.filled..]))? {
+        match unless_blocked((&*self.socket).read(&mut self.request[self.filled..]))? {
             None if self.filled == 0 => return Ok(Activity::Idle(self.until_readable())),
             None => return Ok(Activity::Blocked(self.until_readable())),
             Some(0) if self.filled == 0 => return Ok(Activity::Closed),
@@ -219,7 +215,7 @@ impl<R: RegionSource> Session<R> {
     }
 
     fn drain(&mut self) -> Result<Activity, Fault> {
-        Ok(match unless_blocked(self.socket.read(&mut [0; 16 << 10])) {
+        Ok(match unless_blocked((&*self.socket).read(&mut [0; 16 << 10])) {
             Ok(None) => Activity::Blocked(self.until_readable()),
             Ok(Some(1..)) => Activity::Progress,
             Ok(Some(0)) | Err(_) => Activity::Closed,
@@ -257,11 +253,8 @@ impl<R: RegionSource> Session<R> {
 
 impl<R: RegionSource> Drop for Session<R> {
     fn drop(&mut self) {
-        // Closing alone would not reach the peer while a forked child has the descriptor. And a
-        // version 1 peer would take an orderly close for the end of a good write.
-        if self.phase == Phase::Request && self.filled == 0 {
-            let _ = self.socket.shutdown(Shutdown::Both);
-        } else {
+        // A version 1 peer would take an orderly close for the end of a good write.
+        if self.phase != Phase::Request || self.filled > 0 {
             socket::reset(&self.socket);
         }
     }

@@ -1,5 +1,7 @@
 //! Non-blocking sockets, set up the way kvferry uses them.
 
+pub use crate::private::Private;
+
 use kvferry_hal::{Fault, FaultKind};
 use nix::{
     libc,
@@ -8,7 +10,7 @@ use nix::{
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use std::{
     io,
-    net::{Shutdown, SocketAddr, TcpListener, TcpStream},
+    net::{SocketAddr, TcpListener, TcpStream},
     os::fd::{AsFd, AsRawFd},
     time::Duration,
 };
@@ -20,8 +22,11 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_interval(Duration::from_secs(10))
     .with_retries(6);
 
+/// A connection.
+pub type Stream = Private<TcpStream>;
+
 /// Listens on `address`. The unspecified IPv6 address takes IPv4 connections too.
-pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+pub fn listen(address: SocketAddr) -> io::Result<Private<TcpListener>> {
     let socket = new_socket(address)?;
     socket.set_reuse_address(true)?;
     if address.is_ipv6() {
@@ -29,31 +34,26 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     }
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
-    Ok(socket.into())
-}
-
-/// Frees the port. Unlike closing the descriptor, this works while a forked child holds a copy.
-pub fn stop_listening(listener: &TcpListener) {
-    // This fails only if it has stopped already.
-    let _ = SockRef::from(listener).shutdown(Shutdown::Both);
+    Ok(Private::new(socket.into()))
 }
 
 /// Takes the next connection, or fails with [`io::ErrorKind::WouldBlock`].
-pub fn accept(listener: &TcpListener) -> io::Result<(TcpStream, SocketAddr)> {
+pub fn accept(listener: &TcpListener) -> io::Result<(Stream, SocketAddr)> {
     let (stream, peer) = listener.accept()?;
+    let stream = Private::new(stream);
     stream.set_nonblocking(true)?;
     tune(&stream)?;
     Ok((stream, peer))
 }
 
 /// Starts to connect. The stream becomes writable when [`is_connected`] has the answer.
-pub fn start_connect(address: SocketAddr) -> io::Result<TcpStream> {
+pub fn start_connect(address: SocketAddr) -> io::Result<Stream> {
     let socket = new_socket(address)?;
     match socket.connect(&address.into()) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
         _ => {}
     }
-    let stream = socket.into();
+    let stream = Private::new(socket.into());
     tune(&stream)?;
     Ok(stream)
 }
@@ -82,9 +82,8 @@ pub(crate) fn has_event(stream: &TcpStream, events: PollFlags) -> bool {
     }
 }
 
-/// Drops what is not yet sent and resets the connection. Unlike closing the descriptor, this works
-/// while a forked child holds a copy of it.
-pub(crate) fn reset(stream: &TcpStream) {
+/// Drops what is not yet sent and resets the connection, which no peer can take for a good end.
+pub fn reset(stream: &TcpStream) {
     const LEN: libc::socklen_t = 16;
     const _: () = assert!(size_of::<libc::sockaddr>() == LEN as usize);
     let unspecified = libc::sockaddr { sa_family: 0, sa_data: [0; 14] };

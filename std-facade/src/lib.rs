@@ -30,6 +30,7 @@ mod runtime;
 mod stats;
 mod sync;
 mod target;
+mod throttle;
 mod transfer;
 
 pub use config::{Config, Protocol, log_level};

@@ -4,12 +4,13 @@ use crate::{
     Error, ErrorKind, Result,
     node::Node,
     runtime::{self, net},
+    throttle::Throttle,
 };
 use kvferry_hal::Wait;
-use kvferry_hal_tcp::socket;
+use kvferry_hal_tcp::socket::{self, Private, Stream};
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket},
     ops::RangeInclusive,
     os::fd::AsRawFd,
     sync::Arc,
@@ -33,7 +34,7 @@ pub(crate) async fn local_address(host: &str, timeout: Duration) -> SocketAddr {
 }
 
 pub(crate) struct Listener {
-    socket: TcpListener,
+    socket: Private<TcpListener>,
     pub(crate) port: u16,
 }
 
@@ -69,15 +70,18 @@ impl Listener {
         self,
         node: Arc<Node>,
         count_max: usize,
-        serve: fn(Arc<Node>, TcpStream, SocketAddr) -> F,
+        serve: fn(Arc<Node>, Stream, SocketAddr) -> F,
     ) {
         // Each connection holds a clone.
         let tally = Arc::new(());
-        let mut has_warned = false;
+        let (port, troubles) = (self.port, Throttle::default());
         loop {
-            let trouble = match socket::accept(&self.socket) {
-                Ok(_) if Arc::strong_count(&tally) > count_max => {
-                    Some(Error::new(ErrorKind::Exhausted, format!("{count_max} are open")))
+            match socket::accept(&self.socket) {
+                Ok((stream, peer)) if Arc::strong_count(&tally) > count_max => {
+                    socket::reset(&stream);
+                    troubles.warn(format_args!(
+                        "turned {peer} away: port {port} has {count_max} connections"
+                    ));
                 }
                 Ok((stream, peer)) => {
                     let (share, connection) = (tally.clone(), serve(node.clone(), stream, peer));
@@ -85,28 +89,18 @@ impl Listener {
                         connection.await;
                         drop(share);
                     });
-                    None
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     runtime::until(Wait::readable(self.socket.as_raw_fd())).await;
                     continue;
                 }
                 Err(error) => {
+                    let error = Error::os(ErrorKind::Exhausted, "accept failed", error);
+                    troubles.warn(format_args!("cannot take connections on port {port}: {error}"));
                     runtime::sleep(ACCEPT_RETRY_PAUSE).await;
-                    Some(Error::os(ErrorKind::Exhausted, "accept failed", error))
                 }
-            };
-            if let Some(error) = trouble.as_ref().filter(|_| !has_warned) {
-                log::warn!("cannot take connections on port {}: {error}", self.port);
             }
-            has_warned = trouble.is_some();
             runtime::yield_now().await;
         }
-    }
-}
-
-impl Drop for Listener {
-    fn drop(&mut self) {
-        socket::stop_listening(&self.socket);
     }
 }

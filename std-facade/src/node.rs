@@ -7,9 +7,10 @@ use crate::{
     owner::Owner,
     runtime::{Callers, Workers},
     stats::Counters,
-    transfer::Pool,
+    throttle::Throttle,
+    transfer::{Backlog, Pool},
 };
-use std::sync::{Arc, atomic::AtomicUsize};
+use std::sync::{Arc, Once};
 
 pub(crate) struct Node {
     pub(crate) config: Config,
@@ -23,6 +24,7 @@ pub(crate) struct Node {
     pub(crate) callers: Callers,
     pub(crate) workers: Workers,
     pub(crate) core_count: usize,
-    /// The asynchronous transfers that are waiting or under way.
-    pub(crate) background_count: AtomicUsize,
+    pub(crate) backlog: Backlog,
+    pub(crate) refusals: Throttle,
+    pub(crate) slow_peer_warning: Once,
 }

@@ -1,16 +1,12 @@
 //! Serving a peer's reads and writes.
 
 use crate::{error::from_fault, memory::Exposed, node::Node, runtime};
-use kvferry_hal_tcp::{Activity, Session};
-use std::{
-    net::{SocketAddr, TcpStream},
-    sync::Arc,
-    time::Instant,
-};
+use kvferry_hal_tcp::{Activity, Session, socket::Stream};
+use std::{net::SocketAddr, sync::Arc, time::Instant};
 
 pub(crate) const CONNECTION_COUNT_MAX: usize = 4096;
 
-pub(crate) async fn serve(node: Arc<Node>, stream: TcpStream, peer: SocketAddr) {
+pub(crate) async fn serve(node: Arc<Node>, stream: Stream, peer: SocketAddr) {
     let mut session = Session::new(stream, Exposed(node.registry.clone()), node.identity.instance);
     let mut stalled_since = None;
     loop {
@@ -21,7 +17,9 @@ pub(crate) async fn serve(node: Arc<Node>, stream: TcpStream, peer: SocketAddr) 
                 node.counters.served.add(direction, len);
             }
             Ok(Activity::Refused(span)) => {
-                log::warn!("refused {peer} access to {span}: not inside one registered region");
+                node.refusals.warn(format_args!(
+                    "refused {peer} access to {span}: not inside one registered region"
+                ));
             }
             Ok(Activity::Idle(event)) => {
                 runtime::until(event).await;

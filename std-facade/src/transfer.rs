@@ -1,17 +1,19 @@
 //! The initiator's side. A [`Job`] is a batch of blocks for one peer; carriers move its slices over
 //! lanes from the [`Pool`]; its owner watches through a [`Transfer`].
 
+mod background;
 mod carrier;
 mod completion;
 mod job;
 mod pool;
 
+pub(crate) use background::Backlog;
 pub(crate) use carrier::connect;
 pub(crate) use job::Job;
 pub(crate) use pool::Pool;
 
 use crate::{
-    Error, ErrorKind, Result,
+    Result,
     node::Node,
     owner::Owner,
     runtime::{INTERRUPT_PERIOD, interrupted},
@@ -20,16 +22,15 @@ use kvferry_core::batch::Failure;
 use std::{
     fmt,
     pin::Pin,
-    sync::{Arc, atomic::Ordering},
+    sync::Arc,
     task::{Context, Poll},
 };
-
-const BACKGROUND_COUNT_MAX: usize = 65_536;
 
 /// A transfer under way. Wait for it, poll it, or `.await` it on any runtime.
 ///
 /// Once it has an outcome, the engine never touches its local memory again. Dropping it before
-/// that [cancels](Transfer::cancel) it.
+/// that [cancels](Transfer::cancel) it. A waker is called on the engine's threads, and so must not
+/// itself wait for a transfer or close the engine.
 #[must_use = "dropping a transfer cancels it"]
 pub struct Transfer {
     job: Arc<Job>,
@@ -54,14 +55,7 @@ impl Transfer {
     /// Leaves `job` to the workers.
     pub(crate) fn spawn(node: &Arc<Node>, job: Job) -> Result<Self> {
         let transfer = Self::new(node, job);
-        let earlier_count = node.background_count.fetch_add(1, Ordering::Relaxed);
-        let mut task = Background { node: node.clone(), job: transfer.job.clone(), has_led: false };
-        if earlier_count >= BACKGROUND_COUNT_MAX {
-            let message = format!("{BACKGROUND_COUNT_MAX} transfers are under way; wait for some");
-            return Err(Error::new(ErrorKind::Exhausted, message));
-        }
-        node.workers.spawn(async move { task.lead().await });
-        Ok(transfer)
+        background::spawn(node, &transfer.job).map(|()| transfer)
     }
 
     fn new(node: &Node, job: Job) -> Self {
@@ -78,8 +72,9 @@ impl Transfer {
 
     /// Blocks until it has an outcome, which is by its deadline at the latest.
     pub fn wait(&self) -> Result<()> {
-        self.owner.check()?;
         loop {
+            // Checked each time round, since the interrupt hook may fork.
+            self.owner.check()?;
             if let Some(outcome) = self.job.completion.wait(INTERRUPT_PERIOD) {
                 return self.job.explain(outcome);
             }
@@ -126,28 +121,5 @@ impl Drop for Transfer {
 impl fmt::Debug for Transfer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Transfer({})", self.job)
-    }
-}
-
-/// The task of an asynchronous transfer. It fails the job if the engine closes and drops it.
-struct Background {
-    node: Arc<Node>,
-    job: Arc<Job>,
-    has_led: bool,
-}
-
-impl Background {
-    async fn lead(&mut self) {
-        carrier::lead(&self.node, &self.job).await;
-        self.has_led = true;
-    }
-}
-
-impl Drop for Background {
-    fn drop(&mut self) {
-        self.node.background_count.fetch_sub(1, Ordering::Relaxed);
-        if !self.has_led {
-            self.job.completion.stop(Failure::Cancelled);
-        }
     }
 }

@@ -88,16 +88,23 @@ def test_requests_of_both_versions_may_be_pipelined(peer):
         assert wire.receive(connection, len(expected)) == expected
 
 
-@pytest.mark.parametrize("one_request", [False, True])
-def test_version_1_write_has_landed_when_it_returns(engine, one_request):
+@pytest.mark.parametrize("request_count_max", [None, 1])
+def test_version_1_write_has_landed_when_it_returns(engine, request_count_max):
     data, back = noise(40 * KIB), np.zeros(40 * KIB, np.uint8)
     blocks = [(at, at, KIB) for at in range(0, len(data), KIB)]
-    with MockTarget(version=1, one_request=one_request, pause=0.002) as target:
+    with MockTarget(version=1, request_count_max=request_count_max, pause=0.002) as target:
         engine.write(target.name, data, target.BASE, blocks)
         assert target.memory[: len(data)] == data.tobytes()
         engine.read(target.name, back, target.BASE, blocks)
         assert np.array_equal(back, data)
         assert set(target.opcodes) == {wire.READ_V1, wire.WRITE_V1}
+
+
+def test_version_1_target_that_serves_nothing_gives_no_success(engine):
+    with MockTarget(version=1, request_count_max=0) as target:
+        for _ in range(50):
+            with pytest.raises(kvferry.UnreachableError, match="closed the connection at once"):
+                engine.write(target.name, b"x", target.BASE)
 
 
 def test_long_batch_to_a_slow_target_succeeds(engine):

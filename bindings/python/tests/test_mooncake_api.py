@@ -171,6 +171,14 @@ def test_pending_batch_polls_as_zero(compat, peer):
     assert poll(compat, batch_id) == 0
 
 
+def test_peer_that_never_answered_gets_no_batch_id(start_peer):
+    caller, frozen = start_peer(env={"KVFERRY_TIMEOUT": "0.5"}), start_peer()
+    frozen.freeze()
+    one = f"{frozen.name!r}, base, {frozen.base}, 8"
+    caller.run(f"import threading; threading.Timer(0, engine.transfer_sync_read, [{one}]).start()")
+    assert caller.eval(f"engine.transfer_submit_write({one})") == 0
+
+
 def test_failed_batch_ends_the_wait_and_the_other_batches(compat, start_peer):
     frozen, healthy, local = start_peer(), start_peer(), noise(KIB)
     assert compat.batch_transfer_sync_read(frozen.name, [], [], []) == 0

@@ -1,5 +1,6 @@
 """Living in the application's process: the GIL, signals, forks, exits and addresses."""
 
+import os
 import signal
 import socket
 import threading
@@ -97,6 +98,41 @@ def test_forked_child_gets_errors_and_spares_its_parent(start_peer):
     assert status == [0, 0]
     assert parent.eval("engine.transfer_sync_read(*one)") == 0
     assert target.call("transfer_sync_read", parent.name, target.base, parent.base, 8) == 0
+
+
+def test_orphaned_child_keeps_no_socket_of_its_parent(engine, peer):
+    engine.write(peer.name, b"x", peer.base)
+    child = peer.run("""
+        import time
+        if (result := os.fork()) == 0:
+            memory[-1] = 1
+            time.sleep(60)
+            os._exit(0)
+    """)
+    try:
+        eventually(lambda: peer.memory[-1])
+        peer.kill()
+        with pytest.raises(kvferry.UnreachableError):
+            engine.write(peer.name, b"x", peer.base)
+        kvferry.Engine(peer.name).close()
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+def test_fork_in_a_signal_handler_spares_the_transfer(waiter_and_frozen):
+    waiter, frozen = waiter_and_frozen
+    result = waiter.run(f"""
+        import signal
+        def fork(*_):
+            if (child := os.fork()) == 0:
+                raise SystemExit
+            os.waitpid(child, 0)
+            os.kill({frozen.process.pid}, signal.SIGCONT)
+        signal.signal(signal.SIGALRM, fork)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        result = {WAITS["transfer"]}
+    """)
+    assert result == 0
 
 
 def test_exit_amid_transfers_is_clean(peer):

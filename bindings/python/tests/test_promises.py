@@ -152,6 +152,14 @@ def test_raw_request_outside_one_region_is_refused(fenced, opcode):
             assert wire.receive(connection, 9) == (wire.REFUSED if opcode & wire.READ else b"")
 
 
+def test_refusals_do_not_flood_the_log(start_peer, engine, capfd):
+    peer = start_peer()
+    for _ in range(100):
+        with pytest.raises(kvferry.RefusedError):
+            engine.write(peer.name, b"x", 8)
+    assert capfd.readouterr().err.count("refused") == 7
+
+
 def test_killed_peer_fails_the_transfer_under_way(engine, any_peer):
     warm(engine, any_peer)
     any_peer.freeze()

@@ -80,6 +80,7 @@ def test_background_transfers_have_a_limit(engine, peer):
     transfers = [engine.start_write(peer.name, b"x", peer.base) for _ in range(65_536)]
     with pytest.raises(kvferry.ExhaustedError, match="65536 transfers"):
         engine.start_write(peer.name, b"x", peer.base)
+    engine.start_read(engine.name, bytearray(1), kvferry.address_of(engine.allocate(1))).wait()
     peer.thaw()
     for transfer in transfers:
         transfer.wait()

@@ -1,6 +1,7 @@
 """Mooncake's protocols on bare sockets, for peers that no real engine would be."""
 
 import contextlib
+import itertools
 import json
 import socket
 import struct
@@ -62,10 +63,10 @@ class MockTarget:
 
     BASE = 0x10000
 
-    def __init__(self, *, version=2, one_request=False, pause=0.0, descriptor=None):
+    def __init__(self, *, version=2, request_count_max=None, pause=0.0, descriptor=None):
         self.memory = bytearray(16 * MIB)
         self.opcodes, self.connections = [], []
-        self._one_request, self._pause = one_request, pause
+        self._request_count_max, self._pause = request_count_max, pause
         self._listeners = [socket.create_server((HOST, 0), backlog=512) for _ in range(2)]
         control_port, data_port = (each.getsockname()[1] for each in self._listeners)
         self.name = f"{HOST}:{control_port}"
@@ -110,7 +111,9 @@ class MockTarget:
     def _data(self, connection):
         self.connections.append(connection)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        while len(request := receive(connection, 24)) == 24:
+        for _ in itertools.islice(itertools.count(), self._request_count_max):
+            if len(request := receive(connection, 24)) < 24:
+                return
             length, address, opcode = struct.unpack("<QQB7x", request)
             self.opcodes.append(opcode)
             time.sleep(self._pause)
@@ -121,5 +124,3 @@ class MockTarget:
                 connection.sendall(status)
             else:
                 connection.sendall(status + self.memory[start : start + length])
-            if self._one_request:
-                return

@@ -7,6 +7,7 @@ use crate::{
     runtime::{self, net},
 };
 use kvferry_core::frame::control::Kind;
+use kvferry_hal_tcp::socket::Stream;
 use serde::de::IgnoredAny;
 use serde_json::json;
 use std::{
@@ -18,7 +19,7 @@ use std::{
 pub(crate) const CONNECTION_COUNT_MAX: usize = 1024;
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(crate) async fn serve(node: Arc<Node>, stream: TcpStream, peer: SocketAddr) {
+pub(crate) async fn serve(node: Arc<Node>, stream: Stream, peer: SocketAddr) {
     match runtime::within(EXCHANGE_TIMEOUT, exchange(&node, &stream)).await {
         Some(Ok(())) => {}
         Some(Err(error)) => log::info!("dropped the control connection of {peer}: {error}"),

@@ -18,7 +18,7 @@ use kvferry_core::{
 use std::{
     hash::{BuildHasher, RandomState},
     net::IpAddr,
-    sync::Arc,
+    sync::{Arc, Once},
     time::Instant,
 };
 
@@ -57,7 +57,9 @@ pub(super) fn start(mut config: Config) -> Result<Arc<Node>> {
         callers,
         workers,
         core_count,
-        background_count: Default::default(),
+        backlog: Default::default(),
+        refusals: Default::default(),
+        slow_peer_warning: Once::new(),
     });
     let count_max = control::server::CONNECTION_COUNT_MAX;
     node.workers.spawn(control.accept_forever(node.clone(), count_max, control::server::serve));

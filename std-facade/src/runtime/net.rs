@@ -6,7 +6,7 @@ use crate::{
     sync::{Mutex, Unpoisoned},
 };
 use kvferry_hal::Wait;
-use kvferry_hal_tcp::socket;
+use kvferry_hal_tcp::socket::{self, Stream};
 use std::{
     future::poll_fn,
     io::{self, Read, Write},
@@ -64,7 +64,7 @@ pub(crate) async fn first_to_answer<T, F: Future<Output = Result<T>>>(
         .unwrap_or_else(|| Error::new(ErrorKind::UnknownHost, "the host has no address")))
 }
 
-pub(crate) async fn connect(address: SocketAddr) -> Result<TcpStream> {
+pub(crate) async fn connect(address: SocketAddr) -> Result<Stream> {
     let failed =
         |error| Error::os(ErrorKind::Unreachable, format!("no engine at {address}"), error);
     let stream = socket::start_connect(address).map_err(failed)?;

@@ -29,7 +29,7 @@ const CARRIER_TICKET_COUNT_MAX: usize = IN_FLIGHT_MAX / CARRIER_COUNT_MAX;
 pub(super) async fn lead(node: &Arc<Node>, job: &Arc<Job>) {
     job.while_running(async {
         let mut lease = node.pool.lease(&job.peer).await;
-        match ensure_lane(&node.config, &mut lease).await {
+        match ensure_lane(node, &mut lease).await {
             Ok(()) => {
                 call_helpers(node, job);
                 carry(node, job, lease).await;
@@ -49,30 +49,34 @@ fn call_helpers(node: &Arc<Node>, job: &Arc<Job>) {
         let (shared, job) = (node.clone(), job.clone());
         node.workers.spawn(async move {
             // The lane is worth having even if this job is over by the time it is open.
-            let config = &shared.config;
-            if let Some(Ok(())) =
-                runtime::within(config.timeout, ensure_lane(config, &mut lease)).await
-            {
+            let opening = ensure_lane(&shared, &mut lease);
+            if let Some(Ok(())) = runtime::within(shared.config.timeout, opening).await {
                 job.while_running(carry(&shared, &job, lease)).await;
             }
         });
     }
 }
 
-/// Leaves a lane to `peer` in the pool, unless transfers to it are under way already.
+/// Leaves a lane to `peer` in the pool, unless transfers to it are doing that already.
 pub(crate) async fn connect(node: &Node, peer: &str) -> Result<()> {
     match node.pool.try_lease(&peer.into(), 1) {
-        Some(mut lease) => ensure_lane(&node.config, &mut lease).await,
-        None => Ok(()),
+        Some(mut lease) => ensure_lane(node, &mut lease).await,
+        None if node.pool.is_reached(peer) => Ok(()),
+        None => client::describe(&node.config, peer).await.map(drop),
     }
 }
 
 /// Gives `lease` a lane if it has none. Each new lane starts from a fresh descriptor, which is how
 /// a restarted peer is found again.
-async fn ensure_lane(config: &Config, lease: &mut Lease) -> Result<()> {
+async fn ensure_lane(node: &Node, lease: &mut Lease) -> Result<()> {
     if lease.lane.is_none() {
         // Boxed, so that the many transfers that need no new lane do not carry its state.
-        lease.lane = Some(Box::pin(open_lane(config, lease.peer())).await?);
+        let lane = Box::pin(open_lane(&node.config, lease.peer())).await?;
+        if lane.limits().slice.piece_count_max == 1 {
+            let (peer, cause) = (lease.peer(), "takes a connection for each block, which is slow");
+            node.slow_peer_warning.call_once(|| log::warn!("{peer:?} {cause}; upgrade it"));
+        }
+        lease.adopt(lane);
     }
     Ok(())
 }

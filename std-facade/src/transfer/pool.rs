@@ -40,6 +40,8 @@ struct Peer {
     /// Each with the time since when, the earliest first.
     idle: Vec<(Instant, BoxedLane)>,
     lease_count: usize,
+    /// Whether a lane was opened, and none has failed since.
+    is_reached: bool,
     waiters: BTreeMap<u64, Waker>,
 }
 
@@ -71,6 +73,10 @@ impl Pool {
     /// A lease, if the peer has fewer than `lease_count_max` and nobody waits for one.
     pub(super) fn try_lease(&self, peer: &Arc<str>, lease_count_max: usize) -> Option<Lease> {
         self.lease_if(peer, |peer| peer.lease_count < lease_count_max && peer.waiters.is_empty())
+    }
+
+    pub(super) fn is_reached(&self, peer: &str) -> bool {
+        self.0.lock().unpoisoned().peers.get(peer).is_some_and(|peer| peer.is_reached)
     }
 
     fn lease_if(&self, name: &Arc<str>, may: impl FnOnce(&mut Peer) -> bool) -> Option<Lease> {
@@ -153,8 +159,16 @@ impl Lease {
         &self.peer
     }
 
+    pub(super) fn adopt(&mut self, lane: BoxedLane) {
+        self.lane = Some(lane);
+        self.pool.change(&self.peer, |peer| peer.is_reached = true);
+    }
+
     pub(super) fn close_idle_lanes(&self) {
-        self.pool.change(&self.peer, |peer| mem::take(&mut peer.idle));
+        self.pool.change(&self.peer, |peer| {
+            peer.is_reached = false;
+            mem::take(&mut peer.idle)
+        });
     }
 }
 
