@@ -1,6 +1,9 @@
 //! The `kvferry` program, as a library so that the Python wheel can install it too.
 
 mod bench;
+mod logger;
+
+pub use logger::log_to_stderr;
 
 use clap::Parser;
 use std::ffi::OsString;
@@ -26,11 +29,4 @@ pub fn run(launcher: &[OsString], arguments: impl IntoIterator<Item = OsString>)
         Command::Bench(arguments) => bench::run(launcher, &arguments),
     });
     result.inspect_err(|error| eprintln!("kvferry: {error:#}")).map_or(1, |()| 0)
-}
-
-/// Sends the engine's log to standard error, at [`kvferry::log_level`].
-pub fn log_to_stderr() -> kvferry::Result<()> {
-    // This fails only if a logger is installed already, which then stays.
-    let _ = env_logger::Builder::new().filter_level(kvferry::log_level()?).try_init();
-    Ok(())
 }

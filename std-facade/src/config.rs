@@ -86,22 +86,16 @@ impl Config {
 /// The engine logs through the `log` crate, and leaves it to the program to install a logger.
 pub fn log_level() -> Result<LevelFilter> {
     let level = |name| {
-        Environment(&process_variable).get(
-            name,
-            "off, error, warning, info, debug or trace",
-            |text| {
-                if text.eq_ignore_ascii_case("warning") {
-                    Some(LevelFilter::Warn)
-                } else {
-                    text.parse().ok()
-                }
-            },
-        )
+        let expected = "off, error, warning, info, debug or trace";
+        Environment(&process_variable).get(name, expected, parse_level)
     };
-    level("KVFERRY_LOG")
-        .transpose()
-        .or_else(|| level("MC_LOG_LEVEL").transpose())
-        .unwrap_or(Ok(LevelFilter::Warn))
+    // Mooncake ignores a level that it does not know, so deployments may have one.
+    let mooncake_level = level("MC_LOG_LEVEL").ok().flatten();
+    Ok(level("KVFERRY_LOG")?.or(mooncake_level).unwrap_or(LevelFilter::Warn))
+}
+
+fn parse_level(text: &str) -> Option<LevelFilter> {
+    if text.eq_ignore_ascii_case("warning") { Some(LevelFilter::Warn) } else { text.parse().ok() }
 }
 
 fn process_variable(name: &str) -> Option<String> {

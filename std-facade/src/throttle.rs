@@ -12,6 +12,6 @@ impl Throttle {
     pub(crate) fn warn(&self, message: std::fmt::Arguments<'_>) {
         let count = self.0.fetch_add(1, Ordering::Relaxed) + 1;
         let level = if count.is_power_of_two() { Level::Warn } else { Level::Info };
-        log::log!(target: "kvferry", level, "{message} ({count} so far)");
+        log::log!(level, "{message} ({count} so far)");
     }
 }

@@ -3,7 +3,7 @@
 use crate::call::invalid;
 use kvferry::{Block, LocalAddr, RemoteAddr};
 use pyo3::{
-    exceptions::{PyOverflowError, PyTypeError},
+    exceptions::{PyMemoryError, PyOverflowError, PyTypeError},
     prelude::*,
 };
 
@@ -31,13 +31,28 @@ impl Word {
     }
 }
 
+/// A sequence of [`Word`]s.
+pub(crate) struct Words(pub(crate) Vec<Word>);
+
+impl FromPyObject<'_, '_> for Words {
+    type Error = PyErr;
+
+    fn extract(sequence: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        // A `range` can claim any length, and a failed allocation would abort the process.
+        let room = Vec::<Word>::new().try_reserve_exact(sequence.len()?);
+        room.map_err(|_| PyMemoryError::new_err("the sequence is too long"))?;
+        sequence.extract().map(Self)
+    }
+}
+
 #[pyclass(frozen, module = "kvferry._native")]
 pub(crate) struct Blocks(pub(crate) Vec<Block>);
 
 #[pymethods]
 impl Blocks {
     #[new]
-    fn new(py: Python<'_>, local: Vec<Word>, remote: Vec<Word>, lens: Vec<Word>) -> PyResult<Self> {
+    fn new(py: Python<'_>, local: Words, remote: Words, lens: Words) -> PyResult<Self> {
+        let (Words(local), Words(remote), Words(lens)) = (local, remote, lens);
         let (a, b, c) = (local.len(), remote.len(), lens.len());
         if a != b || a != c {
             let message = format!("{a} buffers, {b} peer addresses and {c} lengths do not pair up");

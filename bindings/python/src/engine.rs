@@ -1,7 +1,7 @@
 //! The engine. Its callers in Python answer for the addresses that they pass.
 
 use crate::{
-    blocks::{Blocks, Word},
+    blocks::{Blocks, Word, Words},
     call::{call, invalid, is_interrupted},
     memory::Buffer,
     transfer::Transfer,
@@ -54,7 +54,8 @@ impl Engine {
         (s.bytes_read, s.bytes_written, s.bytes_read_by_peers, s.bytes_written_by_peers)
     }
 
-    fn register(&self, py: Python<'_>, starts: Vec<Word>, lens: Vec<Word>) -> PyResult<()> {
+    fn register(&self, py: Python<'_>, starts: Words, lens: Words) -> PyResult<()> {
+        let (Words(starts), Words(lens)) = (starts, lens);
         if starts.len() != lens.len() {
             let (a, b) = (starts.len(), lens.len());
             return Err(invalid(py, format!("{a} addresses and {b} lengths do not pair up")));
@@ -66,8 +67,8 @@ impl Engine {
         call(py, || unsafe { self.0.register(&spans) })
     }
 
-    fn unregister(&self, py: Python<'_>, starts: Vec<Word>) -> PyResult<()> {
-        let starts: Vec<_> = starts.iter().map(|start| LocalAddr(start.0)).collect();
+    fn unregister(&self, py: Python<'_>, starts: Words) -> PyResult<()> {
+        let starts: Vec<_> = starts.0.iter().map(|start| LocalAddr(start.0)).collect();
         call(py, || self.0.unregister(&starts))
     }
 

@@ -30,10 +30,10 @@ mod _native {
 
     #[pyfunction]
     fn log_error(py: Python<'_>, message: &str) {
-        py.detach(|| match kvferry_cli::log_to_stderr() {
-            Ok(()) => log::error!(target: "kvferry", "{message}"),
-            // The log's own setting is at fault, and that has to be told somehow.
-            Err(_) => eprintln!("kvferry: {message}"),
+        py.detach(|| {
+            // A bad level fails the engine's start, and that error has to be logged too.
+            let _ = kvferry_cli::log_to_stderr();
+            log::error!("{message}");
         });
     }
 }

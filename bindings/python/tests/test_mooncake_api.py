@@ -1,6 +1,7 @@
 """`mooncake.engine`, method by method."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -128,6 +129,17 @@ def test_numpy_numbers_and_arrays_are_taken(compat, peer):
 def test_wrong_type_raises(compat, call):
     with pytest.raises(TypeError):
         call(compat)
+
+
+def test_impossibly_long_sequence_raises(compat):
+    with pytest.raises(MemoryError):
+        compat.batch_unregister_memory(range(1 << 62))
+
+
+def test_mooncakes_module_beside_ours_is_reported(tmp_path):
+    shutil.copytree(mooncake.__path__[0], tmp_path / "mooncake")
+    (tmp_path / "mooncake" / "engine.so").touch()
+    assert "uninstall both" in run_python("import mooncake", PYTHONPATH=str(tmp_path)).stderr
 
 
 def test_calls_before_initialize_fail(capfd):

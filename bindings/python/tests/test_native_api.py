@@ -42,7 +42,9 @@ def test_any_contiguous_buffer_will_do(engine, peer, make):
         (memoryview(bytearray(8))[::-1], "contiguous"),
         (b"constant", "read-only"),
         (np.frombuffer(b"constant"), "read-only"),
+        (np.int64(0), "read-only"),
         (np.array([None]), "Python objects"),
+        (memoryview(np.array([None])), "Python objects"),
     ],
 )
 def test_unfit_buffer_is_refused(engine, buffer, cause):
@@ -102,6 +104,30 @@ def test_dropped_transfer_goes_on_and_keeps_its_buffer(engine, peer):
     assert np.array_equal(peer.memory[: 32 * MIB], noise(32 * MIB))
 
 
+def test_scalars_and_a_dropped_engine_live_as_long_as_their_transfers(peer):
+    engine, values = kvferry.Engine(HOST), np.arange(100, 110)
+    peer.freeze()
+    transfers = [engine.start_write(peer.name, values[at], peer.base + 8 * at) for at in range(10)]
+    del engine
+    peer.thaw()
+    for transfer in transfers:
+        transfer.wait()
+    assert np.array_equal(peer.memory[:80].view(np.int64), values)
+
+
+def test_buffer_is_let_go_once_the_engine_is_done_with_it(engine, peer):
+    buffer = bytearray(8)
+    with engine.register(buffer) as region, pytest.raises(BufferError):
+        buffer.append(0)
+    transfer = engine.start_read(peer.name, buffer, peer.base)
+    eventually(transfer.done)
+    buffer.append(0)
+    engine.start_read(peer.name, buffer, peer.base)
+    engine.close()
+    buffer.append(0)
+    assert (len(buffer), region.nbytes) == (10, 8)
+
+
 def test_transfers_can_be_awaited_together(engine, peer):
     data = noise(2000 * KIB).reshape(-1, KIB)
 
@@ -119,12 +145,13 @@ def test_transfers_can_be_awaited_together(engine, peer):
     assert np.array_equal(peer.memory[: data.size], data.ravel())
 
 
-def test_cancelled_task_cancels_its_transfer(engine, peer):
+@pytest.mark.parametrize("seconds", [0, 0.1])
+def test_cancelled_task_cancels_its_transfer(engine, peer, seconds):
     peer.freeze()
     transfer = engine.start_read(peer.name, bytearray(8), peer.base)
 
     async def main():
-        await asyncio.wait_for(transfer, 0.1)
+        await asyncio.wait_for(transfer, seconds)
 
     with pytest.raises(asyncio.TimeoutError):
         asyncio.run(main())

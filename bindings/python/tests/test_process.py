@@ -152,6 +152,18 @@ def test_exit_amid_transfers_is_clean(peer):
     assert done.stderr == ""
 
 
+def test_engine_closes_before_the_interpreter_frees_registered_memory():
+    done = run_python(f"""
+        import atexit
+        atexit.register(lambda: print(engine.send_probe(name)))
+        from mooncake.engine import TransferEngine
+        engine = TransferEngine()
+        engine.initialize("{HOST}", "P2PHANDSHAKE", "tcp", "")
+        name = f"{HOST}:{{engine.get_rpc_port()}}"
+    """)
+    assert "the engine is closed" in done.stderr
+
+
 def test_close_fails_what_is_under_way_and_frees_the_port(peer):
     engine = kvferry.Engine(HOST)
     peer.freeze()

@@ -85,7 +85,10 @@ impl<'a> Client<'a> {
                 self.engine.read(self.peer, RemoteAddr(self.base + there as u64), &mut remote)?;
             }
             let is_same = self.cache[here..][..PAGE_LEN] == remote;
-            ensure!(is_same, "the server's page at offset {there} differs after a {direction:?}");
+            ensure!(
+                is_same,
+                "the server's page at offset {there} differs after a {direction:?}; is a second client using that server?"
+            );
         }
         Ok(())
     }

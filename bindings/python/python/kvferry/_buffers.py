@@ -6,6 +6,10 @@ from typing import Any, NamedTuple
 from . import _native
 from ._errors import InvalidInputError, UnsupportedError
 
+# By index, since the attributes are shared, and other libraries set their argument types.
+_get_buffer = ctypes.pythonapi["PyObject_GetBuffer"]
+_release_buffer = ctypes.pythonapi["PyBuffer_Release"]
+
 
 class Memory(NamedTuple):
     address: int
@@ -25,6 +29,8 @@ def memory_of(buffer: Any, *, writable: bool) -> Memory:
     if hasattr(buffer, "__array_interface__"):
         return _array_memory(buffer, writable=writable)
     view = memoryview(buffer)
+    if view.format == "O":
+        raise InvalidInputError("an array of Python objects cannot be transferred")
     _check(is_contiguous=view.c_contiguous, is_read_only=view.readonly, writable=writable)
     return Memory(_view_address(view), view.nbytes, view)
 
@@ -38,6 +44,8 @@ def view_of(buffer: _native.Buffer) -> memoryview:
 def _tensor_memory(tensor: Any) -> Memory:
     if tensor.device.type != "cpu":
         raise UnsupportedError(f"the tensor is on {tensor.device}; only host memory is supported")
+    if tensor.is_conj() or tensor.is_neg():
+        raise InvalidInputError("the tensor's memory does not hold its values; clone it first")
     _check(is_contiguous=tensor.is_contiguous(), is_read_only=False, writable=False)
     return Memory(tensor.data_ptr(), tensor.nbytes, tensor.untyped_storage())
 
@@ -48,9 +56,11 @@ def _array_memory(array: Any, *, writable: bool) -> Memory:
         raise InvalidInputError("an array of Python objects cannot be transferred")
     interface = array.__array_interface__
     address, is_read_only = interface["data"]
+    # A scalar is described by a copy, which only the interface keeps alive.
+    is_read_only |= "__ref" in interface
     is_contiguous = interface.get("strides") is None
     _check(is_contiguous=is_contiguous, is_read_only=is_read_only, writable=writable)
-    return Memory(address, array.nbytes, array)
+    return Memory(address, array.nbytes, (array, interface))
 
 
 def _check(*, is_contiguous: bool, is_read_only: bool, writable: bool) -> None:
@@ -63,7 +73,7 @@ def _check(*, is_contiguous: bool, is_read_only: bool, writable: bool) -> None:
 def _view_address(view: memoryview) -> int:
     # `ctypes.from_buffer` refuses read-only memory. The address is a Py_buffer's first field.
     py_buffer = (ctypes.c_size_t * 16)()
-    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(view), py_buffer, 0)
+    _get_buffer(ctypes.py_object(view), py_buffer, 0)
     address: int = py_buffer[0]
-    ctypes.pythonapi.PyBuffer_Release(py_buffer)
+    _release_buffer(py_buffer)
     return address

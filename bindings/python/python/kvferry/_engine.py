@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from . import _native
 from ._buffers import Memory, memory_of, view_of
-from ._errors import ClosedError, Error
+from ._errors import ClosedError, Error, NotRegisteredError
 from ._transfer import Pending, Transfer
 
 # Triples of an offset in the local buffer, an offset from the remote address, and a length.
@@ -39,8 +39,8 @@ class Engine:
 
     `name` is the host by which peers reach it, with a port if it must have a certain one.
     `timeout` is the seconds that a call may take. A buffer is a contiguous numpy array, a CPU
-    tensor or anything with the buffer protocol, and must not be resized while it is in use.
-    Threads may share an engine; a forked child must start its own.
+    tensor or anything with the buffer protocol, and must not be resized or moved while it is in
+    use. Threads may share an engine; a forked child must start its own.
     """
 
     def __init__(
@@ -52,10 +52,10 @@ class Engine:
         timeout: float | None = None,
     ) -> None:
         self._native = _native.Engine(name, metadata, protocol, timeout=timeout)
-        self._registered: dict[int, Memory] = {}
+        self._registered: dict[object, Memory] = {}
         self._pending = Pending()
         # Also runs at exit, before the interpreter frees memory that peers may be writing.
-        weakref.finalize(self, _close, self._native, self._registered)
+        weakref.finalize(self, _close, self._native, self._registered, self._pending)
 
     @property
     def name(self) -> str:
@@ -90,17 +90,21 @@ class Engine:
         self, peer: str, source: object, address: int, blocks: Blocks | None = None
     ) -> Transfer:
         """Starts a `write` in the background."""
-        memory = memory_of(source, writable=False)
-        native = self._native.submit(peer, True, _place(memory, address, blocks), memory)
-        return Transfer(native, self._pending)
+        return self._start(peer, True, memory_of(source, writable=False), address, blocks)
 
     def start_read(
         self, peer: str, destination: object, address: int, blocks: Blocks | None = None
     ) -> Transfer:
         """Starts a `read` in the background."""
-        memory = memory_of(destination, writable=True)
-        native = self._native.submit(peer, False, _place(memory, address, blocks), memory)
-        return Transfer(native, self._pending)
+        return self._start(peer, False, memory_of(destination, writable=True), address, blocks)
+
+    def _start(
+        self, peer: str, is_write: bool, memory: Memory, address: int, blocks: Blocks | None
+    ) -> Transfer:
+        buffers = [memory]
+        native = self._native.submit(peer, is_write, _place(memory, address, blocks), buffers)
+        self._pending.add(native, buffers)
+        return Transfer(native, self._pending, self)
 
     def probe(self, peer: str) -> None:
         """Raises unless the peer answers."""
@@ -120,7 +124,7 @@ class Engine:
 
     def close(self) -> None:
         """Cuts off all peers, cancels the transfers under way and frees the ports."""
-        _close(self._native, self._registered)
+        _close(self._native, self._registered, self._pending)
 
     def __enter__(self) -> Engine:
         return self
@@ -137,39 +141,41 @@ class Region:
 
     def __init__(self, engine: Engine, memory: Memory) -> None:
         self._engine = engine
-        self._memory = memory
-        self._lock = threading.Lock()
-        self._is_registered = True
+        self._address, self._nbytes = memory.address, memory.nbytes
+        self._key = object()
+        # Re-entrant, since a signal handler may clean up too.
+        self._lock = threading.RLock()
         # Held first, so that no exception can leave the memory registered but free to go.
-        engine._registered[id(memory)] = memory
+        engine._registered[self._key] = memory
         try:
             engine._native.register([memory.address], [memory.nbytes])
         except Error:
-            del engine._registered[id(memory)]
+            del engine._registered[self._key]
             raise
 
     @property
     def address(self) -> int:
         """Where it starts, which is the number that peers need."""
-        return self._memory.address
+        return self._address
 
     @property
     def nbytes(self) -> int:
         """Its length."""
-        return self._memory.nbytes
+        return self._nbytes
 
     def unregister(self) -> None:
         """After this returns, no peer reads or writes the buffer. A second call does nothing."""
         with self._lock:
-            if not self._is_registered:
+            if self._key not in self._engine._registered:
                 return
             try:
                 self._engine._native.unregister([self.address])
+            except NotRegisteredError:
+                pass  # An interrupted call did it.
             except ClosedError:
                 # Another thread may be closing it, and peers are cut off only when that is over.
                 self._engine.close()
-            self._is_registered = False
-            self._engine._registered.pop(id(self._memory), None)
+            self._engine._registered.pop(self._key, None)
 
     def __enter__(self) -> Region:
         return self
@@ -186,6 +192,7 @@ def _place(memory: Memory, address: int, blocks: Blocks | None) -> _native.Block
     return _native.Blocks.at_offsets(memory.address, memory.nbytes, address, triples)
 
 
-def _close(native: _native.Engine, registered: dict[int, Memory]) -> None:
+def _close(native: _native.Engine, registered: dict[object, Memory], pending: Pending) -> None:
     native.close()
+    pending.sweep()
     registered.clear()

@@ -6,6 +6,7 @@ import enum
 import itertools
 import json
 import operator
+import weakref
 from collections.abc import Sequence
 from typing import SupportsIndex
 
@@ -13,15 +14,6 @@ import kvferry
 from kvferry import _native
 
 from ._codes import DNS, FAILURE, NOT_REGISTERED, OVERLAP, SOCKET, on_error
-
-__all__ = [
-    "InnerTransferEngine",
-    "Read",
-    "TransferEngine",
-    "TransferNotify",
-    "TransferOpcode",
-    "Write",
-]
 
 SUPPORT_CUDA = SUPPORT_EFA = SUPPORT_HIP = False
 SUPPORT_MNNVL = SUPPORT_MUSA = SUPPORT_INTRA_NVLINK = False
@@ -59,6 +51,8 @@ class InnerTransferEngine:
 
     def __init__(self, native: _native.Engine) -> None:
         self._native = native
+        # Also runs at exit, before the interpreter frees memory that peers may be writing.
+        weakref.finalize(self, native.close)
 
 
 class TransferEngine:
@@ -89,6 +83,7 @@ class TransferEngine:
     ) -> int:
         """Starts the engine, in place of any earlier one."""
         names = _text(local_hostname), _text(metadata_server), _text(protocol or "")
+        self._inner = None
         self._inner = InnerTransferEngine(_native.Engine(*names, ignore_named_port=True))
         return 0
 
@@ -344,7 +339,7 @@ class TransferEngine:
         # Callers count on 0 for a peer that is not there.
         self._engine.connect(peer)
         batch_id = next(self._batch_ids)
-        # The buffers are kept with it, so that it cannot outlive managed memory that it uses.
+        # It holds the managed buffers, so that dropping this object cannot free them under it.
         self._batches[batch_id] = self._engine.submit(peer, is_write, blocks, self._buffers)
         return batch_id
 

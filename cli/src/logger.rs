@@ -1,0 +1,30 @@
+//! The log on standard error. It takes no lock, since a forked child could inherit one held.
+
+use log::{Log, Metadata, Record};
+use std::time::SystemTime;
+
+struct Stderr;
+
+/// Sends the engine's log to standard error, at [`kvferry::log_level`].
+pub fn log_to_stderr() -> kvferry::Result<()> {
+    // This fails only if a logger is installed already, which then stays.
+    let _ = log::set_logger(&Stderr);
+    let level = kvferry::log_level();
+    log::set_max_level(*level.as_ref().unwrap_or(&log::LevelFilter::Warn));
+    level.map(drop)
+}
+
+impl Log for Stderr {
+    fn enabled(&self, _: &Metadata<'_>) -> bool {
+        true
+    }
+
+    fn log(&self, record: &Record<'_>) {
+        let time = humantime::format_rfc3339_millis(SystemTime::now());
+        let line = format!("[{time} {} kvferry] {}\n", record.level(), record.args());
+        // There is nowhere to report a failure.
+        let _ = nix::unistd::write(std::io::stderr(), line.as_bytes());
+    }
+
+    fn flush(&self) {}
+}
