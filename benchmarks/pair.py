@@ -1,6 +1,7 @@
 """An initiator in this process, and its target in a second one."""
 
 import multiprocessing
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
@@ -18,8 +19,9 @@ def serve(kind: str, pipe: Connection) -> None:
     pool = random_pool(1)
     engine = ENGINES[kind](pool, "target")
     pipe.send((engine.name(), pool.ctypes.data))
-    while True:
-        pipe.send(digest(pool, *pipe.recv()))
+    with suppress(EOFError):
+        while True:
+            pipe.send(digest(pool, *pipe.recv()))
 
 
 class Pair:
