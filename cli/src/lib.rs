@@ -2,6 +2,7 @@
 
 mod bench;
 mod logger;
+mod metadata_server;
 
 pub use logger::log_to_stderr;
 
@@ -14,6 +15,8 @@ use std::ffi::OsString;
 enum Command {
     /// Move a paged KV cache of Llama-3-8B's shape between two processes, and time it
     Bench(bench::Arguments),
+    /// Serve the HTTP metadata service through which engines find each other
+    MetadataServer(metadata_server::Arguments),
 }
 
 /// Runs the program and returns its exit status. `launcher` is the command that starts it again.
@@ -27,6 +30,7 @@ pub fn run(launcher: &[OsString], arguments: impl IntoIterator<Item = OsString>)
     };
     let result = log_to_stderr().map_err(Into::into).and_then(|()| match command {
         Command::Bench(arguments) => bench::run(launcher, &arguments),
+        Command::MetadataServer(arguments) => metadata_server::run(&arguments),
     });
     result.inspect_err(|error| eprintln!("kvferry: {error:#}")).map_or(1, |()| 0)
 }

@@ -15,11 +15,15 @@ pub fn log_to_stderr() -> kvferry::Result<()> {
 }
 
 impl Log for Stderr {
-    fn enabled(&self, _: &Metadata<'_>) -> bool {
-        true
+    /// The client libraries' logs are left out, since they may quote credentials.
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.target().starts_with("kvferry")
     }
 
     fn log(&self, record: &Record<'_>) {
+        if !self.enabled(record.metadata()) {
+            return;
+        }
         let time = humantime::format_rfc3339_millis(SystemTime::now());
         let line = format!("[{time} {} kvferry] {}\n", record.level(), record.args());
         // There is nowhere to report a failure.

@@ -12,6 +12,7 @@
 #[cfg(any(feature = "alloc", test))]
 extern crate alloc;
 
+pub mod access;
 pub mod address;
 pub mod batch;
 pub mod buddy;

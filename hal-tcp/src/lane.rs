@@ -48,7 +48,8 @@ enum Link {
 }
 
 impl TcpLane {
-    pub(crate) fn open(route: &Route) -> Result<Self, Fault> {
+    /// A lane on a connection to `route` that the caller has made or begun.
+    pub fn over(socket: Stream, route: &Route) -> Self {
         let greeting = match route.dialect {
             Dialect::Native { instance } => Some(Exchange::hello(instance)),
             Dialect::MooncakeV1 { readable: Some(byte) } => {
@@ -56,13 +57,13 @@ impl TcpLane {
             }
             Dialect::MooncakeV1 { readable: None } | Dialect::MooncakeV2 => None,
         };
-        Ok(Self {
+        Self {
             route: *route,
-            socket: socket::start_connect(route.address).map_err(fault)?,
+            socket,
             link: Link::Connecting,
             is_one_shot: route.dialect == Dialect::MooncakeV1 { readable: None },
             queue: greeting.map(|exchange| (None, exchange)).into_iter().collect(),
-        })
+        }
     }
 
     fn exchange(&mut self) -> Result<Step, Fault> {

@@ -72,6 +72,6 @@ impl Transport for Tcp {
     }
 
     fn open(&self, route: &Route) -> Result<TcpLane, Fault> {
-        TcpLane::open(route)
+        Ok(TcpLane::over(socket::start_connect(route.address).map_err(socket::fault)?, route))
     }
 }

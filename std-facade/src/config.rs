@@ -1,6 +1,13 @@
 //! Settings. No other module reads the environment.
 
-use crate::{ByteSize, Error, Result};
+mod environment;
+mod service;
+
+pub(crate) use environment::unquote;
+pub(crate) use service::ServiceSettings;
+
+use crate::{ByteSize, Error, Result, Token};
+use environment::Environment;
 use kvferry_core::{frame::control::FRAME_LEN_MAX_DEFAULT, metadata::PEER_TO_PEER};
 use log::LevelFilter;
 use std::{fmt, ops::RangeInclusive, str::FromStr, time::Duration};
@@ -14,17 +21,22 @@ pub(crate) const TIMEOUT_MAX: Duration = Duration::from_secs(365 * 24 * 3600);
 const FRAME_LEN_MAX_RANGE: RangeInclusive<u64> = FRAME_LEN_MAX_DEFAULT..=128 << 20;
 
 /// How to start an [`Engine`](crate::Engine).
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct Config {
     /// The host by which peers reach this engine, and optionally its port: `10.0.0.1`,
     /// `node-1:15000`, `[::1]:15000`. The engine listens on that address, or on every interface if
-    /// it is not one of this machine's.
+    /// it is not one of this machine's. With a metadata service, any text will do.
     pub name: String,
     /// Whether to take a free port even if `name` has one, as Mooncake does. Off by default.
     pub ignore_named_port: bool,
-    /// Where engines find each other. This release has only the default, `P2PHANDSHAKE`.
+    /// The port to try first if `name` gives none.
+    pub preferred_port: Option<u16>,
+    /// Where engines find each other: `P2PHANDSHAKE`, which is the default, or the URL of an etcd,
+    /// Redis or HTTP service.
     pub metadata: String,
+    /// With one, the engine deals only with peers that have the same.
+    pub token: Option<Token>,
     /// The transport to prefer.
     pub protocol: Protocol,
     /// How long a call may take. A transfer gets a nanosecond more for each byte.
@@ -33,6 +45,7 @@ pub struct Config {
     /// cancelled. This is how a binding honours Ctrl-C.
     pub interrupt: Option<fn() -> bool>,
 
+    pub(crate) service: ServiceSettings,
     pub(crate) ports: RangeInclusive<u16>,
     pub(crate) peer_port_default: u16,
     pub(crate) connect_timeout: Duration,
@@ -45,7 +58,7 @@ impl Config {
     /// The settings for an engine called `name`: the defaults, and over them the environment
     /// variables of `docs/settings.md`.
     pub fn new(name: impl Into<String>) -> Result<Self> {
-        Self::with_environment(name.into(), Environment(&process_variable))
+        Self::with_environment(name.into(), Environment::PROCESS)
     }
 
     fn with_environment(name: String, env: Environment<'_>) -> Result<Self> {
@@ -67,17 +80,32 @@ impl Config {
         Ok(Self {
             name,
             ignore_named_port: false,
+            preferred_port: None,
             metadata: PEER_TO_PEER.into(),
+            token: env.token()?,
             protocol: Protocol::TCP,
             timeout: timeout.unwrap_or(TIMEOUT_DEFAULT),
             interrupt: None,
+            service: ServiceSettings::read(env)?,
             ports: env.ports()?,
             peer_port_default: env.port("MC_HANDSHAKE_PORT")?.unwrap_or(12001),
             connect_timeout: connect_timeout.unwrap_or(Duration::from_secs(5)),
             frame_len_max: frame_len_max.unwrap_or(FRAME_LEN_MAX_DEFAULT),
-            force_tcp: (env.0)("MC_FORCE_TCP").is_some(),
+            force_tcp: env.is_set("MC_FORCE_TCP"),
             force_mooncake_v1: tcp_version == Some(1),
         })
+    }
+}
+
+/// Leaves out `metadata`, which may hold a password.
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config")
+            .field("name", &self.name)
+            .field("token", &self.token)
+            .field("protocol", &self.protocol)
+            .field("timeout", &self.timeout)
+            .finish_non_exhaustive()
     }
 }
 
@@ -87,7 +115,7 @@ impl Config {
 pub fn log_level() -> Result<LevelFilter> {
     let level = |name| {
         let expected = "off, error, warning, info, debug or trace";
-        Environment(&process_variable).get(name, expected, parse_level)
+        Environment::PROCESS.get(name, expected, parse_level)
     };
     // Mooncake ignores a level that it does not know, so deployments may have one.
     let mooncake_level = level("MC_LOG_LEVEL").ok().flatten();
@@ -98,21 +126,15 @@ fn parse_level(text: &str) -> Option<LevelFilter> {
     if text.eq_ignore_ascii_case("warning") { Some(LevelFilter::Warn) } else { text.parse().ok() }
 }
 
-fn process_variable(name: &str) -> Option<String> {
-    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
-}
-
-#[derive(Clone, Copy)]
-struct Environment<'a>(&'a dyn Fn(&str) -> Option<String>);
-
 impl Environment<'_> {
-    /// A blank variable counts as unset. Quotes are dropped, since env files pass them on.
-    fn get<T>(self, name: &str, expected: &str, parse: fn(&str) -> Option<T>) -> Result<Option<T>> {
-        let value = (self.0)(name).unwrap_or_default();
-        match value.trim().trim_matches(['"', '\'']).trim() {
-            "" => Ok(None),
-            text => parse(text).map(Some).ok_or_else(|| {
-                Error::invalid(format!("{name} is {value:?}, but must be {expected}"))
+    fn token(self) -> Result<Option<Token>> {
+        match (self.0)("KVFERRY_TOKEN") {
+            Some(text) if unquote(&text).is_empty() => {
+                log::warn!("KVFERRY_TOKEN is blank, and so keeps no peer out");
+                Ok(None)
+            }
+            text => text.map(|text| text.parse()).transpose().map_err(|error: Error| {
+                Error::invalid(format!("KVFERRY_TOKEN is unusable: {error}"))
             }),
         }
     }
@@ -231,12 +253,23 @@ mod tests {
             &[("KVFERRY_TIMEOUT", "nan")],
             &[("MC_TRANSFER_TIMEOUT", "soon")],
             &[("MC_HANDSHAKE_PORT", "70000")],
+            &[("MC_REDIS_DB_INDEX", "first")],
+            &[("KVFERRY_METADATA_KEY", "key.pem")],
+            &[("KVFERRY_TOKEN", "a\u{fffd}")],
             &[("MC_HANDSHAKE_MAX_LENGTH", "1GB")],
             &[("MC_MIN_RPC_PORT", "9000"), ("MC_MAX_RPC_PORT", "9000")],
         ] {
             let message = config(variables).unwrap_err().to_string();
             assert!(message.starts_with(variables[0].0), "{message}");
         }
+    }
+
+    #[test]
+    fn printed_config_holds_no_secret() {
+        let secrets = [("KVFERRY_TOKEN", "hush"), ("KVFERRY_METADATA_PASSWORD", "hush")];
+        let config = Config { metadata: "redis://:hush@h".into(), ..config(&secrets).unwrap() };
+        let printed = format!("{config:?}");
+        assert!(printed.contains("Token(..)") && !printed.contains("hush"), "{printed}");
     }
 
     #[test]

@@ -9,7 +9,11 @@ pub(crate) use descriptor::{Descriptor, Identity};
 pub(crate) use inbox::Inbox;
 pub use inbox::Notification;
 
-use crate::{Error, ErrorKind, Result, runtime::net};
+use crate::{
+    Error, ErrorKind, Result,
+    access::{Pass, denied},
+    runtime::net,
+};
 use kvferry_core::frame::control::{Kind, PREFIX_LEN, Prefix};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::{io, net::TcpStream};
@@ -22,6 +26,13 @@ struct NotifyBody {
     notify_msg: String,
 }
 
+/// The part of a request that names the engine it is meant for. A record in a metadata service can
+/// outlive its engine, and another may have the port by then.
+#[derive(Deserialize)]
+struct Addressed {
+    kvferry_to: String,
+}
+
 fn encode(kind: Kind, body: &impl Serialize, frame_len_max: u64) -> Result<Vec<u8>> {
     let body = serde_json::to_vec(body).map_err(Error::invalid)?;
     let prefix = Prefix { kind, body_len: body.len() as u64 }.encode(frame_len_max);
@@ -29,11 +40,17 @@ fn encode(kind: Kind, body: &impl Serialize, frame_len_max: u64) -> Result<Vec<u
     Ok([&prefix[..], &body].concat())
 }
 
-async fn receive(stream: &TcpStream, frame_len_max: u64) -> Result<(Kind, Vec<u8>)> {
-    let mut prefix = [0; PREFIX_LEN];
-    prefix.copy_from_slice(&net::read(stream, PREFIX_LEN as u64).await.map_err(broken)?);
-    let prefix = Prefix::decode(&prefix, frame_len_max).map_err(malformed)?;
-    Ok((prefix.kind, net::read(stream, prefix.body_len).await.map_err(broken)?))
+/// The kind and the body of the next frame.
+async fn receive(stream: &TcpStream, pass: &Pass, frame_len_max: u64) -> Result<(Kind, Vec<u8>)> {
+    let head = net::read_array(stream).await.map_err(broken)?;
+    let prefix = Prefix::decode(&head, frame_len_max).map_err(malformed)?;
+    let mut frame = head.to_vec();
+    net::read(stream, prefix.body_len, &mut frame).await.map_err(broken)?;
+    if !pass.confirm(stream, &frame).await.map_err(broken)? {
+        return Err(denied("a control message was changed on its way"));
+    }
+    frame.drain(..PREFIX_LEN);
+    Ok((prefix.kind, frame))
 }
 
 fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {

@@ -1,13 +1,19 @@
 //! The engine's public face.
 
+mod ports;
 mod start;
 
 use crate::{
     Block, Buffer, Config, Direction, Error, ErrorKind, LocalAddr, Notification, RemoteAddr,
-    Result, Span, Stats, Transfer, control::client, memory::Holder, node::Node, runtime,
+    Result, Span, Stats, Transfer,
+    control::client,
+    discovery::{self, CONTACT_AGE_MAX, Contact, Publisher},
+    memory::Holder,
+    node::Node,
+    runtime,
     transfer::Job,
 };
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 /// Serves this process's registered memory to peers, and reads and writes theirs.
 ///
@@ -18,19 +24,21 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Opens the engine's ports and starts its threads.
+    /// Opens the engine's ports, starts its threads, and lists it in its metadata service if it has
+    /// one.
     pub fn start(config: Config) -> Result<Self> {
         let operation = format!("start the engine {:?}", config.name);
-        let node = start::start(config).map_err(|error| error.during(operation))?;
-        Ok(Self { node })
+        let engine = start::start(config).map(|node| Self { node });
+        let listed = engine.and_then(|engine| Publisher::start(&engine.node).map(|()| engine));
+        listed.map_err(|error| error.during(operation))
     }
 
-    /// What peers call it: `host:port`.
+    /// What peers call it: `host:port`, or with a metadata service the name that it was given.
     pub fn name(&self) -> &str {
         &self.node.identity.name
     }
 
-    /// The port in its name.
+    /// Its control port.
     pub fn port(&self) -> u16 {
         self.node.identity.control_port
     }
@@ -49,23 +57,22 @@ impl Engine {
     /// may be writing.
     pub unsafe fn register(&self, regions: &[Span]) -> Result<()> {
         // SAFETY: the caller's duty is the same.
-        let register =
-            |node: &Arc<Node>| unsafe { node.registry.register(regions, Holder::Caller) };
-        self.node().and_then(register).map_err(|error| error.during("register memory"))
+        let register = |node: &Node| unsafe { node.registry.register(regions, Holder::Caller) };
+        self.change_regions(register).map_err(|error| error.during("register memory"))
     }
 
     /// Withdraws the regions that start at `starts`. After success no peer reads or writes them:
     /// transfers under way are cut off. An unknown address is an error, but does not keep the
     /// other regions registered.
     pub fn unregister(&self, starts: &[LocalAddr]) -> Result<()> {
-        let unregister = |node: &Arc<Node>| node.registry.unregister(starts, Holder::Caller);
-        self.node().and_then(unregister).map_err(|error| error.during("unregister memory"))
+        let unregister = |node: &Node| node.registry.unregister(starts, Holder::Caller);
+        self.change_regions(unregister).map_err(|error| error.during("unregister memory"))
     }
 
     /// Allocates registered memory. Buffers of up to 256 MiB share regions of 2 GiB, all of which
     /// peers can reach.
     pub fn allocate(&self, len: usize) -> Result<Buffer> {
-        let buffer = self.node().and_then(|node| Buffer::allocate(&node.heap, len));
+        let buffer = self.change_regions(|node| Buffer::allocate(&node.heap, len));
         buffer.map_err(|error| error.during(format!("allocate {len} bytes")))
     }
 
@@ -127,12 +134,16 @@ impl Engine {
 
     /// Checks that the peer answers.
     pub fn probe(&self, peer: &str) -> Result<()> {
-        self.ask("probe", peer, client::probe(&self.node.config, peer))
+        let probe = |to: Arc<Contact>| async move { client::probe(&self.node.config, &to).await };
+        self.ask("probe", peer, discovery::reach(&self.node, peer, CONTACT_AGE_MAX, probe))
     }
 
     /// Adds to the peer's [`notifications`](Engine::notifications). Success means that it is there.
     pub fn notify(&self, peer: &str, name: &str, message: &str) -> Result<()> {
-        self.ask("notify", peer, client::notify(&self.node.config, peer, name, message))
+        let config = &self.node.config;
+        let notify =
+            |to: Arc<Contact>| async move { client::notify(config, &to, name, message).await };
+        self.ask("notify", peer, discovery::reach(&self.node, peer, CONTACT_AGE_MAX, notify))
     }
 
     /// Takes the notifications that have come since the last call, the earliest first.
@@ -142,9 +153,10 @@ impl Engine {
 
     /// Where the earliest of the peer's regions starts, if it has any.
     pub fn first_region(&self, peer: &str) -> Result<Option<RemoteAddr>> {
-        let (descriptor, _) =
-            self.ask("look up", peer, client::describe(&self.node.config, peer))?;
-        Ok(descriptor.first_buffer())
+        let describe =
+            |to: Arc<Contact>| async move { client::describe(&self.node.config, &to).await };
+        let lookup = discovery::reach(&self.node, peer, Duration::ZERO, describe);
+        Ok(self.ask("look up", peer, lookup)?.0.first_buffer())
     }
 
     /// Closes the ports, cuts off all peers, cancels the transfers under way and ends the threads.
@@ -152,8 +164,11 @@ impl Engine {
     pub fn close(&self) {
         if self.node.owner.check().is_ok() {
             self.node.callers.close();
+            // While the port is still ours, a record that names it cannot be a successor's.
+            self.node.directory.iter().for_each(|directory| directory.publisher.withdraw());
             self.node.workers.stop();
             self.node.pool.close();
+            self.node.directory.iter().for_each(|directory| directory.close());
         }
     }
 
@@ -163,6 +178,16 @@ impl Engine {
             return Err(Error::new(ErrorKind::Closed, "the engine is closed"));
         }
         Ok(&self.node)
+    }
+
+    fn change_regions<T>(&self, change: impl FnOnce(&Node) -> Result<T>) -> Result<T> {
+        let node = self.node()?;
+        let (before, _) = node.registry.revision_and_count();
+        let result = change(node);
+        if node.registry.revision_and_count().0 != before {
+            Publisher::flush(node);
+        }
+        result
     }
 
     /// # Safety

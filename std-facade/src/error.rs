@@ -43,6 +43,12 @@ pub enum ErrorKind {
     Unsupported,
     /// The engine is closed, or belongs to the parent of this forked process.
     Closed,
+    /// The two engines do not have the same [`Token`](crate::Token).
+    Denied,
+    /// The metadata service does not know the peer's name.
+    Unlisted,
+    /// The metadata service cannot be reached, or turns us down. The next call tries afresh.
+    Service,
 }
 
 impl Error {
@@ -73,6 +79,10 @@ impl Error {
     /// Puts the operation that failed before the cause.
     pub(crate) fn during(self, operation: impl Display) -> Self {
         Self::new(self.kind, format!("cannot {operation}: {self}"))
+    }
+
+    pub(crate) fn with_hint(self, hint: impl Display) -> Self {
+        Self::new(self.kind, format!("{self}; {hint}"))
     }
 
     /// What kind of failure it is.

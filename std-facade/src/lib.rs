@@ -18,8 +18,10 @@
 //! # Ok::<(), kvferry::Error>(())
 //! ```
 
+mod access;
 mod config;
 mod control;
+mod discovery;
 mod engine;
 mod error;
 mod listen;
@@ -33,6 +35,7 @@ mod target;
 mod throttle;
 mod transfer;
 
+pub use access::Token;
 pub use config::{Config, Protocol, log_level};
 pub use control::Notification;
 pub use engine::Engine;

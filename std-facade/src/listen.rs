@@ -24,13 +24,20 @@ pub(crate) async fn local_address(host: &str, timeout: Duration) -> SocketAddr {
     let resolved = runtime::within(timeout, net::resolve(host, 0)).await.and_then(Result::ok);
     // Many systems map their own name to a loopback address, where no other host could reach us.
     let means_loopback = host.parse::<IpAddr>().is_ok() || host.eq_ignore_ascii_case("localhost");
-    let is_ours = |address: &SocketAddr| UdpSocket::bind(address).is_ok();
     let mut candidates = resolved.into_iter().flatten().filter(is_ours);
     candidates.find(|address| means_loopback || !address.ip().is_loopback()).unwrap_or_else(|| {
         log::info!("{host:?} is not an address of this machine; listening on every interface");
-        let dual_stack = SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0));
-        Some(dual_stack).filter(is_ours).unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into())
+        every_interface()
     })
+}
+
+pub(crate) fn every_interface() -> SocketAddr {
+    let dual_stack = SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0));
+    Some(dual_stack).filter(is_ours).unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into())
+}
+
+pub(crate) fn is_ours(address: &SocketAddr) -> bool {
+    UdpSocket::bind(address).is_ok()
 }
 
 pub(crate) struct Listener {

@@ -3,6 +3,7 @@
 use crate::{
     Config,
     control::{Identity, Inbox},
+    discovery::Directory,
     memory::{Heap, Registry},
     owner::Owner,
     runtime::{Callers, Workers},
@@ -15,6 +16,7 @@ use std::sync::{Arc, Once};
 pub(crate) struct Node {
     pub(crate) config: Config,
     pub(crate) identity: Identity,
+    pub(crate) directory: Option<Arc<Directory>>,
     pub(crate) owner: Owner,
     pub(crate) registry: Arc<Registry>,
     pub(crate) heap: Arc<Heap>,
@@ -26,5 +28,6 @@ pub(crate) struct Node {
     pub(crate) core_count: usize,
     pub(crate) backlog: Backlog,
     pub(crate) refusals: Throttle,
+    pub(crate) denials: Throttle,
     pub(crate) slow_peer_warning: Once,
 }

@@ -1,13 +1,18 @@
 //! Serving a peer's reads and writes.
 
-use crate::{error::from_fault, memory::Exposed, node::Node, runtime};
+use crate::{access, error::from_fault, memory::Exposed, node::Node, runtime};
+use kvferry_core::access::Purpose;
 use kvferry_hal_tcp::{Activity, Session, socket::Stream};
 use std::{net::SocketAddr, sync::Arc, time::Instant};
 
 pub(crate) const CONNECTION_COUNT_MAX: usize = 4096;
 
 pub(crate) async fn serve(node: Arc<Node>, stream: Stream, peer: SocketAddr) {
-    let mut session = Session::new(stream, Exposed(node.registry.clone()), node.identity.instance);
+    let instance = node.identity.instance;
+    if access::admit(&node, &stream, peer, Purpose::Data { instance }).await.is_none() {
+        return;
+    }
+    let mut session = Session::new(stream, Exposed(node.registry.clone()), instance);
     let mut stalled_since = None;
     loop {
         match session.poll() {

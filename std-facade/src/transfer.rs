@@ -4,6 +4,7 @@
 mod background;
 mod carrier;
 mod completion;
+mod dial;
 mod job;
 mod pool;
 

@@ -51,6 +51,9 @@ fn exception(py: Python<'_>, kind: ErrorKind, message: String) -> PyErr {
         ErrorKind::Exhausted => "ExhaustedError",
         ErrorKind::Unsupported => "UnsupportedError",
         ErrorKind::Closed => "ClosedError",
+        ErrorKind::Denied => "DeniedError",
+        ErrorKind::Unlisted => "UnlistedError",
+        ErrorKind::Service => "ServiceError",
         _ => "Error",
     };
     let built =

@@ -16,14 +16,20 @@ pub(crate) struct Engine(kvferry::Engine);
 #[pymethods]
 impl Engine {
     #[new]
-    #[pyo3(signature = (name, metadata, protocol, *, timeout = None, ignore_named_port = false))]
+    #[pyo3(signature = (
+        name, metadata, protocol, *,
+        token = None, timeout = None, ignore_named_port = false, preferred_port = None
+    ))]
+    #[allow(clippy::too_many_arguments, reason = "in Python they are keywords")]
     fn new(
         py: Python<'_>,
         name: &str,
         metadata: &str,
         protocol: &str,
+        token: Option<&str>,
         timeout: Option<f64>,
         ignore_named_port: bool,
+        preferred_port: Option<u16>,
     ) -> PyResult<Self> {
         let timeout = timeout.map(Duration::try_from_secs_f64).transpose();
         let timeout = timeout.map_err(|error| invalid(py, format!("bad timeout: {error}")))?;
@@ -34,6 +40,8 @@ impl Engine {
             config.protocol = protocol.parse()?;
             config.timeout = timeout.unwrap_or(config.timeout);
             config.ignore_named_port = ignore_named_port;
+            config.preferred_port = preferred_port;
+            config.token = token.map(str::parse).transpose()?.or(config.token);
             config.interrupt = Some(is_interrupted);
             kvferry::Engine::start(config).map(Self)
         })

@@ -33,7 +33,7 @@ mod _native {
         py.detach(|| {
             // A bad level fails the engine's start, and that error has to be logged too.
             let _ = kvferry_cli::log_to_stderr();
-            log::error!("{message}");
+            log::error!(target: "kvferry", "{message}");
         });
     }
 }

@@ -1,41 +1,49 @@
 //! Asking a peer's control port.
 
 use super::{Descriptor, NotifyBody, broken, encode, malformed, parse, receive};
-use crate::{Config, Error, ErrorKind, Result, runtime::net};
-use kvferry_core::{
-    frame::control::Kind,
-    host::{HostName, Port},
-};
-use serde::{
-    Serialize,
-    de::{DeserializeOwned, IgnoredAny},
-};
+use crate::{Config, Error, ErrorKind, Result, access, discovery::Contact, runtime::net};
+use kvferry_core::{access::Purpose, frame::control::Kind};
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::{Value, json};
 use std::net::SocketAddr;
 
 /// The peer's descriptor, and the addresses of its data port.
-pub(crate) async fn describe(config: &Config, peer: &str) -> Result<(Descriptor, Vec<SocketAddr>)> {
-    let (descriptor, mut dialled) =
-        ask(config, peer, Kind::Metadata, &serde_json::Map::new()).await?;
-    let descriptor: Descriptor = Option::ok_or_else(descriptor, || {
-        let cause =
-            "the peer keeps its descriptor in a metadata service; start it with P2PHANDSHAKE";
-        Error::new(ErrorKind::Unsupported, cause)
-    })?;
-    dialled.set_port(descriptor.tcp_data_port);
-    let addresses = match descriptor.tcp_data_host.trim_matches(['[', ']']) {
-        host if host.is_empty() || host == parse_peer(config, peer)?.0 => vec![dialled],
-        host => net::resolve(host, descriptor.tcp_data_port).await?,
+pub(crate) async fn describe(
+    config: &Config,
+    peer: &Contact,
+) -> Result<(Descriptor, Vec<SocketAddr>)> {
+    // The token does not guard the metadata service, so under one only the peer's own word counts.
+    let published = peer.descriptor.clone().filter(|_| config.token.is_none());
+    let (descriptor, dialled) = match published {
+        Some(descriptor) => (descriptor, None),
+        None => {
+            let (descriptor, dialled) = ask(config, peer, Kind::Metadata, json!({})).await?;
+            let cause = "the peer keeps its descriptor in a metadata service; use that service too";
+            let missing = || Error::new(ErrorKind::Unsupported, cause);
+            (Option::<Descriptor>::ok_or_else(descriptor, missing)?, Some(dialled))
+        }
+    };
+    let host = match descriptor.tcp_data_host.trim_matches(['[', ']']) {
+        "" => &peer.host,
+        host => host,
+    };
+    let addresses = match dialled.filter(|_| host == peer.host) {
+        Some(mut address) => {
+            address.set_port(descriptor.tcp_data_port);
+            vec![address]
+        }
+        None => net::resolve(host, descriptor.tcp_data_port).await?,
     };
     Ok((descriptor, addresses))
 }
 
-pub(crate) async fn probe(config: &Config, peer: &str) -> Result<()> {
-    ask::<IgnoredAny>(config, peer, Kind::Probe, &serde_json::Map::new()).await.map(drop)
+pub(crate) async fn probe(config: &Config, peer: &Contact) -> Result<()> {
+    ask::<IgnoredAny>(config, peer, Kind::Probe, json!({})).await.map(drop)
 }
 
-pub(crate) async fn notify(config: &Config, peer: &str, name: &str, message: &str) -> Result<()> {
-    let body = NotifyBody { name: name.into(), notify_msg: message.into() };
-    let (receipt, _) = ask::<NotifyBody>(config, peer, Kind::Notify, &body).await?;
+pub(crate) async fn notify(config: &Config, peer: &Contact, name: &str, text: &str) -> Result<()> {
+    let body = json!(NotifyBody { name: name.into(), notify_msg: text.into() });
+    let (receipt, _) = ask::<NotifyBody>(config, peer, Kind::Notify, body).await?;
     if receipt.notify_msg.is_empty() {
         return Err(Error::new(ErrorKind::Refused, "the peer has too many unread notifications"));
     }
@@ -46,27 +54,37 @@ pub(crate) async fn notify(config: &Config, peer: &str, name: &str, message: &st
 /// serves no other until then.
 async fn ask<T: DeserializeOwned>(
     config: &Config,
-    peer: &str,
+    peer: &Contact,
     kind: Kind,
-    body: &impl Serialize,
+    mut body: Value,
 ) -> Result<(T, SocketAddr)> {
-    let request = encode(kind, body, config.frame_len_max)?;
-    let (host, port) = parse_peer(config, peer)?;
-    let addresses = net::resolve(host, port).await?;
+    if let Some(name) = &peer.name {
+        body["kvferry_to"] = json!(name);
+    }
+    let request = encode(kind, &body, config.frame_len_max)?;
+    let addresses = net::resolve(&peer.host, peer.port).await?;
     let stream = net::first_to_answer(addresses, config.connect_timeout, net::connect).await?;
     let address = stream.peer_addr().map_err(broken)?;
-    net::write(&stream, &request).await.map_err(broken)?;
-    match receive(&stream, config.frame_len_max).await? {
+    let pass = access::enter(&stream, config.token.as_ref(), Purpose::Control).await?;
+    let exchange = async {
+        pass.send(&stream, request).await.map_err(broken)?;
+        receive(&stream, &pass, config.frame_len_max).await
+    };
+    match exchange.await.map_err(|error| explain(error, config, peer))? {
         (reply_kind, reply) if reply_kind == kind => Ok((parse(&reply)?, address)),
         _ => Err(malformed("it answers another request")),
     }
 }
 
-fn parse_peer<'a>(config: &Config, peer: &'a str) -> Result<(&'a str, u16)> {
-    let name = HostName::parse(peer).map_err(Error::invalid)?;
-    match name.port {
-        Port::Number(port) => Ok((name.host, port)),
-        Port::Absent => Ok((name.host, config.peer_port_default)),
-        Port::Malformed => Err(Error::invalid("the port must be a number below 65536")),
+/// An engine hangs up without a word on a stranger, and on a request that is meant for another.
+fn explain(mut error: Error, config: &Config, peer: &Contact) -> Error {
+    if error.kind() == ErrorKind::Unreachable {
+        if peer.name.is_some() {
+            error = error.with_hint("another engine may have its port now");
+        }
+        if config.token.is_none() {
+            error = error.with_hint("if the peer has a KVFERRY_TOKEN, this engine needs it too");
+        }
     }
+    error
 }

@@ -1,6 +1,6 @@
 //! The segment descriptor, by which an engine says how to reach its memory.
 
-use crate::{Error, ErrorKind, RemoteAddr, Result, memory::Registry};
+use crate::{Error, ErrorKind, RemoteAddr, Result, access::denied, memory::Registry};
 use kvferry_core::frame::native;
 use kvferry_hal_tcp::Dialect;
 use serde::{Deserialize, Serialize};
@@ -19,9 +19,10 @@ pub(crate) struct Identity {
     pub(crate) data_port: u16,
     /// Random, so that it tells this engine from any that has its ports later.
     pub(crate) instance: u64,
+    pub(crate) has_token: bool,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Descriptor {
     name: String,
@@ -34,7 +35,7 @@ pub(crate) struct Descriptor {
     kvferry: Option<Extension>,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 struct Buffer {
     name: String,
@@ -42,12 +43,14 @@ struct Buffer {
     length: u64,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 struct Extension {
     /// The versions of our data protocol that the engine serves.
     versions: Vec<u64>,
     instance: u64,
+    /// Whether it admits only peers with its token.
+    token: bool,
 }
 
 impl Descriptor {
@@ -70,16 +73,24 @@ impl Descriptor {
             kvferry: Some(Extension {
                 versions: vec![native::VERSION],
                 instance: identity.instance,
+                token: identity.has_token,
             }),
         }
+    }
+
+    /// Without the buffers that an initiator has no use for.
+    pub(crate) fn abridged(mut self) -> Self {
+        self.buffers.truncate(1);
+        self.buffers.shrink_to_fit();
+        self
     }
 
     pub(crate) fn first_buffer(&self) -> Option<RemoteAddr> {
         self.buffers.first().map(|buffer| RemoteAddr(buffer.addr))
     }
 
-    /// The best protocol that both ends speak.
-    pub(crate) fn dialect(&self, force_mooncake_v1: bool) -> Result<Dialect> {
+    /// The best protocol that both ends speak. Only our own can follow a token's handshake.
+    pub(crate) fn dialect(&self, has_token: bool, force_mooncake_v1: bool) -> Result<Dialect> {
         let unsupported = |message| Err(Error::new(ErrorKind::Unsupported, message));
         match &self.kvferry {
             _ if self.protocol != "tcp" => unsupported(format!(
@@ -89,9 +100,16 @@ impl Descriptor {
             _ if self.tcp_data_port == 0 => {
                 unsupported("the peer names no data port; it needs Mooncake 0.3.5 or later".into())
             }
-            Some(ours) if ours.versions.contains(&native::VERSION) && !force_mooncake_v1 => {
+            Some(ours) if ours.token && !has_token => {
+                Err(denied("the peer has a KVFERRY_TOKEN, and this engine needs it too"))
+            }
+            Some(ours)
+                if ours.versions.contains(&native::VERSION)
+                    && (has_token || !force_mooncake_v1) =>
+            {
                 Ok(Dialect::Native { instance: ours.instance })
             }
+            _ if has_token => unsupported("the peer lacks our version of the protocol".into()),
             _ if self.tcp_proto_version >= 2 && !force_mooncake_v1 => Ok(Dialect::MooncakeV2),
             _ => Ok(Dialect::MooncakeV1 { readable: self.first_buffer() }),
         }
@@ -104,7 +122,7 @@ mod tests {
 
     fn dialect(more_fields: &str) -> Result<Dialect> {
         let json = format!(r#"{{"protocol":"tcp","tcp_data_port":1{more_fields}}}"#);
-        serde_json::from_str::<Descriptor>(&json).unwrap().dialect(false)
+        serde_json::from_str::<Descriptor>(&json).unwrap().dialect(false, false)
     }
 
     #[test]

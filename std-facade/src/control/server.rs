@@ -1,12 +1,13 @@
 //! Answering on the control port.
 
-use super::{Descriptor, Notification, NotifyBody, broken, encode, parse, receive};
+use super::{Addressed, Descriptor, Notification, NotifyBody, broken, encode, parse, receive};
 use crate::{
-    Result,
+    Error, ErrorKind, Result,
+    access::{self, Pass},
     node::Node,
-    runtime::{self, net},
+    runtime,
 };
-use kvferry_core::frame::control::Kind;
+use kvferry_core::{access::Purpose, frame::control::Kind};
 use kvferry_hal_tcp::socket::Stream;
 use serde::de::IgnoredAny;
 use serde_json::json;
@@ -20,21 +21,27 @@ pub(crate) const CONNECTION_COUNT_MAX: usize = 1024;
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) async fn serve(node: Arc<Node>, stream: Stream, peer: SocketAddr) {
-    match runtime::within(EXCHANGE_TIMEOUT, exchange(&node, &stream)).await {
+    let Some(pass) = access::admit(&node, &stream, peer, Purpose::Control).await else { return };
+    match runtime::within(EXCHANGE_TIMEOUT, exchange(&node, &stream, &pass)).await {
         Some(Ok(())) => {}
         Some(Err(error)) => log::info!("dropped the control connection of {peer}: {error}"),
         None => log::info!("dropped the control connection of {peer}, which is silent"),
     }
 }
 
-async fn exchange(node: &Node, stream: &TcpStream) -> Result<()> {
-    let (kind, request) = receive(stream, node.config.frame_len_max).await?;
-    net::write(stream, &reply(node, kind, &request)?).await.map_err(broken)
+async fn exchange(node: &Node, stream: &TcpStream, pass: &Pass) -> Result<()> {
+    let (kind, request) = receive(stream, pass, node.config.frame_len_max).await?;
+    pass.send(stream, reply(node, kind, &request)?).await.map_err(broken)
 }
 
 fn reply(node: &Node, kind: Kind, request: &[u8]) -> Result<Vec<u8>> {
     let len_max = node.config.frame_len_max;
     parse::<IgnoredAny>(request)?;
+    if let Ok(Addressed { kvferry_to: name }) = parse(request)
+        && name != node.identity.name
+    {
+        return Err(Error::new(ErrorKind::Refused, format!("its request is for {name:?}")));
+    }
     match kind {
         Kind::Metadata => {
             encode(kind, &Descriptor::new(&node.identity, &node.registry, len_max), len_max)

@@ -1,33 +1,25 @@
 //! Putting an engine together.
 
+use super::ports::Ports;
 use crate::{
     Config, Error, ErrorKind, Protocol, Result,
     config::TIMEOUT_MAX,
-    control::{self, Identity},
-    listen::{self, Listener},
+    control,
+    discovery::Directory,
     memory::{Heap, Registry},
     node::Node,
     owner::Owner,
     runtime::{Callers, Workers},
     target,
 };
-use kvferry_core::{
-    host::{HostName, Port},
-    metadata::{Metadata, PEER_TO_PEER},
-};
-use std::{
-    hash::{BuildHasher, RandomState},
-    net::IpAddr,
-    sync::{Arc, Once},
-    time::Instant,
-};
+use kvferry_core::metadata::Metadata;
+use std::sync::{Arc, Once};
 
 /// With two, one can stay with a busy connection while the other listens.
 const WORKER_COUNT_MIN: usize = 2;
 const WORKER_COUNT_MAX: usize = 8;
 
 pub(super) fn start(mut config: Config) -> Result<Arc<Node>> {
-    check_metadata(&config.metadata)?;
     if config.timeout.is_zero() {
         return Err(Error::invalid("the timeout must be above zero"));
     }
@@ -35,7 +27,17 @@ pub(super) fn start(mut config: Config) -> Result<Arc<Node>> {
     config.connect_timeout = config.connect_timeout.min(TIMEOUT_MAX);
 
     let callers = Callers::new(config.interrupt)?;
-    let (identity, control, data) = callers.block_on(open_ports(&config))?;
+    // The text is left out of the error, since a URL may hold a password.
+    let metadata = Metadata::parse(&config.metadata)
+        .map_err(|error| Error::invalid(format!("the metadata server is malformed: {error}")))?;
+    let (Ports { identity, control, data }, directory) = match metadata {
+        Metadata::PeerToPeer => (callers.block_on(Ports::open_addressed(&config))?, None),
+        Metadata::Service(place) => {
+            let ports = callers.block_on(Ports::open_listed(&config))?;
+            let directory = Directory::new(place, &config, ports.identity.instance)?;
+            (ports, Some(Arc::new(directory)))
+        }
+    };
     let core_count = std::thread::available_parallelism().map_or(1, usize::from);
     let workers = Workers::start(core_count.clamp(WORKER_COUNT_MIN, WORKER_COUNT_MAX));
     let workers = workers.map_err(|error| Error::os(ErrorKind::Exhausted, "no threads", error))?;
@@ -48,6 +50,7 @@ pub(super) fn start(mut config: Config) -> Result<Arc<Node>> {
     let node = Arc::new(Node {
         config,
         identity,
+        directory,
         owner: Owner::this_process(),
         heap: Arc::new(Heap::new(registry.clone())),
         registry,
@@ -59,6 +62,7 @@ pub(super) fn start(mut config: Config) -> Result<Arc<Node>> {
         core_count,
         backlog: Default::default(),
         refusals: Default::default(),
+        denials: Default::default(),
         slow_peer_warning: Once::new(),
     });
     let count_max = control::server::CONNECTION_COUNT_MAX;
@@ -70,42 +74,4 @@ pub(super) fn start(mut config: Config) -> Result<Arc<Node>> {
     ));
     node.workers.spawn(node.pool.clone().sweep_forever());
     Ok(node)
-}
-
-fn check_metadata(text: &str) -> Result<()> {
-    // The text is left out of the errors, since a URL may hold a password.
-    match Metadata::parse(text) {
-        Ok(Metadata::PeerToPeer) => Ok(()),
-        Ok(_) => {
-            let message = format!("metadata services are not supported; use {PEER_TO_PEER}");
-            Err(Error::new(ErrorKind::Unsupported, message))
-        }
-        Err(error) => Err(Error::invalid(format!("the metadata server is malformed: {error}"))),
-    }
-}
-
-/// The engine's identity, its control port and its data port.
-async fn open_ports(config: &Config) -> Result<(Identity, Listener, Listener)> {
-    let name = HostName::parse(&config.name).map_err(Error::invalid)?;
-    let control_ports = match name.port {
-        Port::Number(port @ 1..) if !config.ignore_named_port => port..=port,
-        Port::Malformed if !config.ignore_named_port => {
-            return Err(Error::invalid("the port must be a number below 65536"));
-        }
-        _ => config.ports.clone(),
-    };
-    // A forked child inherits the hasher's keys, but not the process id or the time.
-    let random = || RandomState::new().hash_one((std::process::id(), Instant::now()));
-    let address = listen::local_address(name.host, config.connect_timeout).await;
-    let control = Listener::bind(address, control_ports, random())?;
-    let data = Listener::bind(address, config.ports.clone(), random())?;
-    let is_wildcard = name.host.parse::<IpAddr>().is_ok_and(|ip| ip.is_unspecified());
-    let identity = Identity {
-        name: name.with_port(control.port).to_string(),
-        control_port: control.port,
-        data_host: if is_wildcard { String::new() } else { name.host.into() },
-        data_port: data.port,
-        instance: random(),
-    };
-    Ok((identity, control, data))
 }

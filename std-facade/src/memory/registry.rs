@@ -30,6 +30,7 @@ pub(crate) struct Registry {
 struct State {
     table: RegionTable<BTreeMap<u64, (Span, Entry)>>,
     registered_count: u64,
+    removed_count: u64,
 }
 
 struct Entry {
@@ -52,6 +53,7 @@ impl Registry {
         let mut state = self.state.write().unpoisoned();
         for (index, &span) in spans.iter().enumerate() {
             if let Err(error) = self.add(&mut state, span, holder) {
+                state.registered_count -= index as u64;
                 for entry in spans[..index].iter().filter_map(|span| state.table.remove(span.start))
                 {
                     entry.region.gate.close();
@@ -71,11 +73,12 @@ impl Registry {
             RegionError::Overlap { .. } => Error::new(ErrorKind::Overlap, error),
             _ => Error::invalid(error),
         })?;
-        state.registered_count += 1;
         self.transport.expose(&region).map_err(|fault| {
             state.table.remove(span.start);
             from_fault(fault)
-        })
+        })?;
+        state.registered_count += 1;
+        Ok(())
     }
 
     /// Removes every region of `starts` that it can, even if it then reports an error: a caller
@@ -106,13 +109,20 @@ impl Registry {
             }
             std::thread::sleep(DRAIN_PAUSE);
         }
-        let table = &mut self.state.write().unpoisoned().table;
+        let State { table, removed_count, .. } = &mut *self.state.write().unpoisoned();
         // Another thread may have removed it meanwhile, and even registered the range anew.
         if table.get(region.span.start).is_some_and(|entry| Arc::ptr_eq(&entry.region, region)) {
             self.transport.withdraw(region).map_err(from_fault)?;
             table.remove(region.span.start);
+            *removed_count += 1;
         }
         Ok(())
+    }
+
+    /// How many regions have come or gone so far, and how many there are.
+    pub(crate) fn revision_and_count(&self) -> (u64, u64) {
+        let State { registered_count, removed_count, .. } = *self.state.read().unpoisoned();
+        (registered_count + removed_count, registered_count - removed_count)
     }
 
     /// At most `count_max` regions, in the order in which they were registered.

@@ -74,12 +74,19 @@ pub(crate) async fn connect(address: SocketAddr) -> Result<Stream> {
     Ok(stream)
 }
 
-/// The next `len` bytes. Memory is taken as they arrive, and not on the peer's word.
-pub(crate) async fn read(stream: &TcpStream, len: u64) -> io::Result<Vec<u8>> {
-    let (mut rest, mut bytes) = (stream.take(len), Vec::new());
+/// The next `N` bytes.
+pub(crate) async fn read_array<const N: usize>(stream: &TcpStream) -> io::Result<[u8; N]> {
+    let mut bytes = Vec::with_capacity(N);
+    read(stream, N as u64, &mut bytes).await?;
+    Ok(std::array::from_fn(|at| bytes[at]))
+}
+
+/// Appends the next `len` bytes. Memory is taken as they arrive, and not on the peer's word.
+pub(crate) async fn read(stream: &TcpStream, len: u64, bytes: &mut Vec<u8>) -> io::Result<()> {
+    let mut rest = stream.take(len);
     loop {
-        match rest.read_to_end(&mut bytes) {
-            Ok(_) if rest.limit() == 0 => return Ok(bytes),
+        match rest.read_to_end(bytes) {
+            Ok(_) if rest.limit() == 0 => return Ok(()),
             Ok(_) => return Err(io::ErrorKind::UnexpectedEof.into()),
             Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
             Err(_) => until(Wait::readable(stream.as_raw_fd())).await,

@@ -3,20 +3,10 @@
 //! A job's lead carrier could do it all alone. For a large job it calls helpers, each with a lane
 //! of its own, and all claim slices until none is left.
 
-use super::{
-    Job,
-    pool::{BoxedLane, Lease},
-};
-use crate::{
-    Config, Error, ErrorKind, Result,
-    control::client,
-    error::from_fault,
-    node::Node,
-    runtime::{self, net},
-};
+use super::{Job, dial, pool::Lease};
+use crate::{Error, ErrorKind, Result, error::from_fault, node::Node, runtime};
 use kvferry_core::batch::{Failure, IN_FLIGHT_MAX, Ticket};
-use kvferry_hal::{Lane, Op, Step, Transport};
-use kvferry_hal_tcp::{Route, Tcp};
+use kvferry_hal::{Op, Step};
 use std::sync::Arc;
 
 const CARRIER_COUNT_MAX: usize = 4;
@@ -62,16 +52,15 @@ pub(crate) async fn connect(node: &Node, peer: &str) -> Result<()> {
     match node.pool.try_lease(&peer.into(), 1) {
         Some(mut lease) => ensure_lane(node, &mut lease).await,
         None if node.pool.is_reached(peer) => Ok(()),
-        None => client::describe(&node.config, peer).await.map(drop),
+        None => dial::open_lane(node, peer).await.map(drop),
     }
 }
 
-/// Gives `lease` a lane if it has none. Each new lane starts from a fresh descriptor, which is how
-/// a restarted peer is found again.
+/// Gives `lease` a lane if it has none.
 async fn ensure_lane(node: &Node, lease: &mut Lease) -> Result<()> {
     if lease.lane.is_none() {
         // Boxed, so that the many transfers that need no new lane do not carry its state.
-        let lane = Box::pin(open_lane(&node.config, lease.peer())).await?;
+        let lane = Box::pin(dial::open_lane(node, lease.peer())).await?;
         if lane.limits().slice.piece_count_max == 1 {
             let (peer, cause) = (lease.peer(), "takes a connection for each block, which is slow");
             node.slow_peer_warning.call_once(|| log::warn!("{peer:?} {cause}; upgrade it"));
@@ -79,25 +68,6 @@ async fn ensure_lane(node: &Node, lease: &mut Lease) -> Result<()> {
         lease.adopt(lane);
     }
     Ok(())
-}
-
-async fn open_lane(config: &Config, peer: &str) -> Result<BoxedLane> {
-    let (descriptor, addresses) = client::describe(config, peer).await?;
-    let dialect = descriptor.dialect(config.force_mooncake_v1)?;
-    let open = |address| async move {
-        log::debug!("connecting to {peer:?} at {address} in {dialect:?}");
-        let failed =
-            |fault| from_fault(fault).during(format!("connect to its data port {address}"));
-        let mut lane = Tcp::default().open(&Route { address, dialect }).map_err(failed)?;
-        loop {
-            match lane.poll().map_err(failed)? {
-                Step::Idle => return Ok(Box::new(lane) as BoxedLane),
-                Step::Blocked(event) => runtime::until(event).await,
-                Step::Progress | Step::Completed(_) => {}
-            }
-        }
-    };
-    net::first_to_answer(addresses, config.connect_timeout, open).await
 }
 
 async fn carry(node: &Node, job: &Job, lease: Lease) {

@@ -49,8 +49,16 @@ proptest! {
     #[test]
     fn endpoint_list_keeps_its_order(servers in vec("[a-z]{1,5}:[1-9]{1,4}", 1..5), glue in "[,;] ?") {
         let text = servers.join(&glue);
-        let Ok(Metadata::Etcd(endpoints)) = Metadata::parse(&text) else { panic!("{text}") };
-        prop_assert_eq!(endpoints.iter().map(|name| name.to_string()).collect::<Vec<_>>(), servers);
+        let Ok(Metadata::Service(service)) = Metadata::parse(&text) else { panic!("{text}") };
+        prop_assert_eq!(service.servers().map(|name| name.to_string()).collect::<Vec<_>>(), servers);
+    }
+
+    #[test]
+    fn no_part_of_a_password_is_taken_for_a_server(scheme in "etcd|redis", password in r"[@:/,;?a1é]{0,9}") {
+        let text = format!("{scheme}://user:{password}@host:1");
+        let Ok(Metadata::Service(service)) = Metadata::parse(&text) else { panic!("{text}") };
+        prop_assert_eq!((service.username, service.password), ("user", &*password));
+        prop_assert!(service.servers().eq(HostName::parse("host:1")));
     }
 
     #[test]

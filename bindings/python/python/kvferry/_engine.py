@@ -37,10 +37,14 @@ class Stats:
 class Engine:
     """Serves this process's registered memory to peers, and reads and writes theirs.
 
-    `name` is the host by which peers reach it, with a port if it must have a certain one.
-    `timeout` is the seconds that a call may take. A buffer is a contiguous numpy array, a CPU
-    tensor or anything with the buffer protocol, and must not be resized or moved while it is in
-    use. Threads may share an engine; a forked child must start its own.
+    `name` is the host by which peers reach it, with a port if it must have a certain one. If
+    `metadata` is the URL of an etcd, Redis or HTTP service, any text is a name. With a `token`,
+    which replaces `KVFERRY_TOKEN`, it deals only with peers that have the same. `timeout` is the
+    seconds that a call may take.
+
+    A buffer is a contiguous numpy array, a CPU tensor or anything with the buffer protocol, and
+    must not be resized or moved while it is in use. Threads may share an engine; a forked child
+    must start its own.
     """
 
     def __init__(
@@ -49,9 +53,10 @@ class Engine:
         *,
         metadata: str = "P2PHANDSHAKE",
         protocol: str = "tcp",
+        token: str | None = None,
         timeout: float | None = None,
     ) -> None:
-        self._native = _native.Engine(name, metadata, protocol, timeout=timeout)
+        self._native = _native.Engine(name, metadata, protocol, token=token, timeout=timeout)
         self._registered: dict[object, Memory] = {}
         self._pending = Pending()
         # Also runs at exit, before the interpreter frees memory that peers may be writing.
@@ -59,7 +64,7 @@ class Engine:
 
     @property
     def name(self) -> str:
-        """What peers call it: `host:port`."""
+        """What peers call it: `host:port`, or with a metadata service the name it was given."""
         return self._native.name
 
     def register(self, buffer: object) -> Region:

@@ -25,6 +25,18 @@ class UnknownHostError(UnreachableError):
     """The peer's host name does not resolve."""
 
 
+class UnlistedError(UnreachableError):
+    """The metadata service does not know the peer's name."""
+
+
+class ServiceError(UnreachableError):
+    """The metadata service cannot be reached, or turns us down."""
+
+
+class DeniedError(Error):
+    """The two engines do not have the same token."""
+
+
 class RefusedError(Error):
     """The peer turned the request down, as for a range that it has not registered."""
 

@@ -49,8 +49,10 @@ class Engine:
         metadata: str,
         protocol: str,
         *,
+        token: str | None = None,
         timeout: float | None = None,
         ignore_named_port: bool = False,
+        preferred_port: int | None = None,
     ) -> Engine: ...
     @property
     def name(self) -> str: ...

@@ -12,6 +12,8 @@ NOT_REGISTERED = -3
 OVERLAP = -7
 DNS = -101
 SOCKET = -102
+HANDSHAKE_REFUSED = -104
+METADATA = -200
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -13,7 +13,7 @@ from typing import SupportsIndex
 import kvferry
 from kvferry import _native
 
-from ._codes import DNS, FAILURE, NOT_REGISTERED, OVERLAP, SOCKET, on_error
+from ._codes import DNS, FAILURE, HANDSHAKE_REFUSED, METADATA, NOT_REGISTERED, OVERLAP, SOCKET, on_error
 
 SUPPORT_CUDA = SUPPORT_EFA = SUPPORT_HIP = False
 SUPPORT_MNNVL = SUPPORT_MUSA = SUPPORT_INTRA_NVLINK = False
@@ -84,8 +84,11 @@ class TransferEngine:
         """Starts the engine, in place of any earlier one."""
         names = _text(local_hostname), _text(metadata_server), _text(protocol or "")
         self._inner = None
-        self._inner = InnerTransferEngine(_native.Engine(*names, ignore_named_port=True))
+        self._inner = InnerTransferEngine(self._start(*names))
         return 0
+
+    def _start(self, name: str, metadata: str, protocol: str) -> _native.Engine:
+        return _native.Engine(name, metadata, protocol, ignore_named_port=True)
 
     def initialize_ext(
         self,
@@ -273,6 +276,9 @@ class TransferEngine:
     @on_error(
         FAILURE,
         (kvferry.UnknownHostError, DNS),
+        (kvferry.UnlistedError, METADATA),
+        (kvferry.ServiceError, METADATA),
+        (kvferry.DeniedError, HANDSHAKE_REFUSED),
         (kvferry.UnreachableError, SOCKET),
         (kvferry.TimedOutError, SOCKET),
     )

@@ -1,0 +1,54 @@
+//! Finding peers by name, and being found. Without a metadata service a name is an address. With
+//! one, the [`Directory`] looks peers up, and the [`Publisher`] keeps our own records there.
+
+mod directory;
+mod listing;
+mod publisher;
+mod records;
+mod service;
+
+pub(crate) use directory::{CONTACT_AGE_MAX, Directory};
+pub(crate) use publisher::Publisher;
+pub(crate) use records::label;
+
+use crate::{Config, Error, Result, control::Descriptor, node::Node};
+use kvferry_core::host::{HostName, Port};
+use std::{sync::Arc, time::Duration};
+
+/// Where a peer is.
+#[derive(PartialEq)]
+pub(crate) struct Contact {
+    pub(crate) host: String,
+    /// Its control port.
+    pub(crate) port: u16,
+    /// What it is listed as, if it came from a metadata service.
+    pub(crate) name: Option<String>,
+    /// What it published there.
+    pub(crate) descriptor: Option<Descriptor>,
+}
+
+impl Contact {
+    fn at(address: &str, config: &Config) -> Result<Self> {
+        let name = HostName::parse(address).map_err(Error::invalid)?;
+        let port = match name.port {
+            Port::Number(port) => port,
+            Port::Absent => config.peer_port_default,
+            Port::Malformed => return Err(Error::invalid("the port must be a number below 65536")),
+        };
+        Ok(Self { host: name.host.into(), port, name: None, descriptor: None })
+    }
+}
+
+/// What `attempt` gives for the contact of `peer`. A contact that was looked up within `age_max` is
+/// tried before the service is asked.
+pub(crate) async fn reach<T, F: Future<Output = Result<T>>>(
+    node: &Node,
+    peer: &str,
+    age_max: Duration,
+    attempt: impl Fn(Arc<Contact>) -> F,
+) -> Result<T> {
+    match &node.directory {
+        Some(directory) => directory.reach(label(peer)?, age_max, attempt).await,
+        None => attempt(Contact::at(peer, &node.config)?.into()).await,
+    }
+}

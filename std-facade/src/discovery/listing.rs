@@ -1,0 +1,138 @@
+//! This engine's two records in the metadata service.
+//!
+//! The engine that starts last takes the name. An earlier one leaves the records alone for as long
+//! as they are another's, and every engine publishes again when they are gone.
+
+use super::{
+    Directory,
+    records::{self, Address, Keys},
+    service::Request,
+};
+use crate::{
+    Error, ErrorKind, Result,
+    control::{Descriptor, client},
+    node::Node,
+    runtime,
+};
+use kvferry_core::frame::control::FRAME_LEN_MAX_DEFAULT;
+use std::{
+    mem,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+/// The descriptor may be large, so it is read back less often than the address.
+const REVIEW_PERIOD: Duration = Duration::from_secs(10);
+const HOLDER_PROBE_TIMEOUT: Duration = Duration::from_secs(1);
+/// The most that Mooncake's own HTTP server takes.
+const DESCRIPTOR_LEN_MAX: u64 = FRAME_LEN_MAX_DEFAULT;
+
+pub(super) struct Listing {
+    node: Arc<Node>,
+    directory: Arc<Directory>,
+    keys: Keys,
+    address: Address,
+    /// The registry's revision in the service's descriptor, and when we last saw it there.
+    published: Option<(u64, Instant)>,
+    is_displaced: bool,
+}
+
+impl Listing {
+    pub(super) fn new(node: Arc<Node>, directory: Arc<Directory>) -> Self {
+        let identity = &node.identity;
+        let keys = directory.keys(&identity.name);
+        let address = Address { host: identity.data_host.clone(), port: identity.control_port };
+        Self { node, directory, keys, address, published: None, is_displaced: false }
+    }
+
+    pub(super) fn revision(&self) -> u64 {
+        self.node.registry.revision_and_count().0
+    }
+
+    pub(super) async fn claim(&mut self) -> Result<()> {
+        if let Some(holder) = self.holder().await?.filter(|holder| *holder != self.address) {
+            let name = &self.node.identity.name;
+            let rival = format!("the engine on port {} of {:?}", holder.port, holder.host);
+            if self.directory.service.protects_names() && self.answers(&holder).await {
+                let message = format!("{rival} has that name and is running; choose another");
+                return Err(Error::new(ErrorKind::Refused, message));
+            }
+            log::warn!("taking the name {name:?} over from {rival}");
+        }
+        self.publish_all().await
+    }
+
+    pub(super) async fn refresh(&mut self) -> Result<()> {
+        let holder = self.holder().await?;
+        let is_displaced = holder.as_ref().is_some_and(|holder| *holder != self.address);
+        if is_displaced > mem::replace(&mut self.is_displaced, is_displaced) {
+            let name = &self.node.identity.name;
+            log::warn!("another engine has taken the name {name:?}; peers now find that one");
+        }
+        if is_displaced {
+            self.published = None;
+            return Ok(());
+        }
+        if holder.is_none() {
+            return self.publish_all().await;
+        }
+        let keys = [self.keys.address.clone(), self.keys.descriptor.clone()];
+        self.directory.service.call(Request::Renew(keys)).await?;
+        match self.published.filter(|(revision, _)| *revision == self.revision()) {
+            Some((_, seen)) if seen.elapsed() < REVIEW_PERIOD => Ok(()),
+            Some((revision, _)) if self.is_descriptor_intact().await? => {
+                self.published = Some((revision, Instant::now()));
+                Ok(())
+            }
+            _ => self.publish_descriptor().await,
+        }
+    }
+
+    pub(super) async fn withdraw(self) -> Result<()> {
+        if self.holder().await?.as_ref() == Some(&self.address) {
+            for key in [self.keys.descriptor, self.keys.address] {
+                self.directory.service.call(Request::Remove(key)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A record that cannot be read is nobody's.
+    async fn holder(&self) -> Result<Option<Address>> {
+        let value = self.directory.service.get(&self.keys.address).await?;
+        Ok(value.and_then(|value| records::parse(&self.keys.address, &value).ok()))
+    }
+
+    async fn answers(&self, holder: &Address) -> bool {
+        let holder = holder.contact(&self.node.identity.name);
+        let probe = client::probe(&self.node.config, &holder);
+        runtime::within(HOLDER_PROBE_TIMEOUT, probe).await == Some(Ok(()))
+    }
+
+    async fn is_descriptor_intact(&self) -> Result<bool> {
+        let value = self.directory.service.get(&self.keys.descriptor).await?;
+        Ok(value.unwrap_or_default().trim_ascii_end() == self.descriptor()?)
+    }
+
+    async fn publish_all(&mut self) -> Result<()> {
+        self.published = None;
+        let value = serde_json::to_vec(&self.address).map_err(Error::invalid)?;
+        self.directory.service.call(Request::Put(self.keys.address.clone(), value)).await?;
+        self.publish_descriptor().await
+    }
+
+    async fn publish_descriptor(&mut self) -> Result<()> {
+        // Read first, so that a change in between is published once more rather than never.
+        let revision = self.revision();
+        let request = Request::Put(self.keys.descriptor.clone(), self.descriptor()?);
+        self.directory.service.call(request).await?;
+        self.published = Some((revision, Instant::now()));
+        Ok(())
+    }
+
+    fn descriptor(&self) -> Result<Vec<u8>> {
+        let Node { identity, registry, .. } = &*self.node;
+        serde_json::to_vec(&Descriptor::new(identity, registry, DESCRIPTOR_LEN_MAX))
+            .map_err(Error::invalid)
+    }
+}

@@ -1,0 +1,141 @@
+//! The task that keeps this engine's listing up to date, and the callers that wait for it.
+//!
+//! That task makes every write, so they stay in order.
+
+use super::{Directory, listing::Listing, service::RECORD_LIFETIME};
+use crate::{
+    Result,
+    node::Node,
+    runtime::{self, Callers},
+    sync::{Mutex, Unpoisoned},
+};
+use std::{
+    future::poll_fn,
+    mem,
+    sync::Arc,
+    task::{Poll, Waker},
+    time::Duration,
+};
+
+const ROUND_PERIOD: Duration = Duration::from_secs(2);
+const _: () = assert!(4 * ROUND_PERIOD.as_secs() < RECORD_LIFETIME.as_secs());
+const WITHDRAW_TIMEOUT: Duration = Duration::from_secs(1);
+/// With more regions than this, a small change waits for the next round. Each write lists them all,
+/// so registering one by one would otherwise take quadratic time.
+const PROMPT_REGION_COUNT_MAX: u64 = 256;
+
+/// What the publishing task shares with the engine's callers.
+#[derive(Default)]
+pub(crate) struct Publisher(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    /// The latest revision of the registry that a caller waits for.
+    wanted: u64,
+    /// The revision that the last round set out to publish.
+    handled: u64,
+    /// Whether the last round failed.
+    is_cut_off: bool,
+    is_closing: bool,
+    is_running: bool,
+    task: Option<Waker>,
+    waiters: Vec<Waker>,
+}
+
+impl Publisher {
+    /// Takes the engine's name, and from then on keeps its records.
+    pub(crate) fn start(node: &Arc<Node>) -> Result<()> {
+        let Some(directory) = node.directory.clone() else { return Ok(()) };
+        let mut listing = Listing::new(node.clone(), directory.clone());
+        node.callers.block_on(listing.claim())?;
+        directory.publisher.0.lock().unpoisoned().is_running = true;
+        node.workers.spawn(async move { directory.publisher.maintain(listing).await });
+        Ok(())
+    }
+
+    /// Waits until peers can see the regions as they are now, unless the service is down.
+    pub(crate) fn flush(node: &Node) {
+        let Some(Directory { publisher, .. }) = node.directory.as_deref() else { return };
+        let (revision, region_count) = node.registry.revision_and_count();
+        let change_count = revision.saturating_sub(publisher.0.lock().unpoisoned().handled);
+        if region_count <= PROMPT_REGION_COUNT_MAX || 2 * change_count >= region_count {
+            let ask = |state: &mut State| state.wanted = state.wanted.max(revision);
+            // The change stands, and is published, even if the wait is interrupted.
+            let _ = node.callers.block_on(publisher.ask(ask, |state| state.handled >= revision));
+        }
+    }
+
+    /// Removes the records, if the service answers soon.
+    pub(crate) fn withdraw(&self) {
+        let withdrawal = self.ask(|state| state.is_closing = true, |_| false);
+        let timed = async { runtime::within(WITHDRAW_TIMEOUT, withdrawal).await.unwrap_or(Ok(())) };
+        // The engine's own callers are closed by now.
+        let _ = Callers::new(None).and_then(|callers| callers.block_on(timed));
+        self.report(|state| state.is_running = false);
+    }
+
+    pub(super) fn is_cut_off(&self) -> bool {
+        self.0.lock().unpoisoned().is_cut_off
+    }
+
+    async fn ask(
+        &self,
+        wish: impl FnOnce(&mut State),
+        is_met: impl Fn(&State) -> bool,
+    ) -> Result<()> {
+        let task = {
+            let mut state = self.0.lock().unpoisoned();
+            wish(&mut state);
+            state.task.take()
+        };
+        task.into_iter().for_each(Waker::wake);
+        poll_fn(|context| {
+            let mut state = self.0.lock().unpoisoned();
+            if is_met(&state) || state.is_cut_off || !state.is_running {
+                return Poll::Ready(Ok(()));
+            }
+            if !state.waiters.iter().any(|waiter| waiter.will_wake(context.waker())) {
+                state.waiters.push(context.waker().clone());
+            }
+            Poll::Pending
+        })
+        .await
+    }
+
+    async fn maintain(&self, mut listing: Listing) {
+        while self.next_round().await {
+            let revision = listing.revision();
+            let result = listing.refresh().await;
+            match (&result, self.is_cut_off()) {
+                (Err(error), false) => log::warn!("{error}; new peers may not find this engine"),
+                (Ok(()), true) => log::warn!("the metadata service answers again"),
+                _ => {}
+            }
+            self.report(|state| (state.handled, state.is_cut_off) = (revision, result.is_err()));
+        }
+        if let Err(error) = listing.withdraw().await {
+            log::info!("left the engine's records behind: {error}");
+        }
+        self.report(|state| state.is_running = false);
+    }
+
+    /// Waits until a round is due. False if the engine is closing.
+    async fn next_round(&self) -> bool {
+        let asked = poll_fn(|context| {
+            let mut state = self.0.lock().unpoisoned();
+            state.task = Some(context.waker().clone());
+            let is_asked = state.is_closing || state.wanted > state.handled && !state.is_cut_off;
+            if is_asked { Poll::Ready(()) } else { Poll::Pending }
+        });
+        runtime::within(ROUND_PERIOD, asked).await;
+        !self.0.lock().unpoisoned().is_closing
+    }
+
+    fn report(&self, change: impl FnOnce(&mut State)) {
+        let mut state = self.0.lock().unpoisoned();
+        change(&mut state);
+        let waiters = mem::take(&mut state.waiters);
+        drop(state);
+        waiters.into_iter().for_each(Waker::wake);
+    }
+}

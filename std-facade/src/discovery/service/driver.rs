@@ -1,0 +1,125 @@
+//! Running a service's client library on a thread of its own, and moving to a server that answers.
+
+use super::{Client, Reply, Request, setup::Setup};
+use crate::{
+    Error, ErrorKind, Result,
+    config::ServiceSettings,
+    sync::{Mutex, Unpoisoned},
+};
+use futures_util::future::select_ok;
+use kvferry_core::metadata;
+use std::{pin::Pin, sync::Arc, thread, time::Duration};
+use tokio::{runtime, sync::oneshot, task::coop, time::timeout};
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(4);
+/// After this long without an answer, a request is repeated on a new connection.
+const CONNECTION_PATIENCE: Duration = Duration::from_secs(2);
+/// These threads only resolve host names.
+const BLOCKING_THREAD_COUNT_MAX: usize = 4;
+
+pub(super) type Failure = Box<dyn std::error::Error + Send + Sync>;
+pub(super) type Outcome<T> = std::result::Result<T, Failure>;
+
+/// A way to one server. It is dropped after any failure.
+pub(super) trait Connection: Sized + Send + Sync + 'static {
+    /// Where there may be several servers, success must mean that this one serves.
+    fn open(setup: &Setup, server: &(String, u16)) -> impl Future<Output = Outcome<Self>> + Send;
+
+    fn perform(&self, request: &Request) -> impl Future<Output = Outcome<Option<Vec<u8>>>> + Send;
+}
+
+struct Driver<C> {
+    link: Arc<Link<C>>,
+    runtime: runtime::Handle,
+    /// The thread runs until the sender is dropped.
+    thread: Mutex<Option<(oneshot::Sender<()>, thread::JoinHandle<()>)>>,
+}
+
+struct Link<C> {
+    setup: Setup,
+    /// Locked while a connection is opened, so that requests share it.
+    current: tokio::sync::Mutex<Option<Arc<C>>>,
+}
+
+pub(super) fn start<C: Connection>(
+    place: metadata::Service<'_>,
+    settings: &ServiceSettings,
+    instance: u64,
+) -> Result<Box<dyn Client>> {
+    let link = Link::<C> { setup: Setup::new(place, settings, instance)?, current: None.into() };
+    let no_thread = |error| Error::os(ErrorKind::Exhausted, "no thread for the service", error);
+    let runtime = runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(BLOCKING_THREAD_COUNT_MAX)
+        .thread_name("kvferry-dns")
+        .build()
+        .map_err(no_thread)?;
+    let (handle, (stop, stopped)) = (runtime.handle().clone(), oneshot::channel());
+    let thread = thread::Builder::new().name("kvferry-service".into()).spawn(move || {
+        let _ = runtime.block_on(stopped);
+        // A name lookup cannot be interrupted, so it is not waited for.
+        runtime.shutdown_background();
+    });
+    let thread = Mutex::new(Some((stop, thread.map_err(no_thread)?)));
+    Ok(Box::new(Driver { link: link.into(), runtime: handle, thread }))
+}
+
+impl<C: Connection> Client for Driver<C> {
+    fn send(&self, request: Request) -> Pin<Box<dyn Future<Output = Reply> + Send>> {
+        let link = self.link.clone();
+        let task = self.runtime.spawn(async move {
+            let reply = timeout(REQUEST_TIMEOUT, link.perform(&request)).await;
+            let reply = reply.map_err(|_| format!("no answer within {REQUEST_TIMEOUT:?}"))?;
+            reply.map_err(|failure| describe(&*failure))
+        });
+        // The caller may be blocking a task of its own tokio runtime, whose budget must not count.
+        Box::pin(async { coop::unconstrained(task).await.map_err(|error| error.to_string())? })
+    }
+
+    fn close(&self) {
+        if let Some((stop, thread)) = self.thread.lock().unpoisoned().take() {
+            drop(stop);
+            let _ = thread.join();
+            if let Ok(mut current) = self.link.current.try_lock() {
+                *current = None;
+            }
+        }
+    }
+}
+
+impl<C: Connection> Link<C> {
+    async fn perform(&self, request: &Request) -> Outcome<Option<Vec<u8>>> {
+        let known = self.current.lock().await.clone();
+        if let Some(connection) = &known
+            && let Ok(Ok(value)) = timeout(CONNECTION_PATIENCE, connection.perform(request)).await
+        {
+            return Ok(value);
+        }
+        self.replace(known).await?.perform(request).await
+    }
+
+    /// A connection other than `failed`, to whichever server answers first.
+    async fn replace(&self, failed: Option<Arc<C>>) -> Outcome<Arc<C>> {
+        let mut current = self.current.lock().await;
+        current.take_if(|current| failed.is_some_and(|failed| Arc::ptr_eq(current, &failed)));
+        if let Some(connection) = &*current {
+            return Ok(connection.clone());
+        }
+        let race = self.setup.servers.iter().map(|server| Box::pin(C::open(&self.setup, server)));
+        let (connection, _) = select_ok(race.collect::<Vec<_>>()).await?;
+        Ok(current.insert(connection.into()).clone())
+    }
+}
+
+/// The failure and its causes on one line, less those that a library has already quoted.
+fn describe(failure: &(dyn std::error::Error + 'static)) -> String {
+    let mut line = String::new();
+    for cause in std::iter::successors(Some(failure), |error| error.source()) {
+        let text = cause.to_string().replace(char::is_control, " ");
+        if !line.contains(&text) {
+            line += if line.is_empty() { "" } else { ": " };
+            line += &text;
+        }
+    }
+    line
+}

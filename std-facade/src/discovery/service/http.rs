@@ -1,0 +1,109 @@
+//! Mooncake's HTTP API. Nothing expires there.
+
+use super::{
+    Request,
+    driver::{Connection, Outcome},
+    setup::Setup,
+};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::{Certificate, Client, Identity, Method, Response, StatusCode, header, redirect};
+
+/// The store's master does not decode a key, so it must be spelt just as Mooncake spells it.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const VALUE_LEN_MAX: usize = 64 << 20;
+const IDLE_CONNECTION_COUNT_MAX: usize = 2;
+
+pub(super) struct Http {
+    client: Client,
+    /// All of a request's URL but the key.
+    url: String,
+    login: Option<(String, Option<String>)>,
+}
+
+impl Connection for Http {
+    async fn open(setup: &Setup, server: &(String, u16)) -> Outcome<Self> {
+        // A proxy that is set for the internet would not reach a cluster's own service.
+        let mut builder = Client::builder()
+            .no_proxy()
+            .redirect(redirect::Policy::none())
+            .pool_max_idle_per_host(IDLE_CONNECTION_COUNT_MAX);
+        match &setup.tls {
+            // Otherwise the system's certificates would be loaded, and it may have none.
+            None => builder = builder.tls_certs_only([]),
+            Some(tls) => {
+                if let Some(pem) = &tls.authorities {
+                    builder = builder.tls_certs_only(Certificate::from_pem_bundle(pem)?);
+                }
+                if let Some((certificate, key)) = &tls.identity {
+                    builder =
+                        builder.identity(Identity::from_pem(&[&key[..], certificate].concat())?);
+                }
+            }
+        }
+        let glue = if setup.path.contains('?') { '&' } else { '?' };
+        let has_login = setup.username.is_some() || setup.password.is_some();
+        let login = (setup.username.clone().unwrap_or_default(), setup.password.clone());
+        Ok(Self {
+            client: builder.build()?,
+            url: format!("{}{}{glue}key=", setup.origin(server), setup.path),
+            login: has_login.then_some(login),
+        })
+    }
+
+    async fn perform(&self, request: &Request) -> Outcome<Option<Vec<u8>>> {
+        match request {
+            Request::Get(key) => return self.unless_missing(Method::GET, key).await,
+            Request::Put(key, value) => {
+                let mut response = self.send(Method::PUT, key, value).await?;
+                // The servers do not overwrite such a key.
+                if response.status() == StatusCode::BAD_REQUEST && key.contains("rpc_meta") {
+                    self.unless_missing(Method::DELETE, key).await?;
+                    response = self.send(Method::PUT, key, value).await?;
+                }
+                body(response).await?;
+            }
+            Request::Renew(_) => {}
+            Request::Remove(key) => _ = self.unless_missing(Method::DELETE, key).await?,
+        }
+        Ok(None)
+    }
+}
+
+impl Http {
+    async fn unless_missing(&self, method: Method, key: &str) -> Outcome<Option<Vec<u8>>> {
+        match self.send(method, key, &[]).await? {
+            response if response.status() == StatusCode::NOT_FOUND => Ok(None),
+            response => body(response).await.map(Some),
+        }
+    }
+
+    async fn send(&self, method: Method, key: &str, value: &[u8]) -> Outcome<Response> {
+        let url = format!("{}{}", self.url, utf8_percent_encode(key, ESCAPED));
+        let mut request = self.client.request(method, url);
+        if !value.is_empty() {
+            request = request.header(header::CONTENT_TYPE, "application/json").body(value.to_vec());
+        }
+        if let Some((username, password)) = &self.login {
+            request = request.basic_auth(username, password.as_ref());
+        }
+        Ok(request.send().await.map_err(reqwest::Error::without_url)?)
+    }
+}
+
+async fn body(mut response: Response) -> Outcome<Vec<u8>> {
+    match response.status() {
+        status if status.is_success() => {}
+        status @ (StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED) => {
+            Err(format!("it answers {status}; the URL needs its path, usually /metadata"))?
+        }
+        status => Err(format!("it answers {status}"))?,
+    }
+    let mut value = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(reqwest::Error::without_url)? {
+        value.extend_from_slice(&chunk);
+        if value.len() > VALUE_LEN_MAX {
+            Err(format!("a value is above the limit of {VALUE_LEN_MAX} bytes"))?;
+        }
+    }
+    Ok(value)
+}

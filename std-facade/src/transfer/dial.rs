@@ -1,0 +1,46 @@
+//! Opening a lane to a peer. Each starts from the peer's descriptor, which is how one that has
+//! restarted is found again.
+
+use super::pool::BoxedLane;
+use crate::{
+    Config, Result, access,
+    control::client,
+    discovery::{self, CONTACT_AGE_MAX, Contact},
+    error::from_fault,
+    node::Node,
+    runtime::{self, net},
+};
+use kvferry_core::access::Purpose;
+use kvferry_hal::{Lane, Step};
+use kvferry_hal_tcp::{Dialect, Route, TcpLane};
+use std::sync::Arc;
+
+pub(super) async fn open_lane(node: &Node, peer: &str) -> Result<BoxedLane> {
+    let config = &node.config;
+    let attempt = |contact: Arc<Contact>| async move {
+        let (descriptor, addresses) = client::describe(config, &contact).await?;
+        let dialect = descriptor.dialect(config.token.is_some(), config.force_mooncake_v1)?;
+        let open = |address| async move {
+            log::debug!("connecting to {peer:?} at {address} in {dialect:?}");
+            let lane = open_route(config, Route { address, dialect }).await;
+            lane.map_err(|error| error.during(format!("connect to its data port {address}")))
+        };
+        net::first_to_answer(addresses, config.connect_timeout, open).await
+    };
+    discovery::reach(node, peer, CONTACT_AGE_MAX, attempt).await
+}
+
+async fn open_route(config: &Config, route: Route) -> Result<BoxedLane> {
+    let stream = net::connect(route.address).await?;
+    if let Dialect::Native { instance } = route.dialect {
+        access::enter(&stream, config.token.as_ref(), Purpose::Data { instance }).await?;
+    }
+    let mut lane = TcpLane::over(stream, &route);
+    loop {
+        match lane.poll().map_err(from_fault)? {
+            Step::Idle => return Ok(Box::new(lane)),
+            Step::Blocked(event) => runtime::until(event).await,
+            Step::Progress | Step::Completed(_) => {}
+        }
+    }
+}
