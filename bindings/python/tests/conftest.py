@@ -1,8 +1,10 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 
 import kvferry
+import services
 from mooncake.engine import TransferEngine
 from peers import HOST, Peer
 
@@ -56,3 +58,29 @@ def compat():
     engine = TransferEngine()
     assert engine.initialize(HOST, "P2PHANDSHAKE", "tcp", "") == 0
     return engine
+
+
+@pytest.fixture
+def start_service(tmp_path_factory, monkeypatch):
+    # Otherwise engines would list themselves under this machine's outward address.
+    monkeypatch.setenv("MC_TCP_BIND_ADDRESS", HOST)
+    with ExitStack() as stack:
+
+        def start(kind, *arguments, **options):
+            service = kind(tmp_path_factory.mktemp("service"), *arguments, **options)
+            stack.callback(service.kill)
+            service.start()
+            return service
+
+        yield start
+
+
+@pytest.fixture(params=[services.Etcd, services.Redis, services.Http])
+def service(request, start_service):
+    return start_service(request.param)
+
+
+@pytest.fixture
+def start_engine():
+    with ExitStack() as stack:
+        yield lambda *names, **options: stack.enter_context(kvferry.Engine(*names, **options))

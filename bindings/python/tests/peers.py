@@ -19,13 +19,15 @@ HOST = "127.0.0.1"
 class Peer:
     """A process whose registered memory we map too, and so can see without its help."""
 
-    def __init__(self, python=sys.executable, *, host=HOST, nbytes=64 * MIB, env=None):
+    def __init__(
+        self, python=sys.executable, *, host=HOST, metadata=None, nbytes=64 * MIB, env=None
+    ):
         memory_fd, (replies, reply_fd) = os.memfd_create("peer"), os.pipe()
         os.ftruncate(memory_fd, nbytes)
         self.memory = np.frombuffer(mmap.mmap(memory_fd, 0), np.uint8)
         script = Path(__file__).with_name("peer_main.py")
         self.process = subprocess.Popen(
-            [python, script, host, str(memory_fd), str(reply_fd)],
+            [python, script, host, metadata or "P2PHANDSHAKE", str(memory_fd), str(reply_fd)],
             stdin=subprocess.PIPE,
             text=True,
             pass_fds=[memory_fd, reply_fd],
@@ -35,7 +37,8 @@ class Peer:
         os.close(reply_fd)
         self._replies = os.fdopen(replies)
         self.base, self.port = self.eval("base, engine.get_rpc_port()")
-        self.name = f"[{host}]:{self.port}" if ":" in host else f"{host}:{self.port}"
+        own_address = f"[{host}]:{self.port}" if ":" in host else f"{host}:{self.port}"
+        self.name = host if metadata else own_address
 
     def start(self, code):
         print(json.dumps(textwrap.dedent(code)), file=self.process.stdin, flush=True)
@@ -77,6 +80,15 @@ def noise(nbytes, seed=0):
     return np.random.default_rng(seed).integers(1, 255, nbytes, np.uint8)
 
 
+def assert_moves(engine, peer, seed=0):
+    """Writes fresh bytes to the peer with a native engine, and reads them back."""
+    data, back = noise(64 * KIB, seed), np.zeros(64 * KIB, np.uint8)
+    peer.memory[: len(data)] = 0
+    engine.write(peer.name, data, peer.base)
+    engine.read(peer.name, back, peer.base)
+    assert np.array_equal(peer.memory[: len(data)], data) and np.array_equal(back, data)
+
+
 def address(array):
     return array.ctypes.data
 
@@ -87,11 +99,11 @@ def scatter(nbytes, size, count, seed):
     return offsets, (offsets[:, None] + np.arange(size)).ravel()
 
 
-def eventually(condition, seconds=20):
+def eventually(condition, seconds=20, pause=0.002):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.002)
+        time.sleep(pause)
     return value
 
 

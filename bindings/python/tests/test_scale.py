@@ -10,6 +10,7 @@ import pytest
 import kvferry
 import wire
 from peers import HOST, KIB, MIB, address, eventually, noise, run_python, scatter
+from services import Etcd
 
 
 def test_million_blocks_move_in_one_batch(compat, peer):
@@ -107,3 +108,46 @@ def test_running_out_of_descriptors_is_survived(engine, peer):
         connection.close()
     engine.write(peer.name, b"x", peer.base)
     assert peer.memory[0] == ord("x")
+
+
+def test_two_hundred_engines_use_bounded_threads_and_sockets(start_service, start_peer):
+    count, fan_out, share = 200, 20, 25
+    url = start_service(Etcd).url
+    processes = [start_peer(env={"KVFERRY_TOKEN": "t"}) for _ in range(count // share)]
+    usage = "[len(os.listdir(f'/proc/self/{kind}')) for kind in ('task', 'fd')]"
+
+    def everywhere(code):
+        for process in processes:
+            process.start(code)
+        return [process.result() for process in processes]
+
+    def total_usage():
+        return np.sum(everywhere(f"result = {usage}"), axis=0)
+
+    before = total_usage()
+    for index, process in enumerate(processes):
+        process.run(f"numbers = range({index * share}, {(index + 1) * share})")
+    started = everywhere(f"""
+        import kvferry, resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+        engines = {{each: kvferry.Engine(f"e{{each}}", metadata={url!r}) for each in numbers}}
+        inboxes = {{each: bytearray({fan_out}) for each in numbers}}
+        result = [engines[each].register(inboxes[each]).address for each in numbers]
+    """)
+    idle = total_usage()
+    everywhere(f"""
+        addresses, transfers = {np.ravel(started).tolist()}, []
+        for each, source in engines.items():
+            for step in range({fan_out}):
+                to = (each + step + 1) % {count}
+                transfers.append(source.start_write(f"e{{to}}", bytes([each]), addresses[to] + step))
+        for transfer in transfers:
+            transfer.wait()
+    """)
+    inboxes = np.concatenate(everywhere("result = [list(each) for each in inboxes.values()]"))
+    assert np.array_equal(inboxes, (np.arange(count)[:, None] - np.arange(fan_out) - 1) % count)
+
+    threads, descriptors = (idle - before) / count
+    assert threads <= 9 and descriptors <= 16
+    # No thread, and one socket at each end. Control connections may still be closing.
+    eventually(lambda: (total_usage() - idle).tolist() == [0, 2 * count * fan_out])

@@ -65,7 +65,8 @@ impl Listing {
     pub(super) async fn refresh(&mut self) -> Result<()> {
         let holder = self.holder().await?;
         let is_displaced = holder.as_ref().is_some_and(|holder| *holder != self.address);
-        if is_displaced > mem::replace(&mut self.is_displaced, is_displaced) {
+        let was_displaced = mem::replace(&mut self.is_displaced, is_displaced);
+        if is_displaced && !was_displaced {
             let name = &self.node.identity.name;
             log::warn!("another engine has taken the name {name:?}; peers now find that one");
         }

@@ -13,7 +13,16 @@ from typing import SupportsIndex
 import kvferry
 from kvferry import _native
 
-from ._codes import DNS, FAILURE, HANDSHAKE_REFUSED, METADATA, NOT_REGISTERED, OVERLAP, SOCKET, on_error
+from ._codes import (
+    DNS,
+    FAILURE,
+    HANDSHAKE_REFUSED,
+    METADATA,
+    NOT_REGISTERED,
+    OVERLAP,
+    SOCKET,
+    on_error,
+)
 
 SUPPORT_CUDA = SUPPORT_EFA = SUPPORT_HIP = False
 SUPPORT_MNNVL = SUPPORT_MUSA = SUPPORT_INTRA_NVLINK = False
