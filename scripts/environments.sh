@@ -14,12 +14,21 @@ install_kvferry() {
     make_environment "$1" --force-reinstall --no-deps .
 }
 
-make_mooncake_environment() {
-    make_environment mooncake mooncake-transfer-engine-non-cuda==0.3.13.post1 numpy
-    "$ENVIRONMENTS/mooncake/bin/python" -c 'import mooncake.engine' 2>/dev/null && return
-    echo "Installing the system libraries that Mooncake's wheel needs: libibverbs, libnuma, libcurl"
+install_debian_packages() {
+    echo "Installing $*"
     local sudo=()
     [ "$(id -u)" = 0 ] || sudo=(sudo)
     "${sudo[@]}" apt-get update -qq
-    "${sudo[@]}" apt-get install -y -qq libibverbs1 libnuma1 libcurl4
+    "${sudo[@]}" apt-get install -y -qq --no-install-recommends "$@"
+}
+
+make_mooncake_environment() {
+    make_environment mooncake mooncake-transfer-engine-non-cuda==0.3.13.post1 numpy
+    "$ENVIRONMENTS/mooncake/bin/python" -c 'import mooncake.engine' 2>/dev/null ||
+        install_debian_packages libibverbs1 libnuma1 libcurl4
+}
+
+install_services() {
+    hash etcd etcdctl redis-server redis-cli openssl 2>/dev/null ||
+        install_debian_packages etcd-server etcd-client redis-server openssl
 }

@@ -129,7 +129,8 @@ def test_two_hundred_engines_use_bounded_threads_and_sockets(start_service, star
         process.run(f"numbers = range({index * share}, {(index + 1) * share})")
     started = everywhere(f"""
         import kvferry, resource
-        resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+        _, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))
         engines = {{each: kvferry.Engine(f"e{{each}}", metadata={url!r}) for each in numbers}}
         inboxes = {{each: bytearray({fan_out}) for each in numbers}}
         result = [engines[each].register(inboxes[each]).address for each in numbers]
@@ -140,7 +141,8 @@ def test_two_hundred_engines_use_bounded_threads_and_sockets(start_service, star
         for each, source in engines.items():
             for step in range({fan_out}):
                 to = (each + step + 1) % {count}
-                transfers.append(source.start_write(f"e{{to}}", bytes([each]), addresses[to] + step))
+                place = addresses[to] + step
+                transfers.append(source.start_write(f"e{{to}}", bytes([each]), place))
         for transfer in transfers:
             transfer.wait()
     """)

@@ -89,7 +89,7 @@ def test_redis_takes_mooncakes_settings(start_service, settings):
     redis = start_service(Redis, "--requirepass", "hush-default", *user)
     server = f"{HOST}:{redis.port}"
     assert_fails(redis.url, "(?i)auth")
-    assert_fails(f"redis://kv:hush@{server}", "(?i)auth")
+    assert_fails(f"redis://kv:hush@{server}", "invalid username-password")
     assert_works(f"redis://:hush-default@{server}")
     settings("MC_REDIS", USERNAME="kv", PASSWORD=PASSWORD, DB_INDEX=" 3")
     for url, database in (redis.url, 3), (f"{redis.url}/5", 5):

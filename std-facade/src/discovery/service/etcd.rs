@@ -22,13 +22,13 @@ impl Connection for Etcd {
     async fn open(setup: &Setup, server: &(String, u16)) -> Outcome<Self> {
         let lease = LeaseId::new((setup.instance >> 1 | 1).cast_signed()).ok_or("no lease")?;
         let client = client(setup, server)?;
-        if setup.servers.len() > 1 {
-            // A read needs a quorum, so a member that is cut off from the others does not answer.
-            // A user who may not read this key learns that before the quorum is asked.
-            match client.get("mooncake/").await {
-                Err(error) if error.kind() != GetErrorKind::Authentication => Err(plain(error))?,
-                _ => {}
-            }
+        // A read needs a quorum, so a member that is cut off from the others does not answer.
+        match (client.get("mooncake/").await, &setup.username) {
+            (Ok(_), _) => {}
+            (Err(error), _) if error.kind() != GetErrorKind::Authentication => Err(plain(error))?,
+            // The client hides a failed login. After a good one, only this key is out of bounds.
+            (Err(_), Some(_)) => _ = client.authenticate().await.map_err(plain)?,
+            (Err(_), None) => {}
         }
         Ok(Self { client, lease })
     }
