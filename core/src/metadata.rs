@@ -66,6 +66,9 @@ pub enum MetadataError {
     /// A server's port is malformed.
     #[error("a port must be a number below 65536")]
     Port,
+    /// An etcd server has a path.
+    #[error("etcd takes no path; the URL of an HTTP service starts with http://")]
+    Path,
     /// It lists several servers of a kind that has only one.
     #[error("only etcd takes several servers")]
     SeveralServers,
@@ -91,7 +94,7 @@ impl<'a> Service<'a> {
         // Only an HTTP path may hold an `@`, so the other passwords need no escapes.
         let (authority, path) =
             if kind == ServiceKind::Http { split_path(rest) } else { (rest, "") };
-        let (login, servers) = authority.rsplit_once('@').unwrap_or(("", authority));
+        let (login, servers) = split_login(authority);
         let (servers, path) =
             if kind == ServiceKind::Redis { split_path(servers) } else { (servers, path) };
         let (is_login_tls, login) = strip_inner_scheme(login);
@@ -124,16 +127,32 @@ fn strip_inner_scheme(text: &str) -> (bool, &str) {
     split_scheme(text).map_or((false, text), |(_, is_tls, rest)| (is_tls, rest))
 }
 
+/// The login, and the servers. Each server of a list may repeat the login.
+fn split_login(text: &str) -> (&str, &str) {
+    let mut logins = text.split([',', ';']).map(|item| Some(item.rsplit_once('@')?.0));
+    match logins.next().flatten() {
+        Some(login) if logins.all(|other| other.map(str::trim_start) == Some(login)) => {
+            (login, &text[login.len() + 1..])
+        }
+        _ => text.rsplit_once('@').unwrap_or(("", text)),
+    }
+}
+
 fn split_path(text: &str) -> (&str, &str) {
     text.split_at(text.find(['/', '?']).unwrap_or(text.len()))
 }
 
 fn items(list: &str) -> impl Iterator<Item = (bool, &str)> {
-    list.split([',', ';']).map(str::trim).filter(|item| !item.is_empty()).map(strip_inner_scheme)
+    let items = list.split([',', ';']).map(|item| item.rsplit('@').next().unwrap_or(item).trim());
+    items.filter(|item| !item.is_empty()).map(strip_inner_scheme)
 }
 
 fn server(text: &str) -> Result<HostName<'_>, MetadataError> {
-    let name = HostName::parse(text.trim_end_matches('/'))?;
+    let text = text.trim_end_matches('/');
+    if text.contains('/') {
+        return Err(MetadataError::Path);
+    }
+    let name = HostName::parse(text)?;
     if name.port == Port::Malformed { Err(MetadataError::Port) } else { Ok(name) }
 }
 
@@ -175,6 +194,7 @@ mod tests {
         for text in [
             "etcd://a:1,[::1]:2",
             "a:1; [::1]:2;",
+            "u:p@a:1, u:p@[::1]:2",
             "etcd://a:1,etcd://[::1]:2",
             "etcd://http://a:1, http://[::1]:2/",
         ] {
@@ -190,6 +210,7 @@ mod tests {
             ("zk://h:1", MetadataError::Scheme),
             ("etcd://", HostError::Empty.into()),
             ("http:///metadata", HostError::Empty.into()),
+            ("h:8080/metadata", MetadataError::Path),
             ("a:1,b:x", MetadataError::Port),
             ("redis://a:1,b:2", MetadataError::SeveralServers),
         ] {

@@ -1,19 +1,20 @@
 //! Finding peers by name, and being found. Without a metadata service a name is an address. With
 //! one, the [`Directory`] looks peers up, and the [`Publisher`] keeps our own records there.
 
+mod contacts;
 mod directory;
 mod listing;
 mod publisher;
 mod records;
 mod service;
 
-pub(crate) use directory::{CONTACT_AGE_MAX, Directory};
+pub(crate) use directory::Directory;
 pub(crate) use publisher::Publisher;
 pub(crate) use records::label;
 
 use crate::{Config, Error, Result, control::Descriptor, node::Node};
 use kvferry_core::host::{HostName, Port};
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 /// Where a peer is.
 #[derive(PartialEq)]
@@ -39,16 +40,24 @@ impl Contact {
     }
 }
 
-/// What `attempt` gives for the contact of `peer`. A contact that was looked up within `age_max` is
-/// tried before the service is asked.
+/// How current a contact from a metadata service must be.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Currency {
+    /// Any that works will do, so a slow service is not waited for.
+    Recent,
+    /// What the service says now, unless it fails.
+    Latest,
+}
+
+/// What `attempt` gives for the contact of `peer`. It is repeated if the peer has moved.
 pub(crate) async fn reach<T, F: Future<Output = Result<T>>>(
     node: &Node,
     peer: &str,
-    age_max: Duration,
+    currency: Currency,
     attempt: impl Fn(Arc<Contact>) -> F,
 ) -> Result<T> {
     match &node.directory {
-        Some(directory) => directory.reach(label(peer)?, age_max, attempt).await,
+        Some(directory) => directory.reach(&node.workers, label(peer)?, currency, attempt).await,
         None => attempt(Contact::at(peer, &node.config)?.into()).await,
     }
 }

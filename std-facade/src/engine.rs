@@ -7,13 +7,13 @@ use crate::{
     Block, Buffer, Config, Direction, Error, ErrorKind, LocalAddr, Notification, RemoteAddr,
     Result, Span, Stats, Transfer,
     control::client,
-    discovery::{self, CONTACT_AGE_MAX, Contact, Publisher},
+    discovery::{self, Contact, Currency, Publisher},
     memory::Holder,
     node::Node,
     runtime,
     transfer::Job,
 };
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, sync::Arc};
 
 /// Serves this process's registered memory to peers, and reads and writes theirs.
 ///
@@ -135,7 +135,7 @@ impl Engine {
     /// Checks that the peer answers.
     pub fn probe(&self, peer: &str) -> Result<()> {
         let probe = |to: Arc<Contact>| async move { client::probe(&self.node.config, &to).await };
-        self.ask("probe", peer, discovery::reach(&self.node, peer, CONTACT_AGE_MAX, probe))
+        self.ask("probe", peer, discovery::reach(&self.node, peer, Currency::Recent, probe))
     }
 
     /// Adds to the peer's [`notifications`](Engine::notifications). Success means that it is there.
@@ -143,7 +143,7 @@ impl Engine {
         let config = &self.node.config;
         let notify =
             |to: Arc<Contact>| async move { client::notify(config, &to, name, message).await };
-        self.ask("notify", peer, discovery::reach(&self.node, peer, CONTACT_AGE_MAX, notify))
+        self.ask("notify", peer, discovery::reach(&self.node, peer, Currency::Recent, notify))
     }
 
     /// Takes the notifications that have come since the last call, the earliest first.
@@ -155,7 +155,7 @@ impl Engine {
     pub fn first_region(&self, peer: &str) -> Result<Option<RemoteAddr>> {
         let describe =
             |to: Arc<Contact>| async move { client::describe(&self.node.config, &to).await };
-        let lookup = discovery::reach(&self.node, peer, Duration::ZERO, describe);
+        let lookup = discovery::reach(&self.node, peer, Currency::Latest, describe);
         Ok(self.ask("look up", peer, lookup)?.0.first_buffer())
     }
 

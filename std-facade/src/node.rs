@@ -11,12 +11,14 @@ use crate::{
     throttle::Throttle,
     transfer::{Backlog, Pool},
 };
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Once, atomic::AtomicBool};
 
 pub(crate) struct Node {
     pub(crate) config: Config,
     pub(crate) identity: Identity,
     pub(crate) directory: Option<Arc<Directory>>,
+    /// While another engine has our name, we serve nobody, so that peers go and find that one.
+    pub(crate) is_displaced: AtomicBool,
     pub(crate) owner: Owner,
     pub(crate) registry: Arc<Registry>,
     pub(crate) heap: Arc<Heap>,

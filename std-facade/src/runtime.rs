@@ -5,10 +5,12 @@
 //! [`Wish`] as it suspends. So nothing is registered anywhere, and dropping a task is all it takes
 //! to cancel it. Any wait may end early: tasks check their condition in a loop.
 
+mod answer;
 mod callers;
 pub(crate) mod net;
 mod workers;
 
+pub(crate) use answer::Answer;
 pub(crate) use callers::{Callers, INTERRUPT_PERIOD, interrupted};
 pub(crate) use workers::Workers;
 

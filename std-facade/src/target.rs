@@ -3,7 +3,11 @@
 use crate::{access, error::from_fault, memory::Exposed, node::Node, runtime};
 use kvferry_core::access::Purpose;
 use kvferry_hal_tcp::{Activity, Session, socket::Stream};
-use std::{net::SocketAddr, sync::Arc, time::Instant};
+use std::{
+    net::SocketAddr,
+    sync::{Arc, atomic::Ordering},
+    time::Instant,
+};
 
 pub(crate) const CONNECTION_COUNT_MAX: usize = 4096;
 
@@ -14,7 +18,7 @@ pub(crate) async fn serve(node: Arc<Node>, stream: Stream, peer: SocketAddr) {
     }
     let mut session = Session::new(stream, Exposed(node.registry.clone()), instance);
     let mut stalled_since = None;
-    loop {
+    while !node.is_displaced.load(Ordering::Relaxed) {
         match session.poll() {
             Ok(Activity::Progress) => {}
             Ok(Activity::Served(direction, len)) => {

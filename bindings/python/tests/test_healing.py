@@ -11,7 +11,7 @@ from peers import HOST, KIB, assert_moves, eventually, noise
 from services import Etcd, Http, Redis, free_port
 
 # Past this age a contact is looked up again.
-CONTACT_AGE_MAX = 2.1
+CONTACT_AGE_MAX = 0.15
 
 
 def is_listed(service, name):
@@ -64,7 +64,7 @@ def test_restarted_mooncake_is_reached_too(
 def test_successor_of_a_vanished_engine_is_reached_by_the_second_call(
     service, start_peer, start_engine
 ):
-    engine = start_engine("prefill", metadata=service.url, timeout=2.5)
+    engine = start_engine("prefill", metadata=service.url, timeout=0.7)
     first = start_peer(host="decode", metadata=service.url)
     assert_moves(engine, first)
     first.freeze()
@@ -74,17 +74,63 @@ def test_successor_of_a_vanished_engine_is_reached_by_the_second_call(
     assert_moves(engine, second)
 
 
-def test_displaced_engine_stands_by(start_service, start_engine, capfd):
+def test_slow_service_does_not_keep_a_peer_from_its_successor(
+    start_service, start_peer, start_engine
+):
+    service, delay = start_service(Http), 0
+
+    def hold_back(part):
+        time.sleep(delay if part.startswith(b"GET") else 0)
+        return part
+
+    with wire.relay(service.port, hold_back) as (name, _):
+        url = f"http://{name}/metadata"
+        engine = start_engine("prefill", metadata=url, token="t", timeout=10)
+        options = {"host": "decode", "metadata": service.url, "env": {"KVFERRY_TOKEN": "t"}}
+        first = start_peer(**options)
+        engine.probe("decode")
+        first.freeze()
+        second, delay = start_peer(**options), 2.2
+        assert_moves(engine, second)
+        delay = 0
+        engine.close()
+
+
+def test_displaced_engine_stands_by_until_the_name_is_free(start_service, start_engine, capfd):
     service = start_service(Redis)
-    first, second, third = (start_engine("a", metadata=service.url) for _ in range(3))
+    engine, first, second = (start_engine(name, metadata=service.url) for name in "xaa")
+    region = second.register(memory := bytearray(3))
+    engine.write("a", b"old", region.address)
+    third = start_engine("a", metadata=service.url)
     records = service.records("a")
-    for engine in first, second:
-        engine.register(noise(KIB))
+    for displaced in first, second:
+        displaced.register(noise(KIB))
+    assert capfd.readouterr().err.count('another engine has taken the name "a"') == 2
     first.close()
     assert service.records("a") == records
-    assert capfd.readouterr().err.count('another engine has taken the name "a"') == 2
+
+    new_region = third.register(new_memory := bytearray(3))
+    with pytest.raises(kvferry.UnreachableError):
+        engine.write("a", b"new", region.address)
+    engine.write("a", b"new", new_region.address)
+    assert (memory, new_memory) == (b"old", b"new")
+
+    service.ask("flushall")
+    second.register(noise(KIB))
+    assert eventually(lambda: service.records("a")[0]) == records[0]
     third.close()
-    assert len(eventually(lambda: service.records("a")[1], pause=0.1)["buffers"]) == 1
+    assert len(eventually(lambda: service.records("a")[1], pause=0.1)["buffers"]) == 3
+    engine.write("a", b"end", region.address)
+    assert memory == b"end"
+
+
+def test_name_comes_back_from_a_crashed_usurper_on_http(start_service, start_peer, start_engine):
+    service = start_service(Http)
+    owner = start_engine("a", metadata=service.url, token="t")
+    place = service.records("a")[0]
+    start_peer(host="a", metadata=service.url).kill()
+    eventually(lambda: service.records("a")[0] == place, pause=0.1)
+    owner.probe("a")
 
 
 def test_running_engine_keeps_its_name_on_http(
@@ -134,10 +180,9 @@ def test_engines_publish_again_when_the_service_restarts_empty(service, start_pe
     assert_moves(start_engine("newcomer", metadata=service.url), peer, 2)
 
 
-@pytest.mark.parametrize("fault", ["kill", "freeze", "restart"])
-def test_known_peer_is_reached_on_new_connections_without_the_service(
-    fault, start_service, start_engine
-):
+@pytest.fixture
+def known_target(start_service, start_engine):
+    """An engine, and a Mooncake peer that it has written to."""
     service = start_service(Http)
     engine = start_engine("prefill", metadata=service.url, timeout=2)
     with wire.MockTarget() as target:
@@ -145,13 +190,41 @@ def test_known_peer_is_reached_on_new_connections_without_the_service(
         service.put("mooncake/rpc_meta/old", f'{{"ip_or_host_name":"{HOST}","rpc_port":{port}}}')
         service.put("mooncake/ram/old", json.dumps(target.descriptor))
         engine.write("old", b"first", target.BASE)
-        service.freeze() if fault == "freeze" else service.kill()
-        if fault == "restart":
-            service.start()
-        target.hang_up()
-        time.sleep(CONTACT_AGE_MAX)
+        yield service, engine, target
+
+
+def test_peer_that_has_left_is_forgotten(known_target):
+    service, engine, target = known_target
+    service.ask("DELETE", "/metadata?key=mooncake/rpc_meta/old")
+    target.hang_up()
+    time.sleep(CONTACT_AGE_MAX)
+    with pytest.raises(kvferry.UnlistedError):
         engine.write("old", b"again", target.BASE)
-        assert (target.memory[:5], len(target.connections)) == (b"again", 2)
+    assert target.memory[:5] == b"first"
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze", "restart", "restart and mend"])
+def test_known_peer_is_reached_on_new_connections_without_the_service(fault, known_target):
+    service, engine, target = known_target
+    service.freeze() if fault == "freeze" else service.kill()
+    if "restart" in fault:
+        service.start()
+    if "mend" in fault:
+        eventually(lambda: is_listed(service, "prefill"), pause=0.1)
+    target.hang_up()
+    time.sleep(CONTACT_AGE_MAX)
+    engine.write("old", b"again", target.BASE)
+    assert (target.memory[:5], len(target.connections)) == (b"again", 2)
+
+
+def test_records_are_removed_although_the_last_round_failed(start_service, start_engine):
+    service = start_service(Redis)
+    engine = start_engine("a", metadata=service.url)
+    service.ask("acl", "setuser", "default", "-get")
+    engine.register(noise(KIB))
+    service.ask("acl", "setuser", "default", "+get")
+    engine.close()
+    assert service.records("a") == [None, None]
 
 
 def test_etcd_cluster_outlives_any_one_member(start_service, start_peer, start_engine):

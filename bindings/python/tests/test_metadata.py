@@ -88,12 +88,18 @@ def test_clusters_do_not_see_each_other(start_service, start_engine, monkeypatch
 def test_mooncake_api_gives_its_codes(start_service):
     service, engine = start_service(Etcd), TransferEngine()
     assert engine.initialize_ext("a", f"{HOST}:{service.port}", "tcp", "", "etcd") == 0
-    assert engine.initialize("a", f"{HOST}:{service.port}", "tcp", "") == 0
+    assert engine.initialize("a", f' "{HOST}:{service.port}"\n', "tcp", "") == 0
     assert (engine.send_probe("a"), engine.send_probe("nobody")) == (0, -200)
     assert engine.get_first_buffer_address("nobody") == 0
     buffer = engine.allocate_managed_buffer(8)
     assert engine.get_first_buffer_address("a") == buffer
     assert engine.transfer_sync_write("nobody", buffer, buffer, 8) == -1
+    other = TransferEngine()
+    assert other.initialize("b", service.url, "tcp", "") == 0
+    assert engine.get_first_buffer_address("b") == 0
+    assert other.allocate_managed_buffer(8) == engine.get_first_buffer_address("b") > 0
+    del other
+    assert engine.get_first_buffer_address("b") == 0
     service.kill()
     assert engine.send_probe("nobody") == -200
     assert engine.initialize("a", service.url, "tcp", "") == -1

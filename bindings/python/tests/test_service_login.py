@@ -98,6 +98,11 @@ def test_redis_takes_mooncakes_settings(start_service, settings):
             assert redis.ask(*login, "dbsize") == b"2"
 
 
+def test_redis_without_logins_does_not_get_the_password_quoted(start_service):
+    redis = start_service(Redis, "--rename-command", "AUTH", "")
+    assert_fails(f"redis://:hush@{HOST}:{redis.port}", "lacks the AUTH")
+
+
 def tls_etcd(pki, start_service, stack):
     flags = [f"--cert-file={pki}/server.pem", f"--key-file={pki}/server.key"]
     flags += [f"--trusted-ca-file={pki}/ca.pem", "--client-cert-auth"]

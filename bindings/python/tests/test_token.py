@@ -1,6 +1,5 @@
 """The access token."""
 
-import contextlib
 import hmac
 import json
 import socket
@@ -34,32 +33,6 @@ def knock(connection, token=TOKEN, instance=None):
     key = mac(mac(GREETING, token.encode()), purpose, ours, reply[8:])
     connection.sendall(mac(key, b"\0"))
     return key
-
-
-@contextlib.contextmanager
-def relay(port, change=lambda part: part):
-    """Passes one connection on to `port`. Gives its own name, and all that each end has sent."""
-    sent = bytearray(), bytearray()
-
-    def pump(source, sink, record, change):
-        with contextlib.suppress(OSError):
-            while part := source.recv(MIB):
-                record += part
-                sink.sendall(change(part))
-            sink.shutdown(socket.SHUT_WR)
-
-    def run():
-        with listener.accept()[0] as near, wire.connect(port) as far:
-            back = threading.Thread(target=pump, args=(far, near, sent[1], change))
-            back.start()
-            pump(near, far, sent[0], change)
-            back.join()
-
-    with socket.create_server((HOST, 0)) as listener:
-        thread = threading.Thread(target=run, daemon=True)
-        thread.start()
-        yield f"{HOST}:{listener.getsockname()[1]}", sent
-        thread.join()
 
 
 @pytest.fixture
@@ -183,7 +156,7 @@ def test_handshake_is_as_documented_and_bound_to_its_purpose(guarded):
 
 
 def test_recording_holds_no_token_and_cannot_be_replayed(guarded, start_engine):
-    with relay(guarded.port) as (name, sent):
+    with wire.relay(guarded.port) as (name, sent):
         start_engine(HOST, token=TOKEN).notify(name, "n", "once")
     assert b"once" in sent[0] and b"hush" not in b"".join(sent)
     with wire.connect(guarded.port) as connection:
@@ -197,7 +170,7 @@ def test_recording_holds_no_token_and_cannot_be_replayed(guarded, start_engine):
     [(b"pages", kvferry.UnreachableError, 0), (b"success", kvferry.DeniedError, 1)],
 )
 def test_changed_control_message_is_refused(guarded, start_engine, word, kind, count):
-    changing = relay(guarded.port, lambda part: part.replace(word, word.upper()))
+    changing = wire.relay(guarded.port, lambda part: part.replace(word, word.upper()))
     with changing as (name, _), pytest.raises(kind):
         start_engine(HOST, token=TOKEN).notify(name, "n", "pages")
     assert guarded.eval("len(engine.get_notifies())") == count

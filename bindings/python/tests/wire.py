@@ -58,6 +58,42 @@ def head(opcode, address, length):
     return struct.pack("<QQB7x", length, address, opcode)
 
 
+@contextlib.contextmanager
+def relay(port, change=lambda part: part):
+    """Passes connections on to `port`. Gives its own name, and all that each end has sent."""
+    sent = bytearray(), bytearray()
+
+    def pump(source, sink, record):
+        with contextlib.suppress(OSError):
+            while part := source.recv(MIB):
+                record += part
+                sink.sendall(change(part))
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_WR)
+
+    def serve(near):
+        with connect(port) as far:
+            back = threading.Thread(target=pump, args=(far, near, sent[1]), daemon=True)
+            back.start()
+            pump(near, far, sent[0])
+            back.join()
+
+    with socket.create_server((HOST, 0)) as listener:
+        threading.Thread(target=accept, args=(listener, serve), daemon=True).start()
+        yield f"{HOST}:{listener.getsockname()[1]}", sent
+        listener.shutdown(socket.SHUT_RDWR)
+
+
+def accept(listener, serve):
+    def run(connection):
+        with connection, contextlib.suppress(OSError):
+            serve(connection)
+
+    with contextlib.suppress(OSError):
+        while True:
+            threading.Thread(target=run, args=listener.accept()[:1], daemon=True).start()
+
+
 class MockTarget:
     """A Mooncake target of any age, whose memory is at `BASE`."""
 
@@ -78,7 +114,7 @@ class MockTarget:
             "tcp_proto_version": version,
         } | (descriptor or {})
         for listener, serve in zip(self._listeners, (self._control, self._data), strict=True):
-            threading.Thread(target=self._accept, args=(listener, serve), daemon=True).start()
+            threading.Thread(target=accept, args=(listener, serve), daemon=True).start()
 
     def hang_up(self):
         for connection in self.connections:
@@ -93,15 +129,6 @@ class MockTarget:
         for listener in self._listeners:
             listener.shutdown(socket.SHUT_RDWR)
             listener.close()
-
-    def _accept(self, listener, serve):
-        def run(connection):
-            with connection, contextlib.suppress(OSError):
-                serve(connection)
-
-        with contextlib.suppress(OSError):
-            while True:
-                threading.Thread(target=run, args=listener.accept()[:1], daemon=True).start()
 
     def _control(self, connection):
         kind, _ = receive_frame(connection)

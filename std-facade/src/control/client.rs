@@ -80,7 +80,7 @@ async fn ask<T: DeserializeOwned>(
 fn explain(mut error: Error, config: &Config, peer: &Contact) -> Error {
     if error.kind() == ErrorKind::Unreachable {
         if peer.name.is_some() {
-            error = error.with_hint("another engine may have its port now");
+            error = error.with_hint("another engine may have its port or its name now");
         }
         if config.token.is_none() {
             error = error.with_hint("if the peer has a KVFERRY_TOKEN, this engine needs it too");

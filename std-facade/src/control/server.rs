@@ -13,7 +13,7 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 use std::{
     net::{SocketAddr, TcpStream},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
@@ -38,7 +38,7 @@ fn reply(node: &Node, kind: Kind, request: &[u8]) -> Result<Vec<u8>> {
     let len_max = node.config.frame_len_max;
     parse::<IgnoredAny>(request)?;
     if let Ok(Addressed { kvferry_to: name }) = parse(request)
-        && name != node.identity.name
+        && (name != node.identity.name || node.is_displaced.load(Ordering::Relaxed))
     {
         return Err(Error::new(ErrorKind::Refused, format!("its request is for {name:?}")));
     }

@@ -1,49 +1,54 @@
-//! Looking peers up in the metadata service, and remembering them for when it fails.
+//! Looking peers up in the metadata service.
 
 use super::{
-    Contact, Publisher,
+    Contact, Currency, Publisher,
+    contacts::Contacts,
     records::{self, Address, Keys},
     service::Service,
 };
 use crate::{
     Config, Error, ErrorKind, Result,
-    control::Descriptor,
-    runtime,
-    sync::{Mutex, Unpoisoned},
+    config::TIMEOUT_MAX,
+    control::{Descriptor, Identity},
+    runtime::{self, Answer, Workers},
 };
 use kvferry_core::metadata;
 use std::{
-    collections::HashMap,
-    pin::pin,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    task::Waker,
     time::{Duration, Instant},
 };
 
-/// Long enough that a burst of connections or notifications shares one lookup.
-pub(crate) const CONTACT_AGE_MAX: Duration = Duration::from_secs(2);
 /// How long a slow service may hold up a call to a peer that we remember.
 const PATIENCE: Duration = Duration::from_millis(250);
-const CONTACT_COUNT_MAX: usize = 16_384;
 
 pub(crate) struct Directory {
     pub(super) service: Service,
+    pub(super) own_keys: Keys,
+    /// How often our own records have vanished, which is the sign that everyone's have.
+    pub(super) loss_count: AtomicU64,
     pub(crate) publisher: Publisher,
     cluster: Option<String>,
-    /// Each with the time of its lookup.
-    contacts: Mutex<HashMap<String, (Instant, Arc<Contact>)>>,
+    contacts: Contacts,
 }
 
 impl Directory {
     pub(crate) fn new(
         place: metadata::Service<'_>,
         config: &Config,
-        instance: u64,
+        us: &Identity,
     ) -> Result<Self> {
+        let cluster = config.service.cluster.clone();
         Ok(Self {
-            service: Service::open(place, &config.service, instance)?,
+            service: Service::open(place, &config.service, us.instance)?,
+            own_keys: Keys::new(cluster.as_deref(), &us.name),
+            loss_count: AtomicU64::new(0),
             publisher: Publisher::default(),
-            cluster: config.service.cluster.clone(),
-            contacts: Mutex::default(),
+            cluster,
+            contacts: Contacts::default(),
         })
     }
 
@@ -51,41 +56,72 @@ impl Directory {
         self.service.close();
     }
 
-    pub(super) fn keys(&self, name: &str) -> Keys {
-        Keys::new(self.cluster.as_deref(), name)
-    }
-
-    /// The remembered contact also serves when the peer is not listed: after the service has
-    /// restarted empty, a Mooncake peer does not publish again.
+    /// Tries the remembered contact until a lookup says otherwise, and then the listed one.
     pub(super) async fn reach<T, F: Future<Output = Result<T>>>(
-        &self,
+        self: &Arc<Self>,
+        workers: &Workers,
         name: &str,
-        age_max: Duration,
+        currency: Currency,
         attempt: impl Fn(Arc<Contact>) -> F,
     ) -> Result<T> {
-        let remembered = self.contacts.lock().unpoisoned().get(name).cloned();
-        let mut lookup = pin!(self.look_up(name));
-        let Some((since, remembered)) = remembered else { return attempt(lookup.await?).await };
-        let early = match since.elapsed() < age_max || self.publisher.is_cut_off() {
-            true => None,
-            false => runtime::within(PATIENCE, &mut lookup).await,
+        let start_lookup = || self.start_lookup(workers, name);
+        let Some((remembered, is_due)) = self.contacts.recall(name) else {
+            return attempt(start_lookup().take().await?).await;
         };
-        if let Some(Ok(listed)) = early {
-            return attempt(listed).await;
+        let lookup = (is_due || currency == Currency::Latest).then(start_lookup);
+        match (&lookup, currency) {
+            (Some(lookup), Currency::Latest) => lookup.given().await,
+            (Some(lookup), Currency::Recent) => _ = runtime::within(PATIENCE, lookup.given()).await,
+            (None, _) => {}
         }
-        let failure = match attempt(remembered.clone()).await {
-            Ok(done) => return Ok(done),
-            Err(failure) => failure,
+        let stands = |waker: &Waker| {
+            !lookup.as_ref().is_some_and(|lookup| lookup.is_given(waker))
+                || self.contacts.holds(name, &remembered)
         };
-        match if let Some(result) = early { result } else { lookup.await } {
-            Ok(listed) if listed == remembered => Err(failure),
-            Ok(listed) => attempt(listed).await,
-            Err(error) => Err(error.with_hint(format!("at its last known address: {failure}"))),
+        let never = Instant::now() + TIMEOUT_MAX;
+        let failure = match runtime::as_long_as(never, stands, attempt(remembered.clone())).await {
+            Some(Ok(done)) => return Ok(done),
+            outcome => outcome.and_then(Result::err),
+        };
+        match (lookup.unwrap_or_else(start_lookup).take().await, failure) {
+            (Ok(listed), Some(failure)) if listed == remembered => Err(failure),
+            (Ok(listed), _) => attempt(listed).await,
+            (Err(error), Some(failure)) => Err(error.with_hint(format!("where it was: {failure}"))),
+            (Err(error), None) => Err(error),
         }
+    }
+
+    /// The lookup goes on if its caller gives up, and so serves the next call.
+    fn start_lookup(
+        self: &Arc<Self>,
+        workers: &Workers,
+        name: &str,
+    ) -> Answer<Result<Arc<Contact>>> {
+        let (directory, name, (give, answer)) = (self.clone(), name.to_owned(), Answer::expect());
+        workers.spawn(async move { give(directory.look_up(&name).await) });
+        answer
     }
 
     async fn look_up(&self, name: &str) -> Result<Arc<Contact>> {
-        let (keys, service, start) = (self.keys(name), &self.service, Instant::now());
+        // The listing counts a loss before it mends our records, so we see the one or the other.
+        let loss_count = || self.loss_count.load(Ordering::SeqCst);
+        let earlier_loss_count = loss_count();
+        let result = self.fetch(name).await.map(Arc::new);
+        match &result {
+            Ok(contact) => self.contacts.remember(name, contact.clone(), earlier_loss_count),
+            Err(error) if error.kind() == ErrorKind::Unlisted => {
+                // A Mooncake peer does not publish again after the service has restarted empty.
+                if let Ok(Some(_)) = self.service.get(&self.own_keys.address).await {
+                    self.contacts.forget(name, loss_count());
+                }
+            }
+            Err(_) => {}
+        }
+        result
+    }
+
+    async fn fetch(&self, name: &str) -> Result<Contact> {
+        let (keys, service) = (Keys::new(self.cluster.as_deref(), name), &self.service);
         let (address, descriptor) = (service.get(&keys.address), service.get(&keys.descriptor));
         let unlisted = |key: &str| {
             let remedy = "the peer needs the same service and MC_METADATA_CLUSTER_ID";
@@ -95,26 +131,6 @@ impl Directory {
         let descriptor = descriptor.await?.ok_or_else(|| unlisted(&keys.descriptor))?;
         let descriptor = records::parse::<Descriptor>(&keys.descriptor, &descriptor)?.abridged();
         let address: Address = records::parse(&keys.address, &address)?;
-        let contact = Arc::new(Contact { descriptor: Some(descriptor), ..address.contact(name) });
-        self.remember(name, start, contact.clone());
-        Ok(contact)
-    }
-
-    fn remember(&self, name: &str, since: Instant, contact: Arc<Contact>) {
-        let mut contacts = self.contacts.lock().unpoisoned();
-        contacts.insert(name.into(), (since, contact));
-        if contacts.len() > CONTACT_COUNT_MAX {
-            // The older half goes at once, so that this is rare.
-            let mut times: Vec<_> = contacts.values().map(|(since, _)| *since).collect();
-            let median = *times.select_nth_unstable(CONTACT_COUNT_MAX / 2).1;
-            contacts.retain(|_, (since, _)| *since > median);
-        }
-    }
-}
-
-impl Address {
-    pub(super) fn contact(&self, name: &str) -> Contact {
-        let host = self.host.trim_matches(['[', ']']).into();
-        Contact { host, port: self.port, name: Some(name.into()), descriptor: None }
+        Ok(Contact { descriptor: Some(descriptor), ..address.contact(name) })
     }
 }

@@ -12,18 +12,19 @@ use crate::{
     Error, ErrorKind, Result,
     control::{Descriptor, client},
     node::Node,
-    runtime,
+    runtime::{self, net},
 };
 use kvferry_core::frame::control::FRAME_LEN_MAX_DEFAULT;
 use std::{
-    mem,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     time::{Duration, Instant},
 };
 
 /// The descriptor may be large, so it is read back less often than the address.
 const REVIEW_PERIOD: Duration = Duration::from_secs(10);
 const HOLDER_PROBE_TIMEOUT: Duration = Duration::from_secs(1);
+/// After the service has restarted empty, this lets the later of two engines publish first.
+const VACANCY_MIN: Duration = Duration::from_secs(3);
 /// The most that Mooncake's own HTTP server takes.
 const DESCRIPTOR_LEN_MAX: u64 = FRAME_LEN_MAX_DEFAULT;
 
@@ -34,15 +35,16 @@ pub(super) struct Listing {
     address: Address,
     /// The registry's revision in the service's descriptor, and when we last saw it there.
     published: Option<(u64, Instant)>,
-    is_displaced: bool,
+    /// While we are displaced, since when the name has been free.
+    vacant_since: Option<Instant>,
 }
 
 impl Listing {
     pub(super) fn new(node: Arc<Node>, directory: Arc<Directory>) -> Self {
         let identity = &node.identity;
-        let keys = directory.keys(&identity.name);
+        let keys = directory.own_keys.clone();
         let address = Address { host: identity.data_host.clone(), port: identity.control_port };
-        Self { node, directory, keys, address, published: None, is_displaced: false }
+        Self { node, directory, keys, address, published: None, vacant_since: None }
     }
 
     pub(super) fn revision(&self) -> u64 {
@@ -63,20 +65,31 @@ impl Listing {
     }
 
     pub(super) async fn refresh(&mut self) -> Result<()> {
-        let holder = self.holder().await?;
-        let is_displaced = holder.as_ref().is_some_and(|holder| *holder != self.address);
-        let was_displaced = mem::replace(&mut self.is_displaced, is_displaced);
-        if is_displaced && !was_displaced {
-            let name = &self.node.identity.name;
-            log::warn!("another engine has taken the name {name:?}; peers now find that one");
+        let vacant_since = self.vacant_since.take();
+        match self.holder().await? {
+            Some(holder) if holder == self.address => self.renew().await,
+            Some(holder) if self.is_left_over(&holder).await => self.publish_all().await,
+            Some(_) => {
+                if !self.node.is_displaced.swap(true, Ordering::Relaxed) {
+                    let name = &self.node.identity.name;
+                    log::warn!("another engine has taken the name {name:?}; serving no peers");
+                }
+                self.published = None;
+                Ok(())
+            }
+            None if self.node.is_displaced.load(Ordering::Relaxed) => {
+                let since = *self.vacant_since.insert(vacant_since.unwrap_or_else(Instant::now));
+                if since.elapsed() < VACANCY_MIN { Ok(()) } else { self.publish_all().await }
+            }
+            None => {
+                self.directory.loss_count.fetch_add(1, Ordering::SeqCst);
+                self.publish_all().await
+            }
         }
-        if is_displaced {
-            self.published = None;
-            return Ok(());
-        }
-        if holder.is_none() {
-            return self.publish_all().await;
-        }
+    }
+
+    async fn renew(&mut self) -> Result<()> {
+        self.node.is_displaced.store(false, Ordering::Relaxed);
         let keys = [self.keys.address.clone(), self.keys.descriptor.clone()];
         self.directory.service.call(Request::Renew(keys)).await?;
         match self.published.filter(|(revision, _)| *revision == self.revision()) {
@@ -110,6 +123,20 @@ impl Listing {
         runtime::within(HOLDER_PROBE_TIMEOUT, probe).await == Some(Ok(()))
     }
 
+    /// Whether `holder` has crashed, on a service where its records would stay for good.
+    async fn is_left_over(&self, holder: &Address) -> bool {
+        let holder = holder.contact(&self.node.identity.name);
+        let connect = async {
+            let addresses = net::resolve(&holder.host, holder.port).await?;
+            net::first_to_answer(addresses, HOLDER_PROBE_TIMEOUT, net::connect).await
+        };
+        self.directory.service.protects_names()
+            && matches!(
+                runtime::within(HOLDER_PROBE_TIMEOUT, connect).await,
+                Some(Err(error)) if error.kind() == ErrorKind::Unreachable
+            )
+    }
+
     async fn is_descriptor_intact(&self) -> Result<bool> {
         let value = self.directory.service.get(&self.keys.descriptor).await?;
         Ok(value.unwrap_or_default().trim_ascii_end() == self.descriptor()?)
@@ -117,6 +144,7 @@ impl Listing {
 
     async fn publish_all(&mut self) -> Result<()> {
         self.published = None;
+        self.node.is_displaced.store(false, Ordering::Relaxed);
         let value = serde_json::to_vec(&self.address).map_err(Error::invalid)?;
         self.directory.service.call(Request::Put(self.keys.address.clone(), value)).await?;
         self.publish_descriptor().await

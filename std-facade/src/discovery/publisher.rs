@@ -60,28 +60,26 @@ impl Publisher {
         let change_count = revision.saturating_sub(publisher.0.lock().unpoisoned().handled);
         if region_count <= PROMPT_REGION_COUNT_MAX || 2 * change_count >= region_count {
             let ask = |state: &mut State| state.wanted = state.wanted.max(revision);
+            let is_over = |state: &State| state.handled >= revision || state.is_cut_off;
             // The change stands, and is published, even if the wait is interrupted.
-            let _ = node.callers.block_on(publisher.ask(ask, |state| state.handled >= revision));
+            let _ = node.callers.block_on(publisher.ask(ask, is_over, node.config.timeout));
         }
     }
 
     /// Removes the records, if the service answers soon.
     pub(crate) fn withdraw(&self) {
-        let withdrawal = self.ask(|state| state.is_closing = true, |_| false);
-        let timed = async { runtime::within(WITHDRAW_TIMEOUT, withdrawal).await.unwrap_or(Ok(())) };
+        let withdrawal = self.ask(|state| state.is_closing = true, |_| false, WITHDRAW_TIMEOUT);
         // The engine's own callers are closed by now.
-        let _ = Callers::new(None).and_then(|callers| callers.block_on(timed));
+        let _ = Callers::new(None).and_then(|callers| callers.block_on(withdrawal));
         self.report(|state| state.is_running = false);
     }
 
-    pub(super) fn is_cut_off(&self) -> bool {
-        self.0.lock().unpoisoned().is_cut_off
-    }
-
+    /// Tells the task of a wish, and waits until that `is_over`, the task has ended or time is up.
     async fn ask(
         &self,
         wish: impl FnOnce(&mut State),
-        is_met: impl Fn(&State) -> bool,
+        is_over: impl Fn(&State) -> bool,
+        timeout: Duration,
     ) -> Result<()> {
         let task = {
             let mut state = self.0.lock().unpoisoned();
@@ -89,24 +87,26 @@ impl Publisher {
             state.task.take()
         };
         task.into_iter().for_each(Waker::wake);
-        poll_fn(|context| {
+        let wait = poll_fn(|context| {
             let mut state = self.0.lock().unpoisoned();
-            if is_met(&state) || state.is_cut_off || !state.is_running {
-                return Poll::Ready(Ok(()));
+            if is_over(&state) || !state.is_running {
+                return Poll::Ready(());
             }
             if !state.waiters.iter().any(|waiter| waiter.will_wake(context.waker())) {
                 state.waiters.push(context.waker().clone());
             }
             Poll::Pending
-        })
-        .await
+        });
+        runtime::within(timeout, wait).await;
+        Ok(())
     }
 
     async fn maintain(&self, mut listing: Listing) {
         while self.next_round().await {
             let revision = listing.revision();
             let result = listing.refresh().await;
-            match (&result, self.is_cut_off()) {
+            let was_cut_off = self.0.lock().unpoisoned().is_cut_off;
+            match (&result, was_cut_off) {
                 (Err(error), false) => log::warn!("{error}; new peers may not find this engine"),
                 (Ok(()), true) => log::warn!("the metadata service answers again"),
                 _ => {}

@@ -1,5 +1,6 @@
 //! Mooncake's keys and values in a metadata service.
 
+use super::Contact;
 use crate::{Error, ErrorKind, Result};
 use kvferry_core::host::{HostError, NAME_LEN_MAX};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -14,6 +15,7 @@ pub(crate) fn label(name: &str) -> Result<&str> {
 }
 
 /// The two keys of an engine.
+#[derive(Clone)]
 pub(super) struct Keys {
     pub(super) address: String,
     pub(super) descriptor: String,
@@ -40,6 +42,13 @@ pub(super) struct Address {
     pub(super) host: String,
     #[serde(rename = "rpc_port")]
     pub(super) port: u16,
+}
+
+impl Address {
+    pub(super) fn contact(&self, name: &str) -> Contact {
+        let host = self.host.trim_matches(['[', ']']).into();
+        Contact { host, port: self.port, name: Some(name.into()), descriptor: None }
+    }
 }
 
 pub(super) fn parse<T: DeserializeOwned>(key: &str, value: &[u8]) -> Result<T> {

@@ -3,7 +3,7 @@
 use super::ports::Ports;
 use crate::{
     Config, Error, ErrorKind, Protocol, Result,
-    config::TIMEOUT_MAX,
+    config::{TIMEOUT_MAX, unquote},
     control,
     discovery::Directory,
     memory::{Heap, Registry},
@@ -28,13 +28,13 @@ pub(super) fn start(mut config: Config) -> Result<Arc<Node>> {
 
     let callers = Callers::new(config.interrupt)?;
     // The text is left out of the error, since a URL may hold a password.
-    let metadata = Metadata::parse(&config.metadata)
+    let metadata = Metadata::parse(unquote(&config.metadata))
         .map_err(|error| Error::invalid(format!("the metadata server is malformed: {error}")))?;
     let (Ports { identity, control, data }, directory) = match metadata {
         Metadata::PeerToPeer => (callers.block_on(Ports::open_addressed(&config))?, None),
         Metadata::Service(place) => {
             let ports = callers.block_on(Ports::open_listed(&config))?;
-            let directory = Directory::new(place, &config, ports.identity.instance)?;
+            let directory = Directory::new(place, &config, &ports.identity)?;
             (ports, Some(Arc::new(directory)))
         }
     };
@@ -51,6 +51,7 @@ pub(super) fn start(mut config: Config) -> Result<Arc<Node>> {
         config,
         identity,
         directory,
+        is_displaced: Default::default(),
         owner: Owner::this_process(),
         heap: Arc::new(Heap::new(registry.clone())),
         registry,

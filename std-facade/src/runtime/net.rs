@@ -1,19 +1,13 @@
 //! Sockets and name lookup for tasks.
 
-use super::{until, within};
-use crate::{
-    Error, ErrorKind, Result,
-    sync::{Mutex, Unpoisoned},
-};
+use super::{Answer, until, within};
+use crate::{Error, ErrorKind, Result};
 use kvferry_hal::Wait;
 use kvferry_hal_tcp::socket::{self, Stream};
 use std::{
-    future::poll_fn,
     io::{self, Read, Write},
     net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs},
     os::fd::AsRawFd,
-    sync::Arc,
-    task::Poll,
     thread,
     time::Duration,
 };
@@ -25,21 +19,14 @@ pub(crate) async fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
         return Ok(vec![SocketAddr::new(ip, port)]);
     }
     // The system's resolver cannot be interrupted, so it gets a thread that we can walk away from.
-    let answer = Arc::new(Mutex::new(None));
-    let waker = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
-    let (query, slot) = ((host.to_owned(), port), answer.clone());
-    let lookup = move || {
-        let addresses = query.to_socket_addrs();
-        *slot.lock().unpoisoned() = Some(addresses);
-        waker.wake();
-    };
+    let (query, (give, answer)) = ((host.to_owned(), port), Answer::expect());
+    let lookup = move || give(query.to_socket_addrs());
     let thread = thread::Builder::new().name("kvferry-dns".into()).spawn(lookup);
     thread
         .map_err(|error| Error::os(ErrorKind::Exhausted, "no thread for a name lookup", error))?;
 
-    let answer = poll_fn(|_| answer.lock().unpoisoned().take().map_or(Poll::Pending, Poll::Ready));
     let unknown = |error| Error::os(ErrorKind::UnknownHost, format!("{host:?} is unknown"), error);
-    let mut addresses: Vec<_> = answer.await.map_err(unknown)?.collect();
+    let mut addresses: Vec<_> = answer.take().await.map_err(unknown)?.collect();
     addresses.sort_by_key(SocketAddr::is_ipv6);
     if addresses.is_empty() { Err(unknown(io::ErrorKind::NotFound.into())) } else { Ok(addresses) }
 }

@@ -5,7 +5,7 @@ use super::pool::BoxedLane;
 use crate::{
     Config, Result, access,
     control::client,
-    discovery::{self, CONTACT_AGE_MAX, Contact},
+    discovery::{self, Contact, Currency},
     error::from_fault,
     node::Node,
     runtime::{self, net},
@@ -27,7 +27,7 @@ pub(super) async fn open_lane(node: &Node, peer: &str) -> Result<BoxedLane> {
         };
         net::first_to_answer(addresses, config.connect_timeout, open).await
     };
-    discovery::reach(node, peer, CONTACT_AGE_MAX, attempt).await
+    discovery::reach(node, peer, Currency::Recent, attempt).await
 }
 
 async fn open_route(config: &Config, route: Route) -> Result<BoxedLane> {

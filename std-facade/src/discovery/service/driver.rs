@@ -6,13 +6,13 @@ use crate::{
     config::ServiceSettings,
     sync::{Mutex, Unpoisoned},
 };
-use futures_util::future::select_ok;
+use futures_util::{FutureExt, future::select_ok};
 use kvferry_core::metadata;
 use std::{pin::Pin, sync::Arc, thread, time::Duration};
 use tokio::{runtime, sync::oneshot, task::coop, time::timeout};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(4);
-/// After this long without an answer, a request is repeated on a new connection.
+/// After this long without an answer, a request is also sent on a new connection.
 const CONNECTION_PATIENCE: Duration = Duration::from_secs(2);
 /// These threads only resolve host names.
 const BLOCKING_THREAD_COUNT_MAX: usize = 4;
@@ -20,7 +20,7 @@ const BLOCKING_THREAD_COUNT_MAX: usize = 4;
 pub(super) type Failure = Box<dyn std::error::Error + Send + Sync>;
 pub(super) type Outcome<T> = std::result::Result<T, Failure>;
 
-/// A way to one server. It is dropped after any failure.
+/// A way to one server. It is replaced after any failure.
 pub(super) trait Connection: Sized + Send + Sync + 'static {
     /// Where there may be several servers, success must mean that this one serves.
     fn open(setup: &Setup, server: &(String, u16)) -> impl Future<Output = Outcome<Self>> + Send;
@@ -90,24 +90,28 @@ impl<C: Connection> Client for Driver<C> {
 impl<C: Connection> Link<C> {
     async fn perform(&self, request: &Request) -> Outcome<Option<Vec<u8>>> {
         let known = self.current.lock().await.clone();
-        if let Some(connection) = &known
-            && let Ok(Ok(value)) = timeout(CONNECTION_PATIENCE, connection.perform(request)).await
-        {
-            return Ok(value);
+        let retry = async { self.replace(known.as_ref()).await?.perform(request).await };
+        let Some(connection) = &known else { return retry.await };
+        let mut first = connection.perform(request).boxed();
+        match timeout(CONNECTION_PATIENCE, &mut first).await {
+            Ok(Ok(value)) => Ok(value),
+            Ok(Err(_)) => retry.await,
+            // The server may only be slow.
+            Err(_) => Ok(select_ok([first, retry.boxed()]).await?.0),
         }
-        self.replace(known).await?.perform(request).await
     }
 
     /// A connection other than `failed`, to whichever server answers first.
-    async fn replace(&self, failed: Option<Arc<C>>) -> Outcome<Arc<C>> {
+    async fn replace(&self, failed: Option<&Arc<C>>) -> Outcome<Arc<C>> {
         let mut current = self.current.lock().await;
-        current.take_if(|current| failed.is_some_and(|failed| Arc::ptr_eq(current, &failed)));
-        if let Some(connection) = &*current {
+        let is_new = |current: &&Arc<C>| failed.is_none_or(|failed| !Arc::ptr_eq(current, failed));
+        if let Some(connection) = current.as_ref().filter(is_new) {
             return Ok(connection.clone());
         }
-        let race = self.setup.servers.iter().map(|server| Box::pin(C::open(&self.setup, server)));
-        let (connection, _) = select_ok(race.collect::<Vec<_>>()).await?;
-        Ok(current.insert(connection.into()).clone())
+        let race = self.setup.servers.iter().map(|server| C::open(&self.setup, server).boxed());
+        let opened = select_ok(race.collect::<Vec<_>>()).await.map(|(first, _)| Arc::new(first));
+        *current = opened.as_ref().ok().cloned();
+        opened
     }
 }
 

@@ -94,7 +94,8 @@ async fn body(mut response: Response) -> Outcome<Vec<u8>> {
     match response.status() {
         status if status.is_success() => {}
         status @ (StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED) => {
-            Err(format!("it answers {status}; the URL needs its path, usually /metadata"))?
+            let remedy = "check the path, usually /metadata, and for etcd use etcd://";
+            Err(format!("it answers {status}; {remedy}"))?
         }
         status => Err(format!("it answers {status}"))?,
     }

@@ -18,7 +18,14 @@ impl Connection for Redis {
         let config =
             AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
         let client = client(setup, server)?;
-        Ok(Self(client.get_multiplexed_async_connection_with_config(&config).await?))
+        match client.get_multiplexed_async_connection_with_config(&config).await {
+            Ok(connection) => Ok(Self(connection)),
+            // The server's answer goes on to quote the command, and so the password.
+            Err(error) if error.to_string().contains("unknown command") => {
+                Err("it lacks the AUTH or SELECT command that the settings call for".into())
+            }
+            Err(error) => Err(error.into()),
+        }
     }
 
     async fn perform(&self, request: &Request) -> Outcome<Option<Vec<u8>>> {

@@ -1,0 +1,76 @@
+//! The peers that were looked up, remembered for when the metadata service fails.
+
+use super::Contact;
+use crate::sync::{Mutex, Unpoisoned};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+/// Long enough that a burst of connections or notifications shares one lookup.
+const AGE_MAX: Duration = Duration::from_millis(100);
+/// After a lookup that has brought nothing, or nothing yet.
+const RETRY_PAUSE: Duration = Duration::from_secs(2);
+const COUNT_MAX: usize = 16_384;
+
+#[derive(Default)]
+pub(super) struct Contacts(Mutex<HashMap<String, Entry>>);
+
+struct Entry {
+    contact: Arc<Contact>,
+    next_lookup: Instant,
+    /// How often the service had lost its records when it listed this.
+    loss_count: u64,
+}
+
+impl Contacts {
+    /// The contact, and whether it is the caller's turn to look it up again.
+    pub(super) fn recall(&self, name: &str) -> Option<(Arc<Contact>, bool)> {
+        let mut entries = self.0.lock().unpoisoned();
+        let (entry, now) = (entries.get_mut(name)?, Instant::now());
+        let is_due = entry.next_lookup <= now;
+        if is_due {
+            entry.next_lookup = now + RETRY_PAUSE;
+        }
+        Some((entry.contact.clone(), is_due))
+    }
+
+    pub(super) fn holds(&self, name: &str, contact: &Contact) -> bool {
+        self.0.lock().unpoisoned().get(name).is_some_and(|entry| *entry.contact == *contact)
+    }
+
+    pub(super) fn remember(&self, name: &str, contact: Arc<Contact>, loss_count: u64) {
+        let mut entries = self.0.lock().unpoisoned();
+        let next_lookup = Instant::now() + AGE_MAX;
+        entries.insert(name.into(), Entry { contact, next_lookup, loss_count });
+        if entries.len() > COUNT_MAX {
+            // The older half goes at once, so that this is rare.
+            let mut times: Vec<_> = entries.values().map(|entry| entry.next_lookup).collect();
+            let median = *times.select_nth_unstable(COUNT_MAX / 2).1;
+            entries.retain(|_, entry| entry.next_lookup > median);
+        }
+    }
+
+    /// Forgets a peer that is no longer listed, unless a loss of records explains that.
+    pub(super) fn forget(&self, name: &str, loss_count: u64) {
+        let mut entries = self.0.lock().unpoisoned();
+        if entries.get(name).is_some_and(|entry| entry.loss_count == loss_count) {
+            entries.remove(name);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn earliest_contacts_make_room() {
+        let contacts = Contacts::default();
+        let contact = Arc::new(Contact { host: "h".into(), port: 1, name: None, descriptor: None });
+        (0..=COUNT_MAX).for_each(|name| contacts.remember(&name.to_string(), contact.clone(), 0));
+        assert!(contacts.0.lock().unwrap().len() <= COUNT_MAX / 2);
+        assert!(!contacts.holds("0", &contact) && contacts.holds(&COUNT_MAX.to_string(), &contact));
+    }
+}
