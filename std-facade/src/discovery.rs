@@ -17,7 +17,6 @@ use kvferry_core::host::{HostName, Port};
 use std::sync::Arc;
 
 /// Where a peer is.
-#[derive(PartialEq)]
 pub(crate) struct Contact {
     pub(crate) host: String,
     /// Its control port.
@@ -29,6 +28,12 @@ pub(crate) struct Contact {
 }
 
 impl Contact {
+    fn is_same_engine(&self, other: &Self) -> bool {
+        let mut descriptors = self.descriptor.iter().zip(&other.descriptor);
+        (&self.host, self.port) == (&other.host, other.port)
+            && descriptors.all(|(ours, theirs)| ours.is_of_same_engine(theirs))
+    }
+
     fn at(address: &str, config: &Config) -> Result<Self> {
         let name = HostName::parse(address).map_err(Error::invalid)?;
         let port = match name.port {

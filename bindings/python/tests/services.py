@@ -73,6 +73,7 @@ class Etcd(Service):
     def command(self):
         return [
             *("etcd", "--data-dir=data", "--logger=zap", "--log-level=error"),
+            "--unsafe-no-fsync",
             *("--heartbeat-interval=25", "--election-timeout=250", "--bcrypt-cost=4"),
             *(f"--{kind}-client-urls={self.origin}" for kind in ("listen", "advertise")),
             *(f"--{kind}-peer-urls={self.peer_url}" for kind in ("listen", "initial-advertise")),

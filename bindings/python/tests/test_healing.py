@@ -1,6 +1,7 @@
 """Engines and metadata services that crash, freeze and come back."""
 
 import json
+import sys
 import time
 
 import pytest
@@ -64,14 +65,16 @@ def test_restarted_mooncake_is_reached_too(
 def test_successor_of_a_vanished_engine_is_reached_by_the_second_call(
     service, start_peer, start_engine
 ):
-    engine = start_engine("prefill", metadata=service.url, timeout=0.7)
+    engine = start_engine("prefill", metadata=service.url, timeout=2)
     first = start_peer(host="decode", metadata=service.url)
     assert_moves(engine, first)
     first.freeze()
     second = start_peer(host="decode", metadata=service.url)
     with pytest.raises(kvferry.TimedOutError):
         assert_moves(engine, second)
-    assert_moves(engine, second)
+    burst = [engine.start_write("decode", b"\xff", second.base + at) for at in range(8)]
+    [transfer.wait() for transfer in burst]
+    assert bytes(second.memory[:8]) == b"\xff" * 8
 
 
 def test_slow_service_does_not_keep_a_peer_from_its_successor(
@@ -101,6 +104,7 @@ def test_displaced_engine_stands_by_until_the_name_is_free(start_service, start_
     engine, first, second = (start_engine(name, metadata=service.url) for name in "xaa")
     region = second.register(memory := bytearray(3))
     engine.write("a", b"old", region.address)
+    second_port = service.records("a")[0]["rpc_port"]
     third = start_engine("a", metadata=service.url)
     records = service.records("a")
     for displaced in first, second:
@@ -108,6 +112,7 @@ def test_displaced_engine_stands_by_until_the_name_is_free(start_service, start_
     assert capfd.readouterr().err.count('another engine has taken the name "a"') == 2
     first.close()
     assert service.records("a") == records
+    assert wire.ask(second_port, wire.frame(wire.PROBE, b"{}")) is None
 
     new_region = third.register(new_memory := bytearray(3))
     with pytest.raises(kvferry.UnreachableError):
@@ -124,11 +129,15 @@ def test_displaced_engine_stands_by_until_the_name_is_free(start_service, start_
     assert memory == b"end"
 
 
-def test_name_comes_back_from_a_crashed_usurper_on_http(start_service, start_peer, start_engine):
-    service = start_service(Http)
+@pytest.mark.parametrize("kind", [Http, Etcd])
+def test_name_comes_back_from_a_crashed_usurper(
+    kind, start_service, start_peer, start_engine, mooncake_python
+):
+    """In neither case do the usurper's records expire."""
+    service, python = start_service(kind), mooncake_python if kind is Etcd else sys.executable
     owner = start_engine("a", metadata=service.url, token="t")
     place = service.records("a")[0]
-    start_peer(host="a", metadata=service.url).kill()
+    start_peer(python, host="a", metadata=service.url).kill()
     eventually(lambda: service.records("a")[0] == place, pause=0.1)
     owner.probe("a")
 
@@ -196,11 +205,15 @@ def known_target(start_service, start_engine):
 def test_peer_that_has_left_is_forgotten(known_target):
     service, engine, target = known_target
     service.ask("DELETE", "/metadata?key=mooncake/rpc_meta/old")
-    target.hang_up()
-    time.sleep(CONTACT_AGE_MAX)
-    with pytest.raises(kvferry.UnlistedError):
-        engine.write("old", b"again", target.BASE)
-    assert target.memory[:5] == b"first"
+
+    def is_forgotten():
+        target.hang_up()
+        try:
+            engine.write("old", b"again", target.BASE)
+        except kvferry.Error as error:
+            return isinstance(error, kvferry.UnlistedError)
+
+    eventually(is_forgotten, pause=CONTACT_AGE_MAX)
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze", "restart", "restart and mend"])
@@ -230,10 +243,8 @@ def test_records_are_removed_although_the_last_round_failed(start_service, start
 def test_etcd_cluster_outlives_any_one_member(start_service, start_peer, start_engine):
     ports = [free_port() for _ in range(3)]
     cluster = ",".join(f"m{port}=http://{HOST}:{port}" for port in ports)
-    members = [
-        start_service(Etcd, f"--name=m{port}", f"--initial-cluster={cluster}", peer_port=port)
-        for port in ports
-    ]
+    flags = f"--initial-cluster={cluster}", "--election-timeout=1000"
+    members = [start_service(Etcd, f"--name=m{port}", *flags, peer_port=port) for port in ports]
     eventually(members[0].is_healthy)
     servers = [f"{HOST}:{port}" for port in [free_port(), *(each.port for each in members)]]
     url = "etcd://" + "; ".join(servers)

@@ -75,6 +75,12 @@ def test_mooncake_and_kvferry_find_each_other(shared_service, start_peer, moonca
         assert other.eval("[each.msg for each in engine.get_notifies()]") == ["written"]
 
 
+@pytest.mark.parametrize("name", [" / ", "x" * 513, "ram/a", "rpc_meta/a"])
+def test_name_that_cannot_be_listed_is_refused(name):
+    with pytest.raises(kvferry.InvalidInputError, match="name"):
+        kvferry.Engine(name, metadata=f"{HOST}:{free_port()}")
+
+
 def test_clusters_do_not_see_each_other(start_service, start_engine, monkeypatch):
     url = start_service(Http).url
     outsider = start_engine("a", metadata=url)

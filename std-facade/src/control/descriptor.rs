@@ -22,7 +22,7 @@ pub(crate) struct Identity {
     pub(crate) has_token: bool,
 }
 
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Descriptor {
     name: String,
@@ -35,7 +35,7 @@ pub(crate) struct Descriptor {
     kvferry: Option<Extension>,
 }
 
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Buffer {
     name: String,
@@ -83,6 +83,11 @@ impl Descriptor {
         self.buffers.truncate(1);
         self.buffers.shrink_to_fit();
         self
+    }
+
+    pub(crate) fn is_of_same_engine(&self, other: &Self) -> bool {
+        (&self.tcp_data_host, self.tcp_data_port, &self.kvferry)
+            == (&other.tcp_data_host, other.tcp_data_port, &other.kvferry)
     }
 
     pub(crate) fn first_buffer(&self) -> Option<RemoteAddr> {

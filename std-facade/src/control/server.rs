@@ -37,8 +37,11 @@ async fn exchange(node: &Node, stream: &TcpStream, pass: &Pass) -> Result<()> {
 fn reply(node: &Node, kind: Kind, request: &[u8]) -> Result<Vec<u8>> {
     let len_max = node.config.frame_len_max;
     parse::<IgnoredAny>(request)?;
+    if node.is_displaced.load(Ordering::Relaxed) {
+        return Err(Error::new(ErrorKind::Refused, "another engine has our name"));
+    }
     if let Ok(Addressed { kvferry_to: name }) = parse(request)
-        && (name != node.identity.name || node.is_displaced.load(Ordering::Relaxed))
+        && name != node.identity.name
     {
         return Err(Error::new(ErrorKind::Refused, format!("its request is for {name:?}")));
     }

@@ -1,7 +1,11 @@
 //! The peers that were looked up, remembered for when the metadata service fails.
 
 use super::Contact;
-use crate::sync::{Mutex, Unpoisoned};
+use crate::{
+    Result,
+    runtime::Answer,
+    sync::{Mutex, Unpoisoned},
+};
 use std::{
     collections::HashMap,
     sync::Arc,
@@ -10,9 +14,15 @@ use std::{
 
 /// Long enough that a burst of connections or notifications shares one lookup.
 const AGE_MAX: Duration = Duration::from_millis(100);
-/// After a lookup that has brought nothing, or nothing yet.
+/// After a lookup that has failed.
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
 const COUNT_MAX: usize = 16_384;
+
+#[derive(Clone)]
+pub(super) struct Lookup {
+    pub(super) start: Instant,
+    pub(super) answer: Answer<Result<Arc<Contact>>>,
+}
 
 #[derive(Default)]
 pub(super) struct Contacts(Mutex<HashMap<String, Entry>>);
@@ -20,30 +30,32 @@ pub(super) struct Contacts(Mutex<HashMap<String, Entry>>);
 struct Entry {
     contact: Arc<Contact>,
     next_lookup: Instant,
+    /// One that is under way, or has failed.
+    lookup: Option<Lookup>,
     /// How often the service had lost its records when it listed this.
     loss_count: u64,
 }
 
 impl Contacts {
-    /// The contact, and whether it is the caller's turn to look it up again.
-    pub(super) fn recall(&self, name: &str) -> Option<(Arc<Contact>, bool)> {
-        let mut entries = self.0.lock().unpoisoned();
-        let (entry, now) = (entries.get_mut(name)?, Instant::now());
-        let is_due = entry.next_lookup <= now;
-        if is_due {
-            entry.next_lookup = now + RETRY_PAUSE;
-        }
-        Some((entry.contact.clone(), is_due))
+    pub(super) fn get(&self, name: &str) -> Option<Arc<Contact>> {
+        self.0.lock().unpoisoned().get(name).map(|entry| entry.contact.clone())
     }
 
-    pub(super) fn holds(&self, name: &str, contact: &Contact) -> bool {
-        self.0.lock().unpoisoned().get(name).is_some_and(|entry| *entry.contact == *contact)
+    /// The lookup of a remembered peer that is under way, after starting one if that is due.
+    pub(super) fn review(&self, name: &str, start: impl FnOnce() -> Lookup) -> Option<Lookup> {
+        let mut entries = self.0.lock().unpoisoned();
+        let (entry, now) = (entries.get_mut(name)?, Instant::now());
+        entry.lookup.take_if(|lookup| lookup.answer.is_given());
+        if entry.lookup.is_none() && entry.next_lookup <= now {
+            (entry.lookup, entry.next_lookup) = (Some(start()), now + RETRY_PAUSE);
+        }
+        entry.lookup.clone()
     }
 
     pub(super) fn remember(&self, name: &str, contact: Arc<Contact>, loss_count: u64) {
         let mut entries = self.0.lock().unpoisoned();
         let next_lookup = Instant::now() + AGE_MAX;
-        entries.insert(name.into(), Entry { contact, next_lookup, loss_count });
+        entries.insert(name.into(), Entry { contact, next_lookup, lookup: None, loss_count });
         if entries.len() > COUNT_MAX {
             // The older half goes at once, so that this is rare.
             let mut times: Vec<_> = entries.values().map(|entry| entry.next_lookup).collect();
@@ -52,8 +64,12 @@ impl Contacts {
         }
     }
 
+    pub(super) fn forget(&self, name: &str) {
+        self.0.lock().unpoisoned().remove(name);
+    }
+
     /// Forgets a peer that is no longer listed, unless a loss of records explains that.
-    pub(super) fn forget(&self, name: &str, loss_count: u64) {
+    pub(super) fn forget_unless_lost(&self, name: &str, loss_count: u64) {
         let mut entries = self.0.lock().unpoisoned();
         if entries.get(name).is_some_and(|entry| entry.loss_count == loss_count) {
             entries.remove(name);
@@ -71,6 +87,6 @@ mod tests {
         let contact = Arc::new(Contact { host: "h".into(), port: 1, name: None, descriptor: None });
         (0..=COUNT_MAX).for_each(|name| contacts.remember(&name.to_string(), contact.clone(), 0));
         assert!(contacts.0.lock().unwrap().len() <= COUNT_MAX / 2);
-        assert!(!contacts.holds("0", &contact) && contacts.holds(&COUNT_MAX.to_string(), &contact));
+        assert!(contacts.get("0").is_none() && contacts.get(&COUNT_MAX.to_string()).is_some());
     }
 }

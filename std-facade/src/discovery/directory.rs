@@ -2,7 +2,7 @@
 
 use super::{
     Contact, Currency, Publisher,
-    contacts::Contacts,
+    contacts::{Contacts, Lookup},
     records::{self, Address, Keys},
     service::Service,
 };
@@ -41,6 +41,9 @@ impl Directory {
         config: &Config,
         us: &Identity,
     ) -> Result<Self> {
+        if ["ram/", "rpc_meta/"].iter().any(|folder| us.name.starts_with(folder)) {
+            return Err(Error::invalid("its key would be another engine's; choose another name"));
+        }
         let cluster = config.service.cluster.clone();
         Ok(Self {
             service: Service::open(place, &config.service, us.instance)?,
@@ -65,41 +68,44 @@ impl Directory {
         attempt: impl Fn(Arc<Contact>) -> F,
     ) -> Result<T> {
         let start_lookup = || self.start_lookup(workers, name);
-        let Some((remembered, is_due)) = self.contacts.recall(name) else {
-            return attempt(start_lookup().take().await?).await;
+        let lookup = match currency {
+            Currency::Latest => Some(start_lookup()),
+            Currency::Recent => self.contacts.review(name, start_lookup),
         };
-        let lookup = (is_due || currency == Currency::Latest).then(start_lookup);
-        match (&lookup, currency) {
-            (Some(lookup), Currency::Latest) => lookup.given().await,
-            (Some(lookup), Currency::Recent) => _ = runtime::within(PATIENCE, lookup.given()).await,
-            (None, _) => {}
+        if let Some(Lookup { start, answer }) = &lookup {
+            let patience = if currency == Currency::Latest { TIMEOUT_MAX } else { PATIENCE };
+            runtime::within(patience.saturating_sub(start.elapsed()), answer.get()).await;
         }
+        let Some(remembered) = self.contacts.get(name) else {
+            return attempt(lookup.unwrap_or_else(start_lookup).answer.get().await?).await;
+        };
         let stands = |waker: &Waker| {
-            !lookup.as_ref().is_some_and(|lookup| lookup.is_given(waker))
-                || self.contacts.holds(name, &remembered)
+            lookup.as_ref().is_none_or(|lookup| lookup.answer.poll(waker).is_pending())
+                || self.contacts.get(name).is_some_and(|now| now.is_same_engine(&remembered))
         };
         let never = Instant::now() + TIMEOUT_MAX;
         let failure = match runtime::as_long_as(never, stands, attempt(remembered.clone())).await {
             Some(Ok(done)) => return Ok(done),
             outcome => outcome.and_then(Result::err),
         };
-        match (lookup.unwrap_or_else(start_lookup).take().await, failure) {
-            (Ok(listed), Some(failure)) if listed == remembered => Err(failure),
+        match (lookup.unwrap_or_else(start_lookup).answer.get().await, failure) {
+            (Ok(listed), Some(failure)) if listed.is_same_engine(&remembered) => Err(failure),
             (Ok(listed), _) => attempt(listed).await,
-            (Err(error), Some(failure)) => Err(error.with_hint(format!("where it was: {failure}"))),
+            (Err(error), Some(failure)) => {
+                if (error.kind(), failure.kind()) == (ErrorKind::Unlisted, ErrorKind::Unreachable) {
+                    self.contacts.forget(name);
+                }
+                Err(error.with_hint(format!("where it was: {failure}")))
+            }
             (Err(error), None) => Err(error),
         }
     }
 
     /// The lookup goes on if its caller gives up, and so serves the next call.
-    fn start_lookup(
-        self: &Arc<Self>,
-        workers: &Workers,
-        name: &str,
-    ) -> Answer<Result<Arc<Contact>>> {
+    fn start_lookup(self: &Arc<Self>, workers: &Workers, name: &str) -> Lookup {
         let (directory, name, (give, answer)) = (self.clone(), name.to_owned(), Answer::expect());
         workers.spawn(async move { give(directory.look_up(&name).await) });
-        answer
+        Lookup { start: Instant::now(), answer }
     }
 
     async fn look_up(&self, name: &str) -> Result<Arc<Contact>> {
@@ -112,7 +118,7 @@ impl Directory {
             Err(error) if error.kind() == ErrorKind::Unlisted => {
                 // A Mooncake peer does not publish again after the service has restarted empty.
                 if let Ok(Some(_)) = self.service.get(&self.own_keys.address).await {
-                    self.contacts.forget(name, loss_count());
+                    self.contacts.forget_unless_lost(name, loss_count());
                 }
             }
             Err(_) => {}

@@ -123,18 +123,15 @@ impl Listing {
         runtime::within(HOLDER_PROBE_TIMEOUT, probe).await == Some(Ok(()))
     }
 
-    /// Whether `holder` has crashed, on a service where its records would stay for good.
+    /// Whether `holder` has crashed. On HTTP, or if it was Mooncake, its records would stay for good.
     async fn is_left_over(&self, holder: &Address) -> bool {
         let holder = holder.contact(&self.node.identity.name);
         let connect = async {
             let addresses = net::resolve(&holder.host, holder.port).await?;
             net::first_to_answer(addresses, HOLDER_PROBE_TIMEOUT, net::connect).await
         };
-        self.directory.service.protects_names()
-            && matches!(
-                runtime::within(HOLDER_PROBE_TIMEOUT, connect).await,
-                Some(Err(error)) if error.kind() == ErrorKind::Unreachable
-            )
+        let outcome = runtime::within(HOLDER_PROBE_TIMEOUT, connect).await;
+        matches!(outcome, Some(Err(error)) if error.kind() == ErrorKind::Unreachable)
     }
 
     async fn is_descriptor_intact(&self) -> Result<bool> {

@@ -19,14 +19,17 @@ pub(crate) async fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
         return Ok(vec![SocketAddr::new(ip, port)]);
     }
     // The system's resolver cannot be interrupted, so it gets a thread that we can walk away from.
-    let (query, (give, answer)) = ((host.to_owned(), port), Answer::expect());
-    let lookup = move || give(query.to_socket_addrs());
+    let (host, (give, answer)) = (host.to_owned(), Answer::expect());
+    let lookup = move || give(ask_resolver(&host, port));
     let thread = thread::Builder::new().name("kvferry-dns".into()).spawn(lookup);
     thread
         .map_err(|error| Error::os(ErrorKind::Exhausted, "no thread for a name lookup", error))?;
+    answer.get().await
+}
 
+fn ask_resolver(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
     let unknown = |error| Error::os(ErrorKind::UnknownHost, format!("{host:?} is unknown"), error);
-    let mut addresses: Vec<_> = answer.take().await.map_err(unknown)?.collect();
+    let mut addresses: Vec<_> = (host, port).to_socket_addrs().map_err(unknown)?.collect();
     addresses.sort_by_key(SocketAddr::is_ipv6);
     if addresses.is_empty() { Err(unknown(io::ErrorKind::NotFound.into())) } else { Ok(addresses) }
 }
