@@ -7,7 +7,7 @@ use crate::{
     Block, Buffer, Config, Direction, Error, ErrorKind, LocalAddr, Notification, RemoteAddr,
     Result, Span, Stats, Transfer,
     control::client,
-    discovery::{self, Contact, Currency, Publisher},
+    discovery::{self, Currency, Publisher},
     memory::Holder,
     node::Node,
     runtime,
@@ -134,15 +134,13 @@ impl Engine {
 
     /// Checks that the peer answers.
     pub fn probe(&self, peer: &str) -> Result<()> {
-        let probe = |to: Arc<Contact>| async move { client::probe(&self.node.config, &to).await };
+        let probe = |to| client::probe(&self.node.config, to);
         self.ask("probe", peer, discovery::reach(&self.node, peer, Currency::Recent, probe))
     }
 
     /// Adds to the peer's [`notifications`](Engine::notifications). Success means that it is there.
     pub fn notify(&self, peer: &str, name: &str, message: &str) -> Result<()> {
-        let config = &self.node.config;
-        let notify =
-            |to: Arc<Contact>| async move { client::notify(config, &to, name, message).await };
+        let notify = |to| client::notify(&self.node.config, to, name, message);
         self.ask("notify", peer, discovery::reach(&self.node, peer, Currency::Recent, notify))
     }
 
@@ -153,8 +151,7 @@ impl Engine {
 
     /// Where the earliest of the peer's regions starts, if it has any.
     pub fn first_region(&self, peer: &str) -> Result<Option<RemoteAddr>> {
-        let describe =
-            |to: Arc<Contact>| async move { client::describe(&self.node.config, &to).await };
+        let describe = |to| client::describe(&self.node.config, to);
         let lookup = discovery::reach(&self.node, peer, Currency::Latest, describe);
         Ok(self.ask("look up", peer, lookup)?.0.first_buffer())
     }

@@ -71,6 +71,9 @@ class Peer:
         self.process.stdin.close()
         self._replies.close()
 
+    def thread_count(self):
+        return len(os.listdir(f"/proc/{self.process.pid}/task"))
+
     def descriptor_count(self):
         return len(os.listdir(f"/proc/{self.process.pid}/fd"))
 

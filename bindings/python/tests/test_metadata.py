@@ -227,11 +227,10 @@ def test_forked_child_leaves_the_records_alone(service, start_peer, start_engine
 
 def test_closed_engine_leaves_no_thread_or_socket(service, start_peer):
     peer = start_peer()
-    usage = "[len(os.listdir(f'/proc/self/{kind}')) for kind in ('task', 'fd')]"
-    before = peer.eval(usage)
+    before = peer.thread_count(), peer.descriptor_count()
     peer.run(f"import kvferry; kept = kvferry.Engine('a', metadata={service.url!r})")
-    assert peer.eval(usage)[0] > before[0]
+    assert peer.thread_count() > before[0]
     peer.run("kept.probe('a'); kept.close()")
-    eventually(lambda: peer.eval(usage)[0] == before[0])
+    eventually(lambda: peer.thread_count() == before[0])
     peer.run("del kept")
-    eventually(lambda: peer.eval(usage) == before)
+    eventually(lambda: (peer.thread_count(), peer.descriptor_count()) == before)

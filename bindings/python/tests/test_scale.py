@@ -114,7 +114,6 @@ def test_two_hundred_engines_use_bounded_threads_and_sockets(start_service, star
     count, fan_out, share = 200, 20, 25
     url = start_service(Etcd).url
     processes = [start_peer(env={"KVFERRY_TOKEN": "t"}) for _ in range(count // share)]
-    usage = "[len(os.listdir(f'/proc/self/{kind}')) for kind in ('task', 'fd')]"
 
     def everywhere(code):
         for process in processes:
@@ -122,7 +121,9 @@ def test_two_hundred_engines_use_bounded_threads_and_sockets(start_service, star
         return [process.result() for process in processes]
 
     def total_usage():
-        return np.sum(everywhere(f"result = {usage}"), axis=0)
+        return np.sum(
+            [(each.thread_count(), each.descriptor_count()) for each in processes], axis=0
+        )
 
     before = total_usage()
     for index, process in enumerate(processes):

@@ -3,21 +3,22 @@
 use super::{Descriptor, NotifyBody, broken, encode, malformed, parse, receive};
 use crate::{Config, Error, ErrorKind, Result, access, discovery::Contact, runtime::net};
 use kvferry_core::{access::Purpose, frame::control::Kind};
+use kvferry_hal_tcp::socket::Stream;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
-use std::net::SocketAddr;
+use std::{net::SocketAddr, sync::Arc};
 
 /// The peer's descriptor, and the addresses of its data port.
 pub(crate) async fn describe(
     config: &Config,
-    peer: &Contact,
+    peer: Arc<Contact>,
 ) -> Result<(Descriptor, Vec<SocketAddr>)> {
     // The token does not guard the metadata service, so under one only the peer's own word counts.
     let published = peer.descriptor.clone().filter(|_| config.token.is_none());
     let (descriptor, dialled) = match published {
         Some(descriptor) => (descriptor, None),
         None => {
-            let (descriptor, dialled) = ask(config, peer, Kind::Metadata, json!({})).await?;
+            let (descriptor, dialled) = ask(config, &peer, Kind::Metadata, json!({})).await?;
             let cause = "the peer keeps its descriptor in a metadata service; use that service too";
             let missing = || Error::new(ErrorKind::Unsupported, cause);
             (Option::<Descriptor>::ok_or_else(descriptor, missing)?, Some(dialled))
@@ -37,17 +38,27 @@ pub(crate) async fn describe(
     Ok((descriptor, addresses))
 }
 
-pub(crate) async fn probe(config: &Config, peer: &Contact) -> Result<()> {
-    ask::<IgnoredAny>(config, peer, Kind::Probe, json!({})).await.map(drop)
+pub(crate) async fn probe(config: &Config, peer: Arc<Contact>) -> Result<()> {
+    ask::<IgnoredAny>(config, &peer, Kind::Probe, json!({})).await.map(drop)
 }
 
-pub(crate) async fn notify(config: &Config, peer: &Contact, name: &str, text: &str) -> Result<()> {
+pub(crate) async fn notify(
+    config: &Config,
+    peer: Arc<Contact>,
+    name: &str,
+    text: &str,
+) -> Result<()> {
     let body = json!(NotifyBody { name: name.into(), notify_msg: text.into() });
-    let (receipt, _) = ask::<NotifyBody>(config, peer, Kind::Notify, body).await?;
+    let (receipt, _) = ask::<NotifyBody>(config, &peer, Kind::Notify, body).await?;
     if receipt.notify_msg.is_empty() {
         return Err(Error::new(ErrorKind::Refused, "the peer has too many unread notifications"));
     }
     Ok(())
+}
+
+pub(crate) async fn connect(config: &Config, peer: &Contact) -> Result<Stream> {
+    let addresses = net::resolve(&peer.host, peer.port).await?;
+    net::first_to_answer(addresses, config.connect_timeout, net::connect).await
 }
 
 /// The reply, and the address that gave it. The connection closes at once, because a Mooncake peer
@@ -62,8 +73,7 @@ async fn ask<T: DeserializeOwned>(
         body["kvferry_to"] = json!(name);
     }
     let request = encode(kind, &body, config.frame_len_max)?;
-    let addresses = net::resolve(&peer.host, peer.port).await?;
-    let stream = net::first_to_answer(addresses, config.connect_timeout, net::connect).await?;
+    let stream = connect(config, peer).await?;
     let address = stream.peer_addr().map_err(broken)?;
     let pass = access::enter(&stream, config.token.as_ref(), Purpose::Control).await?;
     let exchange = async {

@@ -12,7 +12,7 @@ use crate::{
     Error, ErrorKind, Result,
     control::{Descriptor, client},
     node::Node,
-    runtime::{self, net},
+    runtime,
 };
 use kvferry_core::frame::control::FRAME_LEN_MAX_DEFAULT;
 use std::{
@@ -119,17 +119,14 @@ impl Listing {
 
     async fn answers(&self, holder: &Address) -> bool {
         let holder = holder.contact(&self.node.identity.name);
-        let probe = client::probe(&self.node.config, &holder);
+        let probe = client::probe(&self.node.config, holder.into());
         runtime::within(HOLDER_PROBE_TIMEOUT, probe).await == Some(Ok(()))
     }
 
     /// Whether `holder` has crashed. On HTTP, or if it was Mooncake, its records would stay for good.
     async fn is_left_over(&self, holder: &Address) -> bool {
         let holder = holder.contact(&self.node.identity.name);
-        let connect = async {
-            let addresses = net::resolve(&holder.host, holder.port).await?;
-            net::first_to_answer(addresses, HOLDER_PROBE_TIMEOUT, net::connect).await
-        };
+        let connect = client::connect(&self.node.config, &holder);
         let outcome = runtime::within(HOLDER_PROBE_TIMEOUT, connect).await;
         matches!(outcome, Some(Err(error)) if error.kind() == ErrorKind::Unreachable)
     }

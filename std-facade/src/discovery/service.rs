@@ -20,6 +20,8 @@ use std::{fmt, pin::Pin, time::Duration};
 
 /// How long etcd and Redis keep a record that is not renewed.
 pub(super) const RECORD_LIFETIME: Duration = Duration::from_secs(10);
+/// The most that is read from etcd or HTTP in one reply.
+const REPLY_LEN_MAX: usize = 64 << 20;
 
 /// Each may be repeated without harm.
 pub(super) enum Request {

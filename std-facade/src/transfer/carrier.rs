@@ -4,7 +4,14 @@
 //! of its own, and all claim slices until none is left.
 
 use super::{Job, dial, pool::Lease};
-use crate::{Error, ErrorKind, Result, error::from_fault, node::Node, runtime};
+use crate::{
+    Error, ErrorKind, Result,
+    control::client,
+    discovery::{self, Currency},
+    error::from_fault,
+    node::Node,
+    runtime,
+};
 use kvferry_core::batch::{Failure, IN_FLIGHT_MAX, Ticket};
 use kvferry_hal::{Op, Step};
 use std::sync::Arc;
@@ -52,7 +59,11 @@ pub(crate) async fn connect(node: &Node, peer: &str) -> Result<()> {
     match node.pool.try_lease(&peer.into(), 1) {
         Some(mut lease) => ensure_lane(node, &mut lease).await,
         None if node.pool.is_reached(peer) => Ok(()),
-        None => dial::open_lane(node, peer).await.map(drop),
+        // A lane of our own would be beyond the pool's limit, and of no use afterwards.
+        None => {
+            let describe = |to| client::describe(&node.config, to);
+            discovery::reach(node, peer, Currency::Recent, describe).await.map(drop)
+        }
     }
 }
 

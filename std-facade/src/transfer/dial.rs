@@ -5,7 +5,7 @@ use super::pool::BoxedLane;
 use crate::{
     Config, Result, access,
     control::client,
-    discovery::{self, Contact, Currency},
+    discovery::{self, Currency},
     error::from_fault,
     node::Node,
     runtime::{self, net},
@@ -13,12 +13,11 @@ use crate::{
 use kvferry_core::access::Purpose;
 use kvferry_hal::{Lane, Step};
 use kvferry_hal_tcp::{Dialect, Route, TcpLane};
-use std::sync::Arc;
 
 pub(super) async fn open_lane(node: &Node, peer: &str) -> Result<BoxedLane> {
     let config = &node.config;
-    let attempt = |contact: Arc<Contact>| async move {
-        let (descriptor, addresses) = client::describe(config, &contact).await?;
+    let attempt = |contact| async move {
+        let (descriptor, addresses) = client::describe(config, contact).await?;
         let dialect = descriptor.dialect(config.token.is_some(), config.force_mooncake_v1)?;
         let open = |address| async move {
             log::debug!("connecting to {peer:?} at {address} in {dialect:?}");

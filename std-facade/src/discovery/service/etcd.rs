@@ -1,7 +1,7 @@
 //! etcd. An engine's keys hang on one lease.
 
 use super::{
-    RECORD_LIFETIME, Request,
+    RECORD_LIFETIME, REPLY_LEN_MAX, Request,
     driver::{Connection, Failure, Outcome},
     setup::Setup,
 };
@@ -9,8 +9,6 @@ use etcdrs::{Client, GetErrorKind, GrantLeaseErrorKind, LeaseId, OperationError,
 use futures_util::StreamExt;
 use std::error::Error;
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
-
-const REPLY_LEN_MAX: usize = 64 << 20;
 
 pub(super) struct Etcd {
     client: Client,

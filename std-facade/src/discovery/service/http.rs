@@ -1,7 +1,7 @@
 //! Mooncake's HTTP API. Nothing expires there.
 
 use super::{
-    Request,
+    REPLY_LEN_MAX, Request,
     driver::{Connection, Outcome},
     setup::Setup,
 };
@@ -10,7 +10,6 @@ use reqwest::{Certificate, Client, Identity, Method, Response, StatusCode, heade
 
 /// The store's master does not decode a key, so it must be spelt just as Mooncake spells it.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-const VALUE_LEN_MAX: usize = 64 << 20;
 const IDLE_CONNECTION_COUNT_MAX: usize = 2;
 
 pub(super) struct Http {
@@ -102,8 +101,8 @@ async fn body(mut response: Response) -> Outcome<Vec<u8>> {
     let mut value = Vec::new();
     while let Some(chunk) = response.chunk().await.map_err(reqwest::Error::without_url)? {
         value.extend_from_slice(&chunk);
-        if value.len() > VALUE_LEN_MAX {
-            Err(format!("a value is above the limit of {VALUE_LEN_MAX} bytes"))?;
+        if value.len() > REPLY_LEN_MAX {
+            Err(format!("a value is above the limit of {REPLY_LEN_MAX} bytes"))?;
         }
     }
     Ok(value)
