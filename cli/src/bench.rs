@@ -1,6 +1,7 @@
 //! `kvferry bench`.
 
 mod cache;
+mod client;
 mod measure;
 mod report;
 mod server;
@@ -19,7 +20,7 @@ pub(crate) struct Arguments {
     connect: Option<String>,
 
     /// How long to time each row
-    #[arg(long, default_value = "1.5", value_parser = parse_seconds)]
+    #[arg(long, default_value = "0.5", value_parser = parse_seconds)]
     seconds: Duration,
 
     /// Print JSON

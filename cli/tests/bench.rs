@@ -20,10 +20,16 @@ fn failure_of(arguments: &[&str]) -> String {
 }
 
 #[test]
-fn it_starts_its_own_peer_and_prints_a_table() {
-    let output = bench(&["--seconds", "0"]).output().unwrap();
-    assert!(output.status.success(), "{output:?}");
-    assert_eq!(String::from_utf8(output.stdout).unwrap().matches("GB/s").count(), 6);
+fn it_starts_its_own_peer_and_prints_each_path() {
+    let all = ["tcp", "cross-memory", "shared-memory", "two-thread memcpy"];
+    for (same_host, paths, row_count) in [("1", &all[..], 19), ("0", &all[..1], 6)] {
+        let output =
+            bench(&["--seconds", "0"]).env("KVFERRY_SAME_HOST", same_host).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        let table = String::from_utf8(output.stdout).unwrap();
+        assert_eq!(table.lines().filter(|line| all.contains(line)).collect::<Vec<_>>(), paths);
+        assert_eq!(table.matches("GB/s").count(), row_count);
+    }
 }
 
 #[test]

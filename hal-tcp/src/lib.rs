@@ -66,7 +66,7 @@ impl Transport for Tcp {
         }
     }
 
-    /// Sessions hold the region's gate for each copy, so the drained gate is all it takes.
+    /// Sessions hold the region's gate for each copy, so the closed gate is all it takes.
     fn withdraw(&self, _: &Region) -> Result<(), Fault> {
         Ok(())
     }

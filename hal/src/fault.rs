@@ -19,6 +19,8 @@ pub enum FaultKind {
     Unsupported,
     /// The system lacks a resource.
     Exhausted,
+    /// A peer is still using the memory. Ask again.
+    Busy,
 }
 
 /// A backend's failure.

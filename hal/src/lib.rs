@@ -1,8 +1,8 @@
 //! What kvferry asks of a backend.
 //!
 //! A [`Transport`] moves bytes between processes, and [`DeviceMemory`] moves them between a device
-//! and its host. A backend never blocks, starts no thread and keeps no clock: deadlines, pooling
-//! and striping are written once, above these traits.
+//! and its host. A backend never waits for a peer, works only when it is called, and keeps no
+//! clock: deadlines, pooling and striping are written once, above these traits.
 //!
 //! Read [`Lane`] first.
 

@@ -21,14 +21,16 @@ pub struct Region {
     pub span: Span,
     /// Where it lives.
     pub memory: Memory,
+    /// The descriptor of a memory file that holds exactly this region, if peers may map one.
+    pub file: Option<i32>,
     /// Must be held for every access on a peer's behalf, and never while waiting for the peer.
     pub gate: Gate,
 }
 
 impl Region {
-    /// A region whose gate is open.
+    /// A region whose gate is open, and that has no file.
     pub fn new(span: Span, memory: Memory) -> Self {
-        Self { span, memory, gate: Gate::default() }
+        Self { span, memory, file: None, gate: Gate::default() }
     }
 }
 

@@ -20,8 +20,9 @@ pub trait Transport {
     /// Prepares a new region for peers.
     fn expose(&self, region: &Region) -> Result<(), Fault>;
 
-    /// Undoes [`expose`](Transport::expose), for a region whose gate has drained. After success no
-    /// peer can reach the region by this transport, not even one-sidedly.
+    /// Undoes [`expose`](Transport::expose), for a region whose gate is closed. From the first call
+    /// on it admits no new access, and fails with [`Busy`](crate::FaultKind::Busy) while an earlier
+    /// one goes on. After success only holders of the gate can still be using the region.
     fn withdraw(&self, region: &Region) -> Result<(), Fault>;
 
     /// Starts to connect. The lane is ready for work when it first answers [`Step::Idle`].

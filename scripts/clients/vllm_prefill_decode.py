@@ -1,7 +1,7 @@
 """vLLM split into a prefill and a decode server must give a single server's answers.
 
 Right answers alone prove nothing, since a decoder can compute the cache by itself. So the bytes
-that its engine received are counted too.
+that arrived in its memory are counted too.
 """
 
 import json
@@ -137,9 +137,11 @@ def main() -> None:
     pairs = zip(expected, actual, strict=True)
     equal_count = sum(a["choices"][0]["text"] == b["choices"][0]["text"] for a, b in pairs)
     needed = BYTES_PER_TOKEN * sum(answer["usage"]["prompt_tokens"] - 1 for answer in expected)
-    received = sum(map(int, re.findall(r"Write of (\d+) bytes", (LOGS / "decode").read_text())))
+    writes = re.findall(r"write to .*: (\d+) bytes by (\S+)", (LOGS / "prefill").read_text())
+    received, paths = sum(int(nbytes) for nbytes, _ in writes), {path for _, path in writes}
     print(f"vLLM: {equal_count} of {len(expected)} answers equal the single server's")
     print(f"vLLM: the decoder received {received:,} bytes; the prompts' cache has {needed:,}")
+    print(f"vLLM: they came by {', '.join(sorted(paths))}")
     if equal_count < len(expected) or received < needed:
         raise SystemExit("failed")
 

@@ -120,7 +120,7 @@ async fn receive_challenge(stream: &TcpStream) -> io::Result<Challenge> {
     }
 }
 
-fn challenge() -> Result<Challenge> {
+pub(crate) fn challenge() -> Result<Challenge> {
     let mut bytes = [0; WORD_LEN];
     // SAFETY: the pointer and the length are those of `bytes`.
     let result = unsafe { libc::getrandom(bytes.as_mut_ptr().cast(), bytes.len(), 0) };

@@ -39,6 +39,11 @@ pub struct Config {
     pub token: Option<Token>,
     /// The transport to prefer.
     pub protocol: Protocol,
+    /// Whether to use and to offer the same-host path, which needs no TCP. On by default.
+    pub same_host: bool,
+    /// Whether to let every process of this user trace this one, for the rest of its life. Under
+    /// Yama, the same-host path needs that from all but the initiator's descendants. Off by default.
+    pub allow_ptrace: bool,
     /// How long a call may take. A transfer gets a nanosecond more for each byte.
     pub timeout: Duration,
     /// Asked every 50 ms on a thread that waits in the engine. If it returns true, the call is
@@ -84,6 +89,8 @@ impl Config {
             metadata: PEER_TO_PEER.into(),
             token: env.token()?,
             protocol: Protocol::TCP,
+            same_host: env.switch("KVFERRY_SAME_HOST")?.unwrap_or(true),
+            allow_ptrace: env.switch("KVFERRY_ALLOW_PTRACE")?.unwrap_or(false),
             timeout: timeout.unwrap_or(TIMEOUT_DEFAULT),
             interrupt: None,
             service: ServiceSettings::read(env)?,
@@ -145,6 +152,14 @@ impl Environment<'_> {
         })
     }
 
+    fn switch(self, name: &str) -> Result<Option<bool>> {
+        self.get(name, "0 or 1", |text| match text.to_ascii_lowercase().as_str() {
+            "1" | "true" | "on" | "yes" => Some(true),
+            "0" | "false" | "off" | "no" => Some(false),
+            _ => None,
+        })
+    }
+
     fn port(self, name: &str) -> Result<Option<u16>> {
         self.get(name, "a port from 1 to 65535", |text| text.parse().ok().filter(|&port| port > 0))
     }
@@ -175,7 +190,7 @@ fn parse_mooncake_timeout(text: &str) -> Option<Duration> {
 
 /// A transport, by one of the names that Mooncake knows. Parse it from that name.
 ///
-/// This release carries everything over TCP, and warns once if another was asked for.
+/// This release carries everything between hosts over TCP, and warns once if another was asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Protocol(&'static str);
 
@@ -229,6 +244,15 @@ mod tests {
     }
 
     #[test]
+    fn switch_is_read_as_people_type_it() {
+        for (text, is_on) in [("0", false), ("'False'", false), (" OFF\n", false), ("yes", true)] {
+            let both = config(&[("KVFERRY_SAME_HOST", text), ("KVFERRY_ALLOW_PTRACE", text)]);
+            assert_eq!(both.map(|both| (both.same_host, both.allow_ptrace)), Ok((is_on, is_on)));
+        }
+        assert_eq!(config(&[]).map(|both| (both.same_host, both.allow_ptrace)), Ok((true, false)));
+    }
+
+    #[test]
     fn only_our_timeout_goes_below_five_seconds() {
         let both = [("MC_TRANSFER_TIMEOUT", "1"), ("KVFERRY_TIMEOUT", "0.25")];
         assert_eq!(config(&both[..1]).unwrap().timeout, Duration::from_secs(5));
@@ -252,6 +276,7 @@ mod tests {
             &[("KVFERRY_TIMEOUT", "0")][..],
             &[("KVFERRY_TIMEOUT", "nan")],
             &[("MC_TRANSFER_TIMEOUT", "soon")],
+            &[("KVFERRY_SAME_HOST", "maybe")],
             &[("MC_HANDSHAKE_PORT", "70000")],
             &[("MC_REDIS_DB_INDEX", "first")],
             &[("KVFERRY_METADATA_KEY", "key.pem")],

@@ -4,16 +4,17 @@ mod ports;
 mod start;
 
 use crate::{
-    Block, Buffer, Config, Direction, Error, ErrorKind, LocalAddr, Notification, RemoteAddr,
+    Block, Buffer, Config, Direction, Error, ErrorKind, LocalAddr, Notification, Path, RemoteAddr,
     Result, Span, Stats, Transfer,
     control::client,
     discovery::{self, Currency, Publisher},
-    memory::Holder,
+    memory::{self, Holder},
     node::Node,
     runtime,
     transfer::Job,
 };
-use std::{fmt, sync::Arc};
+use kvferry_hal::{Memory, Region};
+use std::{fmt, sync::Arc, time::Instant};
 
 /// Serves this process's registered memory to peers, and reads and writes theirs.
 ///
@@ -45,17 +46,21 @@ impl Engine {
 
     /// How many bytes it has moved.
     pub fn stats(&self) -> Stats {
-        self.node.counters.snapshot()
+        // A forked child has no mapping of the counts of same-host peers.
+        let is_ours = self.node.owner.check().is_ok();
+        let taken = |direction| if is_ours { self.node.same_host.served(direction) } else { 0 };
+        self.node.counters.snapshot(taken)
     }
 
     /// Lets peers read and write `regions`: all of them, or on an error none. A peer's block must
     /// lie inside one region.
     ///
     /// # Safety
-    /// Until a region is [unregistered](Engine::unregister) or the engine is closed, its memory
-    /// must not be freed. Peers may write it at any time, so hold no reference to a part that they
-    /// may be writing.
+    /// Until [`unregister`](Engine::unregister) or [`close`](Engine::close) has succeeded, a
+    /// region's memory must not be freed. Peers may write it at any time, so hold no reference to
+    /// a part that they may be writing.
     pub unsafe fn register(&self, regions: &[Span]) -> Result<()> {
+        let regions = regions.iter().map(|&span| Region::new(span, Memory::Host)).collect();
         // SAFETY: the caller's duty is the same.
         let register = |node: &Node| unsafe { node.registry.register(regions, Holder::Caller) };
         self.change_regions(register).map_err(|error| error.during("register memory"))
@@ -64,6 +69,9 @@ impl Engine {
     /// Withdraws the regions that start at `starts`. After success no peer reads or writes them:
     /// transfers under way are cut off. An unknown address is an error, but does not keep the
     /// other regions registered.
+    ///
+    /// A peer of this host that is frozen in the middle of a copy cannot be cut off. Then this
+    /// fails with [`ErrorKind::TimedOut`]: keep the memory, and call it again.
     pub fn unregister(&self, starts: &[LocalAddr]) -> Result<()> {
         let unregister = |node: &Node| node.registry.unregister(starts, Holder::Caller);
         self.change_regions(unregister).map_err(|error| error.during("unregister memory"))
@@ -77,7 +85,12 @@ impl Engine {
     }
 
     /// Fills `destination` from the peer's memory at `source`.
-    pub fn read(&self, peer: &str, source: RemoteAddr, destination: &mut [u8]) -> Result<()> {
+    pub fn read(
+        &self,
+        peer: &str,
+        source: RemoteAddr,
+        destination: &mut [u8],
+    ) -> Result<Option<Path>> {
         let len = destination.len() as u64;
         let block = Block { local: LocalAddr::of(destination.as_mut_ptr()), remote: source, len };
         // SAFETY: `destination` is borrowed mutably for the whole call.
@@ -85,7 +98,12 @@ impl Engine {
     }
 
     /// Copies `source` into the peer's memory at `destination`.
-    pub fn write(&self, peer: &str, source: &[u8], destination: RemoteAddr) -> Result<()> {
+    pub fn write(
+        &self,
+        peer: &str,
+        source: &[u8],
+        destination: RemoteAddr,
+    ) -> Result<Option<Path>> {
         let len = source.len() as u64;
         let block = Block { local: LocalAddr::of(source.as_ptr()), remote: destination, len };
         // SAFETY: `source` is borrowed for the whole call, and a write only reads it.
@@ -94,7 +112,8 @@ impl Engine {
 
     /// Moves `blocks`, in no particular order. Success means that every byte is in the
     /// destination's memory; after an error the destination is undefined. The local memory need not
-    /// be registered. With no bytes to move, the peer is not contacted.
+    /// be registered. Returns the path that they took. With no bytes to move there is none, and the
+    /// peer is not contacted.
     ///
     /// # Safety
     /// During the call, the local ranges must be valid to read for a write. For a read they must be
@@ -104,7 +123,7 @@ impl Engine {
         peer: &str,
         direction: Direction,
         blocks: impl Into<Vec<Block>>,
-    ) -> Result<()> {
+    ) -> Result<Option<Path>> {
         // SAFETY: `run` returns only once the job has an outcome.
         let job = unsafe { self.job(peer, direction, blocks.into()) };
         Transfer::run(&self.node, job.map_err(|e| e.during(Job::operation(peer, direction)))?)
@@ -157,16 +176,22 @@ impl Engine {
     }
 
     /// Closes the ports, cuts off all peers, cancels the transfers under way and ends the threads.
-    /// Afterwards no peer reaches any region. Dropping the engine does the same.
-    pub fn close(&self) {
-        if self.node.owner.check().is_ok() {
-            self.node.callers.close();
-            // While the port is still ours, a record that names it cannot be a successor's.
-            self.node.directory.iter().for_each(|directory| directory.publisher.withdraw());
-            self.node.workers.stop();
-            self.node.pool.close();
-            self.node.directory.iter().for_each(|directory| directory.close());
+    /// After success no peer reaches any region. It fails as [`unregister`](Engine::unregister)
+    /// does, with all the rest done. Dropping the engine does the same, but can only log that.
+    pub fn close(&self) -> Result<()> {
+        let Node { owner, callers, same_host, directory, workers, pool, config, .. } = &*self.node;
+        if owner.check().is_err() {
+            return Ok(());
         }
+        let deadline = Instant::now() + config.timeout;
+        callers.close();
+        // While the port is still ours, a record that names it cannot be a successor's.
+        directory.iter().for_each(|directory| directory.publisher.withdraw());
+        workers.stop();
+        pool.close();
+        directory.iter().for_each(|directory| directory.close());
+        let drained = memory::drain(deadline, || same_host.close());
+        drained.map_err(|error| error.during(format!("close the engine {:?}", self.name())))
     }
 
     fn node(&self) -> Result<&Arc<Node>> {
@@ -207,7 +232,8 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         match self.node.owner.check() {
-            Ok(()) => self.close(),
+            Ok(()) if self.node.callers.is_closed() => {}
+            Ok(()) => self.close().unwrap_or_else(|error| log::error!("{error}")),
             Err(_) => std::mem::forget(self.node.clone()),
         }
     }

@@ -98,6 +98,7 @@ pub(crate) fn from_fault(fault: Fault) -> Error {
         FaultKind::Protocol => ErrorKind::Protocol,
         FaultKind::Unsupported => ErrorKind::Unsupported,
         FaultKind::Exhausted => ErrorKind::Exhausted,
+        FaultKind::Busy => ErrorKind::TimedOut,
         _ => ErrorKind::Unreachable,
     };
     match fault.os_code {

@@ -29,6 +29,8 @@ mod memory;
 mod node;
 mod owner;
 mod runtime;
+#[cfg_attr(not(feature = "shm"), path = "same_host/absent.rs")]
+mod same_host;
 mod stats;
 mod sync;
 mod target;
@@ -46,4 +48,4 @@ pub use kvferry_core::{
 };
 pub use memory::Buffer;
 pub use stats::Stats;
-pub use transfer::Transfer;
+pub use transfer::{Path, Transfer};

@@ -6,4 +6,4 @@ mod registry;
 
 pub use buffer::Buffer;
 pub(crate) use heap::Heap;
-pub(crate) use registry::{Exposed, Holder, Registry};
+pub(crate) use registry::{Exposed, Holder, Registry, drain};

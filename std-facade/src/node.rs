@@ -7,11 +7,15 @@ use crate::{
     memory::{Heap, Registry},
     owner::Owner,
     runtime::{Callers, Workers},
+    same_host::SameHost,
     stats::Counters,
     throttle::Throttle,
     transfer::{Backlog, Pool},
 };
-use std::sync::{Arc, Once, atomic::AtomicBool};
+use std::sync::{
+    Arc, Once,
+    atomic::{AtomicBool, Ordering},
+};
 
 pub(crate) struct Node {
     pub(crate) config: Config,
@@ -20,6 +24,7 @@ pub(crate) struct Node {
     /// While another engine has our name, we serve nobody, so that peers go and find that one.
     pub(crate) is_displaced: AtomicBool,
     pub(crate) owner: Owner,
+    pub(crate) same_host: Arc<SameHost>,
     pub(crate) registry: Arc<Registry>,
     pub(crate) heap: Arc<Heap>,
     pub(crate) pool: Pool,
@@ -32,4 +37,12 @@ pub(crate) struct Node {
     pub(crate) refusals: Throttle,
     pub(crate) denials: Throttle,
     pub(crate) slow_peer_warning: Once,
+}
+
+impl Node {
+    /// Returns whether it was displaced before.
+    pub(crate) fn set_displaced(&self, is_displaced: bool) -> bool {
+        self.same_host.set_paused(is_displaced);
+        self.is_displaced.swap(is_displaced, Ordering::Relaxed)
+    }
 }

@@ -1,6 +1,15 @@
 //! Telling a forked child from the process that made an engine.
 
 use crate::{Error, ErrorKind, Result};
+use nix::libc;
+use std::sync::{
+    Once,
+    atomic::{AtomicU32, Ordering::Relaxed},
+};
+
+/// How many forks lie between this process and the first that had an engine. The process id would
+/// tell as much, but costs a system call, as does a whole small transfer.
+static GENERATION: AtomicU32 = AtomicU32::new(0);
 
 /// A child inherits the engine's sockets and locks but none of its threads. Using them would hang
 /// the child or corrupt the parent's connections, so the child may not even tear them down.
@@ -9,11 +18,17 @@ pub(crate) struct Owner(u32);
 
 impl Owner {
     pub(crate) fn this_process() -> Self {
-        Self(std::process::id())
+        static HANDLER: Once = Once::new();
+        extern "C" fn count_fork() {
+            GENERATION.fetch_add(1, Relaxed);
+        }
+        // SAFETY: the handler makes no call at all.
+        HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(count_fork)) });
+        Self(GENERATION.load(Relaxed))
     }
 
     pub(crate) fn check(self) -> Result<()> {
-        if self.0 == std::process::id() {
+        if self.0 == GENERATION.load(Relaxed) {
             return Ok(());
         }
         let message = "the engine belongs to the parent process; start a new one after a fork";

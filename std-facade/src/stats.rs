@@ -37,12 +37,14 @@ impl Counter {
 }
 
 impl Counters {
-    pub(crate) fn snapshot(&self) -> Stats {
+    /// `taken` gives what peers have moved without our help.
+    pub(crate) fn snapshot(&self, taken: impl Fn(Direction) -> u64) -> Stats {
+        let by_peers = |direction| self.served.get(direction).wrapping_add(taken(direction));
         Stats {
             bytes_read: self.initiated.get(Direction::Read),
             bytes_written: self.initiated.get(Direction::Write),
-            bytes_read_by_peers: self.served.get(Direction::Read),
-            bytes_written_by_peers: self.served.get(Direction::Write),
+            bytes_read_by_peers: by_peers(Direction::Read),
+            bytes_written_by_peers: by_peers(Direction::Write),
         }
     }
 }

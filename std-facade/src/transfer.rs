@@ -6,11 +6,14 @@ mod carrier;
 mod completion;
 mod dial;
 mod job;
+mod link;
 mod pool;
 
 pub(crate) use background::Backlog;
 pub(crate) use carrier::connect;
 pub(crate) use job::Job;
+pub(crate) use link::Link;
+pub use link::Path;
 pub(crate) use pool::Pool;
 
 use crate::{
@@ -41,7 +44,7 @@ pub struct Transfer {
 
 impl Transfer {
     /// Carries `job` on this thread.
-    pub(crate) fn run(node: &Arc<Node>, job: Job) -> Result<()> {
+    pub(crate) fn run(node: &Arc<Node>, job: Job) -> Result<Option<Path>> {
         let transfer = Self::new(node, job);
         let lead = async {
             carrier::lead(node, &transfer.job).await;
@@ -50,7 +53,7 @@ impl Transfer {
         if let Err(error) = node.callers.block_on(lead) {
             transfer.job.completion.stop(Failure::Error(error));
         }
-        transfer.wait()
+        transfer.wait().map(|()| transfer.job.path())
     }
 
     /// Leaves `job` to the workers.
@@ -69,6 +72,11 @@ impl Transfer {
             Ok(()) => self.job.completion.outcome(None).map(|outcome| self.job.explain(outcome)),
             forked => Some(forked),
         }
+    }
+
+    /// The path of the bytes that have arrived so far, if any have.
+    pub fn path(&self) -> Option<Path> {
+        self.job.path()
     }
 
     /// Blocks until it has an outcome, which is by its deadline at the latest.

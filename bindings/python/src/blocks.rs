@@ -5,6 +5,7 @@ use kvferry::{Block, LocalAddr, RemoteAddr};
 use pyo3::{
     exceptions::{PyMemoryError, PyOverflowError, PyTypeError},
     prelude::*,
+    types::PyList,
 };
 
 /// An address or a length. As in Mooncake, a number out of range is a `TypeError`.
@@ -15,6 +16,10 @@ impl FromPyObject<'_, '_> for Word {
     type Error = PyErr;
 
     fn extract(number: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        // Python converts to a signed number several times faster.
+        if let Ok(small @ 0..) = number.extract::<i64>() {
+            return Ok(Self(small.cast_unsigned()));
+        }
         number.extract().map(Self).map_err(|error: PyErr| {
             if error.is_instance_of::<PyOverflowError>(number.py()) {
                 PyTypeError::new_err("an address or a length must be from 0 to 2**64 - 1")
@@ -38,6 +43,13 @@ impl FromPyObject<'_, '_> for Words {
     type Error = PyErr;
 
     fn extract(sequence: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        if let Ok(list) = sequence.cast_exact::<PyList>() {
+            let mut words = Vec::with_capacity(list.len());
+            for number in list.iter() {
+                words.push(number.extract()?);
+            }
+            return Ok(Self(words));
+        }
         // A `range` can claim any length, and a failed allocation would abort the process.
         let room = Vec::<Word>::new().try_reserve_exact(sequence.len()?);
         room.map_err(|_| PyMemoryError::new_err("the sequence is too long"))?;
@@ -51,7 +63,7 @@ pub(crate) struct Blocks(pub(crate) Vec<Block>);
 #[pymethods]
 impl Blocks {
     #[new]
-    fn new(py: Python<'_>, local: Words, remote: Words, lens: Words) -> PyResult<Self> {
+    pub(crate) fn new(py: Python<'_>, local: Words, remote: Words, lens: Words) -> PyResult<Self> {
         let (Words(local), Words(remote), Words(lens)) = (local, remote, lens);
         let (a, b, c) = (local.len(), remote.len(), lens.len());
         if a != b || a != c {
@@ -84,10 +96,6 @@ impl Blocks {
             Ok(block(local.0.saturating_add(here), remote.0.saturating_add(there), len))
         };
         triples.try_iter()?.enumerate().map(place).collect::<PyResult<_>>().map(Self)
-    }
-
-    fn has_bytes(&self) -> bool {
-        self.0.iter().any(|block| block.len > 0)
     }
 }
 

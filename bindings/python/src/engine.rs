@@ -6,7 +6,7 @@ use crate::{
     memory::Buffer,
     transfer::Transfer,
 };
-use kvferry::{Config, Direction, LocalAddr, Span};
+use kvferry::{Config, Direction, LocalAddr, Path, Span};
 use pyo3::prelude::*;
 use std::time::Duration;
 
@@ -90,9 +90,30 @@ impl Engine {
         peer: &str,
         is_write: bool,
         blocks: &Blocks,
-    ) -> PyResult<()> {
+    ) -> PyResult<Option<&'static str>> {
         // SAFETY: as in `register`, for the length of this call.
-        call(py, || unsafe { self.0.transfer(peer, direction(is_write), blocks.0.as_slice()) })
+        let transfer =
+            || unsafe { self.0.transfer(peer, direction(is_write), blocks.0.as_slice()) };
+        Ok(call(py, transfer)?.map(Path::name))
+    }
+
+    /// A `transfer` in one call from Python, which counts for a small one. With no bytes to move it
+    /// connects, as Mooncake does.
+    fn transfer_lists(
+        &self,
+        py: Python<'_>,
+        peer: &str,
+        is_write: bool,
+        local: Words,
+        remote: Words,
+        lens: Words,
+    ) -> PyResult<()> {
+        let Blocks(blocks) = Blocks::new(py, local, remote, lens)?;
+        // SAFETY: the application answers for the memory.
+        call(py, || match unsafe { self.0.transfer(peer, direction(is_write), blocks) }? {
+            Some(_) => Ok(()),
+            None => self.0.connect(peer),
+        })
     }
 
     /// `owner` is kept for as long as the transfer may touch its memory.
@@ -130,8 +151,8 @@ impl Engine {
         Ok(call(py, || self.0.first_region(peer))?.map(|start| start.0))
     }
 
-    fn close(&self, py: Python<'_>) {
-        py.detach(|| self.0.close());
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        call(py, || self.0.close())
     }
 }
 

@@ -30,6 +30,11 @@ impl Transfer {
         self.transfer.outcome().is_some()
     }
 
+    #[getter]
+    fn path(&self) -> Option<&'static str> {
+        self.transfer.path().map(kvferry::Path::name)
+    }
+
     fn wait(&self, py: Python<'_>) -> PyResult<()> {
         call(py, || self.transfer.wait())
     }

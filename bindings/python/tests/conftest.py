@@ -9,6 +9,23 @@ from mooncake.engine import TransferEngine
 from peers import HOST, Peer
 
 
+@pytest.fixture(autouse=True)
+def _settings(monkeypatch):
+    # So that the same-host path is taken under Yama too.
+    monkeypatch.setenv("KVFERRY_ALLOW_PTRACE", "1")
+
+
+@pytest.fixture
+def tcp_only(monkeypatch):
+    monkeypatch.setenv("KVFERRY_SAME_HOST", "0")
+
+
+@pytest.fixture(params=["tcp", "same-host"])
+def each_path(request):
+    if request.param == "tcp":
+        request.getfixturevalue("tcp_only")
+
+
 @pytest.fixture
 def start_peer():
     peers = []

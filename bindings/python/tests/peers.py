@@ -11,9 +11,14 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 KIB, MIB = 1 << 10, 1 << 20
 HOST = "127.0.0.1"
+
+# Without a mark, two kvferry engines take the same-host path.
+over_tcp = pytest.mark.usefixtures("tcp_only")
+on_each_path = pytest.mark.usefixtures("each_path")
 
 
 class Peer:

@@ -8,7 +8,7 @@ import pytest
 
 import kvferry
 import wire
-from peers import HOST, KIB, assert_moves, eventually, noise
+from peers import HOST, KIB, assert_moves, eventually, noise, over_tcp
 from services import Etcd, Http, Redis, free_port
 
 # Past this age a contact is looked up again.
@@ -62,6 +62,7 @@ def test_restarted_mooncake_is_reached_too(
         peer.kill()
 
 
+@over_tcp
 def test_successor_of_a_vanished_engine_is_reached_by_the_second_call(
     service, start_peer, start_engine
 ):
@@ -99,6 +100,7 @@ def test_slow_service_does_not_keep_a_peer_from_its_successor(
         engine.close()
 
 
+@over_tcp
 def test_displaced_engine_stands_by_until_the_name_is_free(start_service, start_engine, capfd):
     service = start_service(Redis)
     engine, first, second = (start_engine(name, metadata=service.url) for name in "xaa")

@@ -8,7 +8,7 @@ import pytest
 
 import mooncake.engine
 from mooncake.engine import Read, TransferEngine, TransferNotify, TransferOpcode, Write
-from peers import HOST, KIB, MIB, address, eventually, noise, run_python
+from peers import HOST, KIB, MIB, address, eventually, noise, over_tcp, run_python
 from wire import MockTarget
 
 NOWHERE = f"{HOST}:1"
@@ -191,6 +191,7 @@ def test_peer_that_never_answered_gets_no_batch_id(start_peer):
     assert caller.eval(f"engine.transfer_submit_write({one})") == 0
 
 
+@over_tcp
 def test_failed_batch_ends_the_wait_and_the_other_batches(compat, start_peer):
     frozen, healthy, local = start_peer(), start_peer(), noise(KIB)
     assert compat.batch_transfer_sync_read(frozen.name, [], [], []) == 0

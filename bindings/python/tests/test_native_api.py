@@ -183,7 +183,7 @@ def test_wheel_installs_the_program(tmp_path):
     (tmp_path / "kvferry.py").write_text("raise SystemExit('the wrong kvferry')")
     command = [Path(sys.executable).with_name("kvferry"), "bench", "--json", "--seconds", "0"]
     done = subprocess.run(command, capture_output=True, check=True, cwd=tmp_path)
-    assert len(json.loads(done.stdout)["rows"]) == 6
+    assert len(json.loads(done.stdout)["rows"]) == 18
 
 
 def test_example_runs():

@@ -11,7 +11,7 @@ import pytest
 
 import kvferry
 import wire
-from peers import HOST, MIB, eventually, noise, run_python
+from peers import HOST, MIB, eventually, noise, on_each_path, run_python
 
 SUBMIT = "engine.transfer_submit_write(name, base, there, 8)"
 WAITS = {
@@ -23,7 +23,7 @@ WAITS = {
 
 
 @pytest.fixture
-def waiter_and_frozen(start_peer):
+def waiter_and_frozen(tcp_only, start_peer):
     waiter, frozen = start_peer(), start_peer()
     waiter.run(f"name, there = {frozen.name!r}, {frozen.base}")
     assert waiter.eval(WAITS["transfer"]) == 0
@@ -76,6 +76,7 @@ def test_signal_whose_handler_returns_does_not_end_a_wait(waiter_and_frozen):
     assert result == 0
 
 
+@on_each_path
 def test_forked_child_gets_errors_and_spares_its_parent(start_peer):
     parent, target = start_peer(), start_peer()
     status = parent.run(f"""
@@ -100,6 +101,7 @@ def test_forked_child_gets_errors_and_spares_its_parent(start_peer):
     assert target.call("transfer_sync_read", parent.name, target.base, parent.base, 8) == 0
 
 
+@on_each_path
 def test_orphaned_child_keeps_no_socket_of_its_parent(engine, peer):
     engine.write(peer.name, b"x", peer.base)
     child = peer.run("""
@@ -135,6 +137,7 @@ def test_fork_in_a_signal_handler_spares_the_transfer(waiter_and_frozen):
     assert result == 0
 
 
+@on_each_path
 def test_exit_amid_transfers_is_clean(peer):
     done = run_python(f"""
         import threading, time, kvferry

@@ -8,7 +8,7 @@ import pytest
 
 import kvferry
 import wire
-from peers import HOST, KIB, MIB, address, eventually, noise
+from peers import HOST, KIB, MIB, address, eventually, noise, on_each_path, over_tcp
 
 LEN = 64 * MIB
 
@@ -18,6 +18,7 @@ def warm(engine, peer):
     engine.read(peer.name, np.empty(16 * MIB, np.uint8), peer.base)
 
 
+@on_each_path
 def test_success_means_that_the_last_byte_has_landed(engine, any_peer):
     for mark, nbytes in enumerate([1, 4 * KIB, MIB, LEN] * 3, 1):
         engine.write(any_peer.name, np.full(nbytes, mark, np.uint8), any_peer.base)
@@ -25,6 +26,7 @@ def test_success_means_that_the_last_byte_has_landed(engine, any_peer):
         assert (any_peer.memory[:nbytes] == mark).all()
 
 
+@over_tcp
 def test_write_that_fits_the_socket_is_not_taken_for_landed(impatient, any_peer):
     warm(impatient, any_peer)
     any_peer.freeze()
@@ -45,6 +47,7 @@ def cancel(transfer):
 
 
 @pytest.mark.parametrize("end", [time_out, cancel])
+@over_tcp
 def test_ended_read_never_fills_its_buffer(impatient, any_peer, end):
     any_peer.memory[:], local = 7, np.zeros(LEN, np.uint8)
     warm(impatient, any_peer)
@@ -56,6 +59,7 @@ def test_ended_read_never_fills_its_buffer(impatient, any_peer, end):
 
 
 @pytest.mark.parametrize("end", [time_out, cancel])
+@over_tcp
 def test_ended_write_never_reads_its_buffer(impatient, any_peer, end):
     local = noise(LEN)
     warm(impatient, any_peer)
@@ -67,6 +71,7 @@ def test_ended_write_never_reads_its_buffer(impatient, any_peer, end):
     assert not (any_peer.memory == 255).any()
 
 
+@over_tcp
 def test_timed_out_write_does_not_land_after_the_thaw(impatient, peer):
     warm(impatient, peer)
     peer.freeze()
@@ -77,6 +82,7 @@ def test_timed_out_write_does_not_land_after_the_thaw(impatient, peer):
     assert not peer.memory[: 32 * KIB].any()
 
 
+@on_each_path
 def test_failed_batch_stops_using_its_buffer(engine, peer):
     peer.memory[:], local = 7, np.zeros(LEN, np.uint8)
     blocks = [(at, at, MIB) for at in range(0, LEN, MIB)]
@@ -89,6 +95,7 @@ def test_failed_batch_stops_using_its_buffer(engine, peer):
 
 
 @pytest.mark.parametrize("verb", ["write", "read"])
+@on_each_path
 def test_unregister_cuts_off_a_busy_peer(engine, any_peer, verb):
     local, any_peer.memory[:] = noise(LEN), 7
     region = engine.register(local)
@@ -130,6 +137,7 @@ def fenced(peer):
     assert (peer.memory[: 4 * KIB] == 7).all()
 
 
+@on_each_path
 def test_range_outside_one_region_is_refused(engine, fenced):
     for offset, length in OUTSIDE:
         local = np.zeros(length, np.uint8)
@@ -152,6 +160,7 @@ def test_raw_request_outside_one_region_is_refused(fenced, opcode):
             assert wire.receive(connection, 9) == (wire.REFUSED if opcode & wire.READ else b"")
 
 
+@over_tcp
 def test_refusals_do_not_flood_the_log(start_peer, engine, capfd):
     peer = start_peer()
     for _ in range(100):
@@ -160,6 +169,7 @@ def test_refusals_do_not_flood_the_log(start_peer, engine, capfd):
     assert capfd.readouterr().err.count("refused") == 7
 
 
+@over_tcp
 def test_killed_peer_fails_the_transfer_under_way(engine, any_peer):
     warm(engine, any_peer)
     any_peer.freeze()
@@ -171,6 +181,7 @@ def test_killed_peer_fails_the_transfer_under_way(engine, any_peer):
         engine.write(any_peer.name, b"x", any_peer.base)
 
 
+@over_tcp
 def test_killed_initiator_leaves_nothing_behind(start_peer):
     target, initiator = start_peer(), start_peer()
     descriptor_count, initiator.memory[:] = target.descriptor_count(), 7
@@ -182,6 +193,7 @@ def test_killed_initiator_leaves_nothing_behind(start_peer):
     assert target.call("unregister_memory", target.base) == 0
 
 
+@on_each_path
 def test_restarted_peer_is_reached_by_the_next_call(engine, start_peer):
     name = f"{HOST}:0"
     for mark in range(1, 4):
@@ -198,6 +210,7 @@ def test_restarted_peer_is_reached_by_the_next_call(engine, start_peer):
 
 
 @pytest.mark.parametrize("is_connected", [False, True])
+@over_tcp
 def test_frozen_peer_delays_only_its_own_transfers(engine, start_peer, is_connected):
     frozen, healthy, data = start_peer(), start_peer(), noise(MIB)
     if is_connected:
@@ -279,6 +292,7 @@ def test_random_bytes_on_the_data_port_do_no_harm(engine, peer):
     assert not peer.memory.any()
 
 
+@on_each_path
 def test_registered_but_unmapped_memory_fails_the_transfer_alone(engine, peer):
     assert peer.call("register_memory", 4096, 4096) == 0
     with pytest.raises(kvferry.RefusedError, match="unmapped"):
@@ -288,6 +302,7 @@ def test_registered_but_unmapped_memory_fails_the_transfer_alone(engine, peer):
     engine.write(peer.name, b"x", peer.base)
 
 
+@on_each_path
 def test_engine_reaches_itself(engine):
     source, destination = noise(LEN), np.zeros(LEN, np.uint8)
     engine.register(destination)

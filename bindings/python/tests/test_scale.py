@@ -9,10 +9,22 @@ import pytest
 
 import kvferry
 import wire
-from peers import HOST, KIB, MIB, address, eventually, noise, run_python, scatter
+from peers import (
+    HOST,
+    KIB,
+    MIB,
+    address,
+    eventually,
+    noise,
+    on_each_path,
+    over_tcp,
+    run_python,
+    scatter,
+)
 from services import Etcd
 
 
+@on_each_path
 def test_million_blocks_move_in_one_batch(compat, peer):
     size, count = 16, 1_000_000
     local, back = noise(size * count), np.zeros(size * count, np.uint8)
@@ -24,6 +36,7 @@ def test_million_blocks_move_in_one_batch(compat, peer):
     assert np.array_equal(back, local)
 
 
+@on_each_path
 def test_hundred_thousand_regions_are_all_reachable(engine, peer):
     count = 100_000
     peer.run(f"engine.unregister_memory(base); starts = list(range(base, base + 8 * {count}, 8))")
@@ -34,6 +47,7 @@ def test_hundred_thousand_regions_are_all_reachable(engine, peer):
     assert peer.eval("engine.batch_unregister_memory(starts)") == 0
 
 
+@on_each_path
 def test_many_callers_share_a_bounded_pool(engine, peer):
     descriptor_count, size, count = peer.descriptor_count(), 256 * KIB, 64
     data = noise(size * count).reshape(count, size)
@@ -50,6 +64,7 @@ def test_many_callers_share_a_bounded_pool(engine, peer):
     assert peer.descriptor_count() <= descriptor_count + 16
 
 
+@on_each_path
 def test_idle_engine_never_wakes(engine, peer):
     engine.write(peer.name, noise(32 * MIB), peer.base)
 
@@ -110,6 +125,7 @@ def test_running_out_of_descriptors_is_survived(engine, peer):
     assert peer.memory[0] == ord("x")
 
 
+@over_tcp
 def test_two_hundred_engines_use_bounded_threads_and_sockets(start_service, start_peer):
     count, fan_out, share = 200, 20, 25
     url = start_service(Etcd).url

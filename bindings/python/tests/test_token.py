@@ -11,7 +11,7 @@ import pytest
 
 import kvferry
 import wire
-from peers import HOST, KIB, MIB, assert_moves, eventually, noise, run_python
+from peers import HOST, KIB, MIB, assert_moves, eventually, noise, on_each_path, run_python
 from services import Http
 
 TOKEN = "hush-3f9c1a7e5b"
@@ -44,6 +44,7 @@ def guarded(start_peer):
 
 
 @pytest.mark.parametrize("spelling", [TOKEN, f' "{TOKEN}"\r\n'])
+@on_each_path
 def test_engines_with_one_token_work_together(start_peer, start_engine, spelling, capfd):
     peer = start_peer(env=GUARDED | {"KVFERRY_TOKEN": spelling, "MC_TCP_PROTO": "1"})
     engine, data = start_engine(HOST, token=TOKEN), noise(32 * MIB)
@@ -55,7 +56,7 @@ def test_engines_with_one_token_work_together(start_peer, start_engine, spelling
     assert peer.call("transfer_sync_write", engine.name, peer.base, region.address, KIB) == 0
     assert np.array_equal(back, data[:KIB])
     log = capfd.readouterr().err
-    assert "served" in log and "hush" not in log
+    assert "bytes by" in log and "hush" not in log
 
 
 @pytest.mark.parametrize(

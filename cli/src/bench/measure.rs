@@ -1,116 +1,92 @@
-//! Timing the workloads against a server, and checking what they moved.
+//! Timing the workloads on each path that leads to a server.
 
 use super::{
-    cache::{CACHE_LEN, PAGE_LEN, WORKLOADS, Workload, reference_page},
+    cache::{CACHE_LEN, PAGE_LEN, WORKLOADS, Workload},
+    client::{Client, Memory},
     report::{Report, Row},
 };
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use fastrand::Rng;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use kvferry::{Block, Config, Direction, Engine, LocalAddr, RemoteAddr};
-use std::time::{Duration, Instant};
+use kvferry::{Config, Direction, Path};
+use std::{
+    hint::black_box,
+    thread,
+    time::{Duration, Instant},
+};
 
 const CALL_COUNT_MIN: usize = 3;
 const TICKS_PER_ROW: u32 = 100;
 
 pub(super) fn all(peer: &str, row_time: Duration) -> Result<Report> {
-    let mut client = Client::connect(peer)?;
     let style = ProgressStyle::with_template("{bar:30} {percent:>3}% {msg}")?;
     let progress = ProgressBar::new(2 * WORKLOADS.len() as u64 * u64::from(TICKS_PER_ROW))
         .with_style(style)
         .with_finish(ProgressFinish::AndClear);
-    let mut rows = Vec::new();
-    for workload in &WORKLOADS {
-        for (direction, verb) in [(Direction::Write, "write"), (Direction::Read, "read")] {
-            progress.set_message(format!("{verb} {}", workload.name));
-            let times = client.time(workload, direction, row_time, &progress)?;
-            client.check(workload, direction)?;
-            rows.push(Row::new(workload, verb, times));
+    let (mut cache, mut paths) = (vec![1; CACHE_LEN], Vec::new());
+    let mut report = Report { peer: peer.into(), rows: Vec::new(), memcpy: None };
+    for (may_stay_on_host, memory) in
+        [(false, Memory::Own), (true, Memory::Own), (true, Memory::Managed)]
+    {
+        let mut config = Config::new("127.0.0.1")?;
+        config.same_host &= may_stay_on_host;
+        let mut client = Client::connect(config, peer, memory, &mut cache)?;
+        if paths.contains(&client.path) {
+            continue;
         }
-    }
-    Ok(Report { peer: peer.into(), rows })
-}
-
-struct Client<'a> {
-    engine: Engine,
-    peer: &'a str,
-    /// Where the server's region starts.
-    base: u64,
-    cache: Vec<u8>,
-    rng: Rng,
-}
-
-impl<'a> Client<'a> {
-    fn connect(peer: &'a str) -> Result<Self> {
-        let engine = Engine::start(Config::new("127.0.0.1")?)?;
-        let not_a_server = || format!("{peer:?} is not a ready `kvferry bench --serve`");
-        let base = engine.first_region(peer)?.with_context(not_a_server)?;
-        // Any other engine's memory must not be written over.
-        let mut page = vec![0; PAGE_LEN];
-        engine.read(peer, base, &mut page).with_context(not_a_server)?;
-        ensure!(page == reference_page(0), not_a_server());
-        Ok(Self { engine, peer, base: base.0, cache: vec![1; CACHE_LEN], rng: Rng::new() })
-    }
-
-    /// The time of each call, after one that is not counted.
-    fn time(
-        &mut self,
-        workload: &Workload,
-        direction: Direction,
-        row_time: Duration,
-        progress: &ProgressBar,
-    ) -> Result<Vec<Duration>> {
-        let (start, mut ticks, mut times) = (Instant::now(), 0, Vec::new());
-        while ticks < TICKS_PER_ROW || times.len() <= CALL_COUNT_MIN {
-            let pages = self.place(workload, direction);
-            times.push(self.transfer(direction, &pages)?);
-            while ticks < TICKS_PER_ROW && start.elapsed() >= row_time / TICKS_PER_ROW * ticks {
-                ticks += 1;
-                progress.inc(1);
+        paths.push(client.path);
+        progress.reset();
+        for workload in &WORKLOADS {
+            for (direction, verb) in [(Direction::Write, "write"), (Direction::Read, "read")] {
+                progress.set_message(format!("{}: {verb} {}", client.path, workload.name));
+                let times = repeat(row_time, &progress, || client.time(workload, direction))?;
+                client.check(workload, direction)?;
+                report.rows.push(Row::new(client.path.name(), workload, verb, times));
             }
         }
-        Ok(times.split_off(1))
     }
+    if paths.contains(&Path::SharedMemory) {
+        let ([.., largest], mut rng, mut copy) = (&WORKLOADS, Rng::new(), cache.clone());
+        let times =
+            repeat(row_time, &progress, || Ok(memcpy(largest, &mut rng, &cache, &mut copy)));
+        report.memcpy = Some(Row::new("two-thread memcpy", largest, "copy", times?));
+    }
+    Ok(report)
+}
 
-    /// Makes one more call on fresh bytes, and compares them all.
-    fn check(&mut self, workload: &Workload, direction: Direction) -> Result<()> {
-        let pages = self.place(workload, direction);
-        for &(here, _) in &pages {
-            self.rng.fill(&mut self.cache[here..][..PAGE_LEN]);
+/// The time of each call, after one that is not counted.
+fn repeat(
+    row_time: Duration,
+    progress: &ProgressBar,
+    mut call: impl FnMut() -> Result<Duration>,
+) -> Result<Vec<Duration>> {
+    let (start, mut ticks, mut times) = (Instant::now(), 0, Vec::new());
+    while ticks < TICKS_PER_ROW || times.len() <= CALL_COUNT_MIN {
+        times.push(call()?);
+        while ticks < TICKS_PER_ROW && start.elapsed() >= row_time / TICKS_PER_ROW * ticks {
+            ticks += 1;
+            progress.inc(1);
         }
-        self.transfer(direction, &pages)?;
-        for (here, there) in pages {
-            let mut remote = reference_page(there);
-            if direction == Direction::Write {
-                self.engine.read(self.peer, RemoteAddr(self.base + there as u64), &mut remote)?;
-            }
-            let is_same = self.cache[here..][..PAGE_LEN] == remote;
-            ensure!(
-                is_same,
-                "the server's page at offset {there} differs after a {direction:?}; is a second client using that server?"
-            );
-        }
-        Ok(())
     }
+    Ok(times.split_off(1))
+}
 
-    /// Pairs of offsets, in our cache and in the server's region.
-    fn place(&mut self, workload: &Workload, direction: Direction) -> Vec<(usize, usize)> {
-        let skipped = if direction == Direction::Write { CACHE_LEN } else { 0 };
-        let (here, there) = (workload.place(&mut self.rng), workload.place(&mut self.rng));
-        here.into_iter().zip(there.into_iter().map(|offset| skipped + offset)).collect()
-    }
-
-    fn transfer(&mut self, direction: Direction, pages: &[(usize, usize)]) -> Result<Duration> {
-        let start = LocalAddr::of(self.cache.as_mut_ptr()).0;
-        let block = |&(here, there): &(usize, usize)| Block {
-            local: LocalAddr(start + here as u64),
-            remote: RemoteAddr(self.base + there as u64),
-            len: PAGE_LEN as u64,
-        };
-        let blocks: Vec<_> = pages.iter().map(block).collect();
-        let started = Instant::now();
-        // SAFETY: `place` keeps every page inside `cache`, which is borrowed for the whole call.
-        unsafe { self.engine.transfer(self.peer, direction, blocks) }?;
-        Ok(started.elapsed())
-    }
+/// The time that two threads take for the same pages inside this process.
+fn memcpy(workload: &Workload, rng: &mut Rng, from: &[u8], to: &mut [u8]) -> Duration {
+    let mut free: Vec<_> = to.chunks_mut(PAGE_LEN).map(Some).collect();
+    let pair = |(here, there): (usize, usize)| {
+        Some((&from[here..][..PAGE_LEN], free[there / PAGE_LEN].take()?))
+    };
+    let offsets = workload.place(rng).into_iter().zip(workload.place(rng));
+    let mut pages: Vec<_> = offsets.filter_map(pair).collect();
+    let copy = |pages: &mut [(&[u8], &mut [u8])]| {
+        pages.iter_mut().for_each(|(from, to)| black_box(to).copy_from_slice(from));
+    };
+    let (first, second) = pages.split_at_mut(workload.page_count() / 2);
+    let started = Instant::now();
+    thread::scope(|scope| {
+        scope.spawn(|| copy(first));
+        copy(second);
+    });
+    started.elapsed()
 }

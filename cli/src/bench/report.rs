@@ -3,16 +3,19 @@
 use super::cache::{PAGE_LEN, Workload};
 use kvferry::ByteSize;
 use serde::Serialize;
-use std::{fmt, time::Duration};
+use std::{fmt, mem, time::Duration};
 
 #[derive(Serialize)]
 pub(super) struct Report {
     pub(super) peer: String,
     pub(super) rows: Vec<Row>,
+    /// What the machine allows, if the peer is on it.
+    pub(super) memcpy: Option<Row>,
 }
 
 #[derive(Serialize)]
 pub(super) struct Row {
+    path: &'static str,
     workload: &'static str,
     direction: &'static str,
     bytes_per_call: u64,
@@ -25,6 +28,7 @@ pub(super) struct Row {
 impl Row {
     /// `times` is not empty.
     pub(super) fn new(
+        path: &'static str,
         workload: &Workload,
         direction: &'static str,
         mut times: Vec<Duration>,
@@ -34,6 +38,7 @@ impl Row {
         let mean_seconds = times.iter().sum::<Duration>().as_secs_f64() / times.len() as f64;
         let percentile = |percent: usize| times[times.len() * percent / 100].as_secs_f64();
         Self {
+            path,
             workload: workload.name,
             direction,
             bytes_per_call,
@@ -48,11 +53,15 @@ impl Row {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "Llama-3-8B KV cache in scattered 32 KiB pages, peer {}\n", self.peer)?;
-        writeln!(f, "{:24}{:>9}{:>13}{:>10}{:>10}", "", "size", "throughput", "median", "p99")?;
-        for row in &self.rows {
+        writeln!(f, "{:26}{:>9}{:>13}{:>10}{:>10}", "", "size", "throughput", "median", "p99")?;
+        let mut path = "";
+        for row in self.rows.iter().chain(&self.memcpy) {
+            if mem::replace(&mut path, row.path) != row.path {
+                writeln!(f, "{path}")?;
+            }
             writeln!(
                 f,
-                "{:6}{:18}{:>9}{:>8.2} GB/s{:>10.1?}{:>10.1?}",
+                "  {:6}{:18}{:>9}{:>8.2} GB/s{:>10.1?}{:>10.1?}",
                 row.direction,
                 row.workload,
                 ByteSize(row.bytes_per_call).to_string(),
@@ -61,6 +70,6 @@ impl fmt::Display for Report {
                 Duration::from_secs_f64(row.p99_seconds),
             )?;
         }
-        write!(f, "\nOne call of each row was compared byte for byte: all correct.")
+        write!(f, "\nOne call of each transfer's row was compared byte for byte: all correct.")
     }
 }

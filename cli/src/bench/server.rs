@@ -1,8 +1,8 @@
 //! The process that holds the cache.
 
-use super::cache::{CACHE_LEN, PAGE_LEN, reference_page};
+use super::cache::{PAGE_LEN, REGION_LEN, reference_page};
 use anyhow::{Context, Result};
-use kvferry::{Config, Engine};
+use kvferry::{Config, Engine, LocalAddr, Span};
 use serde::{Deserialize, Serialize};
 use std::{
     ffi::OsString,
@@ -15,13 +15,18 @@ struct Announcement {
     name: String,
 }
 
-/// Its one region is the reference cache, and after that a cache for the client to write.
 pub(super) fn serve(name: &str, json: bool, until_eof: bool) -> Result<()> {
     let engine = Engine::start(Config::new(name)?)?;
-    let mut caches = engine.allocate(2 * CACHE_LEN)?;
-    for offset in (0..caches.len()).step_by(PAGE_LEN) {
-        caches.copy_in(offset, &reference_page(offset))?;
+    let (mut managed, own) = (engine.allocate(REGION_LEN + 8)?, vec![0; REGION_LEN].leak());
+    for offset in (0..REGION_LEN).step_by(PAGE_LEN) {
+        let page = reference_page(offset);
+        managed.copy_in(offset, &page)?;
+        own[offset..][..PAGE_LEN].copy_from_slice(&page);
     }
+    let own = Span::new(LocalAddr::of(own.as_mut_ptr()).0, REGION_LEN as u64);
+    // SAFETY: the memory is leaked, and no reference to it is left.
+    unsafe { engine.register(&[own]) }?;
+    managed.copy_in(REGION_LEN, &own.start.to_le_bytes())?;
     let name = engine.name().to_owned();
     let announcement = match json {
         true => serde_json::to_string(&Announcement { name })?,

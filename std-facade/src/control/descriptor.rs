@@ -4,6 +4,7 @@ use crate::{Error, ErrorKind, RemoteAddr, Result, access::denied, memory::Regist
 use kvferry_core::frame::native;
 use kvferry_hal_tcp::Dialect;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 /// Room for all of a descriptor but its buffers. Names have at most 512 bytes.
 const FIXED_PART_LEN_MAX: u64 = 4096;
@@ -20,6 +21,7 @@ pub(crate) struct Identity {
     /// Random, so that it tells this engine from any that has its ports later.
     pub(crate) instance: u64,
     pub(crate) has_token: bool,
+    pub(crate) same_host: Option<Value>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -51,6 +53,9 @@ struct Extension {
     instance: u64,
     /// Whether it admits only peers with its token.
     token: bool,
+    /// Left unparsed, so that a later form of it costs only the same-host path.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    same_host: Option<Value>,
 }
 
 impl Descriptor {
@@ -58,7 +63,7 @@ impl Descriptor {
     /// since the target checks each range and no initiator does.
     pub(crate) fn new(identity: &Identity, registry: &Registry, frame_len_max: u64) -> Self {
         let name = &identity.name;
-        let name_len = serde_json::Value::from(name.as_str()).to_string().len() as u64;
+        let name_len = Value::from(name.as_str()).to_string().len() as u64;
         let count_max = (frame_len_max - FIXED_PART_LEN_MAX) / (BUFFER_LEN_MAX + name_len);
         let spans = registry.oldest(count_max.try_into().unwrap_or(usize::MAX));
         Self {
@@ -74,8 +79,21 @@ impl Descriptor {
                 versions: vec![native::VERSION],
                 instance: identity.instance,
                 token: identity.has_token,
+                same_host: identity.same_host.clone(),
             }),
         }
+    }
+
+    /// For a metadata service, which the token does not guard.
+    pub(crate) fn public(mut self) -> Self {
+        if let Some(ours) = self.kvferry.as_mut().filter(|ours| ours.token) {
+            ours.same_host = None;
+        }
+        self
+    }
+
+    pub(crate) fn same_host(&self) -> Option<&Value> {
+        self.kvferry.as_ref()?.same_host.as_ref()
     }
 
     /// Without the buffers that an initiator has no use for.

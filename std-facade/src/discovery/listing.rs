@@ -52,6 +52,7 @@ impl Listing {
     }
 
     pub(super) async fn claim(&mut self) -> Result<()> {
+        self.node.same_host.beat();
         if let Some(holder) = self.holder().await?.filter(|holder| *holder != self.address) {
             let name = &self.node.identity.name;
             let rival = format!("the engine on port {} of {:?}", holder.port, holder.host);
@@ -65,12 +66,13 @@ impl Listing {
     }
 
     pub(super) async fn refresh(&mut self) -> Result<()> {
+        self.node.same_host.beat();
         let vacant_since = self.vacant_since.take();
         match self.holder().await? {
             Some(holder) if holder == self.address => self.renew().await,
             Some(holder) if self.is_left_over(&holder).await => self.publish_all().await,
             Some(_) => {
-                if !self.node.is_displaced.swap(true, Ordering::Relaxed) {
+                if !self.node.set_displaced(true) {
                     let name = &self.node.identity.name;
                     log::warn!("another engine has taken the name {name:?}; serving no peers");
                 }
@@ -89,7 +91,7 @@ impl Listing {
     }
 
     async fn renew(&mut self) -> Result<()> {
-        self.node.is_displaced.store(false, Ordering::Relaxed);
+        self.node.set_displaced(false);
         let keys = [self.keys.address.clone(), self.keys.descriptor.clone()];
         self.directory.service.call(Request::Renew(keys)).await?;
         match self.published.filter(|(revision, _)| *revision == self.revision()) {
@@ -138,7 +140,7 @@ impl Listing {
 
     async fn publish_all(&mut self) -> Result<()> {
         self.published = None;
-        self.node.is_displaced.store(false, Ordering::Relaxed);
+        self.node.set_displaced(false);
         let value = serde_json::to_vec(&self.address).map_err(Error::invalid)?;
         self.directory.service.call(Request::Put(self.keys.address.clone(), value)).await?;
         self.publish_descriptor().await
@@ -155,7 +157,7 @@ impl Listing {
 
     fn descriptor(&self) -> Result<Vec<u8>> {
         let Node { identity, registry, .. } = &*self.node;
-        serde_json::to_vec(&Descriptor::new(identity, registry, DESCRIPTOR_LEN_MAX))
+        serde_json::to_vec(&Descriptor::new(identity, registry, DESCRIPTOR_LEN_MAX).public())
             .map_err(Error::invalid)
     }
 }

@@ -80,6 +80,7 @@ impl Ports {
             data_port: data.port,
             instance: random(),
             has_token: config.token.is_some(),
+            same_host: None,
         };
         Ok(Self { identity, control, data })
     }

@@ -10,6 +10,7 @@ use crate::{
     node::Node,
     owner::Owner,
     runtime::{Callers, Workers},
+    same_host::SameHost,
     target,
 };
 use kvferry_core::metadata::Metadata;
@@ -30,7 +31,7 @@ pub(super) fn start(mut config: Config) -> Result<Arc<Node>> {
     // The text is left out of the error, since a URL may hold a password.
     let metadata = Metadata::parse(unquote(&config.metadata))
         .map_err(|error| Error::invalid(format!("the metadata server is malformed: {error}")))?;
-    let (Ports { identity, control, data }, directory) = match metadata {
+    let (Ports { mut identity, control, data }, directory) = match metadata {
         Metadata::PeerToPeer => (callers.block_on(Ports::open_addressed(&config))?, None),
         Metadata::Service(place) => {
             let ports = callers.block_on(Ports::open_listed(&config))?;
@@ -42,18 +43,24 @@ pub(super) fn start(mut config: Config) -> Result<Arc<Node>> {
     let workers = Workers::start(core_count.clamp(WORKER_COUNT_MIN, WORKER_COUNT_MAX));
     let workers = workers.map_err(|error| Error::os(ErrorKind::Exhausted, "no threads", error))?;
     if config.protocol != Protocol::TCP && !config.force_tcp {
-        log::warn!("{} is not available, so transfers use TCP, which is slower", config.protocol);
+        log::warn!(
+            "{} is not available, so transfers between hosts use TCP, which is slower",
+            config.protocol
+        );
     }
     log::info!("engine {:?} is up, with its data port at {}", identity.name, data.port);
 
-    let registry = Arc::new(Registry::new(config.timeout));
+    let same_host = Arc::new(SameHost::start(&config));
+    identity.same_host = same_host.offer();
+    let registry = Arc::new(Registry::new(same_host.clone(), config.timeout));
     let node = Arc::new(Node {
         config,
         identity,
         directory,
         is_displaced: Default::default(),
         owner: Owner::this_process(),
-        heap: Arc::new(Heap::new(registry.clone())),
+        heap: Arc::new(Heap::new(registry.clone(), same_host.clone())),
+        same_host,
         registry,
         pool: Default::default(),
         inbox: Default::default(),

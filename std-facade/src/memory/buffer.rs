@@ -7,7 +7,7 @@ use std::{fmt, ptr, sync::Arc};
 /// Registered memory from [`Engine::allocate`](crate::Engine::allocate), freed on drop.
 ///
 /// A peer may write it at any time, so it is never lent as a slice. Its first contents are
-/// unspecified. It stays valid after its engine is closed.
+/// unspecified. It stays valid after its engine is closed. A forked child may share it.
 pub struct Buffer {
     heap: Arc<Heap>,
     start: LocalAddr,

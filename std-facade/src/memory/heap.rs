@@ -4,9 +4,11 @@ use super::{Holder, Registry};
 use crate::{
     Error, ErrorKind, LocalAddr, Result, Span,
     owner::Owner,
+    same_host::{MemoryFile, SameHost},
     sync::{Mutex, Unpoisoned},
 };
 use kvferry_core::buddy::Buddy;
+use kvferry_hal::{Memory, Region};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use std::{collections::HashMap, sync::Arc};
 
@@ -18,6 +20,7 @@ const BLOCK_LEN_MAX: usize = 256 << 20;
 
 pub(crate) struct Heap {
     registry: Arc<Registry>,
+    same_host: Arc<SameHost>,
     owner: Owner,
     state: Mutex<State>,
 }
@@ -25,32 +28,39 @@ pub(crate) struct Heap {
 #[derive(Default)]
 struct State {
     arenas: Vec<Arena>,
-    large: HashMap<LocalAddr, MmapRaw>,
+    large: HashMap<LocalAddr, Map>,
 }
 
 struct Arena {
-    map: MmapRaw,
+    map: Map,
     buddy: Buddy<Vec<u8>>,
+}
+
+struct Map {
+    span: Span,
+    /// With one, peers of this host use their own mapping, so ours can go while they copy.
+    file: Option<MemoryFile>,
+    _pages: MmapRaw,
 }
 
 impl Heap {
     /// The heap must outlive every session that serves `registry`.
-    pub(crate) fn new(registry: Arc<Registry>) -> Self {
-        Self { registry, owner: Owner::this_process(), state: Mutex::default() }
+    pub(crate) fn new(registry: Arc<Registry>, same_host: Arc<SameHost>) -> Self {
+        Self { registry, same_host, owner: Owner::this_process(), state: Mutex::default() }
     }
 
     pub(super) fn allocate(&self, len: usize) -> Result<LocalAddr> {
         let mut state = self.state.lock().unpoisoned();
         if len > BLOCK_LEN_MAX {
             let map = self.map(MmapOptions::new().len(len))?;
-            let start = LocalAddr::of(map.as_mut_ptr());
+            let start = LocalAddr(map.span.start);
             state.large.insert(start, map);
             return Ok(start);
         }
         loop {
             for arena in &mut state.arenas {
                 if let Ok(offset) = arena.buddy.allocate(len as u64) {
-                    return Ok(LocalAddr(span_of(&arena.map).start + offset));
+                    return Ok(LocalAddr(arena.map.span.start + offset));
                 }
             }
             let map = self.map(MmapOptions::new().len(ARENA_LEN).no_reserve_swap())?;
@@ -63,29 +73,29 @@ impl Heap {
         self.owner.check()?;
         if len > BLOCK_LEN_MAX {
             self.registry.unregister(&[start], Holder::Heap)?;
-            self.state.lock().unpoisoned().large.remove(&start);
+            let map = self.state.lock().unpoisoned().large.remove(&start);
+            map.and_then(|map| map.file).into_iter().for_each(MemoryFile::discard);
             return Ok(());
         }
         let arenas = &mut self.state.lock().unpoisoned().arenas;
-        let home =
-            arenas.iter_mut().find(|arena| span_of(&arena.map).contains(Span::new(start.0, 1)));
+        let home = arenas.iter_mut().find(|arena| arena.map.span.contains(Span::new(start.0, 1)));
         let arena = home.ok_or_else(|| Error::invalid("the buffer is in no arena"))?;
-        arena.buddy.free(start.0 - span_of(&arena.map).start, len as u64).map_err(Error::invalid)
+        arena.buddy.free(start.0 - arena.map.span.start, len as u64).map_err(Error::invalid)
     }
 
-    fn map(&self, options: &MmapOptions) -> Result<MmapRaw> {
-        let map =
-            options.map_anon().map_err(|e| Error::os(ErrorKind::Exhausted, "mmap failed", e))?;
+    fn map(&self, options: &MmapOptions) -> Result<Map> {
+        let pages = options.map_anon().map(MmapRaw::from);
+        let pages = pages.map_err(|e| Error::os(ErrorKind::Exhausted, "mmap failed", e))?;
+        let span = Span::new(LocalAddr::of(pages.as_mut_ptr()).0, pages.len() as u64);
+        // SAFETY: the mapping was just made.
+        let file = unsafe { self.same_host.share(span) }?;
         // Huge pages speed up copies, but nothing depends on them.
-        let _ = map.advise(Advice::HugePage);
-        let map = MmapRaw::from(map);
+        let _ = pages.advise(Advice::HugePage);
+        let mut region = Region::new(span, Memory::Host);
+        region.file = file.as_ref().map(MemoryFile::descriptor);
         // SAFETY: the heap keeps the mapping until it is unregistered or no session is left, and
         // `Buffer` makes no reference into it.
-        unsafe { self.registry.register(&[span_of(&map)], Holder::Heap) }?;
-        Ok(map)
+        unsafe { self.registry.register(vec![region], Holder::Heap) }?;
+        Ok(Map { span, file, _pages: pages })
     }
-}
-
-fn span_of(map: &MmapRaw) -> Span {
-    Span::new(LocalAddr::of(map.as_mut_ptr()).0, map.len() as u64)
 }

@@ -1,8 +1,11 @@
 //! Registering and unregistering regions.
 
-use crate::{Error, ErrorKind, LocalAddr, Result, Span, error::from_fault, sync::Unpoisoned};
+use crate::{
+    Error, ErrorKind, LocalAddr, Result, Span, error::from_fault, same_host::SameHost,
+    sync::Unpoisoned,
+};
 use kvferry_core::region::{RegionError, RegionTable};
-use kvferry_hal::{Memory, Region, RegionSource, Transport};
+use kvferry_hal::{Fault, FaultKind, Region, RegionSource, Transport};
 use kvferry_hal_tcp::Tcp;
 use std::{
     collections::BTreeMap,
@@ -10,8 +13,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// A gate is held for one copy of at most a megabyte, which takes about this long.
+/// A region is held for one copy of at most a megabyte, which takes about this long.
 const DRAIN_PAUSE: Duration = Duration::from_micros(100);
+const DRAIN_PAUSE_MAX: Duration = Duration::from_millis(10);
 
 /// Who registered a region, and so alone may unregister it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -22,7 +26,8 @@ pub(crate) enum Holder {
 
 pub(crate) struct Registry {
     state: RwLock<State>,
-    transport: Tcp,
+    tcp: Tcp,
+    same_host: Arc<SameHost>,
     timeout: Duration,
 }
 
@@ -41,40 +46,41 @@ struct Entry {
 }
 
 impl Registry {
-    pub(crate) fn new(timeout: Duration) -> Self {
-        Self { state: RwLock::default(), transport: Tcp::default(), timeout }
+    pub(crate) fn new(same_host: Arc<SameHost>, timeout: Duration) -> Self {
+        Self { state: RwLock::default(), tcp: Tcp::default(), same_host, timeout }
     }
 
     /// Adds all of `spans` or none. Peers see none of them before all are in.
     ///
     /// # Safety
     /// As for [`Engine::register`](crate::Engine::register).
-    pub(crate) unsafe fn register(&self, spans: &[Span], holder: Holder) -> Result<()> {
+    pub(crate) unsafe fn register(&self, regions: Vec<Region>, holder: Holder) -> Result<()> {
+        let regions: Vec<_> = regions.into_iter().map(Arc::new).collect();
         let mut state = self.state.write().unpoisoned();
-        for (index, &span) in spans.iter().enumerate() {
-            if let Err(error) = self.add(&mut state, span, holder) {
+        for (index, region) in regions.iter().enumerate() {
+            if let Err(error) = self.add(&mut state, region, holder) {
                 state.registered_count -= index as u64;
-                for entry in spans[..index].iter().filter_map(|span| state.table.remove(span.start))
-                {
-                    entry.region.gate.close();
+                for added in &regions[..index] {
+                    state.table.remove(added.span.start);
                     // The first error is the one to report.
-                    let _ = self.transport.withdraw(&entry.region);
+                    let _ = self.withdraw(added);
                 }
                 return Err(error);
             }
         }
+        // Last, since these peers do not wait for our lock.
+        regions.iter().for_each(|region| self.same_host.expose(region));
         Ok(())
     }
 
-    fn add(&self, state: &mut State, span: Span, holder: Holder) -> Result<()> {
-        let region = Arc::new(Region::new(span, Memory::Host));
+    fn add(&self, state: &mut State, region: &Arc<Region>, holder: Holder) -> Result<()> {
         let entry = Entry { region: region.clone(), holder, order: state.registered_count };
-        state.table.insert(span, entry).map_err(|error| match error {
+        state.table.insert(region.span, entry).map_err(|error| match error {
             RegionError::Overlap { .. } => Error::new(ErrorKind::Overlap, error),
             _ => Error::invalid(error),
         })?;
-        self.transport.expose(&region).map_err(|fault| {
-            state.table.remove(span.start);
+        self.tcp.expose(region).map_err(|fault| {
+            state.table.remove(region.span.start);
             from_fault(fault)
         })?;
         state.registered_count += 1;
@@ -96,27 +102,32 @@ impl Registry {
             let message = format!("no region was registered at {:#x}", start.0);
             return Err(Error::new(ErrorKind::NotRegistered, message));
         };
-        entry.region.gate.close();
+        // If it is still in use, `remove` waits.
+        let _ = self.withdraw(&entry.region);
         Ok(entry.region.clone())
     }
 
     /// The region stays in the table until it has drained, so that a failed call can be repeated.
     fn remove(&self, region: &Arc<Region>, deadline: Instant) -> Result<()> {
-        while !region.gate.is_drained() {
-            if Instant::now() > deadline {
-                let message = format!("{} is still in use; keep it and try again", region.span);
-                return Err(Error::new(ErrorKind::TimedOut, message));
+        let attempt = || {
+            let State { table, removed_count, .. } = &mut *self.state.write().unpoisoned();
+            // Another thread may have removed it meanwhile, and even registered the range anew.
+            let entry = table.get(region.span.start);
+            if entry.is_some_and(|entry| Arc::ptr_eq(&entry.region, region)) {
+                self.withdraw(region).map_err(|fault| fault.with_span(Some(region.span)))?;
+                table.remove(region.span.start);
+                *removed_count += 1;
             }
-            std::thread::sleep(DRAIN_PAUSE);
-        }
-        let State { table, removed_count, .. } = &mut *self.state.write().unpoisoned();
-        // Another thread may have removed it meanwhile, and even registered the range anew.
-        if table.get(region.span.start).is_some_and(|entry| Arc::ptr_eq(&entry.region, region)) {
-            self.transport.withdraw(region).map_err(from_fault)?;
-            table.remove(region.span.start);
-            *removed_count += 1;
-        }
-        Ok(())
+            Ok(())
+        };
+        drain(deadline, attempt)
+    }
+
+    fn withdraw(&self, region: &Region) -> std::result::Result<(), Fault> {
+        region.gate.close();
+        self.tcp.withdraw(region).and(self.same_host.withdraw(region))?;
+        let busy = Fault::new(FaultKind::Busy, "a copy for a peer is still under way");
+        if region.gate.is_drained() { Ok(()) } else { Err(busy) }
     }
 
     /// How many regions have come or gone so far, and how many there are.
@@ -133,6 +144,24 @@ impl Registry {
         drop(state);
         regions.sort_unstable_by_key(|&(order, _)| order);
         regions.into_iter().take(count_max).map(|(_, span)| span)
+    }
+}
+
+/// Repeats `attempt` while a peer keeps it busy.
+pub(crate) fn drain(
+    deadline: Instant,
+    attempt: impl Fn() -> std::result::Result<(), Fault>,
+) -> Result<()> {
+    let mut pause = DRAIN_PAUSE;
+    loop {
+        match attempt() {
+            Err(fault) if fault.kind == FaultKind::Busy && Instant::now() > deadline => {
+                return Err(from_fault(fault).with_hint("keep the memory, and try again"));
+            }
+            Err(fault) if fault.kind == FaultKind::Busy => std::thread::sleep(pause),
+            result => return result.map_err(from_fault),
+        }
+        pause = DRAIN_PAUSE_MAX.min(2 * pause);
     }
 }
 

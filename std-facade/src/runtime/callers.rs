@@ -3,6 +3,7 @@
 use super::{Wish, poll_fd, spin, step};
 use crate::{
     Error, ErrorKind, Result,
+    owner::Owner,
     sync::{Mutex, Unpoisoned},
 };
 use nix::{
@@ -29,6 +30,7 @@ pub(crate) fn interrupted() -> Error {
 
 pub(crate) struct Callers {
     interrupt: Option<fn() -> bool>,
+    owner: Owner,
     /// Kept here and not by each thread, since a forked child would share its thread's bell.
     spare_bells: Mutex<Vec<Arc<Bell>>>,
     active_count: AtomicUsize,
@@ -41,6 +43,7 @@ impl Callers {
     pub(crate) fn new(interrupt: Option<fn() -> bool>) -> Result<Self> {
         Ok(Self {
             interrupt,
+            owner: Owner::this_process(),
             spare_bells: Mutex::default(),
             active_count: AtomicUsize::new(0),
             is_closed: AtomicBool::new(false),
@@ -92,6 +95,8 @@ impl Callers {
                 if self.interrupt.is_some_and(|is_interrupted| is_interrupted()) {
                     return Err(interrupted());
                 }
+                // The hook may have forked.
+                self.owner.check()?;
                 next_check = Some(Instant::now() + INTERRUPT_PERIOD);
             }
         }

@@ -3,7 +3,7 @@
 //! A job's lead carrier could do it all alone. For a large job it calls helpers, each with a lane
 //! of its own, and all claim slices until none is left.
 
-use super::{Job, dial, pool::Lease};
+use super::{Job, Link, dial, pool::Lease};
 use crate::{
     Error, ErrorKind, Result,
     control::client,
@@ -12,13 +12,14 @@ use crate::{
     node::Node,
     runtime,
 };
-use kvferry_core::batch::{Failure, IN_FLIGHT_MAX, Ticket};
-use kvferry_hal::{Op, Step};
+use kvferry_core::{
+    batch::{Failure, IN_FLIGHT_MAX, Ticket},
+    slice::Slice,
+};
+use kvferry_hal::{FaultKind, Op, Step};
 use std::sync::Arc;
 
 const CARRIER_COUNT_MAX: usize = 4;
-/// Below this much for each carrier, a helper costs more than it brings.
-const CARRIER_LEN_MIN: u64 = 4 << 20;
 /// With this share each, no carrier is refused a slice while some are left.
 const CARRIER_TICKET_COUNT_MAX: usize = IN_FLIGHT_MAX / CARRIER_COUNT_MAX;
 
@@ -28,7 +29,7 @@ pub(super) async fn lead(node: &Arc<Node>, job: &Arc<Job>) {
         let mut lease = node.pool.lease(&job.peer).await;
         match ensure_lane(node, &mut lease).await {
             Ok(()) => {
-                call_helpers(node, job);
+                lease.lane.iter().for_each(|lane| call_helpers(node, job, &**lane));
                 carry(node, job, lease).await;
             }
             Err(error) => job.completion.stop(Failure::Error(error)),
@@ -37,9 +38,12 @@ pub(super) async fn lead(node: &Arc<Node>, job: &Arc<Job>) {
     .await;
 }
 
-fn call_helpers(node: &Arc<Node>, job: &Arc<Job>) {
-    let by_len = usize::try_from(job.len / CARRIER_LEN_MIN).unwrap_or(usize::MAX);
-    let carrier_count = by_len.min(node.core_count).min(CARRIER_COUNT_MAX);
+fn call_helpers(node: &Arc<Node>, job: &Arc<Job>, lane: &dyn Link) {
+    let share_count = lane.share_count(job.len, job.blocks.len() as u64);
+    let carrier_count = usize::try_from(share_count)
+        .unwrap_or(usize::MAX)
+        .min(node.core_count)
+        .min(CARRIER_COUNT_MAX);
     for _ in 1..carrier_count {
         // Other transfers to the peer count too: together they already keep as many lanes busy.
         let Some(mut lease) = node.pool.try_lease(&job.peer, carrier_count) else { return };
@@ -91,41 +95,67 @@ async fn carry(node: &Node, job: &Job, lease: Lease) {
 struct Carrier<'a> {
     job: &'a Job,
     lease: Lease,
-    /// The slices on the lane, and their lengths.
-    held: Vec<(Ticket, u64)>,
+    /// The slices on the lane.
+    held: Vec<(Ticket, Slice)>,
 }
 
 impl Carrier<'_> {
     async fn run(&mut self, node: &Node) -> Result<()> {
         let Self { job, held, lease } = self;
         let Some(lane) = &mut lease.lane else { return Ok(()) };
-        let limits = lane.limits();
+        let mut detour_cause = None;
         loop {
+            let limits = lane.limits();
             while held.len() < limits.op_count_max.min(CARRIER_TICKET_COUNT_MAX)
-                && let Some((ticket, slice)) = job.completion.claim(&job.blocks, limits.slice)
+                && let Some(claimed) = job.completion.claim(&job.blocks, limits.slice)
             {
-                held.push((ticket, slice.byte_count()));
-                let op = Op { ticket, direction: job.direction, pieces: slice.pieces(&job.blocks) };
-                // SAFETY: the job's memory is ours until it has an outcome, and it has none while
-                // we hold a ticket. We give one back only after its completion or the lane's drop.
-                unsafe { lane.submit(op) };
+                held.push(claimed);
+                // SAFETY: it is in `held`.
+                unsafe { submit(&mut **lane, job, claimed) };
             }
             if held.is_empty() {
                 return Ok(());
             }
-            match lane.poll().map_err(from_fault)? {
-                Step::Completed(ticket) => {
-                    if let Some(index) = held.iter().position(|held| held.0 == ticket) {
-                        node.counters.initiated.add(job.direction, held.swap_remove(index).1);
-                        job.completion.complete(ticket, Ok(()));
+            match lane.poll() {
+                Ok(Step::Completed(ticket)) => {
+                    // Told only now, since a wrong address fails on both paths.
+                    if let Some(cause) = detour_cause.take() {
+                        node.same_host.report_fallback(&job.peer, cause);
+                    }
+                    let Some(at) = held.iter().position(|held| held.0 == ticket) else { continue };
+                    let (len, path) = (held.swap_remove(at).1.byte_count(), lane.path());
+                    log::debug!("{job}: {len} bytes by {path}");
+                    node.counters.initiated.add(job.direction, len);
+                    job.note(path);
+                    // A lane that never has to wait would otherwise outrun the deadline.
+                    if job.completion.complete(ticket, Ok(())) && held.is_empty() {
+                        runtime::yield_now().await;
                     }
                 }
-                Step::Progress => runtime::yield_now().await,
-                Step::Blocked(event) => runtime::until(event).await,
-                Step::Idle => return Err(Error::new(ErrorKind::Protocol, "the lane lost a slice")),
+                Ok(Step::Progress) => runtime::yield_now().await,
+                Ok(Step::Blocked(event)) => runtime::until(event).await,
+                Ok(Step::Idle) => {
+                    return Err(Error::new(ErrorKind::Protocol, "the lane lost a slice"));
+                }
+                Err(fault) => {
+                    let detour = lane.detour().filter(|_| fault.kind == FaultKind::Unsupported);
+                    let detour = detour.ok_or_else(|| from_fault(fault))?;
+                    *lane = Box::pin(dial::open_detour(&node.config, detour)).await?;
+                    detour_cause = Some(fault);
+                    // SAFETY: they are in `held`.
+                    held.iter().for_each(|&claimed| unsafe { submit(&mut **lane, job, claimed) });
+                }
             }
         }
     }
+}
+
+/// # Safety
+/// The ticket must go back only after its completion or the lane's drop.
+unsafe fn submit(lane: &mut dyn Link, job: &Job, (ticket, slice): (Ticket, Slice)) {
+    let op = Op { ticket, direction: job.direction, pieces: slice.pieces(&job.blocks) };
+    // SAFETY: the job's memory is ours until it has an outcome, and it has none while a ticket is out.
+    unsafe { lane.submit(op) };
 }
 
 impl Drop for Carrier<'_> {

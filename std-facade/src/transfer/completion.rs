@@ -36,9 +36,13 @@ impl<E: Clone> Completion<E> {
         self.state.lock().unpoisoned().batch.claim(blocks, limits)
     }
 
-    /// To be called only when nothing touches the slice's local memory any more.
-    pub(crate) fn complete(&self, ticket: Ticket, outcome: Outcome<E>) {
-        self.update(|state| state.batch.complete(ticket, outcome));
+    /// To be called only when nothing touches the slice's local memory any more. Returns whether
+    /// the batch is still running.
+    pub(crate) fn complete(&self, ticket: Ticket, outcome: Outcome<E>) -> bool {
+        self.update(|state| {
+            state.batch.complete(ticket, outcome);
+            state.batch.is_running()
+        })
     }
 
     pub(crate) fn stop(&self, failure: Failure<E>) {

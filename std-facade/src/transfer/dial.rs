@@ -19,17 +19,31 @@ pub(super) async fn open_lane(node: &Node, peer: &str) -> Result<BoxedLane> {
     let attempt = |contact| async move {
         let (descriptor, addresses) = client::describe(config, contact).await?;
         let dialect = descriptor.dialect(config.token.is_some(), config.force_mooncake_v1)?;
+        let offer = descriptor.same_host().filter(|_| matches!(dialect, Dialect::Native { .. }));
         let open = |address| async move {
             log::debug!("connecting to {peer:?} at {address} in {dialect:?}");
-            let lane = open_route(config, Route { address, dialect }).await;
-            lane.map_err(|error| error.during(format!("connect to its data port {address}")))
+            let route = Route { address, dialect };
+            // TCP comes first in any case, since its handshake shows that the engine admits us.
+            let lane = open_route(config, route).await?;
+            Ok(offer.and_then(|offer| node.same_host.open(peer, offer, route)).unwrap_or(lane))
         };
         net::first_to_answer(addresses, config.connect_timeout, open).await
     };
     discovery::reach(node, peer, Currency::Recent, attempt).await
 }
 
+/// A lane to the very engine that `route` once led to.
+pub(super) async fn open_detour(config: &Config, route: Route) -> Result<BoxedLane> {
+    let open = |_| open_route(config, route);
+    net::first_to_answer(vec![route.address], config.connect_timeout, open).await
+}
+
 async fn open_route(config: &Config, route: Route) -> Result<BoxedLane> {
+    let lane = open_tcp(config, route).await;
+    lane.map_err(|error| error.during(format!("connect to its data port {}", route.address)))
+}
+
+async fn open_tcp(config: &Config, route: Route) -> Result<BoxedLane> {
     let stream = net::connect(route.address).await?;
     if let Dialect::Native { instance } = route.dialect {
         access::enter(&stream, config.token.as_ref(), Purpose::Data { instance }).await?;

@@ -1,6 +1,9 @@
 //! What one transfer is to do, and by when.
 
-use super::completion::{Completion, Outcome};
+use super::{
+    Path,
+    completion::{Completion, Outcome},
+};
 use crate::{Block, Direction, Error, ErrorKind, Result, runtime};
 use kvferry_core::{
     address::total_len,
@@ -8,7 +11,10 @@ use kvferry_core::{
 };
 use std::{
     fmt,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU8, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -18,6 +24,8 @@ pub(crate) struct Job {
     pub(super) blocks: Vec<Block>,
     pub(super) len: u64,
     pub(super) completion: Completion<Error>,
+    /// A bit for each path that was taken.
+    paths: AtomicU8,
     started: Instant,
     timeout: Duration,
 }
@@ -41,9 +49,20 @@ impl Job {
             blocks,
             len,
             completion,
+            paths: AtomicU8::new(0),
             started: Instant::now(),
             timeout,
         })
+    }
+
+    /// To be called before the slice completes, whose lock then orders this too.
+    pub(super) fn note(&self, path: Path) {
+        self.paths.fetch_or(1 << path as u8, Ordering::Relaxed);
+    }
+
+    pub(super) fn path(&self) -> Option<Path> {
+        let paths = self.paths.load(Ordering::Relaxed);
+        Path::SLOWEST_FIRST.into_iter().find(|&path| paths & (1 << path as u8) > 0)
     }
 
     /// Names a transfer in an error.

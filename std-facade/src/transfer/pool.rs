@@ -1,10 +1,10 @@
 //! Keeping lanes open between transfers, and bounding their number.
 
+use super::Link;
 use crate::{
     runtime,
     sync::{Mutex, Unpoisoned},
 };
-use kvferry_hal::Lane;
 use std::{
     collections::{BTreeMap, HashMap},
     future::poll_fn,
@@ -18,9 +18,9 @@ use std::{
 const PEER_LANE_COUNT_MAX: usize = 16;
 /// Over all peers. The one that has been idle longest makes room.
 const IDLE_LANE_COUNT_MAX: usize = 512;
-const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 
-pub(super) type BoxedLane = Box<dyn Lane + Send>;
+pub(super) type BoxedLane = Box<dyn Link>;
 
 #[derive(Clone, Default)]
 pub(crate) struct Pool(Arc<Mutex<State>>);
@@ -111,14 +111,14 @@ impl Pool {
         }
         if state.idle_count > IDLE_LANE_COUNT_MAX {
             let earliest = state.peers.values().filter_map(|peer| Some(peer.idle.first()?.0)).min();
-            state.close_idle(|since| Some(since) == earliest);
+            state.close_idle(|since, _| Some(since) == earliest);
         }
         drop(guard);
         wakers.into_iter().flatten().for_each(Waker::wake);
         result
     }
 
-    /// Closes lanes that have long been idle. While there are none it needs no timer.
+    /// Closes lanes that are not worth keeping. While none is idle it needs no timer.
     pub(crate) async fn sweep_forever(self) {
         loop {
             poll_fn(|context| {
@@ -127,22 +127,23 @@ impl Pool {
                 if state.sweeper.is_some() { Poll::Pending } else { Poll::Ready(()) }
             })
             .await;
-            runtime::sleep(IDLE_TIMEOUT).await;
-            self.0.lock().unpoisoned().close_idle(|since| since.elapsed() >= IDLE_TIMEOUT);
+            runtime::sleep(SWEEP_PERIOD).await;
+            self.0.lock().unpoisoned().close_idle(|since, lane| lane.is_stale(since));
         }
     }
 
     pub(crate) fn close(&self) {
         let mut state = self.0.lock().unpoisoned();
         state.is_closed = true;
-        state.close_idle(|_| true);
+        state.close_idle(|_, _| true);
     }
 }
 
 impl State {
-    fn close_idle(&mut self, is_due: impl Fn(Instant) -> bool) {
+    fn close_idle(&mut self, is_due: impl Fn(Instant, &BoxedLane) -> bool) {
         self.peers.retain(|_, peer| {
-            self.idle_count -= peer.idle.extract_if(.., |(since, _)| is_due(*since)).count();
+            self.idle_count -=
+                peer.idle.extract_if(.., |(since, lane)| is_due(*since, lane)).count();
             !peer.is_unused()
         });
     }

@@ -47,7 +47,7 @@ impl Job {
     }
 
     fn carry_one(&self) {
-        self.fill().into_iter().for_each(|ticket| self.completion.complete(ticket, Ok(())));
+        self.fill().into_iter().for_each(|ticket| _ = self.completion.complete(ticket, Ok(())));
     }
 
     /// Loom's timed wait never times out, so a lost wake-up shows as a deadlock.

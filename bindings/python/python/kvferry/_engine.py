@@ -9,11 +9,14 @@ from dataclasses import dataclass
 
 from . import _native
 from ._buffers import Memory, memory_of, view_of
-from ._errors import ClosedError, Error, NotRegisteredError
-from ._transfer import Pending, Transfer
+from ._errors import ClosedError, Error, NotRegisteredError, TimedOutError
+from ._transfer import Path, Pending, Transfer
 
 # Triples of an offset in the local buffer, an offset from the remote address, and a length.
 Blocks = Iterable[Sequence[int]]
+
+# Buffers that a frozen peer may yet write, and that must therefore outlive their engine.
+_STRANDED: list[dict[object, Memory]] = []
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class Engine:
         self._registered: dict[object, Memory] = {}
         self._pending = Pending()
         # Also runs at exit, before the interpreter frees memory that peers may be writing.
-        weakref.finalize(self, _close, self._native, self._registered, self._pending)
+        weakref.finalize(self, _close_or_log, self._native, self._registered, self._pending)
 
     @property
     def name(self) -> str:
@@ -75,21 +78,24 @@ class Engine:
         """Memory that is already registered, and is freed with its last view."""
         return view_of(self._native.allocate(nbytes))
 
-    def write(self, peer: str, source: object, address: int, blocks: Blocks | None = None) -> None:
+    def write(
+        self, peer: str, source: object, address: int, blocks: Blocks | None = None
+    ) -> Path | None:
         """Copies `source` into the peer's memory at `address`.
 
         With `blocks`, only those parts move: each is an offset in `source`, an offset from
-        `address` and a length, all in bytes.
+        `address` and a length, all in bytes. Returns the path that the bytes took, if there were
+        any: "shared-memory", "cross-memory" or "tcp".
         """
         memory = memory_of(source, writable=False)
-        self._native.transfer(peer, True, _place(memory, address, blocks))
+        return self._native.transfer(peer, True, _place(memory, address, blocks))
 
     def read(
         self, peer: str, destination: object, address: int, blocks: Blocks | None = None
-    ) -> None:
-        """Fills `destination` from the peer's memory at `address`. `blocks` is as in `write`."""
+    ) -> Path | None:
+        """Fills `destination` from the peer's memory at `address`. The rest is as in `write`."""
         memory = memory_of(destination, writable=True)
-        self._native.transfer(peer, False, _place(memory, address, blocks))
+        return self._native.transfer(peer, False, _place(memory, address, blocks))
 
     def start_write(
         self, peer: str, source: object, address: int, blocks: Blocks | None = None
@@ -128,7 +134,10 @@ class Engine:
         return Stats(*self._native.stats())
 
     def close(self) -> None:
-        """Cuts off all peers, cancels the transfers under way and frees the ports."""
+        """Cuts off all peers, cancels the transfers under way and frees the ports.
+
+        It raises as `Region.unregister` does, with all the rest done.
+        """
         _close(self._native, self._registered, self._pending)
 
     def __enter__(self) -> Engine:
@@ -169,7 +178,11 @@ class Region:
         return self._nbytes
 
     def unregister(self) -> None:
-        """After this returns, no peer reads or writes the buffer. A second call does nothing."""
+        """After this returns, no peer reads or writes the buffer. A second call does nothing.
+
+        It raises `TimedOutError` if a peer of this host is frozen in the middle of a copy. The
+        buffer is then kept alive, and the call can be repeated.
+        """
         with self._lock:
             if self._key not in self._engine._registered:
                 return
@@ -198,6 +211,20 @@ def _place(memory: Memory, address: int, blocks: Blocks | None) -> _native.Block
 
 
 def _close(native: _native.Engine, registered: dict[object, Memory], pending: Pending) -> None:
-    native.close()
-    pending.sweep()
+    try:
+        native.close()
+    except TimedOutError:
+        _STRANDED.append(registered)
+        raise
+    finally:
+        pending.sweep()
     registered.clear()
+
+
+def _close_or_log(
+    native: _native.Engine, registered: dict[object, Memory], pending: Pending
+) -> None:
+    try:
+        _close(native, registered, pending)
+    except TimedOutError as error:
+        _native.log_error(str(error))

@@ -7,6 +7,9 @@ from typing import Any
 from . import _native
 from ._buffers import Memory
 
+# How bytes moved: "shared-memory", "cross-memory" or "tcp". Later releases may add to these.
+Path = str
+
 
 class Pending:
     """The transfers that may be using their buffers, even if the application has dropped them."""
@@ -47,6 +50,11 @@ class Transfer(Coroutine[Any, Any, None]):
     def done(self) -> bool:
         """Whether it has succeeded or failed. Does not block."""
         return self._pending.release_if_done(self._native)
+
+    @property
+    def path(self) -> Path | None:
+        """The path of the bytes that have arrived so far, if any have."""
+        return self._native.path
 
     def wait(self) -> None:
         """Blocks until it is done, and raises if it failed. Ctrl-C cancels it."""

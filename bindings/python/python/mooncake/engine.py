@@ -45,6 +45,7 @@ class TransferOpcode(enum.Enum):
 Read = TransferOpcode.Read
 Write = TransferOpcode.Write
 _Opcode = TransferOpcode
+_READ, _WRITE = False, True
 
 
 class TransferNotify:
@@ -61,7 +62,7 @@ class InnerTransferEngine:
     def __init__(self, native: _native.Engine) -> None:
         self._native = native
         # Also runs at exit, before the interpreter frees memory that peers may be writing.
-        weakref.finalize(self, native.close)
+        weakref.finalize(self, on_error(None)(native.close))
 
 
 class TransferEngine:
@@ -158,7 +159,7 @@ class TransferEngine:
         length: _Word,
         transport_hint: _Text = "",
     ) -> int:
-        return self._transfer(target_hostname, [buffer], [peer_buffer_address], [length], Write)
+        return self._transfer(target_hostname, [buffer], [peer_buffer_address], [length], _WRITE)
 
     def transfer_sync_read(
         self,
@@ -168,7 +169,7 @@ class TransferEngine:
         length: _Word,
         transport_hint: _Text = "",
     ) -> int:
-        return self._transfer(target_hostname, [buffer], [peer_buffer_address], [length], Read)
+        return self._transfer(target_hostname, [buffer], [peer_buffer_address], [length], _READ)
 
     def transfer_sync(
         self,
@@ -181,7 +182,7 @@ class TransferEngine:
         transport_hint: _Text = "",
     ) -> int:
         return self._transfer(
-            target_hostname, [buffer], [peer_buffer_address], [length], opcode, notify
+            target_hostname, [buffer], [peer_buffer_address], [length], _is_write(opcode), notify
         )
 
     def batch_transfer_sync_write(
@@ -192,7 +193,7 @@ class TransferEngine:
         lengths: _Words,
         transport_hint: _Text = "",
     ) -> int:
-        return self._transfer(target_hostname, buffers, peer_buffer_addresses, lengths, Write)
+        return self._transfer(target_hostname, buffers, peer_buffer_addresses, lengths, _WRITE)
 
     def batch_transfer_sync_read(
         self,
@@ -202,7 +203,7 @@ class TransferEngine:
         lengths: _Words,
         transport_hint: _Text = "",
     ) -> int:
-        return self._transfer(target_hostname, buffers, peer_buffer_addresses, lengths, Read)
+        return self._transfer(target_hostname, buffers, peer_buffer_addresses, lengths, _READ)
 
     def batch_transfer_sync(
         self,
@@ -215,7 +216,7 @@ class TransferEngine:
         transport_hint: _Text = "",
     ) -> int:
         return self._transfer(
-            target_hostname, buffers, peer_buffer_addresses, lengths, opcode, notify
+            target_hostname, buffers, peer_buffer_addresses, lengths, _is_write(opcode), notify
         )
 
     def transfer_submit_write(
@@ -226,7 +227,7 @@ class TransferEngine:
         length: _Word,
         transport_hint: _Text = "",
     ) -> int:
-        return self._submit(target_hostname, [buffer], [peer_buffer_address], [length], Write)
+        return self._submit(target_hostname, [buffer], [peer_buffer_address], [length], _WRITE)
 
     def batch_transfer_async_write(
         self,
@@ -236,7 +237,7 @@ class TransferEngine:
         lengths: _Words,
         transport_hint: _Text = "",
     ) -> int:
-        return self._submit(target_hostname, buffers, peer_buffer_addresses, lengths, Write)
+        return self._submit(target_hostname, buffers, peer_buffer_addresses, lengths, _WRITE)
 
     def batch_transfer_async_read(
         self,
@@ -246,7 +247,7 @@ class TransferEngine:
         lengths: _Words,
         transport_hint: _Text = "",
     ) -> int:
-        return self._submit(target_hostname, buffers, peer_buffer_addresses, lengths, Read)
+        return self._submit(target_hostname, buffers, peer_buffer_addresses, lengths, _READ)
 
     def batch_transfer_async(
         self,
@@ -257,7 +258,9 @@ class TransferEngine:
         opcode: _Opcode,
         transport_hint: _Text = "",
     ) -> int:
-        return self._submit(target_hostname, buffers, peer_buffer_addresses, lengths, opcode)
+        return self._submit(
+            target_hostname, buffers, peer_buffer_addresses, lengths, _is_write(opcode)
+        )
 
     @on_error(FAILURE)
     def get_batch_transfer_status(self, batch_ids: _Words, /) -> int:
@@ -325,31 +328,33 @@ class TransferEngine:
     def read_bytes_from_buffer(self, addr: _Word, length: _Word, /) -> bytes:
         return _native.peek(addr, length)
 
-    @on_error(FAILURE)
     def _transfer(
         self,
         target: _Text,
         local: _Words,
         remote: _Words,
         lengths: _Words,
-        opcode: _Opcode,
+        is_write: bool,
         notify: TransferNotify | None = None,
     ) -> int:
-        peer, blocks = _text(target), _native.Blocks(local, remote, lengths)
-        if not isinstance(notify, TransferNotify | None):
+        if notify is not None and not isinstance(notify, TransferNotify):
             raise TypeError("notify must be a TransferNotify or None")
-        self._engine.transfer(peer, _is_write(opcode), blocks)
-        if not blocks.has_bytes():
-            self._engine.connect(peer)
-        if notify is not None:
-            self._engine.notify(peer, _text(notify.name), _text(notify.msg))
+        peer = target if isinstance(target, str) else _text(target)
+        # Without `on_error`, whose call would add a tenth to a small transfer.
+        try:
+            self._engine.transfer_lists(peer, is_write, local, remote, lengths)
+            if notify is not None:
+                self._engine.notify(peer, _text(notify.name), _text(notify.msg))
+        except kvferry.Error as error:
+            _native.log_error(str(error))
+            return FAILURE
         return 0
 
     @on_error(0)
     def _submit(
-        self, target: _Text, local: _Words, remote: _Words, lengths: _Words, opcode: _Opcode
+        self, target: _Text, local: _Words, remote: _Words, lengths: _Words, is_write: bool
     ) -> int:
-        peer, is_write = _text(target), _is_write(opcode)
+        peer = _text(target)
         blocks = _native.Blocks(local, remote, lengths)
         # Callers count on 0 for a peer that is not there.
         self._engine.connect(peer)

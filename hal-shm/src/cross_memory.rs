@@ -1,0 +1,70 @@
+//! Copying to and from another process with one system call.
+
+use crate::fault;
+use kvferry_core::address::{Block, Direction};
+use kvferry_hal::Fault;
+use nix::{errno::Errno, libc};
+use std::ptr;
+
+/// The ranges of one call. The two lists have equal totals, but are merged separately.
+#[derive(Default)]
+pub(crate) struct CrossMemory {
+    local: Vec<libc::iovec>,
+    remote: Vec<libc::iovec>,
+    len: u64,
+}
+
+// SAFETY: the pointers are only numbers for the kernel.
+unsafe impl Send for CrossMemory {}
+
+impl CrossMemory {
+    pub(crate) fn clear(&mut self) {
+        self.local.clear();
+        self.remote.clear();
+        self.len = 0;
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub(crate) fn push(&mut self, piece: Block) {
+        append(&mut self.local, word(piece.local.0), word(piece.len));
+        append(&mut self.remote, word(piece.remote.0), word(piece.len));
+        self.len += piece.len;
+    }
+
+    /// # Safety
+    /// The local ranges must be as [`Lane::submit`](kvferry_hal::Lane::submit) requires.
+    pub(crate) unsafe fn copy(&self, pid: u32, direction: Direction) -> Result<(), Fault> {
+        let call = match direction {
+            Direction::Read => libc::process_vm_readv,
+            Direction::Write => libc::process_vm_writev,
+        };
+        let (Self { local, remote, .. }, pid) = (self, pid.cast_signed());
+        // SAFETY: both lists have the lengths given, and the caller answers for the local ranges.
+        let copied = unsafe {
+            call(pid, local.as_ptr(), local.len() as _, remote.as_ptr(), remote.len() as _, 0)
+        };
+        match Errno::result(copied) {
+            Ok(copied) if copied.cast_unsigned() as u64 == self.len => Ok(()),
+            // The kernel stops short only at a page that it cannot reach.
+            result => Err(fault::of_cross_memory(result.err().unwrap_or(Errno::EFAULT))),
+        }
+    }
+}
+
+/// The kernel looks up each remote range afresh, so neighbours are worth merging.
+fn append(ranges: &mut Vec<libc::iovec>, start: usize, len: usize) {
+    match ranges.last_mut() {
+        Some(last) if last.iov_base.addr() + last.iov_len == start => last.iov_len += len,
+        _ => ranges
+            .push(libc::iovec { iov_base: ptr::with_exposed_provenance_mut(start), iov_len: len }),
+    }
+}
+
+#[expect(clippy::cast_possible_truncation, reason = "the assertion rules it out")]
+pub(crate) const fn word(number: u64) -> usize {
+    const { assert!(usize::BITS == 64) };
+    number as usize
+}

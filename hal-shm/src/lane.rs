@@ -1,0 +1,165 @@
+//! Checking an operation against the peer's catalog, and copying it.
+
+use crate::{
+    board::{HOLD_COUNT_MAX, SeatLock},
+    cross_memory::{CrossMemory, word},
+    fault::GONE,
+    peer::Peer,
+    view::Known,
+};
+use kvferry_core::{
+    address::{Block, Direction, Span},
+    batch::Ticket,
+    slice::SliceLimits,
+};
+use kvferry_hal::{Fault, FaultKind, Lane, LaneLimits, Op, Step};
+use std::{
+    ptr,
+    sync::{Arc, atomic::Ordering},
+};
+
+/// Long enough to hide a system call, and short enough that threads share a batch evenly.
+const SLICE: SliceLimits = SliceLimits { piece_count_max: HOLD_COUNT_MAX, len_max: 512 << 10 };
+/// A fault on reading maps this much of a memory file, and a fault on writing only one page.
+const FAULT_AROUND_LEN: usize = 64 << 10;
+
+/// A seat at a peer's board. Each [`poll`](Lane::poll) copies one whole operation.
+pub struct ShmLane {
+    peer: Arc<Peer>,
+    seat: SeatLock,
+    op: Option<(Ticket, Direction)>,
+    pieces: Vec<Block>,
+    plan: Plan,
+}
+
+/// How the pieces are to be copied.
+#[derive(Default)]
+struct Plan {
+    /// Their regions, which keep the mappings alive.
+    regions: Vec<Arc<Known>>,
+    /// With remote addresses that lie in our own mappings.
+    mapped: Vec<Block>,
+    unmapped: CrossMemory,
+}
+
+impl ShmLane {
+    pub(crate) fn open(peer: Arc<Peer>) -> Result<Self, Fault> {
+        let seat = peer.sit_down()?;
+        Ok(Self { peer, seat, op: None, pieces: Vec::new(), plan: Plan::default() })
+    }
+
+    /// Whether the last operation moved by plain copies alone.
+    pub fn was_mapped(&self) -> bool {
+        self.plan.unmapped.is_empty()
+    }
+
+    /// How often the peer has called [`Shm::beat`](crate::Shm::beat).
+    pub fn beat_count(&self) -> u64 {
+        self.peer.board().beat_count.load(Ordering::Relaxed)
+    }
+
+    fn run(&mut self, direction: Direction) -> Result<(), Fault> {
+        let Self { peer, plan, pieces, .. } = self;
+        let (board, seat) = (peer.board(), peer.board().seat(self.seat.index));
+        board.admits()?;
+        plan.make(peer, pieces)?;
+        let listings = || plan.regions.iter().map(|known| &known.listing);
+        let may_copy = || match listings().find(|listing| !board.catalog.is_listed(listing)) {
+            Some(withdrawn) => Err(refused(withdrawn.span)),
+            None => board.admits(),
+        };
+        // SAFETY: `submit`'s caller answers for the local ranges.
+        let copy = || unsafe { plan.copy(peer.offer.pid, direction) };
+        let result = seat.while_holding(listings().map(|listing| listing.slot), may_copy, copy);
+        // A dead peer's shared memory takes a copy all the same.
+        if !board.pulse.is_alive() {
+            return Err(GONE);
+        }
+        result.map(|()| seat.count(direction, pieces.iter().map(|piece| piece.len).sum()))
+    }
+}
+
+impl Plan {
+    fn make(&mut self, peer: &Peer, pieces: &[Block]) -> Result<(), Fault> {
+        self.regions.clear();
+        self.mapped.clear();
+        self.unmapped.clear();
+        for &(mut piece) in pieces {
+            let span = piece.remote_span();
+            let known = match self.regions.last() {
+                Some(known) if known.listing.span.contains(span) => known,
+                _ => self.regions.push_mut(peer.find(span).ok_or(refused(span))?),
+            };
+            match peer.map(known)? {
+                Some(mapping) => {
+                    let offset = span.start - known.listing.span.start;
+                    piece.remote.0 = mapping.start().expose_provenance() as u64 + offset;
+                    self.mapped.push(piece);
+                }
+                None => self.unmapped.push(piece),
+            }
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The local ranges must be as [`Lane::submit`] requires.
+    unsafe fn copy(&self, pid: u32, direction: Direction) -> Result<(), Fault> {
+        if !self.unmapped.is_empty() {
+            // SAFETY: the caller's duty is the same.
+            unsafe { self.unmapped.copy(pid, direction) }?;
+        }
+        for piece in &self.mapped {
+            let [local, remote] = [piece.local.0, piece.remote.0]
+                .map(|at| ptr::with_exposed_provenance_mut(word(at)));
+            // SAFETY: `make` put the remote range inside a mapping that `regions` keeps, which the
+            // caller cannot know of. Nothing refers to either range.
+            unsafe {
+                match direction {
+                    Direction::Read => ptr::copy_nonoverlapping(remote, local, word(piece.len)),
+                    Direction::Write => write_mapped(local, remote, word(piece.len)),
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`], and `to` must be readable.
+unsafe fn write_mapped(from: *const u8, to: *mut u8, len: usize) {
+    let mut offset = 0;
+    while offset < len {
+        // SAFETY: the offset is inside the range.
+        unsafe { to.add(offset).read_volatile() };
+        offset += FAULT_AROUND_LEN - (to.addr() + offset) % FAULT_AROUND_LEN;
+    }
+    // SAFETY: the caller's duty is the same.
+    unsafe { ptr::copy_nonoverlapping(from, to, len) };
+}
+
+fn refused(span: Span) -> Fault {
+    let cause = "the peer's range is not inside one of its registered regions";
+    Fault::new(FaultKind::Refused, cause).with_span(Some(span))
+}
+
+impl Lane for ShmLane {
+    fn limits(&self) -> LaneLimits {
+        LaneLimits { slice: SLICE, op_count_max: 1 }
+    }
+
+    unsafe fn submit(&mut self, op: Op<'_>) {
+        self.op = Some((op.ticket, op.direction));
+        self.pieces.clear();
+        self.pieces.extend(op.pieces);
+    }
+
+    fn poll(&mut self) -> Result<Step, Fault> {
+        let Some((ticket, direction)) = self.op.take() else { return Ok(Step::Idle) };
+        self.run(direction).map(|()| Step::Completed(ticket))
+    }
+
+    fn is_reusable(&self) -> bool {
+        self.peer.board().admits().is_ok()
+    }
+}

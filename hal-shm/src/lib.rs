@@ -1,0 +1,116 @@
+//! The transport between two processes of one host. The initiator copies, and the target takes no
+//! part: by `process_vm_readv` and `process_vm_writev`, or through a mapping of a [`MemoryFile`].
+//!
+//! What the two must agree on lies in the target's *board*, a memory file that initiators map. Its
+//! *catalog* lists the target's regions, each lane has a *seat* on which it shows the regions that
+//! it is copying, and the kernel clears its *pulse* when the target dies.
+//!
+//! Only a process that may trace the target gets this far, so initiators are trusted to keep to
+//! the catalog. Read [`Shm`] first.
+
+mod board;
+mod catalog;
+mod cross_memory;
+mod fault;
+mod file;
+mod lane;
+mod mapping;
+mod offer;
+mod peer;
+mod pulse;
+mod seat;
+mod target;
+mod view;
+
+pub use file::MemoryFile;
+pub use lane::ShmLane;
+pub use offer::{Offer, allow_tracing};
+
+use kvferry_core::address::{Direction, Span};
+use kvferry_hal::{Capabilities, Fault, FaultKind, Memory, Region, TargetRole, Transport};
+use peer::Peers;
+use target::Target;
+
+/// What `catalog.rs` and `seat.rs` are built on. The loom models compile them against their own.
+mod sync {
+    pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+}
+
+/// The transport. It keeps one thread, which only sleeps, so that the kernel tells of its death.
+///
+/// A fault of the kind [`FaultKind::Unsupported`] means that another transport may yet succeed.
+pub struct Shm {
+    target: Target,
+    peers: Peers,
+}
+
+impl Shm {
+    /// Puts up a board. `secret` is random, and goes into the [`Offer`].
+    pub fn new(secret: u64) -> Result<Self, Fault> {
+        Ok(Self { target: Target::new(secret)?, peers: Peers::default() })
+    }
+
+    /// What a peer needs to [`open`](Transport::open) a lane to this process.
+    pub fn offer(&self) -> &Offer {
+        &self.target.offer
+    }
+
+    /// Replaces the memory of `span` by zeroed memory that peers map, once it is exposed with the
+    /// file's descriptor. A forked child shares it too.
+    ///
+    /// # Safety
+    /// `span` must be a whole mapping of the caller's, which nothing uses yet.
+    pub unsafe fn share(&self, span: Span) -> Result<MemoryFile, Fault> {
+        let name = file::region_name(self.offer().secret, span.start);
+        let file = MemoryFile::create(&name, span.len)?;
+        // SAFETY: the caller's duty is the same.
+        unsafe { file.map_over(span) }.map(|()| file)
+    }
+
+    /// The bytes that peers have moved, in their `direction`.
+    pub fn served(&self, direction: Direction) -> u64 {
+        self.target.served(direction)
+    }
+
+    /// While it is paused, peers start no copy.
+    pub fn set_paused(&self, is_paused: bool) {
+        self.target.set_paused(is_paused);
+    }
+
+    /// Shows peers that this process runs, and is not frozen. See [`ShmLane::beat_count`].
+    pub fn beat(&self) {
+        self.target.beat();
+    }
+
+    /// Turns peers away for good. Fails with [`FaultKind::Busy`] until the last copy is over.
+    pub fn close(&self) -> Result<(), Fault> {
+        self.target.close()
+    }
+}
+
+impl Transport for Shm {
+    type Route = Offer;
+    type Lane = ShmLane;
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::host_only(TargetRole::OneSided)
+    }
+
+    /// With more regions than the catalog holds, it is paused for good.
+    fn expose(&self, region: &Region) -> Result<(), Fault> {
+        if region.memory != Memory::Host {
+            return Err(Fault::new(FaultKind::Unsupported, "a process cannot copy device memory"));
+        }
+        self.target.expose(region);
+        Ok(())
+    }
+
+    fn withdraw(&self, region: &Region) -> Result<(), Fault> {
+        self.target.withdraw(region.span.start)
+    }
+
+    fn open(&self, offer: &Offer) -> Result<ShmLane, Fault> {
+        offer.check_against(self.offer())?;
+        ShmLane::open(self.peers.attach(offer)?)
+    }
+}

@@ -1,0 +1,58 @@
+//! Mappings of boards, and of peers' memory.
+
+use crate::fault::{IMPOSTOR, because};
+use kvferry_hal::Fault;
+use nix::{
+    fcntl::{FcntlArg, SealFlag, fcntl},
+    sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munmap},
+};
+use std::{ffi::c_void, fs::File, num::NonZero, ptr::NonNull};
+
+pub(crate) const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
+
+/// A forked child does not inherit it, and so keeps neither a dead peer's memory nor a seat.
+pub(crate) struct Mapping {
+    start: NonNull<c_void>,
+    len: usize,
+    owner: u32,
+}
+
+// SAFETY: it only hands out its address.
+unsafe impl Send for Mapping {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// The first `len` bytes of `file`.
+    pub(crate) fn new(file: &File, len: u64) -> Result<Self, Fault> {
+        // Past the end of a file, an access would kill this process.
+        let seals = fcntl(file, FcntlArg::F_GET_SEALS).map(SealFlag::from_bits_retain);
+        let has_room = seals.is_ok_and(|seals| seals.contains(SealFlag::F_SEAL_SHRINK))
+            && file.metadata().is_ok_and(|metadata| metadata.len() >= len);
+        let len = usize::try_from(len).ok().and_then(NonZero::new).filter(|_| has_room);
+        let len = len.ok_or(IMPOSTOR)?;
+
+        let failed = because("shared memory cannot be mapped");
+        // SAFETY: the kernel chooses a free address.
+        let start = unsafe { mmap(None, len, READ_WRITE, MapFlags::MAP_SHARED, file, 0) };
+        let start = start.map_err(&failed)?;
+        let mapping = Self { start, len: len.get(), owner: std::process::id() };
+        // SAFETY: the range is the mapping that was just made.
+        unsafe { madvise(start, len.get(), MmapAdvise::MADV_DONTFORK) }.map_err(&failed)?;
+        Ok(mapping)
+    }
+
+    pub(crate) fn start(&self) -> *mut u8 {
+        self.start.as_ptr().cast()
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // In a forked child, something else may be at that address.
+        if self.owner == std::process::id() {
+            // SAFETY: the range is this mapping, and its users borrow it.
+            let _ = unsafe { munmap(self.start, self.len) };
+        }
+    }
+}

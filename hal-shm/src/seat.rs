@@ -1,0 +1,63 @@
+//! How a lane shows the target which regions it is copying.
+//!
+//! The lane shows them and then checks that they are listed. The target unlists one and then looks
+//! at the seats. Each has a full fence between its two steps, so one of them sees the other. A
+//! count of users would not do, since nobody could take back the share of a lane that was killed.
+//!
+//! The loom models compile this very file, so it uses nothing of this crate but `sync`.
+
+use crate::sync::{AtomicU32, AtomicU64, Ordering, fence};
+use kvferry_core::address::Direction;
+
+/// Written by one lane at a time.
+#[repr(C, align(128))]
+pub(crate) struct Seat<const HOLD_COUNT_MAX: usize> {
+    /// The bytes that all its lanes have moved, by direction.
+    pub(crate) moved: [AtomicU64; 2],
+    /// For the proof that the lane's peer is the owner of this board.
+    pub(crate) challenge: AtomicU64,
+    pub(crate) hold_count: AtomicU32,
+    /// Slots of the catalog.
+    pub(crate) holds: [AtomicU32; HOLD_COUNT_MAX],
+}
+
+impl<const HOLD_COUNT_MAX: usize> Seat<HOLD_COUNT_MAX> {
+    /// Shows `slots`, and runs `copy` if `may_copy` then still agrees.
+    pub(crate) fn while_holding<T, E>(
+        &self,
+        slots: impl Iterator<Item = u32>,
+        may_copy: impl FnOnce() -> Result<(), E>,
+        copy: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T, E> {
+        // Release, on every store: a target that sees any of them sees the previous copy over.
+        let mut count = 0;
+        for slot in slots {
+            self.holds[count as usize].store(slot, Ordering::Release);
+            count += 1;
+        }
+        self.hold_count.store(count, Ordering::Release);
+        fence(Ordering::SeqCst);
+        let result = may_copy().and_then(|()| copy());
+        self.clear();
+        result
+    }
+
+    pub(crate) fn clear(&self) {
+        self.hold_count.store(0, Ordering::Release);
+    }
+
+    pub(crate) fn count(&self, direction: Direction, len: u64) {
+        self.moved[direction as usize].fetch_add(len, Ordering::Relaxed);
+    }
+
+    /// Whether it holds a slot that `is_wanted`. To be asked after [`before_looking`].
+    pub(crate) fn holds(&self, is_wanted: impl Fn(u32) -> bool) -> bool {
+        let count = self.hold_count.load(Ordering::Acquire);
+        self.holds.iter().take(count as usize).any(|slot| is_wanted(slot.load(Ordering::Acquire)))
+    }
+}
+
+/// The target's fence, between turning lanes away and looking at their seats.
+pub(crate) fn before_looking() {
+    fence(Ordering::SeqCst);
+}

@@ -1,0 +1,74 @@
+//! What the engine knows of each kind of lane, beyond how to drive it.
+
+use kvferry_hal::Lane;
+use kvferry_hal_tcp::{Route, TcpLane};
+use std::{
+    fmt,
+    time::{Duration, Instant},
+};
+
+/// Below this much for each carrier, a helper costs more than it brings.
+const TCP_SHARE_LEN_MIN: u64 = 4 << 20;
+const TCP_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// How the bytes of a transfer moved. If they took several paths, this is the slowest of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Path {
+    /// Through a socket. It prints as `tcp`.
+    Tcp,
+    /// On one host, by one copy in the kernel. It prints as `cross-memory`.
+    CrossMemory,
+    /// On one host, by a plain copy to or from the peer's [`Buffer`](crate::Buffer). It prints as
+    /// `shared-memory`.
+    SharedMemory,
+}
+
+impl Path {
+    pub(super) const SLOWEST_FIRST: [Self; 3] = [Self::Tcp, Self::CrossMemory, Self::SharedMemory];
+
+    /// What it prints as.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tcp => "tcp",
+            Self::CrossMemory => "cross-memory",
+            Self::SharedMemory => "shared-memory",
+        }
+    }
+}
+
+impl fmt::Display for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+pub(crate) trait Link: Lane + Send {
+    /// That of the operation that completed last.
+    fn path(&self) -> Path;
+
+    /// How many carriers a batch of this size is worth.
+    fn share_count(&self, len: u64, block_count: u64) -> u64;
+
+    /// Whether to close it, if it has been idle from `since` on.
+    fn is_stale(&self, since: Instant) -> bool;
+
+    /// Where to take operations that it does not support. That lane's limits are no lower.
+    fn detour(&self) -> Option<Route> {
+        None
+    }
+}
+
+impl Link for TcpLane {
+    fn path(&self) -> Path {
+        Path::Tcp
+    }
+
+    fn share_count(&self, len: u64, _: u64) -> u64 {
+        len / TCP_SHARE_LEN_MIN
+    }
+
+    fn is_stale(&self, since: Instant) -> bool {
+        since.elapsed() >= TCP_IDLE_TIMEOUT
+    }
+}
