@@ -18,11 +18,11 @@ SETTINGS = {
     # By default Mooncake fails batches of more than about 2,000 blocks.
     "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
     "MC_LOG_LEVEL": "ERROR",
-    "UCX_TLS": "tcp",
     "UCX_NET_DEVICES": "lo",
     # Without this, NIXL crashes at exit.
     "UCX_MODULES": "cma",
 }
+TCP_ONLY = {"KVFERRY_SAME_HOST": "0", "UCX_TLS": "tcp"}
 
 
 def median_seconds(pair: Pair, verb: str, size: int, count: int) -> float:
@@ -68,7 +68,9 @@ def main() -> None:
     parser.add_argument("rival", choices=["mooncake", "nixl"])
     parser.add_argument("python", help="an interpreter that has the rival and numpy")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--tcp", action="store_true", help="keep both to their path between hosts")
     options = parser.parse_args()
+    os.environ.update(TCP_ONLY if options.tcp else {})
     rounds = [
         (measure_in(options.python, options.rival), measure_in(sys.executable, "mooncake"))
         for _ in range(options.rounds)
