@@ -40,6 +40,7 @@ pub(crate) struct Board {
     pub(crate) pulse: Pulse,
     /// Where the target has it.
     pub(crate) address: AtomicU64,
+    pub(crate) owner_pid: AtomicU64,
     pub(crate) beat_count: AtomicU64,
     pub(crate) barriers: AtomicU32,
     /// No seat from here on has ever been taken.

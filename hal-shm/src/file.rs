@@ -13,9 +13,10 @@ use nix::{
     libc,
     sys::{
         memfd::{MFdFlags, memfd_create},
-        mman::{MapFlags, mmap},
+        mman::{MapFlags, MmapAdvise, madvise, mmap},
         resource::{RLIM_INFINITY, Resource, getrlimit},
     },
+    unistd::geteuid,
 };
 use std::{
     fs::{self, File},
@@ -23,7 +24,7 @@ use std::{
     num::NonZero,
     os::{
         fd::{AsRawFd, RawFd},
-        unix::fs::OpenOptionsExt,
+        unix::fs::{MetadataExt, OpenOptionsExt},
     },
     path::Path,
 };
@@ -64,7 +65,11 @@ impl MemoryFile {
         let (start, flags) = (word(span.start), MapFlags::MAP_SHARED | MapFlags::MAP_FIXED);
         // SAFETY: the caller owns the range, and gives up its contents.
         let result = unsafe { mmap(NonZero::new(start), len, READ_WRITE, flags, &self.file, 0) };
-        result.map(drop).map_err(no_memory)
+        // A core dump would fill every unused page first, and peers would go on copying meanwhile.
+        // SAFETY: the range was just mapped.
+        let result =
+            result.and_then(|at| unsafe { madvise(at, len.get(), MmapAdvise::MADV_DONTDUMP) });
+        result.map_err(no_memory)
     }
 
     /// For [`Region::file`](kvferry_hal::Region::file).
@@ -100,6 +105,10 @@ pub(crate) fn open_remote(offer: &Offer, descriptor: RawFd, name: &str) -> Resul
     let ours = format!("/proc/self/fd/{}", handle.as_raw_fd());
     if fs::read_link(&ours).map_err(explain)? != Path::new(&format!("/memfd:{name} (deleted)")) {
         return Err(IMPOSTOR);
+    }
+    // Root may trace anyone, but must not trust a board that another user writes.
+    if handle.metadata().map_err(explain)?.uid() != geteuid().as_raw() {
+        return Err(unsupported("the peer is another user's; run both as one user"));
     }
     File::options().read(true).write(true).open(ours).map_err(explain)
 }

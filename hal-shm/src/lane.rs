@@ -8,7 +8,7 @@ use crate::{
     view::Known,
 };
 use kvferry_core::{
-    address::{Block, Direction, Span},
+    address::{Block, Direction, LocalAddr, Span},
     batch::Ticket,
     slice::SliceLimits,
 };
@@ -23,10 +23,17 @@ const SLICE: SliceLimits = SliceLimits { piece_count_max: HOLD_COUNT_MAX, len_ma
 /// A fault on reading maps this much of a memory file, and a fault on writing only one page.
 const FAULT_AROUND_LEN: usize = 64 << 10;
 
-/// A seat at a peer's board. Each [`poll`](Lane::poll) copies one whole operation.
+/// No kernel checks a plain copy. This catches null, and -1 from a failed call.
+const PLAUSIBLE_ADDRESSES: Span = Span::new(4096, 1 << 56);
+
+/// A seat at a peer's board. Each [`poll`](Lane::poll) copies one whole operation, so after a fault
+/// it touches nothing, and need not be dropped.
 pub struct ShmLane {
     peer: Arc<Peer>,
     seat: SeatLock,
+    /// Goes first in each system call that writes. Should the pid lead to another program by then,
+    /// the kernel stops there, since that has nothing at the address of the peer's board.
+    guard: Block,
     op: Option<(Ticket, Direction)>,
     pieces: Vec<Block>,
     plan: Plan,
@@ -45,7 +52,12 @@ struct Plan {
 impl ShmLane {
     pub(crate) fn open(peer: Arc<Peer>) -> Result<Self, Fault> {
         let seat = peer.sit_down()?;
-        Ok(Self { peer, seat, op: None, pieces: Vec::new(), plan: Plan::default() })
+        let guard = Block {
+            local: LocalAddr::of(c"".as_ptr()),
+            remote: peer.challenge_address(&seat),
+            len: 1,
+        };
+        Ok(Self { peer, seat, guard, op: None, pieces: Vec::new(), plan: Plan::default() })
     }
 
     /// Whether the last operation moved by plain copies alone.
@@ -62,7 +74,7 @@ impl ShmLane {
         let Self { peer, plan, pieces, .. } = self;
         let (board, seat) = (peer.board(), peer.board().seat(self.seat.index));
         board.admits()?;
-        plan.make(peer, pieces)?;
+        plan.make(peer, pieces, (direction == Direction::Write).then_some(self.guard))?;
         let listings = || plan.regions.iter().map(|known| &known.listing);
         let may_copy = || match listings().find(|listing| !board.catalog.is_listed(listing)) {
             Some(withdrawn) => Err(refused(withdrawn.span)),
@@ -80,7 +92,12 @@ impl ShmLane {
 }
 
 impl Plan {
-    fn make(&mut self, peer: &Peer, pieces: &[Block]) -> Result<(), Fault> {
+    fn make(
+        &mut self,
+        peer: &Peer,
+        pieces: &[Block],
+        mut guard: Option<Block>,
+    ) -> Result<(), Fault> {
         self.regions.clear();
         self.mapped.clear();
         self.unmapped.clear();
@@ -91,12 +108,19 @@ impl Plan {
                 _ => self.regions.push_mut(peer.find(span).ok_or(refused(span))?),
             };
             match peer.map(known)? {
+                Some(_) if !PLAUSIBLE_ADDRESSES.contains(piece.local_span()) => {
+                    return Err(Fault::new(FaultKind::BadLocalMemory, "a local buffer is invalid"));
+                }
                 Some(mapping) => {
                     let offset = span.start - known.listing.span.start;
                     piece.remote.0 = mapping.start().expose_provenance() as u64 + offset;
                     self.mapped.push(piece);
                 }
-                None => self.unmapped.push(piece),
+                None => guard
+                    .take()
+                    .into_iter()
+                    .chain([piece])
+                    .for_each(|each| self.unmapped.push(each)),
             }
         }
         Ok(())

@@ -5,7 +5,7 @@
 //! *catalog* lists the target's regions, each lane has a *seat* on which it shows the regions that
 //! it is copying, and the kernel clears its *pulse* when the target dies.
 //!
-//! Only a process that may trace the target gets this far, so initiators are trusted to keep to
+//! A lane opens only to a process of the same user that it may trace, so it is trusted to keep to
 //! the catalog. Read [`Shm`] first.
 
 mod board;
@@ -13,6 +13,7 @@ mod catalog;
 mod cross_memory;
 mod fault;
 mod file;
+mod fork;
 mod lane;
 mod mapping;
 mod offer;

@@ -1,6 +1,9 @@
 //! Mappings of boards, and of peers' memory.
 
-use crate::fault::{IMPOSTOR, because};
+use crate::{
+    cross_memory::word,
+    fault::{IMPOSTOR, because},
+};
 use kvferry_hal::Fault;
 use nix::{
     fcntl::{FcntlArg, SealFlag, fcntl},
@@ -25,6 +28,11 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// The first `len` bytes of `file`.
     pub(crate) fn new(file: &File, len: u64) -> Result<Self, Fault> {
+        Self::near(0, file, len)
+    }
+
+    /// The same at `address`, if that is free.
+    pub(crate) fn near(address: u64, file: &File, len: u64) -> Result<Self, Fault> {
         // Past the end of a file, an access would kill this process.
         let seals = fcntl(file, FcntlArg::F_GET_SEALS).map(SealFlag::from_bits_retain);
         let has_room = seals.is_ok_and(|seals| seals.contains(SealFlag::F_SEAL_SHRINK))
@@ -33,12 +41,15 @@ impl Mapping {
         let len = len.ok_or(IMPOSTOR)?;
 
         let failed = because("shared memory cannot be mapped");
-        // SAFETY: the kernel chooses a free address.
-        let start = unsafe { mmap(None, len, READ_WRITE, MapFlags::MAP_SHARED, file, 0) };
+        let hint = NonZero::new(word(address));
+        // SAFETY: without `MAP_FIXED`, the kernel takes only a free address.
+        let start = unsafe { mmap(hint, len, READ_WRITE, MapFlags::MAP_SHARED, file, 0) };
         let start = start.map_err(&failed)?;
         let mapping = Self { start, len: len.get(), owner: std::process::id() };
-        // SAFETY: the range is the mapping that was just made.
-        unsafe { madvise(start, len.get(), MmapAdvise::MADV_DONTFORK) }.map_err(&failed)?;
+        for advice in [MmapAdvise::MADV_DONTFORK, MmapAdvise::MADV_DONTDUMP] {
+            // SAFETY: the range is the mapping that was just made.
+            unsafe { madvise(start, len.get(), advice) }.map_err(&failed)?;
+        }
         Ok(mapping)
     }
 

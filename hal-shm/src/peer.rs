@@ -5,6 +5,7 @@ use crate::{
     cross_memory::CrossMemory,
     fault::IMPOSTOR,
     file,
+    fork::without_forks,
     mapping::Mapping,
     offer::Offer,
     view::{Known, View},
@@ -56,10 +57,14 @@ impl Peer {
     pub(crate) fn sit_down(&self) -> Result<SeatLock, Fault> {
         let board = self.board();
         board.admits()?;
-        let seat = board.take_seat(open_board(&self.offer)?)?;
-        let challenge = &board.seat(seat.index).challenge;
-        let offset = (challenge.as_ptr().addr() - self.board.start().addr()) as u64;
-        let remote = RemoteAddr(board.address.load(SeqCst).wrapping_add(offset));
+        // The owner's children have its descriptor, and may map its board too.
+        if board.owner_pid.load(SeqCst) != u64::from(self.offer.pid) {
+            return Err(IMPOSTOR);
+        }
+        // A child that had the open file would keep the seat's lock after our death.
+        let seat = without_forks(|| board.take_seat(open_board(&self.offer)?))?;
+        let (challenge, remote) =
+            (&board.seat(seat.index).challenge, self.challenge_address(&seat));
         let copy = |direction, word: &mut u64| {
             let mut batch = CrossMemory::default();
             batch.push(Block { local: LocalAddr::of(&raw mut *word), remote, len: 8 });
@@ -76,6 +81,13 @@ impl Peer {
         }
         copy(Direction::Write, &mut !word)?;
         if challenge.load(SeqCst) == !word { Ok(seat) } else { Err(IMPOSTOR) }
+    }
+
+    /// Where the peer has the seat's challenge.
+    pub(crate) fn challenge_address(&self, seat: &SeatLock) -> RemoteAddr {
+        let offset =
+            self.board().seat(seat.index).challenge.as_ptr().addr() - self.board.start().addr();
+        RemoteAddr(self.board().address.load(SeqCst).wrapping_add(offset as u64))
     }
 
     /// The region that holds all of `span` now.

@@ -8,15 +8,20 @@ use crate::{
     pulse::Keeper,
     seat,
 };
-use kvferry_core::address::Direction;
+use kvferry_core::address::{Direction, Span};
 use kvferry_hal::{Fault, FaultKind, Region};
 use std::{
     collections::HashMap,
+    hash::{BuildHasher, RandomState},
     sync::{Mutex, MutexGuard, PoisonError, atomic::Ordering::Relaxed},
 };
 
 const BUSY: Fault =
     Fault::new(FaultKind::Busy, "a process of this host has stopped in the middle of a copy");
+
+/// Where nothing is mapped by custom. A board lies at a random place here, so that a write to it
+/// fails in any other process.
+const LONELY_ADDRESSES: Span = Span::new(0x3000_0000_0000, 0x2000_0000_0000);
 
 pub(crate) struct Target {
     pub(crate) offer: Offer,
@@ -36,11 +41,14 @@ struct State {
 impl Target {
     pub(crate) fn new(secret: u64) -> Result<Self, Fault> {
         let file = MemoryFile::create(&file::board_name(secret), board::LEN)?;
-        let mapping = Mapping::new(&file.file, board::LEN)?;
+        let address =
+            LONELY_ADDRESSES.start + RandomState::new().hash_one(secret) % LONELY_ADDRESSES.len;
+        let mapping = Mapping::near(address, &file.file, board::LEN)?;
         let state = State { keeper: None, slot_by_start: HashMap::new(), free_slots: Vec::new() };
         let offer = Offer::of_this_process(file.descriptor(), secret)?;
         let target = Self { offer, state: Mutex::new(state), mapping, file };
         target.board().address.store(target.mapping.start().addr() as u64, Relaxed);
+        target.board().owner_pid.store(target.offer.pid.into(), Relaxed);
         // SAFETY: `mapping` outlives `state`.
         target.state().keeper = Some(unsafe { Keeper::start(&target.board().pulse) }?);
         Ok(target)

@@ -73,7 +73,8 @@ impl Engine {
     /// A peer of this host that is frozen in the middle of a copy cannot be cut off. Then this
     /// fails with [`ErrorKind::TimedOut`]: keep the memory, and call it again.
     pub fn unregister(&self, starts: &[LocalAddr]) -> Result<()> {
-        let unregister = |node: &Node| node.registry.unregister(starts, Holder::Caller);
+        let unregister =
+            |node: &Node| node.registry.unregister(starts, Holder::Caller, node.config.timeout);
         self.change_regions(unregister).map_err(|error| error.during("unregister memory"))
     }
 
@@ -185,6 +186,8 @@ impl Engine {
         }
         let deadline = Instant::now() + config.timeout;
         callers.close();
+        // Copies that are under way have until the end of this call.
+        let _ = same_host.close();
         // While the port is still ours, a record that names it cannot be a successor's.
         directory.iter().for_each(|directory| directory.publisher.withdraw());
         workers.stop();

@@ -7,17 +7,18 @@ pub(crate) use kvferry_hal_shm::MemoryFile;
 use crate::{
     Config, Direction, Span, access,
     error::from_fault,
+    runtime,
     sync::{Mutex, Unpoisoned},
     transfer::Link,
 };
 use kvferry_hal::{Fault, FaultKind, Region, Transport};
 use kvferry_hal_shm::{Offer, Shm, allow_tracing};
 use kvferry_hal_tcp::Route;
-use link::SameHostLink;
+use link::{BEAT_PERIOD, SameHostLink};
 use log::Level;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use std::collections::HashSet;
+use std::{collections::HashSet, sync::Arc};
 
 pub(crate) struct SameHost {
     /// `None` if the path is off.
@@ -94,9 +95,12 @@ impl SameHost {
         self.shm.iter().for_each(|shm| shm.set_paused(is_paused));
     }
 
-    /// For an engine whose name another could take, every few seconds.
-    pub(crate) fn beat(&self) {
-        self.shm.iter().for_each(Shm::beat);
+    /// For an engine whose name another could take.
+    pub(crate) async fn beat_forever(self: Arc<Self>) {
+        while let Some(shm) = &self.shm {
+            shm.beat();
+            runtime::sleep(BEAT_PERIOD).await;
+        }
     }
 
     pub(crate) fn close(&self) -> Result<(), Fault> {

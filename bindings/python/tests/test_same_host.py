@@ -153,6 +153,15 @@ def test_forked_child_does_not_pass_for_its_parent(engine, peer, capfd):
     assert capfd.readouterr().err.count(FALLBACK) == 1
 
 
+def test_root_does_not_trust_another_users_board(start_peer, capfd):
+    initiator, target = start_peer(), start_peer()
+    is_root = target.eval("os.getuid() == 0")
+    board = wire.descriptor_of(target.port)["kvferry"]["same_host"]["descriptor"]
+    target.run(f"os.fchown({board}, 65534 if {is_root} else -1, -1)")
+    assert paths_from(initiator, target, target.base) == ["tcp" if is_root else "cross-memory"]
+    assert capfd.readouterr().err.count("another user's") == is_root
+
+
 def test_process_that_may_not_trace_uses_tcp(start_peer, capfd):
     initiator, target = start_peer(), start_peer()
     target.run("set_dumpable = 4; ctypes.CDLL(None).prctl(set_dumpable, ctypes.c_ulong(0))")

@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import subprocess
 import time
 import weakref
 from contextlib import suppress
@@ -12,10 +13,12 @@ import numpy as np
 import pytest
 
 import kvferry
+import wire
 from peers import HOST, KIB, MIB, address, assert_moves, eventually, noise
 from services import Redis
 
 LEN = 32 * MIB
+MAP_UNLESS_TAKEN = 0x100000
 
 
 def shared_files(pid="self"):
@@ -57,6 +60,35 @@ def test_frozen_initiator_fails_unregister_until_it_thaws(impatient, peer, verb)
     region.unregister()
     impatient.register(memory)
     assert peer.call("transfer_sync_write", impatient.name, peer.base, address(memory), 8) == 0
+
+
+def test_no_other_error_hides_a_frozen_initiator(impatient, peer):
+    region, _ = freeze_in_mid_copy(impatient, peer)
+    with pytest.raises(kvferry.TimedOutError):
+        impatient._native.unregister([8, region.address])
+
+
+def test_buffer_is_freed_without_waiting_for_a_frozen_initiator(engine, peer):
+    for _ in range(5):
+        buffer, before = engine.allocate(257 * MIB), engine.stats()
+        one = engine.name, peer.base, kvferry.address_of(buffer), LEN
+        peer.start(f"result = any(engine.transfer_sync_write(*{one}) for _ in range(10_000))")
+        eventually(lambda before=before: engine.stats() != before)
+        peer.freeze()
+        started = time.monotonic()
+        del buffer
+        assert time.monotonic() - started < 10, "it took the timeout to free the buffer"
+        peer.thaw()
+        assert peer.result(), "the peer never failed"
+    engine.allocate(257 * MIB)
+    assert wire.descriptor_of(int(engine.name.rpartition(":")[2]))["buffers"] == []
+
+
+@pytest.mark.parametrize("local", [0, 8, (1 << 64) - 9])
+def test_impossible_local_address_is_an_error(compat, peer, local):
+    for there in peer.base, peer.call("allocate_managed_buffer", 8):
+        for transfer in compat.transfer_sync_write, compat.transfer_sync_read:
+            assert transfer(peer.name, local, there, 8) == -1
 
 
 def test_killed_initiator_lets_go_although_its_child_lives(impatient, start_peer):
@@ -120,6 +152,62 @@ def test_dead_target_takes_no_copy(engine, peer, end, is_managed):
         keep_writing()
     with pytest.raises(kvferry.UnreachableError):
         engine.read(peer.name, bytearray(1), there)
+
+
+@pytest.fixture
+def stalling(start_peer, tmp_path):
+    source, library = Path(__file__).with_name("stalls.c"), tmp_path / "stalls.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+    return start_peer(env={"LD_PRELOAD": str(library)})
+
+
+def test_stalled_write_spares_the_next_program_with_that_pid(stalling, peer):
+    initiator, target = stalling, peer
+    initiator.memory[:] = 7
+    initiator.start(
+        f"result = engine.transfer_sync_write({target.name!r}, base, {target.base}, 99)"
+    )
+    os.waitid(os.P_PID, initiator.process.pid, os.WSTOPPED)
+    # Its successor has the same memory at the same address.
+    successor = f"""if True:
+        import ctypes, mmap, sys, time
+        mmap_at = ctypes.CDLL(None).mmap
+        mmap_at.argtypes = [ctypes.c_long] * 6
+        mmap_at({target.base}, 4096, 3, mmap.MAP_SHARED | {MAP_UNLESS_TAKEN}, int(sys.argv[1]), 0)
+        ctypes.memset({target.base + 99}, 1, 1)
+        time.sleep(60)
+    """
+    target.start(f"os.execl(sys.executable, 'python', '-c', {successor!r}, str(memory_fd))")
+    eventually(lambda: target.memory[99])
+    initiator.thaw()
+    assert initiator.result() == -1 and not target.memory[:99].any()
+
+
+def test_fork_during_the_set_up_inherits_no_seat(stalling, peer):
+    status = stalling.run(f"""
+        import contextlib, kvferry, pathlib
+        def has_lock():
+            for info in pathlib.Path("/proc/self/fdinfo").iterdir():
+                with contextlib.suppress(OSError):
+                    if "OFDLCK" in info.read_text():
+                        return True
+            return False
+        transfer = kvferry.Engine(host).start_write({peer.name!r}, b"x", {peer.base})
+        while not has_lock():
+            assert not transfer.done(), "the moment was missed"
+        if (child := os.fork()) == 0:
+            os._exit(has_lock())
+        result = os.waitpid(child, 0)[1]
+    """)
+    assert status == 0
+
+
+def test_refusal_keeps_the_connection(engine, peer):
+    engine.write(peer.name, b"x", peer.base)
+    peer.freeze()
+    with pytest.raises(kvferry.RefusedError):
+        engine.write(peer.name, b"x", 8)
+    assert_moves(engine, peer)
 
 
 def test_crash_leaves_no_file_and_no_memory(engine, peer):
@@ -226,8 +314,7 @@ def test_frozen_engine_loses_its_name_to_a_successor(start_service, start_peer, 
     second.run(f"""
         mmap_at = ctypes.CDLL(None).mmap
         mmap_at.argtypes = [ctypes.c_long] * 6
-        unless_taken = mmap.MAP_SHARED | 0x100000
-        mmap_at({first.base}, {KIB}, 3, unless_taken, memory_fd, 0)
+        mmap_at({first.base}, {KIB}, 3, mmap.MAP_SHARED | {MAP_UNLESS_TAKEN}, memory_fd, 0)
         engine.register_memory({first.base}, {KIB})
     """)
     deadline = time.monotonic() + 20

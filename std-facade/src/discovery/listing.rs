@@ -52,7 +52,6 @@ impl Listing {
     }
 
     pub(super) async fn claim(&mut self) -> Result<()> {
-        self.node.same_host.beat();
         if let Some(holder) = self.holder().await?.filter(|holder| *holder != self.address) {
             let name = &self.node.identity.name;
             let rival = format!("the engine on port {} of {:?}", holder.port, holder.host);
@@ -66,7 +65,6 @@ impl Listing {
     }
 
     pub(super) async fn refresh(&mut self) -> Result<()> {
-        self.node.same_host.beat();
         let vacant_since = self.vacant_since.take();
         match self.holder().await? {
             Some(holder) if holder == self.address => self.renew().await,

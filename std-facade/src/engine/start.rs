@@ -52,7 +52,7 @@ pub(super) fn start(mut config: Config) -> Result<Arc<Node>> {
 
     let same_host = Arc::new(SameHost::start(&config));
     identity.same_host = same_host.offer();
-    let registry = Arc::new(Registry::new(same_host.clone(), config.timeout));
+    let registry = Arc::new(Registry::new(same_host.clone()));
     let node = Arc::new(Node {
         config,
         identity,
@@ -81,5 +81,8 @@ pub(super) fn start(mut config: Config) -> Result<Arc<Node>> {
         target::serve,
     ));
     node.workers.spawn(node.pool.clone().sweep_forever());
+    if node.directory.is_some() {
+        node.workers.spawn(node.same_host.clone().beat_forever());
+    }
     Ok(node)
 }

@@ -10,13 +10,15 @@ use crate::{
 use kvferry_core::buddy::Buddy;
 use kvferry_hal::{Memory, Region};
 use memmap2::{Advice, MmapOptions, MmapRaw};
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, mem, sync::Arc, time::Duration};
 
 // Mooncake's sizes. An arena takes memory only where it is used.
 const ARENA_LEN: usize = 2 << 30;
 const BLOCK_LEN_MIN: usize = 8 << 10;
 /// A longer buffer is a region of its own.
 const BLOCK_LEN_MAX: usize = 256 << 20;
+/// How long a free waits for a peer's copy. It runs in a drop, perhaps under Python's lock.
+const FREE_PATIENCE: Duration = Duration::from_millis(20);
 
 pub(crate) struct Heap {
     registry: Arc<Registry>,
@@ -29,6 +31,8 @@ pub(crate) struct Heap {
 struct State {
     arenas: Vec<Arena>,
     large: HashMap<LocalAddr, Map>,
+    /// Those of `large` that are freed, but that a frozen peer was still copying.
+    lingering: Vec<LocalAddr>,
 }
 
 struct Arena {
@@ -50,6 +54,9 @@ impl Heap {
     }
 
     pub(super) fn allocate(&self, len: usize) -> Result<LocalAddr> {
+        if len > BLOCK_LEN_MAX {
+            self.release_lingering();
+        }
         let mut state = self.state.lock().unpoisoned();
         if len > BLOCK_LEN_MAX {
             let map = self.map(MmapOptions::new().len(len))?;
@@ -72,15 +79,26 @@ impl Heap {
     pub(super) fn free(&self, start: LocalAddr, len: usize) -> Result<()> {
         self.owner.check()?;
         if len > BLOCK_LEN_MAX {
-            self.registry.unregister(&[start], Holder::Heap)?;
-            let map = self.state.lock().unpoisoned().large.remove(&start);
-            map.and_then(|map| map.file).into_iter().for_each(MemoryFile::discard);
+            self.state.lock().unpoisoned().lingering.push(start);
+            self.release_lingering();
             return Ok(());
         }
         let arenas = &mut self.state.lock().unpoisoned().arenas;
         let home = arenas.iter_mut().find(|arena| arena.map.span.contains(Span::new(start.0, 1)));
         let arena = home.ok_or_else(|| Error::invalid("the buffer is in no arena"))?;
         arena.buddy.free(start.0 - arena.map.span.start, len as u64).map_err(Error::invalid)
+    }
+
+    fn release_lingering(&self) {
+        let starts = mem::take(&mut self.state.lock().unpoisoned().lingering);
+        for start in starts {
+            if self.registry.unregister(&[start], Holder::Heap, FREE_PATIENCE).is_ok() {
+                let map = self.state.lock().unpoisoned().large.remove(&start);
+                map.and_then(|map| map.file).into_iter().for_each(MemoryFile::discard);
+            } else {
+                self.state.lock().unpoisoned().lingering.push(start);
+            }
+        }
     }
 
     fn map(&self, options: &MmapOptions) -> Result<Map> {

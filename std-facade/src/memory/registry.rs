@@ -28,7 +28,6 @@ pub(crate) struct Registry {
     state: RwLock<State>,
     tcp: Tcp,
     same_host: Arc<SameHost>,
-    timeout: Duration,
 }
 
 #[derive(Default)]
@@ -46,8 +45,8 @@ struct Entry {
 }
 
 impl Registry {
-    pub(crate) fn new(same_host: Arc<SameHost>, timeout: Duration) -> Self {
-        Self { state: RwLock::default(), tcp: Tcp::default(), same_host, timeout }
+    pub(crate) fn new(same_host: Arc<SameHost>) -> Self {
+        Self { state: RwLock::default(), tcp: Tcp::default(), same_host }
     }
 
     /// Adds all of `spans` or none. Peers see none of them before all are in.
@@ -89,11 +88,19 @@ impl Registry {
 
     /// Removes every region of `starts` that it can, even if it then reports an error: a caller
     /// that ignores the error must not be left with memory exposed.
-    pub(crate) fn unregister(&self, starts: &[LocalAddr], holder: Holder) -> Result<()> {
-        let deadline = Instant::now() + self.timeout;
+    pub(crate) fn unregister(
+        &self,
+        starts: &[LocalAddr],
+        holder: Holder,
+        timeout: Duration,
+    ) -> Result<()> {
+        let deadline = Instant::now() + timeout;
         let closed: Vec<_> = starts.iter().map(|&start| self.close(start, holder)).collect();
-        let results = closed.into_iter().map(|region| self.remove(&region?, deadline));
-        results.fold(Ok(()), Result::and)
+        let errors = closed
+            .into_iter()
+            .filter_map(|region| region.and_then(|region| self.remove(&region, deadline)).err());
+        // No other error may hide the one that says to keep the memory.
+        errors.min_by_key(|error| error.kind() != ErrorKind::TimedOut).map_or(Ok(()), Err)
     }
 
     fn close(&self, start: LocalAddr, holder: Holder) -> Result<Arc<Region>> {

@@ -4,6 +4,7 @@ use crate::{Config, Direction, Span, transfer::Link};
 use kvferry_hal::{Fault, Region};
 use kvferry_hal_tcp::Route;
 use serde_json::Value;
+use std::sync::Arc;
 
 pub(crate) struct SameHost;
 
@@ -48,7 +49,7 @@ impl SameHost {
 
     pub(crate) fn set_paused(&self, _: bool) {}
 
-    pub(crate) fn beat(&self) {}
+    pub(crate) async fn beat_forever(self: Arc<Self>) {}
 
     pub(crate) fn close(&self) -> Result<(), Fault> {
         Ok(())

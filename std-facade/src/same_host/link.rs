@@ -13,7 +13,7 @@ use std::{
 const SHARE_LEN_MIN: u64 = 512 << 10;
 /// To reach a block takes about as long as to copy this much.
 const BLOCK_COST: u64 = 2 << 10;
-/// A peer that is listed in a metadata service beats every 2 s.
+pub(super) const BEAT_PERIOD: Duration = Duration::from_secs(2);
 const SILENCE_MAX: Duration = Duration::from_secs(5);
 
 pub(super) struct SameHostLink {
@@ -50,6 +50,11 @@ impl Link for SameHostLink {
     /// Its page tables are costly to fill again, but it must not keep a dead peer's memory.
     fn is_stale(&self, _: Instant) -> bool {
         !self.is_reusable()
+    }
+
+    /// To open it anew would mean reading all of the peer's regions again.
+    fn survives_faults(&self) -> bool {
+        self.is_reusable()
     }
 
     fn detour(&self) -> Option<Route> {

@@ -86,7 +86,7 @@ async fn ensure_lane(node: &Node, lease: &mut Lease) -> Result<()> {
 }
 
 async fn carry(node: &Node, job: &Job, lease: Lease) {
-    let mut carrier = Carrier { job, lease, held: Vec::new() };
+    let mut carrier = Carrier { job, lease, held: Vec::new(), has_faulted: false };
     if let Err(error) = carrier.run(node).await {
         job.completion.stop(Failure::Error(error));
     }
@@ -97,11 +97,13 @@ struct Carrier<'a> {
     lease: Lease,
     /// The slices on the lane.
     held: Vec<(Ticket, Slice)>,
+    /// Whether the lane's last word was a fault.
+    has_faulted: bool,
 }
 
 impl Carrier<'_> {
     async fn run(&mut self, node: &Node) -> Result<()> {
-        let Self { job, held, lease } = self;
+        let Self { job, held, lease, has_faulted } = self;
         let Some(lane) = &mut lease.lane else { return Ok(()) };
         let mut detour_cause = None;
         loop {
@@ -139,6 +141,7 @@ impl Carrier<'_> {
                 }
                 Err(fault) => {
                     let detour = lane.detour().filter(|_| fault.kind == FaultKind::Unsupported);
+                    *has_faulted = detour.is_none();
                     let detour = detour.ok_or_else(|| from_fault(fault))?;
                     *lane = Box::pin(dial::open_detour(&node.config, detour)).await?;
                     detour_cause = Some(fault);
@@ -164,9 +167,10 @@ impl Drop for Carrier<'_> {
             return;
         }
         // The lane goes first: until it is dropped, it may touch the caller's memory.
-        self.lease.lane = None;
-        // If the peer's host has vanished, its other lanes look healthy and would each fail a call.
-        self.lease.close_idle_lanes();
+        if self.lease.lane.take_if(|lane| !(self.has_faulted && lane.survives_faults())).is_some() {
+            // If the peer's host has vanished, its other lanes look healthy and would each fail a call.
+            self.lease.close_idle_lanes();
+        }
         for (ticket, _) in self.held.drain(..) {
             self.job.completion.complete(ticket, Err(Failure::Cancelled));
         }

@@ -53,6 +53,11 @@ pub(crate) trait Link: Lane + Send {
     /// Whether to close it, if it has been idle from `since` on.
     fn is_stale(&self, since: Instant) -> bool;
 
+    /// Whether it is done with its operations after a fault, and fit for others.
+    fn survives_faults(&self) -> bool {
+        false
+    }
+
     /// Where to take operations that it does not support. That lane's limits are no lower.
     fn detour(&self) -> Option<Route> {
         None

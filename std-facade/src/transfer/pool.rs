@@ -109,11 +109,12 @@ impl Pool {
         if peer.is_unused() {
             state.peers.remove(name);
         }
-        if state.idle_count > IDLE_LANE_COUNT_MAX {
+        let surplus = (state.idle_count > IDLE_LANE_COUNT_MAX).then(|| {
             let earliest = state.peers.values().filter_map(|peer| Some(peer.idle.first()?.0)).min();
-            state.close_idle(|since, _| Some(since) == earliest);
-        }
+            state.take_idle(|since, _| Some(since) == earliest)
+        });
         drop(guard);
+        drop(surplus);
         wakers.into_iter().flatten().for_each(Waker::wake);
         result
     }
@@ -128,24 +129,29 @@ impl Pool {
             })
             .await;
             runtime::sleep(SWEEP_PERIOD).await;
-            self.0.lock().unpoisoned().close_idle(|since, lane| lane.is_stale(since));
+            let stale = self.0.lock().unpoisoned().take_idle(|since, lane| lane.is_stale(since));
+            drop(stale);
         }
     }
 
     pub(crate) fn close(&self) {
         let mut state = self.0.lock().unpoisoned();
         state.is_closed = true;
-        state.close_idle(|_, _| true);
+        drop(state.take_idle(|_, _| true));
     }
 }
 
 impl State {
-    fn close_idle(&mut self, is_due: impl Fn(Instant, &BoxedLane) -> bool) {
+    /// For the caller to drop without the lock, since a lane may take a dead peer's memory with it.
+    fn take_idle(&mut self, is_due: impl Fn(Instant, &BoxedLane) -> bool) -> Vec<BoxedLane> {
+        let mut taken = Vec::new();
         self.peers.retain(|_, peer| {
-            self.idle_count -=
-                peer.idle.extract_if(.., |(since, lane)| is_due(*since, lane)).count();
+            let due = peer.idle.extract_if(.., |(since, lane)| is_due(*since, lane));
+            taken.extend(due.map(|(_, lane)| lane));
             !peer.is_unused()
         });
+        self.idle_count -= taken.len();
+        taken
     }
 }
 
