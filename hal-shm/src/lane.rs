@@ -22,7 +22,6 @@ use std::{
 const SLICE: SliceLimits = SliceLimits { piece_count_max: HOLD_COUNT_MAX, len_max: 512 << 10 };
 /// A fault on reading maps this much of a memory file, and a fault on writing only one page.
 const FAULT_AROUND_LEN: usize = 64 << 10;
-
 /// No kernel checks a plain copy. This catches null, and -1 from a failed call.
 const PLAUSIBLE_ADDRESSES: Span = Span::new(4096, 1 << 56);
 
@@ -116,11 +115,12 @@ impl Plan {
                     piece.remote.0 = mapping.start().expose_provenance() as u64 + offset;
                     self.mapped.push(piece);
                 }
-                None => guard
-                    .take()
-                    .into_iter()
-                    .chain([piece])
-                    .for_each(|each| self.unmapped.push(each)),
+                None => {
+                    if let Some(guard) = guard.take() {
+                        self.unmapped.push(guard);
+                    }
+                    self.unmapped.push(piece);
+                }
             }
         }
         Ok(())

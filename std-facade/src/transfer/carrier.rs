@@ -154,10 +154,11 @@ impl Carrier<'_> {
 }
 
 /// # Safety
-/// The ticket must go back only after its completion or the lane's drop.
+/// The ticket must go back only after its completion, the lane's drop, or a fault that the lane
+/// survives.
 unsafe fn submit(lane: &mut dyn Link, job: &Job, (ticket, slice): (Ticket, Slice)) {
     let op = Op { ticket, direction: job.direction, pieces: slice.pieces(&job.blocks) };
-    // SAFETY: the job's memory is ours until it has an outcome, and it has none while a ticket is out.
+    // SAFETY: the job's memory is ours until it has an outcome, which waits for every ticket.
     unsafe { lane.submit(op) };
 }
 
@@ -168,7 +169,7 @@ impl Drop for Carrier<'_> {
         }
         // The lane goes first: until it is dropped, it may touch the caller's memory.
         if self.lease.lane.take_if(|lane| !(self.has_faulted && lane.survives_faults())).is_some() {
-            // If the peer's host has vanished, its other lanes look healthy and would each fail a call.
+            // If the peer's host has vanished, its other lanes look healthy, and each would fail.
             self.lease.close_idle_lanes();
         }
         for (ticket, _) in self.held.drain(..) {
