@@ -37,8 +37,7 @@ impl Mapping {
         let seals = fcntl(file, FcntlArg::F_GET_SEALS).map(SealFlag::from_bits_retain);
         let has_room = seals.is_ok_and(|seals| seals.contains(SealFlag::F_SEAL_SHRINK))
             && file.metadata().is_ok_and(|metadata| metadata.len() >= len);
-        let len = usize::try_from(len).ok().and_then(NonZero::new).filter(|_| has_room);
-        let len = len.ok_or(IMPOSTOR)?;
+        let len = NonZero::new(word(len)).filter(|_| has_room).ok_or(IMPOSTOR)?;
 
         let failed = because("shared memory cannot be mapped");
         let hint = NonZero::new(word(address));

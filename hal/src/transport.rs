@@ -61,7 +61,8 @@ pub enum TargetRole {
 ///
 /// - Each operation completes once, in any order, and only when all its bytes are in the
 ///   destination's memory.
-/// - A fault fails every operation that has not completed, and the lane must then be dropped.
+/// - A fault fails every operation that has not completed, and the lane must then be dropped,
+///   unless its backend says otherwise.
 /// - Once the lane is dropped, nothing touches the local memory of its operations. That is how an
 ///   operation is cancelled.
 pub trait Lane {

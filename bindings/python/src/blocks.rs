@@ -43,17 +43,19 @@ impl FromPyObject<'_, '_> for Words {
     type Error = PyErr;
 
     fn extract(sequence: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        if let Ok(list) = sequence.cast_exact::<PyList>() {
-            let mut words = Vec::with_capacity(list.len());
-            for number in list.iter() {
-                words.push(number.extract()?);
-            }
-            return Ok(Self(words));
-        }
         // A `range` can claim any length, and a failed allocation would abort the process.
-        let room = Vec::<Word>::new().try_reserve_exact(sequence.len()?);
+        let mut words = Vec::new();
+        let room = words.try_reserve_exact(sequence.len()?);
         room.map_err(|_| PyMemoryError::new_err("the sequence is too long"))?;
-        sequence.extract().map(Self)
+        // A list is read without an iterator object, which counts for a small transfer.
+        let Ok(list) = sequence.cast_exact::<PyList>() else {
+            drop(words);
+            return sequence.extract().map(Self);
+        };
+        for number in list.iter() {
+            words.push(number.extract()?);
+        }
+        Ok(Self(words))
     }
 }
 

@@ -56,14 +56,12 @@ impl Heap {
     pub(super) fn allocate(&self, len: usize) -> Result<LocalAddr> {
         if len > BLOCK_LEN_MAX {
             self.release_lingering();
-        }
-        let mut state = self.state.lock().unpoisoned();
-        if len > BLOCK_LEN_MAX {
             let map = self.map(MmapOptions::new().len(len))?;
             let start = LocalAddr(map.span.start);
-            state.large.insert(start, map);
+            self.state.lock().unpoisoned().large.insert(start, map);
             return Ok(start);
         }
+        let mut state = self.state.lock().unpoisoned();
         loop {
             for arena in &mut state.arenas {
                 if let Ok(offset) = arena.buddy.allocate(len as u64) {

@@ -340,7 +340,7 @@ class TransferEngine:
         if notify is not None and not isinstance(notify, TransferNotify):
             raise TypeError("notify must be a TransferNotify or None")
         peer = target if isinstance(target, str) else _text(target)
-        # Without `on_error`, whose call would add a tenth to a small transfer.
+        # Without `on_error`, whose extra call counts for a small transfer.
         try:
             self._engine.transfer_lists(peer, is_write, local, remote, lengths)
             if notify is not None:
