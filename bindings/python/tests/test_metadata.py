@@ -1,8 +1,10 @@
 """Engines that find each other through etcd, Redis or HTTP, with Mooncake's keys and values."""
 
+import http.server
 import json
 import socket
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -234,3 +236,33 @@ def test_closed_engine_leaves_no_thread_or_socket(service, start_peer):
     eventually(lambda: peer.thread_count() == before[0])
     peer.run("del kept")
     eventually(lambda: (peer.thread_count(), peer.descriptor_count()) == before)
+
+
+def test_lookups_wait_their_turn_at_a_busy_service(start_engine, monkeypatch):
+    class OneAtATime(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            with turn:
+                time.sleep(0.05 * ("absent" in self.path))
+            self.answer(404)
+
+        def do_PUT(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.answer(200)
+
+        do_DELETE = do_PUT
+
+        def answer(self, status):
+            self.send_response_only(status)
+            self.end_headers()
+
+    monkeypatch.setenv("MC_TCP_BIND_ADDRESS", HOST)
+    turn = threading.Lock()
+    with http.server.ThreadingHTTPServer((HOST, 0), OneAtATime) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        engine = start_engine("asker", metadata=f"http://{HOST}:{server.server_port}/metadata")
+        # Two reads each, so the last answer comes after a request's 4 s.
+        for transfer in [engine.start_write(f"absent{n}", b"x", 8) for n in range(50)]:
+            with pytest.raises(kvferry.UnlistedError):
+                transfer.wait()
+        engine.close()
+        server.shutdown()

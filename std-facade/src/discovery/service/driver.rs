@@ -8,12 +8,24 @@ use crate::{
 };
 use futures_util::{FutureExt, future::select_ok};
 use kvferry_core::metadata;
-use std::{pin::Pin, sync::Arc, thread, time::Duration};
-use tokio::{runtime, sync::oneshot, task::coop, time::timeout};
+use std::{
+    pin::{Pin, pin},
+    sync::Arc,
+    thread,
+    time::Duration,
+};
+use tokio::{
+    runtime,
+    sync::{Semaphore, SemaphorePermit, oneshot},
+    task::coop,
+    time::{Instant, timeout, timeout_at},
+};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(4);
 /// After this long without an answer, a request is also sent on a new connection.
 const CONNECTION_PATIENCE: Duration = Duration::from_secs(2);
+/// Further reads wait here, where the service's pace does not count against their deadline.
+const READ_COUNT_MAX: usize = 4;
 /// These threads only resolve host names.
 const BLOCKING_THREAD_COUNT_MAX: usize = 4;
 
@@ -39,6 +51,8 @@ struct Link<C> {
     setup: Setup,
     /// Locked while a connection is opened, so that requests share it.
     current: tokio::sync::Mutex<Option<Arc<C>>>,
+    reads: Semaphore,
+    last_answer: Mutex<Instant>,
 }
 
 pub(super) fn start<C: Connection>(
@@ -46,7 +60,12 @@ pub(super) fn start<C: Connection>(
     settings: &ServiceSettings,
     instance: u64,
 ) -> Result<Box<dyn Client>> {
-    let link = Link::<C> { setup: Setup::new(place, settings, instance)?, current: None.into() };
+    let link = Link::<C> {
+        setup: Setup::new(place, settings, instance)?,
+        current: None.into(),
+        reads: Semaphore::new(READ_COUNT_MAX),
+        last_answer: Mutex::new(Instant::now()),
+    };
     let no_thread = |error| Error::os(ErrorKind::Exhausted, "no thread for the service", error);
     let runtime = runtime::Builder::new_current_thread()
         .enable_all()
@@ -68,8 +87,8 @@ impl<C: Connection> Client for Driver<C> {
     fn send(&self, request: Request) -> Pin<Box<dyn Future<Output = Reply> + Send>> {
         let link = self.link.clone();
         let task = self.runtime.spawn(async move {
-            let reply = timeout(REQUEST_TIMEOUT, link.perform(&request)).await;
-            let reply = reply.map_err(|_| format!("no answer within {REQUEST_TIMEOUT:?}"))?;
+            let reply = link.perform_in_time(&request).await;
+            let reply = reply.ok_or_else(|| format!("no answer within {REQUEST_TIMEOUT:?}"))?;
             reply.map_err(|failure| describe(&*failure))
         });
         // The caller may be blocking a task of its own tokio runtime, whose budget must not count.
@@ -88,6 +107,28 @@ impl<C: Connection> Client for Driver<C> {
 }
 
 impl<C: Connection> Link<C> {
+    async fn perform_in_time(&self, request: &Request) -> Option<Outcome<Option<Vec<u8>>>> {
+        let start = Instant::now();
+        let deadline = || start.max(*self.last_answer.lock().unpoisoned()) + REQUEST_TIMEOUT;
+        // Our own records must not expire behind a queue of lookups.
+        let _turn = match request {
+            Request::Get(_) => Some(self.await_turn(deadline).await?),
+            _ => None,
+        };
+        let outcome = timeout_at(deadline(), self.perform(request)).await.ok()?;
+        Some(outcome.inspect(|_| *self.last_answer.lock().unpoisoned() = Instant::now()))
+    }
+
+    async fn await_turn(&self, deadline: impl Fn() -> Instant) -> Option<SemaphorePermit<'_>> {
+        let mut turn = pin!(self.reads.acquire());
+        while Instant::now() < deadline() {
+            if let Ok(turn) = timeout_at(deadline(), &mut turn).await {
+                return turn.ok();
+            }
+        }
+        None
+    }
+
     async fn perform(&self, request: &Request) -> Outcome<Option<Vec<u8>>> {
         let known = self.current.lock().await.clone();
         let retry = async { self.replace(known.as_ref()).await?.perform(request).await };
