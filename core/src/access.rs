@@ -33,6 +33,8 @@ pub enum Purpose {
         /// The number in that engine's descriptor.
         instance: u64,
     },
+    /// Requests to a server of the store.
+    Store,
 }
 
 /// An end of a connection.
@@ -58,6 +60,7 @@ impl Secret {
         let (tag, number) = match purpose {
             Purpose::Control => (0, 0),
             Purpose::Data { instance } => (1, instance),
+            Purpose::Store => (2, 0),
         };
         Key(mac(&self.0, &[&[tag], &number.to_le_bytes(), initiator, target]).finalize())
     }

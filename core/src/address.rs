@@ -59,6 +59,16 @@ pub enum Direction {
     Write,
 }
 
+/// A condition on a transfer, by which a target can cut off one initiator and spare the others: its
+/// bytes move only while a word of the target's has a certain value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Permit {
+    /// Where the word is. It lies in the one region that the transfer reaches.
+    pub word: RemoteAddr,
+    /// What it must be. The target never goes back to an earlier value.
+    pub value: u64,
+}
+
 /// One run of bytes to move. A block of no bytes is skipped, whatever its addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Block {

@@ -20,6 +20,7 @@ pub mod frame;
 pub mod gate;
 pub mod host;
 pub mod metadata;
+pub mod ranges;
 pub mod region;
 pub mod size;
 pub mod slice;

@@ -28,75 +28,83 @@ impl<T> List<T> for alloc::vec::Vec<T> {
 }
 
 /// Values in the order of their keys.
-pub trait OrderedMap: Default {
+pub trait OrderedMap<K = u64>: Default {
     /// What is stored.
     type Value;
 
     /// Stores `value` under a key that is not in use.
-    fn try_insert(&mut self, key: u64, value: Self::Value) -> Result<(), Full>;
+    fn try_insert(&mut self, key: K, value: Self::Value) -> Result<(), Full>;
     /// Takes out the value under `key`.
-    fn take(&mut self, key: u64) -> Option<Self::Value>;
+    fn take(&mut self, key: K) -> Option<Self::Value>;
     /// The value with the greatest key that is not above `key`.
-    fn floor(&self, key: u64) -> Option<&Self::Value>;
-    /// Every value.
-    fn values(&self) -> impl Iterator<Item = &Self::Value>;
+    fn floor(&self, key: K) -> Option<&Self::Value>;
+    /// Every value, in the order of the keys.
+    fn values<'a>(&'a self) -> impl Iterator<Item = &'a Self::Value>
+    where
+        Self::Value: 'a;
 }
 
 /// An [`OrderedMap`] of at most `N` entries.
 #[derive(Clone, Debug)]
-pub struct FixedMap<V, const N: usize>(heapless::Vec<(u64, V), N>);
+pub struct FixedMap<V, const N: usize, K = u64>(heapless::Vec<(K, V), N>);
 
-impl<V, const N: usize> FixedMap<V, N> {
-    fn count_up_to(&self, key: u64) -> usize {
+impl<V, const N: usize, K: Copy + Ord> FixedMap<V, N, K> {
+    fn count_up_to(&self, key: K) -> usize {
         self.0.partition_point(|entry| entry.0 <= key)
     }
 }
 
-impl<V, const N: usize> Default for FixedMap<V, N> {
+impl<V, const N: usize, K> Default for FixedMap<V, N, K> {
     fn default() -> Self {
         Self(heapless::Vec::new())
     }
 }
 
-impl<V, const N: usize> OrderedMap for FixedMap<V, N> {
+impl<V, const N: usize, K: Copy + Ord> OrderedMap<K> for FixedMap<V, N, K> {
     type Value = V;
 
-    fn try_insert(&mut self, key: u64, value: V) -> Result<(), Full> {
+    fn try_insert(&mut self, key: K, value: V) -> Result<(), Full> {
         self.0.insert(self.count_up_to(key), (key, value)).map_err(|_| Full)
     }
 
-    fn take(&mut self, key: u64) -> Option<V> {
+    fn take(&mut self, key: K) -> Option<V> {
         let index = self.0.binary_search_by_key(&key, |entry| entry.0).ok()?;
         Some(self.0.remove(index).1)
     }
 
-    fn floor(&self, key: u64) -> Option<&V> {
+    fn floor(&self, key: K) -> Option<&V> {
         self.0[..self.count_up_to(key)].last().map(|entry| &entry.1)
     }
 
-    fn values(&self) -> impl Iterator<Item = &V> {
+    fn values<'a>(&'a self) -> impl Iterator<Item = &'a V>
+    where
+        V: 'a,
+    {
         self.0.iter().map(|entry| &entry.1)
     }
 }
 
 #[cfg(feature = "alloc")]
-impl<V> OrderedMap for alloc::collections::BTreeMap<u64, V> {
+impl<V, K: Ord> OrderedMap<K> for alloc::collections::BTreeMap<K, V> {
     type Value = V;
 
-    fn try_insert(&mut self, key: u64, value: V) -> Result<(), Full> {
+    fn try_insert(&mut self, key: K, value: V) -> Result<(), Full> {
         self.insert(key, value);
         Ok(())
     }
 
-    fn take(&mut self, key: u64) -> Option<V> {
+    fn take(&mut self, key: K) -> Option<V> {
         self.remove(&key)
     }
 
-    fn floor(&self, key: u64) -> Option<&V> {
+    fn floor(&self, key: K) -> Option<&V> {
         self.range(..=key).next_back().map(|entry| entry.1)
     }
 
-    fn values(&self) -> impl Iterator<Item = &V> {
+    fn values<'a>(&'a self) -> impl Iterator<Item = &'a V>
+    where
+        V: 'a,
+    {
         Self::values(self)
     }
 }

@@ -5,17 +5,21 @@ use crate::{
     cross_memory::{CrossMemory, word},
     fault::GONE,
     peer::Peer,
+    seat::is_permitted,
     view::Known,
 };
 use kvferry_core::{
-    address::{Block, Direction, LocalAddr, Span},
+    address::{Block, Direction, LocalAddr, Permit, Span},
     batch::Ticket,
     slice::SliceLimits,
 };
 use kvferry_hal::{Fault, FaultKind, Lane, LaneLimits, Op, Step};
 use std::{
     ptr,
-    sync::{Arc, atomic::Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
 /// Long enough to hide a system call, and short enough that threads share a batch evenly.
@@ -33,7 +37,7 @@ pub struct ShmLane {
     /// Goes first in each system call that writes. Should the pid lead to another program by then,
     /// the kernel stops there, since that has nothing at the address of the peer's board.
     guard: Block,
-    op: Option<(Ticket, Direction)>,
+    op: Option<(Ticket, Direction, Option<Permit>)>,
     pieces: Vec<Block>,
     plan: Plan,
 }
@@ -69,19 +73,26 @@ impl ShmLane {
         self.peer.board().beat_count.load(Ordering::Relaxed)
     }
 
-    fn run(&mut self, direction: Direction) -> Result<(), Fault> {
+    fn run(&mut self, direction: Direction, permit: Option<Permit>) -> Result<(), Fault> {
         let Self { peer, plan, pieces, .. } = self;
         let (board, seat) = (peer.board(), peer.board().seat(self.seat.index));
         board.admits()?;
-        plan.make(peer, pieces, (direction == Direction::Write).then_some(self.guard))?;
+        let is_write = direction == Direction::Write;
+        plan.make(peer, pieces, is_write.then_some(self.guard))?;
+        let word = permit.map(|permit| plan.word(peer, permit)).transpose()?;
+        let check_permit = || match word.zip(permit) {
+            Some((word, permit)) if !is_permitted(word, permit.value) => Err(Fault::REVOKED),
+            _ => Ok(()),
+        };
         let listings = || plan.regions.iter().map(|known| &known.listing);
         let may_copy = || match listings().find(|listing| !board.catalog.is_listed(listing)) {
             Some(withdrawn) => Err(refused(withdrawn.span)),
-            None => board.admits(),
+            None => board.admits().and(check_permit()),
         };
         // SAFETY: `submit`'s caller answers for the local ranges.
-        let copy = || unsafe { plan.copy(peer.offer.pid, direction) };
-        let result = seat.while_holding(listings().map(|listing| listing.slot), may_copy, copy);
+        let copy = || unsafe { plan.copy(peer.offer.pid, direction) }.and_then(|()| check_permit());
+        let shown = permit.filter(|_| is_write).map_or(0, |permit| permit.word.0);
+        let result = seat.while_holding(listings().map(|each| each.slot), shown, may_copy, copy);
         // A dead peer's shared memory takes a copy all the same.
         if !board.pulse.is_alive() {
             return Err(GONE);
@@ -124,6 +135,17 @@ impl Plan {
             }
         }
         Ok(())
+    }
+
+    fn word(&self, peer: &Peer, permit: Permit) -> Result<&AtomicU64, Fault> {
+        let [known] = &self.regions[..] else { return Err(Fault::REVOKED) };
+        let (region, mapping) = (known.listing.span, peer.map(known)?.ok_or(Fault::REVOKED)?);
+        let offset = permit.word.0.wrapping_sub(region.start);
+        if !region.contains(Span::new(permit.word.0, 8)) || !offset.is_multiple_of(8) {
+            return Err(Fault::REVOKED);
+        }
+        // SAFETY: the word is aligned, and inside a mapping that `regions` keeps.
+        Ok(unsafe { AtomicU64::from_ptr(mapping.start().add(word(offset)).cast()) })
     }
 
     /// # Safety
@@ -173,14 +195,14 @@ impl Lane for ShmLane {
     }
 
     unsafe fn submit(&mut self, op: Op<'_>) {
-        self.op = Some((op.ticket, op.direction));
+        self.op = Some((op.ticket, op.direction, op.permit));
         self.pieces.clear();
         self.pieces.extend(op.pieces);
     }
 
     fn poll(&mut self) -> Result<Step, Fault> {
-        let Some((ticket, direction)) = self.op.take() else { return Ok(Step::Idle) };
-        self.run(direction).map(|()| Step::Completed(ticket))
+        let Some((ticket, direction, permit)) = self.op.take() else { return Ok(Step::Idle) };
+        self.run(direction, permit).map(|()| Step::Completed(ticket))
     }
 
     fn is_reusable(&self) -> bool {

@@ -73,6 +73,12 @@ impl Shm {
         self.target.served(direction)
     }
 
+    /// To be called after the permits in `words` were changed. Fails with [`FaultKind::Busy`] until
+    /// the last write under their old values is over, or its process is dead.
+    pub fn check_revoked(&self, words: Span) -> Result<(), Fault> {
+        self.target.check_revoked(words)
+    }
+
     /// While it is paused, peers start no copy.
     pub fn set_paused(&self, is_paused: bool) {
         self.target.set_paused(is_paused);

@@ -1,12 +1,12 @@
 //! Keeping this process's own board.
 
 use crate::{
-    board::{self, Board, CLOSED, OVERFULL, PAUSED, REGION_COUNT_MAX},
+    board::{self, Board, CLOSED, HOLD_COUNT_MAX, OVERFULL, PAUSED, REGION_COUNT_MAX},
     file::{self, MemoryFile},
     mapping::Mapping,
     offer::Offer,
     pulse::Keeper,
-    seat,
+    seat::{self, Seat},
 };
 use kvferry_core::address::{Direction, Span};
 use kvferry_hal::{Fault, FaultKind, Region};
@@ -70,7 +70,7 @@ impl Target {
         let state = &mut *self.state();
         let Some(&slot) = state.slot_by_start.get(&start) else { return Ok(()) };
         self.board().catalog.unlist(slot);
-        self.check_idle(|held| held == slot)?;
+        self.check_idle(|seat| seat.holds(|held| held == slot))?;
         state.slot_by_start.remove(&start);
         state.free_slots.push(slot);
         Ok(())
@@ -79,7 +79,11 @@ impl Target {
     pub(crate) fn close(&self) -> Result<(), Fault> {
         self.board().barriers.fetch_or(CLOSED, Relaxed);
         self.state().keeper = None;
-        self.check_idle(|_| true)
+        self.check_idle(|seat| seat.holds(|_| true))
+    }
+
+    pub(crate) fn check_revoked(&self, words: Span) -> Result<(), Fault> {
+        self.check_idle(|seat| seat.writes_under(|word| words.contains(Span::new(word, 1))))
     }
 
     pub(crate) fn set_paused(&self, is_paused: bool) {
@@ -99,11 +103,11 @@ impl Target {
         board.used_seats().map(moved).fold(0, u64::wrapping_add)
     }
 
-    /// Whether no living lane holds a slot that `is_wanted`.
-    fn check_idle(&self, is_wanted: impl Fn(u32) -> bool) -> Result<(), Fault> {
+    /// Whether no living lane has a seat that `is_busy`.
+    fn check_idle(&self, is_busy: impl Fn(&Seat<HOLD_COUNT_MAX>) -> bool) -> Result<(), Fault> {
         seat::before_looking();
         let board = self.board();
-        let mut holders = board.used_seats().filter(|&index| board.seat(index).holds(&is_wanted));
+        let mut holders = board.used_seats().filter(|&index| is_busy(board.seat(index)));
         let is_busy = holders.any(|index| board::is_taken(&self.file.file, index));
         if is_busy { Err(BUSY) } else { Ok(()) }
     }

@@ -2,7 +2,7 @@
 
 use crate::segments::Segments;
 use kvferry_core::{
-    address::{Block, Direction, RemoteAddr, Span},
+    address::{Block, Direction, Permit, RemoteAddr, Span},
     frame::{
         HEAD_LEN, STATUS_LEN,
         mooncake::{self, Version},
@@ -56,9 +56,12 @@ impl Exchange {
         exchange
     }
 
-    pub(crate) fn native(direction: Direction, blocks: Vec<Block>) -> Self {
+    pub(crate) fn native(direction: Direction, blocks: Vec<Block>, permit: Option<Permit>) -> Self {
         let (first, more) = (blocks[0].remote_span(), &blocks[1..]);
-        let mut heads = Vec::from(native::Request { direction, first, more: more.len() }.encode());
+        let has_permit = permit.is_some();
+        let mut heads =
+            Vec::from(native::Request { direction, first, more: more.len(), has_permit }.encode());
+        heads.extend(permit.into_iter().flat_map(native::encode_permit));
         heads.extend(more.iter().flat_map(|block| native::encode_span(block.remote_span())));
         let mut exchange = Self::new(Statuses::Native, heads, 1, blocks);
         exchange.send_heads(0, exchange.heads.len());
@@ -187,6 +190,7 @@ impl Exchange {
                 Ok(native::Status::MemoryGone) => Err(MEMORY_GONE),
                 Ok(native::Status::WrongInstance) => Err(WRONG_INSTANCE),
                 Ok(native::Status::WrongVersion) => Err(WRONG_VERSION),
+                Ok(native::Status::Revoked) => Err(Fault::REVOKED),
                 _ => Err(GARBLED),
             },
         }

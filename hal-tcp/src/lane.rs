@@ -45,6 +45,8 @@ enum Link {
     Open,
     /// A one-shot peer is done with this connection.
     Spent,
+    /// It was given a permit, which the peer's dialect lacks.
+    Unfit,
 }
 
 impl TcpLane {
@@ -151,7 +153,8 @@ impl Lane for TcpLane {
     unsafe fn submit(&mut self, op: Op<'_>) {
         let blocks: Vec<Block> = op.pieces.collect();
         let exchange = match self.route.dialect {
-            Dialect::Native { .. } => Exchange::native(op.direction, blocks),
+            Dialect::Native { .. } => Exchange::native(op.direction, blocks, op.permit),
+            _ if op.permit.is_some() => return self.link = Link::Unfit,
             Dialect::MooncakeV2 => Exchange::mooncake_v2(op.direction, blocks),
             Dialect::MooncakeV1 { .. } => {
                 let needs_fence = op.direction == Direction::Write && !self.is_one_shot;
@@ -164,6 +167,9 @@ impl Lane for TcpLane {
 
     fn poll(&mut self) -> Result<Step, Fault> {
         match self.link {
+            Link::Unfit => {
+                return Err(Fault::new(FaultKind::Unsupported, "the peer is not kvferry"));
+            }
             Link::Spent if self.queue.is_empty() => return Ok(Step::Idle),
             Link::Spent => {
                 self.socket = socket::start_connect(self.route.address).map_err(fault)?;

@@ -5,7 +5,7 @@ use crate::{
     socket::{self, CLOSED, Stream, unless_blocked},
 };
 use kvferry_core::{
-    address::{Direction, Span},
+    address::{Direction, Permit, Span},
     frame::{
         HEAD_LEN, STATUS_LEN,
         mooncake::{self, Version},
@@ -33,6 +33,7 @@ pub struct Session<R: RegionSource> {
     filled: usize,
     /// The regions that hold the request's spans.
     held: Vec<R::Handle>,
+    permit: Option<Permit>,
     /// What the phase moves: ranges inside `held`, and `status`.
     segments: Segments,
     status: Vec<u8>,
@@ -81,6 +82,7 @@ impl<R: RegionSource> Session<R> {
             request: vec![0; HEAD_LEN],
             filled: 0,
             held: Vec::new(),
+            permit: None,
             segments: Segments::default(),
             status: vec![0; STATUS_LEN],
         }
@@ -118,11 +120,15 @@ impl<R: RegionSource> Session<R> {
         let (head, table) = bytes.split_first_chunk().ok_or(MALFORMED)?;
         let activity = if self.mooncake.is_none() {
             let request = native::Request::decode(head).map_err(|_| MALFORMED)?;
-            if table.len() < request.more * SPAN_LEN {
-                bytes.resize(HEAD_LEN + request.more * SPAN_LEN, 0);
+            let permit_count = usize::from(request.has_permit);
+            let table_len = (permit_count + request.more) * SPAN_LEN;
+            if table.len() < table_len {
+                bytes.resize(HEAD_LEN + table_len, 0);
                 return Ok(Activity::Progress);
             }
-            let more = table.as_chunks().0.iter().map(native::decode_span);
+            let (permit, more) = table.as_chunks().0.split_at(permit_count);
+            self.permit = permit.first().map(native::decode_permit);
+            let more = more.iter().map(native::decode_span);
             self.admit(request.direction, std::iter::once(request.first).chain(more))
         } else if let Some(hello) = native::Hello::decode(head) {
             self.greet(hello)
@@ -150,6 +156,10 @@ impl<R: RegionSource> Session<R> {
 
     /// Checks every span before any byte of the request moves.
     fn admit(&mut self, direction: Direction, spans: impl Iterator<Item = Span>) -> Activity {
+        if self.permit.is_some_and(|permit| self.regions.while_permitted(permit, || ()).is_none()) {
+            self.answer(Status::Revoked);
+            return Activity::Progress;
+        }
         self.segments.clear();
         if direction == Direction::Read {
             self.queue_status(Status::Ok);
@@ -178,7 +188,7 @@ impl<R: RegionSource> Session<R> {
             return Err(CLOSED);
         }
         // SAFETY: the segments lie in the regions of `held`, whose gates are held.
-        match inside_gates::<R>(&self.held, || unsafe { self.segments.receive(&self.socket) }) {
+        match self.copy(|segments, socket| unsafe { segments.receive(socket) }) {
             Ok(false) => return Ok(Activity::Blocked(self.until_readable())),
             Ok(true) if self.segments.is_done() => {
                 let served = Activity::Served(Direction::Write, self.segments.moved());
@@ -189,6 +199,7 @@ impl<R: RegionSource> Session<R> {
             Err(fault) if fault.kind == FaultKind::BadLocalMemory => {
                 self.answer(Status::MemoryGone)
             }
+            Err(Fault::REVOKED) => self.answer(Status::Revoked),
             Err(fault) => return Err(fault),
         }
         Ok(Activity::Progress)
@@ -196,7 +207,7 @@ impl<R: RegionSource> Session<R> {
 
     fn send(&mut self) -> Result<Activity, Fault> {
         // SAFETY: the segments lie in `status` or in the regions of `held`, whose gates are held.
-        if !inside_gates::<R>(&self.held, || unsafe { self.segments.send(&self.socket) })? {
+        if !self.copy(|segments, socket| unsafe { segments.send(socket) })? {
             return Ok(Activity::Blocked(Wait::writable(self.socket.as_raw_fd())));
         }
         if !self.segments.is_done() {
@@ -214,6 +225,24 @@ impl<R: RegionSource> Session<R> {
         Ok(Activity::Progress)
     }
 
+    /// Runs `copy` while holding the gates of `held` and the permit, unless one is closed or revoked.
+    fn copy(
+        &mut self,
+        copy: impl FnOnce(&mut Segments, &Stream) -> Result<bool, Fault>,
+    ) -> Result<bool, Fault> {
+        let copy = || copy(&mut self.segments, &self.socket);
+        let entered = self.held.iter().take_while(|region| region.gate.enter()).count();
+        let result = match self.permit {
+            _ if entered < self.held.len() => Err(MEMORY_GONE),
+            Some(permit) => {
+                self.regions.while_permitted(permit, copy).unwrap_or(Err(Fault::REVOKED))
+            }
+            None => copy(),
+        };
+        self.held[..entered].iter().for_each(|region| region.gate.leave());
+        result
+    }
+
     fn drain(&mut self) -> Result<Activity, Fault> {
         Ok(match unless_blocked((&*self.socket).read(&mut [0; 16 << 10])) {
             Ok(None) => Activity::Blocked(self.until_readable()),
@@ -225,6 +254,7 @@ impl<R: RegionSource> Session<R> {
     /// Ends the request with `status`, or with what the peer's dialect has in its place.
     fn answer(&mut self, status: Status) {
         self.held.clear();
+        self.permit = None;
         self.segments.clear();
         self.queue_status(status);
         self.phase = match (status, self.mooncake) {
@@ -258,15 +288,4 @@ impl<R: RegionSource> Drop for Session<R> {
             socket::reset(&self.socket);
         }
     }
-}
-
-/// Runs `copy` while holding the gates of all `regions`, unless one is closed.
-fn inside_gates<R: RegionSource>(
-    regions: &[R::Handle],
-    copy: impl FnOnce() -> Result<bool, Fault>,
-) -> Result<bool, Fault> {
-    let entered = regions.iter().take_while(|region| region.gate.enter()).count();
-    let result = if entered == regions.len() { copy() } else { Err(MEMORY_GONE) };
-    regions[..entered].iter().for_each(|region| region.gate.leave());
-    result
 }

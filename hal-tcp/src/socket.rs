@@ -63,6 +63,11 @@ pub fn is_connected(stream: &TcpStream) -> io::Result<bool> {
     stream.take_error()?.map_or_else(|| Ok(stream.peer_addr().is_ok()), Err)
 }
 
+/// Breaks the connection once the other host has acknowledged nothing for `timeout`.
+pub fn expect_delivery_within(stream: &TcpStream, timeout: Duration) -> io::Result<()> {
+    SockRef::from(stream).set_tcp_user_timeout(Some(timeout))
+}
+
 fn new_socket(address: SocketAddr) -> io::Result<Socket> {
     Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
 }

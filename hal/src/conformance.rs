@@ -114,7 +114,9 @@ fn transfer(
         {
             held.push(ticket);
             // SAFETY: every caller's blocks lie in a buffer that it leaves alone during this call.
-            unsafe { lane.submit(Op { ticket, direction, pieces: slice.pieces(blocks) }) };
+            unsafe {
+                lane.submit(Op { ticket, direction, pieces: slice.pieces(blocks), permit: None })
+            };
         }
         match next_step(rig, &mut lane)? {
             Step::Completed(ticket) => {

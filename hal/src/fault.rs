@@ -38,6 +38,10 @@ pub struct Fault {
 }
 
 impl Fault {
+    /// That of an operation whose permit does not hold.
+    pub const REVOKED: Self =
+        Self::new(FaultKind::Refused, "the peer has revoked the transfer's permit");
+
     /// A fault with no range and no error number.
     pub const fn new(kind: FaultKind, cause: &'static str) -> Self {
         Self { kind, cause, span: None, os_code: None }

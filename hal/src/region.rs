@@ -1,7 +1,10 @@
 //! Registered memory, as a backend sees it.
 
 use core::ops::Deref;
-use kvferry_core::{address::Span, gate::Gate};
+use kvferry_core::{
+    address::{Permit, Span},
+    gate::Gate,
+};
 
 /// Where some memory lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,4 +49,9 @@ pub unsafe trait RegionSource {
 
     /// The one region that holds all of `span`.
     fn find(&self, span: Span) -> Option<Self::Handle>;
+
+    /// Runs `copy` if `permit` holds, and keeps its revocation from finishing meanwhile.
+    fn while_permitted<T>(&self, _permit: Permit, _copy: impl FnOnce() -> T) -> Option<T> {
+        None
+    }
 }

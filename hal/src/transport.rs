@@ -2,7 +2,7 @@
 
 use crate::{Fault, Region};
 use kvferry_core::{
-    address::Direction,
+    address::{Direction, Permit},
     batch::Ticket,
     slice::{Pieces, SliceLimits},
 };
@@ -101,6 +101,9 @@ pub struct Op<'a> {
     pub direction: Direction,
     /// At least one block, and no empty one.
     pub pieces: Pieces<'a>,
+    /// If this does not hold until the last byte has moved, the operation fails. So it does on a
+    /// lane that cannot check it.
+    pub permit: Option<Permit>,
 }
 
 /// What a [`Lane`] did.

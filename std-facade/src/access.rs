@@ -15,7 +15,7 @@ use std::{
     time::Duration,
 };
 
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The secret that lets engines into a cluster. Parse it from its text; it never prints.
 ///
@@ -90,15 +90,19 @@ pub(crate) async fn admit(
     peer: SocketAddr,
     purpose: Purpose,
 ) -> Option<Pass> {
-    let Some(Token(secret)) = &node.config.token else {
+    let Some(token) = &node.config.token else {
         return Some(Pass { key: None, side: Side::Target });
     };
-    let result = runtime::within(HANDSHAKE_TIMEOUT, examine(stream, secret, purpose)).await;
+    let result = runtime::within(HANDSHAKE_TIMEOUT, examine(stream, token, purpose)).await;
     let result = result.unwrap_or_else(|| Err(denied("it did not prove KVFERRY_TOKEN in time")));
     result.map_err(|cause| node.denials.warn(format_args!("turned {peer} away: {cause}"))).ok()
 }
 
-async fn examine(stream: &TcpStream, secret: &Secret, purpose: Purpose) -> Result<Pass> {
+pub(crate) async fn examine(
+    stream: &TcpStream,
+    Token(secret): &Token,
+    purpose: Purpose,
+) -> Result<Pass> {
     let theirs = receive_challenge(stream).await.map_err(|_| denied("it has no KVFERRY_TOKEN"))?;
     let left = |_| denied("it left before it had proved KVFERRY_TOKEN");
 
@@ -127,6 +131,10 @@ pub(crate) fn challenge() -> Result<Challenge> {
     // A request of up to 256 bytes is filled whole, or fails.
     Errno::result(result).map_err(|e| Error::os(ErrorKind::Exhausted, "no random bytes", e))?;
     Ok(bytes)
+}
+
+pub(crate) fn random() -> Result<u64> {
+    challenge().map(|bytes| u64::from_le_bytes(std::array::from_fn(|at| bytes[at])))
 }
 
 pub(crate) fn denied(cause: &str) -> Error {

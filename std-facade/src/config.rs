@@ -116,6 +116,11 @@ impl fmt::Debug for Config {
     }
 }
 
+/// The token that `KVFERRY_TOKEN` gives, for a server that has no engine.
+pub fn token() -> Result<Option<Token>> {
+    Environment::PROCESS.token()
+}
+
 /// The level that `KVFERRY_LOG`, or else `MC_LOG_LEVEL`, asks for; warnings by default.
 ///
 /// The engine logs through the `log` crate, and leaves it to the program to install a logger.

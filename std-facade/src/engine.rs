@@ -13,6 +13,7 @@ use crate::{
     runtime,
     transfer::Job,
 };
+use kvferry_core::address::Permit;
 use kvferry_hal::{Memory, Region};
 use std::{fmt, sync::Arc, time::Instant};
 
@@ -37,6 +38,11 @@ impl Engine {
     /// What peers call it: `host:port`, or with a metadata service the name that it was given.
     pub fn name(&self) -> &str {
         &self.node.identity.name
+    }
+
+    /// The settings that it runs with.
+    pub fn config(&self) -> &Config {
+        &self.node.config
     }
 
     /// Its control port.
@@ -125,8 +131,22 @@ impl Engine {
         direction: Direction,
         blocks: impl Into<Vec<Block>>,
     ) -> Result<Option<Path>> {
+        // SAFETY: the caller's duty is the same.
+        unsafe { self.transfer_under(None, peer, direction, blocks.into()) }
+    }
+
+    /// # Safety
+    /// As for [`transfer`](Engine::transfer).
+    #[doc(hidden)]
+    pub unsafe fn transfer_under(
+        &self,
+        permit: Option<Permit>,
+        peer: &str,
+        direction: Direction,
+        blocks: Vec<Block>,
+    ) -> Result<Option<Path>> {
         // SAFETY: `run` returns only once the job has an outcome.
-        let job = unsafe { self.job(peer, direction, blocks.into()) };
+        let job = unsafe { self.job(peer, direction, blocks, permit) };
         Transfer::run(&self.node, job.map_err(|e| e.during(Job::operation(peer, direction)))?)
     }
 
@@ -140,8 +160,22 @@ impl Engine {
         direction: Direction,
         blocks: impl Into<Vec<Block>>,
     ) -> Result<Transfer> {
+        // SAFETY: the caller's duty is the same.
+        unsafe { self.submit_under(None, peer, direction, blocks.into()) }
+    }
+
+    /// # Safety
+    /// As for [`submit`](Engine::submit).
+    #[doc(hidden)]
+    pub unsafe fn submit_under(
+        &self,
+        permit: Option<Permit>,
+        peer: &str,
+        direction: Direction,
+        blocks: Vec<Block>,
+    ) -> Result<Transfer> {
         // SAFETY: a `Transfer` has an outcome by the time its drop returns.
-        let job = unsafe { self.job(peer, direction, blocks.into()) };
+        let job = unsafe { self.job(peer, direction, blocks, permit) };
         let transfer = job.and_then(|job| Transfer::spawn(&self.node, job));
         transfer.map_err(|error| error.during(Job::operation(peer, direction)))
     }
@@ -197,7 +231,7 @@ impl Engine {
         drained.map_err(|error| error.during(format!("close the engine {:?}", self.name())))
     }
 
-    fn node(&self) -> Result<&Arc<Node>> {
+    pub(crate) fn node(&self) -> Result<&Arc<Node>> {
         self.node.owner.check()?;
         if self.node.callers.is_closed() {
             return Err(Error::new(ErrorKind::Closed, "the engine is closed"));
@@ -205,7 +239,7 @@ impl Engine {
         Ok(&self.node)
     }
 
-    fn change_regions<T>(&self, change: impl FnOnce(&Node) -> Result<T>) -> Result<T> {
+    pub(crate) fn change_regions<T>(&self, change: impl FnOnce(&Node) -> Result<T>) -> Result<T> {
         let node = self.node()?;
         let (before, _) = node.registry.revision_and_count();
         let result = change(node);
@@ -217,9 +251,15 @@ impl Engine {
 
     /// # Safety
     /// As for [`Job::new`].
-    unsafe fn job(&self, peer: &str, direction: Direction, blocks: Vec<Block>) -> Result<Job> {
+    unsafe fn job(
+        &self,
+        peer: &str,
+        direction: Direction,
+        blocks: Vec<Block>,
+        permit: Option<Permit>,
+    ) -> Result<Job> {
         // SAFETY: the caller's duty is the same.
-        unsafe { Job::new(peer, direction, blocks, self.node()?.config.timeout) }
+        unsafe { Job::new(peer, direction, blocks, permit, self.node()?.config.timeout) }
     }
 
     fn ask<T>(&self, verb: &str, peer: &str, work: impl Future<Output = Result<T>>) -> Result<T> {

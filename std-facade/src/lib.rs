@@ -19,6 +19,7 @@
 //! ```
 
 mod access;
+mod channel;
 mod config;
 mod control;
 mod discovery;
@@ -49,3 +50,15 @@ pub use kvferry_core::{
 pub use memory::Buffer;
 pub use stats::Stats;
 pub use transfer::{Path, Transfer};
+
+/// What `kvferry-store` is built on. It is no part of the API, and changes in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::{
+        channel::{Channel, Server, Service},
+        config::token,
+        memory::Segment,
+        owner::Owner,
+        runtime::{Callers, as_long_as, sleep, within},
+    };
+}

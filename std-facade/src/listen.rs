@@ -1,9 +1,8 @@
-//! Opening an engine's two ports, and taking connections on them.
+//! Opening ports, and taking connections on them.
 
 use crate::{
     Error, ErrorKind, Result,
-    node::Node,
-    runtime::{self, net},
+    runtime::{self, Workers, net},
     throttle::Throttle,
 };
 use kvferry_hal::Wait;
@@ -57,8 +56,8 @@ impl Listener {
         let skipped = usize::try_from(salt).unwrap_or(0) % ports.len();
         for port in ports.clone().cycle().skip(skipped).take(ports.len()) {
             address.set_port(port);
-            match socket::listen(address) {
-                Ok(socket) => return Ok(Self { socket, port }),
+            match Self::at(address) {
+                Ok(listener) => return Ok(listener),
                 Err(error) => last_error = error,
             }
         }
@@ -72,12 +71,21 @@ impl Listener {
         Err(Error::os(ErrorKind::Exhausted, what, last_error))
     }
 
+    /// Listens on `address`. Port 0 takes a free one.
+    pub(crate) fn at(address: SocketAddr) -> io::Result<Self> {
+        let socket = socket::listen(address)?;
+        Ok(Self { port: socket.local_addr()?.port(), socket })
+    }
+
     /// Runs `serve` for each connection. Those beyond `count_max` at once are closed.
-    pub(crate) async fn accept_forever<F: Future<Output = ()> + Send + 'static>(
+    pub(crate) async fn accept_forever<
+        N: AsRef<Workers>,
+        F: Future<Output = ()> + Send + 'static,
+    >(
         self,
-        node: Arc<Node>,
+        node: Arc<N>,
         count_max: usize,
-        serve: fn(Arc<Node>, Stream, SocketAddr) -> F,
+        serve: fn(Arc<N>, Stream, SocketAddr) -> F,
     ) {
         // Each connection holds a clone.
         let tally = Arc::new(());
@@ -92,7 +100,7 @@ impl Listener {
                 }
                 Ok((stream, peer)) => {
                     let (share, connection) = (tally.clone(), serve(node.clone(), stream, peer));
-                    node.workers.spawn(async move {
+                    (*node).as_ref().spawn(async move {
                         connection.await;
                         drop(share);
                     });

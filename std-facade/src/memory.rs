@@ -2,8 +2,12 @@
 
 mod buffer;
 mod heap;
+mod permits;
+mod prefault;
 mod registry;
+mod segment;
 
 pub use buffer::Buffer;
 pub(crate) use heap::Heap;
 pub(crate) use registry::{Exposed, Holder, Registry, drain};
+pub use segment::Segment;

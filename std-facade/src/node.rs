@@ -46,3 +46,9 @@ impl Node {
         self.is_displaced.swap(is_displaced, Ordering::Relaxed)
     }
 }
+
+impl AsRef<Workers> for Node {
+    fn as_ref(&self) -> &Workers {
+        &self.workers
+    }
+}

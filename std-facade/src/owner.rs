@@ -14,10 +14,11 @@ static GENERATION: AtomicU32 = AtomicU32::new(0);
 /// A child inherits the engine's sockets and locks but none of its threads. Using them would hang
 /// the child or corrupt the parent's connections, so the child may not even tear them down.
 #[derive(Clone, Copy)]
-pub(crate) struct Owner(u32);
+pub struct Owner(u32);
 
 impl Owner {
-    pub(crate) fn this_process() -> Self {
+    /// The process that calls this.
+    pub fn this_process() -> Self {
         static HANDLER: Once = Once::new();
         extern "C" fn count_fork() {
             GENERATION.fetch_add(1, Relaxed);
@@ -27,7 +28,8 @@ impl Owner {
         Self(GENERATION.load(Relaxed))
     }
 
-    pub(crate) fn check(self) -> Result<()> {
+    /// Fails in a forked child of that process.
+    pub fn check(self) -> Result<()> {
         if self.0 == GENERATION.load(Relaxed) {
             return Ok(());
         }

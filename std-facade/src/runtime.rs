@@ -11,7 +11,8 @@ pub(crate) mod net;
 mod workers;
 
 pub(crate) use answer::Answer;
-pub(crate) use callers::{Callers, INTERRUPT_PERIOD, interrupted};
+pub use callers::Callers;
+pub(crate) use callers::{INTERRUPT_PERIOD, interrupted};
 pub(crate) use workers::Workers;
 
 use kvferry_hal::Wait;
@@ -72,19 +73,20 @@ pub(crate) async fn yield_now() {
     suspend(Wish { at_once: true, ..Wish::NONE }).await;
 }
 
-pub(crate) async fn sleep(time: Duration) {
+/// Suspends for `time`.
+pub async fn sleep(time: Duration) {
     within(time, std::future::pending::<()>()).await;
 }
 
 /// The output of `work`, unless it takes longer than `timeout`.
-pub(crate) async fn within<T>(timeout: Duration, work: impl Future<Output = T>) -> Option<T> {
+pub async fn within<T>(timeout: Duration, work: impl Future<Output = T>) -> Option<T> {
     let deadline = Instant::now() + timeout;
     as_long_as(deadline, |_| Instant::now() < deadline, work).await
 }
 
 /// The output of `work`, unless `goes_on` turns false first. That is asked before each step of the
 /// work, at `deadline`, and when the waker that it was given is called.
-pub(crate) async fn as_long_as<T>(
+pub async fn as_long_as<T>(
     deadline: Instant,
     mut goes_on: impl FnMut(&Waker) -> bool,
     work: impl Future<Output = T>,

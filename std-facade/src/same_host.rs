@@ -87,6 +87,10 @@ impl SameHost {
         self.shm.as_ref().map_or(Ok(()), |shm| shm.withdraw(region))
     }
 
+    pub(crate) fn check_revoked(&self, words: Span) -> Result<(), Fault> {
+        self.shm.as_ref().map_or(Ok(()), |shm| shm.check_revoked(words))
+    }
+
     pub(crate) fn served(&self, direction: Direction) -> u64 {
         self.shm.as_ref().map_or(0, |shm| shm.served(direction))
     }
@@ -112,6 +116,5 @@ fn start_shm(config: &Config) -> crate::Result<Shm> {
     if config.allow_ptrace {
         allow_tracing().unwrap_or_else(|fault| log::warn!("{}", from_fault(fault)));
     }
-    let random = access::challenge()?;
-    Shm::new(u64::from_le_bytes(std::array::from_fn(|at| random[at]))).map_err(from_fault)
+    Shm::new(access::random()?).map_err(from_fault)
 }

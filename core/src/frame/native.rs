@@ -3,7 +3,7 @@
 //! It shares a port with Mooncake's, and a connection chooses it by opening with a [`Hello`].
 
 use super::{HEAD_LEN, Malformed, STATUS_LEN, decode_head, decode_words, encode_head};
-use crate::address::{Direction, Span};
+use crate::address::{Direction, Permit, RemoteAddr, Span};
 
 /// The version that this release speaks.
 pub const VERSION: u64 = 1;
@@ -14,6 +14,7 @@ pub const SPAN_LEN: usize = 16;
 
 /// Stands where a Mooncake request has its length, and is above any length that could be served.
 const HELLO_MAGIC: u64 = u64::from_le_bytes(*b"kvferry\xff");
+const HAS_PERMIT: u64 = 2;
 const STATUS_MAGIC: [u8; 5] = *b"kvfer";
 
 /// The first message of a connection. The target answers with a [`Status`].
@@ -38,7 +39,7 @@ impl Hello {
     }
 }
 
-/// The head of a request. The other spans follow it, and then a write's payload.
+/// The head of a request. Any permit follows it, then the other spans, and then a write's payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request {
     /// Which way the payload goes.
@@ -47,25 +48,33 @@ pub struct Request {
     pub first: Span,
     /// How many spans follow; below [`SPAN_COUNT_MAX`].
     pub more: usize,
+    /// Whether a permit follows, which takes as much room as a span.
+    pub has_permit: bool,
 }
 
 impl Request {
     /// Its bytes.
     pub fn encode(self) -> [u8; HEAD_LEN] {
-        let opcode = u64::from(self.direction == Direction::Write);
+        let flags = if self.has_permit { HAS_PERMIT } else { 0 };
+        let opcode = flags | u64::from(self.direction == Direction::Write);
         encode_head([self.first.len, self.first.start, (self.more as u64) << 8 | opcode])
     }
 
     /// Reads a request's head.
     pub fn decode(bytes: &[u8; HEAD_LEN]) -> Result<Self, Malformed> {
         let (first, last) = decode_head(bytes);
-        let direction = match last & 0xff {
+        let direction = match last & 0xff & !HAS_PERMIT {
             0 => Direction::Read,
             1 => Direction::Write,
             _ => return Err(Malformed),
         };
         let more = usize::try_from(last >> 8).ok().filter(|&more| more < SPAN_COUNT_MAX);
-        Ok(Self { direction, first, more: more.ok_or(Malformed)? })
+        Ok(Self {
+            direction,
+            first,
+            more: more.ok_or(Malformed)?,
+            has_permit: last & HAS_PERMIT > 0,
+        })
     }
 }
 
@@ -78,6 +87,17 @@ pub fn encode_span(span: Span) -> [u8; SPAN_LEN] {
 pub fn decode_span(bytes: &[u8; SPAN_LEN]) -> Span {
     let [len, start] = decode_words(bytes);
     Span::new(start, len)
+}
+
+/// The bytes of a permit.
+pub fn encode_permit(permit: Permit) -> [u8; SPAN_LEN] {
+    encode_span(Span::new(permit.word.0, permit.value))
+}
+
+/// The inverse of [`encode_permit`].
+pub fn decode_permit(bytes: &[u8; SPAN_LEN]) -> Permit {
+    let [value, word] = decode_words(bytes);
+    Permit { word: RemoteAddr(word), value }
 }
 
 /// A target's answer. Any but `Ok` ends the connection.
@@ -94,6 +114,8 @@ pub enum Status {
     WrongInstance,
     /// The hello names a version that the target lacks.
     WrongVersion,
+    /// The request's permit does not hold, or no longer does.
+    Revoked,
 }
 
 impl Status {
@@ -105,6 +127,7 @@ impl Status {
             Self::MemoryGone => (2, 0),
             Self::WrongInstance => (3, 0),
             Self::WrongVersion => (4, 0),
+            Self::Revoked => (5, 0),
         };
         let mut bytes = [code; STATUS_LEN];
         bytes[1..3].copy_from_slice(&index.to_le_bytes());
@@ -115,10 +138,17 @@ impl Status {
     /// Reads a status.
     pub fn decode(bytes: &[u8; STATUS_LEN]) -> Result<Self, Malformed> {
         let out_of_range = Self::OutOfRange(u16::from_le_bytes([bytes[1], bytes[2]]));
-        [Self::Ok, out_of_range, Self::MemoryGone, Self::WrongInstance, Self::WrongVersion]
-            .into_iter()
-            .find(|status| status.encode() == *bytes)
-            .ok_or(Malformed)
+        [
+            Self::Ok,
+            out_of_range,
+            Self::MemoryGone,
+            Self::WrongInstance,
+            Self::WrongVersion,
+            Self::Revoked,
+        ]
+        .into_iter()
+        .find(|status| status.encode() == *bytes)
+        .ok_or(Malformed)
     }
 }
 
@@ -132,19 +162,28 @@ mod tests {
     fn version_1_keeps_its_bytes() {
         let hello = Hello { version: 1, instance: 7 };
         assert_eq!(hello.encode(), *b"kvferry\xff\x01\0\0\0\0\0\0\0\x07\0\0\0\0\0\0\0");
-        let request = Request { direction: Direction::Write, first: Span::new(2, 3), more: 258 };
+        let request = Request {
+            direction: Direction::Write,
+            first: Span::new(2, 3),
+            more: 258,
+            has_permit: false,
+        };
         assert_eq!(
             request.encode(),
             *b"\x03\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0\x01\x02\x01\0\0\0\0\0"
         );
         assert_eq!(encode_span(request.first), request.encode()[..SPAN_LEN]);
+        assert_eq!(Request { has_permit: true, ..request }.encode()[16], 3);
+        let permit = Permit { word: RemoteAddr(2), value: 3 };
+        assert_eq!(encode_permit(permit), encode_span(request.first));
         assert_eq!(Status::OutOfRange(258).encode(), *b"\x01\x02\x01kvfer");
     }
 
     #[test]
     fn request_with_too_many_spans_is_refused() {
         let first = Span::new(1, 1);
-        let request = Request { direction: Direction::Read, first, more: SPAN_COUNT_MAX };
+        let request =
+            Request { direction: Direction::Read, first, more: SPAN_COUNT_MAX, has_permit: false };
         assert_eq!(Request::decode(&request.encode()), Err(Malformed));
     }
 }

@@ -19,6 +19,11 @@ impl Buffer {
         Ok(Self { start: heap.allocate(len)?, heap: heap.clone(), len })
     }
 
+    /// One that is a region of its own, however short.
+    pub(super) fn allocate_region(heap: &Arc<Heap>, len: usize) -> Result<Self> {
+        Ok(Self { start: heap.allocate_region(len)?, heap: heap.clone(), len })
+    }
+
     /// Where it starts. Peers use the same number as a [`RemoteAddr`](crate::RemoteAddr).
     pub fn address(&self) -> LocalAddr {
         self.start

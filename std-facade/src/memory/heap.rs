@@ -55,11 +55,7 @@ impl Heap {
 
     pub(super) fn allocate(&self, len: usize) -> Result<LocalAddr> {
         if len > BLOCK_LEN_MAX {
-            self.release_lingering();
-            let map = self.map(MmapOptions::new().len(len))?;
-            let start = LocalAddr(map.span.start);
-            self.state.lock().unpoisoned().large.insert(start, map);
-            return Ok(start);
+            return self.allocate_region(len);
         }
         let mut state = self.state.lock().unpoisoned();
         loop {
@@ -74,9 +70,17 @@ impl Heap {
         }
     }
 
+    pub(super) fn allocate_region(&self, len: usize) -> Result<LocalAddr> {
+        self.release_lingering();
+        let map = self.map(MmapOptions::new().len(len))?;
+        let start = LocalAddr(map.span.start);
+        self.state.lock().unpoisoned().large.insert(start, map);
+        Ok(start)
+    }
+
     pub(super) fn free(&self, start: LocalAddr, len: usize) -> Result<()> {
         self.owner.check()?;
-        if len > BLOCK_LEN_MAX {
+        if self.state.lock().unpoisoned().large.contains_key(&start) {
             self.state.lock().unpoisoned().lingering.push(start);
             self.release_lingering();
             return Ok(());

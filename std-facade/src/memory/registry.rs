@@ -1,10 +1,14 @@
 //! Registering and unregistering regions.
 
+use super::permits::Permits;
 use crate::{
     Error, ErrorKind, LocalAddr, Result, Span, error::from_fault, same_host::SameHost,
     sync::Unpoisoned,
 };
-use kvferry_core::region::{RegionError, RegionTable};
+use kvferry_core::{
+    address::Permit,
+    region::{RegionError, RegionTable},
+};
 use kvferry_hal::{Fault, FaultKind, Region, RegionSource, Transport};
 use kvferry_hal_tcp::Tcp;
 use std::{
@@ -26,6 +30,7 @@ pub(crate) enum Holder {
 
 pub(crate) struct Registry {
     state: RwLock<State>,
+    pub(super) permits: Permits,
     tcp: Tcp,
     same_host: Arc<SameHost>,
 }
@@ -46,7 +51,12 @@ struct Entry {
 
 impl Registry {
     pub(crate) fn new(same_host: Arc<SameHost>) -> Self {
-        Self { state: RwLock::default(), tcp: Tcp::default(), same_host }
+        Self {
+            state: RwLock::default(),
+            permits: Permits::default(),
+            tcp: Tcp::default(),
+            same_host,
+        }
     }
 
     /// Adds all of `spans` or none. Peers see none of them before all are in.
@@ -182,5 +192,9 @@ unsafe impl RegionSource for Exposed {
 
     fn find(&self, span: Span) -> Option<Arc<Region>> {
         self.0.state.read().unpoisoned().table.find(span).map(|entry| entry.region.clone())
+    }
+
+    fn while_permitted<T>(&self, permit: Permit, copy: impl FnOnce() -> T) -> Option<T> {
+        self.0.permits.while_permitted(permit, copy)
     }
 }

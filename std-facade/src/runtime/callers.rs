@@ -28,7 +28,8 @@ pub(crate) fn interrupted() -> Error {
     Error::new(ErrorKind::Cancelled, "interrupted")
 }
 
-pub(crate) struct Callers {
+/// The threads that run tasks in blocking calls.
+pub struct Callers {
     interrupt: Option<fn() -> bool>,
     owner: Owner,
     /// Kept here and not by each thread, since a forked child would share its thread's bell.
@@ -40,7 +41,8 @@ pub(crate) struct Callers {
 }
 
 impl Callers {
-    pub(crate) fn new(interrupt: Option<fn() -> bool>) -> Result<Self> {
+    /// `interrupt` is as in [`Config`](crate::Config).
+    pub fn new(interrupt: Option<fn() -> bool>) -> Result<Self> {
         Ok(Self {
             interrupt,
             owner: Owner::this_process(),
@@ -52,17 +54,18 @@ impl Callers {
     }
 
     /// Ends the calls under way, without waiting for them.
-    pub(crate) fn close(&self) {
+    pub fn close(&self) {
         self.is_closed.store(true, Ordering::Relaxed);
         self.closing_bell.wake_by_ref();
     }
 
-    pub(crate) fn is_closed(&self) -> bool {
+    /// Whether `close` was called.
+    pub fn is_closed(&self) -> bool {
         self.is_closed.load(Ordering::Relaxed)
     }
 
     /// Runs `task` to its end, or drops it when the caller is interrupted or we close.
-    pub(crate) fn block_on<T>(&self, task: impl Future<Output = Result<T>>) -> Result<T> {
+    pub fn block_on<T>(&self, task: impl Future<Output = Result<T>>) -> Result<T> {
         let spare = self.spare_bells.lock().unpoisoned().pop();
         let bell = spare.map_or_else(Bell::new, Ok)?;
         self.active_count.fetch_add(1, Ordering::Relaxed);

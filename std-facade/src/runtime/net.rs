@@ -55,8 +55,13 @@ pub(crate) async fn first_to_answer<T, F: Future<Output = Result<T>>>(
 }
 
 pub(crate) async fn connect(address: SocketAddr) -> Result<Stream> {
+    connect_to("engine", address).await
+}
+
+/// `whom` is for the error.
+pub(crate) async fn connect_to(whom: &str, address: SocketAddr) -> Result<Stream> {
     let failed =
-        |error| Error::os(ErrorKind::Unreachable, format!("no engine at {address}"), error);
+        |error| Error::os(ErrorKind::Unreachable, format!("no {whom} at {address}"), error);
     let stream = socket::start_connect(address).map_err(failed)?;
     while !socket::is_connected(&stream).map_err(failed)? {
         until(Wait::writable(stream.as_raw_fd())).await;

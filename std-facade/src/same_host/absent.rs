@@ -43,6 +43,10 @@ impl SameHost {
         Ok(())
     }
 
+    pub(crate) fn check_revoked(&self, _: Span) -> Result<(), Fault> {
+        Ok(())
+    }
+
     pub(crate) fn served(&self, _: Direction) -> u64 {
         0
     }

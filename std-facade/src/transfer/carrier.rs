@@ -157,7 +157,12 @@ impl Carrier<'_> {
 /// The ticket must go back only after its completion, the lane's drop, or a fault that the lane
 /// survives.
 unsafe fn submit(lane: &mut dyn Link, job: &Job, (ticket, slice): (Ticket, Slice)) {
-    let op = Op { ticket, direction: job.direction, pieces: slice.pieces(&job.blocks) };
+    let op = Op {
+        ticket,
+        direction: job.direction,
+        pieces: slice.pieces(&job.blocks),
+        permit: job.permit,
+    };
     // SAFETY: the job's memory is ours until it has an outcome, which waits for every ticket.
     unsafe { lane.submit(op) };
 }

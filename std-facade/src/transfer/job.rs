@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{Block, Direction, Error, ErrorKind, Result, runtime};
 use kvferry_core::{
-    address::total_len,
+    address::{Permit, total_len},
     batch::{Batch, Failure},
 };
 use std::{
@@ -22,6 +22,7 @@ pub(crate) struct Job {
     pub(super) peer: Arc<str>,
     pub(super) direction: Direction,
     pub(super) blocks: Vec<Block>,
+    pub(super) permit: Option<Permit>,
     pub(super) len: u64,
     pub(super) completion: Completion<Error>,
     /// A bit for each path that was taken.
@@ -38,6 +39,7 @@ impl Job {
         peer: &str,
         direction: Direction,
         blocks: Vec<Block>,
+        permit: Option<Permit>,
         timeout: Duration,
     ) -> Result<Self> {
         let len = total_len(&blocks).map_err(Error::invalid)?;
@@ -47,6 +49,7 @@ impl Job {
             peer: peer.into(),
             direction,
             blocks,
+            permit,
             len,
             completion,
             paths: AtomicU8::new(0),

@@ -29,8 +29,8 @@ proptest! {
     }
 
     #[test]
-    fn native_frames_come_back(first in span(), direction in direction(), index in 0..2000u16) {
-        let request = native::Request { direction, first, more: index.into() };
+    fn native_frames_come_back(first in span(), direction in direction(), index in 0..2000u16, has_permit: bool) {
+        let request = native::Request { direction, first, more: index.into(), has_permit };
         let expected = Some(request).filter(|request| request.more < native::SPAN_COUNT_MAX);
         prop_assert_eq!(native::Request::decode(&request.encode()).ok(), expected);
         prop_assert_eq!(native::decode_span(&native::encode_span(first)), first);

@@ -1,0 +1,177 @@
+//! Connections that carry the messages of a service that is built on the engine's executor.
+
+mod server;
+
+pub use server::Server;
+
+use crate::{
+    Error, ErrorKind, Result, Token,
+    access::{self, denied},
+    runtime::{self, net},
+};
+use kvferry_core::access::Purpose;
+use kvferry_hal::Wait;
+use kvferry_hal_tcp::socket::{self, Stream};
+use std::{
+    io::{self, Read},
+    mem,
+    net::Shutdown,
+    os::fd::AsRawFd,
+    time::Duration,
+};
+
+/// A message follows its length, which has this many bytes.
+const HEAD_LEN: usize = 4;
+const BUFFER_LEN_MIN: usize = 4 << 10;
+/// A longer buffer is not kept for the next message.
+const BUFFER_LEN_KEPT: usize = 1 << 20;
+
+/// What both ends of a [`Channel`] must agree on.
+#[derive(Clone, Copy, Debug)]
+pub struct Service {
+    /// What the server is called in errors.
+    pub name: &'static str,
+    /// Opens the greeting.
+    pub mark: [u8; 6],
+    /// Changes with any message.
+    pub version: u8,
+    /// In bytes.
+    pub message_len_max: u32,
+}
+
+/// A connection that has passed the greeting and the token's handshake. It runs on this crate's
+/// executor. To cancel a receive loses nothing; after any other failure it must be dropped.
+pub struct Channel {
+    stream: Stream,
+    service: Service,
+    outgoing: Vec<u8>,
+    incoming: Vec<u8>,
+    /// The part of `incoming` that has come and was not yet handed out.
+    unread: std::ops::Range<usize>,
+}
+
+impl Service {
+    /// Both ends say this at once: the mark, the version, and whether they have a token.
+    async fn greet(self, stream: &Stream, has_token: bool) -> Result<()> {
+        let stranger = || {
+            let cause = format!("it does not speak the protocol of a kvferry {}", self.name);
+            Error::new(ErrorKind::Protocol, cause + "; a pool cannot mix kvferry and Mooncake")
+        };
+        let ours = [&self.mark[..], &[self.version, has_token.into()]].concat();
+        net::write(stream, &ours).await.map_err(broken)?;
+        let left = |_| {
+            let cause = "it closed without a greeting: it is exiting, or is not kvferry";
+            Error::new(ErrorKind::Unreachable, cause)
+        };
+        let [mark @ .., version, token] = net::read_array::<8>(stream).await.map_err(left)?;
+        match (has_token, token > 0) {
+            _ if mark != self.mark => Err(stranger()),
+            _ if version != self.version => Err(Error::new(
+                ErrorKind::Protocol,
+                format!("it speaks version {version}, and this release speaks {}", self.version),
+            )),
+            (true, false) => Err(denied("it has no KVFERRY_TOKEN")),
+            (false, true) => Err(denied("it has a KVFERRY_TOKEN, and this process has none")),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Channel {
+    /// Each of the host's addresses gets `timeout`.
+    pub async fn connect(
+        service: Service,
+        (host, port): (&str, u16),
+        token: Option<&Token>,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let open = |address| async move {
+            let stream = net::connect_to(service.name, address).await?;
+            service.greet(&stream, token.is_some()).await?;
+            access::enter(&stream, token, Purpose::Store).await?;
+            Ok(Self::over(stream, service))
+        };
+        net::first_to_answer(net::resolve(host, port).await?, timeout, open).await
+    }
+
+    fn over(stream: Stream, service: Service) -> Self {
+        Self { stream, service, outgoing: Vec::new(), incoming: Vec::new(), unread: 0..0 }
+    }
+
+    /// Breaks the connection once the other host has acknowledged nothing for `timeout`.
+    pub fn expect_delivery_within(&self, timeout: Duration) -> Result<()> {
+        socket::expect_delivery_within(&self.stream, timeout).map_err(broken)
+    }
+
+    /// Sends what `encode` appends. A message that is too long is invalid input, and is not sent.
+    pub async fn send(&mut self, encode: impl FnOnce(Vec<u8>) -> Vec<u8>) -> Result<()> {
+        self.outgoing.clear();
+        self.outgoing.extend([0; HEAD_LEN]);
+        let mut frame = encode(mem::take(&mut self.outgoing));
+        let len = self.check_len(frame.len() - HEAD_LEN).map_err(Error::invalid)?;
+        frame[..HEAD_LEN].copy_from_slice(&len.to_le_bytes());
+        net::write(&self.stream, &frame).await.map_err(broken)?;
+        if frame.len() <= BUFFER_LEN_KEPT {
+            self.outgoing = frame;
+        }
+        Ok(())
+    }
+
+    /// The next message.
+    pub async fn receive(&mut self) -> Result<&[u8]> {
+        // It is seldom here yet, and the wait is cheaper than a read that finds nothing.
+        let mut is_drained = self.unread.is_empty();
+        loop {
+            let unread = &self.incoming[self.unread.clone()];
+            let len = unread.first_chunk().map_or(0, |head| u32::from_le_bytes(*head) as usize);
+            self.check_len(len).map_err(|cause| Error::new(ErrorKind::Protocol, cause))?;
+            if unread.len() >= HEAD_LEN + len {
+                self.unread.start += HEAD_LEN + len;
+                return Ok(&self.incoming[self.unread.start - len..self.unread.start]);
+            }
+            self.make_room();
+            if is_drained {
+                runtime::until(Wait::readable(self.stream.as_raw_fd())).await;
+            }
+            is_drained = match (&*self.stream).read(&mut self.incoming[self.unread.end..]) {
+                Ok(0) => return Err(Error::new(ErrorKind::Unreachable, "the connection closed")),
+                Ok(len) => {
+                    self.unread.end += len;
+                    false
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => true,
+                Err(error) => return Err(broken(error)),
+            };
+        }
+    }
+
+    /// Says that we will send no more, and waits for the other end to close.
+    pub async fn finish(mut self) {
+        let _ = self.stream.shutdown(Shutdown::Write);
+        while self.receive().await.is_ok() {}
+    }
+
+    /// The buffer grows as bytes arrive, and not on the peer's word.
+    fn make_room(&mut self) {
+        if self.unread.start > 0 {
+            self.incoming.copy_within(self.unread.clone(), 0);
+            self.unread = 0..self.unread.len();
+        }
+        if self.unread.is_empty() && self.incoming.len() > BUFFER_LEN_KEPT {
+            self.incoming = Vec::new();
+        }
+        if self.unread.end == self.incoming.len() {
+            self.incoming.resize(BUFFER_LEN_MIN.max(2 * self.unread.end), 0);
+        }
+    }
+
+    fn check_len(&self, len: usize) -> std::result::Result<u32, String> {
+        let len_max = self.service.message_len_max;
+        let too_long = || format!("a message of {len} bytes exceeds {len_max}; split the batch");
+        u32::try_from(len).ok().filter(|&len| len <= len_max).ok_or_else(too_long)
+    }
+}
+
+fn broken(error: io::Error) -> Error {
+    Error::os(ErrorKind::Unreachable, "the connection broke", error)
+}
