@@ -1,12 +1,18 @@
 //! The `kvferry` program, as a library so that the Python wheel can install it too.
 
 mod bench;
+mod daemon;
+mod gflags;
 mod logger;
+mod master;
 mod metadata_server;
+mod node;
+mod replay;
 
 pub use logger::log_to_stderr;
 
-use clap::Parser;
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
 use std::ffi::OsString;
 
 /// Moves KV cache between the processes of an LLM serving cluster.
@@ -15,22 +21,43 @@ use std::ffi::OsString;
 enum Command {
     /// Move a paged KV cache of Llama-3-8B's shape between two processes, and time it
     Bench(bench::Arguments),
+    /// Keep a store's map of keys, and place its objects
+    Master(master::Arguments),
     /// Serve the HTTP metadata service through which engines find each other
     MetadataServer(metadata_server::Arguments),
+    /// Lend memory to a store, so that its cache outlives the servers that use it
+    Node(node::Arguments),
+    /// Play a trace of requests against a store, and report the hit ratio
+    Replay(replay::Arguments),
 }
 
 /// Runs the program and returns its exit status. `launcher` is the command that starts it again.
 pub fn run(launcher: &[OsString], arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    let command = match Command::try_parse_from(arguments) {
-        Ok(command) => command,
-        Err(message) => {
+    match try_run(launcher, arguments.into_iter().collect()).map_err(anyhow::Error::downcast) {
+        Ok(()) => 0,
+        Err(Ok::<clap::Error, _>(message)) => {
             let _ = message.print();
-            return if message.use_stderr() { 2 } else { 0 };
+            if message.use_stderr() { 2 } else { 0 }
         }
-    };
-    let result = log_to_stderr().map_err(Into::into).and_then(|()| match command {
+        Err(Err(error)) => {
+            eprintln!("kvferry: {error:#}");
+            1
+        }
+    }
+}
+
+fn try_run(launcher: &[OsString], mut arguments: Vec<OsString>) -> Result<()> {
+    log_to_stderr()?;
+    let name = arguments.first().filter(|&name| name == "master" || name == "node");
+    if let Some(command) = name.and_then(|name| Command::command().find_subcommand(name).cloned()) {
+        let flags = gflags::translate(&command, &arguments.split_off(1))?;
+        arguments.extend(flags.into_iter().map(OsString::from));
+    }
+    match Command::try_parse_from(arguments)? {
         Command::Bench(arguments) => bench::run(launcher, &arguments),
+        Command::Master(arguments) => master::run(&arguments),
         Command::MetadataServer(arguments) => metadata_server::run(&arguments),
-    });
-    result.inspect_err(|error| eprintln!("kvferry: {error:#}")).map_or(1, |()| 0)
+        Command::Node(arguments) => node::run(&arguments),
+        Command::Replay(arguments) => replay::run(&arguments),
+    }
 }

@@ -2,18 +2,11 @@
 
 mod routes;
 
-use anyhow::{Context, Result};
-use log::LevelFilter;
-use nix::sys::{
-    resource::{Resource, getrlimit, setrlimit},
-    signal::{SigSet, Signal},
-};
-use socket2::{SockRef, TcpKeepalive};
-use std::{io::Write, time::Duration};
-use tokio::{net::TcpListener, runtime};
+pub(crate) use routes::router;
 
-const KEEPALIVE: TcpKeepalive =
-    TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
+use crate::daemon::{self, Daemon};
+use anyhow::Result;
+use log::LevelFilter;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -51,24 +44,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
             Level::Error => LevelFilter::Error,
         });
     }
-    // Before any thread starts, since they inherit the mask.
-    let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
-    signals.thread_block()?;
-
-    // Each engine keeps a connection or two.
-    let (_, ceiling) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, ceiling, ceiling)?;
-
-    let (host, port) = (arguments.host.trim().trim_matches(['[', ']']), arguments.port);
-    runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let listener = TcpListener::bind((host, port)).await;
-        let listener =
-            listener.with_context(|| format!("cannot listen on port {port} of {host:?}"))?;
-        // Connections inherit it. Without it, those of a vanished host would stay for good.
-        SockRef::from(&listener).set_tcp_keepalive(&KEEPALIVE)?;
-        writeln!(std::io::stdout(), "Serving http://{}/metadata", listener.local_addr()?)?;
-        tokio::spawn(axum::serve(listener, routes::router()).into_future());
-        tokio::task::spawn_blocking(move || signals.wait()).await??;
-        Ok(())
-    })
+    let daemon = Daemon::start()?;
+    let address = daemon.serve_http(&arguments.host, arguments.port, router())?;
+    daemon::announce(format_args!("Serving http://{address}/metadata"))?;
+    daemon.wait()
 }

@@ -1,7 +1,7 @@
 //! Addresses and lists of blocks, from Python's numbers.
 
 use crate::call::invalid;
-use kvferry::{Block, LocalAddr, RemoteAddr};
+use kvferry::{Block, LocalAddr, RemoteAddr, Span};
 use pyo3::{
     exceptions::{PyMemoryError, PyOverflowError, PyTypeError},
     prelude::*,
@@ -56,6 +56,27 @@ impl FromPyObject<'_, '_> for Words {
             words.push(number.extract()?);
         }
         Ok(Self(words))
+    }
+}
+
+pub(crate) fn spans(
+    py: Python<'_>,
+    Words(starts): Words,
+    Words(lens): Words,
+) -> PyResult<Vec<Span>> {
+    pair_up(py, (starts.len(), "addresses"), (lens.len(), "lengths"))?;
+    Ok(starts.iter().zip(lens).map(|(start, len)| Span::new(start.0, len.0)).collect())
+}
+
+pub(crate) fn pair_up(
+    py: Python<'_>,
+    (a, these): (usize, &str),
+    (b, those): (usize, &str),
+) -> PyResult<()> {
+    if a == b {
+        Ok(())
+    } else {
+        Err(invalid(py, format!("{a} {these} and {b} {those} do not pair up")))
     }
 }
 

@@ -3,7 +3,7 @@
 use kvferry::ErrorKind;
 use nix::unistd::{getpid, gettid};
 use pyo3::prelude::*;
-use std::cell::Cell;
+use std::{cell::Cell, time::Duration};
 
 thread_local!(static RAISED_BY_HANDLER: Cell<Option<PyErr>> = const { Cell::new(None) });
 
@@ -12,11 +12,20 @@ pub(crate) fn call<T: Send>(
     py: Python<'_>,
     work: impl FnOnce() -> kvferry::Result<T> + Send,
 ) -> PyResult<T> {
+    detach(py, work)?.map_err(|error| exception(py, class_of(error.kind()), error.to_string()))
+}
+
+/// The same for the store.
+pub(crate) fn call_store<T: Send>(
+    py: Python<'_>,
+    work: impl FnOnce() -> kvferry_store::Result<T> + Send,
+) -> PyResult<T> {
+    detach(py, work)?.map_err(|error| store_exception(py, &error))
+}
+
+fn detach<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> PyResult<T> {
     let result = py.detach(work);
-    match RAISED_BY_HANDLER.take() {
-        Some(exception) => Err(exception),
-        None => result.map_err(|error| exception(py, error.kind(), error.to_string())),
-    }
+    RAISED_BY_HANDLER.take().map_or(Ok(result), Err)
 }
 
 /// The engine's interrupt hook: runs Python's signal handlers, and tells whether one raised.
@@ -34,11 +43,31 @@ pub(crate) fn is_interrupted() -> bool {
 }
 
 pub(crate) fn invalid(py: Python<'_>, message: String) -> PyErr {
-    exception(py, ErrorKind::InvalidInput, message)
+    exception(py, class_of(ErrorKind::InvalidInput), message)
 }
 
-fn exception(py: Python<'_>, kind: ErrorKind, message: String) -> PyErr {
-    let name = match kind {
+pub(crate) fn seconds(py: Python<'_>, seconds: Option<f64>) -> PyResult<Option<Duration>> {
+    let time = seconds.map(Duration::try_from_secs_f64).transpose();
+    time.map_err(|error| invalid(py, format!("bad timeout or duration: {error}")))
+}
+
+pub(crate) fn store_exception(py: Python<'_>, error: &kvferry_store::Error) -> PyErr {
+    use kvferry_store::ErrorKind as Kind;
+    let name = match error.kind() {
+        Kind::InvalidInput => "InvalidInputError",
+        Kind::Unfinished => "UnfinishedError",
+        Kind::Leased => "LeasedError",
+        Kind::LeaseExpired => "LeaseExpiredError",
+        Kind::NoSpace => "NoSpaceError",
+        Kind::Transfer => "TransferError",
+        Kind::Master(kind) | Kind::Engine(kind) => class_of(kind),
+        _ => "Error",
+    };
+    exception(py, name, error.to_string())
+}
+
+fn class_of(kind: ErrorKind) -> &'static str {
+    match kind {
         ErrorKind::InvalidInput => "InvalidInputError",
         ErrorKind::Overlap => "OverlapError",
         ErrorKind::NotRegistered => "NotRegisteredError",
@@ -55,7 +84,10 @@ fn exception(py: Python<'_>, kind: ErrorKind, message: String) -> PyErr {
         ErrorKind::Unlisted => "UnlistedError",
         ErrorKind::Service => "ServiceError",
         _ => "Error",
-    };
+    }
+}
+
+fn exception(py: Python<'_>, name: &str, message: String) -> PyErr {
     let built =
         py.import("kvferry._errors").and_then(|module| module.call_method1(name, (message,)));
     built.map_or_else(|failure| failure, PyErr::from_value)

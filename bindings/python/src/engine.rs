@@ -1,17 +1,17 @@
 //! The engine. Its callers in Python answer for the addresses that they pass.
 
 use crate::{
-    blocks::{Blocks, Word, Words},
-    call::{call, invalid, is_interrupted},
+    blocks::{Blocks, Word, Words, spans},
+    call::{call, is_interrupted, seconds},
     memory::Buffer,
     transfer::Transfer,
 };
-use kvferry::{Config, Direction, LocalAddr, Path, Span};
+use kvferry::{Config, Direction, LocalAddr, Path};
 use pyo3::prelude::*;
-use std::time::Duration;
+use std::sync::Arc;
 
 #[pyclass(frozen, module = "kvferry._native")]
-pub(crate) struct Engine(kvferry::Engine);
+pub(crate) struct Engine(pub(crate) Arc<kvferry::Engine>);
 
 #[pymethods]
 impl Engine {
@@ -31,8 +31,7 @@ impl Engine {
         ignore_named_port: bool,
         preferred_port: Option<u16>,
     ) -> PyResult<Self> {
-        let timeout = timeout.map(Duration::try_from_secs_f64).transpose();
-        let timeout = timeout.map_err(|error| invalid(py, format!("bad timeout: {error}")))?;
+        let timeout = seconds(py, timeout)?;
         call(py, || {
             kvferry_cli::log_to_stderr()?;
             let mut config = Config::new(name)?;
@@ -43,7 +42,7 @@ impl Engine {
             config.preferred_port = preferred_port;
             config.token = token.map(str::parse).transpose()?.or(config.token);
             config.interrupt = Some(is_interrupted);
-            kvferry::Engine::start(config).map(Self)
+            kvferry::Engine::start(config).map(|engine| Self(engine.into()))
         })
     }
 
@@ -63,13 +62,7 @@ impl Engine {
     }
 
     fn register(&self, py: Python<'_>, starts: Words, lens: Words) -> PyResult<()> {
-        let (Words(starts), Words(lens)) = (starts, lens);
-        if starts.len() != lens.len() {
-            let (a, b) = (starts.len(), lens.len());
-            return Err(invalid(py, format!("{a} addresses and {b} lengths do not pair up")));
-        }
-        let spans: Vec<_> =
-            starts.iter().zip(lens).map(|(at, len)| Span::new(at.0, len.0)).collect();
+        let spans = spans(py, starts, lens)?;
         // SAFETY: `kvferry.Engine` keeps the memory's owner until it is unregistered, and in
         // Mooncake's API that is the application's duty.
         call(py, || unsafe { self.0.register(&spans) })

@@ -1,10 +1,14 @@
-//! `kvferry._native`: the engine in terms of raw addresses, for the packages `kvferry` and
+//! `kvferry._native`: the engine and the store in terms of raw addresses, for the packages `kvferry` and
 //! `mooncake`. It is private to them, and `_native.pyi` lists what it holds.
 
 mod blocks;
 mod call;
 mod engine;
+mod keys;
+mod master;
 mod memory;
+mod reading;
+mod store;
 mod transfer;
 
 #[pyo3::pymodule]
@@ -16,7 +20,10 @@ mod _native {
     use crate::{
         blocks::Blocks,
         engine::Engine,
-        memory::{Buffer, peek, poke},
+        master::Master,
+        memory::{Buffer, bytes_address, peek, poke},
+        reading::Reading,
+        store::{PutOptions, Store, address_towards, ask_node},
         transfer::{Doorbell, Transfer},
     };
 
@@ -29,11 +36,26 @@ mod _native {
     }
 
     #[pyfunction]
+    fn parse_size(py: Python<'_>, text: &str) -> PyResult<u64> {
+        let malformed = |error| crate::call::invalid(py, format!("{text:?} is no size: {error}"));
+        text.parse().map(|kvferry::ByteSize(len)| len).map_err(malformed)
+    }
+
+    #[pyfunction]
     fn log_error(py: Python<'_>, message: &str) {
+        write_log(py, log::Level::Error, message);
+    }
+
+    #[pyfunction]
+    fn log_warning(py: Python<'_>, message: &str) {
+        write_log(py, log::Level::Warn, message);
+    }
+
+    fn write_log(py: Python<'_>, level: log::Level, message: &str) {
         py.detach(|| {
             // A bad level fails the engine's start, and that error has to be logged too.
             let _ = kvferry_cli::log_to_stderr();
-            log::error!(target: "kvferry", "{message}");
+            log::log!(target: "kvferry", level, "{message}");
         });
     }
 }

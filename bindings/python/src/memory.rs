@@ -31,6 +31,12 @@ impl Buffer {
     }
 }
 
+/// Where the contents of `bytes` are.
+#[pyfunction]
+pub(crate) fn bytes_address(bytes: &[u8]) -> u64 {
+    kvferry::LocalAddr::of(bytes.as_ptr()).0
+}
+
 /// The `len` bytes at `address`.
 #[pyfunction]
 pub(crate) fn peek(py: Python<'_>, address: Word, len: Word) -> PyResult<Bound<'_, PyBytes>> {

@@ -27,7 +27,7 @@ struct Table {
     len: usize,
 }
 
-pub(super) fn router() -> Router {
+pub(crate) fn router() -> Router {
     Router::new()
         .route("/metadata", get(read).put(write).delete(remove))
         .route("/health", get("OK"))

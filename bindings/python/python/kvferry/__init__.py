@@ -1,4 +1,4 @@
-"""Moves KV cache between the processes of an LLM serving cluster. Start with `Engine`."""
+"""Moves and pools the KV cache of an LLM serving cluster. Start with `Engine` or `Store`."""
 
 from . import _native
 from ._buffers import address_of
@@ -10,17 +10,24 @@ from ._errors import (
     Error,
     ExhaustedError,
     InvalidInputError,
+    LeasedError,
+    LeaseExpiredError,
+    NoSpaceError,
     NotRegisteredError,
     OverlapError,
     ProtocolError,
     RefusedError,
     ServiceError,
     TimedOutError,
+    TransferError,
+    UnfinishedError,
     UnknownHostError,
     UnlistedError,
     UnreachableError,
     UnsupportedError,
 )
+from ._master import Master
+from ._store import Store
 from ._transfer import Transfer
 
 __version__ = _native.VERSION
@@ -33,6 +40,10 @@ __all__ = [
     "Error",
     "ExhaustedError",
     "InvalidInputError",
+    "LeaseExpiredError",
+    "LeasedError",
+    "Master",
+    "NoSpaceError",
     "NotRegisteredError",
     "Notification",
     "OverlapError",
@@ -41,8 +52,11 @@ __all__ = [
     "Region",
     "ServiceError",
     "Stats",
+    "Store",
     "TimedOutError",
     "Transfer",
+    "TransferError",
+    "UnfinishedError",
     "UnknownHostError",
     "UnlistedError",
     "UnreachableError",

@@ -24,6 +24,8 @@ def address_of(buffer: object) -> int:
 
 
 def memory_of(buffer: Any, *, writable: bool) -> Memory:
+    if type(buffer) is bytes and not writable:
+        return Memory(_native.bytes_address(buffer), len(buffer), buffer)
     if hasattr(buffer, "data_ptr"):
         return _tensor_memory(buffer)
     if hasattr(buffer, "__array_interface__"):

@@ -18,7 +18,7 @@ class NotRegisteredError(InvalidInputError):
 
 
 class UnreachableError(Error, ConnectionError):
-    """The peer cannot be reached, or went away. The next call tries afresh."""
+    """The peer or the master cannot be reached, or went away. The next call tries afresh."""
 
 
 class UnknownHostError(UnreachableError):
@@ -62,4 +62,24 @@ class UnsupportedError(Error):
 
 
 class ClosedError(Error):
-    """The engine is closed, or belongs to the parent of this forked process."""
+    """The engine or the store is closed, or belongs to the parent of this forked process."""
+
+
+class NoSpaceError(ExhaustedError):
+    """No segment has room for the object, and nothing can be evicted to make it."""
+
+
+class UnfinishedError(Error):
+    """The key's object is still being written."""
+
+
+class LeasedError(Error):
+    """The object is promised to a caller that looked it up."""
+
+
+class TransferError(Error):
+    """An object's bytes could not be moved to or from their holder."""
+
+
+class LeaseExpiredError(TransferError):
+    """A read outlasted its lease, and was cut off."""

@@ -1,0 +1,192 @@
+"""The store, in terms of buffers."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Literal, NamedTuple, TypeVar
+
+from . import _native
+from ._buffers import Memory, memory_of
+from ._engine import Engine
+from ._errors import Error, InvalidInputError, NoSpaceError, UnfinishedError
+from ._master import Master
+
+Key = str | bytes
+Pin = Literal["soft", "hard"]
+Value = TypeVar("Value")
+
+_OWN_POOL_SEGMENT = "256MB"
+_NO_LIMIT = 2**64 - 1
+
+
+class Store:
+    """A client of a pool of KV cache. A miss is `None` or `False`, and an outage is an exception.
+
+    `master` is the address of the pool's master. With none, the store runs one in this process.
+    `segment` is the memory to lend, as bytes or as text such as "4GB": by default none, or 256 MB
+    with a master of its own. `engine` moves the bytes, and gives the token and the timeout; by
+    default the store starts one.
+
+    A value is a buffer, as for `Engine`, or a list of buffers that count as laid end to end.
+    Threads may share a store; a forked child must make its own.
+    """
+
+    def __init__(
+        self,
+        master: str | None = None,
+        *,
+        segment: int | str | None = None,
+        engine: Engine | None = None,
+    ) -> None:
+        if segment is None:
+            segment = 0 if master else _OWN_POOL_SEGMENT
+        segment_len = _native.parse_size(str(segment))
+        with ExitStack() as owned:
+            self._master = owned.enter_context(Master()).address if master is None else master
+            self._engine = engine or owned.enter_context(
+                Engine(_native.address_towards(self._master))
+            )
+            self._native = _native.Store(self._engine._native, self._master, segment_len, None)
+            owned.callback(self._native.close)
+            self._close = weakref.finalize(self, owned.pop_all().close)
+
+    @property
+    def name(self) -> str:
+        """What `prefer` calls its segment."""
+        return self._native.name
+
+    @property
+    def master(self) -> str:
+        """The master's address, by which other stores join the pool."""
+        return self._master
+
+    def put(
+        self,
+        key: Key,
+        value: object,
+        *,
+        replace: bool = False,
+        replicas: int = 1,
+        pin: Pin | None = None,
+        prefer: Sequence[str] = (),
+    ) -> None:
+        """Stores `value`, and evicts others if it must. Without `replace`, a first value stays.
+
+        There are up to `replicas` copies, first of all in the segments that `prefer` names. An
+        object with a "soft" `pin` is evicted last, and one with a "hard" pin never.
+        """
+        options = _options(replace, replicas, pin, prefer)
+        _value(self._put([key], [value], options, None)[0])
+
+    def put_many(
+        self,
+        keys: Sequence[Key],
+        values: Sequence[object],
+        *,
+        replace: bool = False,
+        replicas: int = 1,
+        pin: Pin | None = None,
+        prefer: Sequence[str] = (),
+        group: Key = "",
+    ) -> list[bool]:
+        """A `put` of each, which tells for each whether the pool had room.
+
+        Objects of one `group` are leased and evicted together.
+        """
+        options = _options(replace, replicas, pin, prefer)
+        outcomes = self._put(keys, values, options, [group] * len(keys))
+        return [not isinstance(each, NoSpaceError) and _value(each) == 0 for each in outcomes]
+
+    def get(self, key: Key) -> bytes | None:
+        return self.get_many([key])[0]
+
+    def get_many(self, keys: Sequence[Key]) -> list[bytes | None]:
+        return [_value(each) for each in self._native.get(keys, _NO_LIMIT)]
+
+    def get_into(self, key: Key, destination: object) -> int | None:
+        """Fills `destination` from its start, and returns the object's length."""
+        return self.get_many_into([key], [destination])[0]
+
+    def get_many_into(
+        self, keys: Sequence[Key], destinations: Sequence[object]
+    ) -> list[int | None]:
+        parts = _parts(destinations, writable=True)
+        return [_value(each) for each in self._native.get_into(keys, parts.starts, parts.lens)]
+
+    def exists(self, key: Key) -> bool:
+        """True is a promise: the object is not evicted during the master's lease, 10 s by default.
+
+        Once such promises cover 80% of a full pool, other objects count as absent.
+        """
+        return self.exists_many([key])[0]
+
+    def exists_many(self, keys: Sequence[Key]) -> list[bool]:
+        return [bool(each) for each in self._native.exists(keys)]
+
+    def remove(self, key: Key, *, force: bool = False) -> bool:
+        """Whether there was an object. A promised one raises `LeasedError`, unless by `force`."""
+        return _value(self._native.remove([key], force)[0]) is not None
+
+    def clear(self, *, force: bool = False) -> int:
+        """Removes the whole pool's objects, promised ones only by `force`, and counts them."""
+        return self._native.remove_matching(None, force)
+
+    def close(self) -> None:
+        """Leaves the pool, with the objects in its segment, and ends whatever it started."""
+        self._close()
+
+    def __enter__(self) -> Store:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Store({self._master!r})"
+
+    def _put(
+        self,
+        keys: Sequence[Key],
+        values: Sequence[object],
+        options: _native.PutOptions,
+        groups: Sequence[Key] | None,
+    ) -> list[int | Error | None]:
+        parts = _parts(values, writable=False)
+        return self._native.put(keys, parts.starts, parts.lens, options, groups)
+
+
+class _Parts(NamedTuple):
+    starts: list[list[int]]
+    lens: list[list[int]]
+    owners: list[list[Memory]]
+
+
+def _parts(values: Sequence[object], *, writable: bool) -> _Parts:
+    lists = [value if isinstance(value, list | tuple) else [value] for value in values]
+    owners = [[memory_of(part, writable=writable) for part in parts] for parts in lists]
+    starts = [[part.address for part in parts] for parts in owners]
+    return _Parts(starts, [[part.nbytes for part in parts] for parts in owners], owners)
+
+
+def _options(
+    replace: bool, replicas: int, pin: Pin | None, prefer: Sequence[str]
+) -> _native.PutOptions:
+    if pin not in (None, "soft", "hard"):
+        raise InvalidInputError(f'pin must be "soft", "hard" or None, and not {pin!r}')
+    return _native.PutOptions(
+        replica_count=replicas,
+        preferred_segments=[prefer] if isinstance(prefer, str) else prefer,
+        is_soft_pinned=pin == "soft" or None,
+        is_hard_pinned=pin == "hard",
+        replaces=replace,
+    )
+
+
+def _value(outcome: Value | Error | None) -> Value | None:
+    if isinstance(outcome, UnfinishedError):
+        return None
+    if isinstance(outcome, Error):
+        raise outcome
+    return outcome

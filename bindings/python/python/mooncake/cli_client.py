@@ -1,0 +1,13 @@
+"""`kvferry node`, under Mooncake's name for it and with its default metadata server."""
+
+import sys
+
+from kvferry.__main__ import run
+
+
+def main() -> int:
+    return run(["node", "--metadata_server=http://127.0.0.1:8080/metadata", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

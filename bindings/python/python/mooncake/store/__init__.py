@@ -1,0 +1,20 @@
+"""Mooncake's distributed store API. `docs/mooncake.md` lists where it differs."""
+
+from ._client import MooncakeDistributedStore
+from ._config import ObjectDataType, ReplicateConfig, SoftPinAction
+from ._descriptors import Descriptor, MemoryDescriptor, ReplicaDescriptor, ReplicaStatus
+from ._memory import BufferHandle, MooncakeHostMemAllocator, bind_to_numa_node
+
+__all__ = [
+    "BufferHandle",
+    "Descriptor",
+    "MemoryDescriptor",
+    "MooncakeDistributedStore",
+    "MooncakeHostMemAllocator",
+    "ObjectDataType",
+    "ReplicaDescriptor",
+    "ReplicaStatus",
+    "ReplicateConfig",
+    "SoftPinAction",
+    "bind_to_numa_node",
+]

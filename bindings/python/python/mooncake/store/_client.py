@@ -1,0 +1,69 @@
+"""The store object, with the calls that only ask the master."""
+
+import kvferry
+
+from ..engine import _text
+from ._codes import code_of, codes_of, log_first_error
+from ._descriptors import Descriptor, ReplicaDescriptor
+from ._gets import Gets
+from ._puts import Key, Keys, Puts
+from ._ranges import Ranges
+
+
+class MooncakeDistributedStore(Puts, Gets, Ranges):
+    """Failures are negative return values, and their causes are logged. Threads may share one."""
+
+    def is_exist(self, key: Key, /) -> int:
+        return self.batch_is_exist([key])[0]
+
+    def batch_is_exist(self, keys: Keys) -> list[int]:
+        """A 1 holds for the master's lease."""
+        try:
+            return self._joined.store.exists(keys)
+        except kvferry.Error as error:
+            return [code_of(error)] * len(keys)
+
+    def get_size(self, key: Key, /) -> int:
+        try:
+            [found] = self._joined.store.describe([key])
+        except kvferry.Error as error:
+            return code_of(error)
+        return found[0] if isinstance(found, tuple) else codes_of([found])[0]
+
+    def get_replica_desc(self, key: Key) -> list[ReplicaDescriptor]:
+        return self.batch_get_replica_desc([key]).get(key, [])
+
+    def batch_get_replica_desc(self, keys: Keys) -> dict[Key, list[ReplicaDescriptor]]:
+        """Leaves out the keys that have no object."""
+        try:
+            objects = self._joined.store.describe(keys)
+        except kvferry.Error as error:
+            log_first_error([error])
+            return {}
+        return {
+            key: [ReplicaDescriptor(Descriptor(found[0], start, at)) for at, start in found[1]]
+            for key, found in zip(keys, objects, strict=True)
+            if isinstance(found, tuple)
+        }
+
+    def remove(self, key: Key, force: bool = False) -> int:
+        return self.batch_remove([key], force)[0]
+
+    def batch_remove(self, keys: Keys, force: bool = False) -> list[int]:
+        try:
+            return codes_of(self._joined.store.remove(keys, bool(force)))
+        except kvferry.Error as error:
+            return [code_of(error)] * len(keys)
+
+    def remove_all(self, force: bool = False) -> int:
+        """Gives the number removed."""
+        return self._remove_matching(None, force)
+
+    def remove_by_regex(self, regex_pattern: str, force: bool = False) -> int:
+        return self._remove_matching(_text(regex_pattern), force)
+
+    def _remove_matching(self, pattern: str | None, force: bool) -> int:
+        try:
+            return self._joined.store.remove_matching(pattern, bool(force))
+        except kvferry.Error as error:
+            return code_of(error)

@@ -1,0 +1,45 @@
+"""The store's failures as Mooncake's numbers. The cause of an unusual one goes to the log."""
+
+from collections.abc import Sequence
+
+import kvferry
+from kvferry import _native
+
+FAILURE = -1
+INVALID = -600
+NOT_FOUND = -704
+
+_CODES: list[tuple[type[kvferry.Error], int]] = [
+    (kvferry.UnfinishedError, -703),
+    (kvferry.LeasedError, -706),
+    (kvferry.NoSpaceError, -200),
+    (kvferry.InvalidInputError, INVALID),
+    (kvferry.ClosedError, INVALID),
+    (kvferry.LeaseExpiredError, -707),
+    (kvferry.TransferError, -800),
+    (kvferry.TimedOutError, -901),
+    (kvferry.UnreachableError, -900),
+    (kvferry.DeniedError, -900),
+    (kvferry.ProtocolError, -900),
+]
+
+
+def code_of(error: kvferry.Error) -> int:
+    return codes_of([error])[0]
+
+
+def codes_of(outcomes: Sequence[int | kvferry.Error | None]) -> list[int]:
+    log_first_error(outcomes)
+    return [each if isinstance(each, int) else _look_up(each) for each in outcomes]
+
+
+def log_first_error(outcomes: Sequence[object]) -> None:
+    for each in outcomes:
+        if isinstance(each, kvferry.Error) and _look_up(each) not in (-703, -706):
+            return _native.log_error(str(each))
+
+
+def _look_up(error: kvferry.Error | None) -> int:
+    if error is None:
+        return NOT_FOUND
+    return next((code for kind, code in _CODES if isinstance(error, kind)), FAILURE)

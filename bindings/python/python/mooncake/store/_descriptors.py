@@ -1,0 +1,49 @@
+"""Where an object's replicas are."""
+
+import enum
+from dataclasses import dataclass
+from typing import NoReturn
+
+
+class ReplicaStatus(enum.IntEnum):
+    UNDEFINED = 0
+    INITIALIZED = 1
+    PROCESSING = 2
+    COMPLETE = 3
+    REMOVED = 4
+    FAILED = 5
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    size: int
+    buffer_address: int
+    transport_endpoint: str
+
+
+@dataclass(frozen=True)
+class MemoryDescriptor:
+    buffer_descriptor: Descriptor
+
+
+@dataclass(frozen=True)
+class ReplicaDescriptor:
+    """Every replica is in memory."""
+
+    _buffer: Descriptor
+    status: ReplicaStatus = ReplicaStatus.COMPLETE
+
+    def is_memory_replica(self) -> bool:
+        return True
+
+    def is_disk_replica(self) -> bool:
+        return False
+
+    def is_local_disk_replica(self) -> bool:
+        return False
+
+    def get_memory_descriptor(self) -> MemoryDescriptor:
+        return MemoryDescriptor(self._buffer)
+
+    def get_disk_descriptor(self) -> NoReturn:
+        raise RuntimeError("the replica is in memory")

@@ -1,0 +1,149 @@
+"""The calls that store objects. An upsert is a put that replaces."""
+
+from collections.abc import Sequence
+from typing import Any, SupportsIndex
+
+import kvferry
+from kvferry import _native
+from kvferry._buffers import Memory, memory_of
+
+from ._codes import code_of, codes_of
+from ._config import ReplicateConfig, options_of
+from ._session import Session
+
+Key = str | bytes
+Keys = Sequence[Key]
+Word = SupportsIndex
+Words = Sequence[SupportsIndex]
+
+_PLAIN = ReplicateConfig()
+_PLAIN_OPTIONS = {False: _native.PutOptions(), True: _native.PutOptions(replaces=True)}
+
+
+class Puts(Session):
+    """Each gives 0 for success, also if the key has an object already."""
+
+    def put(self, key: Key, value: object, config: ReplicateConfig = _PLAIN) -> int:
+        return self._put_buffers([key], [[value]], config)
+
+    def upsert(self, key: Key, value: object, config: ReplicateConfig = _PLAIN) -> int:
+        return self._put_buffers([key], [[value]], config, replaces=True)
+
+    def put_parts(self, key: Key, *parts: object, config: ReplicateConfig = _PLAIN) -> int:
+        return self._put_buffers([key], [parts], config) if _has_bytes(parts) else 0
+
+    def upsert_parts(self, key: Key, *parts: object, config: ReplicateConfig = _PLAIN) -> int:
+        return self._put_buffers([key], [parts], config, replaces=True) if _has_bytes(parts) else 0
+
+    def put_batch(
+        self, keys: Keys, values: Sequence[object], config: ReplicateConfig = _PLAIN
+    ) -> int:
+        return self._put_buffers(keys, each_alone(values), config)
+
+    def upsert_batch(
+        self, keys: Keys, values: Sequence[object], config: ReplicateConfig = _PLAIN
+    ) -> int:
+        return self._put_buffers(keys, each_alone(values), config, replaces=True)
+
+    def put_from(
+        self, key: Key, buffer_ptr: Word, size: Word, config: ReplicateConfig = _PLAIN
+    ) -> int:
+        return 0 if size == 0 else self._put([key], [[buffer_ptr]], [[size]], config)[0]
+
+    def upsert_from(
+        self, key: Key, buffer_ptr: Word, size: Word, config: ReplicateConfig = _PLAIN
+    ) -> int:
+        return 0 if size == 0 else self._put([key], [[buffer_ptr]], [[size]], config, True)[0]
+
+    def put_from_with_metadata(
+        self,
+        key: Key,
+        buffer_ptr: Word,
+        metadata_buffer_ptr: Word,
+        size: Word,
+        metadata_size: Word,
+        config: ReplicateConfig = _PLAIN,
+    ) -> int:
+        starts, lens = [metadata_buffer_ptr, buffer_ptr], [metadata_size, size]
+        return 0 if size == 0 else self._put([key], [starts], [lens], config)[0]
+
+    def batch_put_from(
+        self, keys: Keys, buffer_ptrs: Words, sizes: Words, config: ReplicateConfig = _PLAIN
+    ) -> list[int]:
+        return self._put(keys, each_alone(buffer_ptrs), each_alone(sizes), config)
+
+    def batch_upsert_from(
+        self, keys: Keys, buffer_ptrs: Words, sizes: Words, config: ReplicateConfig = _PLAIN
+    ) -> list[int]:
+        return self._put(keys, each_alone(buffer_ptrs), each_alone(sizes), config, replaces=True)
+
+    def batch_put_from_multi_buffers(
+        self,
+        keys: Keys,
+        all_buffer_ptrs: Sequence[Words],
+        all_sizes: Sequence[Words],
+        config: ReplicateConfig = _PLAIN,
+    ) -> list[int]:
+        return self._put(keys, all_buffer_ptrs, all_sizes, config, may_prefer_node=True)
+
+    def batch_put_from_ascend(
+        self, key: Key, buffer_ptrs: Words, sizes: Words, config: ReplicateConfig = _PLAIN
+    ) -> list[int]:
+        return self.batch_put_from_multi_buffers([key], [buffer_ptrs], [sizes], config)
+
+    def _put(
+        self,
+        keys: Keys,
+        starts: Sequence[Words],
+        lens: Sequence[Words],
+        config: ReplicateConfig,
+        replaces: bool = False,
+        may_prefer_node: bool = False,
+    ) -> list[int]:
+        try:
+            if config is _PLAIN:
+                options = _PLAIN_OPTIONS[replaces]
+            else:
+                options = options_of(config, replaces=replaces, may_prefer_node=may_prefer_node)
+            outcomes = self._joined.store.put(keys, starts, lens, options, config.group_ids)
+        except kvferry.Error as error:
+            return [code_of(error)] * len(keys)
+        return codes_of(outcomes)
+
+    def _put_buffers(
+        self,
+        keys: Keys,
+        values: Sequence[Sequence[object]],
+        config: ReplicateConfig,
+        replaces: bool = False,
+    ) -> int:
+        """One code for all."""
+        try:
+            memories = [[_memory_of(part) for part in parts] for parts in values]
+            lens = [[each.nbytes for each in parts] for parts in memories]
+            totals = [sum(each) for each in lens]
+            if 0 in totals or len(keys) != len(values):
+                raise kvferry.InvalidInputError("each key needs one value that is not empty")
+            self._check_staging(sum(totals))
+        except kvferry.Error as error:
+            return code_of(error)
+        starts = [[each.address for each in parts] for parts in memories]
+        return min(self._put(keys, starts, lens, config, replaces), default=0)
+
+
+def each_alone(items: Sequence[Any]) -> list[list[Any]]:
+    return [[item] for item in items]
+
+
+def _has_bytes(parts: Sequence[Any]) -> bool:
+    return any(memoryview(part).nbytes for part in parts)
+
+
+def _memory_of(value: Any) -> Memory:
+    try:
+        return memory_of(value, writable=False)
+    except kvferry.InvalidInputError:
+        view = memoryview(value)
+        if view.c_contiguous:
+            raise
+        return memory_of(view.tobytes(), writable=False)

@@ -1,0 +1,239 @@
+"""Joining a pool, and leaving it."""
+
+from __future__ import annotations
+
+import operator
+import random
+import socket
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any, SupportsIndex, overload
+
+import kvferry
+from kvferry import _native
+
+from .._codes import on_error
+from ..engine import InnerTransferEngine, TransferEngine, _text
+from ..mooncake_config import _parse_bool, _parse_segment_size
+from ._codes import FAILURE, INVALID, code_of
+
+_PORTS = range(12300, 14301)
+_SIZE_DEFAULT = 16 << 20
+_REQUIRED: Any = object()
+# The second spelling of each is that of the JSON files, which LMCache passes on.
+_SPELLINGS = {"master_server_address": "master_server_addr", "device_name": "rdma_devices"}
+_DICT_DEFAULTS = {
+    "global_segment_size": _SIZE_DEFAULT,
+    "local_buffer_size": _SIZE_DEFAULT,
+    "protocol": "tcp",
+    "rdma_devices": "",
+    "master_server_addr": "127.0.0.1:50051",
+    "enable_ssd_offload": False,
+    "ssd_offload_path": "",
+    "tenant_id": "default",
+    "enable_client_http_server": False,
+    "client_http_port": 9300,
+}
+_PARSERS: dict[str, Callable[[object], object]] = {
+    "local_hostname": lambda name: name,
+    "metadata_server": lambda server: server,
+    "global_segment_size": _parse_segment_size,
+    "local_buffer_size": _parse_segment_size,
+    "enable_ssd_offload": _parse_bool,
+    "enable_client_http_server": _parse_bool,
+}
+
+
+class Membership:
+    """What a successful `setup` leaves. It leaves the pool when it is collected, and at exit."""
+
+    def __init__(
+        self,
+        name: str,
+        metadata: str,
+        protocol: str,
+        master: str,
+        segment_len: int,
+        shared: InnerTransferEngine | None,
+    ) -> None:
+        with ExitStack() as owned:
+            name = name if _has_port(name) else _with_reserved_port(name, owned)
+            self.engine = shared or InnerTransferEngine(
+                _native.Engine(name, metadata, protocol, ignore_named_port=True)
+            )
+            if shared is None:
+                owned.callback(on_error(None)(self.engine._native.close))
+            self.store = _native.Store(self.engine._native, master, segment_len, name)
+            owned.callback(self.store.close)
+            self.close = weakref.finalize(self, owned.pop_all().close)
+
+
+class Session:
+    """The part of the store's API that moves no object."""
+
+    def __init__(self) -> None:
+        self._membership: Membership | None = None
+        self._hostname = ""
+        self._staging_len = 0
+
+    @property
+    def _joined(self) -> Membership:
+        if self._membership is None:
+            raise kvferry.ClosedError("the store is not set up, or is closed")
+        return self._membership
+
+    def _check_staging(self, nbytes: int) -> None:
+        """Nothing is staged, but the setting still bounds a call that has Python's buffers."""
+        if nbytes > self._staging_len and self._joined:
+            message = f"{nbytes} bytes exceed local_buffer_size, {self._staging_len}"
+            raise kvferry.InvalidInputError(message)
+
+    @overload
+    def setup(self, *, config: Mapping[str, object]) -> int: ...
+
+    @overload
+    def setup(self, config: Mapping[str, object], /) -> int: ...
+
+    @overload
+    def setup(
+        self,
+        local_hostname: str,
+        metadata_server: str,
+        global_segment_size: SupportsIndex,
+        local_buffer_size: SupportsIndex,
+        protocol: str,
+        rdma_devices: str,
+        master_server_addr: str,
+        engine: InnerTransferEngine | None = None,
+        enable_ssd_offload: bool = False,
+        ssd_offload_path: str = "",
+        tenant_id: str = "default",
+        enable_client_http_server: bool = False,
+        client_http_port: int = 9300,
+    ) -> int: ...
+
+    def setup(
+        self,
+        local_hostname: Any = _REQUIRED,
+        metadata_server: Any = _REQUIRED,
+        global_segment_size: Any = _REQUIRED,
+        local_buffer_size: Any = _REQUIRED,
+        protocol: Any = _REQUIRED,
+        rdma_devices: Any = _REQUIRED,
+        master_server_addr: Any = _REQUIRED,
+        engine: Any = None,
+        enable_ssd_offload: bool = False,
+        ssd_offload_path: str = "",
+        tenant_id: str = "default",
+        enable_client_http_server: bool = False,
+        client_http_port: int = 9300,
+        *,
+        config: Any = _REQUIRED,
+    ) -> int:
+        """Joins a pool, in place of any earlier one. It also takes one dict of these names."""
+        config = local_hostname if config is _REQUIRED else config
+        if isinstance(config, Mapping) and metadata_server is _REQUIRED:
+            return self._setup_from(config)
+        texts = local_hostname, metadata_server, protocol, master_server_addr
+        sizes = global_segment_size, local_buffer_size
+        if any(each is _REQUIRED for each in (*texts, *sizes, rdma_devices)):
+            raise TypeError("setup takes one dict, or at least seven arguments")
+        name, metadata, protocol, master = (_text(each).strip() for each in texts)
+        segment_len, staging_len = map(operator.index, sizes)
+        if min(segment_len, staging_len) < 0:
+            raise TypeError("a size cannot be negative")
+        if not isinstance(engine, InnerTransferEngine | None):
+            hint = "call its get_engine()" if isinstance(engine, TransferEngine) else "or be None"
+            raise RuntimeError(f"engine must come from a TransferEngine; {hint}")
+
+        if tenant_id not in ("", "default"):
+            _native.log_error(f"tenant_id is not provided, so {tenant_id!r} would not be isolated")
+            return INVALID
+        if enable_ssd_offload:
+            _native.log_warning("enable_ssd_offload is not provided; evicted objects are lost")
+        if enable_client_http_server:
+            _native.log_warning("enable_client_http_server is not provided, and has no effect")
+
+        self.close()
+        try:
+            self._membership = Membership(name, metadata, protocol, master, segment_len, engine)
+        except kvferry.Error as error:
+            is_bad_size = code_of(error) == INVALID and 0 < segment_len < 1 << 20
+            return INVALID if is_bad_size else FAILURE
+        self._hostname, self._staging_len = self._membership.store.name, staging_len
+        return 0
+
+    def _setup_from(self, config: Mapping[str, object]) -> int:
+        given = {name: value for name, value in config.items() if value not in (None, "")}
+        respelt = {_SPELLINGS[name]: given.pop(name) for name in _SPELLINGS if name in given}
+        settings: dict[str, Any] = _DICT_DEFAULTS | respelt | given
+        for name in settings.keys() - {*_DICT_DEFAULTS, "local_hostname", "metadata_server"}:
+            _native.log_warning(f"the setting {name!r} is not provided, and has no effect")
+            del settings[name]
+        for name, parse in _PARSERS.items():
+            try:
+                settings[name] = parse(settings[name])
+            except (KeyError, ValueError) as error:
+                cause = "missing" if name not in settings else f"wrong: {error}"
+                _native.log_error(f"the setting {name} is {cause}")
+                return INVALID
+        return self.setup(**settings)
+
+    @on_error(FAILURE)
+    def setup_dummy(
+        self, mem_pool_size: SupportsIndex, local_buffer_size: SupportsIndex, server_address: str
+    ) -> int:
+        """Joins the pool of a `mooncake_client`, and lends it no memory."""
+        master, metadata, protocol = _native.ask_node(server_address)
+        host = _native.address_towards(master)
+        code = self.setup(host, metadata, 0, local_buffer_size, protocol, "", master)
+        self._hostname = ""
+        return code
+
+    def close(self) -> int:
+        """Leaves the pool. The objects in this store's segment vanish."""
+        membership, self._membership = self._membership, None
+        if membership is not None:
+            membership.close()
+        return 0
+
+    def get_hostname(self) -> str:
+        """The name of this store's segment."""
+        return self._hostname
+
+    @on_error(2, (kvferry.ClosedError, 1))
+    def health_check(self) -> int:
+        """0 if the master answers, 1 before `setup` or after `close`, and otherwise 2."""
+        self._joined.store.ping()
+        return 0
+
+    @on_error(INVALID)
+    def register_buffer(self, buffer_ptr: SupportsIndex, size: SupportsIndex) -> int:
+        self._joined.engine._native.register([buffer_ptr], [size])
+        return 0
+
+    @on_error(INVALID)
+    def unregister_buffer(self, buffer_ptr: SupportsIndex) -> int:
+        self._joined.engine._native.unregister([buffer_ptr])
+        return 0
+
+
+def _has_port(name: str) -> bool:
+    return ":" in name.rpartition("]")[2] and not _is_ipv6(name)
+
+
+def _is_ipv6(name: str) -> bool:
+    with suppress(OSError, ValueError):
+        return bool(socket.inet_pton(socket.AF_INET6, name))
+    return False
+
+
+def _with_reserved_port(host: str, owned: ExitStack) -> str:
+    """A name that no other store of this host has. Nothing listens on its port."""
+    holder = owned.enter_context(socket.socket())
+    for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
+        with suppress(OSError):
+            holder.bind(("", port))
+            return f"[{host}]:{port}" if _is_ipv6(host) else f"{host}:{port}"
+    raise kvferry.ExhaustedError(f"no port from {_PORTS[0]} to {_PORTS[-1]} is free for a name")

@@ -1,0 +1,91 @@
+//! Reading objects: whole, into new `bytes`, or in ranges.
+
+use crate::{
+    blocks::{Words, pair_up, spans},
+    call::{call_store, invalid},
+    keys::outcomes,
+};
+use kvferry::{LocalAddr, Span};
+use kvferry_store::{Fragment, Result};
+use pyo3::{ffi, prelude::*};
+use std::ptr;
+
+#[pyclass(frozen, module = "kvferry._native")]
+pub(crate) struct Reading {
+    pub(crate) reading: kvferry_store::Reading,
+    pub(crate) key_count: usize,
+}
+
+#[pymethods]
+impl Reading {
+    fn lens(&self, py: Python<'_>) -> PyResult<Vec<Py<PyAny>>> {
+        outcomes(py, (0..self.key_count).map(|object| self.reading.len_of(object)))
+    }
+
+    fn is_expired(&self) -> bool {
+        self.reading.is_expired()
+    }
+
+    /// Gives the length of each fragment that arrived.
+    fn read(
+        &self,
+        py: Python<'_>,
+        objects: Words,
+        offsets: Words,
+        starts: Words,
+        lens: Words,
+    ) -> PyResult<Vec<Py<PyAny>>> {
+        let destinations = spans(py, starts, lens)?;
+        pair_up(py, (objects.0.len(), "keys"), (destinations.len(), "buffers"))?;
+        pair_up(py, (offsets.0.len(), "offsets"), (destinations.len(), "buffers"))?;
+        let fragments: Vec<_> = (objects.0.iter().zip(offsets.0).zip(destinations))
+            .map(|((object, offset), to)| Fragment::new(object.to_usize(), offset.0, to))
+            .collect();
+        // SAFETY: the application answers for the memory.
+        let results = call_store(py, || unsafe { self.reading.read(&fragments) })?;
+        outcomes(
+            py,
+            results.into_iter().zip(fragments).map(|(it, to)| it.map(|()| to.destination.len)),
+        )
+    }
+}
+
+/// Each object as `bytes`. None is allocated if they come to more than `len_max`.
+pub(crate) fn into_bytes(
+    py: Python<'_>,
+    reading: Reading,
+    len_max: u64,
+) -> PyResult<Vec<Py<PyAny>>> {
+    let Reading { reading, key_count } = reading;
+    let lens: Vec<_> = (0..key_count).map(|object| reading.len_of(object)).collect();
+    let total = lens.iter().flatten().fold(0, |sum, &len| len.saturating_add(sum));
+    if total > len_max {
+        return Err(invalid(py, format!("{total} bytes exceed local_buffer_size, {len_max}")));
+    }
+    let (mut values, mut fragments) = (Vec::new(), Vec::new());
+    for (object, len) in lens.iter().enumerate() {
+        let (value, destination) = blank_bytes(py, *len.as_ref().unwrap_or(&0))?;
+        values.push(value);
+        fragments.push(Fragment::new(object, 0, destination));
+    }
+    // SAFETY: the destinations are those of `values`, which Python has not seen.
+    let results = call_store(py, move || unsafe { reading.read(&fragments) })?;
+    outcomes(
+        py,
+        results.into_iter().zip(values).map(|(it, value)| -> Result<_> { it.map(|()| value) }),
+    )
+}
+
+/// Its contents are yet to be written, which saves zeroing them under the GIL.
+fn blank_bytes(py: Python<'_>, len: u64) -> PyResult<(Bound<'_, PyAny>, Span)> {
+    // SAFETY: a null source asks for blank contents, and the result is a new reference or null.
+    let bytes = unsafe {
+        Bound::from_owned_ptr_or_err(
+            py,
+            ffi::PyBytes_FromStringAndSize(ptr::null(), len.try_into()?),
+        )
+    }?;
+    // SAFETY: it is a `bytes`.
+    let start = unsafe { ffi::PyBytes_AsString(bytes.as_ptr()) };
+    Ok((bytes, Span::new(LocalAddr::of(start).0, len)))
+}

@@ -1,0 +1,176 @@
+//! The store's client. Its callers in Python answer for the addresses that they pass.
+
+use crate::{
+    blocks::{Word, Words, pair_up, spans},
+    call::{call_store, is_interrupted, seconds},
+    engine::Engine,
+    keys::{Key, Many, outcomes},
+    reading::{self, Reading},
+};
+use kvferry::{Config, Span};
+use kvferry_store::{Directions, Entry, Object, SoftPin, StoreConfig};
+use pyo3::prelude::*;
+
+type Outcomes = PyResult<Vec<Py<PyAny>>>;
+
+#[pyclass(frozen, module = "kvferry._native")]
+pub(crate) struct Store(kvferry_store::Store);
+
+#[pyclass(frozen, module = "kvferry._native")]
+pub(crate) struct PutOptions(kvferry_store::PutOptions);
+
+#[pymethods]
+impl PutOptions {
+    #[new]
+    #[pyo3(signature = (
+        *, replica_count = Word(1), preferred_segments = Vec::new(), prefers_same_host = false,
+        is_soft_pinned = None, soft_pin_seconds = None, is_hard_pinned = false, replaces = false
+    ))]
+    #[allow(clippy::too_many_arguments, reason = "in Python they are keywords")]
+    fn new(
+        py: Python<'_>,
+        replica_count: Word,
+        preferred_segments: Vec<String>,
+        prefers_same_host: bool,
+        is_soft_pinned: Option<bool>,
+        soft_pin_seconds: Option<f64>,
+        is_hard_pinned: bool,
+        replaces: bool,
+    ) -> PyResult<Self> {
+        let mut options = kvferry_store::PutOptions::default();
+        options.replica_count = replica_count.to_usize();
+        options.preferred_segments = preferred_segments;
+        options.prefers_same_host = prefers_same_host;
+        options.soft_pin = match is_soft_pinned {
+            None => SoftPin::Inherited,
+            Some(false) => SoftPin::Off,
+            Some(true) => SoftPin::On(seconds(py, soft_pin_seconds)?),
+        };
+        options.is_hard_pinned = is_hard_pinned;
+        options.replaces = replaces;
+        Ok(Self(options))
+    }
+}
+
+#[pymethods]
+impl Store {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        engine: &Engine,
+        master: &str,
+        segment_len: Word,
+        name: Option<String>,
+    ) -> PyResult<Self> {
+        let mut config = StoreConfig::new(master);
+        (config.segment_len, config.segment_name) = (segment_len.0, name);
+        call_store(py, || kvferry_store::Store::connect(engine.0.clone(), config).map(Self))
+    }
+
+    #[getter]
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn ping(&self, py: Python<'_>) -> PyResult<()> {
+        call_store(py, || self.0.ping())
+    }
+
+    fn exists(&self, py: Python<'_>, keys: Many<Key>) -> PyResult<Vec<i64>> {
+        Ok(call_store(py, || self.0.exists(&keys.0))?.into_iter().map(i64::from).collect())
+    }
+
+    /// Each object's length, and the engine and the address of each replica.
+    fn describe(&self, py: Python<'_>, keys: Many<Key>) -> Outcomes {
+        let plain = |object: Object| -> (_, Vec<_>) {
+            (object.len, object.replicas.into_iter().map(|it| (it.engine, it.address.0)).collect())
+        };
+        let objects = call_store(py, || self.0.describe(&keys.0))?;
+        outcomes(py, objects.into_iter().map(|object| object.map(plain)))
+    }
+
+    fn put(
+        &self,
+        py: Python<'_>,
+        keys: Many<Key>,
+        starts: Many<Words>,
+        lens: Many<Words>,
+        options: &PutOptions,
+        groups: Option<Many<Key>>,
+    ) -> Outcomes {
+        let parts = parts_of(py, &keys, starts, lens)?;
+        let mut entries: Vec<_> =
+            keys.0.iter().zip(&parts).map(|(key, parts)| Entry::new(key.as_ref(), parts)).collect();
+        if let Some(Many(groups)) = &groups {
+            pair_up(py, (keys.0.len(), "keys"), (groups.len(), "groups"))?;
+            entries.iter_mut().zip(groups).for_each(|(entry, group)| entry.group = group.as_ref());
+        }
+        // SAFETY: `kvferry.Store` keeps the memory's owner during the call, and in Mooncake's API
+        // that is the application's duty.
+        let results = call_store(py, || unsafe { self.0.put_many(&entries, &options.0) })?;
+        outcomes(py, results.into_iter().map(|result| result.map(|()| 0)))
+    }
+
+    fn get(&self, py: Python<'_>, keys: Many<Key>, len_max: Word) -> Outcomes {
+        reading::into_bytes(py, self.open(py, keys)?, len_max.0)
+    }
+
+    /// Gives each object's length.
+    fn get_into(
+        &self,
+        py: Python<'_>,
+        keys: Many<Key>,
+        starts: Many<Words>,
+        lens: Many<Words>,
+    ) -> Outcomes {
+        let parts = parts_of(py, &keys, starts, lens)?;
+        let pairs: Vec<_> =
+            keys.0.iter().zip(&parts).map(|(key, it)| Entry::new(key.as_ref(), it)).collect();
+        // SAFETY: as in `put`.
+        outcomes(py, call_store(py, || unsafe { self.0.get_many(&pairs) })?)
+    }
+
+    fn open(&self, py: Python<'_>, keys: Many<Key>) -> PyResult<Reading> {
+        Ok(Reading { reading: call_store(py, || self.0.open(&keys.0))?, key_count: keys.0.len() })
+    }
+
+    fn remove(&self, py: Python<'_>, keys: Many<Key>, force: bool) -> Outcomes {
+        let results = call_store(py, || self.0.remove(&keys.0, force))?;
+        outcomes(py, results.into_iter().map(|result| result.map(|()| 0)))
+    }
+
+    fn remove_matching(&self, py: Python<'_>, pattern: Option<&str>, force: bool) -> PyResult<u64> {
+        call_store(py, || self.0.remove_matching(pattern, force))
+    }
+
+    fn close(&self, py: Python<'_>) {
+        py.detach(|| self.0.close());
+    }
+}
+
+fn parts_of(
+    py: Python<'_>,
+    Many(keys): &Many<Key>,
+    Many(starts): Many<Words>,
+    Many(lens): Many<Words>,
+) -> PyResult<Vec<Vec<Span>>> {
+    pair_up(py, (keys.len(), "keys"), (starts.len(), "buffers"))?;
+    pair_up(py, (keys.len(), "keys"), (lens.len(), "sizes"))?;
+    starts.into_iter().zip(lens).map(|(starts, lens)| spans(py, starts, lens)).collect()
+}
+
+#[pyfunction]
+pub(crate) fn address_towards(py: Python<'_>, master: &str) -> PyResult<String> {
+    call_store(py, || kvferry_store::address_towards(master)).map(|ip| ip.to_string())
+}
+
+/// The master, the metadata server and the protocol of a node's pool.
+#[pyfunction]
+pub(crate) fn ask_node(py: Python<'_>, node: &str) -> PyResult<(String, String, String)> {
+    let directions = call_store(py, || {
+        let mut config = Config::new("")?;
+        config.interrupt = Some(is_interrupted);
+        Directions::ask(node, &config)
+    })?;
+    Ok((directions.master, directions.metadata, directions.protocol))
+}

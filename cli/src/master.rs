@@ -1,0 +1,158 @@
+//! `kvferry master`.
+
+mod metrics;
+mod routes;
+
+use crate::{
+    daemon::{self, Daemon},
+    gflags::SWITCH,
+    metadata_server,
+};
+use anyhow::{Result, ensure};
+use clap::{ArgAction::Set, builder::BoolishValueParser};
+use kvferry_store::{Master, MasterConfig, Policy, Watermark};
+use std::time::Duration;
+
+const HIGH_WATERMARK_DEFAULT: f64 = 0.9;
+const EVICTION_RATIO_DEFAULT: f64 = 0.05;
+
+#[derive(clap::Args)]
+#[command(rename_all = "snake_case", args_override_self = true)]
+pub(crate) struct Arguments {
+    /// A YAML or JSON file with more flags; those given here win
+    #[arg(long, value_name = "FILE")]
+    config_path: Option<String>,
+
+    /// The address on which clients are served
+    #[arg(long, default_value = "0.0.0.0")]
+    rpc_address: String,
+
+    /// Their port; 0 takes a free one
+    #[arg(long, default_value_t = 50051)]
+    port: u16,
+
+    /// In place of --port, unless it is 0
+    #[arg(long, default_value_t = 0)]
+    rpc_port: u16,
+
+    /// The address of the HTTP endpoints and metrics
+    #[arg(long, default_value = "0.0.0.0")]
+    metrics_host: String,
+
+    /// Their port
+    #[arg(long, default_value_t = 9003)]
+    metrics_port: u16,
+
+    /// Also serve the engines' HTTP metadata service
+    #[arg(long, value_name = SWITCH, action = Set, value_parser = BoolishValueParser::new())]
+    #[arg(default_value_t = false)]
+    enable_http_metadata_server: bool,
+
+    /// Its address
+    #[arg(long, default_value = "0.0.0.0")]
+    http_metadata_server_host: String,
+
+    /// Its port
+    #[arg(long, default_value_t = 8080)]
+    http_metadata_server_port: u16,
+
+    /// How long a lookup's promise holds, in ms or with a unit [default: 10s]
+    #[arg(long, value_name = "TIME", value_parser = milliseconds)]
+    default_kv_lease_ttl: Option<Duration>,
+
+    /// How long a soft pin lasts, likewise [default: 30m]
+    #[arg(long, value_name = "TIME", value_parser = milliseconds)]
+    default_kv_soft_pin_ttl: Option<Duration>,
+
+    /// The longest soft pin that a put may ask for [default: 24h]
+    #[arg(long, value_name = "TIME", value_parser = milliseconds)]
+    max_kv_soft_pin_ttl: Option<Duration>,
+
+    /// Evict soft-pinned objects when nothing else can go
+    #[arg(long, value_name = SWITCH, action = Set, value_parser = BoolishValueParser::new())]
+    #[arg(default_value_t = true)]
+    allow_evict_soft_pinned_objects: bool,
+
+    /// Evict whenever more than this share of the pool is used, and not only for a put
+    #[arg(long, value_name = "SHARE", value_parser = share)]
+    eviction_high_watermark_ratio: Option<f64>,
+
+    /// How far below that watermark to go; with only one of the two, they are 0.9 and 0.05
+    #[arg(long, value_name = "SHARE", value_parser = share)]
+    eviction_ratio: Option<f64>,
+
+    /// When a silent holder's segment is dropped, in s or with a unit [default: 10s]
+    #[arg(long, alias = "client_live_ttl_sec", value_name = "TIME", value_parser = seconds)]
+    client_ttl: Option<Duration>,
+
+    /// When an unfinished put is cut off, likewise [default: 30s]
+    #[arg(long, value_name = "TIME", value_parser = seconds)]
+    put_start_discard_timeout_sec: Option<Duration>,
+}
+
+/// Serves until SIGINT or SIGTERM.
+pub(crate) fn run(arguments: &Arguments) -> Result<()> {
+    let daemon = Daemon::start()?;
+    let port = if arguments.rpc_port > 0 { arguments.rpc_port } else { arguments.port };
+    let mut config = MasterConfig::new(daemon::address(&arguments.rpc_address, port)?)?;
+    arguments.apply_to(&mut config.policy);
+    // First, since whoever sees the master's port open takes the rest to be there.
+    let metadata = arguments.enable_http_metadata_server.then(|| {
+        let (host, port) =
+            (&arguments.http_metadata_server_host, arguments.http_metadata_server_port);
+        daemon.serve_http(host, port, metadata_server::router())
+    });
+    let (metadata, shows_keys) = (metadata.transpose()?, config.token.is_none());
+    let master = Master::start(config)?;
+    let address = master.address();
+    let routes = routes::router(master, shows_keys);
+    let metrics = daemon.serve_http(&arguments.metrics_host, arguments.metrics_port, routes)?;
+
+    daemon::announce(format_args!("Serving the store at {address}"))?;
+    daemon::announce(format_args!("Serving http://{metrics}/metrics"))?;
+    metadata
+        .iter()
+        .try_for_each(|at| daemon::announce(format_args!("Serving http://{at}/metadata")))?;
+    daemon.wait()
+}
+
+impl Arguments {
+    fn apply_to(&self, policy: &mut Policy) {
+        for (setting, flag) in [
+            (&mut policy.lease, self.default_kv_lease_ttl),
+            (&mut policy.soft_pin, self.default_kv_soft_pin_ttl),
+            (&mut policy.soft_pin_max, self.max_kv_soft_pin_ttl),
+            (&mut policy.holder_timeout, self.client_ttl),
+            (&mut policy.put_timeout, self.put_start_discard_timeout_sec),
+        ] {
+            *setting = flag.unwrap_or(*setting);
+        }
+        policy.evicts_soft_pinned = self.allow_evict_soft_pinned_objects;
+        let (high, ratio) = (self.eviction_high_watermark_ratio, self.eviction_ratio);
+        policy.watermark = high.or(ratio).map(|_| {
+            let high = high.unwrap_or(HIGH_WATERMARK_DEFAULT);
+            Watermark { high, low: high - ratio.unwrap_or(EVICTION_RATIO_DEFAULT) }
+        });
+    }
+}
+
+fn milliseconds(text: &str) -> Result<Duration> {
+    duration(text, 1e-3)
+}
+
+fn seconds(text: &str) -> Result<Duration> {
+    duration(text, 1.0)
+}
+
+fn duration(text: &str, seconds_per_unit: f64) -> Result<Duration> {
+    Ok(match text.parse::<f64>() {
+        Ok(units) => Duration::try_from_secs_f64(units * seconds_per_unit)?,
+        Err(_) => humantime::parse_duration(&text.to_lowercase())?,
+    })
+}
+
+fn share(text: &str) -> Result<f64> {
+    let share = text.parse()?;
+    ensure!((0.0..=1.0).contains(&share), "it must be from 0 to 1");
+    Ok(share)
+}

@@ -1,0 +1,120 @@
+//! The master's status, under the names of Mooncake's metrics.
+
+use kvferry_store::{Call, Counters, Status};
+use prometheus::{
+    GaugeVec, IntCounter, Opts, Registry, Result, TextEncoder,
+    proto::{Bucket, Histogram, Metric, MetricFamily, MetricType},
+};
+
+/// Each with its name, and whether Mooncake counts its batches apart.
+const CALLS: [(Call, &str, bool); 10] = [
+    (Call::PutStart, "put_start", true),
+    (Call::PutEnd, "put_end", true),
+    (Call::PutRevoke, "put_revoke", true),
+    (Call::Locate, "get_replica_list", true),
+    (Call::Exists, "exist_key", true),
+    (Call::Remove, "remove", true),
+    (Call::Sweep, "remove_all", false),
+    (Call::Mount, "mount_segment", false),
+    (Call::Unmount, "unmount_segment", false),
+    (Call::Ping, "ping", false),
+];
+
+pub(super) fn used_and_len(status: &Status) -> (u64, u64) {
+    status.segments.iter().fold((0, 0), |sum, segment| (sum.0 + segment.used, sum.1 + segment.len))
+}
+
+pub(super) fn text(status: &Status) -> Result<String> {
+    let registry = Registry::new();
+    add_gauges(&registry, status)?;
+    add_counters(&registry, &status.counters)?;
+    let mut families = registry.gather();
+    families.push(value_sizes(&status.counters));
+    TextEncoder.encode_to_string(&families)
+}
+
+fn add_gauges(registry: &Registry, status: &Status) -> Result<()> {
+    let gauge = |name, help, labels: &[&str]| {
+        let gauge = GaugeVec::new(Opts::new(name, help), labels)?;
+        registry.register(Box::new(gauge.clone())).map(|()| gauge)
+    };
+    let (used, len) = used_and_len(status);
+    for (name, help, value) in [
+        ("master_allocated_bytes", "Bytes in use", used),
+        ("master_total_capacity_bytes", "Bytes of all segments", len),
+        ("master_key_count", "Stored objects", status.object_count),
+        ("master_soft_pin_key_count", "Objects with a soft pin", status.soft_pinned_count),
+        ("master_active_clients", "Clients that lend a segment", status.segments.len() as u64),
+        ("master_operations", "Reads and puts that hold room", status.operation_count as u64),
+    ] {
+        gauge(name, help, &[])?.with_label_values::<&str>(&[]).set(value as f64);
+    }
+    let used = gauge("segment_allocated_bytes", "Bytes in use, by segment", &["segment"])?;
+    let len = gauge("segment_total_capacity_bytes", "Bytes, by segment", &["segment"])?;
+    for segment in &status.segments {
+        used.with_label_values(&[&segment.name]).add(segment.used as f64);
+        len.with_label_values(&[&segment.name]).add(segment.len as f64);
+    }
+    Ok(())
+}
+
+fn add_counters(registry: &Registry, counters: &Counters) -> Result<()> {
+    let count = |name: &str, help, value| {
+        let counter = IntCounter::new(format!("master_{name}"), help)?;
+        counter.inc_by(value);
+        registry.register(Box::new(counter))
+    };
+    count(
+        "attempted_evictions_total",
+        "Replicas that found no hole",
+        counters.eviction_attempt_count,
+    )?;
+    count(
+        "successful_evictions_total",
+        "Holes that eviction made",
+        counters.eviction_success_count,
+    )?;
+    count("evicted_key_count", "Evicted objects", counters.evicted_count)?;
+    count("evicted_size_bytes", "Bytes of evicted objects", counters.evicted_len)?;
+    for (call, name, has_batches) in CALLS {
+        for is_batch in [false, true].into_iter().take(1 + usize::from(has_batches)) {
+            let counts = counters.calls(call, is_batch);
+            let name = if is_batch { format!("batch_{name}") } else { name.into() };
+            count(&format!("{name}_requests_total"), "Requests", counts.requests)?;
+            count(
+                &format!("{name}_failures_total"),
+                "Requests that failed whole",
+                counts.failures,
+            )?;
+            if is_batch {
+                count(&format!("{name}_items_total"), "Keys", counts.items)?;
+                count(
+                    &format!("{name}_failed_items_total"),
+                    "Keys that failed",
+                    counts.failed_items,
+                )?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn value_sizes(counters: &Counters) -> MetricFamily {
+    let (mut histogram, mut buckets) = (Histogram::default(), Vec::new());
+    for (bound, count) in counters.value_counts() {
+        let mut bucket = Bucket::default();
+        bucket.set_upper_bound(bound as f64);
+        bucket.set_cumulative_count(count);
+        buckets.extend((bound < u64::MAX).then_some(bucket));
+        histogram.set_sample_count(count);
+    }
+    histogram.set_bucket(buckets);
+    histogram.set_sample_sum(counters.stored_len as f64);
+    let (mut metric, mut family) = (Metric::default(), MetricFamily::default());
+    metric.set_histogram(histogram);
+    family.set_name("master_value_size_bytes".into());
+    family.set_help("Sizes of stored objects".into());
+    family.set_field_type(MetricType::HISTOGRAM);
+    family.set_metric(vec![metric]);
+    family
+}

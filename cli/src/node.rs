@@ -1,0 +1,61 @@
+//! `kvferry node`.
+
+use crate::daemon::{self, Daemon};
+use anyhow::Result;
+use kvferry::{ByteSize, Config, Engine, Protocol};
+use kvferry_store::{Directions, Signpost, Store, StoreConfig, address_towards};
+use std::net::SocketAddr;
+
+#[derive(clap::Args)]
+#[command(rename_all = "snake_case", args_override_self = true)]
+pub(crate) struct Arguments {
+    /// The address by which peers reach it; 0.0.0.0 takes the one from which it reaches the master
+    #[arg(long, default_value = "0.0.0.0")]
+    host: String,
+
+    /// The port on which it tells `setup_dummy` where the pool is; 0 takes a free one
+    #[arg(long, default_value_t = 50052)]
+    port: u16,
+
+    /// The master's host and port
+    #[arg(long, alias = "master", default_value = "127.0.0.1:50051")]
+    master_server_address: String,
+
+    /// Where engines find each other, as for the pool's other clients
+    #[arg(long, default_value = "P2PHANDSHAKE")]
+    metadata_server: String,
+
+    /// The transport to prefer
+    #[arg(long, default_value = "tcp")]
+    protocol: Protocol,
+
+    /// How much memory to lend
+    #[arg(long, value_name = "SIZE", default_value = "4 GB")]
+    global_segment_size: ByteSize,
+}
+
+/// Serves until SIGINT or SIGTERM.
+pub(crate) fn run(arguments: &Arguments) -> Result<()> {
+    let (daemon, master) = (Daemon::start()?, &arguments.master_server_address);
+    let address = daemon::address(&arguments.host, arguments.port)?;
+    let ip = if address.ip().is_unspecified() { address_towards(master)? } else { address.ip() };
+
+    let mut config = Config::new("")?;
+    (config.metadata, config.protocol) = (arguments.metadata_server.clone(), arguments.protocol);
+    let signpost =
+        Signpost::start(address, config.token.clone(), Directions::new(&config, master))?;
+    // No other process has that port, so no other has this name.
+    config.name = SocketAddr::new(ip, signpost.address().port()).to_string();
+    config.ignore_named_port = true;
+
+    let mut lending = StoreConfig::new(master);
+    lending.segment_len = arguments.global_segment_size.0;
+    lending.segment_name = Some(config.name.clone());
+    let store = Store::connect(Engine::start(config)?, lending)?;
+    daemon::announce(format_args!(
+        "Lending {} as {}",
+        arguments.global_segment_size,
+        store.name()
+    ))?;
+    daemon.wait()
+}

@@ -1,0 +1,89 @@
+//! `kvferry replay`.
+
+mod player;
+mod report;
+
+use anyhow::{Context, Result, ensure};
+use kvferry::{ByteSize, Config, Engine};
+use kvferry_store::{Master, MasterConfig, Store, StoreConfig, address_towards};
+use player::Player;
+use report::Row;
+use serde::Deserialize;
+use std::{
+    fs,
+    net::{Ipv4Addr, SocketAddr},
+    path::{Path, PathBuf},
+};
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// A file with a request on each line: a JSON object whose "hash_ids" number its prefix blocks
+    trace: PathBuf,
+
+    /// The size of each pool to start and to play against, such as 1GB,4GB
+    #[arg(long, value_name = "SIZES", value_delimiter = ',', default_value = "1GB")]
+    pool_size: Vec<ByteSize>,
+
+    /// The bytes of one block
+    #[arg(long, value_name = "SIZE", default_value = "64KB")]
+    block_size: ByteSize,
+
+    /// Play against the running pool of this master instead; its objects may be evicted
+    #[arg(long, value_name = "HOST:PORT", conflicts_with = "pool_size")]
+    master: Option<String>,
+
+    /// Where that pool's engines find each other
+    #[arg(long, value_name = "URL", requires = "master")]
+    metadata_server: Option<String>,
+
+    /// Print JSON, one line for each pool
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Deserialize)]
+struct Request {
+    hash_ids: Vec<u64>,
+}
+
+pub(crate) fn run(arguments: &Arguments) -> Result<()> {
+    let path = &arguments.trace;
+    let trace = read_trace(path).with_context(|| format!("cannot use the trace {path:?}"))?;
+    let mut player = Player::new(&trace, arguments.block_size)?;
+    let mut play = |master: &str, pool_size| -> Result<Row> {
+        let store = join(master, arguments.metadata_server.as_deref(), 0)?;
+        Ok(Row::new(pool_size, player.play(&store)?))
+    };
+    let mut rows = Vec::new();
+    match &arguments.master {
+        Some(master) => rows.push(play(master, None)?),
+        None => {
+            for &size in &arguments.pool_size {
+                ensure!(size >= arguments.block_size, "a pool of {size} holds no block");
+                let master = Master::start(MasterConfig::new((Ipv4Addr::LOCALHOST, 0).into())?)?;
+                let _holder = join(&master.address().to_string(), None, size.0)?;
+                rows.push(play(&master.address().to_string(), Some(size))?);
+            }
+        }
+    }
+    report::print(&rows, arguments.json)
+}
+
+fn read_trace(path: &Path) -> Result<Vec<Request>> {
+    let text = fs::read_to_string(path)?;
+    let requests = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}'));
+    let requests: Vec<Request> = requests.into_iter().collect::<Result<_, _>>()?;
+    ensure!(requests.iter().any(|request| !request.hash_ids.is_empty()), "it has no block");
+    Ok(requests)
+}
+
+fn join(master: &str, metadata: Option<&str>, segment_len: u64) -> Result<Store> {
+    // With a metadata service, the number keeps the name from being another engine's.
+    let name = SocketAddr::new(address_towards(master)?, fastrand::u16(1..));
+    let mut engine = Config::new(name.to_string())?;
+    engine.ignore_named_port = true;
+    engine.metadata = metadata.map_or(engine.metadata, str::to_owned);
+    let mut config = StoreConfig::new(master);
+    config.segment_len = segment_len;
+    Ok(Store::connect(Engine::start(engine)?, config)?)
+}

@@ -1,0 +1,212 @@
+//! The client's public face.
+
+pub(crate) mod address;
+mod holder;
+mod lines;
+mod moves;
+mod object;
+mod put;
+mod reading;
+
+pub use address::address_towards;
+pub use object::{Location, Object};
+pub use put::Entry;
+pub use reading::{Fragment, Reading};
+
+use crate::{
+    Error, ErrorKind, PutOptions, Result,
+    protocol::{Key, Reply, Request},
+};
+use holder::Holder;
+use kvferry::{Engine, LocalAddr, Span};
+use lines::Lines;
+use serde_bytes::Bytes;
+use std::{
+    fmt, mem,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+/// How to join a pool.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct StoreConfig {
+    /// The master's host, and its port unless that is 50051.
+    pub master: String,
+    /// The bytes of memory to lend to the pool, which are taken at once. None by default.
+    pub segment_len: u64,
+    /// What puts call the segment. It starts with the host's name. By default it is the engine's.
+    pub segment_name: Option<String>,
+}
+
+impl StoreConfig {
+    /// The settings of a client that lends no memory.
+    pub fn new(master: impl Into<String>) -> Self {
+        Self { master: master.into(), segment_len: 0, segment_name: None }
+    }
+}
+
+/// A client of a pool. Any number of threads can share one. In a forked child every call fails.
+///
+/// A batch call fails as a whole if the master does, and otherwise has a result for each key. It
+/// takes one or two round trips to the master, and one transfer to each holder, all at once.
+pub struct Store {
+    shared: Arc<Shared>,
+    holder: Mutex<Option<Holder>>,
+}
+
+struct Shared {
+    engine: Arc<Engine>,
+    lines: Lines,
+    name: String,
+}
+
+impl Store {
+    /// Joins the pool, with the engine's token and timeout. Waits up to 10 s for the master to
+    /// start.
+    pub fn connect(engine: impl Into<Arc<Engine>>, config: StoreConfig) -> Result<Self> {
+        let engine = engine.into();
+        let name = config.segment_name.unwrap_or_else(|| engine.name().into());
+        let lines = Lines::new(&config.master, engine.config())?;
+        lines.await_master()?;
+        let shared = Arc::new(Shared { engine, lines, name });
+        let holder = (config.segment_len > 0).then(|| Holder::start(&shared, config.segment_len));
+        Ok(Self { holder: Mutex::new(holder.transpose()?), shared })
+    }
+
+    /// The name of its segment, even if it lends none.
+    pub fn name(&self) -> &str {
+        &self.shared.name
+    }
+
+    /// Checks that the master answers.
+    pub fn ping(&self) -> Result<()> {
+        self.ask(&Request::Ping, |reply| (reply == Reply::Done).then_some(()))
+    }
+
+    /// Stores `value`, unless `key` has one.
+    pub fn put(&self, key: impl AsRef<[u8]>, value: &[u8]) -> Result<()> {
+        let parts = [Span::new(LocalAddr::of(value.as_ptr()).0, value.len() as u64)];
+        let entries = [Entry::new(key.as_ref(), &parts)];
+        // SAFETY: `value` is borrowed for the whole call.
+        unsafe { self.put_many(&entries, &PutOptions::default()) }?.into_iter().collect()
+    }
+
+    /// The value of `key`, or `None` if it has none yet.
+    pub fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Vec<u8>>> {
+        let reading = self.open(&[key])?;
+        let len = match reading.len_of(0) {
+            Err(error) if matches!(error.kind(), ErrorKind::Missing | ErrorKind::Unfinished) => {
+                return Ok(None);
+            }
+            len => len?,
+        };
+        let mut value = vec![0; usize::try_from(len).unwrap_or(usize::MAX)];
+        let whole = Fragment::new(0, 0, Span::new(LocalAddr::of(value.as_mut_ptr()).0, len));
+        // SAFETY: `value` is ours, and has that length.
+        unsafe { reading.read(&[whole]) }?.into_iter().collect::<Result<()>>()?;
+        Ok(Some(value))
+    }
+
+    /// Stores each entry's parts, end to end. Evicts other objects if it must.
+    ///
+    /// # Safety
+    /// During the call, the parts must be valid to read.
+    pub unsafe fn put_many(
+        &self,
+        entries: &[Entry<'_>],
+        options: &PutOptions,
+    ) -> Result<Vec<Result<()>>> {
+        // SAFETY: the caller's duty is the same.
+        unsafe { put::put(&self.shared, entries, options) }
+    }
+
+    /// Fills each entry's parts in order with its object, and gives that object's length. They may
+    /// have room to spare, which stays as it is.
+    ///
+    /// # Safety
+    /// As for [`Reading::read`].
+    pub unsafe fn get_many(&self, entries: &[Entry<'_>]) -> Result<Vec<Result<u64>>> {
+        let keys = entries.iter().map(|entry| Bytes::new(entry.key)).collect();
+        // SAFETY: the caller's duty is the same.
+        unsafe { Reading::open(&self.shared, keys)?.read_whole(entries) }
+    }
+
+    /// Finds the objects of `keys`, and keeps their bytes in place for the result to read.
+    pub fn open(&self, keys: &[impl AsRef<[u8]>]) -> Result<Reading> {
+        Reading::open(&self.shared, wire_keys(keys))
+    }
+
+    /// Which keys have an object. Each that has is leased: it stays until the lease ends, unless it
+    /// is removed by force or its holders leave. Once leases cover 80% of a full pool, objects that
+    /// have none count as absent.
+    pub fn exists(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<bool>> {
+        self.ask(&Request::Exists(wire_keys(keys)), |reply| match reply {
+            Reply::Found(answers) if answers.len() == keys.len() => Some(answers),
+            _ => None,
+        })
+    }
+
+    /// How long the objects are, and where. They are leased as far as `exists` would lease them.
+    pub fn describe(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Result<Object>>> {
+        self.ask(&Request::Describe(wire_keys(keys)), |reply| match reply {
+            Reply::Placed(placement) if placement.is_sound(keys.len()) => {
+                Some(Object::all_of(placement))
+            }
+            _ => None,
+        })
+    }
+
+    /// Removes objects; leased ones only by `force`. Reads that have begun still finish.
+    pub fn remove(&self, keys: &[impl AsRef<[u8]>], force: bool) -> Result<Vec<Result<()>>> {
+        self.ask(&Request::Remove { keys: wire_keys(keys), force }, |reply| match reply {
+            Reply::Outcomes(outcomes) if outcomes.len() == keys.len() => {
+                Some(outcomes.into_iter().map(|it| it.map_err(Error::from)).collect())
+            }
+            _ => None,
+        })
+    }
+
+    /// Removes the objects in whose keys a regular expression finds a match, or with none all of
+    /// them; leased ones only by `force`. Returns their number.
+    pub fn remove_matching(&self, pattern: Option<&str>, force: bool) -> Result<u64> {
+        let count = |reply| if let Reply::Count(count) = reply { Some(count) } else { None };
+        self.ask(&Request::Sweep { pattern, force }, count)
+    }
+
+    /// Leaves the pool, and takes its segment's objects with it. Dropping it does the same. The
+    /// engine stays open for its other owners.
+    pub fn close(&self) {
+        if self.shared.lines.is_ours() {
+            // Held throughout, so that a second caller also returns only once the segment has left.
+            let mut holder = self.holder.lock().unwrap_or_else(PoisonError::into_inner);
+            self.shared.lines.close();
+            holder.take().into_iter().for_each(Holder::stop);
+        }
+    }
+
+    fn ask<T>(&self, request: &Request<'_>, read: impl FnOnce(Reply) -> Option<T>) -> Result<T> {
+        let (line, answer) = self.shared.lines.ask(request, read)?;
+        self.shared.lines.put_back(line);
+        Ok(answer)
+    }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        self.close();
+        // A forked child has none of the threads, and may have inherited a lock that is held.
+        if !self.shared.lines.is_ours() {
+            mem::forget((self.shared.clone(), mem::take(&mut self.holder)));
+        }
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Store({:?})", self.name())
+    }
+}
+
+fn wire_keys(keys: &[impl AsRef<[u8]>]) -> Vec<Key<'_>> {
+    keys.iter().map(|key| Bytes::new(key.as_ref())).collect()
+}

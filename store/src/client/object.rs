@@ -1,0 +1,44 @@
+//! What the master tells of an object.
+
+use crate::{
+    Result,
+    protocol::{Placed, Placement},
+};
+use kvferry::RemoteAddr;
+
+/// An object's length and places.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Object {
+    /// Its bytes.
+    pub len: u64,
+    /// Each in another segment.
+    pub replicas: Vec<Location>,
+}
+
+/// Where one copy of an object is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Location {
+    /// The name of the segment.
+    pub segment: String,
+    /// The name of its holder's engine.
+    pub engine: String,
+    /// Where it starts there.
+    pub address: RemoteAddr,
+}
+
+impl Object {
+    pub(crate) fn all_of(Placement { holders, objects, .. }: Placement) -> Vec<Result<Self>> {
+        let locate = |(holder, address): (u32, u64)| {
+            let holder = &holders[holder as usize];
+            let (segment, engine) = (holder.segment.clone(), holder.engine.clone());
+            Location { segment, engine, address: RemoteAddr(address) }
+        };
+        let describe = |Placed { len, replicas }| Self {
+            len,
+            replicas: replicas.into_iter().map(locate).collect(),
+        };
+        objects.into_iter().map(|object| Ok(describe(object?))).collect()
+    }
+}

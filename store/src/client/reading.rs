@@ -1,0 +1,193 @@
+//! A read, from the client's side: open, read any ranges, release.
+
+use super::{
+    Entry, Shared,
+    moves::{Moves, check_local, transfer_error},
+};
+use crate::{
+    Error, ErrorKind, Result,
+    protocol::{Key, Placed, Placement, Reply, Request},
+};
+use kvferry::{Direction, Span, internal::Channel};
+use kvferry_core::host::HostName;
+use std::{fmt, mem, sync::Arc, time::Instant};
+
+/// Objects whose bytes stay in place until this is dropped or its lease ends, even if they are
+/// removed or replaced. It knows each by the position of its key in [`Store::open`].
+///
+/// [`Store::open`]: crate::Store::open
+pub struct Reading {
+    shared: Arc<Shared>,
+    /// None if no object was found.
+    line: Option<Channel>,
+    placement: Placement,
+    opened_at: Instant,
+}
+
+/// A range of an object, and where it is to go.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Fragment {
+    /// The position of the object's key.
+    pub object: usize,
+    /// Where the range starts in the object.
+    pub offset: u64,
+    /// Memory of this process, which gives the range's length.
+    pub destination: Span,
+}
+
+impl Fragment {
+    /// The bytes of `object` from `offset` on, as many as `destination` holds.
+    pub fn new(object: usize, offset: u64, destination: Span) -> Self {
+        Self { object, offset, destination }
+    }
+}
+
+impl Reading {
+    pub(super) fn open(shared: &Arc<Shared>, keys: Vec<Key<'_>>) -> Result<Self> {
+        let (key_count, opened_at) = (keys.len(), Instant::now());
+        let (line, placement) = shared.lines.ask(&Request::Open(keys), |reply| match reply {
+            Reply::Placed(placement) if placement.is_sound(key_count) => Some(placement),
+            _ => None,
+        })?;
+        let mut line = Some(line);
+        line.take_if(|_| !placement.has_bytes_to_move())
+            .into_iter()
+            .for_each(|it| shared.lines.put_back(it));
+        Ok(Self { shared: shared.clone(), line, placement, opened_at })
+    }
+
+    /// The length of an object, or why its key has none.
+    pub fn len_of(&self, object: usize) -> Result<u64> {
+        self.object(object).map(|object| object.len)
+    }
+
+    /// Whether its lease is over, so that it reads no more.
+    pub fn is_expired(&self) -> bool {
+        self.opened_at.elapsed() > self.placement.lease
+    }
+
+    /// Fills each fragment's destination from the nearest replica that works. That of a fragment
+    /// that fails is undefined.
+    ///
+    /// # Safety
+    /// During the call, the destinations must be valid to write, with no reference to them in use.
+    pub unsafe fn read(&self, fragments: &[Fragment]) -> Result<Vec<Result<()>>> {
+        self.shared.lines.check_open()?;
+        let holders = &self.placement.holders;
+        let is_expired = self.is_expired();
+        let mut results: Vec<_> = fragments.iter().map(|it| self.check(it, is_expired)).collect();
+        let mut pending: Vec<_> = (0..fragments.len()).filter(|&at| results[at].is_ok()).collect();
+        // A holder that has failed has no distance.
+        let mut distances: Vec<_> =
+            holders.iter().map(|it| Some(self.distance(&it.segment))).collect();
+        while !pending.is_empty() {
+            let (mut moves, mut tried) = (Moves::new(holders), Vec::with_capacity(pending.len()));
+            for at in mem::take(&mut pending) {
+                let Fragment { object, offset, destination } = fragments[at];
+                let distance =
+                    |&replica: &(u32, u64)| Some((distances[replica.0 as usize]?, replica));
+                let usable = self.object(object)?.replicas.iter().filter_map(distance);
+                match usable.min_by_key(|it| it.0) {
+                    Some((_, replica)) => {
+                        moves.add(replica, offset, destination);
+                        tried.push((at, replica.0 as usize));
+                    }
+                    None if results[at].is_ok() => results[at] = Err(self.shared.lines.garbled()),
+                    None => {}
+                }
+            }
+            // SAFETY: the caller's duty is the same.
+            let failures = unsafe { moves.run(&self.shared.engine, Direction::Read, holders) }?;
+            for (at, holder) in tried {
+                results[at] = failures[holder].as_ref().map_or(Ok(()), |it| Err(self.explain(it)));
+                if results[at].is_err() {
+                    distances[holder] = None;
+                    pending.push(at);
+                }
+            }
+        }
+        Ok(results)
+    }
+
+    /// # Safety
+    /// As for `read`.
+    pub(super) unsafe fn read_whole(&self, entries: &[Entry<'_>]) -> Result<Vec<Result<u64>>> {
+        let mut fragments = Vec::new();
+        let mut scatter = |(object, entry): (usize, &Entry<'_>)| {
+            let (len, room, mut offset) = (self.len_of(object)?, entry.len()?, 0);
+            if room < len {
+                return Err(Error::invalid(format!(
+                    "an object of {len} bytes exceeds the buffer's {room}"
+                )));
+            }
+            for part in entry.parts {
+                let destination = Span::new(part.start, part.len.min(len - offset));
+                fragments.push(Fragment { object, offset, destination });
+                offset += destination.len;
+            }
+            Ok(len)
+        };
+        let mut results: Vec<_> = entries.iter().enumerate().map(&mut scatter).collect();
+        // SAFETY: the caller's duty is the same.
+        for (fragment, result) in fragments.iter().zip(unsafe { self.read(&fragments) }?) {
+            result.unwrap_or_else(|error| results[fragment.object] = Err(error));
+        }
+        Ok(results)
+    }
+
+    fn object(&self, position: usize) -> Result<&Placed> {
+        let object = self.placement.objects.get(position);
+        let object =
+            object.ok_or_else(|| Error::invalid(format!("no key was number {position}")))?;
+        object.as_ref().map_err(|refusal| refusal.clone().into())
+    }
+
+    fn check(
+        &self,
+        &Fragment { object, offset, destination }: &Fragment,
+        is_expired: bool,
+    ) -> Result<()> {
+        let (object_len, len) = (self.len_of(object)?, destination.len);
+        if offset.checked_add(len).is_none_or(|end| end > object_len) {
+            let cause = format!("{len} bytes at offset {offset} exceed an object of {object_len}");
+            return Err(Error::invalid(cause));
+        }
+        if is_expired { Err(self.expiry()) } else { check_local(destination) }
+    }
+
+    fn distance(&self, segment: &str) -> u8 {
+        let host = |name| HostName::parse(name).map_or(name, |name| name.host);
+        let ours = &*self.shared.name;
+        u8::from(segment != ours) + u8::from(host(segment) != host(ours))
+    }
+
+    /// The clock only names the cause. It is the holder that cuts a late reader off.
+    fn explain(&self, error: &kvferry::Error) -> Error {
+        let is_cut_off = self.is_expired() && error.kind() != kvferry::ErrorKind::TimedOut;
+        if is_cut_off { self.expiry() } else { transfer_error(error) }
+    }
+
+    fn expiry(&self) -> Error {
+        let message = format!("the read outlasted its lease of {:.1?}", self.placement.lease);
+        Error::new(ErrorKind::LeaseExpired, message)
+    }
+}
+
+impl Drop for Reading {
+    fn drop(&mut self) {
+        let lines = &self.shared.lines;
+        // If this fails, the line closes, which ends the read too.
+        if let Some(mut line) = self.line.take()
+            && lines.run(lines.tell(&mut line, &Request::Release)).is_ok()
+        {
+            lines.put_back(line);
+        }
+    }
+}
+
+impl fmt::Debug for Reading {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Reading({} keys)", self.placement.objects.len())
+    }
+}

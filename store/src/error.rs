@@ -1,0 +1,96 @@
+//! The one error type of the store.
+
+use crate::protocol::Refusal;
+use std::{borrow::Cow, fmt::Display};
+
+/// The result of a store's call, or of one key of it.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// A failure. Its text names the cause and any remedy.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    /// Borrowed for a miss, which is common.
+    message: Cow<'static, str>,
+}
+
+/// What kind of failure an [`Error`] is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument or a setting is wrong.
+    InvalidInput,
+    /// No object has the key.
+    Missing,
+    /// The key's object is still being written.
+    Unfinished,
+    /// The object is promised to a caller that looked it up.
+    Leased,
+    /// A read outlasted its lease, and was cut off.
+    LeaseExpired,
+    /// No segment has room, and nothing can be evicted to make it.
+    NoSpace,
+    /// The bytes could not be moved to or from their holder.
+    Transfer,
+    /// The master failed in this way. The next call tries afresh.
+    Master(kvferry::ErrorKind),
+    /// This process's own engine failed in this way, or the store is closed.
+    Engine(kvferry::ErrorKind),
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    pub(crate) fn invalid(message: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    pub(crate) fn closed() -> Self {
+        Self::new(ErrorKind::Engine(kvferry::ErrorKind::Closed), "the store is closed")
+    }
+
+    pub(crate) fn of_master(master: &str, kind: kvferry::ErrorKind, cause: impl Display) -> Self {
+        let kind = match kind {
+            kvferry::ErrorKind::InvalidInput => ErrorKind::InvalidInput,
+            kind => ErrorKind::Master(kind),
+        };
+        Self::new(kind, format!("cannot use the master at {master:?}: {cause}"))
+    }
+
+    /// What kind of failure it is.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl From<kvferry::Error> for Error {
+    fn from(error: kvferry::Error) -> Self {
+        Self::new(ErrorKind::Engine(error.kind()), error.to_string())
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        let (kind, message) = match refusal {
+            Refusal::Invalid(cause) => return Self::invalid(cause),
+            Refusal::Missing => (ErrorKind::Missing, "no object has this key"),
+            Refusal::Unfinished => (ErrorKind::Unfinished, "the object is still being written"),
+            Refusal::Leased => (ErrorKind::Leased, "the object is leased; wait, or use force"),
+            Refusal::NoSegment => (ErrorKind::NoSpace, "no segment of the pool is that large"),
+            Refusal::NoSpace => {
+                (ErrorKind::NoSpace, "the pool is full of pinned, leased or unfinished objects")
+            }
+            Refusal::Lost => {
+                (ErrorKind::Transfer, "the put took too long, or its holder left meanwhile")
+            }
+            Refusal::Busy => (
+                ErrorKind::Master(kvferry::ErrorKind::Exhausted),
+                "the master has 65,536 reads and puts under way",
+            ),
+        };
+        Self::new(kind, message)
+    }
+}

@@ -1,0 +1,34 @@
+//! Pools KV cache across the processes of an LLM serving cluster.
+//!
+//! A [`Master`] keeps the map of keys and places objects. Each [`Store`] is a client of it, and may
+//! lend a *segment* of memory. Bytes move between clients, over their engines.
+//!
+//! ```
+//! use kvferry::{Config, Engine};
+//! use kvferry_store::{Master, MasterConfig, Store, StoreConfig};
+//!
+//! let master = Master::start(MasterConfig::new("127.0.0.1:0".parse()?)?)?;
+//!
+//! let mut config = StoreConfig::new(master.address().to_string());
+//! config.segment_len = 16 << 20;
+//! let store = Store::connect(Engine::start(Config::new("127.0.0.1")?)?, config)?;
+//!
+//! store.put("block", b"keys and values")?;
+//! assert_eq!(store.get("block")?.as_deref(), Some(&b"keys and values"[..]));
+//! assert_eq!(store.get("another")?, None);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod client;
+mod error;
+mod master;
+mod node;
+mod protocol;
+mod server;
+
+pub use client::{Entry, Fragment, Location, Object, Reading, Store, StoreConfig, address_towards};
+pub use error::{Error, ErrorKind, Result};
+pub use master::{Call, CallCounts, Counters, Policy, SegmentStatus, Status, Watermark};
+pub use node::{Directions, Signpost};
+pub use protocol::{PutOptions, SoftPin};
+pub use server::{Master, MasterConfig};

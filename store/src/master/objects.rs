@@ -1,0 +1,119 @@
+//! The objects, by key and by group.
+
+use super::{
+    Time,
+    pool::{Rank, ReplicaId},
+    table::{Id, Table},
+};
+use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
+use std::hash::BuildHasher;
+
+/// A shard grows by itself, so no request waits for all keys to move.
+const SHARD_COUNT: usize = 256;
+/// A lookup of one member visits all, so later ones stay out of the group.
+const MEMBER_COUNT_MAX: usize = 4096;
+
+pub(super) type ObjectId = Id<Object>;
+pub(super) type GroupId = Id<Group>;
+
+#[derive(Default)]
+pub(super) struct Object {
+    pub(super) key: Box<[u8]>,
+    pub(super) len: u64,
+    pub(super) first_replica: Option<ReplicaId>,
+    pub(super) group: Option<GroupId>,
+    /// This and the next two are zero for none.
+    pub(super) lease_end: Time,
+    pub(super) soft_pin_end: Time,
+    /// When it is due in the set of timers.
+    pub(super) timer: Time,
+    pub(super) is_hard_pinned: bool,
+    /// Whether its put has finished.
+    pub(super) is_stored: bool,
+}
+
+pub(super) struct Group {
+    name: Box<[u8]>,
+    members: Vec<ObjectId>,
+}
+
+pub(super) struct Objects {
+    pub(super) all: Table<Object>,
+    /// With a part of each key's hash, so that a shard grows without visiting the objects.
+    shards: Vec<HashTable<(u32, ObjectId)>>,
+    hasher: DefaultHashBuilder,
+    groups: Table<Group>,
+    group_by_name: HashMap<Box<[u8]>, GroupId>,
+}
+
+impl Object {
+    /// When it is evicted, if ever.
+    pub(super) fn rank(&self) -> Option<Rank> {
+        let is_kept = !self.is_stored || self.is_hard_pinned || self.lease_end > 0;
+        (!is_kept).then_some(if self.soft_pin_end > 0 { Rank::SoftPinned } else { Rank::Ordinary })
+    }
+}
+
+impl Objects {
+    pub(super) fn find(&self, key: &[u8]) -> Option<ObjectId> {
+        let (shard, tag) = self.hash(key);
+        let is_it = |&(other, id): &_| other == tag && *self.all[id].key == *key;
+        self.shards[shard].find(spread(tag), is_it).map(|&(_, id)| id)
+    }
+
+    /// Makes it the object of its key, which has none.
+    pub(super) fn list(&mut self, id: ObjectId) {
+        let (shard, tag) = self.hash(&self.all[id].key);
+        self.shards[shard].insert_unique(spread(tag), (tag, id), |&(tag, _)| spread(tag));
+    }
+
+    pub(super) fn join(&mut self, id: ObjectId, name: &[u8]) {
+        let new_group = || self.groups.insert(Group { name: name.into(), members: Vec::new() });
+        let group = *self.group_by_name.entry(name.into()).or_insert_with(new_group);
+        if self.groups[group].members.len() < MEMBER_COUNT_MAX {
+            self.groups[group].members.push(id);
+            self.all[id].group = Some(group);
+        }
+    }
+
+    pub(super) fn members(&self, group: GroupId) -> &[ObjectId] {
+        &self.groups[group].members
+    }
+
+    pub(super) fn remove(&mut self, id: ObjectId) -> Object {
+        let object = self.all.remove(id);
+        let (shard, tag) = self.hash(&object.key);
+        if let Ok(entry) = self.shards[shard].find_entry(spread(tag), |entry| entry.1 == id) {
+            entry.remove();
+        }
+        if let Some(group) = object.group {
+            self.groups[group].members.retain(|&member| member != id);
+            if self.groups[group].members.is_empty() {
+                self.group_by_name.remove(&self.groups.remove(group).name);
+            }
+        }
+        object
+    }
+
+    fn hash(&self, key: &[u8]) -> (usize, u32) {
+        let [shard, .., a, b, c, d] = self.hasher.hash_one(key).to_le_bytes();
+        (usize::from(shard) % SHARD_COUNT, u32::from_le_bytes([a, b, c, d]))
+    }
+}
+
+/// The table uses both ends of a hash.
+fn spread(tag: u32) -> u64 {
+    u64::from(tag) << 32 | u64::from(tag)
+}
+
+impl Default for Objects {
+    fn default() -> Self {
+        Self {
+            all: Table::default(),
+            shards: vec![HashTable::new(); SHARD_COUNT],
+            hasher: DefaultHashBuilder::default(),
+            groups: Table::default(),
+            group_by_name: HashMap::new(),
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! The master's settings.
+
+use std::time::Duration;
+
+/// How long the master keeps what, and when it evicts.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Policy {
+    /// How long a lookup's promise holds, and how long a read may take besides a nanosecond for
+    /// each byte. 10 s by default.
+    pub lease: Duration,
+    /// How long a put may take besides a nanosecond for each byte. 30 s by default.
+    pub put_timeout: Duration,
+    /// How long a silent holder's segment stays in the pool. 10 s by default.
+    pub holder_timeout: Duration,
+    /// How long a soft pin lasts unless the put says otherwise. 30 min by default.
+    pub soft_pin: Duration,
+    /// The most that a put may ask for. 24 h by default.
+    pub soft_pin_max: Duration,
+    /// Whether soft-pinned objects go when nothing else can. On by default.
+    pub evicts_soft_pinned: bool,
+    /// With none, which is the default, objects are evicted only when a put needs their room.
+    pub watermark: Option<Watermark>,
+}
+
+/// Eviction ahead of need. Both are shares of the pool's capacity.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Watermark {
+    /// Eviction starts above this.
+    pub high: f64,
+    /// It stops at this.
+    pub low: f64,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            lease: Duration::from_secs(10),
+            put_timeout: Duration::from_secs(30),
+            holder_timeout: Duration::from_secs(10),
+            soft_pin: Duration::from_secs(30 * 60),
+            soft_pin_max: Duration::from_secs(24 * 3600),
+            evicts_soft_pinned: true,
+            watermark: None,
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! What the master counts, and what it tells of itself.
+
+use super::State;
+use crate::protocol::{Reply, Request};
+
+/// The bounds of the buckets of [`Counters::value_counts`].
+const VALUE_LEN_BOUNDS: [u64; 8] =
+    [4 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20, u64::MAX];
+
+/// The pool at one moment.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Status {
+    /// Those that are mounted.
+    pub segments: Vec<SegmentStatus>,
+    /// How many objects are stored.
+    pub object_count: u64,
+    /// How many of them have a soft pin.
+    pub soft_pinned_count: u64,
+    /// How many reads and puts are under way, or are abandoned and not yet cut off.
+    pub operation_count: usize,
+    /// What has happened since the start.
+    pub counters: Counters,
+}
+
+/// One segment of a [`Status`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct SegmentStatus {
+    /// What its holder calls it.
+    pub name: String,
+    /// Its bytes.
+    pub len: u64,
+    /// The bytes that objects and operations take.
+    pub used: u64,
+}
+
+/// A kind of request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Call {
+    /// The first phase of a put.
+    PutStart,
+    /// Its second phase.
+    PutEnd,
+    /// A put that was given up, on some holder or on all.
+    PutRevoke,
+    /// A read, or a question for an object's place.
+    Locate,
+    /// A lookup.
+    Exists,
+    /// A removal by key.
+    Remove,
+    /// A removal of all keys, or by pattern.
+    Sweep,
+    /// A segment joins.
+    Mount,
+    /// A segment leaves.
+    Unmount,
+    /// A heartbeat or a health check.
+    Ping,
+}
+
+/// How often one kind of request came. A miss is a failed item.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CallCounts {
+    /// All requests.
+    pub requests: u64,
+    /// Those in which nothing succeeded.
+    pub failures: u64,
+    /// Their keys.
+    pub items: u64,
+    /// The keys that failed.
+    pub failed_items: u64,
+}
+
+/// Totals since the master started.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Counters {
+    /// How often a replica found no hole.
+    pub eviction_attempt_count: u64,
+    /// How often eviction then made one.
+    pub eviction_success_count: u64,
+    /// Objects that were evicted.
+    pub evicted_count: u64,
+    /// Their bytes.
+    pub evicted_len: u64,
+    /// The bytes of all objects that were stored.
+    pub stored_len: u64,
+    value_counts: [u64; VALUE_LEN_BOUNDS.len()],
+    /// By kind, and by whether they had several keys.
+    calls: [[CallCounts; 2]; Call::Ping as usize + 1],
+}
+
+impl Call {
+    pub(super) fn of(request: &Request<'_>) -> Option<Self> {
+        Some(match request {
+            Request::Ping => Self::Ping,
+            Request::Exists(_) => Self::Exists,
+            Request::Describe(_) | Request::Open(_) => Self::Locate,
+            Request::Reserve { .. } => Self::PutStart,
+            Request::Commit { .. } => Self::PutEnd,
+            Request::Remove { .. } => Self::Remove,
+            Request::Sweep { .. } => Self::Sweep,
+            Request::Mount(_) => Self::Mount,
+            Request::Release | Request::Beat { .. } => return None,
+        })
+    }
+}
+
+impl Counters {
+    /// Those of the requests with several keys, or of the others.
+    pub fn calls(&self, call: Call, is_batch: bool) -> CallCounts {
+        self.calls[call as usize][usize::from(is_batch)]
+    }
+
+    /// Rising lengths, each with the number of stored objects that were no longer. The last length
+    /// is `u64::MAX`.
+    pub fn value_counts(&self) -> impl Iterator<Item = (u64, u64)> {
+        VALUE_LEN_BOUNDS.into_iter().zip(self.value_counts)
+    }
+
+    pub(super) fn note(&mut self, call: Call, reply: &Reply) {
+        let (items, good) = match reply {
+            Reply::Refused(_) => (1, 0),
+            Reply::Found(answers) => (answers.len(), answers.iter().filter(|&&it| it).count()),
+            Reply::Placed(it) => (it.objects.len(), it.objects.iter().flatten().count()),
+            Reply::Outcomes(outcomes) => (outcomes.len(), outcomes.iter().flatten().count()),
+            _ => (1, 1),
+        };
+        let counts = &mut self.calls[call as usize][usize::from(items > 1)];
+        counts.requests += 1;
+        counts.failures += u64::from(good == 0 && items > 0);
+        counts.items += items as u64;
+        counts.failed_items += (items - good) as u64;
+    }
+
+    pub(super) fn note_value(&mut self, len: u64) {
+        self.stored_len = self.stored_len.wrapping_add(len);
+        for (bound, count) in VALUE_LEN_BOUNDS.into_iter().zip(&mut self.value_counts) {
+            *count += u64::from(len <= bound);
+        }
+    }
+}
+
+impl State {
+    pub(crate) fn status(&self) -> Status {
+        let segments = self.pool.segments().map(|(_, it)| SegmentStatus {
+            name: it.mount.name.clone(),
+            len: it.mount.len,
+            used: it.used,
+        });
+        Status {
+            segments: segments.collect(),
+            object_count: self.keeping.totals.count,
+            soft_pinned_count: self.keeping.totals.soft_pinned_count,
+            operation_count: self.operations.len(),
+            counters: self.counters.clone(),
+        }
+    }
+}

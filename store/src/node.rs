@@ -1,0 +1,79 @@
+//! How a standalone holder tells processes that know only its address where its pool is.
+
+use crate::{Error, ErrorKind, Result, client::address, protocol::encoder};
+use kvferry::{
+    Config, Token,
+    internal::{Callers, Channel, Server, Service, within},
+};
+use serde::{Deserialize, Serialize};
+use std::{net::SocketAddr, time::Duration};
+
+const NODE: Service =
+    Service { name: "node", mark: *b"kvnode", version: 1, message_len_max: 64 << 10 };
+const PORT_DEFAULT: u16 = 50052;
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+/// What a process needs to join the pool of a holder.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Directions {
+    /// The master's address.
+    pub master: String,
+    /// As in [`Config::metadata`], without a login.
+    pub metadata: String,
+    /// The name of the holder's transport.
+    pub protocol: String,
+}
+
+/// Gives [`Directions`] to whoever connects, until it is dropped.
+pub struct Signpost(Server);
+
+impl Directions {
+    /// Those of a holder with these settings.
+    pub fn new(engine: &Config, master: &str) -> Self {
+        let metadata = match (engine.metadata.split_once("://"), engine.metadata.rsplit_once('@')) {
+            (Some((scheme, _)), Some((_, servers))) => format!("{scheme}://{servers}"),
+            (None, Some((_, servers))) => servers.into(),
+            (_, None) => engine.metadata.clone(),
+        };
+        let protocol = engine.protocol.to_string();
+        Self { master: master.into(), metadata, protocol }
+    }
+
+    /// Asks the [`Signpost`] at `node`, with the token and the interrupt hook of `config`.
+    pub fn ask(node: &str, config: &Config) -> Result<Self> {
+        let (host, port) = address::split(node, PORT_DEFAULT)?;
+        let exchange = async {
+            let token = config.token.as_ref();
+            let mut channel = Channel::connect(NODE, (&host, port), token, TIMEOUT).await?;
+            Ok(postcard::from_bytes(channel.receive().await?).ok())
+        };
+        let timed = async { within(2 * TIMEOUT, exchange).await.unwrap_or(Ok(None)) };
+        let failed = |kind, cause: &dyn std::fmt::Display| {
+            Error::new(ErrorKind::Master(kind), format!("cannot ask the node at {node:?}: {cause}"))
+        };
+        (Callers::new(config.interrupt)?.block_on(timed))
+            .map_err(|error| failed(error.kind(), &error))?
+            .ok_or_else(|| failed(kvferry::ErrorKind::Protocol, &"it gives no directions"))
+    }
+}
+
+impl Signpost {
+    /// Port 0 takes a free one.
+    pub fn start(
+        address: SocketAddr,
+        token: Option<Token>,
+        directions: Directions,
+    ) -> Result<Self> {
+        let tell = move |mut channel: Channel| {
+            let directions = directions.clone();
+            async move { _ = channel.send(encoder(&directions)).await }
+        };
+        Ok(Self(Server::start(NODE, address, token, 1, tell)?))
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.0.address()
+    }
+}
