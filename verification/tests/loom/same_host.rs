@@ -3,10 +3,17 @@
 use crate::{
     Memory,
     catalog::{Catalog, Listing},
-    seat::{Seat, before_looking},
+    seat::{Seat, before_looking, is_permitted},
 };
 use kvferry_core::address::Span;
-use loom::thread;
+use loom::{
+    sync::atomic::{
+        AtomicU64,
+        Ordering::{Relaxed, Release},
+        fence,
+    },
+    thread,
+};
 use std::{array, rc::Rc};
 
 fn catalog<const SLOTS: usize, const RECENT: usize>() -> Catalog<SLOTS, RECENT> {
@@ -15,6 +22,16 @@ fn catalog<const SLOTS: usize, const RECENT: usize>() -> Catalog<SLOTS, RECENT> 
         slot_count: Default::default(),
         recent: array::from_fn(|_| Default::default()),
         slots: array::from_fn(|_| Default::default()),
+    }
+}
+
+fn seat() -> Seat<2> {
+    Seat {
+        moved: Default::default(),
+        challenge: Default::default(),
+        permit: Default::default(),
+        hold_count: Default::default(),
+        holds: Default::default(),
     }
 }
 
@@ -29,13 +46,7 @@ fn no_lane_touches_a_region_after_it_is_withdrawn() {
     let cases: [&[&[usize]]; 4] = [&[&[0]], &[&[1, 0], &[1]], &[&[0], &[1]], &[&[1], &[0]]];
     for copies in cases {
         loom::model(move || {
-            let seat = Seat::<2> {
-                moved: Default::default(),
-                challenge: Default::default(),
-                hold_count: Default::default(),
-                holds: Default::default(),
-            };
-            let shared = Rc::new((catalog::<2, 4>(), seat, <[Memory; 2]>::default()));
+            let shared = Rc::new((catalog::<2, 4>(), seat(), <[Memory; 2]>::default()));
             let (catalog, seat, bytes) = &*shared;
             let mut listings = Vec::new();
             [0, 1].into_iter().for_each(|slot| catalog.list(slot, span(slot.into()), None));
@@ -52,7 +63,7 @@ fn no_lane_touches_a_region_after_it_is_withdrawn() {
                         slots.iter().for_each(|&slot| bytes[slot].set(1));
                         Ok(())
                     };
-                    let _ = seat.while_holding(held().map(|each| each.slot), may_copy, copy);
+                    let _ = seat.while_holding(held().map(|each| each.slot), 0, may_copy, copy);
                 }
             });
             catalog.unlist(0);
@@ -97,6 +108,52 @@ fn reader_misses_no_region_while_the_target_laps_it() {
         let mut ids = Vec::new();
         let seen = catalog.catch_up(0, |listing| ids.push(listing.id));
         assert!(seen >= 1 && (1..=seen).all(|id| ids.contains(&id)), "{ids:?} of {seen}");
+        target.join().unwrap();
+    });
+}
+
+#[test]
+fn no_lane_writes_after_its_permit_is_cut_off() {
+    // The permit of each write. The first is revoked.
+    for permits in [[0, 1], [1, 0], [0, 0]] {
+        loom::model(move || {
+            let shared = Rc::new((seat(), <[(AtomicU64, Memory); 2]>::default()));
+            let theirs = shared.clone();
+            let lane = thread::spawn(move || {
+                let (seat, places) = &*theirs;
+                for permit in permits {
+                    let (word, byte) = &places[permit];
+                    let may_copy = || is_permitted(word, 0).then_some(()).ok_or(());
+                    let copy = || Ok(byte.replace(1));
+                    let _ = seat.while_holding([0].into_iter(), permit as u64 + 1, may_copy, copy);
+                }
+            });
+            let (seat, [(word, byte), _]) = &*shared;
+            word.store(1, Relaxed);
+            before_looking();
+            let is_cut_off = !seat.writes_under(|permit| permit == 1);
+            if is_cut_off {
+                byte.set(u8::MAX);
+            }
+            lane.join().unwrap();
+            assert_eq!(byte.get() == u8::MAX, is_cut_off);
+        });
+    }
+}
+
+#[test]
+fn reader_that_saw_recycled_bytes_sees_its_permit_gone() {
+    loom::model(|| {
+        let shared = Rc::new((AtomicU64::new(0), AtomicU64::new(0)));
+        let theirs = shared.clone();
+        let target = thread::spawn(move || {
+            theirs.0.store(1, Relaxed);
+            // In place of the messages from the holder to the master, and on to the next writer.
+            fence(Release);
+            theirs.1.store(1, Relaxed);
+        });
+        let is_recycled = shared.1.load(Relaxed) == 1;
+        assert!(!(is_recycled && is_permitted(&shared.0, 0)));
         target.join().unwrap();
     });
 }

@@ -2,8 +2,8 @@
 //!
 //! The seed is fixed. `PROPTEST_RNG_SEED` and `PROPTEST_CASES` widen the search.
 
+mod allocators;
 mod batch;
-mod buddy;
 mod frame;
 mod region;
 mod slots;

@@ -1,0 +1,121 @@
+//! What goes when room is needed, and how full the pool stays.
+
+use super::*;
+use crate::{SoftPin, Watermark};
+
+#[test]
+fn longest_unused_goes_first_across_segments() {
+    let mut rig = Rig::new(&[2 * MIB, 2 * MIB]);
+    ["a", "b", "c", "d"].iter().for_each(|key| rig.put(key, MIB).unwrap());
+    rig.open(7, "a");
+    rig.send(7, Request::Release);
+    ["e", "f"].iter().for_each(|key| rig.put(key, MIB).unwrap());
+    assert_eq!(rig.keys(), ["a", "d", "e", "f"]);
+}
+
+#[test]
+fn prefix_loses_its_last_block_first() {
+    for is_looked_up in [false, true] {
+        let mut rig = Rig::new(&[4 * MIB]);
+        rig.reserve(7, &[("1", MIB), ("2", MIB), ("3", MIB)], &PutOptions::default());
+        rig.send(7, Request::Commit { failed: Vec::new() });
+        if is_looked_up {
+            rig.send(7, Request::Exists([b"1", b"2", b"3"].map(|key| Bytes::new(key)).into()));
+            rig.wait(11);
+        }
+        ["x", "y"].iter().for_each(|key| rig.put(key, MIB).unwrap());
+        assert_eq!(rig.keys(), ["1", "2", "x", "y"]);
+    }
+}
+
+#[test]
+fn soft_pin_goes_last_until_it_ends() {
+    let soft = options(|it| it.soft_pin = SoftPin::On(Some(Duration::from_secs(60))));
+    let mut rig = Rig::new(&[MIB, MIB]);
+    rig.put_with("soft", MIB, &soft).unwrap();
+    ["a", "b"].iter().for_each(|key| rig.put(key, MIB).unwrap());
+    assert_eq!(rig.keys(), ["b", "soft"]);
+    rig.wait(61);
+    ["c", "d"].iter().for_each(|key| rig.put(key, MIB).unwrap());
+    assert_eq!(rig.keys(), ["c", "d"]);
+
+    for evicts_soft_pinned in [true, false] {
+        let mut rig = Rig::with(Policy { evicts_soft_pinned, ..Policy::default() }, &[MIB]);
+        rig.put_with("soft", MIB, &soft).unwrap();
+        assert_eq!(rig.put("a", 8).is_ok(), evicts_soft_pinned);
+    }
+}
+
+#[test]
+fn hopeless_put_evicts_nothing() {
+    let mut rig = Rig::new(&[5 * MIB]);
+    for (key, is_hard_pinned) in
+        [("a", false), ("b", false), ("c", true), ("d", false), ("e", false)]
+    {
+        rig.put_with(key, MIB, &options(|it| it.is_hard_pinned = is_hard_pinned)).unwrap();
+    }
+    assert_eq!(rig.put("long", 3 * MIB), Err(Refusal::NoSpace));
+    assert_eq!(rig.put("huge", u64::MAX), Err(Refusal::NoSegment));
+    assert_eq!(rig.keys().len(), 5);
+    rig.put("pair", 2 * MIB).unwrap();
+    assert_eq!(rig.keys(), ["c", "d", "e", "pair"]);
+}
+
+#[test]
+fn group_is_leased_and_evicted_together() {
+    let mut rig = Rig::new(&[8 * MIB]);
+    ["g/1", "h/1", "g/2", "h/2"].iter().for_each(|key| rig.put(key, MIB).unwrap());
+    assert!(rig.exists("g/2"));
+    (0..5).for_each(|n| rig.put(&n.to_string(), MIB).unwrap());
+    assert_eq!(rig.keys(), ["0", "1", "2", "3", "4", "g/1", "g/2"]);
+}
+
+#[test]
+fn full_pool_still_favours_the_preferred_segment() {
+    let mut rig = Rig::new(&[10 * MIB; 2]);
+    (0..20).for_each(|n| rig.put(&n.to_string(), MIB).unwrap());
+    let wish = options(|it| it.preferred_segments = vec!["host-1:1".into()]);
+    for key in ["a", "b", "c"] {
+        rig.put_with(key, MIB, &wish).unwrap();
+        assert_eq!(rig.places(key), [1]);
+    }
+}
+
+#[test]
+fn only_a_watermark_evicts_ahead_of_need() {
+    for (watermark, count) in [(None, 100), (Some(Watermark { high: 0.9, low: 0.85 }), 85)] {
+        let mut rig = Rig::with(Policy { watermark, ..Policy::default() }, &[100 * MIB]);
+        (0..100).for_each(|n| rig.put(&n.to_string(), MIB).unwrap());
+        rig.wait(0);
+        assert_eq!(rig.keys().len(), count);
+        assert!(!rig.places("99").is_empty());
+    }
+}
+
+#[test]
+fn full_pool_is_nine_tenths_payload() {
+    type Sizes = fn(&mut fastrand::Rng) -> u64;
+    let cases: [(&str, u64, Sizes); 5] = [
+        ("one size", 256 * MIB, |_| 5_898_240),
+        ("uniform", 1024 * MIB, |rng| rng.u64(1..8 * MIB)),
+        ("every scale", 1024 * MIB, |rng| rng.u64(4096..8192) << rng.u32(0..11)),
+        ("three models", 1024 * MIB, |rng| [5_898_240, 2 * MIB, 1_124_352][rng.usize(0..3)]),
+        ("rare giants", 256 * MIB, |rng| if rng.u8(0..100) == 0 { 5_898_240 } else { 70_001 }),
+    ];
+    for (name, capacity, size) in cases {
+        let (mut rig, rng) = (Rig::new(&[capacity]), &mut fastrand::Rng::with_seed(1));
+        let mut least = capacity;
+        for n in 0..20_000 {
+            rig.put(&n.to_string(), size(rng)).unwrap();
+            // Reads keep neighbours from being of one age.
+            rig.open(7, &rng.u32(n.max(500) - 500..=n).to_string());
+            rig.send(7, Request::Release);
+            let counters = &rig.state.counters;
+            if counters.evicted_count > 0 {
+                least = least.min(counters.stored_len - counters.evicted_len);
+            }
+        }
+        println!("{name}: at least {:.1}% payload", 100.0 * least as f64 / capacity as f64);
+        assert!(least >= capacity / 10 * 9 && least < capacity, "{name}: {least} of {capacity}");
+    }
+}
