@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from pair import Pair
-from workloads import MIB, WORKLOADS, require
+from workloads import MIB, STORE_ROWS, WORKLOADS, require
 
 SECONDS_PER_ROW = 0.5
 SETTINGS = {
@@ -39,13 +39,23 @@ def median_seconds(pair: Pair, verb: str, size: int, count: int) -> float:
 
 
 def measure(kind: str, path: str) -> None:
+    Path(path).write_text(json.dumps(measure_store() if kind == "store" else measure_engine(kind)))
+
+
+def measure_store() -> dict[str, float]:
+    # Only now, since NIXL's interpreter has no store.
+    import store_workloads
+
+    return store_workloads.measure()
+
+
+def measure_engine(kind: str) -> dict[str, float]:
     pair = Pair(kind)
-    rows = {
+    return {
         f"{verb} {name}": median_seconds(pair, verb, *shape)
         for name, shape in WORKLOADS.items()
         for verb in ("write", "read")
     }
-    Path(path).write_text(json.dumps(rows))
 
 
 def measure_in(python: str, kind: str) -> dict[str, float]:
@@ -57,7 +67,7 @@ def measure_in(python: str, kind: str) -> dict[str, float]:
 
 
 def show(row: str, seconds: float) -> str:
-    size, count = WORKLOADS[row.split()[1]]
+    size, count = WORKLOADS.get(row.split()[1]) or (STORE_ROWS[row], 1)
     if size * count < MIB:
         return f"{seconds * 1e6:8.1f} us  "
     return f"{size * count / seconds / 1e9:8.2f} GB/s"
@@ -69,10 +79,12 @@ def main() -> None:
     parser.add_argument("python", help="an interpreter that has the rival and numpy")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--tcp", action="store_true", help="keep both to their path between hosts")
+    parser.add_argument("--store", action="store_true", help="time Mooncake's store API instead")
     options = parser.parse_args()
+    kinds = ["store"] * 2 if options.store else [options.rival, "mooncake"]
     os.environ.update(TCP_ONLY if options.tcp else {})
     rounds = [
-        (measure_in(options.python, options.rival), measure_in(sys.executable, "mooncake"))
+        (measure_in(options.python, kinds[0]), measure_in(sys.executable, kinds[1]))
         for _ in range(options.rounds)
     ]
     print(f"{'':13}{options.rival:>13}{'kvferry':>13}  speed-up (range)")

@@ -20,6 +20,15 @@ WORKLOADS = {
     "bulk": (128 * MIB, 1),
 }
 
+# One key is 16 tokens of Llama-3-8B, as 64 pages.
+PAGE, PAGES_PER_KEY, KEYS_PER_CALL = 32 * KIB, 64, 16
+CALL_LEN = PAGE * PAGES_PER_KEY * KEYS_PER_CALL
+# The bytes of one call of each row.
+STORE_ROWS = {
+    **dict.fromkeys(["put blocks", "get blocks", "put, full"], CALL_LEN),
+    **dict.fromkeys(["put 4KiB", "get 4KiB", "exists 1024"], 0),
+}
+
 Pool = NDArray[np.uint8]
 Call = Callable[[], bool]
 

@@ -91,7 +91,11 @@ impl Channel {
             access::enter(&stream, token, Purpose::Store).await?;
             Ok(Self::over(stream, service))
         };
-        net::first_to_answer(net::resolve(host, port).await?, timeout, open).await
+        let channel = net::first_to_answer(net::resolve(host, port).await?, timeout, open).await;
+        channel.map_err(|error| match error.kind() {
+            ErrorKind::TimedOut => error.with_hint("it is down or frozen, or is not kvferry"),
+            _ => error,
+        })
     }
 
     fn over(stream: Stream, service: Service) -> Self {

@@ -4,9 +4,11 @@ from contextlib import ExitStack
 import pytest
 
 import kvferry
+import pools
 import services
 from mooncake.engine import TransferEngine
-from peers import HOST, Peer
+from mooncake.store import MooncakeDistributedStore
+from peers import HOST, MIB, Peer
 
 
 @pytest.fixture(autouse=True)
@@ -101,3 +103,26 @@ def service(request, start_service):
 def start_engine():
     with ExitStack() as stack:
         yield lambda *names, **options: stack.enter_context(kvferry.Engine(*names, **options))
+
+
+@pytest.fixture
+def master(start_service):
+    return start_service(pools.Master)
+
+
+@pytest.fixture
+def start_store():
+    with ExitStack() as stack:
+
+        def start(*arguments, **options):
+            store = MooncakeDistributedStore()
+            stack.callback(store.close)
+            assert store.setup(*pools.setup_arguments(*arguments, **options)) == 0
+            return store
+
+        yield start
+
+
+@pytest.fixture
+def store(master, start_store):
+    return start_store(master, 64 * MIB)

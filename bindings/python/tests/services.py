@@ -146,9 +146,14 @@ class MooncakeMaster(Http):
 
     def __init__(self, folder, python):
         super().__init__(folder, python=python)
+        self.program = self.program_of(python)
+
+    @staticmethod
+    def program_of(python):
         # The script of this name would leave the program behind when it is killed.
-        [self.program] = Path(python).parent.parent.glob("lib/*/*/mooncake/mooncake_master")
-        self.program.chmod(0o755)
+        [program] = Path(python).parent.parent.glob("lib/*/*/mooncake/mooncake_master")
+        program.chmod(0o755)
+        return program
 
     def command(self):
         return [

@@ -1,0 +1,46 @@
+"""The master's memory and the time of a lookup, at 1 and 10 million keys."""
+
+import mmap
+import random
+from pathlib import Path
+
+import numpy as np
+from pool import start_pool
+from store_workloads import median_seconds
+from workloads import MIB, require
+
+KEY_LEN, BATCH = 100, 10_000
+
+
+def key(number: int) -> str:
+    return f"{number:0{KEY_LEN}}"
+
+
+def main() -> None:
+    value = np.ones(8, np.uint8)
+    with start_pool(256 * MIB, "--default_kv_lease_ttl=1h") as (store, master):
+
+        def resident() -> int:
+            return int(Path(f"/proc/{master}/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+        def batches(start: int, end: int) -> list[range]:
+            return [range(first, first + BATCH) for first in range(start, end, BATCH)]
+
+        empty, stored = resident(), 0
+        for count in 1_000_000, 10_000_000:
+            for numbers in batches(stored, count):
+                keys = list(map(key, numbers))
+                codes = store.batch_put_from(keys, [value.ctypes.data] * BATCH, [8] * BATCH)
+                require(not any(codes), "the puts succeed")
+            stored, overhead = count, (resident() - empty) / count - KEY_LEN
+            cases = [[key(random.randrange(count)) for _ in range(1024)] for _ in range(100)]
+            seconds = median_seconds(lambda keys: set(store.batch_is_exist(keys)) == {1}, cases)
+            print(f"{count:>10} keys: {overhead:.0f} B each beyond the text", end=", ")
+            print(f"{seconds * 1e6:.0f} us to look up 1,024 at random")
+        for numbers in batches(0, stored):
+            store.batch_is_exist(list(map(key, numbers)))
+        print(f"with all of them leased: {(resident() - empty) / stored - KEY_LEN:.0f} B each")
+
+
+if __name__ == "__main__":
+    main()

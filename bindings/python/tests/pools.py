@@ -1,0 +1,83 @@
+"""Real masters and nodes, and stores in second processes."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from peers import HOST, MIB, address, eventually
+from services import Http, Service, free_port, is_listening
+from store_calls import config
+
+PROGRAMS = Path(sys.executable).parent
+
+
+class Master(Http):
+    """`port` is that of its HTTP endpoints."""
+
+    def __init__(self, folder, *flags, program=PROGRAMS / "mooncake_master"):
+        super().__init__(folder)
+        self.flags, self.program, self.rpc_port = flags, program, free_port()
+        self.address = f"{HOST}:{self.rpc_port}"
+
+    def command(self):
+        return [
+            *(self.program, f"--rpc_address={HOST}", f"--rpc_port={self.rpc_port}"),
+            *(f"--metrics_host={HOST}", f"--metrics_port={self.port}"),
+        ]
+
+    def start(self):
+        super().start()
+        eventually(lambda: is_listening(self.rpc_port))
+
+    def text(self, target):
+        status, body = self.ask("GET", target)
+        assert status == 200
+        return body.decode()
+
+    def metrics(self):
+        lines = (line for line in self.text("/metrics").splitlines() if not line.startswith("#"))
+        return {name: float(value) for name, value in (line.rsplit(" ", 1) for line in lines)}
+
+    def segments(self):
+        return self.text("/get_all_segments").splitlines()
+
+
+class Node(Service):
+    def __init__(self, folder, master, *flags):
+        super().__init__(folder, *flags)
+        self.master, self.address = master, f"{HOST}:{self.port}"
+
+    def command(self):
+        return [
+            *(PROGRAMS / "mooncake_client", "--host", HOST, "--port", self.port),
+            *("--master_server_address", self.master.address, "--global_segment_size=16 MB"),
+            "--metadata_server=P2PHANDSHAKE",
+        ]
+
+    def start(self):
+        super().start()
+        eventually(lambda: self.address in self.master.segments())
+
+
+def setup_arguments(master, segment=0, name=HOST):
+    return name, "P2PHANDSHAKE", segment, 16 * MIB, "tcp", "", master.address
+
+
+def join(peer, master, segment=0, name=HOST):
+    """Gives `peer` a `store`, and returns the name of its segment."""
+    return peer.run(f"""
+        from mooncake.store import *
+        store = MooncakeDistributedStore()
+        assert store.setup(*{setup_arguments(master, segment, name)}) == 0
+        result = store.get_hostname()
+    """)
+
+
+def put(store, key, array, **settings):
+    return store.put_from(key, address(array), array.nbytes, config(**settings))
+
+
+def holds(store, key, array):
+    back = np.zeros_like(array)
+    return store.get_into(key, address(back), back.nbytes) == back.nbytes and (back == array).all()
