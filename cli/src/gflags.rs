@@ -24,6 +24,7 @@ pub(crate) fn translate(command: &Command, arguments: &[OsString]) -> Result<Vec
         match find(command, &name) {
             Some(_) => flags.push(format!("--{name}={}", value.trim())),
             None if matches!(&*name, "h" | "help") => return Ok(vec!["--help".into()]),
+            None if name == "version" => return Ok(vec!["--version".into()]),
             None if value.is_empty() || name.starts_with("enable_") && value == "false" => {}
             None => log::warn!("the flag {name:?} is not provided, and has no effect"),
         }

@@ -17,7 +17,13 @@ use std::ffi::OsString;
 
 /// Moves KV cache between the processes of an LLM serving cluster.
 #[derive(Parser)]
-#[command(name = "kvferry", bin_name = "kvferry", version, no_binary_name = true)]
+#[command(
+    name = "kvferry",
+    bin_name = "kvferry",
+    version,
+    propagate_version = true,
+    no_binary_name = true
+)]
 enum Command {
     /// Move a paged KV cache of Llama-3-8B's shape between two processes, and time it
     Bench(bench::Arguments),

@@ -1,8 +1,9 @@
 //! `kvferry node`.
 
 use crate::daemon::{self, Daemon};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use kvferry::{ByteSize, Config, Engine, Protocol};
+use kvferry_core::host::{HostName, Port};
 use kvferry_store::{Directions, Signpost, Store, StoreConfig, address_towards};
 use std::net::SocketAddr;
 
@@ -32,20 +33,28 @@ pub(crate) struct Arguments {
     /// How much memory to lend
     #[arg(long, value_name = "SIZE", default_value = "4 GB")]
     global_segment_size: ByteSize,
+
+    /// Tenants are not provided, so any other is refused
+    #[arg(long, hide = true, value_parser = ["default", ""])]
+    tenant_id: Option<String>,
 }
 
 /// Serves until SIGINT or SIGTERM.
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let (daemon, master) = (Daemon::start()?, &arguments.master_server_address);
-    let address = daemon::address(&arguments.host, arguments.port)?;
+    let name = HostName::parse(&arguments.host).context("--host is malformed")?;
+    let address = daemon::address(name.host, arguments.port)?;
     let ip = if address.ip().is_unspecified() { address_towards(master)? } else { address.ip() };
 
     let mut config = Config::new("")?;
     (config.metadata, config.protocol) = (arguments.metadata_server.clone(), arguments.protocol);
     let signpost =
         Signpost::start(address, config.token.clone(), Directions::new(&config, master))?;
-    // No other process has that port, so no other has this name.
-    config.name = SocketAddr::new(ip, signpost.address().port()).to_string();
+    // No other process has the signpost's port, so no other has a name that is made of it.
+    config.name = match name.port {
+        Port::Number(_) if !address.ip().is_unspecified() => arguments.host.clone(),
+        _ => SocketAddr::new(ip, signpost.address().port()).to_string(),
+    };
     config.ignore_named_port = true;
 
     let mut lending = StoreConfig::new(master);

@@ -11,9 +11,8 @@ use crate::{
     memory::{self, Holder},
     node::Node,
     runtime,
-    transfer::Job,
+    transfer::{Job, Terms},
 };
-use kvferry_core::address::Permit;
 use kvferry_hal::{Memory, Region};
 use std::{fmt, sync::Arc, time::Instant};
 
@@ -132,7 +131,7 @@ impl Engine {
         blocks: impl Into<Vec<Block>>,
     ) -> Result<Option<Path>> {
         // SAFETY: the caller's duty is the same.
-        unsafe { self.transfer_under(None, peer, direction, blocks.into()) }
+        unsafe { self.transfer_under(Terms::USUAL, peer, direction, blocks.into()) }
     }
 
     /// # Safety
@@ -140,13 +139,13 @@ impl Engine {
     #[doc(hidden)]
     pub unsafe fn transfer_under(
         &self,
-        permit: Option<Permit>,
+        terms: Terms,
         peer: &str,
         direction: Direction,
         blocks: Vec<Block>,
     ) -> Result<Option<Path>> {
         // SAFETY: `run` returns only once the job has an outcome.
-        let job = unsafe { self.job(peer, direction, blocks, permit) };
+        let job = unsafe { self.job(peer, direction, blocks, terms) };
         Transfer::run(&self.node, job.map_err(|e| e.during(Job::operation(peer, direction)))?)
     }
 
@@ -161,7 +160,7 @@ impl Engine {
         blocks: impl Into<Vec<Block>>,
     ) -> Result<Transfer> {
         // SAFETY: the caller's duty is the same.
-        unsafe { self.submit_under(None, peer, direction, blocks.into()) }
+        unsafe { self.submit_under(Terms::USUAL, peer, direction, blocks.into()) }
     }
 
     /// # Safety
@@ -169,13 +168,13 @@ impl Engine {
     #[doc(hidden)]
     pub unsafe fn submit_under(
         &self,
-        permit: Option<Permit>,
+        terms: Terms,
         peer: &str,
         direction: Direction,
         blocks: Vec<Block>,
     ) -> Result<Transfer> {
         // SAFETY: a `Transfer` has an outcome by the time its drop returns.
-        let job = unsafe { self.job(peer, direction, blocks, permit) };
+        let job = unsafe { self.job(peer, direction, blocks, terms) };
         let transfer = job.and_then(|job| Transfer::spawn(&self.node, job));
         transfer.map_err(|error| error.during(Job::operation(peer, direction)))
     }
@@ -256,10 +255,10 @@ impl Engine {
         peer: &str,
         direction: Direction,
         blocks: Vec<Block>,
-        permit: Option<Permit>,
+        terms: Terms,
     ) -> Result<Job> {
         // SAFETY: the caller's duty is the same.
-        unsafe { Job::new(peer, direction, blocks, permit, self.node()?.config.timeout) }
+        unsafe { Job::new(peer, direction, blocks, terms, self.node()?.config.timeout) }
     }
 
     fn ask<T>(&self, verb: &str, peer: &str, work: impl Future<Output = Result<T>>) -> Result<T> {

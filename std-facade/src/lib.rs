@@ -60,5 +60,6 @@ pub mod internal {
         memory::Segment,
         owner::Owner,
         runtime::{Callers, as_long_as, sleep, within},
+        transfer::Terms,
     };
 }

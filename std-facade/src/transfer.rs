@@ -12,6 +12,7 @@ mod pool;
 pub(crate) use background::Backlog;
 pub(crate) use carrier::connect;
 pub(crate) use job::Job;
+pub use job::Terms;
 pub(crate) use link::Link;
 pub use link::Path;
 pub(crate) use pool::Pool;

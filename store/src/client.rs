@@ -169,8 +169,17 @@ impl Store {
     /// Removes the objects in whose keys a regular expression finds a match, or with none all of
     /// them; leased ones only by `force`. Returns their number.
     pub fn remove_matching(&self, pattern: Option<&str>, force: bool) -> Result<u64> {
-        let count = |reply| if let Reply::Count(count) = reply { Some(count) } else { None };
-        self.ask(&Request::Sweep { pattern, force }, count)
+        let (mut total, mut step) = (0, Some(0));
+        while let Some(from) = step {
+            step = self.ask(&Request::Sweep { pattern, force, from }, |reply| match reply {
+                Reply::Swept { count, next } if next.is_none_or(|next| next > from) => {
+                    total = count.saturating_add(total);
+                    Some(next)
+                }
+                _ => None,
+            })?;
+        }
+        Ok(total)
     }
 
     /// Leaves the pool, and takes its segment's objects with it. Dropping it does the same. The

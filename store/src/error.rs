@@ -80,9 +80,10 @@ impl From<Refusal> for Error {
             Refusal::Unfinished => (ErrorKind::Unfinished, "the object is still being written"),
             Refusal::Leased => (ErrorKind::Leased, "the object is leased; wait, or use force"),
             Refusal::NoSegment => (ErrorKind::NoSpace, "no segment of the pool is that large"),
-            Refusal::NoSpace => {
-                (ErrorKind::NoSpace, "the pool is full of pinned, leased or unfinished objects")
-            }
+            Refusal::NoSpace => (
+                ErrorKind::NoSpace,
+                "pinned, leased or unfinished objects leave no long enough room",
+            ),
             Refusal::Lost => {
                 (ErrorKind::Transfer, "the put took too long, or its holder left meanwhile")
             }

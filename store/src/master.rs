@@ -5,6 +5,7 @@
 //! object can always be removed at once.
 
 mod eviction;
+mod history;
 mod keeping;
 mod lookup;
 mod objects;
@@ -16,12 +17,14 @@ mod status;
 mod table;
 #[cfg(test)]
 mod tests;
+mod window;
 
 pub use policy::{Policy, Watermark};
 pub use status::{Call, CallCounts, Counters, SegmentStatus, Status};
 
 use crate::protocol::{KEY_COUNT_MAX, Mount, Refusal, Reply, Request};
 use hashbrown::HashMap;
+use history::History;
 use keeping::Keeping;
 use objects::Objects;
 use operations::Operations;
@@ -48,12 +51,15 @@ pub(crate) struct State {
     objects: Objects,
     pool: Pool,
     keeping: Keeping,
+    history: History,
     operations: Operations,
     mounts: HashMap<LineId, SegmentId>,
     /// Segments that have room take turns.
     last_chosen: Option<SegmentId>,
     /// Whether the pool is on its way down from the high watermark.
     is_draining: bool,
+    /// Of the searches for windows in the current put.
+    futile_step_count: usize,
     orders: Vec<(LineId, Order)>,
     counters: Counters,
 }
@@ -84,7 +90,7 @@ impl State {
             Request::Remove { keys, force } => {
                 Ok(Reply::Outcomes(keys.iter().map(|key| self.remove(key, force)).collect()))
             }
-            Request::Sweep { pattern, force } => self.sweep(pattern, force).map(Reply::Count),
+            Request::Sweep { pattern, force, from } => self.sweep(pattern, force, from),
             Request::Mount(mount) => self.mount(line, mount).map(Reply::Mounted),
             Request::Release => {
                 self.release(line);

@@ -15,6 +15,7 @@ pub(crate) const MASTER: Service =
 pub(crate) const SLOT_COUNT: u32 = 1 << 16;
 pub(crate) const KEY_LEN_MAX: usize = 1 << 20;
 pub(crate) const KEY_COUNT_MAX: usize = 1 << 18;
+pub(crate) const PREFERENCE_COUNT_MAX: usize = 256;
 pub(crate) const REPLICA_COUNT_MAX: usize = 16;
 
 pub(crate) type Key<'a> = &'a Bytes;
@@ -49,6 +50,8 @@ pub(crate) enum Request<'a> {
     Sweep {
         pattern: Option<&'a str>,
         force: bool,
+        /// Zero, or where the last step ended.
+        from: u32,
     },
     Mount(Mount),
     /// A holder lives, and nothing goes on under the revoked permits of `cut_off`. It has no reply.
@@ -64,7 +67,10 @@ pub(crate) enum Reply {
     Found(Vec<bool>),
     Placed(Placement),
     Outcomes(Vec<Outcome<()>>),
-    Count(u64),
+    Swept {
+        count: u64,
+        next: Option<u32>,
+    },
     /// The holder is to beat at least this often.
     Mounted(Duration),
     /// Sent to a holder at any time: it is to revoke the permits of these slots.
@@ -87,7 +93,7 @@ pub struct PutOptions {
     /// How many segments are to have a copy. With fewer that have room, or beyond 16, there are
     /// fewer copies. One by default.
     pub replica_count: usize,
-    /// The names of the segments to try first. An unknown name counts for nothing.
+    /// The names of up to 256 segments to try first. An unknown name counts for nothing.
     pub preferred_segments: Vec<String>,
     /// Whether to try the writer's own segment next, and then the others of its host.
     pub prefers_same_host: bool,
@@ -96,6 +102,7 @@ pub struct PutOptions {
     /// Whether they are never evicted.
     pub is_hard_pinned: bool,
     /// Whether they take the place of objects with their keys, and take over their pins and leases.
+    /// The old value serves until the new is whole, unless there is no room for both.
     /// Otherwise the first value of a key stays, and a later put of it succeeds and does nothing.
     pub replaces: bool,
 }

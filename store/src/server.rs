@@ -22,6 +22,7 @@ use std::{
 const TICK: Duration = Duration::from_millis(50);
 /// The master's clock skips the rest of a longer pause of its own, in which it could hear nobody.
 const CLOCK_STEP_MAX: Duration = Duration::from_millis(200);
+const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 /// They read, parse and write side by side, and take turns at the state.
 const THREAD_COUNT_MAX: usize = 8;
 
@@ -70,8 +71,13 @@ impl MasterConfig {
 impl Master {
     /// Opens its port and starts its threads.
     pub fn start(MasterConfig { address, token, policy }: MasterConfig) -> Result<Self> {
-        if [policy.lease, policy.put_timeout, policy.holder_timeout].iter().any(Duration::is_zero) {
-            return Err(Error::invalid("the lease and the timeouts must be above zero"));
+        if policy.put_timeout.is_zero() || policy.holder_timeout.is_zero() {
+            return Err(Error::invalid("the timeouts must be above zero"));
+        }
+        if policy.watermark.is_some_and(|it| !(0.0 < it.low && it.low <= it.high)) {
+            return Err(Error::invalid(
+                "eviction must stop above zero, and below the high watermark",
+            ));
         }
         let shared = Arc::new(Shared(Mutex::new(Inner {
             state: State::new(policy),
@@ -170,8 +176,7 @@ impl Line {
         let request = match self.is_holders {
             false => Some(channel.receive().await),
             true => {
-                let (never, has_none) =
-                    (Instant::now() + TICK * 1000, |it: &_| self.has_no_orders(it));
+                let (never, has_none) = (Instant::now() + CENTURY, |it: &_| self.has_no_orders(it));
                 internal::as_long_as(never, has_none, channel.receive()).await
             }
         };

@@ -6,7 +6,7 @@ use crate::{
     keys::outcomes,
 };
 use kvferry::{LocalAddr, Span};
-use kvferry_store::{Fragment, Result};
+use kvferry_store::Fragment;
 use pyo3::{ffi, prelude::*};
 use std::ptr;
 
@@ -50,30 +50,31 @@ impl Reading {
     }
 }
 
-/// Each object as `bytes`. None is allocated if they come to more than `len_max`.
+/// Each object as `bytes`. One that would bring their total above `len_max` is an error.
 pub(crate) fn into_bytes(
     py: Python<'_>,
     reading: Reading,
     len_max: u64,
 ) -> PyResult<Vec<Py<PyAny>>> {
     let Reading { reading, key_count } = reading;
-    let lens: Vec<_> = (0..key_count).map(|object| reading.len_of(object)).collect();
-    let total = lens.iter().flatten().fold(0, |sum, &len| len.saturating_add(sum));
-    if total > len_max {
-        return Err(invalid(py, format!("{total} bytes exceed local_buffer_size, {len_max}")));
-    }
-    let (mut values, mut fragments) = (Vec::new(), Vec::new());
-    for (object, len) in lens.iter().enumerate() {
-        let (value, destination) = blank_bytes(py, *len.as_ref().unwrap_or(&0))?;
-        values.push(value);
+    let (mut values, mut fragments, mut room) = (Vec::new(), Vec::new(), len_max);
+    for object in 0..key_count {
+        let len = reading.len_of(object).unwrap_or(0);
+        let fits = len <= room;
+        let (value, destination) = blank_bytes(py, if fits { len } else { 0 })?;
+        room -= destination.len;
+        let excess = || {
+            invalid(
+                py,
+                format!("with {len} bytes more, the call exceeds local_buffer_size, {len_max}"),
+            )
+        };
+        values.push(if fits { value } else { excess().into_value(py).into_bound(py).into_any() });
         fragments.push(Fragment::new(object, 0, destination));
     }
     // SAFETY: the destinations are those of `values`, which Python has not seen.
     let results = call_store(py, move || unsafe { reading.read(&fragments) })?;
-    outcomes(
-        py,
-        results.into_iter().zip(values).map(|(it, value)| -> Result<_> { it.map(|()| value) }),
-    )
+    outcomes(py, results.into_iter().zip(values).map(|(it, value)| it.map(|()| value)))
 }
 
 /// Its contents are yet to be written, which saves zeroing them under the GIL.

@@ -23,14 +23,14 @@ pub(crate) struct PutOptions(kvferry_store::PutOptions);
 impl PutOptions {
     #[new]
     #[pyo3(signature = (
-        *, replica_count = Word(1), preferred_segments = Vec::new(), prefers_same_host = false,
+        *, replica_count = Word(1), preferred_segments = Many(Vec::new()), prefers_same_host = false,
         is_soft_pinned = None, soft_pin_seconds = None, is_hard_pinned = false, replaces = false
     ))]
     #[allow(clippy::too_many_arguments, reason = "in Python they are keywords")]
     fn new(
         py: Python<'_>,
         replica_count: Word,
-        preferred_segments: Vec<String>,
+        preferred_segments: Many<String>,
         prefers_same_host: bool,
         is_soft_pinned: Option<bool>,
         soft_pin_seconds: Option<f64>,
@@ -39,7 +39,7 @@ impl PutOptions {
     ) -> PyResult<Self> {
         let mut options = kvferry_store::PutOptions::default();
         options.replica_count = replica_count.to_usize();
-        options.preferred_segments = preferred_segments;
+        options.preferred_segments = preferred_segments.0;
         options.prefers_same_host = prefers_same_host;
         options.soft_pin = match is_soft_pinned {
             None => SoftPin::Inherited,

@@ -46,6 +46,8 @@ def test_each_refusal_has_its_exception():
             store.get_into("a", half)
         with pytest.raises(ValueError, match="firm"):
             store.put("c", b"x", pin="firm")
+        with pytest.raises(TypeError):
+            store.put("c", b"x", prefer=range(1 << 44))
         assert store.exists("a")
         with pytest.raises(kvferry.LeasedError):
             store.remove("a")

@@ -85,12 +85,17 @@ def test_flags_are_taken_as_mooncake_takes_them(start_service, tmp_path, capfd, 
         (["master", "--config_path=absent.yaml"], "absent.yaml"),
         (["master", "--rpc_port"], "needs a value"),
         (["node", "--global_segment_size=4 GX"], "the unit must be"),
+        (["node", "--tenant_id=other"], "tenant_id"),
         (["replay", "absent.jsonl"], "absent.jsonl"),
     ],
 )
 def test_bad_flag_is_named(arguments, cause):
     done = kvferry(*arguments)
     assert done.returncode != 0 and cause in done.stderr
+
+
+def test_version_starts_no_server():
+    assert kvferry("master", "-version").stdout.startswith("kvferry-master ")
 
 
 def test_node_leaves_the_pool_when_told_to_end(master, start_service):

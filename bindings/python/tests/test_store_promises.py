@@ -14,7 +14,7 @@ from peers import HOST, KIB, MIB, address, eventually, noise, on_each_path, over
 from pools import holds, join, put
 
 LEN = 64 * MIB
-HASTY = "--default_kv_lease_ttl=300", "--put_start_discard_timeout_sec=0.3"
+HASTY = "--default_kv_lease_ttl=1s", "--put_start_discard_timeout_sec=1"
 
 
 @pytest.fixture
@@ -63,9 +63,10 @@ def test_frozen_writer_is_cut_off_and_spoils_nothing(hasty, holder, engine, peer
 def test_frozen_writer_on_shared_memory_keeps_its_room(hasty, holder, engine, peer, ending):
     join(peer, hasty)
     value = noise(LEN)
-    for _ in range(20):
+    for revoked_count in range(20):
         freeze_during(f"put_from('w', base, {LEN})", peer, engine, hasty)
-        time.sleep(1)
+        eventually(lambda n=revoked_count: hasty.metrics()["master_put_revoke_requests_total"] > n)
+        time.sleep(0.3)
         if not has_room(holder, value):
             break
         # It froze between two copies, so it could be cut off.
@@ -161,15 +162,21 @@ def test_object_over_4_gib(master, start_store):
 
 
 @over_tcp
-def test_read_moves_to_the_replica_that_answers(master, start_peer, start_store, monkeypatch):
+def test_read_moves_to_the_replica_that_answers(
+    start_service, start_peer, start_store, monkeypatch
+):
+    flags = "--default_kv_lease_ttl=3s", "--put_start_discard_timeout_sec=3"
+    master = start_service(pools.Master, *flags, "--client_ttl=60")
     holders, value = [start_peer(), start_peer()], noise(KIB)
     names = [join(holder, master, MIB) for holder in holders]
-    monkeypatch.setenv("KVFERRY_TIMEOUT", "0.5")
     store = start_store(master)
+    monkeypatch.setenv("KVFERRY_TIMEOUT", "0.5")
+    impatient = start_store(master)
     assert put(store, "both", value, replica_num=2, preferred_segments=names) == 0
     assert put(store, "one", value, preferred_segment=names[0]) == 0
     holders[0].freeze()
-    assert holds(store, "both", value) and store.get_into("one", address(noise(KIB)), KIB) == -800
+    assert holds(store, "both", value)
+    assert impatient.get_into("one", address(noise(KIB)), KIB) == -800
     assert put(store, "late", value, replica_num=2) == 0
     assert len(store.get_replica_desc("late")) == 1
     holders[0].kill()

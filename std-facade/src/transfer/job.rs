@@ -18,6 +18,19 @@ use std::{
     time::{Duration, Instant},
 };
 
+/// What a transfer is bound by, besides the engine's settings.
+#[derive(Clone, Copy, Debug)]
+pub struct Terms {
+    /// It fails unless this holds throughout.
+    pub permit: Option<Permit>,
+    /// It takes no longer than this.
+    pub patience: Duration,
+}
+
+impl Terms {
+    pub(crate) const USUAL: Self = Self { permit: None, patience: Duration::MAX };
+}
+
 pub(crate) struct Job {
     pub(super) peer: Arc<str>,
     pub(super) direction: Direction,
@@ -39,11 +52,11 @@ impl Job {
         peer: &str,
         direction: Direction,
         blocks: Vec<Block>,
-        permit: Option<Permit>,
+        Terms { permit, patience }: Terms,
         timeout: Duration,
     ) -> Result<Self> {
         let len = total_len(&blocks).map_err(Error::invalid)?;
-        let timeout = timeout + Duration::from_nanos(len);
+        let timeout = patience.min(timeout + Duration::from_nanos(len));
         let completion = Completion::new(Batch::new(&blocks, timeout));
         Ok(Self {
             peer: peer.into(),

@@ -84,13 +84,21 @@ impl Lender {
 
     async fn mount(&self) -> Result<Mounted> {
         let Shared { engine, lines, name } = &*self.shared;
+        // Whatever an earlier mount allowed must be over before any of its room is given out again.
+        let (permit_value, mut waited) = (self.segment.reset()?, Duration::ZERO);
+        while self.segment.is_served() && !self.segment.is_cut_off(0..SLOT_COUNT) {
+            sleep(CUT_PAUSE).await;
+            waited += CUT_PAUSE;
+            if waited == REMOUNT_PAUSE_MAX {
+                let remedy = "it rejoins when that process goes on or is killed";
+                log::warn!("a process of this host is stopped in a write to {name:?}; {remedy}");
+            }
+        }
+        if !self.segment.is_served() {
+            return Err(Error::closed());
+        }
         let mut line = lines.dial().await?;
         line.expect_delivery_within(DELIVERY_TIMEOUT)?;
-        // Whatever an earlier mount allowed must be over before any of its room is given out again.
-        let permit_value = self.segment.reset()?;
-        while !self.segment.is_cut_off(0..SLOT_COUNT) {
-            sleep(CUT_PAUSE).await;
-        }
         let mount = Mount {
             name: name.clone(),
             engine: engine.name().into(),

@@ -107,8 +107,7 @@ impl Lines {
         line: &mut Channel,
         request: &Request<'_>,
     ) -> Result<Reply> {
-        let is_long = matches!(request, Request::Sweep { .. });
-        let timeout = if is_long { self.timeout } else { self.timeout.min(REPLY_TIMEOUT) };
+        let timeout = self.timeout.min(REPLY_TIMEOUT);
         let exchange = async {
             line.send(encoder(request)).await?;
             Ok(postcard::from_bytes(line.receive().await?))

@@ -1,8 +1,9 @@
 //! Moving an operation's bytes: one transfer for each holder, all at once.
 
 use crate::{Error, ErrorKind, Result, protocol::Holder};
-use kvferry::{Block, Direction, Engine, LocalAddr, RemoteAddr, Span};
+use kvferry::{Block, Direction, Engine, LocalAddr, RemoteAddr, Span, internal::Terms};
 use kvferry_core::address::Permit;
+use std::time::Duration;
 
 /// The blocks for each holder of a placement.
 pub(super) struct Moves(Vec<Vec<Block>>);
@@ -31,6 +32,7 @@ impl Moves {
     }
 
     /// Gives each holder's failure, if it has one. Fails as a whole if our own engine does.
+    /// No holder is waited for beyond `patience`, or the engine's own timeout.
     ///
     /// # Safety
     /// As for [`Engine::transfer`].
@@ -39,25 +41,29 @@ impl Moves {
         engine: &Engine,
         direction: Direction,
         holders: &[Holder],
+        patience: Duration,
     ) -> Result<Vec<Option<kvferry::Error>>> {
         let mut jobs: Vec<_> =
             self.0.into_iter().enumerate().filter(|it| !it.1.is_empty()).collect();
         let to = |at: usize| {
             let Holder { engine, permit: (word, value), .. } = &holders[at];
-            (Some(Permit { word: RemoteAddr(*word), value: *value }), engine)
+            (
+                Terms { permit: Some(Permit { word: RemoteAddr(*word), value: *value }), patience },
+                engine,
+            )
         };
         let (last, mut failures) = (jobs.pop(), vec![None; holders.len()]);
         let submit = |(at, blocks)| {
-            let (permit, peer) = to(at);
+            let (terms, peer) = to(at);
             // SAFETY: the caller's duty is the same, and the transfer is dropped before we return.
-            (at, unsafe { engine.submit_under(permit, peer, direction, blocks) })
+            (at, unsafe { engine.submit_under(terms, peer, direction, blocks) })
         };
         let others: Vec<_> = jobs.into_iter().map(submit).collect();
         // The last runs on this thread, which for most calls saves every thread switch.
         let ours = last.map(|(at, blocks)| {
-            let (permit, peer) = to(at);
+            let (terms, peer) = to(at);
             // SAFETY: the caller's duty is the same.
-            (at, unsafe { engine.transfer_under(permit, peer, direction, blocks) }.map(drop))
+            (at, unsafe { engine.transfer_under(terms, peer, direction, blocks) }.map(drop))
         });
         let others = others.into_iter().map(|(at, it)| (at, it.and_then(|it| it.wait())));
         for (at, result) in ours.into_iter().chain(others) {

@@ -8,8 +8,10 @@ use crate::{
     Error, PutOptions, Result,
     protocol::{Item, Outcome, Placed, Refusal, Reply, Request},
 };
+use hashbrown::HashMap;
 use kvferry::{Direction, Span, internal::Channel};
 use serde_bytes::Bytes;
+use std::time::Duration;
 
 /// A key, and the memory that its object is put from or read into.
 #[derive(Clone, Copy, Debug)]
@@ -81,14 +83,24 @@ pub(super) unsafe fn put(
         shared.lines.put_back(line);
         return Ok(results);
     }
+    // A silent holder must leave time to commit what the others have.
+    let patience =
+        if placement.holders.len() > 1 { placement.lease / 5 * 4 } else { Duration::MAX };
     // SAFETY: the caller's duty is the same.
-    let failures = unsafe { moves.run(&shared.engine, Direction::Write, &placement.holders) }?;
+    let failures =
+        unsafe { moves.run(&shared.engine, Direction::Write, &placement.holders, patience) }?;
     let failed = (0..).zip(&failures).filter(|it| it.1.is_some()).map(|it| it.0).collect();
     let outcomes = commit(shared, line, failed, written.len())?;
+    let mut lost = HashMap::new();
     for ((at, holder), outcome) in written.into_iter().zip(outcomes) {
         let cause =
             |refusal| failures[holder].as_ref().map_or(Error::from(refusal), transfer_error);
         results[at] = outcome.map_err(cause);
+        lost.extend(results[at].clone().err().map(|error| (entries[at].key, error)));
+    }
+    // A key's repeats were skipped on the strength of its first entry.
+    for (entry, result) in entries.iter().zip(&mut results).filter(|_| !options.replaces) {
+        lost.get(entry.key).into_iter().for_each(|error| *result = Err(error.clone()));
     }
     Ok(results)
 }

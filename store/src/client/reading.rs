@@ -10,7 +10,11 @@ use crate::{
 };
 use kvferry::{Direction, Span, internal::Channel};
 use kvferry_core::host::HostName;
-use std::{fmt, mem, sync::Arc, time::Instant};
+use std::{
+    fmt, mem,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 /// Objects whose bytes stay in place until this is dropped or its lease ends, even if they are
 /// removed or replaced. It knows each by the position of its key in [`Store::open`].
@@ -62,7 +66,7 @@ impl Reading {
         self.object(object).map(|object| object.len)
     }
 
-    /// Whether its lease is over, so that it reads no more.
+    /// Whether its lease is over, after which its holders cut it off.
     pub fn is_expired(&self) -> bool {
         self.opened_at.elapsed() > self.placement.lease
     }
@@ -75,19 +79,23 @@ impl Reading {
     pub unsafe fn read(&self, fragments: &[Fragment]) -> Result<Vec<Result<()>>> {
         self.shared.lines.check_open()?;
         let holders = &self.placement.holders;
-        let is_expired = self.is_expired();
-        let mut results: Vec<_> = fragments.iter().map(|it| self.check(it, is_expired)).collect();
+        let mut results: Vec<_> = fragments.iter().map(|it| self.check(it)).collect();
         let mut pending: Vec<_> = (0..fragments.len()).filter(|&at| results[at].is_ok()).collect();
         // A holder that has failed has no distance.
         let mut distances: Vec<_> =
             holders.iter().map(|it| Some(self.distance(&it.segment))).collect();
         while !pending.is_empty() {
             let (mut moves, mut tried) = (Moves::new(holders), Vec::with_capacity(pending.len()));
+            let mut patience = Duration::MAX;
             for at in mem::take(&mut pending) {
                 let Fragment { object, offset, destination } = fragments[at];
                 let distance =
                     |&replica: &(u32, u64)| Some((distances[replica.0 as usize]?, replica));
                 let usable = self.object(object)?.replicas.iter().filter_map(distance);
+                // A silent holder must leave time for the next.
+                if usable.clone().nth(1).is_some() {
+                    patience = self.placement.lease / 3;
+                }
                 match usable.min_by_key(|it| it.0) {
                     Some((_, replica)) => {
                         moves.add(replica, offset, destination);
@@ -98,7 +106,8 @@ impl Reading {
                 }
             }
             // SAFETY: the caller's duty is the same.
-            let failures = unsafe { moves.run(&self.shared.engine, Direction::Read, holders) }?;
+            let failures =
+                unsafe { moves.run(&self.shared.engine, Direction::Read, holders, patience) }?;
             for (at, holder) in tried {
                 results[at] = failures[holder].as_ref().map_or(Ok(()), |it| Err(self.explain(it)));
                 if results[at].is_err() {
@@ -143,17 +152,13 @@ impl Reading {
         object.as_ref().map_err(|refusal| refusal.clone().into())
     }
 
-    fn check(
-        &self,
-        &Fragment { object, offset, destination }: &Fragment,
-        is_expired: bool,
-    ) -> Result<()> {
+    fn check(&self, &Fragment { object, offset, destination }: &Fragment) -> Result<()> {
         let (object_len, len) = (self.len_of(object)?, destination.len);
         if offset.checked_add(len).is_none_or(|end| end > object_len) {
             let cause = format!("{len} bytes at offset {offset} exceed an object of {object_len}");
             return Err(Error::invalid(cause));
         }
-        if is_expired { Err(self.expiry()) } else { check_local(destination) }
+        check_local(destination)
     }
 
     fn distance(&self, segment: &str) -> u8 {

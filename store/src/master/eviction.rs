@@ -1,72 +1,88 @@
 //! Choosing a segment for a replica, and making room in it.
 //!
-//! Objects go in the order of their last use. With mixed sizes that alone would empty much of a
-//! segment before a long hole appears. So once a little of it is free, a *window* of neighbours
-//! around an old object goes instead.
+//! Objects go in the order of their worth. With mixed sizes that alone would empty much of a
+//! segment before a long hole appears. So once a little of it is free, a window of neighbours goes
+//! instead.
 
 use super::{
-    State, Time,
-    objects::ObjectId,
+    State,
+    objects::{GroupId, ObjectId},
     pool::{Rank, ReplicaId, SegmentId, padded},
-    table::Id,
 };
 use hashbrown::HashSet;
-use kvferry_core::ranges::{RangeId, Side};
+use std::cmp::Reverse;
 
 /// A window is evicted once this many hundredths of its segment are free.
 const SLACK_PERCENT: u64 = 3;
-/// How many windows are compared.
-const WINDOW_COUNT: usize = 8;
-/// A search gives up after it has passed this many objects in runs that are too short.
-const FUTILE_STEP_COUNT_MAX: usize = 100_000;
 /// The most that the watermark evicts before requests have their turn.
 const WATERMARK_STEP_COUNT: usize = 4096;
 
-/// Neighbours whose eviction leaves a long enough hole.
-struct Window {
-    replicas: Vec<ReplicaId>,
-    /// That of the one that is most worth keeping.
-    worth: (Rank, Time),
+/// The least goes first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Worth {
+    pub(super) is_soft_pinned: bool,
+    /// Those of a number that is not negative, which order as it does.
+    yield_bits: u64,
+    youth: Reverse<u64>,
+}
+
+/// Room that a put wants.
+#[derive(Clone, Copy)]
+pub(super) struct Need<'a> {
+    pub(super) len: u64,
+    pub(super) preferred: &'a [SegmentId],
+    /// Those that have a replica of the object already.
+    pub(super) taken: &'a [SegmentId],
+    /// The object's own, which is not evicted as a whole.
+    pub(super) group: Option<GroupId>,
 }
 
 impl State {
-    /// A segment that is not `taken`, and now has a hole for `len` bytes. If there is none, nothing
-    /// was evicted.
-    pub(super) fn find_room(
-        &mut self,
-        len: u64,
-        preferred: &[SegmentId],
-        taken: &[SegmentId],
-    ) -> Option<SegmentId> {
-        let len = padded(len);
-        let may_use =
-            |id: &SegmentId| !taken.contains(id) && self.pool.segment(*id).mount.len >= len;
-        let has_hole = |id: &SegmentId| self.pool.segment(*id).ranges.largest_free() >= len;
-        let usable = self.pool.segments().map(|(id, _)| id).filter(may_use);
-        let next_in_turn = || {
-            let is_past = |id: &SegmentId| Some(*id) <= self.last_chosen;
-            usable.clone().filter(has_hole).min_by_key(is_past)
+    /// A segment that now has a hole for the need.
+    pub(super) fn find_room(&mut self, need: Need<'_>) -> Option<SegmentId> {
+        let need = Need { len: padded(need.len), ..need };
+        let may_use = |id: &SegmentId| {
+            !need.taken.contains(id) && self.pool.segment(*id).mount.len >= need.len
         };
-        let roomy = preferred.iter().copied().filter(may_use).find(has_hole).or_else(next_in_turn);
-        if roomy.is_some() {
-            self.last_chosen = roomy;
-            return roomy;
+        let has_hole = |id: &SegmentId| self.pool.segment(*id).ranges.largest_free() >= need.len;
+        let usable = self.pool.segments().map(|(id, _)| id).filter(may_use);
+        let later = usable.clone().filter(|&id| Some(id) > self.last_chosen);
+        let in_turn = need.preferred.iter().copied().filter(may_use).chain(later);
+        if let Some(roomy) = in_turn.chain(usable.clone()).find(has_hole) {
+            self.last_chosen = Some(roomy);
+            return Some(roomy);
         }
 
-        // A preferred segment gives up objects that are half as old as another would have to.
+        let victims = self.victims(usable, need.preferred);
+        self.counters.eviction_attempt_count += 1;
+        let makes_room = |&(worth, id): &(Worth, _)| self.make_room(id, need, worth.is_soft_pinned);
+        let (_, id) = victims.into_iter().find(makes_room)?;
+        self.counters.eviction_success_count += 1;
+        Some(id)
+    }
+
+    /// Segments by the worth of what they would give up. Within a rank that is the order of age,
+    /// although a yield may rise with it.
+    fn victims(
+        &self,
+        segments: impl Iterator<Item = SegmentId> + Clone,
+        preferred: &[SegmentId],
+    ) -> Vec<(Worth, SegmentId)> {
         let mut victims = Vec::new();
-        for (id, rank) in usable.flat_map(|id| self.evictable_ranks().map(move |rank| (id, rank))) {
-            if let Some(oldest) = self.oldest(id, rank) {
-                let age = self.now - self.pool.replicas[oldest].used_at + 1;
-                let age = age.saturating_mul(1 + u64::from(preferred.contains(&id)));
-                victims.push((rank, std::cmp::Reverse(age), id));
+        for rank in Rank::all(false).chain(Rank::all(true)) {
+            let offer = |id| Some((self.worth(self.pool.queue(id, rank).next()?)?, id));
+            let start = victims.len();
+            victims.extend(segments.clone().filter_map(offer));
+            let oldest = victims[start..].iter().map(|it| it.0).min_by_key(|worth| worth.youth);
+            for (worth, id) in &mut victims[start..] {
+                worth.yield_bits = oldest.map_or(0, |oldest| oldest.yield_bits);
+                *worth = if preferred.contains(id) { worth.halved() } else { *worth };
             }
         }
         victims.sort_unstable();
-        self.counters.eviction_attempt_count += 1;
-        let (.., id) = victims.into_iter().find(|&(rank, _, id)| self.make_room(id, len, rank))?;
-        self.counters.eviction_success_count += 1;
-        Some(id)
+        let mut seen = HashSet::new();
+        victims.retain(|&(worth, id)| seen.insert((worth.is_soft_pinned, id)));
+        victims
     }
 
     /// Returns whether there is more to do.
@@ -75,119 +91,88 @@ impl State {
         let fill = |state: &Self| state.pool.used() as f64 / state.pool.capacity().max(1) as f64;
         self.is_draining |= fill(self) > watermark.high;
         for _ in 0..WATERMARK_STEP_COUNT {
-            if !self.is_draining {
+            let offer = |(id, _)| self.cheapest(id, false).or_else(|| self.cheapest(id, true));
+            let must_evict = self.is_draining && fill(self) > watermark.low;
+            let victim = must_evict.then(|| self.pool.segments().filter_map(offer).min()).flatten();
+            let Some((worth, replica)) = victim else {
+                self.is_draining = false;
                 break;
-            }
-            let candidates =
-                self.pool.segments().filter_map(|(id, _)| self.oldest(id, Rank::Ordinary));
-            match candidates.min_by_key(|&id| self.pool.replicas[id].used_at) {
-                Some(oldest) if fill(self) > watermark.low => self.evict(&[oldest], Rank::Ordinary),
-                _ => self.is_draining = false,
-            }
+            };
+            self.evict(&[replica], worth.is_soft_pinned, None);
         }
         self.is_draining
     }
 
-    fn evictable_ranks(&self) -> impl Iterator<Item = Rank> {
-        let count = 1 + usize::from(self.policy.evicts_soft_pinned);
-        [Rank::Ordinary, Rank::SoftPinned].into_iter().take(count)
+    /// Nothing for a replica that cannot be evicted now.
+    pub(super) fn worth(&self, id: ReplicaId) -> Option<Worth> {
+        let (rank, last) = (self.pool.replicas[id].rank?, self.pool.replicas[id].last_use());
+        let is_soft_pinned = rank == Rank::SOFT_PINNED;
+        let expected =
+            if is_soft_pinned { 0.0 } else { self.history.yield_of(last, self.pool.capacity()) };
+        let worth = Worth {
+            is_soft_pinned,
+            yield_bits: expected.to_bits(),
+            youth: Reverse(self.history.age(last)),
+        };
+        (!is_soft_pinned || self.policy.evicts_soft_pinned).then_some(worth)
     }
 
-    fn oldest(&self, segment: SegmentId, rank: Rank) -> Option<ReplicaId> {
-        self.pool.queue(segment, rank).find(|&id| self.pool.replicas[id].hold_count == 0)
+    /// The least worth among the longest unused replicas of each rank.
+    fn cheapest(&self, segment: SegmentId, is_soft_pinned: bool) -> Option<(Worth, ReplicaId)> {
+        let oldest =
+            Rank::all(is_soft_pinned).filter_map(|rank| self.pool.queue(segment, rank).next());
+        oldest.filter_map(|id| Some((self.worth(id)?, id))).min()
     }
 
-    fn make_room(&mut self, id: SegmentId, len: u64, rank: Rank) -> bool {
-        let Some(window) = self.best_window(id, len, rank) else { return false };
-        let is_in_order = window.replicas[..] == *self.oldest(id, rank).as_slice();
-        let mut window = Some(window);
-        while self.pool.segment(id).ranges.largest_free() < len {
-            let segment = self.pool.segment(id);
-            let is_tight =
-                segment.mount.len - segment.used < segment.mount.len / 100 * SLACK_PERCENT;
-            match self.oldest(id, Rank::Ordinary).filter(|_| is_tight && !is_in_order) {
-                Some(oldest) => {
-                    window = None;
-                    self.evict(&[oldest], Rank::Ordinary);
-                }
-                None => match window.take().or_else(|| self.best_window(id, len, rank)) {
-                    Some(window) => self.evict(&window.replicas, rank),
-                    None => return false,
-                },
+    /// Evicts nothing unless a window shows that it can succeed.
+    fn make_room(&mut self, id: SegmentId, need: Need<'_>, takes_soft_pinned: bool) -> bool {
+        let mut window = self.best_window(id, need.len, takes_soft_pinned);
+        let is_in_order = match window.as_deref() {
+            None => return false,
+            Some(replicas) => replicas == self.cheapest(id, false).map(|it| it.1).as_slice(),
+        };
+        while self.pool.segment(id).ranges.largest_free() < need.len {
+            let (len, used) = (self.pool.segment(id).mount.len, self.pool.segment(id).used);
+            let is_tight = len - used < len / 100 * SLACK_PERCENT;
+            if let Some((_, cheapest)) =
+                self.cheapest(id, false).filter(|_| is_tight && !is_in_order)
+            {
+                window = None;
+                self.evict(&[cheapest], false, need.group);
+                continue;
+            }
+            match window.take().or_else(|| self.best_window(id, need.len, takes_soft_pinned)) {
+                Some(replicas) => self.evict(&replicas, takes_soft_pinned, need.group),
+                None => return false,
             }
         }
         true
     }
 
-    fn best_window(&self, id: SegmentId, len: u64, rank: Rank) -> Option<Window> {
-        let (mut windows, mut hopeless) = (Vec::new(), HashSet::new());
-        for seed in self.pool.queue(id, rank) {
-            if !hopeless.contains(&seed) {
-                match self.window_around(seed, id, len, rank) {
-                    // No later one can be better.
-                    Ok(window) if window.replicas == [seed] => {
-                        windows.push(window);
-                        break;
-                    }
-                    Ok(window) => windows.push(window),
-                    Err(run) => hopeless.extend(run),
-                }
-            }
-            if windows.len() == WINDOW_COUNT || hopeless.len() > FUTILE_STEP_COUNT_MAX {
-                break;
-            }
-        }
-        windows.into_iter().min_by_key(|window| window.worth)
-    }
-
-    /// Grows towards whichever neighbour is worth less. Fails with the whole run, if that is short.
-    fn window_around(
-        &self,
-        seed: ReplicaId,
-        segment: SegmentId,
-        len: u64,
-        rank_max: Rank,
-    ) -> Result<Window, Vec<ReplicaId>> {
-        let ranges = &self.pool.segment(segment).ranges;
-        // A hole is worth nothing, and what cannot be evicted has no price.
-        let price = |range: RangeId| match ranges.owner(range) {
-            None => Some(None),
-            Some(number) => {
-                let replica = &self.pool.replicas[Id::from_number(number)];
-                let rank = replica.rank.filter(|&it| it <= rank_max && replica.hold_count == 0);
-                rank.map(|rank| Some((rank, replica.used_at)))
-            }
-        };
-        let start = self.pool.replicas[seed].range;
-        let worth = price(start).flatten().ok_or_else(|| vec![seed])?;
-        let mut window = Window { replicas: vec![seed], worth };
-        let (mut edges, mut covered) = ([start; 2], ranges.span(start).len);
-        while covered < len {
-            let offer = |side| {
-                let range = ranges.neighbour(edges[side as usize], side)?;
-                Some((price(range)?, side, range))
-            };
-            let offers = [Side::Below, Side::Above].into_iter().filter_map(offer);
-            let Some((worth, side, range)) = offers.min_by_key(|offer| offer.0) else {
-                return Err(window.replicas);
-            };
-            edges[side as usize] = range;
-            covered += ranges.span(range).len;
-            window.replicas.extend(ranges.owner(range).map(Id::from_number));
-            window.worth = worth.map_or(window.worth, |worth| worth.max(window.worth));
-        }
-        Ok(window)
-    }
-
     /// Evicts their objects, and what can go of their groups.
-    fn evict(&mut self, replicas: &[ReplicaId], rank_max: Rank) {
+    fn evict(&mut self, replicas: &[ReplicaId], takes_soft_pinned: bool, spared: Option<GroupId>) {
         let owners = || replicas.iter().filter_map(|&id| self.pool.replicas[id].object);
-        let doomed: Vec<ObjectId> = owners().chain(self.group_members(owners())).collect();
-        for id in doomed {
-            if self.objects.all.get(id).and_then(|it| it.rank()).is_some_and(|it| it <= rank_max) {
+        let mates = self.group_members(owners().filter(|&id| self.objects.all[id].group != spared));
+        let is_loose = |&id: &ObjectId| {
+            let worth = self.objects.all[id].first_replica.and_then(|replica| self.worth(replica));
+            worth.is_some_and(|worth| takes_soft_pinned || !worth.is_soft_pinned)
+        };
+        for id in owners().chain(mates.into_iter().filter(is_loose)).collect::<Vec<_>>() {
+            // An owner may be listed again as a mate.
+            if self.objects.all.get(id).is_some() {
+                let (last, object) = (self.last_use(id), self.delete(id));
+                self.history.bury(self.objects.hash(&object.key), last);
                 self.counters.evicted_count += 1;
-                self.counters.evicted_len += self.delete(id).len;
+                self.counters.evicted_len += object.len;
             }
         }
+    }
+}
+
+impl Worth {
+    /// A preferred segment gives up objects that are worth twice what another would have to.
+    fn halved(self) -> Self {
+        let yield_bits = (f64::from_bits(self.yield_bits) / 2.0).to_bits();
+        Self { yield_bits, youth: Reverse(self.youth.0.saturating_mul(2)), ..self }
     }
 }

@@ -2,19 +2,24 @@
 
 use super::{
     State, Time,
+    history::Use,
     objects::{Object, ObjectId},
-    pool::{ReplicaId, padded},
+    pool::{Rank, ReplicaId, padded},
 };
-use std::collections::BTreeSet;
+use std::{
+    cmp::Reverse,
+    collections::{BTreeSet, BinaryHeap},
+};
 
-/// In tenths of the room that hard pins leave.
+/// In tenths, with hard-pinned objects left out.
 const FULL_TENTHS: u128 = 9;
 const LEASED_TENTHS_MAX: u128 = 8;
 
 #[derive(Default)]
 pub(super) struct Keeping {
-    /// No later than each object's lease or soft pin ends.
-    timers: BTreeSet<(Time, ObjectId)>,
+    /// An entry counts only if its time is the object's `lease_timer`.
+    lease_timers: BinaryHeap<Reverse<(Time, ObjectId)>>,
+    soft_pin_ends: BTreeSet<(Time, ObjectId)>,
     pub(super) totals: Totals,
 }
 
@@ -43,31 +48,66 @@ impl Totals {
 }
 
 impl State {
-    /// Every change to what keeps an object goes through here. It also counts as a use.
+    /// Every change to what keeps an object goes through here.
     pub(super) fn change(&mut self, id: ObjectId, change: impl FnOnce(&mut Object)) {
+        let soft_pin_end = self.objects.all[id].soft_pin_end;
         self.tally(id, u64::wrapping_sub);
         change(&mut self.objects.all[id]);
         self.tally(id, u64::wrapping_add);
 
-        let object = &mut self.objects.all[id];
-        let ends = [object.lease_end, object.soft_pin_end].into_iter().filter(|&end| end > 0);
-        let due = ends.min().unwrap_or(0);
-        if due != object.timer {
-            self.keeping.timers.remove(&(object.timer, id));
-            self.keeping.timers.extend((due > 0).then_some((due, id)));
-            object.timer = due;
+        let (object, keeping) = (&mut self.objects.all[id], &mut self.keeping);
+        if object.lease_timer == 0 && object.lease_end > 0 {
+            object.lease_timer = object.lease_end;
+            keeping.lease_timers.push(Reverse((object.lease_end, id)));
         }
-        self.touch(id);
+        if object.soft_pin_end != soft_pin_end {
+            keeping.soft_pin_ends.remove(&(soft_pin_end, id));
+            keeping.soft_pin_ends.extend(Some((object.soft_pin_end, id)).filter(|it| it.0 > 0));
+        }
+        self.set_last_use(id, self.last_use(id));
     }
 
-    /// Makes it the last of its rank to be evicted.
+    /// The object is wanted.
     pub(super) fn touch(&mut self, id: ObjectId) {
-        let object = &self.objects.all[id];
-        let mut next = object.first_replica;
+        if self.objects.all[id].is_stored {
+            let now = self.history.reuse(self.last_use(id), self.pool.capacity());
+            self.set_last_use(id, now);
+        }
+    }
+
+    pub(super) fn last_use(&self, id: ObjectId) -> Use {
+        let first = self.objects.all[id].first_replica;
+        first.map(|replica| self.pool.replicas[replica].last_use()).unwrap_or_default()
+    }
+
+    pub(super) fn set_last_use(&mut self, id: ObjectId, last: Use) {
+        let mut next = self.objects.all[id].first_replica;
         while let Some(replica) = next {
-            self.pool.requeue(replica, object.rank(), self.now);
+            self.pool.replicas[replica].set_last_use(last);
+            self.requeue(replica);
             next = self.pool.replicas[replica].next_of_object;
         }
+    }
+
+    /// Keeps the replica's room from being used again, until `let_go`.
+    pub(super) fn hold(&mut self, replica: ReplicaId) {
+        self.pool.replicas[replica].hold_count += 1;
+        self.requeue(replica);
+    }
+
+    pub(super) fn let_go(&mut self, replica: ReplicaId) {
+        self.pool.replicas[replica].hold_count -= 1;
+        self.requeue(replica);
+        self.pool.free_if_unused(replica);
+    }
+
+    fn requeue(&mut self, id: ReplicaId) {
+        let replica = &self.pool.replicas[id];
+        let object = replica.object.map(|object| &self.objects.all[object]);
+        let rank = object.filter(|object| replica.hold_count == 0 && !object.is_kept()).map(|it| {
+            if it.soft_pin_end > 0 { Rank::SOFT_PINNED } else { Rank(replica.last_use().class) }
+        });
+        self.pool.requeue(id, rank);
     }
 
     /// Keeps it until `end`, unless that would leave a full pool too little to evict.
@@ -78,35 +118,48 @@ impl State {
             object.lease_end = object.lease_end.max(end);
             return true;
         }
-        let may_lease = object.is_hard_pinned || !self.is_leased_out();
+        let len = padded(object.len);
+        let may_lease = object.is_hard_pinned || !self.is_leased_out(len);
         if may_lease {
             self.change(id, |object| object.lease_end = end);
         }
         may_lease
     }
 
-    fn is_leased_out(&self) -> bool {
+    /// A pool is also full if it has no hole for another object of `len` bytes.
+    fn is_leased_out(&self, len: u64) -> bool {
         let Totals { hard_pinned_len, leased_len, .. } = self.keeping.totals;
-        let room = u128::from(self.pool.capacity() - hard_pinned_len);
-        10 * u128::from(self.pool.used() - hard_pinned_len) >= FULL_TENTHS * room
-            && 10 * u128::from(leased_len) >= LEASED_TENTHS_MAX * room
+        let [room, used] =
+            [self.pool.capacity(), self.pool.used()].map(|it| u128::from(it - hard_pinned_len));
+        10 * u128::from(leased_len) >= LEASED_TENTHS_MAX * used
+            && (10 * used >= FULL_TENTHS * room
+                || self.pool.segments().all(|(_, it)| it.ranges.largest_free() < len))
     }
 
     pub(super) fn end_leases_and_pins(&mut self) {
         let now = self.now;
-        while let Some(&(_, id)) = self.keeping.timers.first().filter(|timer| timer.0 <= now) {
-            self.change(id, |object| {
-                for end in [&mut object.lease_end, &mut object.soft_pin_end] {
-                    *end = if *end <= now { 0 } else { *end };
-                }
-            });
+        while let Some(&Reverse((time, id))) =
+            self.keeping.lease_timers.peek().filter(|it| it.0.0 <= now)
+        {
+            self.keeping.lease_timers.pop();
+            if self.objects.all.get(id).is_some_and(|object| object.lease_timer == time) {
+                self.change(id, |object| {
+                    object.lease_timer = 0;
+                    object.lease_end = if object.lease_end <= now { 0 } else { object.lease_end };
+                });
+            }
+        }
+        while let Some(&(_, id)) = self.keeping.soft_pin_ends.first().filter(|it| it.0 <= now) {
+            self.change(id, |object| object.soft_pin_end = 0);
+            let replicas: Vec<_> = self.pool.chain(self.objects.all[id].first_replica).collect();
+            replicas.into_iter().for_each(|replica| self.pool.sort_in(replica));
         }
     }
 
     pub(super) fn delete(&mut self, id: ObjectId) -> Object {
         self.tally(id, u64::wrapping_sub);
         let object = self.objects.remove(id);
-        self.keeping.timers.remove(&(object.timer, id));
+        self.keeping.soft_pin_ends.remove(&(object.soft_pin_end, id));
         let mut next = object.first_replica;
         while let Some(replica) = next {
             next = self.pool.orphan(replica);

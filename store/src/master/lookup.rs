@@ -2,17 +2,22 @@
 
 use super::{
     LineId, State, invalid, later,
-    objects::{GroupId, ObjectId},
+    objects::{GroupId, Object, ObjectId},
     operations::Draft,
+    table::Id,
 };
-use crate::protocol::{Key, Outcome, Placed, Placement, Refusal};
+use crate::protocol::{Key, Outcome, Placed, Placement, Refusal, Reply};
 use hashbrown::HashSet;
-use regex_lite::Regex;
+use regex_lite::RegexBuilder;
+
+/// Matching takes time for each state of a pattern, of which this allows some hundreds.
+const PATTERN_SIZE_MAX: usize = 32 << 10;
+/// In objects, and bytes of keys that are matched.
+const SWEEP_EFFORT_MAX: usize = 16 << 10;
 
 impl State {
     pub(super) fn exists(&mut self, keys: &[Key<'_>]) -> Vec<bool> {
-        // Apart from the leasing, so that the cache misses of several keys overlap.
-        let found: Vec<_> = keys.iter().map(|key| self.find(key).ok()).collect();
+        let found: Vec<_> = self.want(keys).into_iter().map(Result::ok).collect();
         let end = later(self.now, self.policy.lease);
         // A prefix's later blocks are of no use without the earlier, so their leases end first.
         let ends = (1..=found.len() as u64).rev().map(|rank| end.saturating_add(rank));
@@ -44,19 +49,17 @@ impl State {
 
     pub(super) fn open(&mut self, line: LineId, keys: &[Key<'_>]) -> Outcome<Placement> {
         let mut draft = self.start_draft(line)?;
-        let found: Vec<_> = keys.iter().map(|key| self.find(key)).collect();
-        let ids = || found.iter().flatten().copied();
-        // In reverse, for the same reason as in `exists`.
-        self.group_members(ids()).into_iter().chain(ids().rev()).for_each(|id| self.touch(id));
-        for id in ids() {
+        let found = self.want(keys);
+        for &id in found.iter().flatten() {
             draft.operation.held.extend(self.pool.chain(self.objects.all[id].first_replica));
         }
-        draft.operation.held.iter().for_each(|&held| self.pool.replicas[held].hold_count += 1);
+        draft.operation.held.iter().for_each(|&held| self.hold(held));
         for id in found {
             let placed = id.map(|id| self.place_object(&mut draft, id));
             draft.placement.objects.push(placed);
         }
-        Ok(self.start(line, draft, self.policy.lease))
+        let timeout = Some(self.policy.lease).filter(|lease| !lease.is_zero());
+        Ok(self.start(line, draft, timeout.unwrap_or(self.policy.put_timeout)))
     }
 
     pub(super) fn remove(&mut self, key: &[u8], force: bool) -> Outcome<()> {
@@ -68,21 +71,53 @@ impl State {
         Ok(())
     }
 
-    pub(super) fn sweep(&mut self, pattern: Option<&str>, force: bool) -> Outcome<u64> {
-        let malformed = |error| invalid(format!("the pattern is malformed: {error}"));
-        let pattern = pattern.map(Regex::new).transpose().map_err(malformed)?;
-        let matches =
-            |key| pattern.as_ref().is_none_or(|it| it.is_match(&String::from_utf8_lossy(key)));
-        let doomed: Vec<_> = (self.objects.all.iter())
-            .filter(|(_, it)| it.is_stored && (force || it.lease_end == 0) && matches(&it.key))
-            .map(|(id, _)| id)
-            .collect();
-        doomed.iter().for_each(|&id| drop(self.delete(id)));
-        Ok(doomed.len() as u64)
+    /// Looks at some objects from the number `from` on, so that other requests have their turns.
+    pub(super) fn sweep(
+        &mut self,
+        pattern: Option<&str>,
+        force: bool,
+        from: u32,
+    ) -> Outcome<Reply> {
+        let compile = |pattern| RegexBuilder::new(pattern).size_limit(PATTERN_SIZE_MAX).build();
+        let unusable = |error| invalid(format!("the pattern is unusable: {error}"));
+        let pattern = pattern.map(compile).transpose().map_err(unusable)?;
+        let (mut count, mut effort) = (0, 0);
+        for number in from..self.objects.all.number_end() {
+            if effort > SWEEP_EFFORT_MAX {
+                return Ok(Reply::Swept { count, next: Some(number) });
+            }
+            effort += 1;
+            let id = Id::from_number(number);
+            let is_loose = |it: &&Object| it.is_stored && (force || it.lease_end == 0);
+            let Some(object) = self.objects.all.get(id).filter(is_loose) else { continue };
+            effort += pattern.as_ref().map_or(0, |_| object.key.len());
+            if pattern.as_ref().is_none_or(|it| it.is_match(&String::from_utf8_lossy(&object.key)))
+            {
+                self.delete(id);
+                count += 1;
+            }
+        }
+        Ok(Reply::Swept { count, next: None })
     }
 
     pub(crate) fn keys(&self) -> impl Iterator<Item = &[u8]> {
         self.objects.all.iter().filter(|(_, it)| it.is_stored).map(|(_, it)| &*it.key)
+    }
+
+    /// Finds the objects, and notes that their keys and their groups are wanted.
+    fn want(&mut self, keys: &[Key<'_>]) -> Vec<Outcome<ObjectId>> {
+        // In a pass of its own, so that the cache misses of several keys overlap.
+        let found: Vec<_> = keys.iter().map(|key| self.find(key)).collect();
+        self.group_members(found.iter().flatten().copied())
+            .into_iter()
+            .for_each(|id| self.touch(id));
+        for (key, id) in keys.iter().zip(&found).rev() {
+            match id {
+                Ok(id) => self.touch(*id),
+                Err(_) => self.history.miss(self.objects.hash(key), self.pool.capacity()),
+            }
+        }
+        found
     }
 
     fn find(&self, key: &[u8]) -> Outcome<ObjectId> {

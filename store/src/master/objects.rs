@@ -2,7 +2,7 @@
 
 use super::{
     Time,
-    pool::{Rank, ReplicaId},
+    pool::ReplicaId,
     table::{Id, Table},
 };
 use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
@@ -11,7 +11,7 @@ use std::hash::BuildHasher;
 /// A shard grows by itself, so no request waits for all keys to move.
 const SHARD_COUNT: usize = 256;
 /// A lookup of one member visits all, so later ones stay out of the group.
-const MEMBER_COUNT_MAX: usize = 4096;
+const MEMBER_COUNT_MAX: u16 = 4096;
 
 pub(super) type ObjectId = Id<Object>;
 pub(super) type GroupId = Id<Group>;
@@ -25,8 +25,10 @@ pub(super) struct Object {
     /// This and the next two are zero for none.
     pub(super) lease_end: Time,
     pub(super) soft_pin_end: Time,
-    /// When it is due in the set of timers.
-    pub(super) timer: Time,
+    /// When its lease is looked at again.
+    pub(super) lease_timer: Time,
+    /// Its position among the members of its group.
+    member_number: u16,
     pub(super) is_hard_pinned: bool,
     /// Whether its put has finished.
     pub(super) is_stored: bool,
@@ -47,32 +49,44 @@ pub(super) struct Objects {
 }
 
 impl Object {
-    /// When it is evicted, if ever.
-    pub(super) fn rank(&self) -> Option<Rank> {
-        let is_kept = !self.is_stored || self.is_hard_pinned || self.lease_end > 0;
-        (!is_kept).then_some(if self.soft_pin_end > 0 { Rank::SoftPinned } else { Rank::Ordinary })
+    pub(super) fn new(key: &[u8], len: u64, first_replica: Option<ReplicaId>) -> Self {
+        Self { key: key.into(), len, first_replica, ..Self::default() }
+    }
+
+    /// Whether it is safe from eviction.
+    pub(super) fn is_kept(&self) -> bool {
+        !self.is_stored || self.is_hard_pinned || self.lease_end > 0
     }
 }
 
 impl Objects {
     pub(super) fn find(&self, key: &[u8]) -> Option<ObjectId> {
-        let (shard, tag) = self.hash(key);
+        let (shard, tag) = self.place(key);
         let is_it = |&(other, id): &_| other == tag && *self.all[id].key == *key;
         self.shards[shard].find(spread(tag), is_it).map(|&(_, id)| id)
     }
 
     /// Makes it the object of its key, which has none.
     pub(super) fn list(&mut self, id: ObjectId) {
-        let (shard, tag) = self.hash(&self.all[id].key);
+        let (shard, tag) = self.place(&self.all[id].key);
         self.shards[shard].insert_unique(spread(tag), (tag, id), |&(tag, _)| spread(tag));
     }
 
-    pub(super) fn join(&mut self, id: ObjectId, name: &[u8]) {
+    pub(super) fn group(&self, name: &[u8]) -> Option<GroupId> {
+        self.group_by_name.get(name).copied()
+    }
+
+    pub(super) fn join_named(&mut self, id: ObjectId, name: &[u8]) {
         let new_group = || self.groups.insert(Group { name: name.into(), members: Vec::new() });
         let group = *self.group_by_name.entry(name.into()).or_insert_with(new_group);
-        if self.groups[group].members.len() < MEMBER_COUNT_MAX {
-            self.groups[group].members.push(id);
-            self.all[id].group = Some(group);
+        self.join(id, group);
+    }
+
+    pub(super) fn join(&mut self, id: ObjectId, group: GroupId) {
+        let members = &mut self.groups[group].members;
+        if let Ok(number @ ..MEMBER_COUNT_MAX) = u16::try_from(members.len()) {
+            members.push(id);
+            (self.all[id].group, self.all[id].member_number) = (Some(group), number);
         }
     }
 
@@ -82,21 +96,28 @@ impl Objects {
 
     pub(super) fn remove(&mut self, id: ObjectId) -> Object {
         let object = self.all.remove(id);
-        let (shard, tag) = self.hash(&object.key);
+        let (shard, tag) = self.place(&object.key);
         if let Ok(entry) = self.shards[shard].find_entry(spread(tag), |entry| entry.1 == id) {
             entry.remove();
         }
         if let Some(group) = object.group {
-            self.groups[group].members.retain(|&member| member != id);
-            if self.groups[group].members.is_empty() {
+            let (members, number) = (&mut self.groups[group].members, object.member_number);
+            members.swap_remove(number.into());
+            if let Some(&moved) = members.get(usize::from(number)) {
+                self.all[moved].member_number = number;
+            } else if members.is_empty() {
                 self.group_by_name.remove(&self.groups.remove(group).name);
             }
         }
         object
     }
 
-    fn hash(&self, key: &[u8]) -> (usize, u32) {
-        let [shard, .., a, b, c, d] = self.hasher.hash_one(key).to_le_bytes();
+    pub(super) fn hash(&self, key: &[u8]) -> u64 {
+        self.hasher.hash_one(key)
+    }
+
+    fn place(&self, key: &[u8]) -> (usize, u32) {
+        let [shard, .., a, b, c, d] = self.hash(key).to_le_bytes();
         (usize::from(shard) % SHARD_COUNT, u32::from_le_bytes([a, b, c, d]))
     }
 }

@@ -145,14 +145,15 @@ impl State {
         may_go_on: impl Fn(SegmentId) -> bool,
     ) {
         let mut rest = Operation { is_abandoned: true, ..Operation::default() };
-        for replica in operation.held {
+        // A prefix's later blocks are of no use without the earlier, so they are evicted first.
+        for replica in operation.held.into_iter().rev() {
             match self.pool.replicas[replica].segment.filter(|&segment| may_go_on(segment)) {
                 Some(segment) => {
                     operation.put.iter().for_each(|_| self.drop_replica(replica));
                     rest.held.push(replica);
                     rest.holders.push(segment);
                 }
-                None => self.pool.let_go(replica),
+                None => self.let_go(replica),
             }
         }
         rest.holders.sort_unstable();
@@ -175,7 +176,7 @@ impl State {
             rest.holders.retain(|&holder| holder != segment);
             rest.held.retain(|&replica| {
                 let is_there = self.pool.replicas[replica].segment == Some(segment);
-                is_there.then(|| self.pool.let_go(replica)).is_none()
+                is_there.then(|| self.let_go(replica)).is_none()
             });
             self.keep_if_awaited(id, rest);
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 #[non_exhaustive]
 pub struct Policy {
     /// How long a lookup's promise holds, and how long a read may take besides a nanosecond for
-    /// each byte. 10 s by default.
+    /// each byte. 10 s by default. With zero, a read has as long as a put.
     pub lease: Duration,
     /// How long a put may take besides a nanosecond for each byte. 30 s by default.
     pub put_timeout: Duration,

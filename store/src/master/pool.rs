@@ -2,6 +2,7 @@
 
 use super::{
     LineId, Time,
+    history::{CLASS_COUNT, Use},
     objects::ObjectId,
     table::{Id, Table},
 };
@@ -11,16 +12,15 @@ use kvferry_core::ranges::{HoleKey, Node, RangeId, Ranges};
 use std::{collections::BTreeMap, iter};
 
 const ALIGNMENT: u64 = 8;
+const OLD: usize = 0;
+const NEW: usize = 1;
 
 pub(super) type SegmentId = Id<Segment>;
 pub(super) type ReplicaId = Id<Replica>;
 
-/// Replicas of a lower rank are evicted first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Rank {
-    Ordinary,
-    SoftPinned,
-}
+/// Names a queue: that of a class, or that of the soft-pinned replicas.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Rank(pub(super) u8);
 
 pub(super) struct Segment {
     pub(super) mount: Mount,
@@ -32,14 +32,11 @@ pub(super) struct Segment {
     /// How often the permit of each slot was revoked.
     pub(super) revocation_counts: HashMap<u32, u64>,
     /// By rank.
-    queues: [Queue; 2],
+    queues: [Links; CLASS_COUNT + 1],
 }
 
-#[derive(Clone, Copy, Default)]
-struct Queue {
-    oldest: Option<ReplicaId>,
-    newest: Option<ReplicaId>,
-}
+/// The ends of a queue, or the neighbours in one.
+type Links = [Option<ReplicaId>; 2];
 
 pub(super) struct Replica {
     /// Gone if the segment was unmounted while an operation held this.
@@ -49,11 +46,12 @@ pub(super) struct Replica {
     pub(super) object: Option<ObjectId>,
     pub(super) next_of_object: Option<ReplicaId>,
     pub(super) hold_count: u32,
-    /// The queue that it is in, and since when.
+    /// The queue that it is in, while it can be evicted.
     pub(super) rank: Option<Rank>,
-    pub(super) used_at: Time,
-    older: Option<ReplicaId>,
-    newer: Option<ReplicaId>,
+    /// The fields of a [`Use`], which pack more tightly apart.
+    class: u8,
+    used_at: u64,
+    links: Links,
 }
 
 #[derive(Default)]
@@ -67,6 +65,27 @@ pub(super) struct Pool {
 /// The room that an object of `len` bytes takes.
 pub(super) fn padded(len: u64) -> u64 {
     len.checked_next_multiple_of(ALIGNMENT).unwrap_or(len)
+}
+
+impl Rank {
+    #[expect(clippy::cast_possible_truncation, reason = "there are four classes")]
+    pub(super) const SOFT_PINNED: Self = Self(CLASS_COUNT as u8);
+
+    pub(super) fn all(is_soft_pinned: bool) -> impl Iterator<Item = Self> {
+        (0..=Self::SOFT_PINNED.0)
+            .map(Self)
+            .filter(move |&it| (it == Self::SOFT_PINNED) == is_soft_pinned)
+    }
+}
+
+impl Replica {
+    pub(super) fn last_use(&self) -> Use {
+        Use { class: self.class, at: self.used_at }
+    }
+
+    pub(super) fn set_last_use(&mut self, last: Use) {
+        (self.class, self.used_at) = (last.class, last.at);
+    }
 }
 
 impl Pool {
@@ -130,9 +149,9 @@ impl Pool {
             next_of_object: None,
             hold_count: 1,
             rank: None,
+            class: 0,
             used_at: 0,
-            older: None,
-            newer: None,
+            links: [None; 2],
         }))
     }
 
@@ -141,21 +160,16 @@ impl Pool {
         iter::successors(first, |&id| self.replicas[id].next_of_object)
     }
 
-    pub(super) fn let_go(&mut self, id: ReplicaId) {
-        self.replicas[id].hold_count -= 1;
-        self.free_if_unused(id);
-    }
-
     /// Takes it from its object, and returns the next of that.
     pub(super) fn orphan(&mut self, id: ReplicaId) -> Option<ReplicaId> {
-        self.requeue(id, None, 0);
+        self.requeue(id, None);
         self.replicas[id].object = None;
         let next = self.replicas[id].next_of_object.take();
         self.free_if_unused(id);
         next
     }
 
-    fn free_if_unused(&mut self, id: ReplicaId) {
+    pub(super) fn free_if_unused(&mut self, id: ReplicaId) {
         if self.replicas[id].object.is_none()
             && self.replicas[id].hold_count == 0
             && let Replica { segment: Some(segment), range, .. } = self.replicas.remove(id)
@@ -168,23 +182,46 @@ impl Pool {
 
     /// The segment's replicas of `rank`, the longest unused first.
     pub(super) fn queue(&self, id: SegmentId, rank: Rank) -> impl Iterator<Item = ReplicaId> {
-        let oldest = self.segments[id].queues[rank as usize].oldest;
-        iter::successors(oldest, |&id| self.replicas[id].newer)
+        let oldest = self.segments[id].queues[usize::from(rank.0)][OLD];
+        iter::successors(oldest, |&id| self.replicas[id].links[NEW])
     }
 
     /// Makes it the newest of `rank`, or takes it out of the queues.
-    pub(super) fn requeue(&mut self, id: ReplicaId, rank: Option<Rank>, now: Time) {
-        let Replica { segment, rank: old_rank, older, newer, .. } = self.replicas[id];
-        let Some(segment) = segment else { return };
-        let (queues, replicas) = (&mut self.segments[segment].queues, &mut self.replicas);
-        if let Some(queue) = old_rank.map(|rank| &mut queues[rank as usize]) {
-            *older.map_or(&mut queue.oldest, |id| &mut replicas[id].newer) = newer;
-            *newer.map_or(&mut queue.newest, |id| &mut replicas[id].older) = older;
+    pub(super) fn requeue(&mut self, id: ReplicaId, rank: Option<Rank>) {
+        self.relink(id, rank, NEW);
+    }
+
+    /// Moves it to the old end of its queue, if its last use is nearer to that.
+    pub(super) fn sort_in(&mut self, id: ReplicaId) {
+        let Replica { segment: Some(segment), rank: Some(rank), used_at, .. } = self.replicas[id]
+        else {
+            return;
+        };
+        let ends = [self.queue(segment, rank).next(), self.replicas[id].links[OLD]];
+        let [to_oldest, to_newest] =
+            ends.map(|end| end.map(|it| self.replicas[it].used_at.abs_diff(used_at)));
+        if to_oldest < to_newest {
+            self.relink(id, Some(rank), OLD);
         }
-        let older = rank.map(|rank| &mut queues[rank as usize]).and_then(|queue| {
-            *queue.newest.map_or(&mut queue.oldest, |id| &mut replicas[id].newer) = Some(id);
-            queue.newest.replace(id)
-        });
-        replicas[id] = Replica { rank, used_at: now, older, newer: None, ..replicas[id] };
+    }
+
+    fn relink(&mut self, id: ReplicaId, rank: Option<Rank>, end: usize) {
+        let Replica { segment: Some(segment), rank: old_rank, links, .. } = self.replicas[id]
+        else {
+            return;
+        };
+        let (queues, replicas) = (&mut self.segments[segment].queues, &mut self.replicas);
+        if let Some(queue) = old_rank.map(|rank| &mut queues[usize::from(rank.0)]) {
+            for (side, other) in [(OLD, NEW), (NEW, OLD)] {
+                *links[side].map_or(&mut queue[side], |it| &mut replicas[it].links[other]) =
+                    links[other];
+            }
+        }
+        (replicas[id].rank, replicas[id].links) = (rank, [None; 2]);
+        if let Some(queue) = rank.map(|rank| &mut queues[usize::from(rank.0)]) {
+            let next = queue[end].replace(id);
+            *next.map_or(&mut queue[1 - end], |it| &mut replicas[it].links[end]) = Some(id);
+            replicas[id].links[1 - end] = next;
+        }
     }
 }

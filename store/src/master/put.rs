@@ -1,16 +1,19 @@
 //! The two phases of a put.
 
 use super::{
-    LineId, State, invalid, later,
-    objects::{Object, ObjectId},
+    LineId, State,
+    eviction::Need,
+    invalid, later,
+    objects::{GroupId, Object, ObjectId},
     operations::Draft,
-    pool::{ReplicaId, SegmentId, padded},
+    pool::{Replica, ReplicaId, SegmentId, padded},
 };
 use crate::protocol::{
-    Item, KEY_LEN_MAX, Outcome, Placed, Placement, PutOptions, REPLICA_COUNT_MAX, Refusal, SoftPin,
+    Item, KEY_LEN_MAX, Outcome, PREFERENCE_COUNT_MAX, Placed, Placement, PutOptions,
+    REPLICA_COUNT_MAX, Refusal, SoftPin,
 };
 use hashbrown::HashSet;
-use kvferry_core::host::HostName;
+use kvferry_core::{host::HostName, ranges::Side};
 
 pub(super) struct Put {
     /// For each object, how many of the operation's replicas are its own.
@@ -38,6 +41,11 @@ impl State {
         let pin_max = self.policy.soft_pin_max;
         match options.soft_pin {
             _ if options.replica_count == 0 => return Err(invalid("a put needs a replica")),
+            _ if options.preferred_segments.len() > PREFERENCE_COUNT_MAX => {
+                return Err(invalid(format!(
+                    "a put may prefer {PREFERENCE_COUNT_MAX} segments at most"
+                )));
+            }
             SoftPin::On(Some(time)) if time > pin_max => {
                 return Err(invalid(format!("a soft pin may last {pin_max:?} at most")));
             }
@@ -49,11 +57,19 @@ impl State {
             refused_lens: [u64::MAX; _],
         };
         let mut put = Put { replica_counts: Vec::new(), soft_pin: options.soft_pin };
+        // Those that are there already must not make room for the rest of this very batch.
+        let there =
+            items.iter().filter_map(|it| self.objects.find(it.key).filter(|_| !options.replaces));
+        let there: Vec<_> =
+            there.flat_map(|id| self.pool.chain(self.objects.all[id].first_replica)).collect();
+        there.iter().for_each(|&replica| self.hold(replica));
+        self.futile_step_count = 0;
         for item in items {
             let placed = self.reserve_item(&mut draft, item, options, &mut wish);
             put.replica_counts.extend(placed.iter().map(|it| it.replicas.len()).filter(|&n| n > 0));
             draft.placement.objects.push(placed);
         }
+        there.into_iter().rev().for_each(|replica| self.let_go(replica));
         draft.operation.put = Some(put);
         Ok(self.start(line, draft, self.policy.put_timeout))
     }
@@ -86,34 +102,61 @@ impl State {
             return Err(invalid("a value must have bytes, and a key from 1 byte to 1 MiB"));
         }
         if let Some(id) = self.objects.find(key).filter(|_| !options.replaces) {
-            // It is wanted, and must not make room for the rest of this very batch.
             self.touch(id);
             return Ok(Placed { len, replicas: Vec::new() });
         }
-        let replicas = self.allocate_replicas(len, wish)?;
-        let (first_replica, is_hard_pinned) = (replicas.first().copied(), options.is_hard_pinned);
-        let object =
-            Object { key: key[..].into(), len, first_replica, is_hard_pinned, ..Object::default() };
-        let id = self.objects.all.insert(object);
+        let own_group = self.objects.group(group);
+        let mut replicas = self.allocate_replicas(len, own_group, wish);
+        let old = replicas.is_err().then(|| self.objects.find(key)).flatten();
+        let old = old.filter(|&old| self.would_free(old, len));
+        let id = self.objects.all.insert(Object::new(key, len, None));
+        if !group.is_empty() {
+            self.objects.join_named(id, group);
+        }
+        // A replacement has no key until it is whole, unless it needs the old object's very room.
+        if let Some(old) = old {
+            self.succeed(id, old);
+            wish.refused_lens = [u64::MAX; _];
+            replicas = self.allocate_replicas(len, self.objects.all[id].group, wish);
+        }
+        let replicas = replicas.inspect_err(|_| drop(self.delete(id)))?;
+        self.objects.all[id].first_replica = replicas.first().copied();
+        self.objects.all[id].is_hard_pinned |= options.is_hard_pinned;
         for (at, &replica) in replicas.iter().enumerate() {
             let replica = &mut self.pool.replicas[replica];
             (replica.object, replica.next_of_object) = (Some(id), replicas.get(at + 1).copied());
         }
-        // A replacement has no key until it is whole.
         if !options.replaces {
             self.objects.list(id);
-        }
-        if !group.is_empty() {
-            self.objects.join(id, group);
         }
         draft.operation.held.extend(&replicas);
         Ok(self.place_in(draft, len, replicas.into_iter()))
     }
 
-    fn allocate_replicas(&mut self, len: u64, wish: &mut Wish) -> Outcome<Vec<ReplicaId>> {
+    /// Whether to delete the object would leave a hole for `len` bytes.
+    fn would_free(&self, id: ObjectId, len: u64) -> bool {
+        self.pool.chain(self.objects.all[id].first_replica).any(|replica| {
+            let Replica { segment: Some(segment), range, hold_count: 0, .. } =
+                self.pool.replicas[replica]
+            else {
+                return false;
+            };
+            let ranges = &self.pool.segment(segment).ranges;
+            let sides = [Side::Below, Side::Above].map(|side| ranges.neighbour(range, side));
+            let holes = sides.into_iter().flatten().filter(|&it| ranges.owner(it).is_none());
+            holes.chain([range]).map(|it| ranges.span(it).len).sum::<u64>() >= padded(len)
+        })
+    }
+
+    fn allocate_replicas(
+        &mut self,
+        len: u64,
+        group: Option<GroupId>,
+        wish: &mut Wish,
+    ) -> Outcome<Vec<ReplicaId>> {
         let (mut replicas, mut taken) = (Vec::new(), Vec::new());
         while replicas.len() < wish.replica_count && len < wish.refused_lens[replicas.len()] {
-            match self.find_room(len, &wish.preferred, &taken) {
+            match self.find_room(Need { len, preferred: &wish.preferred, taken: &taken, group }) {
                 Some(segment) => {
                     replicas.extend(self.pool.allocate(segment, len));
                     taken.push(segment);
@@ -158,29 +201,48 @@ impl State {
         for replica in filled.iter().flatten() {
             object_of(self, replica).into_iter().for_each(|id| self.store(id, put.soft_pin));
         }
-        // A prefix's later blocks are of no use without the earlier, so they are evicted first.
+        // The whole batch is of one age, and as in `settle` its later blocks are a little older.
         for replica in filled.iter().flatten().rev() {
-            object_of(self, replica).into_iter().for_each(|id| self.touch(id));
+            if let Some(id) = object_of(self, replica) {
+                let now = self.history.now(self.last_use(id).class);
+                self.set_last_use(id, now);
+            }
         }
         filled.into_iter().map(|replica| replica.map(drop).ok_or(Refusal::Lost)).collect()
     }
 
     fn store(&mut self, id: ObjectId, soft_pin: SoftPin) {
-        let listed = self.objects.find(&self.objects.all[id].key);
-        let old = listed.filter(|&old| old != id).map(|old| self.delete(old)).unwrap_or_default();
-        if listed != Some(id) {
-            self.objects.list(id);
+        match self.objects.find(&self.objects.all[id].key) {
+            Some(old) if old != id => self.succeed(id, old),
+            Some(_) => {}
+            None => self.objects.list(id),
         }
+        let Object { key, len, soft_pin_end, .. } = &self.objects.all[id];
         let soft_pin_end = match soft_pin {
-            SoftPin::Inherited => old.soft_pin_end,
+            SoftPin::Inherited => *soft_pin_end,
             SoftPin::Off => 0,
             SoftPin::On(time) => later(self.now, time.unwrap_or(self.policy.soft_pin)),
         };
-        self.counters.note_value(self.objects.all[id].len);
-        self.change(id, |object| {
-            (object.is_stored, object.lease_end) = (true, old.lease_end);
-            object.is_hard_pinned |= old.is_hard_pinned;
-            object.soft_pin_end = soft_pin_end;
+        self.counters.note_value(*len);
+        let first_use = self.history.admit(self.objects.hash(key), *len, self.pool.capacity());
+        self.set_last_use(id, first_use);
+        self.change(id, |object| (object.is_stored, object.soft_pin_end) = (true, soft_pin_end));
+    }
+
+    /// Gives `heir` the key, the lease, the pins, the group and the history of `old`, which ends.
+    fn succeed(&mut self, heir: ObjectId, old: ObjectId) {
+        if let (None, Some(group)) = (self.objects.all[heir].group, self.objects.all[old].group) {
+            self.objects.join(heir, group);
+        }
+        let (last, old) = (self.last_use(old), self.delete(old));
+        if old.is_stored {
+            self.history.bury(self.objects.hash(&old.key), last);
+        }
+        self.objects.list(heir);
+        self.change(heir, |heir| {
+            heir.lease_end = heir.lease_end.max(old.lease_end);
+            heir.soft_pin_end = old.soft_pin_end;
+            heir.is_hard_pinned |= old.is_hard_pinned;
         });
     }
 }

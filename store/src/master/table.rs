@@ -52,6 +52,11 @@ impl<T> Table<T> {
         self.0.get(id.number() as usize)
     }
 
+    /// No value has had a number from here on.
+    pub(super) fn number_end(&self) -> u32 {
+        self.0.capacity().try_into().unwrap_or(u32::MAX)
+    }
+
     pub(super) fn iter(&self) -> impl Iterator<Item = (Id<T>, &T)> + Clone {
         self.0.iter().map(|(index, value)| (Id::at(index), value))
     }

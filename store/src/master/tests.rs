@@ -1,6 +1,7 @@
 //! The master's decisions, on a virtual clock.
 
 mod eviction;
+mod hits;
 mod random;
 mod semantics;
 

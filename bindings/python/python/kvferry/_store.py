@@ -154,6 +154,8 @@ class Store:
         groups: Sequence[Key] | None,
     ) -> list[int | Error | None]:
         parts = _parts(values, writable=False)
+        if not all(map(any, parts.lens)) or not all(keys):
+            raise InvalidInputError("a key or a value is empty")
         return self._native.put(keys, parts.starts, parts.lens, options, groups)
 
 
@@ -175,6 +177,8 @@ def _options(
 ) -> _native.PutOptions:
     if pin not in (None, "soft", "hard"):
         raise InvalidInputError(f'pin must be "soft", "hard" or None, and not {pin!r}')
+    if replicas < 1:
+        raise InvalidInputError(f"replicas must be at least 1, and not {replicas}")
     return _native.PutOptions(
         replica_count=replicas,
         preferred_segments=[prefer] if isinstance(prefer, str) else prefer,

@@ -68,7 +68,10 @@ class MooncakeConfig:
 
     @staticmethod
     def from_file(file_path: str | os.PathLike[str]) -> MooncakeConfig:
-        settings = json.loads(Path(file_path).read_bytes())
+        try:
+            settings = json.loads(Path(file_path).read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{os.fspath(file_path)!r} is not valid JSON: {error}") from error
         if not isinstance(settings, dict):
             raise ValueError(f"{os.fspath(file_path)!r} must hold one JSON object")
         return _from_settings(settings)

@@ -119,3 +119,44 @@ fn full_pool_is_nine_tenths_payload() {
         assert!(least >= capacity / 10 * 9 && least < capacity, "{name}: {least} of {capacity}");
     }
 }
+
+#[test]
+fn end_of_a_soft_pin_is_no_use() {
+    let mut rig = Rig::new(&[3 * MIB]);
+    rig.put_with("soft", MIB, &options(|it| it.soft_pin = SoftPin::On(None))).unwrap();
+    ["a", "b"].iter().for_each(|key| rig.put(key, MIB).unwrap());
+    rig.wait(3600);
+    rig.put("c", MIB).unwrap();
+    assert_eq!(rig.keys(), ["a", "b", "c"]);
+}
+
+#[test]
+fn watermark_takes_soft_pins_in_the_end() {
+    let watermark = Some(Watermark { high: 0.9, low: 0.8 });
+    let mut rig = Rig::with(Policy { watermark, ..Policy::default() }, &[10 * MIB]);
+    let soft = options(|it| it.soft_pin = SoftPin::On(None));
+    (0..10).for_each(|n| rig.put_with(&n.to_string(), MIB, &soft).unwrap());
+    rig.wait(0);
+    assert_eq!(rig.keys().len(), 8);
+}
+
+#[test]
+fn put_spares_its_own_group_and_its_own_keys() {
+    let mut rig = Rig::new(&[3 * MIB]);
+    (0..4).for_each(|n| rig.put(&format!("g/{n}"), MIB).unwrap());
+    assert_eq!(rig.keys(), ["g/1", "g/2", "g/3"]);
+    let items = [("x", MIB), ("y", MIB), ("z", MIB), ("g/1", MIB)];
+    assert_eq!(rig.reserve(7, &items, &PutOptions::default()).objects[2], Err(Refusal::NoSpace));
+    assert_eq!(rig.keys(), ["g/1"]);
+}
+
+#[test]
+fn short_runs_are_passed_once() {
+    let mut rig = Rig::new(&[MIB]);
+    (0..8192).for_each(|n| rig.put(&n.to_string(), 128).unwrap());
+    (0..4096).step_by(16).for_each(|n| assert!(rig.exists(&n.to_string())));
+    let keys: Vec<_> = (0..20).map(|n| format!("long{n}")).collect();
+    let items: Vec<_> = keys.iter().map(|key| (&**key, 4096)).collect();
+    assert!(rig.reserve(7, &items, &PutOptions::default()).objects.iter().all(Result::is_ok));
+    assert!((1..=8192).contains(&rig.state.futile_step_count), "{}", rig.state.futile_step_count);
+}

@@ -119,3 +119,39 @@ fn silent_holder_is_dropped_with_its_objects() {
     assert_eq!(rig.keys(), ["b"]);
     assert_eq!(rig.state.take_orders(), [(0, Order::Close)]);
 }
+
+#[test]
+fn pool_of_few_large_objects_is_full_when_no_other_fits() {
+    let mut rig = Rig::new(&[16 * MIB; 4]);
+    (0..8).for_each(|n| rig.put(&n.to_string(), 5_898_240).unwrap());
+    assert_eq!((0..8).filter(|n| rig.exists(&n.to_string())).count(), 7);
+    assert_eq!(rig.put("new", 5_898_240), Ok(()));
+}
+
+#[test]
+fn replacement_takes_the_old_room_only_if_it_must_and_can() {
+    let (mut rig, replacing) = (Rig::new(&[64 * MIB]), options(|it| it.replaces = true));
+    rig.put_with("g/a", 40 * MIB, &options(|it| it.is_hard_pinned = true)).unwrap();
+    rig.open(7, "g/a");
+    assert_eq!(rig.put_with("g/a", 50 * MIB, &replacing), Err(Refusal::NoSpace));
+    rig.send(7, Request::Release);
+    assert_eq!(rig.put_with("g/a", 65 * MIB, &replacing), Err(Refusal::NoSegment));
+    assert_eq!(rig.keys(), ["g/a"]);
+    assert_eq!(rig.put_with("g/a", 50 * MIB, &replacing), Ok(()));
+    assert_eq!(rig.state.keeping.totals.hard_pinned_len, 50 * MIB);
+}
+
+#[test]
+fn sweep_goes_in_steps() {
+    let mut rig = Rig::new(&[MIB]);
+    (0..10_000).for_each(|n| rig.put(&format!("key-{n}"), 8).unwrap());
+    let (mut counts, mut step) = (Vec::new(), Some(0));
+    while let Some(from) = step {
+        let reply = rig.send(7, Request::Sweep { pattern: Some("7$"), force: false, from });
+        let Some(Reply::Swept { count, next }) = reply else { panic!("{reply:?}") };
+        counts.push(count);
+        step = next;
+    }
+    assert!(counts.len() > 2 && counts.iter().sum::<u64>() == 1000, "{counts:?}");
+    assert!(rig.state.sweep(Some("(.?){1000}z"), false, 0).is_err());
+}

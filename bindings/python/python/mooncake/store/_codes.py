@@ -8,6 +8,7 @@ from kvferry import _native
 FAILURE = -1
 INVALID = -600
 NOT_FOUND = -704
+LEASE_EXPIRED = -707
 
 _CODES: list[tuple[type[kvferry.Error], int]] = [
     (kvferry.UnfinishedError, -703),
@@ -15,7 +16,7 @@ _CODES: list[tuple[type[kvferry.Error], int]] = [
     (kvferry.NoSpaceError, -200),
     (kvferry.InvalidInputError, INVALID),
     (kvferry.ClosedError, INVALID),
-    (kvferry.LeaseExpiredError, -707),
+    (kvferry.LeaseExpiredError, LEASE_EXPIRED),
     (kvferry.TransferError, -800),
     (kvferry.TimedOutError, -901),
     (kvferry.UnreachableError, -900),

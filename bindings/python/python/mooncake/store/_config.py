@@ -3,8 +3,9 @@
 import enum
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import kvferry
 from kvferry import _native
@@ -27,6 +28,15 @@ class ObjectDataType(enum.IntEnum):
     OPTIMIZER_STATE = 7
     METADATA = 8
     GENERAL = 9
+
+
+_CHECKS: dict[str, Callable[[Any], bool]] = {
+    "replica_num": lambda count: operator.index(count) >= 0,
+    "soft_pin_ttl_ms": lambda time: time is None or operator.index(time) >= 0,
+    "soft_pin_action": lambda action: isinstance(action, SoftPinAction),
+    "preferred_segments": lambda names: not isinstance(names, str | bytes | None),
+    "group_ids": lambda names: not isinstance(names, str | bytes),
+}
 
 
 # With slots, the class itself has each attribute, which is how callers probe for them.
@@ -54,10 +64,9 @@ class ReplicateConfig:
     def with_soft_pin(self, is_pinned: bool) -> None:
         self.soft_pin_action = SoftPinAction.ENABLE if is_pinned else SoftPinAction.PRESERVE
 
-    def __setattr__(self, name: str, value: object) -> None:
-        is_count = name.endswith(("_num", "_ms")) and value is not None
-        if is_count and operator.index(value) < 0:  # type: ignore[arg-type]
-            raise TypeError(f"{name} cannot be negative")
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not _CHECKS.get(name, lambda _: True)(value):
+            raise TypeError(f"{name} cannot be {value!r}")
         object.__setattr__(self, name, value)
 
 

@@ -32,8 +32,12 @@ class Gets(Session):
         """`None` on every failure."""
         try:
             reading = self._joined.store.open(keys)
-            sizes = [size if isinstance(size, int) else 0 for size in reading.lens()]
-            self._check_staging(sum(sizes))
+            sizes, room = [], self._staging_len
+            for size in reading.lens():
+                sizes.append(size if isinstance(size, int) and size <= room else 0)
+                room -= sizes[-1]
+                if isinstance(size, int) and not sizes[-1]:
+                    log_first_error([self._excess(size)])
             handles = [blank_handle(size) for size in sizes]
             starts = [handle.ptr() for handle in handles]
             codes = codes_of(reading.read(range(len(sizes)), [0] * len(sizes), starts, sizes))

@@ -124,7 +124,8 @@ class Puts(Session):
             totals = [sum(each) for each in lens]
             if 0 in totals or len(keys) != len(values):
                 raise kvferry.InvalidInputError("each key needs one value that is not empty")
-            self._check_staging(sum(totals))
+            if self._joined and sum(totals) > self._staging_len:
+                raise self._excess(sum(totals))
         except kvferry.Error as error:
             return code_of(error)
         starts = [[each.address for each in parts] for parts in memories]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import kvferry
 from kvferry import _native
 
-from ._codes import INVALID, code_of, codes_of
+from ._codes import INVALID, LEASE_EXPIRED, code_of, codes_of
 from ._puts import Key, Keys, Word, Words
 from ._session import Session
 
@@ -28,7 +28,7 @@ class Ranges(Session):
 
     def __init__(self) -> None:
         super().__init__()
-        self._sessions: dict[Key, tuple[_native.Reading, int]] = {}
+        self._sessions: dict[bytes, tuple[_native.Reading, int]] = {}
 
     def close(self) -> int:
         self._sessions.clear()
@@ -45,12 +45,14 @@ class Ranges(Session):
         )
         codes = [min(code, 0) for code in codes_of(reading.lens())]
         self.batch_get_session_end([key for key, code in zip(keys, codes, strict=True) if code])
-        self._sessions.update({key: (reading, at) for at, key in enumerate(keys) if not codes[at]})
+        self._sessions.update(
+            {_bytes(key): (reading, at) for at, key in enumerate(keys) if not codes[at]}
+        )
         return codes
 
     def batch_get_session_end(self, keys: Keys) -> int:
         for key in keys:
-            self._sessions.pop(key, None)
+            self._sessions.pop(_bytes(key), None)
         return 0
 
     def batch_get_into_multi_buffer_ranges(
@@ -66,13 +68,17 @@ class Ranges(Session):
             return results
         batches: defaultdict[_native.Reading, list[tuple[int, _Fragment]]] = defaultdict(list)
         for at, row in enumerate(zip(all_src_offsets, all_buffer_ptrs, all_sizes, strict=True)):
-            if (session := self._sessions.get(keys[at])) and _pair_up(*row):
+            if (session := self._sessions.get(_bytes(keys[at]))) and _pair_up(*row):
                 results[at], (reading, position) = 0, session
                 batches[reading] += [
                     (at, _Fragment(position, *it)) for it in zip(*row, strict=True)
                 ]
         for reading, batch in batches.items():
-            codes = _read(reading, [fragment for _, fragment in batch])
+            codes = (
+                _read(reading, [it for _, it in batch])
+                if not reading.is_expired()
+                else [LEASE_EXPIRED] * len(batch)
+            )
             for (at, _), code in zip(batch, codes, strict=True):
                 worst = min(results[at], code)
                 results[at] = worst if worst < 0 else results[at] + code
@@ -93,9 +99,14 @@ class Ranges(Session):
             for base, *rows in zip(
                 buffer_ptrs, all_keys, all_dst_offsets, all_src_offsets, all_sizes, strict=True
             ):
+                base = operator.index(base)
+                regions = self._joined.buffers.copy().items()
+                end = next((at + n for at, n in regions if at <= base < at + n), 2**64 - 1)
                 for key, *row in zip(*rows, strict=True):
                     for to, offset, size in zip(*row, strict=True):
-                        start = operator.index(base) + operator.index(to)
+                        start = base + operator.index(to)
+                        # A null pointer fails this fragment alone.
+                        start *= base <= start <= end - operator.index(size)
                         fragments.append(_Fragment(len(keys), offset, start, size))
                     keys.append(key)
             codes = iter(_read(self._joined.store.open(keys), fragments))
@@ -104,6 +115,10 @@ class Ranges(Session):
         except ValueError:
             codes = itertools.repeat(code_of(kvferry.InvalidInputError("the lists do not pair up")))
         return [[[next(codes) for _ in sizes] for sizes in rows] for rows in all_sizes]
+
+
+def _bytes(key: Key) -> bytes:
+    return key.encode() if isinstance(key, str) else key
 
 
 def _pair_up(*lists: Sequence[object]) -> bool:

@@ -66,6 +66,8 @@ class Membership:
                 owned.callback(on_error(None)(self.engine._native.close))
             self.store = _native.Store(self.engine._native, master, segment_len, name)
             owned.callback(self.store.close)
+            # The length of each buffer that was registered through the store, by its start.
+            self.buffers: dict[int, int] = {}
             self.close = weakref.finalize(self, owned.pop_all().close)
 
 
@@ -83,11 +85,10 @@ class Session:
             raise kvferry.ClosedError("the store is not set up, or is closed")
         return self._membership
 
-    def _check_staging(self, nbytes: int) -> None:
+    def _excess(self, nbytes: int) -> kvferry.Error:
         """Nothing is staged, but the setting still bounds a call that has Python's buffers."""
-        if nbytes > self._staging_len and self._joined:
-            message = f"{nbytes} bytes exceed local_buffer_size, {self._staging_len}"
-            raise kvferry.InvalidInputError(message)
+        limit = f"local_buffer_size, {self._staging_len}"
+        return kvferry.InvalidInputError(f"with {nbytes} bytes more, the call exceeds {limit}")
 
     @overload
     def setup(self, *, config: Mapping[str, object]) -> int: ...
@@ -211,11 +212,13 @@ class Session:
     @on_error(INVALID)
     def register_buffer(self, buffer_ptr: SupportsIndex, size: SupportsIndex) -> int:
         self._joined.engine._native.register([buffer_ptr], [size])
+        self._joined.buffers[operator.index(buffer_ptr)] = operator.index(size)
         return 0
 
     @on_error(INVALID)
     def unregister_buffer(self, buffer_ptr: SupportsIndex) -> int:
         self._joined.engine._native.unregister([buffer_ptr])
+        self._joined.buffers.pop(operator.index(buffer_ptr), None)
         return 0
 
 

@@ -1,0 +1,187 @@
+//! Learning which objects are worth keeping.
+//!
+//! Time is measured in bytes stored, so the pace of requests does not matter. A key's *class* is
+//! how often it was wanted again. For each class we count at what ages its keys are wanted, evicted
+//! ones too, which live on as *ghosts*. That gives, for a class and an age, the hits to be expected
+//! for the room and time that keeping the object would take: its *yield*. Until enough is learnt,
+//! all yields are equal, and the longest unused object goes.
+
+pub(super) const CLASS_COUNT: usize = 4;
+/// Two for each doubling of age.
+const BUCKET_COUNT: usize = 128;
+
+// These are in parts of the pool's capacity.
+/// Uses that follow each other within this are one, such as a lookup and its reads.
+const BURST_PARTS: u64 = 32;
+/// An object is spared for this long after a use, whatever its yield.
+const GRACE_PARTS: u64 = 16;
+const REVIEW_PARTS: u64 = 8;
+/// What is left of the counts after a review. They halve in 16 turnovers of the pool.
+const RETENTION: f64 = 0.9946;
+
+/// Before this many turnovers, late hits have had no time to come.
+const TURNOVER_COUNT_MIN: u64 = 2;
+const HIT_COUNT_MIN: u64 = 256;
+
+const GHOST_SET_COUNT: usize = 1 << 20;
+const GHOST_SET_LEN: usize = 4;
+/// A ghost is a word: from the top a part of its key's hash, its class, and its last use in pages.
+const GHOST_TIME_BITS: u32 = 40;
+const GHOST_MARK_SHIFT: u32 = GHOST_TIME_BITS + CLASS_COUNT.ilog2();
+const PAGE_BITS: u32 = 12;
+
+/// What is remembered of a key.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Use {
+    pub(super) class: u8,
+    pub(super) at: u64,
+}
+
+pub(super) struct History {
+    clock: u64,
+    reviewed_at: u64,
+    hit_count: u64,
+    classes: Vec<Class>,
+    /// Empty until the first eviction. Zero is no ghost.
+    ghosts: Vec<[u64; GHOST_SET_LEN]>,
+}
+
+#[derive(Clone)]
+struct Class {
+    entry_count: f64,
+    /// By age.
+    hit_counts: [f64; BUCKET_COUNT],
+    yields: [f64; BUCKET_COUNT],
+}
+
+impl History {
+    pub(super) fn age(&self, last: Use) -> u64 {
+        self.clock.wrapping_sub(last.at)
+    }
+
+    pub(super) fn yield_of(&self, last: Use, capacity: u64) -> f64 {
+        match self.age(last) {
+            _ if self.hit_count < HIT_COUNT_MIN || self.clock / TURNOVER_COUNT_MIN < capacity => {
+                0.0
+            }
+            age if age < capacity / GRACE_PARTS => f64::MAX,
+            age => self.classes[usize::from(last.class)].yields[bucket(age)],
+        }
+    }
+
+    /// A stored key is wanted again.
+    pub(super) fn reuse(&mut self, last: Use, capacity: u64) -> Use {
+        let (age, mut class) = (self.age(last), last.class);
+        if age >= capacity / BURST_PARTS {
+            self.classes[usize::from(class)].hit_counts[bucket(age)] += 1.0;
+            self.hit_count += 1;
+            class += u8::from(usize::from(class) + 1 < CLASS_COUNT);
+            self.classes[usize::from(class)].entry_count += 1.0;
+        }
+        self.now(class)
+    }
+
+    /// A key that is not stored is wanted.
+    pub(super) fn miss(&mut self, hash: u64, capacity: u64) {
+        if let Some(last) = self.take_ghost(hash) {
+            let last = self.reuse(last, capacity);
+            self.bury(hash, last);
+        }
+    }
+
+    /// A key is stored with `len` bytes.
+    pub(super) fn admit(&mut self, hash: u64, len: u64, capacity: u64) -> Use {
+        let known = self.take_ghost(hash).map(|last| self.reuse(last, capacity));
+        self.classes[0].entry_count += f64::from(known.is_none());
+        self.clock = self.clock.wrapping_add(len);
+        if self.clock.wrapping_sub(self.reviewed_at) >= capacity / REVIEW_PARTS {
+            self.reviewed_at = self.clock;
+            self.classes.iter_mut().for_each(Class::review);
+        }
+        self.now(known.map_or(0, |last| last.class))
+    }
+
+    /// A key is evicted. It takes the place of the oldest ghost of its set.
+    pub(super) fn bury(&mut self, hash: u64, Use { class, at }: Use) {
+        if self.ghosts.is_empty() {
+            self.ghosts = vec![[0; GHOST_SET_LEN]; GHOST_SET_COUNT];
+        }
+        let (clock, set) = (self.clock, &mut self.ghosts[ghost_set(hash)]);
+        let staleness = |ghost: &&mut u64| (**ghost == 0, ghost_age(**ghost, clock));
+        if let Some(oldest) = set.iter_mut().max_by_key(staleness) {
+            let time = at >> PAGE_BITS & ((1 << GHOST_TIME_BITS) - 1);
+            *oldest =
+                ghost_mark(hash) << GHOST_MARK_SHIFT | u64::from(class) << GHOST_TIME_BITS | time;
+        }
+    }
+
+    /// Later than every earlier use.
+    pub(super) fn now(&mut self, class: u8) -> Use {
+        self.clock = self.clock.wrapping_add(1);
+        Use { class, at: self.clock }
+    }
+
+    fn take_ghost(&mut self, hash: u64) -> Option<Use> {
+        let set = self.ghosts.get_mut(ghost_set(hash))?;
+        let is_it = |ghost: &&mut u64| **ghost >> GHOST_MARK_SHIFT == ghost_mark(hash);
+        let ghost = std::mem::take(set.iter_mut().find(is_it)?);
+        let class = u8::try_from((ghost >> GHOST_TIME_BITS) % CLASS_COUNT as u64).ok()?;
+        Some(Use { class, at: self.clock.wrapping_sub(ghost_age(ghost, self.clock)) })
+    }
+}
+
+impl Class {
+    /// An age's yield is that of the best age to keep an object until.
+    fn review(&mut self) {
+        let mut waiting = self.entry_count.max(self.hit_counts.iter().sum());
+        let costs: [f64; BUCKET_COUNT] = std::array::from_fn(|bucket| {
+            waiting -= self.hit_counts[bucket];
+            (waiting + self.hit_counts[bucket] / 2.0) * bucket_width(bucket)
+        });
+        let end = self.hit_counts.iter().rposition(|&count| count > 0.0).map_or(0, |last| last + 1);
+        for (start, best) in self.yields.iter_mut().enumerate().take(end) {
+            let (mut hits, mut cost) = (0.0, 0.0);
+            *best = (start..end).fold(0.0, |best: f64, bucket| {
+                (hits, cost) = (hits + self.hit_counts[bucket], cost + costs[bucket]);
+                if cost > 0.0 { best.max(hits / cost) } else { best }
+            });
+        }
+        self.entry_count *= RETENTION;
+        self.hit_counts.iter_mut().for_each(|count| *count *= RETENTION);
+    }
+}
+
+impl Default for History {
+    fn default() -> Self {
+        let class = Class { entry_count: 0.0, hit_counts: [0.0; _], yields: [0.0; _] };
+        Self {
+            clock: 0,
+            reviewed_at: 0,
+            hit_count: 0,
+            classes: vec![class; CLASS_COUNT],
+            ghosts: Vec::new(),
+        }
+    }
+}
+
+fn bucket(age: u64) -> usize {
+    let power = age.max(2).ilog2();
+    2 * power as usize + usize::from(age >> (power - 1) & 1 == 1)
+}
+
+fn bucket_width(bucket: usize) -> f64 {
+    (1u64 << (bucket / 2)) as f64 / 2.0
+}
+
+fn ghost_set(hash: u64) -> usize {
+    usize::try_from(hash % GHOST_SET_COUNT as u64).unwrap_or(0)
+}
+
+/// Never zero.
+fn ghost_mark(hash: u64) -> u64 {
+    (hash >> GHOST_MARK_SHIFT).max(1)
+}
+
+fn ghost_age(ghost: u64, clock: u64) -> u64 {
+    ((clock >> PAGE_BITS).wrapping_sub(ghost) & ((1 << GHOST_TIME_BITS) - 1)) << PAGE_BITS
+}
