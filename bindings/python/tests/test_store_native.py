@@ -1,6 +1,9 @@
 """`kvferry.Store` and `kvferry.Master`."""
 
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -63,3 +66,9 @@ def test_store_leaves_nothing_behind():
     with pytest.raises(ValueError, match="below 1 MiB"):
         kvferry.Store(segment=1000)
     eventually(lambda: np.all(np.array(usage()) <= before))
+
+
+def test_example_runs():
+    example = Path(__file__).parents[3] / "examples" / "share_cache.py"
+    output = subprocess.check_output([sys.executable, example], text=True)
+    assert output == f"bytes found: {[2 * MIB, 2 * MIB, None]}\n"
