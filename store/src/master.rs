@@ -4,15 +4,17 @@
 //! bytes it moves. A replica's range is free once its object is gone and nothing holds it, so an
 //! object can always be removed at once.
 
+mod commit;
 mod eviction;
 mod history;
 mod keeping;
 mod lookup;
 mod objects;
 mod operations;
+mod placement;
 mod policy;
 mod pool;
-mod put;
+mod reserve;
 mod status;
 mod table;
 #[cfg(test)]

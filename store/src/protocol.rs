@@ -5,6 +5,7 @@
 //! unmounts the other.
 
 use kvferry::internal::Service;
+use kvferry_core::host::HostName;
 use serde::{Deserialize, Serialize};
 use serde_bytes::Bytes;
 use std::time::Duration;
@@ -207,6 +208,11 @@ impl Placement {
         };
         self.objects.len() == key_count && self.objects.iter().flatten().all(is_sound)
     }
+}
+
+/// The host in a segment's name.
+pub(crate) fn host_of(name: &str) -> &str {
+    HostName::parse(name).map_or(name, |name| name.host)
 }
 
 /// For [`Channel::send`](kvferry::internal::Channel::send).

@@ -80,15 +80,18 @@ def test_idle_engine_never_wakes(engine, peer):
 
 def test_idle_engine_is_small():
     done = run_python(f"""
-        resident = lambda: int(open("/proc/self/statm").read().split()[1])
-        import mmap
+        def resident():
+            # Without the pages of code, whose number depends on the profile of the build.
+            fields = dict(line.split(":") for line in open("/proc/self/status"))
+            return sum(int(fields[name].split()[0]) for name in ("RssAnon", "RssShmem")) << 10
+
         before = resident()
         from mooncake.engine import TransferEngine
         engine = TransferEngine()
         assert engine.initialize("{HOST}", "P2PHANDSHAKE", "tcp", "") == 0
-        print((resident() - before) * mmap.PAGESIZE)
+        print(resident() - before)
     """)
-    assert int(done.stdout) < 10 * MIB
+    assert int(done.stdout) < 5 * MIB
 
 
 def test_background_transfers_have_a_limit(engine, peer):

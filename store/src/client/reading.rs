@@ -6,10 +6,9 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    protocol::{Key, Placed, Placement, Reply, Request},
+    protocol::{Key, Placed, Placement, Reply, Request, host_of},
 };
 use kvferry::{Direction, Span, internal::Channel};
-use kvferry_core::host::HostName;
 use std::{
     fmt, mem,
     sync::Arc,
@@ -162,9 +161,8 @@ impl Reading {
     }
 
     fn distance(&self, segment: &str) -> u8 {
-        let host = |name| HostName::parse(name).map_or(name, |name| name.host);
         let ours = &*self.shared.name;
-        u8::from(segment != ours) + u8::from(host(segment) != host(ours))
+        u8::from(segment != ours) + u8::from(host_of(segment) != host_of(ours))
     }
 
     /// The clock only names the cause. It is the holder that cuts a late reader off.

@@ -4,7 +4,9 @@
 //! operation's replicas stay held until their holders have cut off its permit.
 
 use super::{
-    LineId, Order, State, Time, later,
+    Call, LineId, Order, State, Time,
+    commit::Put,
+    later,
     pool::{ReplicaId, SegmentId},
     table::{Id, Table},
 };
@@ -19,7 +21,7 @@ pub(super) struct Operation {
     pub(super) held: Vec<ReplicaId>,
     /// In the order of its placement. Once it is abandoned, those that have yet to cut it off.
     pub(super) holders: Vec<SegmentId>,
-    pub(super) put: Option<super::put::Put>,
+    pub(super) put: Option<Put>,
     is_abandoned: bool,
 }
 
@@ -164,7 +166,7 @@ impl State {
             self.orders.push((segment.line, Order::Send(Reply::Revoke(vec![id.number()]))));
         }
         if operation.put.is_some() && !rest.holders.is_empty() {
-            self.counters.note(super::Call::PutRevoke, &Reply::Done);
+            self.counters.note(Call::PutRevoke, &Reply::Done);
         }
         self.keep_if_awaited(id, rest);
     }
