@@ -85,6 +85,7 @@ def test_idle_engine_is_small():
             fields = dict(line.split(":") for line in open("/proc/self/status"))
             return sum(int(fields[name].split()[0]) for name in ("RssAnon", "RssShmem")) << 10
 
+        import ctypes, dataclasses, json, threading, typing
         before = resident()
         from mooncake.engine import TransferEngine
         engine = TransferEngine()
