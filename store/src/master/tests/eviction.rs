@@ -95,16 +95,18 @@ fn only_a_watermark_evicts_ahead_of_need() {
 #[test]
 fn full_pool_is_nine_tenths_payload() {
     type Sizes = fn(&mut fastrand::Rng) -> u64;
-    let cases: [(&str, u64, Sizes); 5] = [
+    let cases: [(&str, u64, Sizes); 7] = [
         ("one size", 256 * MIB, |_| 5_898_240),
         ("uniform", 1024 * MIB, |rng| rng.u64(1..8 * MIB)),
+        ("uniform, small pool", 256 * MIB, |rng| rng.u64(1..6 * MIB)),
+        ("uniform, tiny pool", 64 * MIB, |rng| rng.u64(1..6 * MIB)),
         ("every scale", 1024 * MIB, |rng| rng.u64(4096..8192) << rng.u32(0..11)),
         ("three models", 1024 * MIB, |rng| [5_898_240, 2 * MIB, 1_124_352][rng.usize(0..3)]),
         ("rare giants", 256 * MIB, |rng| if rng.u8(0..100) == 0 { 5_898_240 } else { 70_001 }),
     ];
     for (name, capacity, size) in cases {
         let (mut rig, rng) = (Rig::new(&[capacity]), &mut fastrand::Rng::with_seed(1));
-        let mut least = capacity;
+        let mut fills = Vec::new();
         for n in 0..20_000 {
             rig.put(&n.to_string(), size(rng)).unwrap();
             // Reads keep neighbours from being of one age.
@@ -112,11 +114,14 @@ fn full_pool_is_nine_tenths_payload() {
             rig.send(7, Request::Release);
             let counters = &rig.state.counters;
             if counters.evicted_count > 0 {
-                least = least.min(counters.stored_len - counters.evicted_len);
+                fills.push((counters.stored_len - counters.evicted_len) as f64 / capacity as f64);
             }
         }
-        println!("{name}: at least {:.1}% payload", 100.0 * least as f64 / capacity as f64);
-        assert!(least >= capacity / 10 * 9 && least < capacity, "{name}: {least} of {capacity}");
+        let mean = 100.0 * fills.iter().sum::<f64>() / fills.len() as f64;
+        let least = 100.0 * fills.into_iter().fold(1.0, f64::min);
+        println!("{name}: {mean:.1}% payload, and at least {least:.1}%");
+        // Where one object is a large share of the pool, so is the hole that it leaves for a while.
+        assert!(mean >= 90.0 && (least >= 90.0 || name.ends_with("pool")), "{name}");
     }
 }
 
