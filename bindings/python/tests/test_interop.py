@@ -1,6 +1,7 @@
 """On the wire with Mooncake: its own wheel, and mocks of its older releases."""
 
-from functools import partial
+import time
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -14,16 +15,26 @@ SHAPES = [(1, 1), (1152, 3000), (32 * KIB, 300), (20 * MIB + 1, 1)]
 LEN = 48 * MIB
 
 
-def exchange(initiator, target):
+@cache
+def first_contents():
+    return noise(LEN, 1), noise(LEN, 2)
+
+
+def exchange(initiator, target, log=str):
     for seed, (size, count) in enumerate(SHAPES):
         (here, here_bytes), (there, there_bytes) = (
             scatter(LEN, size, count, seed + salt) for salt in (0, 100)
         )
         lists = (here + initiator.base).tolist(), (there + target.base).tolist(), [size] * count
         for verb in "write", "read":
-            local, remote = noise(LEN, 1), noise(LEN, 2)
+            local, remote = map(np.copy, first_contents())
             initiator.memory[:LEN], target.memory[:LEN] = local, remote
-            assert initiator.call(f"batch_transfer_sync_{verb}", target.name, *lists) == 0
+            call = partial(initiator.call, f"batch_transfer_sync_{verb}", target.name, *lists)
+            started, code = time.monotonic(), call()
+            # With a connection for each block, the wheel's 30 s timer can fire within seconds.
+            if code and time.monotonic() - started < 20 and "progress within 30s" in log():
+                code = call()
+            assert code == 0
             if verb == "write":
                 remote[there_bytes] = local[here_bytes]
             else:
@@ -41,13 +52,14 @@ def test_we_read_and_write_mooncake(version, start_peer, mooncake_python):
 
 @pytest.mark.parametrize("version", ["1", "2"])
 @pytest.mark.parametrize("pooled", ["0", "1"])
-def test_mooncake_reads_and_writes_us(version, pooled, start_peer, mooncake_python):
+def test_mooncake_reads_and_writes_us(version, pooled, start_peer, mooncake_python, capfd):
     env = {
         "MC_TCP_PROTO": version,
         "MC_TCP_ENABLE_CONNECTION_POOL": pooled,
         "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
     }
-    for memory, expected in exchange(start_peer(mooncake_python, env=env), start_peer()):
+    peers = start_peer(mooncake_python, env=env), start_peer()
+    for memory, expected in exchange(*peers, lambda: capfd.readouterr().err):
         if version == "1":
             # Mooncake does not wait for its version 1 writes to land.
             eventually(partial(np.array_equal, memory, expected))

@@ -47,7 +47,10 @@ impl Holder {
         let (stop, goodbye) = (Arc::new(Callers::new(None)?), Callers::new(None)?);
         let callers = stop.clone();
         let lend = move || {
-            let _ = callers.block_on(async { Ok(lender.lend(&mut mounted).await) });
+            let _ = callers.block_on(async {
+                lender.lend(&mut mounted).await;
+                Ok(())
+            });
             let finish = |it: Mounted| within(GOODBYE_TIMEOUT, it.line.finish());
             let _ = mounted.map(|it| goodbye.block_on(async { Ok(finish(it).await) }));
         };
@@ -64,8 +67,8 @@ impl Holder {
 }
 
 impl Lender {
-    /// Returns, with the reason, once the engine is closed.
-    async fn lend(&self, mounted: &mut Option<Mounted>) -> Error {
+    /// Returns once the engine is closed.
+    async fn lend(&self, mounted: &mut Option<Mounted>) {
         let (name, mut pause) = (&self.shared.name, RETRY_PAUSE);
         while self.segment.is_served() {
             if let Some(live) = mounted {
@@ -79,7 +82,6 @@ impl Lender {
             pause = REMOUNT_PAUSE_MAX.min(2 * pause);
             *mounted = self.mount().await.map_err(|error| log::debug!("{error}")).ok();
         }
-        Error::closed()
     }
 
     async fn mount(&self) -> Result<Mounted> {
