@@ -173,6 +173,7 @@ def test_batch_id_is_consumed_once(compat, peer):
     assert compat.transfer_check_status(batch_id) == -1
 
 
+@over_tcp
 def test_pending_batch_polls_as_zero(compat, peer):
     local = noise(8)
     assert compat.transfer_sync_read(peer.name, address(local), peer.base, 8) == 0
