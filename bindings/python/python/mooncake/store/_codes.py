@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import kvferry
 from kvferry import _native
 
-FAILURE = -1
+from .._codes import FAILURE
+
 INVALID = -600
 NOT_FOUND = -704
 LEASE_EXPIRED = -707
 
+_USUAL = kvferry.UnfinishedError, kvferry.LeasedError
 _CODES: list[tuple[type[kvferry.Error], int]] = [
     (kvferry.UnfinishedError, -703),
     (kvferry.LeasedError, -706),
@@ -36,7 +38,7 @@ def codes_of(outcomes: Sequence[int | kvferry.Error | None]) -> list[int]:
 
 def log_first_error(outcomes: Sequence[object]) -> None:
     for each in outcomes:
-        if isinstance(each, kvferry.Error) and _look_up(each) not in (-703, -706):
+        if isinstance(each, kvferry.Error) and not isinstance(each, _USUAL):
             return _native.log_error(str(each))
 
 

@@ -105,8 +105,9 @@ class Ranges(Session):
                 for key, *row in zip(*rows, strict=True):
                     for to, offset, size in zip(*row, strict=True):
                         start = base + operator.index(to)
-                        # A null pointer fails this fragment alone.
-                        start *= base <= start <= end - operator.index(size)
+                        if not base <= start <= end - operator.index(size):
+                            # A null pointer fails this fragment alone.
+                            start = 0
                         fragments.append(_Fragment(len(keys), offset, start, size))
                     keys.append(key)
             codes = iter(_read(self._joined.store.open(keys), fragments))

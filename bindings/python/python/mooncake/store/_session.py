@@ -13,10 +13,10 @@ from typing import Any, SupportsIndex, overload
 import kvferry
 from kvferry import _native
 
-from .._codes import on_error
+from .._codes import FAILURE, on_error
 from ..engine import InnerTransferEngine, TransferEngine, _text
 from ..mooncake_config import _parse_bool, _parse_segment_size
-from ._codes import FAILURE, INVALID, code_of
+from ._codes import INVALID, code_of
 
 _PORTS = range(12300, 14301)
 _SIZE_DEFAULT = 16 << 20
