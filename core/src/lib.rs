@@ -21,6 +21,7 @@ pub mod gate;
 pub mod host;
 pub mod metadata;
 pub mod ranges;
+pub mod rdma;
 pub mod region;
 pub mod size;
 pub mod slice;

@@ -39,6 +39,12 @@ pub enum RegionError {
 impl<V, M: OrderedMap<Value = (Span, V)>> RegionTable<M> {
     /// Adds `span`, which may touch its neighbours but not overlap them.
     pub fn insert(&mut self, span: Span, value: V) -> Result<(), RegionError> {
+        self.check(span)?;
+        self.by_start.try_insert(span.start, (span, value)).map_err(|_| RegionError::Full)
+    }
+
+    /// Whether `span` is fit to be added.
+    pub fn check(&self, span: Span) -> Result<(), RegionError> {
         let end = span.end().filter(|_| span.start > 0 && span.len > 0);
         let last = end.ok_or(RegionError::Invalid(span))? - 1;
         if let Some(&(existing, _)) = self.by_start.floor(last)
@@ -46,7 +52,7 @@ impl<V, M: OrderedMap<Value = (Span, V)>> RegionTable<M> {
         {
             return Err(RegionError::Overlap { new: span, existing });
         }
-        self.by_start.try_insert(span.start, (span, value)).map_err(|_| RegionError::Full)
+        Ok(())
     }
 
     /// Takes out the region that starts at `start`.

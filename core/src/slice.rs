@@ -78,6 +78,13 @@ pub struct Pieces<'a> {
     rest: Slice,
 }
 
+impl<'a> Pieces<'a> {
+    /// All of `blocks`, but for the empty ones.
+    pub fn of(blocks: &'a [Block]) -> Self {
+        Slice { start: Cursor::default(), len: u64::MAX }.pieces(blocks)
+    }
+}
+
 impl Iterator for Pieces<'_> {
     type Item = Block;
 

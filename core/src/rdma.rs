@@ -1,0 +1,60 @@
+//! The choices that RDMA needs: which NICs suit some memory, which address of a NIC to use, and
+//! which rail takes the next slice.
+
+pub mod gid;
+pub mod rails;
+pub mod topology;
+
+/// The most NICs that one engine uses.
+pub const NIC_COUNT_MAX: usize = 32;
+
+/// Some of an engine's NICs, each known by its position in the engine's list.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct NicSet(u32);
+
+impl NicSet {
+    /// Whether `nic` is among them.
+    pub fn contains(self, nic: usize) -> bool {
+        nic < NIC_COUNT_MAX && self.0 >> nic & 1 == 1
+    }
+
+    /// Its NICs, from the lowest up.
+    pub fn iter(self) -> impl Iterator<Item = usize> + Clone {
+        let without_lowest = |&bits: &u32| Some(bits & bits.wrapping_sub(1));
+        let rests = core::iter::successors(Some(self.0), without_lowest);
+        rests.take_while(|&bits| bits > 0).map(|bits| bits.trailing_zeros() as usize)
+    }
+
+    /// How many there are.
+    pub fn len(self) -> usize {
+        self.0.count_ones() as usize
+    }
+
+    /// Whether there is none.
+    pub fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+}
+
+/// Leaves out those beyond [`NIC_COUNT_MAX`].
+impl FromIterator<usize> for NicSet {
+    fn from_iter<I: IntoIterator<Item = usize>>(nics: I) -> Self {
+        Self(nics.into_iter().filter(|&nic| nic < NIC_COUNT_MAX).fold(0, |all, nic| all | 1 << nic))
+    }
+}
+
+/// The NICs that may carry some memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Affinity {
+    /// The near ones.
+    pub preferred: NicSet,
+    /// Those for when no near one works.
+    pub others: NicSet,
+}
+
+impl Affinity {
+    /// That of memory which is as near to each of `nic_count` NICs.
+    pub fn any(nic_count: usize) -> Self {
+        Self { preferred: (0..nic_count).collect(), others: NicSet::default() }
+    }
+}

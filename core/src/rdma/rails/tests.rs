@@ -1,0 +1,153 @@
+//! Two machines of 8 GPUs and 8 NICs, on a virtual clock.
+
+use super::*;
+use alloc::{collections::BTreeSet, vec::Vec};
+
+struct Fabric {
+    rails: Rails,
+    now: Duration,
+    works: fn(Rail) -> bool,
+    loads: [u64; 8],
+    attempts: Vec<Rail>,
+}
+
+fn near(nics: impl Iterator<Item = usize>) -> Affinity {
+    let preferred: NicSet = nics.collect();
+    Affinity { preferred, others: (0..8).filter(|&nic| !preferred.contains(nic)).collect() }
+}
+
+fn gpus(ours: usize, theirs: usize) -> (Affinity, Affinity) {
+    (near(ours..=ours), near(theirs..=theirs))
+}
+
+fn nodes(ours: usize, theirs: usize) -> (Affinity, Affinity) {
+    (near(4 * ours..4 * ours + 4), near(4 * theirs..4 * theirs + 4))
+}
+
+impl Fabric {
+    fn new(works: fn(Rail) -> bool) -> Self {
+        let rails = Rails::new(Some, 0);
+        Self { rails, now: Duration::ZERO, works, loads: [0; 8], attempts: Vec::new() }
+    }
+
+    /// The ends of the rail that carries one slice.
+    fn send(&mut self, memory: (Affinity, Affinity)) -> Option<(usize, usize)> {
+        for _ in 0..200 {
+            let mut wanted = Vec::new();
+            let load = |nic: usize| self.loads[nic];
+            let choice = self.rails.choose(memory, self.now, load, |rail| wanted.push(rail));
+            for &rail in &wanted {
+                match (self.works)(rail) {
+                    true => self.rails.opened(rail),
+                    false => self.rails.failed(rail, self.now),
+                }
+            }
+            self.attempts.extend(wanted);
+            match choice {
+                Choice::Take(rail) if (self.works)(rail) => {
+                    self.rails.carried(rail);
+                    return Some((rail.local, rail.remote));
+                }
+                Choice::Take(rail) => self.rails.failed(rail, self.now),
+                Choice::Wait => {}
+                Choice::NoneLeft => return None,
+            }
+        }
+        panic!("the choice does not settle");
+    }
+
+    fn used(&mut self, memory: (Affinity, Affinity)) -> Vec<(usize, usize)> {
+        (0..32).filter_map(|_| self.send(memory)).collect::<BTreeSet<_>>().into_iter().collect()
+    }
+}
+
+#[test]
+fn two_gpus_open_only_the_rail_between_their_nics() {
+    for (ours, theirs) in (0..64).map(|at| (at / 8, at % 8)) {
+        let mut fabric = Fabric::new(|_| true);
+        assert_eq!(fabric.used(gpus(ours, theirs)), [(ours, theirs)]);
+        assert_eq!(fabric.attempts.len(), 1);
+    }
+}
+
+#[test]
+fn host_memory_is_striped_over_distinct_nics_of_its_node() {
+    assert_eq!(Fabric::new(|_| true).used(nodes(1, 1)), [(4, 4), (5, 5), (6, 6), (7, 7)]);
+    assert_eq!(Fabric::new(|_| true).used(nodes(0, 1)), [(0, 4), (1, 5), (2, 6), (3, 7)]);
+}
+
+#[test]
+fn initiators_with_one_nic_spread_over_the_peers() {
+    let remote = |salt| {
+        let mut fabric = Fabric { rails: Rails::new(|_| None, salt), ..Fabric::new(|_| true) };
+        fabric.send((Affinity::any(1), Affinity::any(8))).unwrap().1
+    };
+    assert_eq!((0..8).map(remote).collect::<BTreeSet<_>>().len(), 8);
+}
+
+#[test]
+fn each_rail_carries_in_proportion_to_its_speed() {
+    let (mut fabric, speeds, mut carried) = (Fabric::new(|_| true), [4, 2, 1, 1], [0; 4]);
+    for _ in 0..1000 {
+        while fabric.loads.iter().sum::<u64>() < 16 {
+            fabric.loads[fabric.send(nodes(0, 0)).unwrap().0] += 1;
+        }
+        for nic in 0..4 {
+            let done = fabric.loads[nic].min(speeds[nic]);
+            fabric.loads[nic] -= done;
+            carried[nic] += done;
+        }
+    }
+    assert_eq!(carried, speeds.map(|speed| 1000 * speed));
+}
+
+#[test]
+fn dead_nic_is_avoided_at_either_end_until_it_returns() {
+    let faults: [fn(Rail) -> bool; 2] = [|rail| rail.local != 3, |rail| rail.remote != 3];
+    for works in faults {
+        let mut fabric = Fabric::new(|_| true);
+        assert_eq!(fabric.send(gpus(3, 3)), Some((3, 3)));
+        fabric.works = works;
+        let (local, remote) = fabric.send(gpus(3, 3)).unwrap();
+        assert!((local == 3) != (remote == 3), "the end that works keeps its near NIC");
+        (fabric.works, fabric.now) = (|_| true, Duration::from_secs(4));
+        fabric.send(gpus(3, 3));
+        assert_eq!(fabric.used(gpus(3, 3)), [(3, 3)]);
+    }
+}
+
+#[test]
+fn fabric_that_joins_only_twins_is_found_out() {
+    let used = Fabric::new(|rail| rail.local == rail.remote).used(gpus(2, 5));
+    assert_eq!(used, [(2, 2)]);
+}
+
+#[test]
+fn matrix_that_leaves_a_nic_out_is_obeyed() {
+    let only = Affinity { others: NicSet::default(), ..near(1..=1) };
+    let mut fabric = Fabric::new(|rail| rail.local != 1);
+    assert_eq!(fabric.send((only, Affinity::any(8))), None);
+    assert!(fabric.attempts.iter().all(|rail| rail.local == 1));
+}
+
+#[test]
+fn dead_rail_is_tried_ever_less_often_and_no_slice_waits_for_it() {
+    let (mut fabric, memory) = (Fabric::new(|_| false), (Affinity::any(1), Affinity::any(1)));
+    let mut times = Vec::new();
+    for time in (0..12_000).step_by(50) {
+        fabric.now = Duration::from_millis(time);
+        assert_eq!(fabric.send(memory), None);
+        times.extend(fabric.attempts.drain(..).map(|_| time));
+    }
+    assert_eq!(times, [0, 250, 750, 1750, 3750, 7750, 11_750]);
+}
+
+#[test]
+fn silent_peer_costs_one_round_of_handshakes() {
+    let (mut rails, now, mut wanted) = (Rails::new(Some, 0), Duration::ZERO, Vec::new());
+    assert_eq!(rails.choose(gpus(0, 0), now, |_| 0, |rail| wanted.push(rail)), Choice::Wait);
+    rails.failed(wanted[0], now);
+    rails.rest_untried(now);
+    assert_eq!(rails.choose(gpus(0, 0), now, |_| 0, |rail| wanted.push(rail)), Choice::NoneLeft);
+    assert_eq!(wanted.len(), 1);
+}
