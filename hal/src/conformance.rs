@@ -6,7 +6,7 @@ use crate::{Fault, FaultKind, Lane, Op, Step, Wait};
 use alloc::{vec, vec::Vec};
 use core::time::Duration;
 use kvferry_core::{
-    address::{Block, Direction, LocalAddr, RemoteAddr},
+    address::{Block, Direction, LocalAddr, RemoteAddr, Span},
     batch::Batch,
 };
 
@@ -19,6 +19,9 @@ pub trait Rig {
     fn refusal(&self) -> FaultKind {
         FaultKind::Refused
     }
+
+    /// Gets local memory ready for lanes, in place of any that it overlaps.
+    fn lend(&mut self, _memory: Span) {}
 
     /// Opens a lane to the target.
     fn open(&mut self) -> Self::Lane;
@@ -104,6 +107,9 @@ fn transfer(
     blocks: &[Block],
     step_count_max: usize,
 ) -> Result<(), Fault> {
+    let start = blocks.iter().map(|block| block.local.0).fold(u64::MAX, u64::min);
+    let end = blocks.iter().map(|block| block.local.0 + block.len).fold(0, u64::max);
+    rig.lend(Span::new(start, end - start));
     let mut batch = Batch::<()>::new(blocks, Duration::MAX);
     let (mut lane, mut held) = (rig.open(), Vec::new());
     while next_step(rig, &mut lane)? != Step::Idle {}

@@ -1,0 +1,146 @@
+//! Keeping to a permit, with no help from the target's CPU.
+//!
+//! Each operation ends by reading the permit's word. A writer also shows the word's address on its
+//! *seat* at the target, and then reads the word before its first byte. The target changes the word,
+//! and then destroys the queue pairs whose seats show it. So one of the two sees the other.
+
+use crate::{
+    chain::Chain,
+    lane::OP_COUNT_MAX,
+    nic::Nic,
+    registration::{Registration, Words},
+    send_queue::SendQueue,
+    sys::{IBV_SEND_FENCE, ibv_sge},
+};
+use kvferry_core::address::{Direction, LocalAddr, Permit};
+use kvferry_hal::Fault;
+use std::sync::{Arc, atomic::Ordering};
+
+/// The most requests of ours in a queue: one clears the seat, one shows a word and one reads it.
+pub(crate) const REQUEST_COUNT_MAX: u64 = 3;
+
+// Our words. The first stays zero, and the last are one for each operation.
+const NOTHING: usize = 0;
+const SHOWN: usize = 1;
+const FIRST_READING: usize = 2;
+const LAST_READINGS: usize = 3;
+
+/// The word at a target in which one queue pair shows what it writes under.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Seat {
+    /// Where it is.
+    pub address: u64,
+    /// Its remote key.
+    pub key: u32,
+}
+
+/// A permit, with the remote key of its word.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct KeyedPermit(pub(crate) Permit, pub(crate) u32);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Showing {
+    Nothing,
+    /// The word has been read once this many requests have retired.
+    Asked(KeyedPermit, u64),
+    Granted(KeyedPermit),
+}
+
+pub(crate) struct Fencing {
+    seat: Seat,
+    showing: Showing,
+    chain: Chain,
+    registration: Registration,
+    words: Words,
+}
+
+impl Fencing {
+    /// It must outlive the queue that it is used with.
+    pub(crate) fn new(nic: &Arc<Nic>, seat: Seat) -> Result<Self, Fault> {
+        let words = Words::new(LAST_READINGS + OP_COUNT_MAX)?;
+        let registration = Registration::new(nic, words.span(), 0)?;
+        Ok(Self { seat, showing: Showing::Nothing, chain: Chain::default(), registration, words })
+    }
+
+    /// Ends the chain of the operation that has `number` with a reading of its permit.
+    pub(crate) fn seal(
+        &self,
+        chain: &mut Chain,
+        direction: Direction,
+        permit: KeyedPermit,
+        number: usize,
+    ) {
+        // A read follows earlier writes by itself, but may overtake earlier reads.
+        let flags = if direction == Direction::Read { IBV_SEND_FENCE } else { 0 };
+        let reading = self.part(LAST_READINGS + number % OP_COUNT_MAX);
+        chain.push(Direction::Read, reading, (permit.0.word.0, permit.1), flags);
+    }
+
+    /// For a sealed operation that has retired.
+    pub(crate) fn check_seal(&self, permit: KeyedPermit, number: usize) -> Result<(), Fault> {
+        self.check(LAST_READINGS + number % OP_COUNT_MAX, permit)
+    }
+
+    /// Whether writes under `permit` may be posted. If not, ask again when more has retired.
+    pub(crate) fn admits(
+        &mut self,
+        queue: &mut SendQueue,
+        permit: KeyedPermit,
+    ) -> Result<bool, Fault> {
+        match self.showing {
+            Showing::Granted(shown) if shown == permit => return Ok(true),
+            Showing::Asked(shown, count) if count <= queue.retired_count => {
+                self.check(FIRST_READING, shown)?;
+                self.showing = Showing::Granted(shown);
+                return self.admits(queue, permit);
+            }
+            Showing::Asked(..) => {}
+            Showing::Nothing | Showing::Granted(_) => {
+                self.words.all()[SHOWN].store(permit.0.word.0, Ordering::Release);
+                self.show(queue, SHOWN, Some(permit))?;
+                self.showing = Showing::Asked(permit, queue.posted_count);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Clears the seat unless `next` is the permit on it. The next writer with that permit's word
+    /// may be another, whose revocation should not cost us our queue pair.
+    pub(crate) fn leave(
+        &mut self,
+        queue: &mut SendQueue,
+        next: Option<KeyedPermit>,
+    ) -> Result<(), Fault> {
+        if matches!(self.showing, Showing::Granted(shown) if Some(shown) != next) {
+            self.showing = Showing::Nothing;
+            self.show(queue, NOTHING, None)?;
+        }
+        Ok(())
+    }
+
+    fn show(
+        &mut self,
+        queue: &mut SendQueue,
+        word: usize,
+        then: Option<KeyedPermit>,
+    ) -> Result<(), Fault> {
+        self.chain.clear();
+        self.chain.push(Direction::Write, self.part(word), (self.seat.address, self.seat.key), 0);
+        if let Some(KeyedPermit(permit, key)) = then {
+            self.chain.push(Direction::Read, self.part(FIRST_READING), (permit.word.0, key), 0);
+        }
+        // SAFETY: the words are ours, are atomic, and outlive the queue.
+        unsafe { queue.post(&mut self.chain, 0) }.map(drop)
+    }
+
+    fn check(&self, reading: usize, permit: KeyedPermit) -> Result<(), Fault> {
+        // The poll that retired the reading orders this after the NIC's write.
+        let holds = self.words.all()[reading].load(Ordering::Relaxed) == permit.0.value;
+        if holds { Ok(()) } else { Err(Fault::REVOKED) }
+    }
+
+    fn part(&self, word: usize) -> Option<ibv_sge> {
+        let addr = LocalAddr::of(self.words.all()[word].as_ptr()).0;
+        Some(ibv_sge { addr, length: u64::BITS / 8, lkey: self.registration.local_key })
+    }
+}

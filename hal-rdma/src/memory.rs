@@ -1,0 +1,150 @@
+//! This process's regions, registered with every NIC.
+
+use crate::{
+    keys::{KeyTable, Keyed},
+    machine::{Matrix, location_of},
+    nic::Nic,
+    registration::{REMOTE_ACCESS, Registration},
+    sys::IBV_ACCESS_RELAXED_ORDERING,
+};
+use kvferry_core::{address::Span, rdma::Affinity};
+use kvferry_hal::Fault;
+use std::{
+    collections::BTreeMap,
+    mem,
+    sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard},
+};
+
+/// Who may have a NIC read and write some memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// Only our own lanes.
+    Local,
+    /// Peers too.
+    Peers,
+}
+
+/// Memory that is registered, but that no lane or peer is told of yet.
+pub struct Pinned {
+    span: Span,
+    reach: Reach,
+    location: String,
+    affinity: Affinity,
+    /// Each within the NICs' limit, and registered with each of them.
+    pieces: Vec<(Span, Vec<Registration>)>,
+}
+
+/// What a descriptor says of one registered range.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Listing {
+    /// Its addresses.
+    pub span: Span,
+    /// Its row in the [`Matrix`], or `*`.
+    pub location: String,
+    /// For each NIC, the key of local use.
+    pub local_keys: Vec<u32>,
+    /// For each NIC, the key that peers need.
+    pub remote_keys: Vec<u32>,
+}
+
+#[derive(Default)]
+pub(crate) struct Memory {
+    state: RwLock<State>,
+    /// Held through a deregistration, which is slow, so that a second caller also waits for it.
+    releasing: Mutex<()>,
+}
+
+#[derive(Default)]
+struct State {
+    keys: KeyTable,
+    regions: BTreeMap<u64, Pinned>,
+    is_closed: bool,
+}
+
+impl Pinned {
+    pub(crate) fn new(
+        nics: &[Arc<Nic>],
+        matrix: &Matrix,
+        span: Span,
+        reach: Reach,
+    ) -> Result<Self, Fault> {
+        let limit = |nic: &Arc<Nic>| nic.limits.max_mr_size.min(nic.settings.region_len_max);
+        let piece_len = nics.iter().map(limit).fold(span.len, u64::min).max(1);
+        // Without relaxed ordering, many PCIe roots reach only part of a link's speed.
+        let access =
+            IBV_ACCESS_RELAXED_ORDERING | if reach == Reach::Peers { REMOTE_ACCESS } else { 0 };
+        let register = |index| {
+            let offset = index * piece_len;
+            let piece = Span::new(span.start + offset, piece_len.min(span.len - offset));
+            let each = nics.iter().map(|nic| Registration::new(nic, piece, access));
+            Ok((piece, each.collect::<Result<_, Fault>>()?))
+        };
+        let pieces = (0..span.len.div_ceil(piece_len)).map(register).collect::<Result<_, _>>();
+        let pieces = pieces.map_err(|fault: Fault| fault.with_span(Some(span)))?;
+        // Only now does all of it have pages.
+        let location = location_of(span);
+        let names: Vec<_> = nics.iter().map(|nic| nic.name.as_str()).collect();
+        Ok(Self { span, reach, affinity: matrix.affinity(&location, &names), location, pieces })
+    }
+
+    fn listings(&self) -> impl Iterator<Item = Listing> {
+        let listing = |(span, each): &(Span, Vec<Registration>)| Listing {
+            span: *span,
+            location: self.location.clone(),
+            local_keys: each.iter().map(|it| it.local_key).collect(),
+            remote_keys: each.iter().map(|it| it.remote_key).collect(),
+        };
+        self.pieces.iter().filter(|_| self.reach == Reach::Peers).map(listing)
+    }
+}
+
+impl Memory {
+    pub(crate) fn add(&self, pinned: Pinned) {
+        let keyed = |(span, each): &(Span, Vec<Registration>)| Keyed {
+            span: *span,
+            affinity: pinned.affinity,
+            keys: each.iter().map(|it| it.local_key).collect(),
+        };
+        let mut state = self.state.write().unwrap_or_else(PoisonError::into_inner);
+        if !state.is_closed {
+            state.keys.insert(pinned.pieces.iter().map(keyed).collect());
+            state.regions.insert(pinned.span.start, pinned);
+        }
+    }
+
+    pub(crate) fn remove(&self, start: u64) {
+        self.release(|State { keys, regions, .. }| {
+            regions.remove(&start).inspect(|it| keys.remove(it.span))
+        });
+    }
+
+    pub(crate) fn close(&self) {
+        self.release(|state| mem::replace(state, State { is_closed: true, ..State::default() }));
+    }
+
+    fn release<T>(&self, take: impl FnOnce(&mut State) -> T) {
+        let _releasing = self.releasing.lock();
+        let taken = take(&mut self.state.write().unwrap_or_else(PoisonError::into_inner));
+        drop(taken);
+    }
+
+    pub(crate) fn with_keys<T>(&self, work: impl FnOnce(&KeyTable) -> T) -> T {
+        work(&self.read().keys)
+    }
+
+    /// At most `count_max` of the ranges that peers may reach, from the one at or after `start` on.
+    pub(crate) fn listings(&self, start: u64, count_max: usize) -> Vec<Listing> {
+        let state = self.read();
+        let first = state.regions.range(..=start).next_back().map_or(0, |it| *it.0);
+        let all = state.regions.range(first..).flat_map(|it| it.1.listings());
+        all.filter(|it| it.span.start >= start).take(count_max).collect()
+    }
+
+    pub(crate) fn listings_of(&self, start: u64) -> Vec<Listing> {
+        self.read().regions.get(&start).into_iter().flat_map(Pinned::listings).collect()
+    }
+
+    fn read(&self) -> RwLockReadGuard<'_, State> {
+        self.state.read().unwrap_or_else(PoisonError::into_inner)
+    }
+}

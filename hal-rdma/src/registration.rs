@@ -1,0 +1,62 @@
+//! Memory that one NIC may reach.
+
+use crate::{nic::Nic, sys::*, verbs::Handle};
+use kvferry_core::address::{LocalAddr, Span};
+use kvferry_hal::{Fault, FaultKind};
+use memmap2::{MmapOptions, MmapRaw};
+use std::{
+    slice,
+    sync::{Arc, atomic::AtomicU64},
+};
+
+pub(crate) const REMOTE_ACCESS: u32 = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
+
+/// Once it is dropped, the NIC no longer touches the memory, for us or for a peer.
+pub(crate) struct Registration {
+    nic: Arc<Nic>,
+    handle: Handle<ibv_mr>,
+    pub(crate) local_key: u32,
+    pub(crate) remote_key: u32,
+}
+
+impl Registration {
+    /// `access` is what to allow besides local reads and writes.
+    pub(crate) fn new(nic: &Arc<Nic>, span: Span, access: u32) -> Result<Self, Fault> {
+        let (register, access) = (nic.verbs.ibv_reg_mr_iova2, access | IBV_ACCESS_LOCAL_WRITE);
+        // SAFETY: the domain is alive, and the kernel checks the range.
+        let region =
+            unsafe { register(nic.domain.raw(), span.start, span.len, span.start, access) };
+        let handle = Handle::made(region, "the NIC does not take the memory")?;
+        // SAFETY: the library has just filled it in.
+        let ibv_mr { lkey: local_key, rkey: remote_key, .. } = unsafe { *handle.raw() };
+        Ok(Self { nic: nic.clone(), handle, local_key, remote_key })
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // SAFETY: it is ours. With no memory window on it, this fails only on a device that is gone.
+        unsafe { (self.nic.verbs.ibv_dereg_mr)(self.handle.raw()) };
+    }
+}
+
+/// Zeroed words on pages of their own, for a NIC to read and write.
+pub(crate) struct Words(MmapRaw);
+
+impl Words {
+    pub(crate) fn new(count: usize) -> Result<Self, Fault> {
+        let pages = MmapOptions::new().len(count * size_of::<AtomicU64>()).map_anon();
+        let fault = Fault::new(FaultKind::Exhausted, "mmap failed");
+        pages.map(|it| Self(it.into())).map_err(|error| fault.with_os_code(error.raw_os_error()))
+    }
+
+    pub(crate) fn span(&self) -> Span {
+        Span::new(LocalAddr::of(self.0.as_mut_ptr()).0, self.0.len() as u64)
+    }
+
+    pub(crate) fn all(&self) -> &[AtomicU64] {
+        let count = self.0.len() / size_of::<AtomicU64>();
+        // SAFETY: the mapping is aligned and that long, and we reach it only through this.
+        unsafe { slice::from_raw_parts(self.0.as_mut_ptr().cast(), count) }
+    }
+}

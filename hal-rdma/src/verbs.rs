@@ -1,0 +1,121 @@
+//! Opening libibverbs, and the faults that its calls give.
+
+use crate::sys::*;
+use kvferry_hal::{Fault, FaultKind};
+use libloading::Library;
+use nix::{
+    errno::Errno,
+    libc::RLIM_INFINITY,
+    sys::resource::{Resource, getrlimit},
+};
+use std::{
+    ffi::{c_char, c_int, c_uint, c_void},
+    ptr::NonNull,
+    sync::OnceLock,
+};
+
+macro_rules! functions {
+    ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
+        pub(crate) struct Verbs {
+            $(pub(crate) $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            _library: Library,
+        }
+
+        impl Verbs {
+            fn find_in(library: Library) -> Option<Self> {
+                Some(Self {
+                    // SAFETY: the type is that in the library's header, and the library is kept.
+                    $($name: *unsafe { library.get(stringify!($name)) }.ok()?,)*
+                    _library: library,
+                })
+            }
+        }
+    };
+}
+
+functions! {
+    ibv_fork_init() -> c_int;
+    ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
+    ibv_free_device_list(*mut *mut ibv_device);
+    ibv_get_device_name(*mut ibv_device) -> *const c_char;
+    ibv_open_device(*mut ibv_device) -> *mut ibv_context;
+    ibv_close_device(*mut ibv_context) -> c_int;
+    ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
+    ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
+    _ibv_query_gid_table(*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize) -> isize;
+    ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
+    ibv_dealloc_pd(*mut ibv_pd) -> c_int;
+    ibv_reg_mr_iova2(*mut ibv_pd, u64, u64, u64, c_uint) -> *mut ibv_mr;
+    ibv_dereg_mr(*mut ibv_mr) -> c_int;
+    ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
+    ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
+    ibv_create_cq(*mut ibv_context, u32, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
+    ibv_destroy_cq(*mut ibv_cq) -> c_int;
+    ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
+    ibv_ack_cq_events(*mut ibv_cq, c_uint);
+    ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
+    ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+    ibv_destroy_qp(*mut ibv_qp) -> c_int;
+}
+
+// `ibv_reg_mr_iova2` takes a pointer and a `size_t`, which we pass as `u64`.
+const _: () = assert!(usize::BITS == 64);
+
+pub(crate) fn load() -> Result<&'static Verbs, Fault> {
+    static VERBS: OnceLock<Result<Verbs, &str>> = OnceLock::new();
+    let open = || {
+        // SAFETY: the library's initialisers ask nothing of the program that loads it.
+        let library = unsafe { Library::new("libibverbs.so.1") };
+        let library = library.map_err(|_| "libibverbs.so.1 is missing; install rdma-core")?;
+        let verbs = Verbs::find_in(library).ok_or("libibverbs is older than rdma-core 32")?;
+        // Before Linux 5.9, a fork would otherwise part our pages from the NIC's.
+        // SAFETY: it has no arguments, and fails harmlessly if it comes too late.
+        unsafe { (verbs.ibv_fork_init)() };
+        Ok(verbs)
+    };
+    VERBS.get_or_init(open).as_ref().map_err(|&cause| Fault::new(FaultKind::Unsupported, cause))
+}
+
+/// An object of the library's, which any thread may use.
+pub(crate) struct Handle<T>(NonNull<T>);
+
+// SAFETY: libibverbs locks what its calls share.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as for `Send`.
+unsafe impl<T> Sync for Handle<T> {}
+
+impl<T> Handle<T> {
+    /// What the call that has just returned has made. `cause` is for if that is null.
+    pub(crate) fn made(object: *mut T, cause: &'static str) -> Result<Self, Fault> {
+        NonNull::new(object).map(Self).ok_or_else(|| explain(Errno::last(), cause))
+    }
+
+    pub(crate) fn raw(&self) -> *mut T {
+        self.0.as_ptr()
+    }
+}
+
+fn explain(error: Errno, cause: &'static str) -> Fault {
+    let is_limited = || getrlimit(Resource::RLIMIT_MEMLOCK).is_ok_and(|it| it.0 != RLIM_INFINITY);
+    let fault = match error {
+        Errno::ENOMEM if is_limited() => Fault::new(
+            FaultKind::Exhausted,
+            "RDMA cannot pin more memory, probably because of the memlock limit; \
+             raise it with `ulimit -l unlimited`, or Docker's `--ulimit memlock=-1`",
+        ),
+        Errno::EFAULT => Fault::new(
+            FaultKind::BadLocalMemory,
+            "RDMA cannot pin the memory, which must be host memory that is mapped for writing",
+        ),
+        _ => Fault::new(FaultKind::Exhausted, cause),
+    };
+    fault.with_os_code(Some(error as i32))
+}
+
+/// For the calls that return an error number.
+pub(crate) fn check(code: c_int, cause: &'static str) -> Result<(), Fault> {
+    match code {
+        0 => Ok(()),
+        code => Err(Fault::new(FaultKind::Disconnected, cause).with_os_code(Some(code.abs()))),
+    }
+}
