@@ -1,9 +1,11 @@
 //! Settings. No other module reads the environment.
 
 mod environment;
+mod rdma;
 mod service;
 
 pub(crate) use environment::unquote;
+pub(crate) use rdma::RdmaSettings;
 pub(crate) use service::ServiceSettings;
 
 use crate::{ByteSize, Error, Result, Token};
@@ -39,6 +41,8 @@ pub struct Config {
     pub token: Option<Token>,
     /// The transport to prefer.
     pub protocol: Protocol,
+    /// The NICs for [`Protocol::RDMA`], such as `mlx5_0,mlx5_1`. By default, all whose links are up.
+    pub devices: String,
     /// Whether to use and to offer the same-host path, which needs no TCP. On by default.
     pub same_host: bool,
     /// Whether to let every process of this user trace this one, for the rest of its life. Under
@@ -51,6 +55,7 @@ pub struct Config {
     pub interrupt: Option<fn() -> bool>,
 
     pub(crate) service: ServiceSettings,
+    pub(crate) rdma: RdmaSettings,
     pub(crate) ports: RangeInclusive<u16>,
     pub(crate) peer_port_default: u16,
     pub(crate) connect_timeout: Duration,
@@ -89,11 +94,13 @@ impl Config {
             metadata: PEER_TO_PEER.into(),
             token: env.token()?,
             protocol: Protocol::TCP,
+            devices: String::new(),
             same_host: env.switch("KVFERRY_SAME_HOST")?.unwrap_or(true),
             allow_ptrace: env.switch("KVFERRY_ALLOW_PTRACE")?.unwrap_or(false),
             timeout: timeout.unwrap_or(TIMEOUT_DEFAULT),
             interrupt: None,
             service: ServiceSettings::read(env)?,
+            rdma: RdmaSettings::read(env)?,
             ports: env.ports()?,
             peer_port_default: env.port("MC_HANDSHAKE_PORT")?.unwrap_or(12001),
             connect_timeout: connect_timeout.unwrap_or(Duration::from_secs(5)),
@@ -195,13 +202,15 @@ fn parse_mooncake_timeout(text: &str) -> Option<Duration> {
 
 /// A transport, by one of the names that Mooncake knows. Parse it from that name.
 ///
-/// This release carries everything between hosts over TCP, and warns once if another was asked for.
+/// In place of one that this machine or this build lacks, the engine uses TCP and warns once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Protocol(&'static str);
 
 impl Protocol {
     /// The default.
     pub const TCP: Self = Self("tcp");
+    /// InfiniBand or RoCE. It needs local memory to be registered too.
+    pub const RDMA: Self = Self("rdma");
 
     #[rustfmt::skip]
     const NAMES: [&str; 15] = [
@@ -258,6 +267,14 @@ mod tests {
     }
 
     #[test]
+    fn gid_index_is_mooncakes_or_else_nccls() {
+        for (ours, nccls, index) in [("3", "5", Some(3)), ("", "5", Some(5)), ("-1", "x", None)] {
+            let both = config(&[("MC_GID_INDEX", ours), ("NCCL_IB_GID_INDEX", nccls)]);
+            assert_eq!(both.unwrap().rdma.gid_index, index);
+        }
+    }
+
+    #[test]
     fn only_our_timeout_goes_below_five_seconds() {
         let both = [("MC_TRANSFER_TIMEOUT", "1"), ("KVFERRY_TIMEOUT", "0.25")];
         assert_eq!(config(&both[..1]).unwrap().timeout, Duration::from_secs(5));
@@ -283,6 +300,10 @@ mod tests {
             &[("MC_TRANSFER_TIMEOUT", "soon")],
             &[("KVFERRY_SAME_HOST", "maybe")],
             &[("MC_HANDSHAKE_PORT", "70000")],
+            &[("MC_GID_INDEX", "256")],
+            &[("MC_MTU", "1500")],
+            &[("MC_MAX_MR_SIZE", "1")],
+            &[("KVFERRY_RDMA_RETRIES", "8")],
             &[("MC_REDIS_DB_INDEX", "first")],
             &[("KVFERRY_METADATA_KEY", "key.pem")],
             &[("KVFERRY_TOKEN", "a\u{fffd}")],

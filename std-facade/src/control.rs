@@ -1,7 +1,8 @@
-//! Mooncake's control protocol: descriptors, notifications and probes, one on each connection.
+//! Mooncake's control protocol: descriptors, RDMA handshakes, notifications and probes, one on each
+//! connection.
 
 pub(crate) mod client;
-mod descriptor;
+pub(crate) mod descriptor;
 mod inbox;
 pub(crate) mod server;
 
@@ -33,6 +34,12 @@ struct Addressed {
     kvferry_to: String,
 }
 
+/// The part of a request for a descriptor that asks for the buffers from an address on.
+#[derive(Deserialize)]
+struct Paged {
+    kvferry_from: u64,
+}
+
 fn encode(kind: Kind, body: &impl Serialize, frame_len_max: u64) -> Result<Vec<u8>> {
     let body = serde_json::to_vec(body).map_err(Error::invalid)?;
     let prefix = Prefix { kind, body_len: body.len() as u64 }.encode(frame_len_max);
@@ -53,7 +60,7 @@ async fn receive(stream: &TcpStream, pass: &Pass, frame_len_max: u64) -> Result<
     Ok((prefix.kind, frame))
 }
 
-fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+pub(crate) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     serde_json::from_slice(body).map_err(malformed)
 }
 
@@ -61,6 +68,6 @@ fn broken(error: io::Error) -> Error {
     Error::os(ErrorKind::Unreachable, "the control connection broke", error)
 }
 
-fn malformed(error: impl std::fmt::Display) -> Error {
+pub(crate) fn malformed(error: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Protocol, format!("the peer's control message is unusable: {error}"))
 }

@@ -83,14 +83,15 @@ impl Engine {
         self.change_regions(unregister).map_err(|error| error.during("unregister memory"))
     }
 
-    /// Allocates registered memory. Buffers of up to 256 MiB share regions of 2 GiB, all of which
-    /// peers can reach.
+    /// Allocates registered memory. Buffers of up to 256 MiB share regions of 2 GiB, or with RDMA
+    /// of 256 MiB, all of which peers can reach.
     pub fn allocate(&self, len: usize) -> Result<Buffer> {
         let buffer = self.change_regions(|node| Buffer::allocate(&node.heap, len));
         buffer.map_err(|error| error.during(format!("allocate {len} bytes")))
     }
 
-    /// Fills `destination` from the peer's memory at `source`.
+    /// Fills `destination` from the peer's memory at `source`. Over RDMA that takes one more copy,
+    /// unless `destination` is registered.
     pub fn read(
         &self,
         peer: &str,
@@ -100,10 +101,11 @@ impl Engine {
         let len = destination.len() as u64;
         let block = Block { local: LocalAddr::of(destination.as_mut_ptr()), remote: source, len };
         // SAFETY: `destination` is borrowed mutably for the whole call.
-        unsafe { self.transfer(peer, Direction::Read, [block]) }
+        unsafe { self.transfer_under(Terms::STAGED, peer, Direction::Read, vec![block]) }
     }
 
-    /// Copies `source` into the peer's memory at `destination`.
+    /// Copies `source` into the peer's memory at `destination`. Over RDMA that takes one more copy,
+    /// unless `source` is registered.
     pub fn write(
         &self,
         peer: &str,
@@ -113,13 +115,13 @@ impl Engine {
         let len = source.len() as u64;
         let block = Block { local: LocalAddr::of(source.as_ptr()), remote: destination, len };
         // SAFETY: `source` is borrowed for the whole call, and a write only reads it.
-        unsafe { self.transfer(peer, Direction::Write, [block]) }
+        unsafe { self.transfer_under(Terms::STAGED, peer, Direction::Write, vec![block]) }
     }
 
     /// Moves `blocks`, in no particular order. Success means that every byte is in the
-    /// destination's memory; after an error the destination is undefined. The local memory need not
-    /// be registered. Returns the path that they took. With no bytes to move there is none, and the
-    /// peer is not contacted.
+    /// destination's memory; after an error the destination is undefined. Only RDMA needs the local
+    /// memory to be registered. Returns the path that they took. With no bytes to move there is
+    /// none, and the peer is not contacted.
     ///
     /// # Safety
     /// During the call, the local ranges must be valid to read for a write. For a read they must be
@@ -225,6 +227,7 @@ impl Engine {
         directory.iter().for_each(|directory| directory.publisher.withdraw());
         workers.stop();
         pool.close();
+        self.node.fabric.close();
         directory.iter().for_each(|directory| directory.close());
         let drained = memory::drain(deadline, || same_host.close());
         drained.map_err(|error| error.during(format!("close the engine {:?}", self.name())))

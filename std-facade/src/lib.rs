@@ -25,6 +25,8 @@ mod control;
 mod discovery;
 mod engine;
 mod error;
+#[cfg_attr(not(feature = "rdma"), path = "fabric/absent.rs")]
+mod fabric;
 mod listen;
 mod memory;
 mod node;
@@ -51,12 +53,13 @@ pub use memory::Buffer;
 pub use stats::Stats;
 pub use transfer::{Path, Transfer};
 
-/// What `kvferry-store` is built on. It is no part of the API, and changes in any release.
+/// What `kvferry-store` and the bindings are built on. It is no part of the API, and changes in any release.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::{
         channel::{Channel, Server, Service},
         config::token,
+        fabric::topology,
         memory::Segment,
         owner::Owner,
         runtime::{Callers, as_long_as, sleep, within},

@@ -4,6 +4,7 @@ use crate::{
     Config,
     control::{Identity, Inbox},
     discovery::Directory,
+    fabric::Fabric,
     memory::{Heap, Registry},
     owner::Owner,
     runtime::{Callers, Workers},
@@ -25,6 +26,7 @@ pub(crate) struct Node {
     pub(crate) is_displaced: AtomicBool,
     pub(crate) owner: Owner,
     pub(crate) same_host: Arc<SameHost>,
+    pub(crate) fabric: Arc<Fabric>,
     pub(crate) registry: Arc<Registry>,
     pub(crate) heap: Arc<Heap>,
     pub(crate) pool: Pool,
@@ -43,6 +45,7 @@ impl Node {
     /// Returns whether it was displaced before.
     pub(crate) fn set_displaced(&self, is_displaced: bool) -> bool {
         self.same_host.set_paused(is_displaced);
+        self.fabric.set_paused(is_displaced);
         self.is_displaced.swap(is_displaced, Ordering::Relaxed)
     }
 }

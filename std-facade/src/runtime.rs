@@ -28,7 +28,7 @@ use std::{
 
 /// Waking a thread costs as much as a small transfer, so a lone task polls this long before it
 /// sleeps.
-const SPIN: Duration = Duration::from_micros(50);
+pub(crate) const SPIN: Duration = Duration::from_micros(50);
 
 /// When a suspended task wants to run again, unless its waker is called first.
 #[derive(Clone, Copy)]

@@ -63,7 +63,7 @@ pub(crate) async fn connect(config: &Config, peer: &Contact) -> Result<Stream> {
 
 /// The reply, and the address that gave it. The connection closes at once, because a Mooncake peer
 /// serves no other until then.
-async fn ask<T: DeserializeOwned>(
+pub(crate) async fn ask<T: DeserializeOwned>(
     config: &Config,
     peer: &Contact,
     kind: Kind,

@@ -1,6 +1,6 @@
 //! The segment descriptor, by which an engine says how to reach its memory.
 
-use crate::{Error, ErrorKind, RemoteAddr, Result, access::denied, memory::Registry};
+use crate::{Error, ErrorKind, RemoteAddr, Result, Span, access::denied, fabric, memory::Registry};
 use kvferry_core::frame::native;
 use kvferry_hal_tcp::Dialect;
 use serde::{Deserialize, Serialize};
@@ -8,8 +8,8 @@ use serde_json::Value;
 
 /// Room for all of a descriptor but its buffers. Names have at most 512 bytes.
 const FIXED_PART_LEN_MAX: u64 = 4096;
-/// The JSON of one buffer, less its name.
-const BUFFER_LEN_MAX: u64 = 72;
+/// The JSON of one buffer, less its name and its keys.
+pub(crate) const BUFFER_LEN_MAX: u64 = 72;
 
 /// What an engine says of itself.
 pub(crate) struct Identity {
@@ -27,51 +27,70 @@ pub(crate) struct Identity {
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Descriptor {
-    name: String,
-    protocol: String,
-    buffers: Vec<Buffer>,
+    pub(crate) name: String,
+    pub(crate) protocol: String,
+    pub(crate) buffers: Vec<Buffer>,
     pub(crate) tcp_data_host: String,
     pub(crate) tcp_data_port: u16,
     tcp_proto_version: u32,
+    /// Left unparsed, since Mooncake's other transports have their own forms of these two.
+    #[serde(skip_serializing_if = "Value::is_null")]
+    pub(crate) devices: Value,
+    #[serde(skip_serializing_if = "Value::is_null")]
+    pub(crate) priority_matrix: Value,
+    /// If it is not empty, it stands for `name` in RDMA handshakes.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub(crate) rdma_server_name: String,
     /// Mooncake ignores keys that it does not know.
-    kvferry: Option<Extension>,
+    pub(crate) kvferry: Option<Extension>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-struct Buffer {
-    name: String,
-    addr: u64,
-    length: u64,
+pub(crate) struct Buffer {
+    /// For RDMA its location, and otherwise the segment's name.
+    pub(crate) name: String,
+    pub(crate) addr: u64,
+    pub(crate) length: u64,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) rkey: Vec<u64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) lkey: Vec<u64>,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-struct Extension {
+pub(crate) struct Extension {
     /// The versions of our data protocol that the engine serves.
     versions: Vec<u64>,
-    instance: u64,
+    pub(crate) instance: u64,
     /// Whether it admits only peers with its token.
     token: bool,
     /// Left unparsed, so that a later form of it costs only the same-host path.
     #[serde(skip_serializing_if = "Option::is_none")]
     same_host: Option<Value>,
+    /// The versions of our additions to the RDMA handshake that it serves.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) rdma_versions: Vec<u64>,
+    /// If buffers were asked for by address and some did not fit, where those start.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) next_buffer: Option<u64>,
 }
 
 impl Descriptor {
     /// Lists only as many regions as fit a frame. Over TCP the others are reachable all the same,
-    /// since the target checks each range and no initiator does.
-    pub(crate) fn new(identity: &Identity, registry: &Registry, frame_len_max: u64) -> Self {
+    /// since the target checks each range and no initiator does. Over RDMA, kvferry asks for them
+    /// `from` an address on.
+    pub(crate) fn new(
+        identity: &Identity,
+        registry: &Registry,
+        from: Option<u64>,
+        frame_len_max: u64,
+    ) -> Self {
         let name = &identity.name;
-        let name_len = Value::from(name.as_str()).to_string().len() as u64;
-        let count_max = (frame_len_max - FIXED_PART_LEN_MAX) / (BUFFER_LEN_MAX + name_len);
-        let spans = registry.oldest(count_max.try_into().unwrap_or(usize::MAX));
-        Self {
+        let mut descriptor = Self {
             name: name.clone(),
             protocol: "tcp".into(),
-            buffers: spans
-                .map(|s| Buffer { name: name.clone(), addr: s.start, length: s.len })
-                .collect(),
             tcp_data_host: identity.data_host.clone(),
             tcp_data_port: identity.data_port,
             tcp_proto_version: 2,
@@ -80,8 +99,25 @@ impl Descriptor {
                 instance: identity.instance,
                 token: identity.has_token,
                 same_host: identity.same_host.clone(),
+                ..Extension::default()
             }),
+            ..Self::default()
+        };
+        let room = frame_len_max - FIXED_PART_LEN_MAX;
+        if registry.fabric.is_on() {
+            fabric::describe(&mut descriptor, registry, from, room);
+        } else {
+            let count_max = room / (BUFFER_LEN_MAX + json_len(name));
+            let spans = registry.oldest(count_max.try_into().unwrap_or(usize::MAX));
+            let list = |span: Span| Buffer {
+                name: name.clone(),
+                addr: span.start,
+                length: span.len,
+                ..Buffer::default()
+            };
+            descriptor.buffers = spans.map(list).collect();
         }
+        descriptor
     }
 
     /// For a metadata service, which the token does not guard.
@@ -98,9 +134,16 @@ impl Descriptor {
 
     /// Without the buffers that an initiator has no use for.
     pub(crate) fn abridged(mut self) -> Self {
-        self.buffers.truncate(1);
-        self.buffers.shrink_to_fit();
+        // Only from Mooncake's records can its keys be had.
+        if self.is_of_kvferry() || self.protocol != "rdma" {
+            self.buffers.truncate(1);
+            self.buffers.shrink_to_fit();
+        }
         self
+    }
+
+    pub(crate) fn is_of_kvferry(&self) -> bool {
+        self.kvferry.is_some()
     }
 
     pub(crate) fn is_of_same_engine(&self, other: &Self) -> bool {
@@ -116,7 +159,12 @@ impl Descriptor {
     pub(crate) fn dialect(&self, has_token: bool, force_mooncake_v1: bool) -> Result<Dialect> {
         let unsupported = |message| Err(Error::new(ErrorKind::Unsupported, message));
         match &self.kvferry {
-            _ if self.protocol != "tcp" => unsupported(format!(
+            None if self.protocol == "rdma" => unsupported(
+                "the peer offers only RDMA; give this engine a NIC and the protocol \"rdma\", \
+                 or start the peer with MC_FORCE_TCP=1"
+                    .into(),
+            ),
+            None if self.protocol != "tcp" => unsupported(format!(
                 "the peer offers {:?} and not TCP; start it with MC_FORCE_TCP=1",
                 self.protocol
             )),
@@ -137,6 +185,10 @@ impl Descriptor {
             _ => Ok(Dialect::MooncakeV1 { readable: self.first_buffer() }),
         }
     }
+}
+
+pub(crate) fn json_len(value: &impl Serialize) -> u64 {
+    serde_json::to_vec(value).map_or(0, |json| json.len() as u64)
 }
 
 #[cfg(test)]

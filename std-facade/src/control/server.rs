@@ -1,9 +1,12 @@
 //! Answering on the control port.
 
-use super::{Addressed, Descriptor, Notification, NotifyBody, broken, encode, parse, receive};
+use super::{
+    Addressed, Descriptor, Notification, NotifyBody, Paged, broken, encode, parse, receive,
+};
 use crate::{
     Error, ErrorKind, Result,
     access::{self, Pass},
+    fabric,
     node::Node,
     runtime,
 };
@@ -47,7 +50,8 @@ fn reply(node: &Node, kind: Kind, request: &[u8]) -> Result<Vec<u8>> {
     }
     match kind {
         Kind::Metadata => {
-            encode(kind, &Descriptor::new(&node.identity, &node.registry, len_max), len_max)
+            let from = parse(request).ok().map(|Paged { kvferry_from }| kvferry_from);
+            encode(kind, &Descriptor::new(&node.identity, &node.registry, from, len_max), len_max)
         }
         Kind::Notify => {
             let NotifyBody { name, notify_msg: message } = parse(request)?;
@@ -56,8 +60,6 @@ fn reply(node: &Node, kind: Kind, request: &[u8]) -> Result<Vec<u8>> {
             encode(kind, &NotifyBody { name: String::new(), notify_msg: receipt.into() }, len_max)
         }
         Kind::Probe => encode(kind, &json!({"status": "success"}), len_max),
-        Kind::Connection => {
-            encode(kind, &json!({"reply_msg": "this engine has no RDMA transport"}), len_max)
-        }
+        Kind::Connection => encode(kind, &fabric::answer(node, request)?, len_max),
     }
 }

@@ -155,7 +155,7 @@ impl Listing {
 
     fn descriptor(&self) -> Result<Vec<u8>> {
         let Node { identity, registry, .. } = &*self.node;
-        serde_json::to_vec(&Descriptor::new(identity, registry, DESCRIPTOR_LEN_MAX).public())
+        serde_json::to_vec(&Descriptor::new(identity, registry, None, DESCRIPTOR_LEN_MAX).public())
             .map_err(Error::invalid)
     }
 }

@@ -2,10 +2,11 @@
 
 use super::ports::Ports;
 use crate::{
-    Config, Error, ErrorKind, Protocol, Result,
+    Config, Error, ErrorKind, Result,
     config::{TIMEOUT_MAX, unquote},
     control,
     discovery::Directory,
+    fabric::Fabric,
     memory::{Heap, Registry},
     node::Node,
     owner::Owner,
@@ -42,17 +43,12 @@ pub(super) fn start(mut config: Config) -> Result<Arc<Node>> {
     let core_count = std::thread::available_parallelism().map_or(1, usize::from);
     let workers = Workers::start(core_count.clamp(WORKER_COUNT_MIN, WORKER_COUNT_MAX));
     let workers = workers.map_err(|error| Error::os(ErrorKind::Exhausted, "no threads", error))?;
-    if config.protocol != Protocol::TCP && !config.force_tcp {
-        log::warn!(
-            "{} is not available, so transfers between hosts use TCP, which is slower",
-            config.protocol
-        );
-    }
+    let fabric = Arc::new(Fabric::start(&config)?);
     log::info!("engine {:?} is up, with its data port at {}", identity.name, data.port);
 
     let same_host = Arc::new(SameHost::start(&config));
     identity.same_host = same_host.offer();
-    let registry = Arc::new(Registry::new(same_host.clone()));
+    let registry = Arc::new(Registry::new(same_host.clone(), fabric.clone()));
     let node = Arc::new(Node {
         config,
         identity,
@@ -61,6 +57,7 @@ pub(super) fn start(mut config: Config) -> Result<Arc<Node>> {
         owner: Owner::this_process(),
         heap: Arc::new(Heap::new(registry.clone(), same_host.clone())),
         same_host,
+        fabric,
         registry,
         pool: Default::default(),
         inbox: Default::default(),

@@ -20,8 +20,12 @@ impl Buffer {
     }
 
     /// One that is a region of its own, however short.
-    pub(super) fn allocate_region(heap: &Arc<Heap>, len: usize) -> Result<Self> {
-        Ok(Self { start: heap.allocate_region(len)?, heap: heap.clone(), len })
+    pub(super) fn allocate_region(
+        heap: &Arc<Heap>,
+        len: usize,
+        prepare: impl FnOnce(LocalAddr),
+    ) -> Result<Self> {
+        Ok(Self { start: heap.allocate_region(len, prepare)?, heap: heap.clone(), len })
     }
 
     /// Where it starts. Peers use the same number as a [`RemoteAddr`](crate::RemoteAddr).

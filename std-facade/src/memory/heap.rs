@@ -14,6 +14,8 @@ use std::{collections::HashMap, mem, sync::Arc, time::Duration};
 
 // Mooncake's sizes. An arena takes memory only where it is used.
 const ARENA_LEN: usize = 2 << 30;
+/// RDMA pins all of an arena at once.
+const PINNED_ARENA_LEN: usize = BLOCK_LEN_MAX;
 const BLOCK_LEN_MIN: usize = 8 << 10;
 /// A longer buffer is a region of its own.
 const BLOCK_LEN_MAX: usize = 256 << 20;
@@ -55,7 +57,7 @@ impl Heap {
 
     pub(super) fn allocate(&self, len: usize) -> Result<LocalAddr> {
         if len > BLOCK_LEN_MAX {
-            return self.allocate_region(len);
+            return self.allocate_region(len, drop);
         }
         let mut state = self.state.lock().unpoisoned();
         loop {
@@ -64,15 +66,21 @@ impl Heap {
                     return Ok(LocalAddr(arena.map.span.start + offset));
                 }
             }
-            let map = self.map(MmapOptions::new().len(ARENA_LEN).no_reserve_swap())?;
-            let buddy = Buddy::new(vec![0; 2 * ARENA_LEN / BLOCK_LEN_MIN], BLOCK_LEN_MIN as u64);
+            let arena_len = if self.registry.fabric.is_on() { PINNED_ARENA_LEN } else { ARENA_LEN };
+            let map = self.map(MmapOptions::new().len(arena_len).no_reserve_swap(), drop)?;
+            let buddy = Buddy::new(vec![0; 2 * arena_len / BLOCK_LEN_MIN], BLOCK_LEN_MIN as u64);
             state.arenas.push(Arena { map, buddy });
         }
     }
 
-    pub(super) fn allocate_region(&self, len: usize) -> Result<LocalAddr> {
+    /// `prepare` comes before the registration, after which RDMA keeps the pages as they are.
+    pub(super) fn allocate_region(
+        &self,
+        len: usize,
+        prepare: impl FnOnce(LocalAddr),
+    ) -> Result<LocalAddr> {
         self.release_lingering();
-        let map = self.map(MmapOptions::new().len(len))?;
+        let map = self.map(MmapOptions::new().len(len), prepare)?;
         let start = LocalAddr(map.span.start);
         self.state.lock().unpoisoned().large.insert(start, map);
         Ok(start)
@@ -103,7 +111,7 @@ impl Heap {
         }
     }
 
-    fn map(&self, options: &MmapOptions) -> Result<Map> {
+    fn map(&self, options: &MmapOptions, prepare: impl FnOnce(LocalAddr)) -> Result<Map> {
         let pages = options.map_anon().map(MmapRaw::from);
         let pages = pages.map_err(|e| Error::os(ErrorKind::Exhausted, "mmap failed", e))?;
         let span = Span::new(LocalAddr::of(pages.as_mut_ptr()).0, pages.len() as u64);
@@ -111,6 +119,7 @@ impl Heap {
         let file = unsafe { self.same_host.share(span) }?;
         // Huge pages speed up copies, but nothing depends on them.
         let _ = pages.advise(Advice::HugePage);
+        prepare(LocalAddr(span.start));
         let mut region = Region::new(span, Memory::Host);
         region.file = file.as_ref().map(MemoryFile::descriptor);
         // SAFETY: the heap keeps the mapping until it is unregistered or no session is left, and

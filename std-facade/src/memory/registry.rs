@@ -2,8 +2,8 @@
 
 use super::permits::Permits;
 use crate::{
-    Error, ErrorKind, LocalAddr, Result, Span, error::from_fault, same_host::SameHost,
-    sync::Unpoisoned,
+    Error, ErrorKind, LocalAddr, Result, Span, error::from_fault, fabric::Fabric,
+    same_host::SameHost, sync::Unpoisoned,
 };
 use kvferry_core::{
     address::Permit,
@@ -33,6 +33,7 @@ pub(crate) struct Registry {
     pub(super) permits: Permits,
     tcp: Tcp,
     same_host: Arc<SameHost>,
+    pub(crate) fabric: Arc<Fabric>,
 }
 
 #[derive(Default)]
@@ -50,12 +51,13 @@ struct Entry {
 }
 
 impl Registry {
-    pub(crate) fn new(same_host: Arc<SameHost>) -> Self {
+    pub(crate) fn new(same_host: Arc<SameHost>, fabric: Arc<Fabric>) -> Self {
         Self {
             state: RwLock::default(),
             permits: Permits::default(),
             tcp: Tcp::default(),
             same_host,
+            fabric,
         }
     }
 
@@ -65,6 +67,10 @@ impl Registry {
     /// As for [`Engine::register`](crate::Engine::register).
     pub(crate) unsafe fn register(&self, regions: Vec<Region>, holder: Holder) -> Result<()> {
         let regions: Vec<_> = regions.into_iter().map(Arc::new).collect();
+        // To pin is slow, so it is done without the lock, and not for a call that is bound to fail.
+        let check = |region: &Arc<Region>| self.state.read().unpoisoned().table.check(region.span);
+        regions.iter().try_for_each(check).map_err(unfit)?;
+        let pinned = self.fabric.pin(regions.iter().map(|region| region.span))?;
         let mut state = self.state.write().unpoisoned();
         for (index, region) in regions.iter().enumerate() {
             if let Err(error) = self.add(&mut state, region, holder) {
@@ -79,15 +85,13 @@ impl Registry {
         }
         // Last, since these peers do not wait for our lock.
         regions.iter().for_each(|region| self.same_host.expose(region));
+        self.fabric.expose(pinned);
         Ok(())
     }
 
     fn add(&self, state: &mut State, region: &Arc<Region>, holder: Holder) -> Result<()> {
         let entry = Entry { region: region.clone(), holder, order: state.registered_count };
-        state.table.insert(region.span, entry).map_err(|error| match error {
-            RegionError::Overlap { .. } => Error::new(ErrorKind::Overlap, error),
-            _ => Error::invalid(error),
-        })?;
+        state.table.insert(region.span, entry).map_err(unfit)?;
         self.tcp.expose(region).map_err(|fault| {
             state.table.remove(region.span.start);
             from_fault(fault)
@@ -142,6 +146,7 @@ impl Registry {
 
     fn withdraw(&self, region: &Region) -> std::result::Result<(), Fault> {
         region.gate.close();
+        self.fabric.withdraw(region);
         self.tcp.withdraw(region).and(self.same_host.withdraw(region))?;
         let busy = Fault::new(FaultKind::Busy, "a copy for a peer is still under way");
         if region.gate.is_drained() { Ok(()) } else { Err(busy) }
@@ -161,6 +166,13 @@ impl Registry {
         drop(state);
         regions.sort_unstable_by_key(|&(order, _)| order);
         regions.into_iter().take(count_max).map(|(_, span)| span)
+    }
+}
+
+fn unfit(error: RegionError) -> Error {
+    match error {
+        RegionError::Overlap { .. } => Error::new(ErrorKind::Overlap, error),
+        _ => Error::invalid(error),
     }
 }
 

@@ -27,8 +27,9 @@ impl Segment {
         let total = total.next_multiple_of(HUGE_PAGE_LEN);
 
         let node = engine.node()?.clone();
-        let buffer = engine.change_regions(|node| Buffer::allocate_region(&node.heap, total))?;
-        prefault(buffer.address(), total, node.core_count);
+        let fill = |start| prefault(start, total, node.core_count);
+        let buffer =
+            engine.change_regions(|node| Buffer::allocate_region(&node.heap, total, fill))?;
         let payload = Span::new(buffer.address().0, len);
         let table = Span::new(payload.start + table_offset, table_len);
         // SAFETY: the table is in `buffer`, which goes after our drop has removed it.
@@ -50,6 +51,7 @@ impl Segment {
     pub fn reset(&self) -> Result<u64> {
         let value = access::random()?;
         self.node.registry.permits.change(self.table, |_| value);
+        self.node.fabric.cut_off(self.table);
         Ok(value)
     }
 
@@ -58,6 +60,7 @@ impl Segment {
         let word = self.words(slot..slot.saturating_add(1));
         if self.table.contains(word) {
             self.node.registry.permits.change(word, |value| value.wrapping_add(1));
+            self.node.fabric.cut_off(word);
         }
     }
 

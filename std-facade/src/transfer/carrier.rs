@@ -8,7 +8,6 @@ use crate::{
     Error, ErrorKind, Result,
     control::client,
     discovery::{self, Currency},
-    error::from_fault,
     node::Node,
     runtime,
 };
@@ -59,7 +58,7 @@ fn call_helpers(node: &Arc<Node>, job: &Arc<Job>, lane: &dyn Link) {
 }
 
 /// Leaves a lane to `peer` in the pool, unless transfers to it are doing that already.
-pub(crate) async fn connect(node: &Node, peer: &str) -> Result<()> {
+pub(crate) async fn connect(node: &Arc<Node>, peer: &str) -> Result<()> {
     match node.pool.try_lease(&peer.into(), 1) {
         Some(mut lease) => ensure_lane(node, &mut lease).await,
         None if node.pool.is_reached(peer) => Ok(()),
@@ -72,7 +71,7 @@ pub(crate) async fn connect(node: &Node, peer: &str) -> Result<()> {
 }
 
 /// Gives `lease` a lane if it has none.
-async fn ensure_lane(node: &Node, lease: &mut Lease) -> Result<()> {
+async fn ensure_lane(node: &Arc<Node>, lease: &mut Lease) -> Result<()> {
     if lease.lane.is_none() {
         // Boxed, so that the many transfers that need no new lane do not carry its state.
         let lane = Box::pin(dial::open_lane(node, lease.peer())).await?;
@@ -105,6 +104,7 @@ impl Carrier<'_> {
     async fn run(&mut self, node: &Node) -> Result<()> {
         let Self { job, held, lease, has_faulted } = self;
         let Some(lane) = &mut lease.lane else { return Ok(()) };
+        lane.allow_staging(job.may_stage);
         let mut detour_cause = None;
         loop {
             let limits = lane.limits();
@@ -142,7 +142,7 @@ impl Carrier<'_> {
                 Err(fault) => {
                     let detour = lane.detour().filter(|_| fault.kind == FaultKind::Unsupported);
                     *has_faulted = detour.is_none();
-                    let detour = detour.ok_or_else(|| from_fault(fault))?;
+                    let detour = detour.ok_or_else(|| lane.explain(fault))?;
                     *lane = Box::pin(dial::open_detour(&node.config, detour)).await?;
                     detour_cause = Some(fault);
                     // SAFETY: they are in `held`.

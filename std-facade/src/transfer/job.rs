@@ -25,10 +25,13 @@ pub struct Terms {
     pub permit: Option<Permit>,
     /// It takes no longer than this.
     pub patience: Duration,
+    /// Whether local memory that a lane cannot reach is copied, instead of refused.
+    pub may_stage: bool,
 }
 
 impl Terms {
-    pub(crate) const USUAL: Self = Self { permit: None, patience: Duration::MAX };
+    pub(crate) const USUAL: Self = Self { permit: None, patience: Duration::MAX, may_stage: false };
+    pub(crate) const STAGED: Self = Self { may_stage: true, ..Self::USUAL };
 }
 
 pub(crate) struct Job {
@@ -36,6 +39,7 @@ pub(crate) struct Job {
     pub(super) direction: Direction,
     pub(super) blocks: Vec<Block>,
     pub(super) permit: Option<Permit>,
+    pub(super) may_stage: bool,
     pub(super) len: u64,
     pub(super) completion: Completion<Error>,
     /// A bit for each path that was taken.
@@ -52,7 +56,7 @@ impl Job {
         peer: &str,
         direction: Direction,
         blocks: Vec<Block>,
-        Terms { permit, patience }: Terms,
+        Terms { permit, patience, may_stage }: Terms,
         timeout: Duration,
     ) -> Result<Self> {
         let len = total_len(&blocks).map_err(Error::invalid)?;
@@ -63,6 +67,7 @@ impl Job {
             direction,
             blocks,
             permit,
+            may_stage,
             len,
             completion,
             paths: AtomicU8::new(0),

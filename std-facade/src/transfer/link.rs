@@ -1,6 +1,7 @@
 //! What the engine knows of each kind of lane, beyond how to drive it.
 
-use kvferry_hal::Lane;
+use crate::{Error, error::from_fault};
+use kvferry_hal::{Fault, Lane};
 use kvferry_hal_tcp::{Route, TcpLane};
 use std::{
     fmt,
@@ -22,10 +23,13 @@ pub enum Path {
     /// On one host, by a plain copy to or from the peer's [`Buffer`](crate::Buffer). It prints as
     /// `shared-memory`.
     SharedMemory,
+    /// From NIC to NIC. It prints as `rdma`.
+    Rdma,
 }
 
 impl Path {
-    pub(super) const SLOWEST_FIRST: [Self; 3] = [Self::Tcp, Self::CrossMemory, Self::SharedMemory];
+    pub(super) const SLOWEST_FIRST: [Self; 4] =
+        [Self::Tcp, Self::Rdma, Self::CrossMemory, Self::SharedMemory];
 
     /// What it prints as.
     pub fn name(self) -> &'static str {
@@ -33,6 +37,7 @@ impl Path {
             Self::Tcp => "tcp",
             Self::CrossMemory => "cross-memory",
             Self::SharedMemory => "shared-memory",
+            Self::Rdma => "rdma",
         }
     }
 }
@@ -61,6 +66,14 @@ pub(crate) trait Link: Lane + Send {
     /// Where to take operations that it does not support. That lane's limits are no lower.
     fn detour(&self) -> Option<Route> {
         None
+    }
+
+    /// As [`Terms::may_stage`](super::Terms::may_stage), for the operations to come.
+    fn allow_staging(&mut self, _: bool) {}
+
+    /// The error for the fault that it has just given.
+    fn explain(&mut self, fault: Fault) -> Error {
+        from_fault(fault)
     }
 }
 

@@ -47,10 +47,8 @@ impl Moves {
             self.0.into_iter().enumerate().filter(|it| !it.1.is_empty()).collect();
         let to = |at: usize| {
             let Holder { engine, permit: (word, value), .. } = &holders[at];
-            (
-                Terms { permit: Some(Permit { word: RemoteAddr(*word), value: *value }), patience },
-                engine,
-            )
+            let permit = Some(Permit { word: RemoteAddr(*word), value: *value });
+            (Terms { permit, patience, may_stage: true }, engine)
         };
         let (last, mut failures) = (jobs.pop(), vec![None; holders.len()]);
         let submit = |(at, blocks)| {

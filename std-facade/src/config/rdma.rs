@@ -1,0 +1,57 @@
+//! The settings of RDMA.
+
+use super::Environment;
+use crate::{ByteSize, Result};
+use std::{ops::RangeInclusive, str::FromStr};
+
+#[derive(Clone)]
+#[cfg_attr(not(feature = "rdma"), allow(dead_code, reason = "only checked, in such a build"))]
+pub(crate) struct RdmaSettings {
+    /// The NICs, if the caller names none.
+    pub(crate) devices: String,
+    pub(crate) matrix_path: Option<String>,
+    pub(crate) port: Option<u8>,
+    pub(crate) gid_index: Option<u8>,
+    pub(crate) mtu: Option<u32>,
+    pub(crate) traffic_class: Option<u8>,
+    pub(crate) service_level: Option<u8>,
+    pub(crate) retry_count: Option<u8>,
+    pub(crate) region_len_max: Option<u64>,
+    /// How many queue pairs Mooncake peers have for an endpoint.
+    pub(crate) mooncake_pair_count: Option<u8>,
+}
+
+impl RdmaSettings {
+    pub(super) fn read(env: Environment<'_>) -> Result<Self> {
+        // Deployments write -1 for the default.
+        let byte = |name| {
+            let parse =
+                |text: &str| if text == "-1" { Some(None) } else { text.parse().ok().map(Some) };
+            env.get(name, "a number from 0 to 255", parse).map(Option::flatten)
+        };
+        let parse_mtu =
+            |text: &str| number(text, 256..=4096u32).filter(|mtu| mtu.is_power_of_two());
+        let parse_len =
+            |text: &str| text.parse().ok().map(|ByteSize(len)| len).filter(|&len| len >= 1 << 20);
+        Ok(Self {
+            devices: env.text("MC_TE_FILTERS").unwrap_or_default(),
+            matrix_path: env.text("MC_CUSTOM_TOPO_JSON"),
+            port: env.get("MC_IB_PORT", "a number from 1 to 255", |text| number(text, 1..=255))?,
+            // The second is another program's, and so no reason to fail.
+            gid_index: byte("MC_GID_INDEX")?.or(byte("NCCL_IB_GID_INDEX").ok().flatten()),
+            mtu: env.get("MC_MTU", "256, 512, 1024, 2048 or 4096", parse_mtu)?,
+            traffic_class: byte("MC_IB_TC")?,
+            service_level: env
+                .get("MC_IB_SL", "a number from 0 to 15", |text| number(text, 0..=15))?,
+            retry_count: env
+                .get("KVFERRY_RDMA_RETRIES", "a number from 0 to 7", |text| number(text, 0..=7))?,
+            region_len_max: env.get("MC_MAX_MR_SIZE", "a size of 1 MiB or more", parse_len)?,
+            mooncake_pair_count: env
+                .get("MC_NUM_QP_PER_EP", "a number from 1 to 255", |text| number(text, 1..=255))?,
+        })
+    }
+}
+
+fn number<T: FromStr + PartialOrd>(text: &str, range: RangeInclusive<T>) -> Option<T> {
+    text.parse().ok().filter(|number| range.contains(number))
+}

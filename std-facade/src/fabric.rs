@@ -1,0 +1,124 @@
+//! RDMA: offering it to peers, and reaching them over as many rails as suit the memory.
+
+mod description;
+mod errands;
+mod handshake;
+mod link;
+mod parcel;
+mod setup;
+mod staging;
+mod tracks;
+mod view;
+
+pub(crate) use description::describe;
+pub(crate) use handshake::answer;
+pub(crate) use link::open;
+pub use setup::topology;
+
+use crate::{
+    Config, LocalAddr, Protocol, Result, Span, control::Descriptor, error::from_fault,
+    throttle::Throttle,
+};
+use kvferry_hal::Region;
+use kvferry_hal_rdma::{Pinned, Rdma, Reach};
+use std::sync::{Arc, Once};
+
+/// Of what we add to Mooncake's handshake and descriptor.
+const VERSION: u64 = 1;
+
+pub(crate) struct Fabric {
+    /// `None` if RDMA is off.
+    shared: Option<Arc<Shared>>,
+    outsider_warning: Once,
+}
+
+/// What the links of an engine have in common.
+struct Shared {
+    rdma: Rdma,
+    slots: staging::Slots,
+    numbers: errands::Numbers,
+    losses: Throttle,
+    fallbacks: Throttle,
+    unlisted_warning: Once,
+}
+
+impl Fabric {
+    /// Fails only on a wrong setting. If the machine is unfit, it warns and is off.
+    pub(crate) fn start(config: &Config) -> Result<Self> {
+        let rdma = match config.protocol {
+            _ if config.force_tcp => None,
+            Protocol::TCP => None,
+            Protocol::RDMA => setup::start(config)?,
+            other => {
+                log::warn!(
+                    "{other} is not available, so transfers between hosts use TCP, which is slower"
+                );
+                None
+            }
+        };
+        let share = |rdma| Shared {
+            rdma,
+            slots: Default::default(),
+            numbers: Default::default(),
+            losses: Throttle::default(),
+            fallbacks: Throttle::default(),
+            unlisted_warning: Once::new(),
+        };
+        Ok(Self { shared: rdma.map(share).map(Arc::new), outsider_warning: Once::new() })
+    }
+
+    pub(crate) fn is_on(&self) -> bool {
+        self.shared.is_some()
+    }
+
+    fn rdma(&self) -> Option<&Rdma> {
+        self.shared.as_ref().map(|shared| &shared.rdma)
+    }
+
+    pub(crate) fn reaches(&self, peer: &Descriptor) -> bool {
+        let is_understood =
+            peer.kvferry.as_ref().is_none_or(|it| it.rdma_versions.contains(&VERSION));
+        self.is_on() && peer.protocol == "rdma" && is_understood
+    }
+
+    /// For a peer that it does not reach.
+    pub(crate) fn report_outsider(&self, peer: &str) {
+        if self.is_on() {
+            let warn =
+                || log::warn!("{peer:?} offers no RDMA, and so is reached by TCP, which is slower");
+            self.outsider_warning.call_once(warn);
+        }
+    }
+
+    pub(crate) fn pin(&self, spans: impl Iterator<Item = Span>) -> Result<Vec<Pinned>> {
+        let Some(rdma) = self.rdma() else { return Ok(Vec::new()) };
+        spans.map(|span| rdma.pin(span, Reach::Peers).map_err(from_fault)).collect()
+    }
+
+    pub(crate) fn expose(&self, pinned: Vec<Pinned>) {
+        self.rdma().inspect(|rdma| pinned.into_iter().for_each(|it| rdma.add(it)));
+    }
+
+    pub(crate) fn withdraw(&self, region: &Region) {
+        self.rdma().inspect(|rdma| rdma.remove(LocalAddr(region.span.start)));
+    }
+
+    pub(crate) fn cut_off(&self, words: Span) {
+        self.rdma().inspect(|rdma| rdma.cut_off(words));
+    }
+
+    pub(crate) fn set_paused(&self, is_paused: bool) {
+        self.rdma().inspect(|rdma| rdma.set_paused(is_paused));
+    }
+
+    pub(crate) fn close(&self) {
+        self.rdma().inspect(|rdma| rdma.close());
+    }
+}
+
+/// For what only an engine with RDMA is asked.
+fn shared(fabric: &Fabric) -> Result<&Arc<Shared>> {
+    let off =
+        || crate::Error::new(crate::ErrorKind::Unsupported, "this engine has no RDMA transport");
+    fabric.shared.as_ref().ok_or_else(off)
+}

@@ -1,0 +1,182 @@
+//! What a link has the workers do, so that its other rails go on meanwhile.
+
+use super::{
+    Shared,
+    handshake::{self, Paths},
+    view::{Profile, View},
+};
+use crate::{
+    Error, ErrorKind, Result,
+    control::client,
+    discovery::{self, Contact, Currency},
+    error::from_fault,
+    node::Node,
+    runtime,
+    sync::{Mutex, Unpoisoned},
+};
+use kvferry_core::rdma::rails::Rail;
+use kvferry_hal::{Lane, Step, Transport};
+use kvferry_hal_rdma::RdmaLane;
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use std::{
+    collections::HashSet,
+    mem,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Instant,
+};
+
+/// The numbers that tell our links to one peer apart. They are used again, so that a new link
+/// replaces what the peer still keeps of an old one.
+#[derive(Default)]
+pub(super) struct Numbers(Mutex<HashSet<(String, u32)>>);
+
+/// How an errand went. A contact is where it found the peer.
+pub(super) enum News {
+    Opened(Rail, Box<RdmaLane>, Arc<Contact>),
+    Failed(Rail, Error),
+    /// The peer's control port failed, so the rail is not to blame.
+    Unanswered(Rail, Error),
+    Viewed(Result<(View, Arc<Contact>)>),
+}
+
+pub(super) struct Errands {
+    node: Weak<Node>,
+    shared: Arc<Shared>,
+    pub(super) peer: String,
+    is_kvferry: bool,
+    number: (String, u32),
+    news: Mutex<Vec<News>>,
+    has_news: AtomicBool,
+    /// Rings for each piece of news, and is never read.
+    pub(super) bell: EventFd,
+}
+
+impl Errands {
+    pub(super) fn new(
+        node: &Arc<Node>,
+        shared: &Arc<Shared>,
+        peer: &str,
+        profile: &Profile,
+    ) -> Result<Arc<Self>> {
+        let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
+        let bell = bell.map_err(|e| Error::os(ErrorKind::Exhausted, "no event descriptor", e))?;
+        let (mut taken, mut number) =
+            (shared.numbers.0.lock().unpoisoned(), (profile.name.clone(), 0));
+        while !taken.insert(number.clone()) {
+            number.1 += 1;
+        }
+        Ok(Arc::new(Self {
+            node: Arc::downgrade(node),
+            shared: shared.clone(),
+            peer: peer.into(),
+            is_kvferry: profile.instance.is_some(),
+            number,
+            news: Mutex::default(),
+            has_news: AtomicBool::new(false),
+            bell,
+        }))
+    }
+
+    pub(super) fn take_news(&self) -> Vec<News> {
+        // Acquire: pairs with `run`. Whoever has heard the bell sees the flag.
+        if !self.has_news.load(Ordering::Acquire) {
+            return Vec::new();
+        }
+        let mut news = self.news.lock().unpoisoned();
+        self.has_news.store(false, Ordering::Relaxed);
+        mem::take(&mut news)
+    }
+
+    pub(super) fn open(self: &Arc<Self>, rail: Rail, profile: Arc<Profile>) {
+        self.run(move |us, node| async move {
+            let timeout = node.config.timeout;
+            let silence = || News::Unanswered(rail, Error::timed_out(timeout));
+            runtime::within(timeout, us.open_rail(&node, rail, &profile))
+                .await
+                .unwrap_or_else(silence)
+        });
+    }
+
+    pub(super) fn refresh_view(self: &Arc<Self>) {
+        self.run(|us, node| async move {
+            let (config, as_of) = (&node.config, Instant::now());
+            let fetch = |contact: Arc<Contact>| async move {
+                let (descriptor, _) = client::describe(config, contact.clone()).await?;
+                Ok((View::fetch(config, &contact, descriptor, Some(as_of)).await?, contact))
+            };
+            // Only Mooncake's keys come from a metadata service.
+            let currency = if us.is_kvferry { Currency::Recent } else { Currency::Latest };
+            let viewed =
+                runtime::within(config.timeout, discovery::reach(&node, &us.peer, currency, fetch))
+                    .await;
+            News::Viewed(viewed.unwrap_or_else(|| Err(Error::timed_out(config.timeout))))
+        });
+    }
+
+    /// If the engine is closing there is no news, and no transfer waits for any.
+    fn run<F>(self: &Arc<Self>, errand: impl FnOnce(Arc<Self>, Arc<Node>) -> F)
+    where
+        F: Future<Output = News> + Send + 'static,
+    {
+        let Some(node) = self.node.upgrade() else { return };
+        let (us, errand) = (self.clone(), errand(self.clone(), node.clone()));
+        node.workers.spawn(async move {
+            let item = errand.await;
+            let mut news = us.news.lock().unpoisoned();
+            news.push(item);
+            us.has_news.store(true, Ordering::Release);
+            // This fails only after 2^64 rings.
+            let _ = us.bell.write(1);
+        });
+    }
+
+    async fn open_rail(&self, node: &Node, rail: Rail, profile: &Profile) -> News {
+        let (config, rdma, us) = (&node.config, &self.shared.rdma, &node.identity);
+        let ((our_nic, _), (their_nic, gid)) =
+            (&rdma.nics()[rail.local], &profile.nics[rail.remote]);
+        let attempt = |contact: Arc<Contact>| async move {
+            let mut lane = match rdma.open(&(rail, *gid)) {
+                Ok(lane) => Box::new(lane),
+                Err(fault) => return Ok(Err(from_fault(fault))),
+            };
+            // No other engine and no other link has this path, so it replaces none of theirs.
+            let ours = format!("{}#{:x}.{}@{our_nic}", us.name, us.instance, self.number.1);
+            let paths = Paths { ours, theirs: format!("{}@{their_nic}", profile.name) };
+            let joined = handshake::offer(config, (&contact, profile), paths, &mut lane).await?;
+            Ok(joined.map(|()| (lane, contact)))
+        };
+        match discovery::reach(node, &self.peer, Currency::Recent, attempt).await {
+            Ok(Ok((mut lane, contact))) => {
+                match runtime::within(config.connect_timeout, probe(&mut lane)).await {
+                    Some(Ok(())) => News::Opened(rail, lane, contact),
+                    Some(Err(error)) => News::Failed(rail, error),
+                    None => News::Failed(
+                        rail,
+                        Error::new(ErrorKind::Unreachable, "the peer's NIC is silent"),
+                    ),
+                }
+            }
+            Ok(Err(error)) => News::Failed(rail, error),
+            Err(error) => News::Unanswered(rail, error),
+        }
+    }
+}
+
+async fn probe(lane: &mut RdmaLane) -> Result<()> {
+    loop {
+        match lane.poll().map_err(from_fault)? {
+            Step::Idle => return Ok(()),
+            Step::Blocked(event) => runtime::until(event).await,
+            Step::Progress | Step::Completed(_) => {}
+        }
+    }
+}
+
+impl Drop for Errands {
+    fn drop(&mut self) {
+        self.shared.numbers.0.lock().unpoisoned().remove(&self.number);
+    }
+}

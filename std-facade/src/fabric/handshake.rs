@@ -1,0 +1,155 @@
+//! Mooncake's RDMA handshake, from both sides.
+
+use super::{VERSION, shared, view::Profile};
+use crate::{
+    Config, Error, ErrorKind, Result, access,
+    control::{client, malformed, parse},
+    discovery::Contact,
+    error::from_fault,
+    node::Node,
+};
+use kvferry_core::frame::control::Kind;
+use kvferry_hal_rdma::{Address, Endpoint, RdmaLane, Seat};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+const MOONCAKE_PAIR_COUNT: u8 = 2;
+/// A segment's name, a NIC's, and what lies between them.
+const PATH_LEN_MAX: usize = 1024;
+
+/// It lacks `ready_ack`, which spares the third message. That only holds back a target's own
+/// requests, and no endpoint of ours carries requests both ways.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Message {
+    local_nic_path: String,
+    peer_nic_path: String,
+    local_lid: u16,
+    local_gid: String,
+    qp_num: Vec<u32>,
+    /// Empty, unless it is a refusal.
+    reply_msg: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kvferry: Option<Extension>,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Extension {
+    version: u64,
+    /// The target's.
+    instance: u64,
+    /// Random, so that a late packet of an earlier queue pair fits no later one. Mooncake's is 0.
+    sequence: u32,
+    mtu: u32,
+    /// In a reply, its address and its key.
+    seat: Option<(u64, u32)>,
+}
+
+/// The names of a rail's two ends.
+pub(super) struct Paths {
+    pub(super) ours: String,
+    pub(super) theirs: String,
+}
+
+impl Message {
+    fn new(paths: Paths, ours: Endpoint, extension: Option<Extension>) -> Self {
+        Self {
+            local_nic_path: paths.ours,
+            peer_nic_path: paths.theirs,
+            local_lid: ours.address.lid,
+            local_gid: ours.address.gid.to_string(),
+            qp_num: ours.queue_pairs,
+            reply_msg: String::new(),
+            kvferry: extension.map(|it| Extension { version: VERSION, mtu: ours.mtu, ..it }),
+        }
+    }
+
+    fn endpoint(&self) -> Result<Endpoint> {
+        if self.local_gid.is_empty() {
+            return Err(Error::new(ErrorKind::Unsupported, "RDMA needs Mooncake 0.3.11 or later"));
+        }
+        Ok(Endpoint {
+            address: Address {
+                gid: self.local_gid.parse().map_err(malformed)?,
+                lid: self.local_lid,
+            },
+            queue_pairs: self.qp_num.clone(),
+            mtu: self.kvferry.map_or(u32::MAX, |it| it.mtu),
+        })
+    }
+}
+
+/// The initiator's side. The outer error is the control port's, and the inner one this rail's.
+pub(super) async fn offer(
+    config: &Config,
+    (peer, profile): (&Contact, &Profile),
+    paths: Paths,
+    lane: &mut RdmaLane,
+) -> Result<Result<()>> {
+    let sequence = if profile.instance.is_some() { access::random()? >> u32::BITS } else { 0 };
+    let sequence = sequence.try_into().unwrap_or(0);
+    let extension =
+        profile.instance.map(|instance| Extension { instance, sequence, ..Extension::default() });
+    let mut request = Message::new(paths, lane.endpoint(), extension);
+    // Mooncake insists on its own number of queue pairs. It never sends on them, so they can all
+    // lead to our one. Its refusal tells how many it has.
+    let (pair, count) =
+        (request.qp_num[0], config.rdma.mooncake_pair_count.unwrap_or(MOONCAKE_PAIR_COUNT));
+    request.qp_num.resize(if extension.is_some() { 1 } else { count.into() }, pair);
+    let ask = async |request: &Message| {
+        client::ask::<Message>(config, peer, Kind::Connection, json!(request)).await
+    };
+    let (mut reply, _) = ask(&request).await?;
+    if !reply.reply_msg.is_empty() && ![0, request.qp_num.len()].contains(&reply.qp_num.len()) {
+        request.qp_num.resize(reply.qp_num.len(), pair);
+        (reply, _) = ask(&request).await?;
+    }
+    if !reply.reply_msg.is_empty() {
+        return Ok(Err(Error::new(
+            ErrorKind::Unreachable,
+            format!("the peer says {:?}", reply.reply_msg),
+        )));
+    }
+    let seat = reply.kvferry.and_then(|it| it.seat).map(|(address, key)| Seat { address, key });
+    Ok(reply
+        .endpoint()
+        .and_then(|theirs| lane.connect(&theirs, sequence, seat).map_err(from_fault)))
+}
+
+/// The target's side.
+pub(crate) fn answer(node: &Node, request: &[u8]) -> Result<Message> {
+    let refuse = |error: Error| {
+        log::info!("refused an RDMA handshake: {error}");
+        Message { reply_msg: error.to_string(), ..Message::default() }
+    };
+    Ok(accept(node, parse(request)?).unwrap_or_else(refuse))
+}
+
+fn accept(node: &Node, request: Message) -> Result<Message> {
+    let (rdma, us) = (&shared(&node.fabric)?.rdma, &node.identity);
+    let (name, device) = request.peer_nic_path.rsplit_once('@').unwrap_or_default();
+    // Without a metadata service, peers may know us by any of our addresses.
+    let is_misnamed = node.directory.is_some() && name != us.name;
+    if is_misnamed
+        || request.kvferry.is_some_and(|it| (it.version, it.instance) != (VERSION, us.instance))
+    {
+        return Err(Error::invalid("this handshake is meant for another engine"));
+    }
+    if request.local_nic_path.len().max(request.peer_nic_path.len()) > PATH_LEN_MAX {
+        return Err(Error::invalid(format!("a NIC's path has at most {PATH_LEN_MAX} bytes")));
+    }
+    let nic = rdma.nics().iter().position(|nic| nic.0 == device);
+    let nic = nic.ok_or_else(|| Error::invalid(format!("this engine has no NIC {device:?}")))?;
+    let sequence = request.kvferry.map_or(0, |it| it.sequence);
+    let (ours, seat) = rdma
+        .accept(nic, &request.local_nic_path, &request.endpoint()?, sequence)
+        .map_err(from_fault)?;
+    let extension =
+        request.kvferry.map(|it| Extension { seat: Some((seat.address, seat.key)), ..it });
+    Ok(Message::new(
+        Paths { ours: request.peer_nic_path, theirs: request.local_nic_path },
+        ours,
+        extension,
+    ))
+}

@@ -1,0 +1,243 @@
+//! All rails to one peer, as one lane. It stripes slices over them, sends again what a broken rail
+//! had, and with none left uses TCP.
+
+mod news;
+mod sending;
+
+use super::{
+    Shared,
+    errands::Errands,
+    parcel::Parcel,
+    shared,
+    tracks::{Finding, Tracks},
+    view::View,
+};
+use crate::{
+    Block, Error, LocalAddr, Path, Result,
+    control::Descriptor,
+    discovery::Contact,
+    error::from_fault,
+    node::Node,
+    runtime::{self, SPIN},
+    transfer::Link,
+};
+use kvferry_core::rdma::{
+    Affinity,
+    rails::{Choice, Rails},
+};
+use kvferry_hal::{Fault, FaultKind, Lane, LaneLimits, Op, Step};
+use kvferry_hal_rdma::RdmaLane;
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+/// One core posts this many blocks in about 2 ms, and a NIC takes longer for them.
+const SHARE_BLOCK_COUNT_MIN: u64 = 32_768;
+const SHARE_LEN_MIN: u64 = 1 << 30;
+/// Queue pairs are slow to make, and cheap to keep.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
+
+struct RdmaLink {
+    tracks: Tracks,
+    /// For a kvferry peer. It also tells at once when that is gone.
+    tcp: Option<Box<dyn Link>>,
+    /// After `tcp`, which may touch their memory until it is dropped.
+    tcp_parcels: Vec<Parcel>,
+    waiting: VecDeque<Parcel>,
+    spare_lists: Vec<Vec<Block>>,
+    rails: Box<Rails>,
+    view: View,
+    contact: Arc<Contact>,
+    errands: Arc<Errands>,
+    shared: Arc<Shared>,
+    opened_at: Instant,
+    /// When a slice was last sent or completed.
+    stirred_at: Instant,
+    /// That of the slice that completed last.
+    path: Path,
+    /// Why a rail last failed.
+    last_loss: Option<Error>,
+    /// What the link's last fault stands for.
+    error: Option<Error>,
+    may_stage: bool,
+    is_viewing: bool,
+    is_on_tcp: bool,
+    /// Whether a slice has completed since the link was idle.
+    has_delivered: bool,
+    is_spent: bool,
+}
+
+/// Returns once the rails that the first regions need are up, or have failed.
+pub(crate) async fn open(
+    node: &Arc<Node>,
+    peer: &str,
+    contact: Arc<Contact>,
+    descriptor: Descriptor,
+    tcp: Option<Box<dyn Link>>,
+) -> Result<Box<dyn Link>> {
+    let shared = shared(&node.fabric)?.clone();
+    let (view, rdma) = (View::fetch(&node.config, &contact, descriptor, None).await?, &shared.rdma);
+    let twin = |nic: usize| {
+        view.profile.nics.iter().position(|it| Some(&it.0) == rdma.nics().get(nic).map(|it| &it.0))
+    };
+    let first = rdma.listings(0, 1).pop().and_then(|it| rdma.affinity(LocalAddr(it.span.start)));
+    let usual = (first.unwrap_or(Affinity::any(rdma.nics().len())), view.usual_affinity);
+    let errands = Errands::new(node, &shared, peer, &view.profile)?;
+    let mut link = Box::new(RdmaLink {
+        tracks: Tracks::new(&errands.bell)?,
+        tcp,
+        tcp_parcels: Vec::new(),
+        waiting: VecDeque::new(),
+        spare_lists: Vec::new(),
+        rails: Box::new(Rails::new(twin, node.identity.instance.to_le_bytes()[0])),
+        view,
+        contact,
+        errands,
+        shared,
+        opened_at: Instant::now(),
+        stirred_at: Instant::now(),
+        path: Path::Rdma,
+        last_loss: None,
+        error: None,
+        may_stage: false,
+        is_viewing: false,
+        is_on_tcp: false,
+        has_delivered: false,
+        is_spent: false,
+    });
+    loop {
+        link.tracks.hush();
+        link.read_news()?;
+        match link.choose(usual) {
+            Choice::Wait => runtime::until(link.tracks.event()).await,
+            Choice::NoneLeft if link.tcp.is_none() => return Err(link.no_rail_left()),
+            Choice::Take(_) | Choice::NoneLeft => return Ok(link),
+        }
+    }
+}
+
+impl RdmaLink {
+    fn step(&mut self) -> Result<Step> {
+        let may_sleep = self.stirred_at.elapsed() > SPIN;
+        if may_sleep {
+            self.tracks.hush();
+        }
+        self.read_news()?;
+        let has_sent = self.send_waiting()?;
+        if !self.tcp_parcels.is_empty() {
+            return self.step_tcp();
+        }
+        match self.tracks.look(may_sleep && !has_sent) {
+            Finding::Carried(rail, parcel) => {
+                self.rails.carried(rail);
+                Ok(self.deliver(parcel, Path::Rdma))
+            }
+            Finding::Broken(rail, fault, parcels) => {
+                self.recover(rail, fault, parcels).map(|()| Step::Progress)
+            }
+            Finding::Nothing if self.is_idle() => Ok(Step::Idle),
+            Finding::Nothing if may_sleep && !has_sent => Ok(Step::Blocked(self.tracks.event())),
+            Finding::Nothing | Finding::Progress => Ok(Step::Progress),
+        }
+    }
+
+    fn step_tcp(&mut self) -> Result<Step> {
+        let step =
+            self.tcp.as_mut().map_or(Ok(Step::Idle), |tcp| tcp.poll()).map_err(from_fault)?;
+        let Step::Completed(ticket) = step else { return Ok(step) };
+        let Some(at) = self.tcp_parcels.iter().position(|it| it.ticket() == ticket) else {
+            return Ok(Step::Progress);
+        };
+        let parcel = self.tcp_parcels.swap_remove(at);
+        Ok(self.deliver(parcel, Path::Tcp))
+    }
+
+    fn deliver(&mut self, parcel: Parcel, path: Path) -> Step {
+        // Told only now, since with a dead peer TCP fails too.
+        match (std::mem::replace(&mut self.path, path), &self.errands.peer) {
+            (before, _) if before == path => {}
+            (Path::Tcp, peer) => log::info!("{peer:?} is reached by RDMA again"),
+            (_, peer) => {
+                let cause = self.no_rail_left();
+                self.shared
+                    .fallbacks
+                    .warn(format_args!("{peer:?} is reached by TCP, which is slower: {cause}"));
+            }
+        }
+        let ticket = parcel.ticket();
+        self.spare_lists.push(parcel.finish());
+        (self.has_delivered, self.stirred_at) = (true, Instant::now());
+        Step::Completed(ticket)
+    }
+
+    fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.tcp_parcels.is_empty() && !self.tracks.is_busy()
+    }
+
+    /// Lets go of every slice. The rails that have none stay.
+    fn abandon(&mut self) {
+        self.tracks.close(false).into_iter().for_each(|(rail, _)| self.rails.closed(rail));
+        if !self.tcp_parcels.is_empty() {
+            (self.tcp, self.is_spent) = (None, true);
+        }
+        self.tcp_parcels.clear();
+        self.waiting.clear();
+    }
+}
+
+impl Lane for RdmaLink {
+    fn limits(&self) -> LaneLimits {
+        RdmaLane::LIMITS
+    }
+
+    unsafe fn submit(&mut self, op: Op<'_>) {
+        self.has_delivered &= !self.is_idle();
+        // SAFETY: the caller's duty is the same.
+        let parcel = unsafe { Parcel::new(op, self.spare_lists.pop().unwrap_or_default()) };
+        self.stirred_at = parcel.submitted_at;
+        self.waiting.push_back(parcel);
+    }
+
+    fn poll(&mut self) -> std::result::Result<Step, Fault> {
+        self.step().map_err(|error| {
+            self.abandon();
+            // The caller's mistakes leave the link fit for others.
+            self.is_spent |=
+                !matches!(error.kind(), crate::ErrorKind::Refused | crate::ErrorKind::InvalidInput);
+            self.error = Some(error);
+            Fault::new(FaultKind::Disconnected, "the RDMA link has failed")
+        })
+    }
+
+    fn is_reusable(&self) -> bool {
+        !self.is_spent && self.tcp.as_ref().is_none_or(|tcp| tcp.is_reusable())
+    }
+}
+
+impl Link for RdmaLink {
+    fn path(&self) -> Path {
+        self.path
+    }
+
+    fn share_count(&self, len: u64, block_count: u64) -> u64 {
+        (len / SHARE_LEN_MIN).max(block_count / SHARE_BLOCK_COUNT_MIN)
+    }
+
+    fn is_stale(&self, since: Instant) -> bool {
+        since.elapsed() >= IDLE_TIMEOUT || !self.is_reusable()
+    }
+
+    fn survives_faults(&self) -> bool {
+        self.is_reusable()
+    }
+
+    fn allow_staging(&mut self, may_stage: bool) {
+        self.may_stage = may_stage;
+    }
+
+    fn explain(&mut self, fault: Fault) -> Error {
+        self.error.take().unwrap_or_else(|| from_fault(fault))
+    }
+}
