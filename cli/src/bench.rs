@@ -7,6 +7,7 @@ mod report;
 mod server;
 
 use anyhow::Result;
+use kvferry::{Config, Protocol};
 use std::{ffi::OsString, io::Write, time::Duration};
 
 #[derive(clap::Args)]
@@ -18,6 +19,9 @@ pub(crate) struct Arguments {
     /// Measure against a --serve, instead of starting a second process here
     #[arg(long, value_name = "HOST:PORT")]
     connect: Option<String>,
+
+    #[command(flatten)]
+    transport: Transport,
 
     /// How long to time each row
     #[arg(long, default_value = "0.5", value_parser = parse_seconds)]
@@ -32,17 +36,39 @@ pub(crate) struct Arguments {
     until_eof: bool,
 }
 
+#[derive(clap::Args)]
+struct Transport {
+    /// With rdma, which both ends need, it measures that path alone
+    #[arg(long, default_value = "tcp")]
+    protocol: Protocol,
+
+    /// The NICs for RDMA, such as mlx5_0,mlx5_1; by default all
+    #[arg(long, value_name = "NAMES", default_value = "", hide_default_value = true)]
+    devices: String,
+}
+
+impl Transport {
+    fn config(&self, name: &str) -> Result<Config> {
+        let mut config = Config::new(name)?;
+        (config.protocol, config.devices) = (self.protocol, self.devices.clone());
+        Ok(config)
+    }
+}
+
 fn parse_seconds(text: &str) -> Result<Duration> {
     Ok(Duration::try_from_secs_f64(text.trim().parse()?)?)
 }
 
 pub(crate) fn run(launcher: &[OsString], arguments: &Arguments) -> Result<()> {
+    let Arguments { transport, seconds, .. } = arguments;
     if let Some(name) = &arguments.serve {
-        return server::serve(name, arguments.json, arguments.until_eof);
+        return server::serve(transport.config(name)?, arguments.json, arguments.until_eof);
     }
     let report = match &arguments.connect {
-        Some(peer) => measure::all(peer, arguments.seconds)?,
-        None => measure::all(&server::Child::start(launcher)?.name, arguments.seconds)?,
+        Some(peer) => measure::all(transport, peer, *seconds)?,
+        None => {
+            measure::all(transport, &server::Child::start(launcher, transport)?.name, *seconds)?
+        }
     };
     let text = if arguments.json { serde_json::to_string(&report)? } else { report.to_string() };
     Ok(writeln!(std::io::stdout(), "{text}")?)

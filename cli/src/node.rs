@@ -30,6 +30,10 @@ pub(crate) struct Arguments {
     #[arg(long, default_value = "tcp")]
     protocol: Protocol,
 
+    /// The NICs for RDMA, such as mlx5_0,mlx5_1; by default all
+    #[arg(long, default_value = "")]
+    device_names: String,
+
     /// How much memory to lend
     #[arg(long, value_name = "SIZE", default_value = "4 GB")]
     global_segment_size: ByteSize,
@@ -48,6 +52,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
 
     let mut config = Config::new("")?;
     (config.metadata, config.protocol) = (arguments.metadata_server.clone(), arguments.protocol);
+    config.devices.clone_from(&arguments.device_names);
     let signpost =
         Signpost::start(address, config.token.clone(), Directions::new(&config, master))?;
     // No other process has the signpost's port, so no other has a name that is made of it.

@@ -18,7 +18,7 @@ impl Engine {
     #[new]
     #[pyo3(signature = (
         name, metadata, protocol, *,
-        token = None, timeout = None, ignore_named_port = false, preferred_port = None
+        devices = "", token = None, timeout = None, ignore_named_port = false, preferred_port = None
     ))]
     #[allow(clippy::too_many_arguments, reason = "in Python they are keywords")]
     fn new(
@@ -26,6 +26,7 @@ impl Engine {
         name: &str,
         metadata: &str,
         protocol: &str,
+        devices: &str,
         token: Option<&str>,
         timeout: Option<f64>,
         ignore_named_port: bool,
@@ -37,6 +38,7 @@ impl Engine {
             let mut config = Config::new(name)?;
             config.metadata = metadata.into();
             config.protocol = protocol.parse()?;
+            config.devices = devices.into();
             config.timeout = timeout.unwrap_or(config.timeout);
             config.ignore_named_port = ignore_named_port;
             config.preferred_port = preferred_port;
@@ -147,6 +149,16 @@ impl Engine {
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         call(py, || self.0.close())
     }
+}
+
+/// The priority matrix, as JSON.
+#[pyfunction]
+pub(crate) fn topology(py: Python<'_>, devices: &str) -> PyResult<String> {
+    call(py, || {
+        let mut config = Config::new("")?;
+        config.devices = devices.into();
+        kvferry::internal::topology(&config)
+    })
 }
 
 fn direction(is_write: bool) -> Direction {

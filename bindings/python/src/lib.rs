@@ -19,7 +19,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         blocks::Blocks,
-        engine::Engine,
+        engine::{Engine, topology},
         master::Master,
         memory::{Buffer, bytes_address, peek, poke},
         reading::Reading,

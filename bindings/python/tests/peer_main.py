@@ -11,11 +11,11 @@ import sys
 
 from mooncake.engine import TransferEngine
 
-host, metadata, memory_fd, reply_fd = *sys.argv[1:3], *map(int, sys.argv[3:])
+host, metadata, protocol, devices, memory_fd, reply_fd = *sys.argv[1:5], *map(int, sys.argv[5:])
 memory = mmap.mmap(memory_fd, 0)
 base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
 engine = TransferEngine()
-assert engine.initialize(host, metadata, "tcp", "") == 0
+assert engine.initialize(host, metadata, protocol, devices) == 0
 assert engine.register_memory(base, len(memory)) == 0
 
 with os.fdopen(reply_fd, "w") as replies:

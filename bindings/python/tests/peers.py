@@ -25,14 +25,22 @@ class Peer:
     """A process whose registered memory we map too, and so can see without its help."""
 
     def __init__(
-        self, python=sys.executable, *, host=HOST, metadata=None, nbytes=64 * MIB, env=None
+        self,
+        python=sys.executable,
+        *,
+        host=HOST,
+        metadata=None,
+        nbytes=64 * MIB,
+        env=None,
+        transport=("tcp", ""),
     ):
         memory_fd, (replies, reply_fd) = os.memfd_create("peer"), os.pipe()
         os.ftruncate(memory_fd, nbytes)
         self.memory = np.frombuffer(mmap.mmap(memory_fd, 0), np.uint8)
         script = Path(__file__).with_name("peer_main.py")
+        settings = host, metadata or "P2PHANDSHAKE", *transport
         self.process = subprocess.Popen(
-            [python, script, host, metadata or "P2PHANDSHAKE", str(memory_fd), str(reply_fd)],
+            [python, script, *settings, str(memory_fd), str(reply_fd)],
             stdin=subprocess.PIPE,
             text=True,
             pass_fds=[memory_fd, reply_fd],

@@ -3,7 +3,7 @@
 use super::cache::{CACHE_LEN, PAGE_LEN, REGION_LEN, Workload, reference_page};
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use kvferry::{Block, Config, Direction, Engine, LocalAddr, Path, RemoteAddr};
+use kvferry::{Block, Config, Direction, Engine, LocalAddr, Path, Protocol, RemoteAddr, Span};
 use std::time::{Duration, Instant};
 
 /// Which of the server's regions to use.
@@ -32,6 +32,11 @@ impl<'a> Client<'a> {
     ) -> Result<Self> {
         assert_eq!(cache.len(), CACHE_LEN);
         let engine = Engine::start(config)?;
+        if engine.config().protocol == Protocol::RDMA {
+            let span = Span::new(LocalAddr::of(cache.as_mut_ptr()).0, CACHE_LEN as u64);
+            // SAFETY: `cache` outlives the engine, and nobody is told the engine's name.
+            unsafe { engine.register(&[span]) }?;
+        }
         let not_a_server = || format!("{peer:?} is not a ready `kvferry bench --serve`");
         // Any other engine's memory must not be written over.
         let recognise = |base| {

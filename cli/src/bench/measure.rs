@@ -1,14 +1,15 @@
 //! Timing the workloads on each path that leads to a server.
 
 use super::{
+    Transport,
     cache::{CACHE_LEN, PAGE_LEN, WORKLOADS, Workload},
     client::{Client, Memory},
     report::{Report, Row},
 };
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use fastrand::Rng;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use kvferry::{Config, Direction, Path};
+use kvferry::{Direction, Path, Protocol};
 use std::{
     hint::black_box,
     thread,
@@ -18,7 +19,7 @@ use std::{
 const CALL_COUNT_MIN: usize = 3;
 const TICKS_PER_ROW: u32 = 100;
 
-pub(super) fn all(peer: &str, row_time: Duration) -> Result<Report> {
+pub(super) fn all(transport: &Transport, peer: &str, row_time: Duration) -> Result<Report> {
     let style = ProgressStyle::with_template("{bar:30} {percent:>3}% {msg}")?;
     let progress = ProgressBar::new(2 * WORKLOADS.len() as u64 * u64::from(TICKS_PER_ROW))
         .with_style(style)
@@ -28,9 +29,13 @@ pub(super) fn all(peer: &str, row_time: Duration) -> Result<Report> {
     for (may_stay_on_host, memory) in
         [(false, Memory::Own), (true, Memory::Own), (true, Memory::Managed)]
     {
-        let mut config = Config::new("127.0.0.1")?;
+        let mut config = transport.config("127.0.0.1")?;
         config.same_host &= may_stay_on_host;
         let mut client = Client::connect(config, peer, memory, &mut cache)?;
+        ensure!(
+            transport.protocol != Protocol::RDMA || client.path == Path::Rdma,
+            "the server is not reached by RDMA; both ends need a NIC and --protocol rdma"
+        );
         if paths.contains(&client.path) {
             continue;
         }
@@ -43,6 +48,9 @@ pub(super) fn all(peer: &str, row_time: Duration) -> Result<Report> {
                 client.check(workload, direction)?;
                 report.rows.push(Row::new(client.path.name(), workload, verb, times));
             }
+        }
+        if client.path == Path::Rdma {
+            break;
         }
     }
     if paths.contains(&Path::SharedMemory) {

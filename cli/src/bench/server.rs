@@ -1,8 +1,11 @@
 //! The process that holds the cache.
 
-use super::cache::{PAGE_LEN, REGION_LEN, reference_page};
+use super::{
+    Transport,
+    cache::{PAGE_LEN, REGION_LEN, reference_page},
+};
 use anyhow::{Context, Result};
-use kvferry::{Config, Engine, LocalAddr, Span};
+use kvferry::{Config, Engine, LocalAddr, Protocol, Span};
 use serde::{Deserialize, Serialize};
 use std::{
     ffi::OsString,
@@ -15,8 +18,9 @@ struct Announcement {
     name: String,
 }
 
-pub(super) fn serve(name: &str, json: bool, until_eof: bool) -> Result<()> {
-    let engine = Engine::start(Config::new(name)?)?;
+pub(super) fn serve(config: Config, json: bool, until_eof: bool) -> Result<()> {
+    let flag = if config.protocol == Protocol::RDMA { " --protocol rdma" } else { "" };
+    let engine = Engine::start(config)?;
     let (mut managed, own) = (engine.allocate(REGION_LEN + 8)?, vec![0; REGION_LEN].leak());
     for offset in (0..REGION_LEN).step_by(PAGE_LEN) {
         let page = reference_page(offset);
@@ -30,7 +34,9 @@ pub(super) fn serve(name: &str, json: bool, until_eof: bool) -> Result<()> {
     let name = engine.name().to_owned();
     let announcement = match json {
         true => serde_json::to_string(&Announcement { name })?,
-        false => format!("Serving until Ctrl-C. On the other host: kvferry bench --connect {name}"),
+        false => {
+            format!("Serving until Ctrl-C. On the other host: kvferry bench --connect {name}{flag}")
+        }
     };
     writeln!(io::stdout(), "{announcement}")?;
     if until_eof {
@@ -49,11 +55,15 @@ pub(super) struct Child {
 }
 
 impl Child {
-    pub(super) fn start(launcher: &[OsString]) -> Result<Self> {
+    pub(super) fn start(launcher: &[OsString], transport: &Transport) -> Result<Self> {
         let (program, arguments) = launcher.split_first().context("no command to start")?;
         let process = Command::new(program)
             .args(arguments)
             .args(["bench", "--serve", "127.0.0.1", "--json", "--until-eof"])
+            .args([
+                format!("--protocol={}", transport.protocol),
+                format!("--devices={}", transport.devices),
+            ])
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()

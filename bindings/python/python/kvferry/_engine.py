@@ -45,6 +45,9 @@ class Engine:
     which replaces `KVFERRY_TOKEN`, it deals only with peers that have the same. `timeout` is the
     seconds that a call may take.
 
+    With the `protocol` "rdma" it uses the NICs in `devices`, such as "mlx5_0,mlx5_1", or else all.
+    Then the local buffer of a transfer must be registered too.
+
     A buffer is a contiguous numpy array, a CPU tensor or anything with the buffer protocol, and
     must not be resized or moved while it is in use. Threads may share an engine; a forked child
     must start its own.
@@ -56,10 +59,13 @@ class Engine:
         *,
         metadata: str = "P2PHANDSHAKE",
         protocol: str = "tcp",
+        devices: str = "",
         token: str | None = None,
         timeout: float | None = None,
     ) -> None:
-        self._native = _native.Engine(name, metadata, protocol, token=token, timeout=timeout)
+        self._native = _native.Engine(
+            name, metadata, protocol, devices=devices, token=token, timeout=timeout
+        )
         self._registered: dict[object, Memory] = {}
         self._pending = Pending()
         # Also runs at exit, before the interpreter frees memory that peers may be writing.
@@ -85,7 +91,7 @@ class Engine:
 
         With `blocks`, only those parts move: each is an offset in `source`, an offset from
         `address` and a length, all in bytes. Returns the path that the bytes took, if there were
-        any: "shared-memory", "cross-memory" or "tcp".
+        any: "shared-memory", "cross-memory", "rdma" or "tcp".
         """
         memory = memory_of(source, writable=False)
         return self._native.transfer(peer, True, _place(memory, address, blocks))

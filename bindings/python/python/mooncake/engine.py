@@ -94,11 +94,11 @@ class TransferEngine:
         """Starts the engine, in place of any earlier one."""
         names = _text(local_hostname), _text(metadata_server), _text(protocol or "")
         self._inner = None
-        self._inner = InnerTransferEngine(self._start(*names))
+        self._inner = InnerTransferEngine(self._start(*names, _text(device_name or "")))
         return 0
 
-    def _start(self, name: str, metadata: str, protocol: str) -> _native.Engine:
-        return _native.Engine(name, metadata, protocol, ignore_named_port=True)
+    def _start(self, name: str, metadata: str, protocol: str, devices: str) -> _native.Engine:
+        return _native.Engine(name, metadata, protocol, devices=devices, ignore_named_port=True)
 
     def initialize_ext(
         self,
@@ -126,9 +126,11 @@ class TransferEngine:
         """Always 0: Mooncake's native extensions would take anything else for its C++ object."""
         return 0
 
+    @on_error("")
     def get_local_topology(self, device_name: _Text | None = None) -> str:
-        """The RDMA devices in use for each kind of memory, which over TCP are none."""
-        return json.dumps({"cpu:0": [[], []]}, indent="\t")
+        """For each kind of memory, the NICs to prefer and the others."""
+        matrix = json.loads(_native.topology(_text(device_name or "")))
+        return json.dumps(matrix or {"cpu:0": [[], []]}, indent="\t")
 
     def warmup_efa_segment(self, segment_name: _Text) -> int:
         return 0

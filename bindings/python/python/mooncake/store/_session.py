@@ -53,6 +53,7 @@ class Membership:
         name: str,
         metadata: str,
         protocol: str,
+        devices: str,
         master: str,
         segment_len: int,
         shared: InnerTransferEngine | None,
@@ -60,7 +61,7 @@ class Membership:
         with ExitStack() as owned:
             name = name if _has_port(name) else _with_reserved_port(name, owned)
             self.engine = shared or InnerTransferEngine(
-                _native.Engine(name, metadata, protocol, ignore_named_port=True)
+                _native.Engine(name, metadata, protocol, devices=devices, ignore_named_port=True)
             )
             if shared is None:
                 owned.callback(on_error(None)(self.engine._native.close))
@@ -157,8 +158,11 @@ class Session:
             _native.log_warning("enable_client_http_server is not provided, and has no effect")
 
         self.close()
+        devices = _text(rdma_devices or "")
         try:
-            self._membership = Membership(name, metadata, protocol, master, segment_len, engine)
+            self._membership = Membership(
+                name, metadata, protocol, devices, master, segment_len, engine
+            )
         except kvferry.Error as error:
             is_bad_size = code_of(error) == INVALID and 0 < segment_len < 1 << 20
             return INVALID if is_bad_size else FAILURE
