@@ -91,6 +91,12 @@ class Peer:
         return len(os.listdir(f"/proc/{self.process.pid}/fd"))
 
 
+def build_library(source, tmp_path_factory, *flags):
+    library = tmp_path_factory.mktemp("library") / f"{source.stem}.so"
+    subprocess.run(["cc", "-shared", "-fPIC", *flags, "-o", library, source], check=True)
+    return library
+
+
 def noise(nbytes, seed=0):
     """Bytes that are never 0 or 255, so that tests can use those as marks."""
     return np.random.default_rng(seed).integers(1, 255, nbytes, np.uint8)

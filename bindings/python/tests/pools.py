@@ -60,16 +60,16 @@ class Node(Service):
         eventually(lambda: self.address in self.master.segments())
 
 
-def setup_arguments(master, segment=0, name=HOST):
-    return name, "P2PHANDSHAKE", segment, 16 * MIB, "tcp", "", master.address
+def setup_arguments(master, segment=0, name=HOST, transport=("tcp", "")):
+    return name, "P2PHANDSHAKE", segment, 16 * MIB, *transport, master.address
 
 
-def join(peer, master, segment=0, name=HOST):
+def join(peer, *arguments, **options):
     """Gives `peer` a `store`, and returns the name of its segment."""
     return peer.run(f"""
         from mooncake.store import *
         store = MooncakeDistributedStore()
-        assert store.setup(*{setup_arguments(master, segment, name)}) == 0
+        assert store.setup(*{setup_arguments(*arguments, **options)}) == 0
         result = store.get_hostname()
     """)
 

@@ -3,7 +3,6 @@
 import gc
 import os
 import signal
-import subprocess
 import time
 import weakref
 from contextlib import suppress
@@ -14,7 +13,7 @@ import pytest
 
 import kvferry
 import wire
-from peers import HOST, KIB, MIB, address, assert_moves, eventually, noise
+from peers import HOST, KIB, MIB, address, assert_moves, build_library, eventually, noise
 from services import Redis
 
 LEN = 32 * MIB
@@ -155,9 +154,8 @@ def test_dead_target_takes_no_copy(engine, peer, end, is_managed):
 
 
 @pytest.fixture
-def stalling(start_peer, tmp_path):
-    source, library = Path(__file__).with_name("stalls.c"), tmp_path / "stalls.so"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+def stalling(start_peer, tmp_path_factory):
+    library = build_library(Path(__file__).with_name("stalls.c"), tmp_path_factory)
     return start_peer(env={"LD_PRELOAD": str(library)})
 
 
