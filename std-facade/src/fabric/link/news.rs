@@ -26,7 +26,11 @@ impl RdmaLink {
                 self.rails.opened(rail);
                 log::debug!("opened {} of {:?}", self.name(rail), self.errands.peer);
             }
-            News::Failed(rail, error) => self.note_loss(rail, &error),
+            News::Failed(rail, error) => {
+                let (name, peer) = (self.name(rail), &self.errands.peer);
+                self.shared.failures.warn(format_args!("cannot open {name} of {peer:?}: {error}"));
+                self.note_loss(rail, &error);
+            }
             News::Unanswered(rail, error) => {
                 self.note_loss(rail, &error);
                 self.rails.rest_untried(self.opened_at.elapsed());
