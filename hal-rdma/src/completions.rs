@@ -85,6 +85,9 @@ fn outcome(status: u32) -> Result<(), Fault> {
 
 impl Drop for Completions {
     fn drop(&mut self) {
+        if self.queue.is_inherited() {
+            return;
+        }
         // SAFETY: its queue pairs keep it alive, and so are gone.
         unsafe { (self.channel.nic.verbs.ibv_destroy_cq)(self.queue.raw()) };
     }
@@ -105,6 +108,9 @@ impl Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
+        if self.handle.is_inherited() {
+            return;
+        }
         // SAFETY: its one queue is gone.
         unsafe { (self.nic.verbs.ibv_destroy_comp_channel)(self.handle.raw()) };
     }

@@ -125,7 +125,9 @@ impl Fencing {
         then: Option<KeyedPermit>,
     ) -> Result<(), Fault> {
         self.chain.clear();
-        self.chain.push(Direction::Write, self.part(word), (self.seat.address, self.seat.key), 0);
+        // Fenced, so that it waits for the last reading under the word that was shown before.
+        let seat = (self.seat.address, self.seat.key);
+        self.chain.push(Direction::Write, self.part(word), seat, IBV_SEND_FENCE);
         if let Some(KeyedPermit(permit, key)) = then {
             self.chain.push(Direction::Read, self.part(FIRST_READING), (permit.word.0, key), 0);
         }

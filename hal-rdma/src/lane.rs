@@ -98,7 +98,8 @@ impl RdmaLane {
     }
 
     /// Joins it, once, to the first queue pair of `peer`, which counts packets from `sequence` on.
-    /// Without a `seat` it takes no operation that has a permit.
+    /// Without a `seat` it takes no operation that has a permit. It blocks as
+    /// [`accept`](crate::Rdma::accept) does.
     pub fn connect(
         &mut self,
         peer: &Endpoint,

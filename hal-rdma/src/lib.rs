@@ -144,7 +144,8 @@ impl Rdma {
         self.memory.listings_of(start.0)
     }
 
-    /// The target's side of a handshake. It replaces any earlier one of `name` on `nic`.
+    /// The target's side of a handshake. It replaces any earlier one of `name` on `nic`. It blocks
+    /// while the kernel looks for the peer's NIC, for a second if that does not answer.
     pub fn accept(
         &self,
         nic: usize,
@@ -153,6 +154,11 @@ impl Rdma {
         sequence: u32,
     ) -> Result<(Endpoint, Seat), Fault> {
         self.target.accept(nic, name, peer, sequence)
+    }
+
+    /// Undoes [`accept`](Rdma::accept). On return, no packet of that peer has any effect.
+    pub fn see_off(&self, nic: usize, name: &str) {
+        self.target.see_off(nic, name);
     }
 
     /// To be called after the permits in `words` were changed. On return, no write goes on under

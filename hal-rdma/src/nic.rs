@@ -154,6 +154,9 @@ fn has_interface(index: u32) -> bool {
 
 impl Drop for Nic {
     fn drop(&mut self) {
+        if self.context.is_inherited() {
+            return;
+        }
         // SAFETY: whatever was made on the NIC keeps it alive, and so is gone.
         unsafe {
             (self.verbs.ibv_dealloc_pd)(self.domain.raw());

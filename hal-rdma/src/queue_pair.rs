@@ -140,9 +140,14 @@ impl QueuePair {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
+        if self.handle.is_inherited() {
+            return;
+        }
         // The error state flushes what is queued, and the destruction waits for the NIC to let go.
         self.enter(IBV_QPS_ERR, ibv_qp_attr::default(), 0);
         // SAFETY: it is ours.
         unsafe { (self.nic.verbs.ibv_destroy_qp)(self.handle.raw()) };
+        // Some NICs mark the error state with a completion, and these would fill a shared queue.
+        let _ = self.completions.poll(drop);
     }
 }

@@ -35,6 +35,9 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
+        if self.handle.is_inherited() {
+            return;
+        }
         // SAFETY: it is ours. With no memory window on it, this fails only on a device that is gone.
         unsafe { (self.nic.verbs.ibv_dereg_mr)(self.handle.raw()) };
     }

@@ -21,18 +21,20 @@ use std::{
 /// No peer says when it leaves, so beyond this the oldest makes room. Its peer connects again.
 const GUEST_COUNT_MAX: usize = 16_384;
 const QUEUE_PAIR_COUNT_MAX: usize = 64;
+const COMPLETION_COUNT_MAX: u32 = 1024;
 
 pub(crate) struct Target {
     /// Queue pairs are destroyed under this lock, so one that is not in it is harmless.
     state: Mutex<State>,
     doors: Vec<Door>,
     seats: Words,
+    guest_count_max: usize,
 }
 
 /// What the guests of one NIC share.
 struct Door {
     nic: Arc<Nic>,
-    /// It stays empty, since they only respond.
+    /// Nobody waits on it, since they only respond.
     completions: Arc<Completions>,
     seats: Registration,
 }
@@ -58,10 +60,14 @@ impl Target {
         let door = |nic: &Arc<Nic>| {
             // With strict ordering, so that no write to a seat overtakes the data before it.
             let seats = Registration::new(nic, seats.span(), IBV_ACCESS_REMOTE_WRITE)?;
-            Ok(Door { nic: nic.clone(), completions: Arc::new(Completions::new(nic, 1)?), seats })
+            let completions = Completions::new(nic, COMPLETION_COUNT_MAX.min(nic.limits.max_cqe))?;
+            Ok(Door { nic: nic.clone(), completions: Arc::new(completions), seats })
         };
         let doors = nics.iter().map(door).collect::<Result<_, Fault>>()?;
-        Ok(Self { state: Mutex::default(), doors, seats })
+        // Guests that have left must not keep a NIC's queue pairs from other programs.
+        let shares = nics.iter().map(|nic| nic.limits.max_qp as usize / 4);
+        let guest_count_max = shares.fold(GUEST_COUNT_MAX, usize::min).max(1);
+        Ok(Self { state: Mutex::default(), doors, seats, guest_count_max })
     }
 
     pub(crate) fn accept(
@@ -80,7 +86,11 @@ impl Target {
         let door = &self.doors[nic];
         let port = door.nic.port(Some(peer.address.gid))?;
         let join = |&number| {
-            let pair = QueuePair::new(&door.nic, door.completions.clone(), 1, 1)?;
+            let make = || QueuePair::new(&door.nic, door.completions.clone(), 1, 1);
+            let pair = make().or_else(|_| {
+                self.dismiss_oldest(&mut self.lock(), Some(nic));
+                make()
+            })?;
             pair.connect(port, (peer, number), sequence, true).map(|()| pair)
         };
         let pairs: Vec<_> = peer.queue_pairs.iter().map(join).collect::<Result<_, _>>()?;
@@ -97,19 +107,18 @@ impl Target {
         if state.is_closed {
             return Err(Fault::new(FaultKind::Disconnected, "the engine is closed"));
         }
-        state
-            .guests
-            .remove(&name)
-            .into_iter()
-            .for_each(|guest| self.dismiss(guest, &mut state.free_seats));
-        if state.guests.len() == GUEST_COUNT_MAX {
-            let oldest = state.guests.values().map(|guest| guest.order).min();
-            self.dismiss_those(state, |guest| Some(guest.order) == oldest);
+        self.dismiss_named(state, &name);
+        if state.guests.len() == self.guest_count_max {
+            self.dismiss_oldest(state, None);
         }
         let seat = state.free_seats.pop().unwrap_or(state.guests.len());
         state.admitted_count += 1;
         state.guests.insert(name, Guest { pairs, seat, order: state.admitted_count });
         Ok(seat)
+    }
+
+    pub(crate) fn see_off(&self, nic: usize, name: &str) {
+        self.dismiss_named(&mut self.lock(), &(nic, name.into()));
     }
 
     pub(crate) fn cut_off(&self, words: Span) {
@@ -125,6 +134,18 @@ impl Target {
         if is_closed {
             self.dismiss_those(&mut state, |_| true);
         }
+    }
+
+    fn dismiss_named(&self, state: &mut State, name: &(usize, String)) {
+        if let Some(guest) = state.guests.remove(name) {
+            self.dismiss(guest, &mut state.free_seats);
+        }
+    }
+
+    fn dismiss_oldest(&self, state: &mut State, nic: Option<usize>) {
+        let candidates = state.guests.iter().filter(|(name, _)| nic.is_none_or(|it| it == name.0));
+        let oldest = candidates.map(|(_, guest)| guest.order).min();
+        self.dismiss_those(state, |guest| Some(guest.order) == oldest);
     }
 
     fn dismiss_those(&self, state: &mut State, is_due: impl Fn(&Guest) -> bool) {

@@ -10,6 +10,7 @@ use nix::{
 };
 use std::{
     ffi::{c_char, c_int, c_uint, c_void},
+    process,
     ptr::NonNull,
     sync::OnceLock,
 };
@@ -18,7 +19,7 @@ macro_rules! functions {
     ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
         pub(crate) struct Verbs {
             $(pub(crate) $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
-            _library: Library,
+            library: Library,
         }
 
         impl Verbs {
@@ -26,7 +27,7 @@ macro_rules! functions {
                 Some(Self {
                     // SAFETY: the type is that in the library's header, and the library is kept.
                     $($name: *unsafe { library.get(stringify!($name)) }.ok()?,)*
-                    _library: library,
+                    library,
                 })
             }
         }
@@ -68,16 +69,32 @@ pub(crate) fn load() -> Result<&'static Verbs, Fault> {
         let library = unsafe { Library::new("libibverbs.so.1") };
         let library = library.map_err(|_| "libibverbs.so.1 is missing; install rdma-core")?;
         let verbs = Verbs::find_in(library).ok_or("libibverbs is older than rdma-core 32")?;
-        // Before Linux 5.9, a fork would otherwise part our pages from the NIC's.
-        // SAFETY: it has no arguments, and fails harmlessly if it comes too late.
-        unsafe { (verbs.ibv_fork_init)() };
+        verbs.guard_against_forks();
         Ok(verbs)
     };
     VERBS.get_or_init(open).as_ref().map_err(|&cause| Fault::new(FaultKind::Unsupported, cause))
 }
 
+impl Verbs {
+    /// On older kernels a fork would part our pages from the NIC's. The guard keeps registered pages
+    /// from a child, along with their neighbours on the heap, so it is set only where it is needed.
+    fn guard_against_forks(&self) {
+        // SAFETY: the type is that in the header of rdma-core 35, which added the function. Neither
+        // call has arguments, and the second fails harmlessly if it comes too late.
+        unsafe {
+            let ask = self.library.get::<unsafe extern "C" fn() -> u32>("ibv_is_fork_initialized");
+            if !ask.is_ok_and(|ask| ask() == IBV_FORK_UNNEEDED) {
+                (self.ibv_fork_init)();
+            }
+        }
+    }
+}
+
 /// An object of the library's, which any thread may use.
-pub(crate) struct Handle<T>(NonNull<T>);
+pub(crate) struct Handle<T> {
+    object: NonNull<T>,
+    process: u32,
+}
 
 // SAFETY: libibverbs locks what its calls share.
 unsafe impl<T> Send for Handle<T> {}
@@ -87,11 +104,17 @@ unsafe impl<T> Sync for Handle<T> {}
 impl<T> Handle<T> {
     /// What the call that has just returned has made. `cause` is for if that is null.
     pub(crate) fn made(object: *mut T, cause: &'static str) -> Result<Self, Fault> {
-        NonNull::new(object).map(Self).ok_or_else(|| explain(Errno::last(), cause))
+        let object = NonNull::new(object).ok_or_else(|| explain(Errno::last(), cause))?;
+        Ok(Self { object, process: process::id() })
     }
 
     pub(crate) fn raw(&self) -> *mut T {
-        self.0.as_ptr()
+        self.object.as_ptr()
+    }
+
+    /// In a forked child. To destroy the object there would take it from the parent.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.process != process::id()
     }
 }
 

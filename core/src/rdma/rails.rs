@@ -73,10 +73,11 @@ impl Rails {
         mut open: impl FnMut(Rail),
     ) -> Choice {
         self.turn = self.turn.wrapping_add(1);
-        let mut is_opening = false;
+        let (mut is_opening, mut has_failed) = (false, false);
         for locals in [ours.preferred, ours.others] {
             for remotes in [theirs.preferred, theirs.others] {
-                let (mut best, may_open) = (None, !is_opening);
+                // A rail can take seconds to fail, so after the first we do not wait for each.
+                let (mut best, may_open) = (None, !is_opening || has_failed);
                 for (rank, local) in locals.iter().enumerate() {
                     for rail in self.partners(local, rank, remotes) {
                         match self.review(rail, may_open.then_some(now), &mut open) {
@@ -89,7 +90,11 @@ impl Rails {
                                     .or(Some((merit, rail)));
                             }
                             State::Opening => is_opening = true,
-                            State::Closed | State::Resting(_) | State::Returning => continue,
+                            State::Closed => continue,
+                            State::Resting(_) | State::Returning => {
+                                has_failed = true;
+                                continue;
+                            }
                         }
                         break;
                     }

@@ -143,6 +143,16 @@ fn dead_rail_is_tried_ever_less_often_and_no_slice_waits_for_it() {
 }
 
 #[test]
+fn farther_rails_are_opened_as_soon_as_the_nearest_fails() {
+    let (mut rails, mut opened) = (Rails::new(Some, 0), Vec::new());
+    rails.choose(gpus(0, 0), Duration::ZERO, |_| 0, |rail| opened.push(rail));
+    assert_eq!(opened.len(), 1);
+    rails.failed(opened[0], Duration::ZERO);
+    rails.choose(gpus(0, 0), Duration::ZERO, |_| 0, |rail| opened.push(rail));
+    assert!(opened.contains(&Rail { local: 5, remote: 5 }));
+}
+
+#[test]
 fn silent_peer_costs_one_round_of_handshakes() {
     let (mut rails, now, mut wanted) = (Rails::new(Some, 0), Duration::ZERO, Vec::new());
     assert_eq!(rails.choose(gpus(0, 0), now, |_| 0, |rail| wanted.push(rail)), Choice::Wait);
