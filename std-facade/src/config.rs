@@ -55,6 +55,7 @@ pub struct Config {
     pub interrupt: Option<fn() -> bool>,
 
     pub(crate) service: ServiceSettings,
+    #[cfg_attr(not(feature = "rdma"), allow(dead_code, reason = "only checked, in such a build"))]
     pub(crate) rdma: RdmaSettings,
     pub(crate) ports: RangeInclusive<u16>,
     pub(crate) peer_port_default: u16,

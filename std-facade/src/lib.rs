@@ -53,7 +53,8 @@ pub use memory::Buffer;
 pub use stats::Stats;
 pub use transfer::{Path, Transfer};
 
-/// What `kvferry-store` and the bindings are built on. It is no part of the API, and changes in any release.
+/// What `kvferry-store` and the bindings are built on. It is no part of the API, and changes in any
+/// release.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::{

@@ -6,11 +6,13 @@
 //! to cancel it. Any wait may end early: tasks check their condition in a loop.
 
 mod answer;
+mod aside;
 mod callers;
 pub(crate) mod net;
 mod workers;
 
 pub(crate) use answer::Answer;
+pub(crate) use aside::aside;
 pub use callers::Callers;
 pub(crate) use callers::{INTERRUPT_PERIOD, interrupted};
 pub(crate) use workers::Workers;

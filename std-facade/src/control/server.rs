@@ -34,10 +34,10 @@ pub(crate) async fn serve(node: Arc<Node>, stream: Stream, peer: SocketAddr) {
 
 async fn exchange(node: &Node, stream: &TcpStream, pass: &Pass) -> Result<()> {
     let (kind, request) = receive(stream, pass, node.config.frame_len_max).await?;
-    pass.send(stream, reply(node, kind, &request)?).await.map_err(broken)
+    pass.send(stream, reply(node, kind, &request).await?).await.map_err(broken)
 }
 
-fn reply(node: &Node, kind: Kind, request: &[u8]) -> Result<Vec<u8>> {
+async fn reply(node: &Node, kind: Kind, request: &[u8]) -> Result<Vec<u8>> {
     let len_max = node.config.frame_len_max;
     parse::<IgnoredAny>(request)?;
     if node.is_displaced.load(Ordering::Relaxed) {
@@ -60,6 +60,6 @@ fn reply(node: &Node, kind: Kind, request: &[u8]) -> Result<Vec<u8>> {
             encode(kind, &NotifyBody { name: String::new(), notify_msg: receipt.into() }, len_max)
         }
         Kind::Probe => encode(kind, &json!({"status": "success"}), len_max),
-        Kind::Connection => encode(kind, &fabric::answer(node, request)?, len_max),
+        Kind::Connection => encode(kind, &fabric::answer(node, request).await?, len_max),
     }
 }

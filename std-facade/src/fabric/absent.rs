@@ -51,7 +51,7 @@ impl Fabric {
 
 pub(crate) fn describe(_: &mut Descriptor, _: &Registry, _: Option<u64>, _: u64) {}
 
-pub(crate) fn answer(_: &Node, _: &[u8]) -> Result<Value> {
+pub(crate) async fn answer(_: &Node, _: &[u8]) -> Result<Value> {
     Ok(json!({"reply_msg": ABSENT}))
 }
 

@@ -25,8 +25,11 @@ use std::{
         Arc, Weak,
         atomic::{AtomicBool, Ordering},
     },
-    time::Instant,
+    time::{Duration, Instant},
 };
+
+/// The control port may be behind the very link that has failed.
+const LEAVING_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The numbers that tell our links to one peer apart. They are used again, so that a new link
 /// replaces what the peer still keeps of an old one.
@@ -39,6 +42,8 @@ pub(super) enum News {
     Failed(Rail, Error),
     /// The peer's control port failed, so the rail is not to blame.
     Unanswered(Rail, Error),
+    /// The peer has destroyed its end of a rail, or does not answer.
+    Left,
     Viewed(Result<(View, Arc<Contact>)>),
 }
 
@@ -100,6 +105,17 @@ impl Errands {
         });
     }
 
+    pub(super) fn leave(self: &Arc<Self>, rail: Rail, profile: Arc<Profile>, peer: Arc<Contact>) {
+        self.run(move |us, node| async move {
+            if let Some(instance) = profile.instance {
+                let paths = us.paths(&node, rail, &profile);
+                let leaving = handshake::leave(&node.config, (&peer, instance), paths);
+                runtime::within(LEAVING_TIMEOUT, leaving).await;
+            }
+            News::Left
+        });
+    }
+
     pub(super) fn refresh_view(self: &Arc<Self>) {
         self.run(|us, node| async move {
             let (config, as_of) = (&node.config, Instant::now());
@@ -133,20 +149,25 @@ impl Errands {
         });
     }
 
+    fn paths(&self, node: &Node, rail: Rail, profile: &Profile) -> Paths {
+        let (us, our_nic) = (&node.identity, &self.shared.rdma.nics()[rail.local].0);
+        Paths {
+            // No other engine and no other link has this path, so it replaces none of theirs.
+            ours: format!("{}#{:x}.{}@{our_nic}", us.name, us.instance, self.number.1),
+            theirs: format!("{}@{}", profile.name, profile.nics[rail.remote].0),
+        }
+    }
+
     async fn open_rail(&self, node: &Node, rail: Rail, profile: &Profile) -> News {
-        let (config, rdma, us) = (&node.config, &self.shared.rdma, &node.identity);
-        let ((our_nic, _), (their_nic, gid)) =
-            (&rdma.nics()[rail.local], &profile.nics[rail.remote]);
+        let config = &node.config;
         let attempt = |contact: Arc<Contact>| async move {
-            let mut lane = match rdma.open(&(rail, *gid)) {
+            let lane = match self.shared.rdma.open(&(rail, profile.nics[rail.remote].1)) {
                 Ok(lane) => Box::new(lane),
                 Err(fault) => return Ok(Err(from_fault(fault))),
             };
-            // No other engine and no other link has this path, so it replaces none of theirs.
-            let ours = format!("{}#{:x}.{}@{our_nic}", us.name, us.instance, self.number.1);
-            let paths = Paths { ours, theirs: format!("{}@{their_nic}", profile.name) };
-            let joined = handshake::offer(config, (&contact, profile), paths, &mut lane).await?;
-            Ok(joined.map(|()| (lane, contact)))
+            let paths = self.paths(node, rail, profile);
+            let joined = handshake::offer(config, (&contact, profile), paths, lane).await?;
+            Ok(joined.map(|lane| (lane, contact)))
         };
         match discovery::reach(node, &self.peer, Currency::Recent, attempt).await {
             Ok(Ok((mut lane, contact))) => {

@@ -7,13 +7,17 @@ use crate::{
     discovery::Contact,
     error::from_fault,
     node::Node,
+    runtime::aside,
 };
 use kvferry_core::frame::control::Kind;
-use kvferry_hal_rdma::{Address, Endpoint, RdmaLane, Seat};
+use kvferry_hal_rdma::{Address, Endpoint, Rdma, RdmaLane, Seat};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+use std::ops::Range;
 
+const THREAD_NAME: &str = "kvferry-rdma";
 const MOONCAKE_PAIR_COUNT: u8 = 2;
+const PAIR_NUMBERS: Range<u32> = 2..0xff_ffff;
 /// A segment's name, a NIC's, and what lies between them.
 const PATH_LEN_MAX: usize = 1024;
 
@@ -85,17 +89,18 @@ pub(super) async fn offer(
     config: &Config,
     (peer, profile): (&Contact, &Profile),
     paths: Paths,
-    lane: &mut RdmaLane,
-) -> Result<Result<()>> {
-    let sequence = if profile.instance.is_some() { access::random()? >> u32::BITS } else { 0 };
-    let sequence = sequence.try_into().unwrap_or(0);
+    mut lane: Box<RdmaLane>,
+) -> Result<Result<Box<RdmaLane>>> {
+    let random = (access::random()? >> u32::BITS).try_into().unwrap_or(0);
+    let sequence = if profile.instance.is_some() { random } else { 0 };
     let extension =
         profile.instance.map(|instance| Extension { instance, sequence, ..Extension::default() });
     let mut request = Message::new(paths, lane.endpoint(), extension);
-    // Mooncake insists on its own number of queue pairs. It never sends on them, so they can all
-    // lead to our one. Its refusal tells how many it has.
-    let (pair, count) =
-        (request.qp_num[0], config.rdma.mooncake_pair_count.unwrap_or(MOONCAKE_PAIR_COUNT));
+    // Mooncake insists on its own number of queue pairs, which its refusal tells. It never sends on
+    // them, so the others can lead nowhere. If all numbers were as last time, it would keep its old
+    // pairs, which take our first writes for repeats.
+    let pair = PAIR_NUMBERS.start + random % (PAIR_NUMBERS.end - PAIR_NUMBERS.start);
+    let count = config.rdma.mooncake_pair_count.unwrap_or(MOONCAKE_PAIR_COUNT);
     request.qp_num.resize(if extension.is_some() { 1 } else { count.into() }, pair);
     let ask = async |request: &Message| {
         client::ask::<Message>(config, peer, Kind::Connection, json!(request)).await
@@ -112,21 +117,43 @@ pub(super) async fn offer(
         )));
     }
     let seat = reply.kvferry.and_then(|it| it.seat).map(|(address, key)| Seat { address, key });
-    Ok(reply
-        .endpoint()
-        .and_then(|theirs| lane.connect(&theirs, sequence, seat).map_err(from_fault)))
+    let connect = move || {
+        lane.connect(&reply.endpoint()?, sequence, seat).map_err(from_fault)?;
+        Ok(lane)
+    };
+    Ok(aside(THREAD_NAME, connect).await)
+}
+
+/// Has the kvferry engine of `instance` destroy its end of a rail.
+pub(super) async fn leave(
+    config: &Config,
+    (peer, instance): (&Contact, u64),
+    Paths { ours, theirs }: Paths,
+) -> Result<()> {
+    let kvferry = Some(Extension { version: VERSION, instance, ..Extension::default() });
+    let request =
+        Message { local_nic_path: ours, peer_nic_path: theirs, kvferry, ..Message::default() };
+    client::ask::<Message>(config, peer, Kind::Connection, json!(request)).await.map(drop)
 }
 
 /// The target's side.
-pub(crate) fn answer(node: &Node, request: &[u8]) -> Result<Message> {
+pub(crate) async fn answer(node: &Node, request: &[u8]) -> Result<Message> {
     let refuse = |error: Error| {
         log::info!("refused an RDMA handshake: {error}");
         Message { reply_msg: error.to_string(), ..Message::default() }
     };
-    Ok(accept(node, parse(request)?).unwrap_or_else(refuse))
+    let request = parse(request)?;
+    let nic = match find_nic(node, &request) {
+        Ok(nic) => nic,
+        Err(error) => return Ok(refuse(error)),
+    };
+    let shared = shared(&node.fabric)?.clone();
+    let reply = aside(THREAD_NAME, move || accept(&shared.rdma, nic, request)).await;
+    Ok(reply.unwrap_or_else(refuse))
 }
 
-fn accept(node: &Node, request: Message) -> Result<Message> {
+/// Which of our NICs a request is for.
+fn find_nic(node: &Node, request: &Message) -> Result<usize> {
     let (rdma, us) = (&shared(&node.fabric)?.rdma, &node.identity);
     let (name, device) = request.peer_nic_path.rsplit_once('@').unwrap_or_default();
     // Without a metadata service, peers may know us by any of our addresses.
@@ -140,7 +167,14 @@ fn accept(node: &Node, request: Message) -> Result<Message> {
         return Err(Error::invalid(format!("a NIC's path has at most {PATH_LEN_MAX} bytes")));
     }
     let nic = rdma.nics().iter().position(|nic| nic.0 == device);
-    let nic = nic.ok_or_else(|| Error::invalid(format!("this engine has no NIC {device:?}")))?;
+    nic.ok_or_else(|| Error::invalid(format!("this engine has no NIC {device:?}")))
+}
+
+fn accept(rdma: &Rdma, nic: usize, request: Message) -> Result<Message> {
+    if request.kvferry.is_some() && request.qp_num.is_empty() {
+        rdma.see_off(nic, &request.local_nic_path);
+        return Ok(Message::default());
+    }
     let sequence = request.kvferry.map_or(0, |it| it.sequence);
     let (ours, seat) = rdma
         .accept(nic, &request.local_nic_path, &request.endpoint()?, sequence)

@@ -55,6 +55,12 @@ struct RdmaLink {
     opened_at: Instant,
     /// When a slice was last sent or completed.
     stirred_at: Instant,
+    /// Since when a slice has waited for a rail to open.
+    stalled_at: Option<Instant>,
+    /// When rails last proved to open but not to carry.
+    shunned_at: Option<Instant>,
+    /// How many broken rails the peer is being told of.
+    leaving_count: usize,
     /// That of the slice that completed last.
     path: Path,
     /// Why a rail last failed.
@@ -98,6 +104,9 @@ pub(crate) async fn open(
         shared,
         opened_at: Instant::now(),
         stirred_at: Instant::now(),
+        stalled_at: None,
+        shunned_at: None,
+        leaving_count: 0,
         path: Path::Rdma,
         last_loss: None,
         error: None,

@@ -17,6 +17,8 @@ use std::{
 
 pub(super) struct Tracks {
     all: Vec<Track>,
+    /// Where a look starts. A rail that is not looked at seems loaded, and would get no more.
+    turn: usize,
     /// Edge-triggered, so that an idle rail's old event wakes us only once.
     events: Epoll,
 }
@@ -26,6 +28,7 @@ struct Track {
     /// Before `parcels`, whose memory it may touch until it is dropped.
     lane: Box<RdmaLane>,
     parcels: VecDeque<Parcel>,
+    has_carried: bool,
 }
 
 /// What a look at the rails has found.
@@ -41,7 +44,7 @@ impl Tracks {
     /// `bell` wakes a sleeper too.
     pub(super) fn new(bell: &EventFd) -> Result<Self> {
         let events = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(unwatched)?;
-        let tracks = Self { all: Vec::new(), events };
+        let tracks = Self { all: Vec::new(), turn: 0, events };
         tracks.watch(bell).map(|()| tracks)
     }
 
@@ -54,7 +57,7 @@ impl Tracks {
     pub(super) fn add(&mut self, rail: Rail, lane: Box<RdmaLane>) -> Result<()> {
         // SAFETY: the descriptor is the lane's.
         self.watch(unsafe { BorrowedFd::borrow_raw(lane.event().handle) })?;
-        self.all.push(Track { rail, lane, parcels: VecDeque::new() });
+        self.all.push(Track { rail, lane, parcels: VecDeque::new(), has_carried: false });
         Ok(())
     }
 
@@ -83,7 +86,12 @@ impl Tracks {
 
     /// If it `may_sleep` and finds nothing, [`event`](Self::event) tells when to look again.
     pub(super) fn look(&mut self, may_sleep: bool) -> Finding {
-        for (at, track) in self.all.iter_mut().enumerate().filter(|it| !it.1.parcels.is_empty()) {
+        let (count, turn) = (self.all.len(), self.turn);
+        for at in (0..count).map(|step| (turn + step) % count) {
+            let track = &mut self.all[at];
+            if track.parcels.is_empty() {
+                continue;
+            }
             let step = match may_sleep {
                 true => track.lane.poll(),
                 false => track.lane.advance().map(|done| done.map_or(Step::Idle, Step::Completed)),
@@ -91,11 +99,15 @@ impl Tracks {
             match step {
                 Ok(Step::Completed(_)) => {
                     let parcel = track.parcels.pop_front().expect("one for each operation");
+                    (track.has_carried, self.turn) = (true, at + 1);
                     return Finding::Carried(track.rail, parcel);
                 }
                 Ok(Step::Progress) => return Finding::Progress,
                 Ok(Step::Blocked(_) | Step::Idle) => {}
                 Err(fault) => {
+                    if !track.has_carried {
+                        track.parcels.iter_mut().for_each(Parcel::count_wreck);
+                    }
                     let (rail, parcels) = self.all.swap_remove(at).close();
                     return Finding::Broken(rail, fault, parcels);
                 }

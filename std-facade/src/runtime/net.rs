@@ -1,6 +1,6 @@
 //! Sockets and name lookup for tasks.
 
-use super::{Answer, until, within};
+use super::{aside, until, within};
 use crate::{Error, ErrorKind, Result};
 use kvferry_hal::Wait;
 use kvferry_hal_tcp::socket::{self, Stream};
@@ -8,7 +8,6 @@ use std::{
     io::{self, Read, Write},
     net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs},
     os::fd::AsRawFd,
-    thread,
     time::Duration,
 };
 
@@ -18,13 +17,8 @@ pub(crate) async fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
     if let Ok(ip) = host.parse::<IpAddr>() {
         return Ok(vec![SocketAddr::new(ip, port)]);
     }
-    // The system's resolver cannot be interrupted, so it gets a thread that we can walk away from.
-    let (host, (give, answer)) = (host.to_owned(), Answer::expect());
-    let lookup = move || give(ask_resolver(&host, port));
-    let thread = thread::Builder::new().name("kvferry-dns".into()).spawn(lookup);
-    thread
-        .map_err(|error| Error::os(ErrorKind::Exhausted, "no thread for a name lookup", error))?;
-    answer.get().await
+    let host = host.to_owned();
+    aside("kvferry-dns", move || ask_resolver(&host, port)).await
 }
 
 fn ask_resolver(host: &str, port: u16) -> Result<Vec<SocketAddr>> {

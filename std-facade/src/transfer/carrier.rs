@@ -21,6 +21,7 @@ use std::sync::Arc;
 const CARRIER_COUNT_MAX: usize = 4;
 /// With this share each, no carrier is refused a slice while some are left.
 const CARRIER_TICKET_COUNT_MAX: usize = IN_FLIGHT_MAX / CARRIER_COUNT_MAX;
+const COMPLETIONS_PER_TURN: u64 = 32;
 
 /// Returns when the job has failed, or the rest of it is in the hands of helpers.
 pub(super) async fn lead(node: &Arc<Node>, job: &Arc<Job>) {
@@ -105,7 +106,7 @@ impl Carrier<'_> {
         let Self { job, held, lease, has_faulted } = self;
         let Some(lane) = &mut lease.lane else { return Ok(()) };
         lane.allow_staging(job.may_stage);
-        let mut detour_cause = None;
+        let (mut detour_cause, mut completed_count) = (None, 0u64);
         loop {
             let limits = lane.limits();
             while held.len() < limits.op_count_max.min(CARRIER_TICKET_COUNT_MAX)
@@ -130,7 +131,9 @@ impl Carrier<'_> {
                     node.counters.initiated.add(job.direction, len);
                     job.note(path);
                     // A lane that never has to wait would otherwise outrun the deadline.
-                    if job.completion.complete(ticket, Ok(())) && held.is_empty() {
+                    completed_count += 1;
+                    let is_due = held.is_empty() || completed_count % COMPLETIONS_PER_TURN == 0;
+                    if job.completion.complete(ticket, Ok(())) && is_due {
                         runtime::yield_now().await;
                     }
                 }
@@ -173,7 +176,9 @@ impl Drop for Carrier<'_> {
             return;
         }
         // The lane goes first: until it is dropped, it may touch the caller's memory.
-        if self.lease.lane.take_if(|lane| !(self.has_faulted && lane.survives_faults())).is_some() {
+        let is_lost =
+            self.lease.lane.take_if(|lane| !(self.has_faulted && lane.survives_faults())).is_some();
+        if is_lost && (self.has_faulted || self.job.is_overdue()) {
             // If the peer's host has vanished, its other lanes look healthy, and each would fail.
             self.lease.close_idle_lanes();
         }

@@ -94,6 +94,10 @@ impl Job {
         }
     }
 
+    pub(super) fn is_overdue(&self) -> bool {
+        self.started.elapsed() >= self.timeout
+    }
+
     /// The output of `work`, unless the job ends first. Its deadline is enforced here.
     pub(super) async fn while_running<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         let is_running = |waker: &_| self.completion.is_running(self.started.elapsed(), waker);

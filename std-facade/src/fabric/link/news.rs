@@ -2,14 +2,17 @@
 
 use super::RdmaLink;
 use crate::{
-    Error, Result,
+    Direction, Error, Result,
     discovery::Contact,
     error::from_fault,
     fabric::{errands::News, parcel::Parcel, view::restarted},
 };
 use kvferry_core::rdma::rails::Rail;
 use kvferry_hal::{Fault, FaultKind};
-use std::{collections::VecDeque, sync::Arc};
+use std::{collections::VecDeque, sync::Arc, time::Instant};
+
+/// A path whose MTU is too small passes the empty write that opens a rail, and no payload.
+const WRECK_COUNT_MAX: u8 = 3;
 
 impl RdmaLink {
     /// Reads all even after an error, since each rail that is being opened must be heard of.
@@ -35,6 +38,7 @@ impl RdmaLink {
                 self.note_loss(rail, &error);
                 self.rails.rest_untried(self.opened_at.elapsed());
             }
+            News::Left => self.leaving_count -= 1,
             News::Viewed(viewed) => {
                 self.is_viewing = false;
                 let (view, contact) = viewed?;
@@ -76,6 +80,14 @@ impl RdmaLink {
             let (name, peer, cause) = (self.name(rail), &self.errands.peer, from_fault(fault));
             self.shared.losses.warn(format_args!("lost {name} of {peer:?}: {cause}"));
             self.note_loss(rail, &cause);
+            // Its packets may only be held up, and must not land once the transfer has succeeded.
+            if parcels[0].direction == Direction::Write {
+                self.leaving_count += 1;
+                self.errands.leave(rail, self.view.profile.clone(), self.contact.clone());
+            }
+            if parcels.iter().any(|parcel| parcel.wreck_count >= WRECK_COUNT_MAX) {
+                self.shunned_at = Some(Instant::now());
+            }
         } else {
             self.rails.closed(rail);
             // The peer may only have registered the range anew, under another key.

@@ -4,13 +4,17 @@ use super::RdmaLink;
 use crate::{Error, ErrorKind, Result, error::from_fault};
 use kvferry_core::rdma::{Affinity, rails::Choice};
 use kvferry_hal::{Fault, FaultKind};
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+/// While rails fail to open, a slice waits this long for others before it takes TCP.
+const STALL_MAX: Duration = Duration::from_secs(2);
+const SHUNNING_TIME: Duration = Duration::from_secs(60);
 
 impl RdmaLink {
     /// Sends slices in order until one has to wait. True if any went on a rail.
     pub(super) fn send_waiting(&mut self) -> Result<bool> {
         let mut has_sent = false;
-        while let Some(parcel) = self.waiting.front_mut() {
+        while let Some(parcel) = self.waiting.front_mut().filter(|_| self.leaving_count == 0) {
             parcel.had_late_keys = self.view.as_of > Some(parcel.submitted_at);
             if parcel.doubts_keys && !parcel.had_late_keys {
                 if !std::mem::replace(&mut self.is_viewing, true) {
@@ -45,8 +49,20 @@ impl RdmaLink {
     }
 
     pub(super) fn choose(&mut self, memory: (Affinity, Affinity)) -> Choice {
+        let has_tcp = self.tcp.is_some();
+        if has_tcp && self.shunned_at.is_some_and(|time| time.elapsed() < SHUNNING_TIME) {
+            return Choice::NoneLeft;
+        }
         let open = |rail| self.errands.open(rail, self.view.profile.clone());
-        self.rails.choose(memory, self.opened_at.elapsed(), |nic| self.shared.rdma.load(nic), open)
+        let load = |nic| self.shared.rdma.load(nic);
+        let choice = self.rails.choose(memory, self.opened_at.elapsed(), load, open);
+        if choice != Choice::Wait {
+            self.stalled_at = None;
+            return choice;
+        }
+        // No timer is needed, since each rail that fails wakes us.
+        let is_overdue = self.stalled_at.get_or_insert_with(Instant::now).elapsed() > STALL_MAX;
+        if has_tcp && is_overdue && self.last_loss.is_some() { Choice::NoneLeft } else { choice }
     }
 
     /// For the first waiting slice, which lacks a key.
