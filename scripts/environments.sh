@@ -32,3 +32,10 @@ install_services() {
     hash etcd etcdctl redis-server redis-cli openssl 2>/dev/null ||
         install_debian_packages etcd-server etcd-client redis-server openssl
 }
+
+# The VM, and the header against which the tests check our declarations.
+install_soft_roce() {
+    { [ -e /usr/include/infiniband/verbs.h ] && scripts/roce-vm true 2>/dev/null; } ||
+        install_debian_packages qemu-system-x86 busybox-static cpio kmod iproute2 \
+            ibverbs-providers libibverbs-dev
+}

@@ -3,6 +3,7 @@
 import fcntl
 import socket
 import struct
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -47,29 +48,52 @@ def set_links(state, *links):
         eventually(lambda port=port: "ACTIVE" in (port / "state").read_text())
 
 
+@contextmanager
+def switch_changed(change, undoing):
+    """Runs `change` for the switch's port to each of the peer's links, and `undoing` afterwards."""
+
+    def run(command):
+        for link in THEIRS:
+            subprocess.run(command.format(f"port{link}").split(), check=True)
+
+    run(change)
+    try:
+        yield
+    finally:
+        run(undoing)
+
+
 def await_traffic(links, nbytes):
-    """Returns a function that waits until each of `links` has passed `nbytes` from now on."""
+    """Returns a function that waits until `links` have passed `nbytes` from now on."""
 
     def passed():
-        return np.array([sent(link) + counter(link, "rx") for link in links])
+        return sum(sent(link) + counter(link, "rx") for link in links)
 
     before = passed()
-    return lambda: eventually(lambda: (passed() - before).min() >= nbytes)
+    return lambda: eventually(lambda: passed() - before >= nbytes)
+
+
+def use_every_rail(engine, memory, peer):
+    """Rails open in the background."""
+    enough, part = np.array([*map(sent, OURS)]) + 64 * KIB, memory[: 64 * KIB]
+    eventually(
+        lambda: engine.write(peer.name, part, peer.base) and all(enough < [*map(sent, OURS)])
+    )
 
 
 def write_while_losing(links, engine, memory, peer):
     """Returns the slowest path that the bytes took."""
-    # Rails open in the background.
-    enough, part = np.array([sent(link) for link in OURS]) + 64 * KIB, memory[: 64 * KIB]
-    eventually(
-        lambda: engine.write(peer.name, part, peer.base) and all(enough < [*map(sent, OURS)])
-    )
-    memory[:], peer.memory[:] = noise(len(memory)), 0
-    begun = await_traffic(links, 64 * KIB)
-    with ThreadPoolExecutor() as pool:
-        path = pool.submit(engine.write, peer.name, memory, peer.base)
-        begun()
-        assert not peer.memory[-1], "the transfer was over too soon"
-        set_links("down", *links)
-    assert np.array_equal(peer.memory, memory)
-    return path.result()
+    memory[:] = noise(len(memory))
+    for _ in range(10):
+        use_every_rail(engine, memory, peer)
+        peer.memory[:], begun = 0, await_traffic(links, 64 * KIB)
+        with ThreadPoolExecutor() as pool:
+            path = pool.submit(engine.write, peer.name, memory, peer.base)
+            begun()
+            set_links("down", *links)
+            was_in_time = not peer.memory[len(memory) * 3 // 4]
+        assert np.array_equal(peer.memory, memory)
+        if was_in_time:
+            return path.result()
+        set_links("up", *links)
+    raise AssertionError("the transfer was always over too soon")

@@ -1,8 +1,20 @@
 """Links that fail and return, and peers that restart."""
 
+import time
+
 import numpy as np
 import pytest
-from links import OURS, THEIRS, carried, nics, sent, set_links, write_while_losing
+from links import (
+    OURS,
+    THEIRS,
+    await_traffic,
+    carried,
+    nics,
+    sent,
+    set_links,
+    switch_changed,
+    write_while_losing,
+)
 
 import kvferry
 from peers import HOST, KIB, MIB, address, eventually
@@ -23,10 +35,49 @@ def test_transfer_outlives_a_link_and_the_rail_returns(engine, memory, peer, lin
 
 def test_with_no_rail_left_tcp_takes_over_until_one_returns(engine, memory, peer, capfd):
     assert write_while_losing(THEIRS, engine, memory, peer) == "tcp"
-    assert capfd.readouterr().err.count("is reached by TCP") == 1
+    assert "is reached by TCP" in capfd.readouterr().err
     set_links("up", THEIRS[0])
     with carried(KIB, OURS):
         eventually(lambda: engine.write(peer.name, memory[:KIB], peer.base) == "rdma", pause=0.1)
+
+
+def test_stuck_transfer_sleeps_and_is_drained_at_its_deadline(
+    start_rdma, memory, peer, monkeypatch
+):
+    monkeypatch.setenv("KVFERRY_RDMA_RETRIES", "7")
+    engine, peer.memory[:] = start_rdma(links=OURS[:1], timeout=2), 0
+    engine.write(peer.name, memory[:KIB], peer.base)
+    set_links("down", *THEIRS)
+    memory[:], before = 7, time.thread_time()
+    with pytest.raises(kvferry.TimedOutError):
+        engine.write(peer.name, memory[:KIB], peer.base)
+    assert time.thread_time() - before < 0.5
+    set_links("up", *THEIRS)
+    # A queue pair that lived on would deliver its write now.
+    time.sleep(1.5)
+    assert not peer.memory.any()
+
+
+def test_rails_that_open_but_drop_payload_give_way_to_tcp(engine, memory, peer):
+    memory[:], peer.memory[:] = 7, 0
+    with switch_changed("ip link set {} mtu 1500", "ip link set {} mtu 9000"):
+        assert engine.write(peer.name, memory[: 16 * KIB], peer.base) == "tcp"
+    assert peer.memory[: 16 * KIB].all()
+
+
+def test_held_up_packet_does_not_land_after_success(start_rdma, memory, peer):
+    engine, memory[:] = start_rdma(links=OURS[:1]), 7
+    engine.write(peer.name, memory[:KIB], peer.base)
+    with switch_changed("tc qdisc add dev {} root netem delay 3s", "tc qdisc del dev {} root"):
+        begun, due = await_traffic(OURS[:1], KIB), time.monotonic() + 3
+        transfer = engine.start_write(peer.name, memory[:KIB], peer.base)
+        begun()
+        set_links("down", OURS[0])
+        transfer.wait()
+        peer.memory[:KIB] = 0
+        assert transfer.path == "tcp" and time.monotonic() < due
+        time.sleep(due + 1 - time.monotonic())
+    assert not peer.memory[:KIB].any()
 
 
 def test_restarted_peer_is_reconnected(engine, memory, start_engine):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from links import OURS, THEIRS, await_traffic, carried, nics
+from links import OURS, THEIRS, await_traffic, carried, nics, sent
 
 import kvferry
 import pools
@@ -47,10 +47,17 @@ def test_put_and_get_cross_the_links(client):
 
 def replace_during(call, client, links, holder, value):
     """Freezes the client with `call` under way, until `value` has taken the whole segment."""
-    begun = await_traffic(links, 256 * KIB)
-    client.start(f"result = store.{call}")
-    begun()
-    client.freeze()
+    for _ in range(10):
+        before, begun = sum(map(sent, links)), await_traffic(links, 256 * KIB)
+        client.start(f"result = store.{call}")
+        begun()
+        client.freeze()
+        # What it has posted goes on, and that is up to half of the object.
+        if sum(map(sent, links)) - before < LEN // 3:
+            break
+        client.thaw()
+        client.result()
+        holder.remove("written", force=True)
     try:
         eventually(lambda: holder.put_many(["new"], [value]) == [True], pause=0.1)
     finally:
@@ -60,8 +67,10 @@ def replace_during(call, client, links, holder, value):
 
 def test_frozen_writer_is_cut_off_and_spoils_nothing(holder, client):
     client.memory[:], value = 255, noise(LEN)
-    assert replace_during(f"put_from('old', base, {LEN})", client, THEIRS, holder, value) == -800
-    assert holder.get("new") == value.tobytes() and not holder.exists("old")
+    assert (
+        replace_during(f"put_from('written', base, {LEN})", client, THEIRS, holder, value) == -800
+    )
+    assert holder.get("new") == value.tobytes() and not holder.exists("written")
     holder.clear(force=True)
     with carried(KIB, THEIRS):
         eventually(lambda: client.eval(f"store.put_from('later', base, {KIB})") == 0, pause=0.1)

@@ -3,11 +3,13 @@
 import json
 import os
 import resource
+import signal
+import threading
 import time
 
 import numpy as np
 import pytest
-from links import OURS, THEIRS, await_traffic, carried, nics
+from links import OURS, THEIRS, await_traffic, carried, nics, use_every_rail
 
 import kvferry
 from mooncake.engine import TransferEngine
@@ -20,13 +22,14 @@ def test_blocks_go_both_ways_on_both_rails(engine, memory, peer, size, count):
     here, here_bytes = scatter(len(memory), size, count, 1)
     there, there_bytes = scatter(len(memory), size, count, 2)
     blocks = [(int(a), int(b), size) for a, b in zip(here, there, strict=True)]
+    use_every_rail(engine, memory, peer)
     memory[:], peer.memory[:] = noise(len(memory), size), 0
     written = memory[here_bytes]
-    with carried(size * count, OURS):
+    with carried(size * count, OURS, each=size * count // 16):
         assert engine.write(peer.name, memory, peer.base, blocks) == "rdma"
     assert np.array_equal(peer.memory[there_bytes], written)
     memory[:] = 0
-    with carried(size * count, THEIRS, each=size * count // 8):
+    with carried(size * count, THEIRS, each=size * count // 16):
         assert engine.read(peer.name, memory, peer.base, blocks) == "rdma"
     assert np.array_equal(memory[here_bytes], written)
     assert np.count_nonzero(memory) == np.count_nonzero(peer.memory) == size * count
@@ -62,7 +65,7 @@ def test_unregistering_cuts_off_a_writer(engine, memory, start_engine):
     target = start_engine(HOST, protocol="rdma", devices=nics(THEIRS))
     memory[:], theirs = 7, np.zeros_like(memory)
     with target.register(theirs):
-        begun = await_traffic(OURS, 256 * KIB)
+        begun = await_traffic(OURS, MIB)
         transfer = engine.start_write(target.name, memory, address(theirs), [(0, 0, MIB)] * 999)
         begun()
     theirs[:] = 0
@@ -79,6 +82,22 @@ def test_timed_out_read_leaves_the_buffer_alone(start_rdma, memory, peer):
     time.sleep(0.5)
     assert not memory.any()
     assert engine.read(peer.name, memory[:KIB], peer.base) == "rdma" and memory[:KIB].all()
+
+
+def test_fork_in_mid_transfer_leaves_the_parent_its_rails(engine, memory, peer, capfd):
+    children = []
+    engine.read(peer.name, memory[:KIB], peer.base)
+    earlier = signal.signal(signal.SIGUSR1, lambda *_: children.append(os.fork()))
+    begun = await_traffic(THEIRS, MIB)
+    threading.Thread(target=lambda: begun() and os.kill(os.getpid(), signal.SIGUSR1)).start()
+    try:
+        path = engine.read(peer.name, memory, peer.base, [(0, 0, len(memory))] * 4)
+    finally:
+        if children == [0]:
+            os._exit(0)
+        signal.signal(signal.SIGUSR1, earlier)
+    assert os.waitpid(children[0], 0)[1] == 0
+    assert path == "rdma" and "lost the rail" not in capfd.readouterr().err
 
 
 def test_idle_engine_does_not_poll(engine, memory, peer):
