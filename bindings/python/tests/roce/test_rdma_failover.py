@@ -62,6 +62,11 @@ def test_rails_that_open_but_drop_payload_give_way_to_tcp(engine, memory, peer):
     memory[:], peer.memory[:] = 7, 0
     with switch_changed("ip link set {} mtu 1500", "ip link set {} mtu 9000"):
         assert engine.write(peer.name, memory[: 16 * KIB], peer.base) == "tcp"
+        before = sum(map(sent, OURS))
+        for _ in range(20):
+            time.sleep(0.1)
+            engine.write(peer.name, memory[: 16 * KIB], peer.base)
+        assert sum(map(sent, OURS)) < before + 16 * KIB, "it keeps trying those rails"
     assert peer.memory[: 16 * KIB].all()
 
 
