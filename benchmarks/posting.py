@@ -81,6 +81,8 @@ def measure_in(command: list[str], nic_count: int, folder: Path) -> list[float]:
         "INSTANT_NICS": str(nic_count),
         "MC_CUSTOM_TOPO_JSON": str(matrix),
         "MC_LOG_LEVEL": "ERROR",
+        # With its default of 2, Mooncake's threads crowd each other out on a small machine.
+        "MC_WORKERS_PER_CTX": "1",
     }
     command = [*command, __file__, "--measure", str(results)]
     done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)

@@ -33,7 +33,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// One core posts this many blocks in about 2 ms, and a NIC takes longer for them.
+/// One core posts this many blocks in about 1 ms, and a NIC takes longer for them.
 const SHARE_BLOCK_COUNT_MIN: u64 = 32_768;
 const SHARE_LEN_MIN: u64 = 1 << 30;
 /// Queue pairs are slow to make, and cheap to keep.
