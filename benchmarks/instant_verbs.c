@@ -189,7 +189,7 @@ int ibv_destroy_comp_channel(struct ibv_comp_channel *channel) {
 struct ibv_cq *ibv_create_cq(struct ibv_context *context, int len, void *tag,
                              struct ibv_comp_channel *channel, int vector) {
     struct cq *cq = calloc(1, sizeof *cq + len * sizeof *cq->ring);
-    cq->base = (struct ibv_cq){.context = context, .channel = channel, .cq_context = tag, .cqe = len};
+    cq->base = (struct ibv_cq){context, .channel = channel, .cq_context = tag, .cqe = len};
     return &cq->base;
 }
 

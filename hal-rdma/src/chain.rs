@@ -1,7 +1,7 @@
 //! Turning blocks into a list of work requests.
 
 use crate::{keys::Finder, sys::*};
-use kvferry_core::address::{Block, Direction};
+use kvferry_core::address::{Block, Direction, Span};
 use kvferry_hal::{Fault, FaultKind};
 use std::ptr;
 
@@ -39,7 +39,8 @@ impl Chain {
             let mut offset = 0;
             while offset < block.len {
                 let (addr, remote) = (block.local.0 + offset, block.remote.0 + offset);
-                let (lkey, local_room) = ours.find(addr).ok_or_else(|| unregistered(block))?;
+                let (lkey, local_room) =
+                    ours.find(addr).ok_or_else(|| unregistered(block.local_span()))?;
                 let (rkey, remote_room) = theirs.find(remote).ok_or_else(|| refused(block))?;
                 let len = (block.len - offset).min(local_room).min(remote_room);
                 let length = len.try_into().unwrap_or(u32::MAX);
@@ -116,9 +117,9 @@ impl Chain {
     }
 }
 
-fn unregistered(block: Block) -> Fault {
+pub(crate) fn unregistered(span: Span) -> Fault {
     let cause = "RDMA needs the local buffer to be registered, and it is not";
-    Fault::new(FaultKind::BadLocalMemory, cause).with_span(Some(block.local_span()))
+    Fault::new(FaultKind::BadLocalMemory, cause).with_span(Some(span))
 }
 
 fn refused(block: Block) -> Fault {
@@ -131,7 +132,7 @@ mod tests {
     use super::*;
     use crate::{KeyTable, Keyed};
     use kvferry_core::{
-        address::{LocalAddr, RemoteAddr, Span},
+        address::{LocalAddr, RemoteAddr},
         rdma::Affinity,
     };
 

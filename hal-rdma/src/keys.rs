@@ -24,6 +24,14 @@ impl KeyTable {
         Some(&self.0[at]).filter(|it| it.room_from(address) > 0)
     }
 
+    pub(crate) fn covers(&self, Span { mut start, mut len }: Span) -> bool {
+        while let Some(range) = self.find(start).filter(|_| len > 0) {
+            let step = range.room_from(start).min(len);
+            (start, len) = (start + step, len - step);
+        }
+        len == 0
+    }
+
     /// `ranges` lie end to end.
     pub(crate) fn insert(&mut self, ranges: Vec<Keyed>) {
         let start = ranges.first().map(|it| it.span.start);

@@ -134,6 +134,12 @@ impl Rdma {
         self.memory.with_keys(|keys| keys.find(address.0).map(|it| it.affinity))
     }
 
+    /// Fails as a lane would, unless all of `spans` were added.
+    pub fn check_local(&self, mut spans: impl Iterator<Item = Span>) -> Result<(), Fault> {
+        let stray = self.memory.with_keys(|keys| spans.find(|&span| !keys.covers(span)));
+        stray.map(chain::unregistered).map_or(Ok(()), Err)
+    }
+
     /// At most `count_max` of the ranges that peers may reach, in order of address from `start` on.
     pub fn listings(&self, start: u64, count_max: usize) -> Vec<Listing> {
         self.memory.listings(start, count_max)

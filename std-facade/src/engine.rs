@@ -83,6 +83,12 @@ impl Engine {
         self.change_regions(unregister).map_err(|error| error.during("unregister memory"))
     }
 
+    /// Fails if this engine has RDMA, and some of `spans` is not registered.
+    #[doc(hidden)]
+    pub fn check_local(&self, spans: impl Iterator<Item = Span>) -> Result<()> {
+        self.node()?.fabric.check_local(spans)
+    }
+
     /// Allocates registered memory. Buffers of up to 256 MiB share regions of 2 GiB, or with RDMA
     /// of 256 MiB, all of which peers can reach.
     pub fn allocate(&self, len: usize) -> Result<Buffer> {

@@ -101,6 +101,10 @@ impl Fabric {
         self.rdma().inspect(|rdma| pinned.into_iter().for_each(|it| rdma.add(it)));
     }
 
+    pub(crate) fn check_local(&self, spans: impl Iterator<Item = Span>) -> Result<()> {
+        self.rdma().map_or(Ok(()), |rdma| rdma.check_local(spans).map_err(from_fault))
+    }
+
     pub(crate) fn withdraw(&self, region: &Region) {
         self.rdma().inspect(|rdma| rdma.remove(LocalAddr(region.span.start)));
     }

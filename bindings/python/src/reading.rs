@@ -4,16 +4,18 @@ use crate::{
     blocks::{Words, pair_up, spans},
     call::{call_store, invalid},
     keys::outcomes,
+    store::check_raw,
 };
 use kvferry::{LocalAddr, Span};
 use kvferry_store::Fragment;
 use pyo3::{ffi, prelude::*};
-use std::ptr;
+use std::{ptr, sync::Arc};
 
 #[pyclass(frozen, module = "kvferry._native")]
 pub(crate) struct Reading {
     pub(crate) reading: kvferry_store::Reading,
     pub(crate) key_count: usize,
+    pub(crate) engine: Arc<kvferry::Engine>,
 }
 
 #[pymethods]
@@ -34,8 +36,10 @@ impl Reading {
         offsets: Words,
         starts: Words,
         lens: Words,
+        is_raw: bool,
     ) -> PyResult<Vec<Py<PyAny>>> {
         let destinations = spans(py, starts, lens)?;
+        check_raw(py, &self.engine, is_raw, destinations.iter())?;
         pair_up(py, (objects.0.len(), "keys"), (destinations.len(), "buffers"))?;
         pair_up(py, (offsets.0.len(), "offsets"), (destinations.len(), "buffers"))?;
         let fragments: Vec<_> = (objects.0.iter().zip(offsets.0).zip(destinations))
@@ -56,7 +60,7 @@ pub(crate) fn into_bytes(
     reading: Reading,
     len_max: u64,
 ) -> PyResult<Vec<Py<PyAny>>> {
-    let Reading { reading, key_count } = reading;
+    let Reading { reading, key_count, .. } = reading;
     let (mut values, mut fragments, mut room) = (Vec::new(), Vec::new(), len_max);
     for object in 0..key_count {
         let len = reading.len_of(object).unwrap_or(0);

@@ -2,19 +2,20 @@
 
 use crate::{
     blocks::{Word, Words, pair_up, spans},
-    call::{call_store, is_interrupted, seconds},
+    call::{call, call_store, is_interrupted, seconds},
     engine::Engine,
     keys::{Key, Many, outcomes},
     reading::{self, Reading},
 };
-use kvferry::{Config, Span};
+use kvferry::{Config, Protocol, Span};
 use kvferry_store::{Directions, Entry, Object, SoftPin, StoreConfig};
 use pyo3::prelude::*;
+use std::sync::Arc;
 
 type Outcomes = PyResult<Vec<Py<PyAny>>>;
 
 #[pyclass(frozen, module = "kvferry._native")]
-pub(crate) struct Store(kvferry_store::Store);
+pub(crate) struct Store(kvferry_store::Store, Arc<kvferry::Engine>);
 
 #[pyclass(frozen, module = "kvferry._native")]
 pub(crate) struct PutOptions(kvferry_store::PutOptions);
@@ -64,7 +65,8 @@ impl Store {
     ) -> PyResult<Self> {
         let mut config = StoreConfig::new(master);
         (config.segment_len, config.segment_name) = (segment_len.0, name);
-        call_store(py, || kvferry_store::Store::connect(engine.0.clone(), config).map(Self))
+        let store = call_store(py, || kvferry_store::Store::connect(engine.0.clone(), config))?;
+        Ok(Self(store, engine.0.clone()))
     }
 
     #[getter]
@@ -89,6 +91,7 @@ impl Store {
         outcomes(py, objects.into_iter().map(|object| object.map(plain)))
     }
 
+    #[allow(clippy::too_many_arguments, reason = "one call serves every kind of put")]
     fn put(
         &self,
         py: Python<'_>,
@@ -97,8 +100,10 @@ impl Store {
         lens: Many<Words>,
         options: &PutOptions,
         groups: Option<Many<Key>>,
+        is_raw: bool,
     ) -> Outcomes {
         let parts = parts_of(py, &keys, starts, lens)?;
+        check_raw(py, &self.1, is_raw, parts.iter().flatten())?;
         let mut entries: Vec<_> =
             keys.0.iter().zip(&parts).map(|(key, parts)| Entry::new(key.as_ref(), parts)).collect();
         if let Some(Many(groups)) = &groups {
@@ -122,8 +127,10 @@ impl Store {
         keys: Many<Key>,
         starts: Many<Words>,
         lens: Many<Words>,
+        is_raw: bool,
     ) -> Outcomes {
         let parts = parts_of(py, &keys, starts, lens)?;
+        check_raw(py, &self.1, is_raw, parts.iter().flatten())?;
         let pairs: Vec<_> =
             keys.0.iter().zip(&parts).map(|(key, it)| Entry::new(key.as_ref(), it)).collect();
         // SAFETY: as in `put`.
@@ -131,7 +138,8 @@ impl Store {
     }
 
     fn open(&self, py: Python<'_>, keys: Many<Key>) -> PyResult<Reading> {
-        Ok(Reading { reading: call_store(py, || self.0.open(&keys.0))?, key_count: keys.0.len() })
+        let reading = call_store(py, || self.0.open(&keys.0))?;
+        Ok(Reading { reading, key_count: keys.0.len(), engine: self.1.clone() })
     }
 
     fn remove(&self, py: Python<'_>, keys: Many<Key>, force: bool) -> Outcomes {
@@ -146,6 +154,20 @@ impl Store {
     fn close(&self, py: Python<'_>) {
         py.detach(|| self.0.close());
     }
+}
+
+/// Addresses that the application gives raw are meant to be used in place, which over RDMA needs
+/// them to be registered. Python's own buffers cannot be, and are copied.
+pub(crate) fn check_raw<'a>(
+    py: Python<'_>,
+    engine: &kvferry::Engine,
+    is_raw: bool,
+    spans: impl Iterator<Item = &'a Span>,
+) -> PyResult<()> {
+    if is_raw && engine.config().protocol == Protocol::RDMA {
+        engine.check_local(spans.copied()).or_else(|error| call(py, || Err(error)))?;
+    }
+    Ok(())
 }
 
 fn parts_of(

@@ -40,6 +40,10 @@ impl Fabric {
 
     pub(crate) fn expose(&self, _: Pinned) {}
 
+    pub(crate) fn check_local(&self, _: impl Iterator<Item = Span>) -> Result<()> {
+        Ok(())
+    }
+
     pub(crate) fn withdraw(&self, _: &Region) {}
 
     pub(crate) fn cut_off(&self, _: Span) {}

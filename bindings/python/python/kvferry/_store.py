@@ -113,7 +113,8 @@ class Store:
         self, keys: Sequence[Key], destinations: Sequence[object]
     ) -> list[int | None]:
         parts = _parts(destinations, writable=True)
-        return [_value(each) for each in self._native.get_into(keys, parts.starts, parts.lens)]
+        lens = self._native.get_into(keys, parts.starts, parts.lens, is_raw=False)
+        return [_value(each) for each in lens]
 
     def exists(self, key: Key) -> bool:
         """True is a promise: the object is not evicted during the master's lease, 10 s by default.
@@ -156,7 +157,7 @@ class Store:
         parts = _parts(values, writable=False)
         if not all(map(any, parts.lens)) or not all(keys):
             raise InvalidInputError("a key or a value is empty")
-        return self._native.put(keys, parts.starts, parts.lens, options, groups)
+        return self._native.put(keys, parts.starts, parts.lens, options, groups, is_raw=False)
 
 
 class _Parts(NamedTuple):

@@ -45,6 +45,17 @@ def test_put_and_get_cross_the_links(client):
     assert np.array_equal(client.memory[2 * MIB : 4 * MIB], client.memory[: 2 * MIB])
 
 
+def test_unregistered_pointer_is_refused(holder, client):
+    holder.put("key", b"value")
+    codes = client.run("""
+        buffer = ctypes.create_string_buffer(5)
+        stray, last = ctypes.addressof(buffer), base + len(memory) - 4
+        result = [store.put_from("new", stray, 5), store.get_into("key", stray, 5)]
+        result += [store.put_from("new", last, 5), store.put_from("new", last, 4)]
+    """)
+    assert codes == [-600, -600, -600, 0]
+
+
 def replace_during(call, client, links, holder, value):
     """Freezes the client with `call` under way, until `value` has taken the whole segment."""
     for _ in range(10):

@@ -40,7 +40,8 @@ class Gets(Session):
                     log_first_error([self._excess(size)])
             handles = [blank_handle(size) for size in sizes]
             starts = [handle.ptr() for handle in handles]
-            codes = codes_of(reading.read(range(len(sizes)), [0] * len(sizes), starts, sizes))
+            objects, offsets = range(len(sizes)), [0] * len(sizes)
+            codes = codes_of(reading.read(objects, offsets, starts, sizes, is_raw=False))
         except kvferry.Error as error:
             log_first_error([error])
             return [None] * len(keys)
@@ -64,6 +65,6 @@ class Gets(Session):
     ) -> list[int]:
         """The last argument asks for one transfer for each holder, which there always is."""
         try:
-            return codes_of(self._joined.store.get_into(keys, all_buffer_ptrs, all_sizes))
+            return codes_of(self._joined.store.get_into(keys, all_buffer_ptrs, all_sizes, True))
         except kvferry.Error as error:
             return [code_of(error)] * len(keys)

@@ -99,13 +99,14 @@ class Puts(Session):
         config: ReplicateConfig,
         replaces: bool = False,
         may_prefer_node: bool = False,
+        is_raw: bool = True,
     ) -> list[int]:
         try:
             if config is _PLAIN:
                 options = _PLAIN_OPTIONS[replaces]
             else:
                 options = options_of(config, replaces=replaces, may_prefer_node=may_prefer_node)
-            outcomes = self._joined.store.put(keys, starts, lens, options, config.group_ids)
+            outcomes = self._joined.store.put(keys, starts, lens, options, config.group_ids, is_raw)
         except kvferry.Error as error:
             return [code_of(error)] * len(keys)
         return codes_of(outcomes)
@@ -129,7 +130,7 @@ class Puts(Session):
         except kvferry.Error as error:
             return code_of(error)
         starts = [[each.address for each in parts] for parts in memories]
-        return min(self._put(keys, starts, lens, config, replaces), default=0)
+        return min(self._put(keys, starts, lens, config, replaces, is_raw=False), default=0)
 
 
 def each_alone(items: Sequence[Any]) -> list[list[Any]]:

@@ -127,7 +127,10 @@ def _pair_up(*lists: Sequence[object]) -> bool:
 
 
 def _read(reading: _native.Reading, fragments: list[_Fragment]) -> list[int]:
+    if not fragments:
+        return []
+    objects, offsets, starts, lens = zip(*fragments, strict=True)
     try:
-        return codes_of(reading.read(*zip(*fragments, strict=True))) if fragments else []
+        return codes_of(reading.read(objects, offsets, starts, lens, is_raw=True))
     except kvferry.Error as error:
         return [code_of(error)] * len(fragments)
