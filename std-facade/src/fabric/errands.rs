@@ -42,8 +42,9 @@ pub(super) enum News {
     Failed(Rail, Error),
     /// The peer's control port failed, so the rail is not to blame.
     Unanswered(Rail, Error),
-    /// The peer has destroyed its end of a rail, or does not answer.
-    Left,
+    /// Whether the peer has destroyed its end of a rail.
+    Left(Result<()>),
+    Alarm,
     Viewed(Result<(View, Arc<Contact>)>),
 }
 
@@ -107,12 +108,20 @@ impl Errands {
 
     pub(super) fn leave(self: &Arc<Self>, rail: Rail, profile: Arc<Profile>, peer: Arc<Contact>) {
         self.run(move |us, node| async move {
-            if let Some(instance) = profile.instance {
-                let paths = us.paths(&node, rail, &profile);
-                let leaving = handshake::leave(&node.config, (&peer, instance), paths);
-                runtime::within(LEAVING_TIMEOUT, leaving).await;
-            }
-            News::Left
+            let unconfirmed =
+                || Error::new(ErrorKind::Unreachable, "a rail was lost, and the peer is silent");
+            let Some(instance) = profile.instance else { return News::Left(Ok(())) };
+            let paths = us.paths(&node, rail, &profile);
+            let leaving = handshake::leave(&node.config, (&peer, instance), paths);
+            let result = runtime::within(LEAVING_TIMEOUT, leaving).await;
+            News::Left(result.unwrap_or_else(|| Err(unconfirmed())))
+        });
+    }
+
+    pub(super) fn set_alarm(self: &Arc<Self>, time: Duration) {
+        self.run(move |_, _| async move {
+            runtime::sleep(time).await;
+            News::Alarm
         });
     }
 

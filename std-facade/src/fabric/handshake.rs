@@ -69,6 +69,17 @@ impl Message {
         }
     }
 
+    /// Mooncake insists on its own number of queue pairs, which its refusal tells. It never sends on
+    /// them, so the others can lead nowhere. If the path and the numbers were as last time, it would
+    /// keep its old pairs, which take our first writes for repeats.
+    fn suit_mooncake(&mut self, pair_count: usize, random: u32) {
+        let nowhere = PAIR_NUMBERS.start + random % (PAIR_NUMBERS.end - PAIR_NUMBERS.start);
+        self.qp_num.resize(pair_count, nowhere);
+        if pair_count == 1 {
+            self.local_nic_path = self.local_nic_path.replacen('#', &format!("#{random:x}."), 1);
+        }
+    }
+
     fn endpoint(&self) -> Result<Endpoint> {
         if self.local_gid.is_empty() {
             return Err(Error::new(ErrorKind::Unsupported, "RDMA needs Mooncake 0.3.11 or later"));
@@ -96,18 +107,16 @@ pub(super) async fn offer(
     let extension =
         profile.instance.map(|instance| Extension { instance, sequence, ..Extension::default() });
     let mut request = Message::new(paths, lane.endpoint(), extension);
-    // Mooncake insists on its own number of queue pairs, which its refusal tells. It never sends on
-    // them, so the others can lead nowhere. If all numbers were as last time, it would keep its old
-    // pairs, which take our first writes for repeats.
-    let pair = PAIR_NUMBERS.start + random % (PAIR_NUMBERS.end - PAIR_NUMBERS.start);
-    let count = config.rdma.mooncake_pair_count.unwrap_or(MOONCAKE_PAIR_COUNT);
-    request.qp_num.resize(if extension.is_some() { 1 } else { count.into() }, pair);
+    if extension.is_none() {
+        let count = config.rdma.mooncake_pair_count.unwrap_or(MOONCAKE_PAIR_COUNT);
+        request.suit_mooncake(count.into(), random);
+    }
     let ask = async |request: &Message| {
         client::ask::<Message>(config, peer, Kind::Connection, json!(request)).await
     };
     let (mut reply, _) = ask(&request).await?;
     if !reply.reply_msg.is_empty() && ![0, request.qp_num.len()].contains(&reply.qp_num.len()) {
-        request.qp_num.resize(reply.qp_num.len(), pair);
+        request.suit_mooncake(reply.qp_num.len(), random);
         (reply, _) = ask(&request).await?;
     }
     if !reply.reply_msg.is_empty() {

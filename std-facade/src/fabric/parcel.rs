@@ -9,15 +9,13 @@ use std::{sync::Arc, time::Instant};
 pub(super) struct Parcel {
     ticket: Ticket,
     pub(super) direction: Direction,
-    permit: Option<Permit>,
+    pub(super) permit: Option<Permit>,
     pub(super) blocks: Vec<Block>,
     pub(super) submitted_at: Instant,
     /// Whether it must wait for keys that are later than itself.
     pub(super) doubts_keys: bool,
     /// Whether it was sent with such keys, which makes a refusal final.
     pub(super) had_late_keys: bool,
-    /// How many rails broke under it before they had carried anything.
-    pub(super) wreck_count: u8,
     stage: Option<Stage>,
 }
 
@@ -39,7 +37,6 @@ impl Parcel {
             submitted_at,
             doubts_keys: false,
             had_late_keys: false,
-            wreck_count: 0,
             stage: None,
         }
     }
@@ -52,10 +49,6 @@ impl Parcel {
 
     pub(super) fn ticket(&self) -> Ticket {
         self.ticket
-    }
-
-    pub(super) fn count_wreck(&mut self) {
-        self.wreck_count = self.wreck_count.saturating_add(1);
     }
 
     pub(super) fn is_staged(&self) -> bool {

@@ -3,7 +3,7 @@
 use super::parcel::Parcel;
 use crate::{Error, ErrorKind, Result};
 use kvferry_core::rdma::rails::Rail;
-use kvferry_hal::{Fault, Lane, Step, Wait};
+use kvferry_hal::{Fault, FaultKind, Lane, Step, Wait};
 use kvferry_hal_rdma::{KeyTable, RdmaLane};
 use nix::sys::{
     epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout},
@@ -19,6 +19,9 @@ pub(super) struct Tracks {
     all: Vec<Track>,
     /// Where a look starts. A rail that is not looked at seems loaded, and would get no more.
     turn: usize,
+    /// How often in a row rails broke under their first slice. Those that were tried together count
+    /// as one.
+    pub(super) wreck_count: u32,
     /// Edge-triggered, so that an idle rail's old event wakes us only once.
     events: Epoll,
 }
@@ -29,6 +32,8 @@ struct Track {
     lane: Box<RdmaLane>,
     parcels: VecDeque<Parcel>,
     has_carried: bool,
+    /// The count of wrecks when it was last given a slice while it had none.
+    earlier_wreck_count: u32,
 }
 
 /// What a look at the rails has found.
@@ -44,7 +49,7 @@ impl Tracks {
     /// `bell` wakes a sleeper too.
     pub(super) fn new(bell: &EventFd) -> Result<Self> {
         let events = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(unwatched)?;
-        let tracks = Self { all: Vec::new(), turn: 0, events };
+        let tracks = Self { all: Vec::new(), turn: 0, wreck_count: 0, events };
         tracks.watch(bell).map(|()| tracks)
     }
 
@@ -57,7 +62,13 @@ impl Tracks {
     pub(super) fn add(&mut self, rail: Rail, lane: Box<RdmaLane>) -> Result<()> {
         // SAFETY: the descriptor is the lane's.
         self.watch(unsafe { BorrowedFd::borrow_raw(lane.event().handle) })?;
-        self.all.push(Track { rail, lane, parcels: VecDeque::new(), has_carried: false });
+        self.all.push(Track {
+            rail,
+            lane,
+            parcels: VecDeque::new(),
+            has_carried: false,
+            earlier_wreck_count: 0,
+        });
         Ok(())
     }
 
@@ -76,6 +87,9 @@ impl Tracks {
         // SAFETY: the parcel joins the track, and leaves it only once it has completed or the lane
         // is dropped.
         unsafe { track.lane.try_submit(waiting[0].op()) }?;
+        if track.parcels.is_empty() {
+            track.earlier_wreck_count = self.wreck_count;
+        }
         track.parcels.extend(waiting.pop_front());
         Ok(())
     }
@@ -99,14 +113,14 @@ impl Tracks {
             match step {
                 Ok(Step::Completed(_)) => {
                     let parcel = track.parcels.pop_front().expect("one for each operation");
-                    (track.has_carried, self.turn) = (true, at + 1);
+                    (track.has_carried, self.turn, self.wreck_count) = (true, at + 1, 0);
                     return Finding::Carried(track.rail, parcel);
                 }
                 Ok(Step::Progress) => return Finding::Progress,
                 Ok(Step::Blocked(_) | Step::Idle) => {}
                 Err(fault) => {
-                    if !track.has_carried {
-                        track.parcels.iter_mut().for_each(Parcel::count_wreck);
+                    if !track.has_carried && fault.kind == FaultKind::Disconnected {
+                        self.wreck_count = self.wreck_count.max(track.earlier_wreck_count + 1);
                     }
                     let (rail, parcels) = self.all.swap_remove(at).close();
                     return Finding::Broken(rail, fault, parcels);

@@ -58,8 +58,8 @@ def test_stuck_transfer_sleeps_and_is_drained_at_its_deadline(
     assert not peer.memory.any()
 
 
-def test_rails_that_open_but_drop_payload_give_way_to_tcp(engine, memory, peer):
-    memory[:], peer.memory[:] = 7, 0
+def test_rails_that_open_but_drop_payload_give_way_to_tcp(start_rdma, memory, peer):
+    engine, memory[:], peer.memory[:] = start_rdma(links=OURS[:1]), 7, 0
     with switch_changed("ip link set {} mtu 1500", "ip link set {} mtu 9000"):
         assert engine.write(peer.name, memory[: 16 * KIB], peer.base) == "tcp"
         before = sum(map(sent, OURS))

@@ -22,8 +22,9 @@ def start_mooncake(tmp_path_factory):
     python, transport = os.environ["MOONCAKE_PYTHON"], ("rdma", nics(THEIRS))
     with ExitStack() as stack:
 
-        def start(**options):
-            peer = Peer(python, nbytes=16 * MIB, env=env, transport=transport, **options)
+        def start(pair_count=2, **options):
+            settings = env | {"MC_NUM_QP_PER_EP": str(pair_count)}
+            peer = Peer(python, nbytes=16 * MIB, env=settings, transport=transport, **options)
             stack.callback(peer.kill)
             return peer
 
@@ -81,8 +82,9 @@ def test_mooncake_reconnects_to_a_restarted_engine(start_rdma, memory, mooncake)
 def test_restarted_mooncake_is_reconnected(start_service, start_rdma, start_mooncake, memory):
     service = start_service(Http)
     engine = start_rdma("ours", metadata=service.url)
-    for turn in 1, 2:
-        memory[:KIB], mooncake = turn, start_mooncake(host="theirs", metadata=service.url)
+    # Neither has the usual number of queue pairs.
+    for turn in 1, 3:
+        memory[:KIB], mooncake = turn, start_mooncake(turn, host="theirs", metadata=service.url)
         with carried(KIB, OURS):
             engine.write("theirs", memory[:KIB], mooncake.base)
         assert (mooncake.memory[:KIB] == turn).all()

@@ -12,7 +12,7 @@ use kvferry_hal::{Fault, FaultKind};
 use std::{collections::VecDeque, sync::Arc, time::Instant};
 
 /// A path whose MTU is too small passes the empty write that opens a rail, and no payload.
-const WRECK_COUNT_MAX: u8 = 3;
+const WRECK_COUNT_MAX: u32 = 3;
 
 impl RdmaLink {
     /// Reads all even after an error, since each rail that is being opened must be heard of.
@@ -38,7 +38,14 @@ impl RdmaLink {
                 self.note_loss(rail, &error);
                 self.rails.rest_untried(self.opened_at.elapsed());
             }
-            News::Left => self.leaving_count -= 1,
+            News::Left(result) => {
+                self.leaving_count -= 1;
+                // A put that fails is fenced by its holder, and so cannot spoil a later object.
+                if self.waiting.iter().any(|parcel| parcel.permit.is_some()) {
+                    result?;
+                }
+            }
+            News::Alarm => {}
             News::Viewed(viewed) => {
                 self.is_viewing = false;
                 let (view, contact) = viewed?;
@@ -85,7 +92,7 @@ impl RdmaLink {
                 self.leaving_count += 1;
                 self.errands.leave(rail, self.view.profile.clone(), self.contact.clone());
             }
-            if parcels.iter().any(|parcel| parcel.wreck_count >= WRECK_COUNT_MAX) {
+            if self.tracks.wreck_count >= WRECK_COUNT_MAX {
                 self.shunned_at = Some(Instant::now());
             }
         } else {

@@ -6,7 +6,7 @@ use kvferry_core::rdma::{Affinity, rails::Choice};
 use kvferry_hal::{Fault, FaultKind};
 use std::time::{Duration, Instant};
 
-/// While rails fail to open, a slice waits this long for others before it takes TCP.
+/// Once a rail has failed, a slice waits this long for another before it takes TCP.
 const STALL_MAX: Duration = Duration::from_secs(2);
 const SHUNNING_TIME: Duration = Duration::from_secs(60);
 
@@ -60,9 +60,15 @@ impl RdmaLink {
             self.stalled_at = None;
             return choice;
         }
-        // No timer is needed, since each rail that fails wakes us.
-        let is_overdue = self.stalled_at.get_or_insert_with(Instant::now).elapsed() > STALL_MAX;
-        if has_tcp && is_overdue && self.last_loss.is_some() { Choice::NoneLeft } else { choice }
+        if !has_tcp || self.last_loss.is_none() {
+            return choice;
+        }
+        let stalled_at = self.stalled_at.get_or_insert_with(|| {
+            let now = Instant::now();
+            self.errands.set_alarm(STALL_MAX);
+            now
+        });
+        if stalled_at.elapsed() >= STALL_MAX { Choice::NoneLeft } else { choice }
     }
 
     /// For the first waiting slice, which lacks a key.
