@@ -217,7 +217,7 @@ impl Engine {
         Ok(self.ask("look up", peer, lookup)?.0.first_buffer())
     }
 
-    /// Closes the ports, cuts off all peers, cancels the transfers under way and ends the threads.
+    /// Closes the ports, cuts off all peers, cancels the transfers under way and ends the workers.
     /// After success no peer reaches any region. It fails as [`unregister`](Engine::unregister)
     /// does, with all the rest done. Dropping the engine does the same, but can only log that.
     pub fn close(&self) -> Result<()> {
