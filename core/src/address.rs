@@ -13,6 +13,17 @@ impl LocalAddr {
     }
 }
 
+/// An address or a length in this process, which cannot exceed its address space.
+#[expect(clippy::cast_possible_truncation, reason = "it is one of this process")]
+pub const fn word(number: u64) -> usize {
+    number as usize
+}
+
+/// The inverse of [`LocalAddr::of`].
+pub fn pointer<T>(address: u64) -> *mut T {
+    core::ptr::with_exposed_provenance_mut(word(address))
+}
+
 /// A virtual address in a peer's process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RemoteAddr(pub u64);

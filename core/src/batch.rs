@@ -14,6 +14,13 @@ pub const IN_FLIGHT_MAX: usize = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Ticket(Id);
 
+impl Ticket {
+    /// One that belongs to no batch, for a lane that hands parts of its slices to another.
+    pub const fn numbered(number: u64) -> Self {
+        Self(Id::from_bits(number))
+    }
+}
+
 /// Why a batch failed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Failure<E> {

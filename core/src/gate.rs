@@ -7,7 +7,7 @@ const CLOSED: u32 = 1 << 31;
 /// Counts the users of some memory, and admits no new ones once it is closed.
 ///
 /// A user holds the gate for one bounded copy and never while it waits for a peer, so a closed
-/// gate empties promptly.
+/// gate empties promptly. One that holds it for longer must be told when it closes.
 #[derive(Debug, Default)]
 pub struct Gate {
     /// `CLOSED`, plus the number of users.
@@ -32,6 +32,11 @@ impl Gate {
     /// Turns away every later user.
     pub fn close(&self) {
         self.state.fetch_or(CLOSED, Ordering::Relaxed);
+    }
+
+    /// Whether it turns users away.
+    pub fn is_closed(&self) -> bool {
+        self.state.load(Ordering::Relaxed) >= CLOSED
     }
 
     /// Whether the gate is closed and every user's access is over.

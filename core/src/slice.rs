@@ -13,7 +13,7 @@ pub struct SliceLimits {
 
 /// A position in a list of blocks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Cursor {
+pub struct Cursor {
     block: usize,
     offset: u64,
 }
@@ -27,7 +27,7 @@ pub struct Slice {
 
 impl Cursor {
     /// Moves on to the next byte; false if there is none.
-    pub(crate) fn seek_byte(&mut self, blocks: &[Block]) -> bool {
+    pub fn seek_byte(&mut self, blocks: &[Block]) -> bool {
         while blocks.get(self.block).is_some_and(|block| block.len == self.offset) {
             *self = Self { block: self.block + 1, offset: 0 };
         }
@@ -35,7 +35,7 @@ impl Cursor {
     }
 
     /// Passes over the longest slice that `limits` allow.
-    pub(crate) fn cut(&mut self, blocks: &[Block], limits: SliceLimits) -> Slice {
+    pub fn cut(&mut self, blocks: &[Block], limits: SliceLimits) -> Slice {
         let mut slice = Slice { start: *self, len: 0 };
         for _ in 0..limits.piece_count_max {
             let Some(piece) = self.next_piece(blocks, limits.len_max - slice.len) else { break };

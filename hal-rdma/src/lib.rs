@@ -25,7 +25,7 @@ pub use fencing::Seat;
 pub use keys::{KeyTable, Keyed};
 pub use lane::RdmaLane;
 pub use machine::Matrix;
-pub use memory::{Listing, Pinned, Reach};
+pub use memory::{Gpu, Listing, Pinned, Reach};
 pub use nic::Address;
 pub use queue_pair::Endpoint;
 pub use selection::Selection;
@@ -116,10 +116,20 @@ impl Rdma {
 
     /// The slow half of [`expose`](Transport::expose).
     pub fn pin(&self, span: Span, reach: Reach) -> Result<Pinned, Fault> {
-        Pinned::new(&self.nics, &self.matrix, span, reach)
+        Pinned::new(&self.nics, &self.matrix, span, reach, None)
     }
 
-    /// The other half. The memory must overlap none that was added before.
+    /// The same for a GPU's memory, which peers may then reach.
+    pub fn pin_on_gpu(&self, span: Span, gpu: Gpu<'_>) -> Result<Pinned, Fault> {
+        Pinned::new(&self.nics, &self.matrix, span, Reach::Peers, Some(gpu))
+    }
+
+    /// Whether the memory at `address` was added as a GPU's.
+    pub fn is_on_gpu(&self, address: LocalAddr) -> bool {
+        self.memory.is_on_gpu(address.0)
+    }
+
+    /// The other half of either. The memory must overlap none that was added before.
     pub fn add(&self, pinned: Pinned) {
         self.memory.add(pinned);
     }

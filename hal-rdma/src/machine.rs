@@ -14,6 +14,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+pub(crate) const SYSFS: &str = "/sys";
 const NVIDIA: &str = "0x10de";
 const DISPLAY_CLASS: &str = "0x03";
 const SAMPLE_COUNT: u64 = 8;
@@ -38,11 +39,7 @@ impl Matrix {
         nodes.extend(nodes.is_empty().then_some(0));
         let nodes = nodes.into_iter().map(|node| (format!("cpu:{node}"), near_node(node, &places)));
 
-        let is_gpu = |path: &PathBuf| {
-            read(path, "vendor") == NVIDIA && read(path, "class").starts_with(DISPLAY_CLASS)
-        };
-        let gpus = children(&root.join("bus/pci/devices")).filter(is_gpu).enumerate();
-        let gpus = gpus.map(|(at, path)| {
+        let gpus = gpus(root).enumerate().map(|(at, path)| {
             (format!("cuda:{at}"), near_device(Site::at(&path).place(), &places))
         });
 
@@ -109,6 +106,20 @@ fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     paths.into_iter()
 }
 
+fn gpus(root: &Path) -> impl Iterator<Item = PathBuf> {
+    let is_gpu = |path: &PathBuf| {
+        read(path, "vendor") == NVIDIA && read(path, "class").starts_with(DISPLAY_CLASS)
+    };
+    children(&root.join("bus/pci/devices")).filter(is_gpu)
+}
+
+/// `cuda:N` as a [`Matrix`] counts GPUs, whatever this process calls it, or else `*`.
+pub(crate) fn gpu_location(root: &Path, pci_address: &str) -> String {
+    let is_it =
+        |path: PathBuf| path.file_name().is_some_and(|it| it.eq_ignore_ascii_case(pci_address));
+    gpus(root).position(is_it).map_or("*".into(), |at| format!("cuda:{at}"))
+}
+
 /// `cpu:N` if the pages that we sample are all on one NUMA node, and otherwise `*`.
 pub(crate) fn location_of(span: Span) -> String {
     let mut nodes = (0..SAMPLE_COUNT).map(|at| node_of(span.start + span.len / SAMPLE_COUNT * at));
@@ -164,7 +175,9 @@ mod tests {
         make_sysfs(&root);
         let nics = ["n0", "n1", "n2", "n3", "n4", "n5", "n6", "n7"];
         let matrix = Matrix::survey(&root, &nics);
+        let locations = ["0000:30:00.0", "0000:31:00.0"].map(|it| gpu_location(&root, it));
         fs::remove_dir_all(root).unwrap();
+        assert_eq!(locations, ["cuda:3", "*"]);
         assert_eq!(matrix.0.len(), 10);
         assert_eq!(matrix.0["cpu:0"], [&nics[4..], &nics[..4]]);
         (0..8).for_each(|gpu| assert_eq!(matrix.0[&format!("cuda:{gpu}")][0], [nics[7 - gpu]]));

@@ -2,7 +2,7 @@
 
 use crate::{
     keys::{KeyTable, Keyed},
-    machine::{Matrix, location_of},
+    machine::{Matrix, SYSFS, gpu_location, location_of},
     nic::Nic,
     registration::{REMOTE_ACCESS, Registration},
     sys::IBV_ACCESS_RELAXED_ORDERING,
@@ -12,6 +12,8 @@ use kvferry_hal::Fault;
 use std::{
     collections::BTreeMap,
     mem,
+    os::fd::BorrowedFd,
+    path::Path,
     sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard},
 };
 
@@ -24,10 +26,21 @@ pub enum Reach {
     Peers,
 }
 
+/// The GPU that has some memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Gpu<'a> {
+    /// Such as `0000:3b:00.0`.
+    pub pci_address: &'a str,
+    /// The memory as a dma-buf, and the address where that starts. If there is none or a NIC
+    /// refuses it, the NIC is given the address alone, which needs the module `nvidia-peermem`.
+    pub dma_buf: Option<(BorrowedFd<'a>, u64)>,
+}
+
 /// Memory that is registered, but that no lane or peer is told of yet.
 pub struct Pinned {
     span: Span,
     reach: Reach,
+    is_on_gpu: bool,
     location: String,
     affinity: Affinity,
     /// Each within the NICs' limit, and registered with each of them.
@@ -67,6 +80,7 @@ impl Pinned {
         matrix: &Matrix,
         span: Span,
         reach: Reach,
+        gpu: Option<Gpu<'_>>,
     ) -> Result<Self, Fault> {
         let limit = |nic: &Arc<Nic>| nic.limits.max_mr_size.min(nic.settings.region_len_max);
         let piece_len = nics.iter().map(limit).fold(span.len, u64::min).max(1);
@@ -76,15 +90,23 @@ impl Pinned {
         let register = |index| {
             let offset = index * piece_len;
             let piece = Span::new(span.start + offset, piece_len.min(span.len - offset));
-            let each = nics.iter().map(|nic| Registration::new(nic, piece, access));
+            let each = nics.iter().map(|nic| {
+                let as_file = |file| Registration::of_dma_buf(nic, piece, access, file).ok();
+                let registered = gpu.and_then(|gpu| gpu.dma_buf).and_then(as_file);
+                registered.map_or_else(|| Registration::new(nic, piece, access), Ok)
+            });
             Ok((piece, each.collect::<Result<_, Fault>>()?))
         };
         let pieces = (0..span.len.div_ceil(piece_len)).map(register).collect::<Result<_, _>>();
         let pieces = pieces.map_err(|fault: Fault| fault.with_span(Some(span)))?;
         // Only now does all of it have pages.
-        let location = location_of(span);
+        let location = gpu.map_or_else(
+            || location_of(span),
+            |gpu| gpu_location(Path::new(SYSFS), gpu.pci_address),
+        );
         let names: Vec<_> = nics.iter().map(|nic| nic.name.as_str()).collect();
-        Ok(Self { span, reach, affinity: matrix.affinity(&location, &names), location, pieces })
+        let affinity = matrix.affinity(&location, &names);
+        Ok(Self { span, reach, is_on_gpu: gpu.is_some(), affinity, location, pieces })
     }
 
     fn listings(&self) -> impl Iterator<Item = Listing> {
@@ -138,6 +160,12 @@ impl Memory {
         let first = state.regions.range(..=start).next_back().map_or(0, |it| *it.0);
         let all = state.regions.range(first..).flat_map(|it| it.1.listings());
         all.filter(|it| it.span.start >= start).take(count_max).collect()
+    }
+
+    pub(crate) fn is_on_gpu(&self, address: u64) -> bool {
+        let state = self.read();
+        let region = state.regions.range(..=address).next_back();
+        region.is_some_and(|(_, it)| it.is_on_gpu && it.span.contains(Span::new(address, 1)))
     }
 
     pub(crate) fn listings_of(&self, start: u64) -> Vec<Listing> {

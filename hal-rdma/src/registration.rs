@@ -5,6 +5,7 @@ use kvferry_core::address::{LocalAddr, Span};
 use kvferry_hal::{Fault, FaultKind};
 use memmap2::{MmapOptions, MmapRaw};
 use std::{
+    os::fd::{AsRawFd, BorrowedFd},
     slice,
     sync::{Arc, atomic::AtomicU64},
 };
@@ -24,8 +25,29 @@ impl Registration {
     pub(crate) fn new(nic: &Arc<Nic>, span: Span, access: u32) -> Result<Self, Fault> {
         let (register, access) = (nic.verbs.ibv_reg_mr_iova2, access | IBV_ACCESS_LOCAL_WRITE);
         // SAFETY: the domain is alive, and the kernel checks the range.
-        let region =
-            unsafe { register(nic.domain.raw(), span.start, span.len, span.start, access) };
+        Self::made(nic, unsafe {
+            register(nic.domain.raw(), span.start, span.len, span.start, access)
+        })
+    }
+
+    /// The same, for device memory that a dma-buf holds from the address `start` on.
+    pub(crate) fn of_dma_buf(
+        nic: &Arc<Nic>,
+        span: Span,
+        access: u32,
+        (file, start): (BorrowedFd<'_>, u64),
+    ) -> Result<Self, Fault> {
+        let old = Fault::new(FaultKind::Unsupported, "libibverbs is too old for dma-buf");
+        let (register, access) =
+            (nic.verbs.ibv_reg_dmabuf_mr.ok_or(old)?, access | IBV_ACCESS_LOCAL_WRITE);
+        let (offset, file) = (span.start - start, file.as_raw_fd());
+        // SAFETY: the domain is alive, and the kernel checks the range.
+        Self::made(nic, unsafe {
+            register(nic.domain.raw(), offset, span.len, span.start, file, access)
+        })
+    }
+
+    fn made(nic: &Arc<Nic>, region: *mut ibv_mr) -> Result<Self, Fault> {
         let handle = Handle::made(region, "the NIC does not take the memory")?;
         // SAFETY: the library has just filled it in.
         let ibv_mr { lkey: local_key, rkey: remote_key, .. } = unsafe { *handle.raw() };

@@ -1,6 +1,6 @@
 //! Which of the machine's NICs to use.
 
-use crate::{Matrix, Settings, nic};
+use crate::{Matrix, Settings, machine::SYSFS, nic};
 use kvferry_core::rdma::NIC_COUNT_MAX;
 use kvferry_hal::{Fault, FaultKind};
 use std::{path::Path, sync::Arc};
@@ -54,7 +54,7 @@ impl Selection {
             }
         }
         let names: Vec<_> = nics.iter().map(|nic| nic.name.as_str()).collect();
-        let mut matrix = matrix.unwrap_or_else(|| Matrix::survey(Path::new("/sys"), &names));
+        let mut matrix = matrix.unwrap_or_else(|| Matrix::survey(Path::new(SYSFS), &names));
         matrix.keep_only(&names);
         Ok(Self { nics, matrix, left_out })
     }

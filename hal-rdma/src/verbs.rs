@@ -15,51 +15,38 @@ use std::{
     sync::OnceLock,
 };
 
-macro_rules! functions {
-    ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
-        pub(crate) struct Verbs {
-            $(pub(crate) $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
-            library: Library,
-        }
-
-        impl Verbs {
-            fn find_in(library: Library) -> Option<Self> {
-                Some(Self {
-                    // SAFETY: the type is that in the library's header, and the library is kept.
-                    $($name: *unsafe { library.get(stringify!($name)) }.ok()?,)*
-                    library,
-                })
-            }
-        }
-    };
+kvferry_hal::library! {
+    Verbs {
+        ibv_fork_init() -> c_int;
+        ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
+        ibv_free_device_list(*mut *mut ibv_device);
+        ibv_get_device_name(*mut ibv_device) -> *const c_char;
+        ibv_open_device(*mut ibv_device) -> *mut ibv_context;
+        ibv_close_device(*mut ibv_context) -> c_int;
+        ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
+        ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
+        _ibv_query_gid_table(*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize) -> isize;
+        ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
+        ibv_dealloc_pd(*mut ibv_pd) -> c_int;
+        ibv_reg_mr_iova2(*mut ibv_pd, u64, u64, u64, c_uint) -> *mut ibv_mr;
+        ibv_dereg_mr(*mut ibv_mr) -> c_int;
+        ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
+        ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
+        ibv_create_cq(*mut ibv_context, u32, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
+        ibv_destroy_cq(*mut ibv_cq) -> c_int;
+        ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
+        ibv_ack_cq_events(*mut ibv_cq, c_uint);
+        ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
+        ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+        ibv_destroy_qp(*mut ibv_qp) -> c_int;
+    }
+    optional {
+        ibv_is_fork_initialized() -> u32;
+        ibv_reg_dmabuf_mr(*mut ibv_pd, u64, u64, u64, c_int, c_uint) -> *mut ibv_mr;
+    }
 }
 
-functions! {
-    ibv_fork_init() -> c_int;
-    ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
-    ibv_free_device_list(*mut *mut ibv_device);
-    ibv_get_device_name(*mut ibv_device) -> *const c_char;
-    ibv_open_device(*mut ibv_device) -> *mut ibv_context;
-    ibv_close_device(*mut ibv_context) -> c_int;
-    ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
-    ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
-    _ibv_query_gid_table(*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize) -> isize;
-    ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
-    ibv_dealloc_pd(*mut ibv_pd) -> c_int;
-    ibv_reg_mr_iova2(*mut ibv_pd, u64, u64, u64, c_uint) -> *mut ibv_mr;
-    ibv_dereg_mr(*mut ibv_mr) -> c_int;
-    ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
-    ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
-    ibv_create_cq(*mut ibv_context, u32, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
-    ibv_destroy_cq(*mut ibv_cq) -> c_int;
-    ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
-    ibv_ack_cq_events(*mut ibv_cq, c_uint);
-    ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
-    ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
-    ibv_destroy_qp(*mut ibv_qp) -> c_int;
-}
-
-// `ibv_reg_mr_iova2` takes a pointer and a `size_t`, which we pass as `u64`.
+// To register takes a pointer and a `size_t`, which we pass as `u64`.
 const _: () = assert!(usize::BITS == 64);
 
 pub(crate) fn load() -> Result<&'static Verbs, Fault> {
@@ -68,7 +55,7 @@ pub(crate) fn load() -> Result<&'static Verbs, Fault> {
         // SAFETY: the library's initialisers ask nothing of the program that loads it.
         let library = unsafe { Library::new("libibverbs.so.1") };
         let library = library.map_err(|_| "libibverbs.so.1 is missing; install rdma-core")?;
-        let verbs = Verbs::find_in(library).ok_or("libibverbs is older than rdma-core 32")?;
+        let verbs = Verbs::find_in(library).or(Err("libibverbs is older than rdma-core 32"))?;
         verbs.guard_against_forks();
         Ok(verbs)
     };
@@ -79,11 +66,9 @@ impl Verbs {
     /// On older kernels a fork would part our pages from the NIC's. The guard keeps registered pages
     /// from a child, along with their neighbours on the heap, so it is set only where it is needed.
     fn guard_against_forks(&self) {
-        // SAFETY: the type is that in the header of rdma-core 35, which added the function. Neither
-        // call has arguments, and the second fails harmlessly if it comes too late.
+        // SAFETY: neither call has arguments, and the second fails harmlessly if it comes too late.
         unsafe {
-            let ask = self.library.get::<unsafe extern "C" fn() -> u32>("ibv_is_fork_initialized");
-            if !ask.is_ok_and(|ask| ask() == IBV_FORK_UNNEEDED) {
+            if self.ibv_is_fork_initialized.is_none_or(|ask| ask() != IBV_FORK_UNNEEDED) {
                 (self.ibv_fork_init)();
             }
         }
@@ -128,7 +113,7 @@ fn explain(error: Errno, cause: &'static str) -> Fault {
         ),
         Errno::EFAULT => Fault::new(
             FaultKind::BadLocalMemory,
-            "RDMA cannot pin the memory, which must be host memory that is mapped for writing",
+            "RDMA cannot pin the memory, which must be mapped for writing",
         ),
         _ => Fault::new(FaultKind::Exhausted, cause),
     };

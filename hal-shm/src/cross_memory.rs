@@ -1,10 +1,12 @@
 //! Copying to and from another process with one system call.
 
 use crate::fault;
-use kvferry_core::address::{Block, Direction};
+use kvferry_core::address::{Block, Direction, word};
 use kvferry_hal::Fault;
 use nix::{errno::Errno, libc};
 use std::ptr;
+
+const _: () = assert!(usize::BITS == 64, "a peer's addresses are 64 bits");
 
 /// The ranges of one call. The two lists have equal totals, but are merged separately.
 #[derive(Default)]
@@ -61,10 +63,4 @@ fn append(ranges: &mut Vec<libc::iovec>, start: usize, len: usize) {
         _ => ranges
             .push(libc::iovec { iov_base: ptr::with_exposed_provenance_mut(start), iov_len: len }),
     }
-}
-
-#[expect(clippy::cast_possible_truncation, reason = "the assertion rules it out")]
-pub(crate) const fn word(number: u64) -> usize {
-    const { assert!(usize::BITS == 64) };
-    number as usize
 }

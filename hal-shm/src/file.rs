@@ -1,12 +1,12 @@
 //! Memory files. No directory lists them, so the kernel frees them with their last user.
 
 use crate::{
-    cross_memory::word,
     fault::{IMPOSTOR, because, unsupported},
     mapping::READ_WRITE,
     offer::Offer,
 };
 use kvferry_core::address::Span;
+use kvferry_core::address::word;
 use kvferry_hal::{Fault, FaultKind};
 use nix::{
     fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl},

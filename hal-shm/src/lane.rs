@@ -2,14 +2,14 @@
 
 use crate::{
     board::{HOLD_COUNT_MAX, SeatLock},
-    cross_memory::{CrossMemory, word},
+    cross_memory::CrossMemory,
     fault::GONE,
     peer::Peer,
     seat::is_permitted,
     view::Known,
 };
 use kvferry_core::{
-    address::{Block, Direction, LocalAddr, Permit, Span},
+    address::{Block, Direction, LocalAddr, Permit, Span, pointer, word},
     batch::Ticket,
     slice::SliceLimits,
 };
@@ -156,8 +156,7 @@ impl Plan {
             unsafe { self.unmapped.copy(pid, direction) }?;
         }
         for piece in &self.mapped {
-            let [local, remote] = [piece.local.0, piece.remote.0]
-                .map(|at| ptr::with_exposed_provenance_mut(word(at)));
+            let [local, remote] = [piece.local.0, piece.remote.0].map(pointer);
             // SAFETY: `make` put the remote range inside a mapping that `regions` keeps, which the
             // caller cannot know of. Nothing refers to either range.
             unsafe {

@@ -1,9 +1,7 @@
 //! Mappings of boards, and of peers' memory.
 
-use crate::{
-    cross_memory::word,
-    fault::{IMPOSTOR, because},
-};
+use crate::fault::{IMPOSTOR, because};
+use kvferry_core::address::word;
 use kvferry_hal::Fault;
 use nix::{
     fcntl::{FcntlArg, SealFlag, fcntl},

@@ -18,6 +18,8 @@ const OUT_OF_RANGE: Fault = Fault::new(
 );
 const MEMORY_GONE: Fault =
     Fault::new(FaultKind::Refused, "the peer's memory is unmapped, or was unregistered meanwhile");
+const DEVICE_FAILED: Fault =
+    Fault::new(FaultKind::Device, "a copy failed in the peer's device; its log has the cause");
 const WRONG_INSTANCE: Fault =
     Fault::new(FaultKind::Disconnected, "another engine answers on the peer's data port");
 const WRONG_VERSION: Fault =
@@ -191,6 +193,7 @@ impl Exchange {
                 Ok(native::Status::WrongInstance) => Err(WRONG_INSTANCE),
                 Ok(native::Status::WrongVersion) => Err(WRONG_VERSION),
                 Ok(native::Status::Revoked) => Err(Fault::REVOKED),
+                Ok(native::Status::DeviceFailed) => Err(DEVICE_FAILED),
                 _ => Err(GARBLED),
             },
         }

@@ -106,7 +106,11 @@ impl TcpLane {
                 // SAFETY: it has not completed, so the caller of `submit` still vouches for it.
                 match unsafe { exchange.receive(&self.socket) } {
                     Ok(true) => {}
-                    Err(refusal) if refusal.kind == FaultKind::Refused => return refusal,
+                    Err(status)
+                        if matches!(status.kind, FaultKind::Refused | FaultKind::Device) =>
+                    {
+                        return status;
+                    }
                     _ => return fault,
                 }
             }

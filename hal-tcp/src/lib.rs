@@ -15,7 +15,7 @@ pub use lane::TcpLane;
 pub use session::{Activity, Session};
 
 use kvferry_core::address::RemoteAddr;
-use kvferry_hal::{Capabilities, Fault, FaultKind, Memory, Region, TargetRole, Transport};
+use kvferry_hal::{Capabilities, Fault, Region, TargetRole, Transport};
 use std::net::SocketAddr;
 
 /// The transport. It has no state: a [`Session`] looks up each region as it is asked for.
@@ -59,11 +59,9 @@ impl Transport for Tcp {
         Capabilities::host_only(TargetRole::Assisted)
     }
 
-    fn expose(&self, region: &Region) -> Result<(), Fault> {
-        match region.memory {
-            Memory::Host => Ok(()),
-            _ => Err(Fault::new(FaultKind::Unsupported, "a socket cannot reach device memory")),
-        }
+    /// Device memory is left to the owner of each session, by [`Activity::Relay`].
+    fn expose(&self, _: &Region) -> Result<(), Fault> {
+        Ok(())
     }
 
     /// Sessions hold the region's gate for each copy, so the closed gate is all it takes.

@@ -1,5 +1,7 @@
 //! The target's end of a data connection.
 
+mod relaying;
+
 use crate::{
     segments::Segments,
     socket::{self, CLOSED, Stream, unless_blocked},
@@ -22,7 +24,7 @@ const MALFORMED: Fault = Fault::new(FaultKind::Protocol, "the peer sent a malfor
 
 /// Serves one peer's requests in order, in whichever dialect the peer speaks.
 pub struct Session<R: RegionSource> {
-    socket: Stream,
+    socket: Socket,
     regions: R,
     instance: u64,
     phase: Phase,
@@ -37,6 +39,8 @@ pub struct Session<R: RegionSource> {
     /// What the phase moves: ranges inside `held`, and `status`.
     segments: Segments,
     status: Vec<u8>,
+    /// For a request that names device memory.
+    relayed: Option<relaying::Relayed<R::Handle>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,6 +50,10 @@ enum Phase {
     Receive,
     /// Sending a read's status and its payload of this length.
     Send(u64),
+    /// Waiting for its owner to relay more, or to conclude.
+    Relay,
+    /// Its owner has concluded that all went well.
+    Relayed,
     Acknowledge,
     Refuse,
     /// Closing with unread bytes would reset the connection, and could lose the refusal.
@@ -62,6 +70,10 @@ pub enum Activity {
     Served(Direction, u64),
     /// It was asked for a range outside every region.
     Refused(Span),
+    /// It was asked for device memory, and waits for [`Session::relay`] or [`Session::conclude`].
+    Relay,
+    /// The peer wants the protocol for device memory, on [the socket](Session::into_socket).
+    Desk,
     /// It waits for the next request, which may take any time.
     Idle(Wait),
     /// It waits in the middle of a request, which needs a deadline.
@@ -74,7 +86,7 @@ impl<R: RegionSource> Session<R> {
     /// Serves `regions` on a socket from [`socket::accept`], as the engine numbered `instance`.
     pub fn new(socket: Stream, regions: R, instance: u64) -> Self {
         Self {
-            socket,
+            socket: Socket(Some(socket)),
             regions,
             instance,
             phase: Phase::Request,
@@ -85,7 +97,13 @@ impl<R: RegionSource> Session<R> {
             permit: None,
             segments: Segments::default(),
             status: vec![0; STATUS_LEN],
+            relayed: None,
         }
+    }
+
+    /// Ends the session, and leaves the connection open.
+    pub fn into_socket(mut self) -> Stream {
+        self.socket.0.take().expect(TAKEN)
     }
 
     /// Does a bounded amount of work, without blocking. Drop the session after a fault.
@@ -94,13 +112,15 @@ impl<R: RegionSource> Session<R> {
             Phase::Request => self.read_request(),
             Phase::Receive => self.receive(),
             Phase::Send(_) | Phase::Acknowledge | Phase::Refuse => self.send(),
+            Phase::Relay => Ok(Activity::Relay),
+            Phase::Relayed => Ok(self.finish_relayed()),
             Phase::Drain => self.drain(),
             Phase::Closed => Ok(Activity::Closed),
         }
     }
 
     fn read_request(&mut self) -> Result<Activity, Fault> {
-        match unless_blocked((&*self.socket).read(&mut self.request[self.filled..]))? {
+        match unless_blocked((&**self.socket).read(&mut self.request[self.filled..]))? {
             None if self.filled == 0 => return Ok(Activity::Idle(self.until_readable())),
             None => return Ok(Activity::Blocked(self.until_readable())),
             Some(0) if self.filled == 0 => return Ok(Activity::Closed),
@@ -144,6 +164,9 @@ impl<R: RegionSource> Session<R> {
 
     fn greet(&mut self, hello: native::Hello) -> Activity {
         self.mooncake = None;
+        if hello == (native::Hello { version: native::DESK_VERSION, instance: self.instance }) {
+            return Activity::Desk;
+        }
         self.answer(if hello.version != native::VERSION {
             Status::WrongVersion
         } else if hello.instance != self.instance {
@@ -155,7 +178,11 @@ impl<R: RegionSource> Session<R> {
     }
 
     /// Checks every span before any byte of the request moves.
-    fn admit(&mut self, direction: Direction, spans: impl Iterator<Item = Span>) -> Activity {
+    fn admit(
+        &mut self,
+        direction: Direction,
+        spans: impl Iterator<Item = Span> + Clone,
+    ) -> Activity {
         if self.permit.is_some_and(|permit| self.regions.while_permitted(permit, || ()).is_none()) {
             self.answer(Status::Revoked);
             return Activity::Progress;
@@ -165,10 +192,9 @@ impl<R: RegionSource> Session<R> {
             self.queue_status(Status::Ok);
         }
         let mut len = 0u64;
-        for (index, span) in (0..).zip(spans) {
+        for (index, span) in (0..).zip(spans.clone()) {
             if !self.held.last().is_some_and(|region| region.span.contains(span)) {
-                let found = self.regions.find(span).filter(|region| region.memory == Memory::Host);
-                let Some(region) = found else {
+                let Some(region) = self.regions.find(span) else {
                     self.answer(Status::OutOfRange(index));
                     return Activity::Refused(span);
                 };
@@ -176,6 +202,9 @@ impl<R: RegionSource> Session<R> {
             }
             self.segments.push(span);
             len = len.saturating_add(span.len);
+        }
+        if self.held.iter().any(|region| region.memory != Memory::Host) {
+            return self.defer(direction, spans, len);
         }
         self.phase = if direction == Direction::Read { Phase::Send(len) } else { Phase::Receive };
         Activity::Progress
@@ -187,9 +216,12 @@ impl<R: RegionSource> Session<R> {
         if socket::has_event(&self.socket, PollFlags::empty()) {
             return Err(CLOSED);
         }
-        // SAFETY: the segments lie in the regions of `held`, whose gates are held.
+        // SAFETY: the segments lie in what is relayed or in the regions of `held`, whose gates are held.
         match self.copy(|segments, socket| unsafe { segments.receive(socket) }) {
             Ok(false) => return Ok(Activity::Blocked(self.until_readable())),
+            Ok(true) if self.segments.is_done() && self.relayed.is_some() => {
+                self.phase = Phase::Relay
+            }
             Ok(true) if self.segments.is_done() => {
                 let served = Activity::Served(Direction::Write, self.segments.moved());
                 self.answer(Status::Ok);
@@ -206,11 +238,15 @@ impl<R: RegionSource> Session<R> {
     }
 
     fn send(&mut self) -> Result<Activity, Fault> {
-        // SAFETY: the segments lie in `status` or in the regions of `held`, whose gates are held.
+        // SAFETY: the segments lie in `status`, or as in `receive`.
         if !self.copy(|segments, socket| unsafe { segments.send(socket) })? {
             return Ok(Activity::Blocked(Wait::writable(self.socket.as_raw_fd())));
         }
         if !self.segments.is_done() {
+            return Ok(Activity::Progress);
+        }
+        if self.relayed.is_some() {
+            self.phase = Phase::Relay;
             return Ok(Activity::Progress);
         }
         self.held.clear();
@@ -244,7 +280,7 @@ impl<R: RegionSource> Session<R> {
     }
 
     fn drain(&mut self) -> Result<Activity, Fault> {
-        Ok(match unless_blocked((&*self.socket).read(&mut [0; 16 << 10])) {
+        Ok(match unless_blocked((&**self.socket).read(&mut [0; 16 << 10])) {
             Ok(None) => Activity::Blocked(self.until_readable()),
             Ok(Some(1..)) => Activity::Progress,
             Ok(Some(0)) | Err(_) => Activity::Closed,
@@ -254,7 +290,7 @@ impl<R: RegionSource> Session<R> {
     /// Ends the request with `status`, or with what the peer's dialect has in its place.
     fn answer(&mut self, status: Status) {
         self.held.clear();
-        self.permit = None;
+        (self.permit, self.relayed) = (None, None);
         self.segments.clear();
         self.queue_status(status);
         self.phase = match (status, self.mooncake) {
@@ -285,7 +321,20 @@ impl<R: RegionSource> Drop for Session<R> {
     fn drop(&mut self) {
         // A version 1 peer would take an orderly close for the end of a good write.
         if self.phase != Phase::Request || self.filled > 0 {
-            socket::reset(&self.socket);
+            self.socket.0.iter().for_each(|stream| socket::reset(stream));
         }
+    }
+}
+
+/// Empty only while its session drops.
+struct Socket(Option<Stream>);
+
+const TAKEN: &str = "the socket is taken only from a session that is then dropped";
+
+impl std::ops::Deref for Socket {
+    type Target = Stream;
+
+    fn deref(&self) -> &Stream {
+        self.0.as_ref().expect(TAKEN)
     }
 }

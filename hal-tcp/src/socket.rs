@@ -77,6 +77,11 @@ fn tune(stream: &TcpStream) -> io::Result<()> {
     SockRef::from(stream).set_tcp_keepalive(&KEEPALIVE)
 }
 
+/// Whether the peer has closed its end, though what it sent may be unread.
+pub fn has_ended(stream: &TcpStream) -> bool {
+    has_event(stream, PollFlags::from_bits_retain(libc::POLLRDHUP))
+}
+
 /// Whether the connection is broken, or one of `events` has happened on it.
 pub(crate) fn has_event(stream: &TcpStream, events: PollFlags) -> bool {
     loop {

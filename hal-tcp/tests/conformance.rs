@@ -61,6 +61,7 @@ fn serve(listener: &TcpListener, regions: &Regions, request_count_max: usize) {
                 Ok(Activity::Served(..)) => served += 1,
                 Ok(Activity::Idle(wait) | Activity::Blocked(wait)) => assert!(happens(wait)),
                 Ok(Activity::Progress | Activity::Refused(_)) => {}
+                Ok(Activity::Relay | Activity::Desk) => unreachable!("there is no device"),
                 Ok(Activity::Closed) | Err(_) => break,
             }
         }

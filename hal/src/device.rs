@@ -1,47 +1,162 @@
-//! Moving bytes between a device and its host.
+//! An accelerator's memory, which the CPU cannot touch.
 
-use crate::{Fault, Memory};
+use crate::Fault;
+use core::{ffi::c_void, ptr, time::Duration};
 use kvferry_core::address::{LocalAddr, Span};
 
-/// An accelerator's memory, which the CPU cannot touch. A transport that does not
-/// [reach it](crate::Capabilities::reaches_device_memory) is fed through pinned host memory.
-pub trait DeviceMemory {
-    /// Copies under way. Dropping it waits until they touch no memory.
-    type Pending;
+/// Copies are fastest between addresses that are multiples of this.
+pub const COPY_ALIGNMENT: u64 = 64;
 
-    /// Where `span` lives.
-    fn classify(&self, span: Span) -> Result<Memory, Fault>;
+/// One vendor's library.
+///
+/// The methods that take a [`Binding`] are for threads that do nothing else, and may block. The
+/// others are for the application's threads, and leave them as they were.
+pub trait DeviceMemory: Send + Sync {
+    /// What the vendor's devices are called in a location such as `cuda:0`.
+    fn name(&self) -> &'static str;
 
-    /// Starts `copies` on the device with the index `device`, as one batch in no particular order.
+    /// The device that has the byte at `address`, if any.
+    fn locate(&self, address: u64) -> Option<u32>;
+
+    /// How this thread's work reaches `device`.
+    fn context(&self, device: u32) -> Context {
+        Context { device, handle: 0 }
+    }
+
+    /// Gives this thread `context` for good.
+    fn bind(&self, context: Context) -> Result<Binding, Fault>;
+
+    /// Frees what the binding holds.
+    fn unbind(&self, binding: Binding);
+
+    /// Makes `copies` as one batch, in no particular order. Whatever the result, none is under way
+    /// on return. If the device can give them up, it does after `patience`.
     ///
     /// # Safety
-    /// Every range must stay valid, and every destination free of references, until the result
-    /// [is done](DeviceMemory::is_done) or dropped.
-    unsafe fn start(
+    /// The ranges must be valid, not empty, and lie where `kind` says. No reference to a
+    /// destination may be in use.
+    unsafe fn copy(
         &self,
-        device: u32,
-        direction: CopyDirection,
+        binding: &mut Binding,
+        kind: CopyKind,
         copies: &[DeviceCopy],
-    ) -> Result<Self::Pending, Fault>;
+        patience: Duration,
+    ) -> Result<(), Fault>;
 
-    /// Whether every byte has arrived. Does not block.
-    fn is_done(&self, pending: &mut Self::Pending) -> Result<bool, Fault>;
+    /// Pinned host memory, which a NIC may be unable to register.
+    fn allocate_pinned(&self, binding: &Binding, len: u64) -> Result<LocalAddr, Fault>;
+
+    /// # Safety
+    /// `start` must come from [`allocate_pinned`](Self::allocate_pinned), and be out of use.
+    unsafe fn free_pinned(&self, binding: &Binding, start: LocalAddr);
+
+    /// Pins whole pages of ordinary memory, which not every system can.
+    ///
+    /// # Safety
+    /// They must stay mapped until they are unpinned.
+    unsafe fn pin(&self, binding: &Binding, pages: Span) -> Result<(), Fault>;
+
+    /// Undoes [`pin`](Self::pin).
+    fn unpin(&self, binding: &Binding, start: LocalAddr);
+
+    /// What an exporter must know of this process.
+    fn importer(&self, _binding: &Binding) -> Result<i32, Fault> {
+        Ok(0)
+    }
+
+    /// Lets another process of this host map the allocation that holds `span`.
+    fn export(&self, binding: &Binding, span: Span, importer: i32) -> Result<Export, Fault>;
+
+    /// Undoes one [`export`](Self::export), after its importer has closed it.
+    fn close_export(&self, _binding: &Binding, _export: &Export) {}
+
+    /// Maps another process's allocation, for copies [between devices](CopyKind::BetweenDevices).
+    fn import(&self, binding: &Binding, export: &Export) -> Result<LocalAddr, Fault>;
+
+    /// Undoes one [`import`](Self::import), which gave `start`.
+    ///
+    /// # Safety
+    /// That import must be out of use.
+    unsafe fn close_import(&self, binding: &Binding, export: &Export, start: LocalAddr);
+
+    /// What the addresses of a copy between devices must be multiples of.
+    fn direct_alignment(&self) -> u64 {
+        1
+    }
+
+    /// How a NIC might reach `span` with no copy through the host.
+    fn nic_access(&self, _binding: &Binding, _span: Span) -> Option<NicAccess> {
+        None
+    }
 }
 
-/// Which way a [`DeviceCopy`] goes.
+/// A device, and the vendor's handle of a way to use it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CopyDirection {
-    /// From the host to the device.
-    ToDevice,
-    /// From the device to the host.
-    ToHost,
+pub struct Context {
+    /// Its index in this process.
+    pub device: u32,
+    /// Zero for the device's default.
+    pub handle: usize,
+}
+
+/// Shows that this thread has a [`Context`]. It cannot leave the thread.
+#[derive(Debug)]
+pub struct Binding {
+    /// The context's device.
+    pub device: u32,
+    /// The vendor's handle of this thread's queue of copies, or null.
+    pub stream: *mut c_void,
+}
+
+impl Binding {
+    /// One with no stream.
+    pub fn new(device: u32) -> Self {
+        Self { device, stream: ptr::null_mut() }
+    }
+}
+
+/// Where the two ends of a [`DeviceCopy`] lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CopyKind {
+    /// From the host to the bound device.
+    ToDevice {
+        /// Whether the host's memory is pinned.
+        is_pinned: bool,
+    },
+    /// From the bound device to the host.
+    ToHost {
+        /// Whether the host's memory is pinned.
+        is_pinned: bool,
+    },
+    /// Between the bound device and itself or an import.
+    BetweenDevices,
 }
 
 /// One run of bytes to copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DeviceCopy {
-    /// Its range on the device.
-    pub device: Span,
-    /// Where it starts on the host.
-    pub host: LocalAddr,
+    /// Where they are.
+    pub from: u64,
+    /// Where they go.
+    pub to: u64,
+    /// How many there are.
+    pub len: u64,
+}
+
+/// An allocation that another process may map.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Export {
+    /// The vendor's name for it.
+    pub key: [u8; 64],
+    /// Its addresses in the exporter.
+    pub allocation: Span,
+}
+
+/// What a NIC needs in order to register device memory.
+#[derive(Debug, PartialEq, Eq)]
+pub struct NicAccess {
+    /// The device's, as text with a zero after it.
+    pub pci_address: [u8; 16],
+    /// The descriptor of a dma-buf, which the caller must close, and the address where that starts.
+    pub dma_buf: Option<(i32, u64)>,
 }

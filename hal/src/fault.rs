@@ -21,6 +21,8 @@ pub enum FaultKind {
     Exhausted,
     /// A peer is still using the memory. Ask again.
     Busy,
+    /// A device, or its library, has failed.
+    Device,
 }
 
 /// A backend's failure.
@@ -35,6 +37,8 @@ pub struct Fault {
     pub span: Option<Span>,
     /// The operating system's error number, if there is one.
     pub os_code: Option<i32>,
+    /// That of a device's library.
+    pub vendor_code: Option<i32>,
 }
 
 impl Fault {
@@ -42,9 +46,18 @@ impl Fault {
     pub const REVOKED: Self =
         Self::new(FaultKind::Refused, "the peer has revoked the transfer's permit");
 
+    /// That of an access whose region's gate has closed.
+    pub const MEMORY_GONE: Self =
+        Self::new(FaultKind::Refused, "the memory is unmapped, or was unregistered meanwhile");
+
     /// A fault with no range and no error number.
     pub const fn new(kind: FaultKind, cause: &'static str) -> Self {
-        Self { kind, cause, span: None, os_code: None }
+        Self { kind, cause, span: None, os_code: None, vendor_code: None }
+    }
+
+    /// That of a call into a device's library, which returned `code`.
+    pub const fn of_device(cause: &'static str, code: i32) -> Self {
+        Self { vendor_code: Some(code), ..Self::new(FaultKind::Device, cause) }
     }
 
     /// Names the range at fault.
@@ -61,6 +74,7 @@ impl Fault {
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.cause)?;
+        self.vendor_code.map_or(Ok(()), |code| write!(f, " (code {code})"))?;
         self.span.map_or(Ok(()), |span| write!(f, " ({span})"))
     }
 }

@@ -1,7 +1,7 @@
 //! What kvferry asks of a backend.
 //!
 //! A [`Transport`] moves bytes between processes, and [`DeviceMemory`] moves them between a device
-//! and its host. A backend never waits for a peer, works only when it is called, and keeps no
+//! and its host or another device. A backend never waits for a peer, works only when it is called, and keeps no
 //! clock: deadlines, pooling and striping are written once, above these traits.
 //!
 //! Read [`Lane`] first.
@@ -12,10 +12,13 @@
 pub mod conformance;
 mod device;
 mod fault;
+mod library;
 mod region;
 mod transport;
 
-pub use device::{CopyDirection, DeviceCopy, DeviceMemory};
+pub use device::{
+    Binding, COPY_ALIGNMENT, Context, CopyKind, DeviceCopy, DeviceMemory, Export, NicAccess,
+};
 pub use fault::{Fault, FaultKind};
 pub use region::{Memory, Region, RegionSource};
 pub use transport::{Capabilities, Lane, LaneLimits, Op, Step, TargetRole, Transport, Wait};

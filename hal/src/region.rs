@@ -45,7 +45,7 @@ impl Region {
 /// that region's memory.
 pub unsafe trait RegionSource {
     /// Keeps a [`Region`] alive, though not its memory.
-    type Handle: Deref<Target = Region>;
+    type Handle: Deref<Target = Region> + Clone;
 
     /// The one region that holds all of `span`.
     fn find(&self, span: Span) -> Option<Self::Handle>;

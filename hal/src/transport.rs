@@ -131,6 +131,9 @@ pub struct Wait {
 }
 
 impl Wait {
+    /// No descriptor: the lane has another way to wake its owner.
+    pub const NOTHING: Self = Self { handle: -1, readable: false, writable: false };
+
     /// Until `handle` can be read.
     pub const fn readable(handle: i32) -> Self {
         Self { handle, readable: true, writable: false }

@@ -13,7 +13,6 @@ use crate::{
     runtime,
     transfer::{Job, Terms},
 };
-use kvferry_hal::{Memory, Region};
 use std::{fmt, sync::Arc, time::Instant};
 
 /// Serves this process's registered memory to peers, and reads and writes theirs.
@@ -58,16 +57,28 @@ impl Engine {
     }
 
     /// Lets peers read and write `regions`: all of them, or on an error none. A peer's block must
-    /// lie inside one region.
+    /// lie inside one region. The memory may be a GPU's or an NPU's, here and in every transfer.
     ///
     /// # Safety
     /// Until [`unregister`](Engine::unregister) or [`close`](Engine::close) has succeeded, a
     /// region's memory must not be freed. Peers may write it at any time, so hold no reference to
     /// a part that they may be writing.
     pub unsafe fn register(&self, regions: &[Span]) -> Result<()> {
-        let regions = regions.iter().map(|&span| Region::new(span, Memory::Host)).collect();
         // SAFETY: the caller's duty is the same.
-        let register = |node: &Node| unsafe { node.registry.register(regions, Holder::Caller) };
+        unsafe { self.register_at(regions, "*") }
+    }
+
+    /// `location` is Mooncake's, such as `npu:0`.
+    ///
+    /// # Safety
+    /// As for [`register`](Engine::register).
+    #[doc(hidden)]
+    pub unsafe fn register_at(&self, spans: &[Span], location: &str) -> Result<()> {
+        let register = |Node { registry, .. }: &Node| {
+            let regions = spans.iter().map(|&span| registry.devices.region(span, location));
+            // SAFETY: the caller's duty is the same.
+            unsafe { registry.register(regions.collect::<Result<_>>()?, Holder::Caller) }
+        };
         self.change_regions(register).map_err(|error| error.during("register memory"))
     }
 
@@ -75,18 +86,29 @@ impl Engine {
     /// transfers under way are cut off. An unknown address is an error, but does not keep the
     /// other regions registered.
     ///
-    /// A peer of this host that is frozen in the middle of a copy cannot be cut off. Then this
-    /// fails with [`ErrorKind::TimedOut`]: keep the memory, and call it again.
+    /// A peer of this host that is frozen in the middle of a copy, or while it maps device memory,
+    /// cannot be cut off. Then this fails with [`ErrorKind::TimedOut`]: keep the memory, and call
+    /// it again.
     pub fn unregister(&self, starts: &[LocalAddr]) -> Result<()> {
         let unregister =
             |node: &Node| node.registry.unregister(starts, Holder::Caller, node.config.timeout);
         self.change_regions(unregister).map_err(|error| error.during("unregister memory"))
     }
 
-    /// Fails if this engine has RDMA, and some of `spans` is not registered.
+    /// Fails if this engine has RDMA, and some of `spans` is host memory that is not registered.
     #[doc(hidden)]
-    pub fn check_local(&self, spans: impl Iterator<Item = Span>) -> Result<()> {
-        self.node()?.fabric.check_local(spans)
+    pub fn check_local(&self, mut spans: impl Iterator<Item = Span>) -> Result<()> {
+        let fabric = &self.node()?.fabric;
+        spans.try_for_each(|span| match fabric.check_local([span].into_iter()) {
+            Err(_) if self.is_on_device(LocalAddr(span.start)) => Ok(()),
+            result => result,
+        })
+    }
+
+    /// Whether the engine knows `address` for a device's.
+    #[doc(hidden)]
+    pub fn is_on_device(&self, address: LocalAddr) -> bool {
+        self.node.registry.devices.locate(address.0).is_some()
     }
 
     /// Allocates registered memory. Buffers of up to 256 MiB share regions of 2 GiB, or with RDMA
@@ -229,13 +251,16 @@ impl Engine {
         callers.close();
         // Copies that are under way have until the end of this call.
         let _ = same_host.close();
+        // While the workers can still recall what peers have borrowed.
+        let devices_drained = self.node.registry.close_devices(deadline);
         // While the port is still ours, a record that names it cannot be a successor's.
         directory.iter().for_each(|directory| directory.publisher.withdraw());
         workers.stop();
         pool.close();
         self.node.fabric.close();
+        self.node.registry.devices.close();
         directory.iter().for_each(|directory| directory.close());
-        let drained = memory::drain(deadline, || same_host.close());
+        let drained = memory::drain(deadline, || same_host.close()).and(devices_drained);
         drained.map_err(|error| error.during(format!("close the engine {:?}", self.name())))
     }
 
@@ -267,7 +292,7 @@ impl Engine {
         terms: Terms,
     ) -> Result<Job> {
         // SAFETY: the caller's duty is the same.
-        unsafe { Job::new(peer, direction, blocks, terms, self.node()?.config.timeout) }
+        unsafe { Job::new(peer, direction, blocks, terms, self.node()?) }
     }
 
     fn ask<T>(&self, verb: &str, peer: &str, work: impl Future<Output = Result<T>>) -> Result<T> {

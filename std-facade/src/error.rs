@@ -49,6 +49,8 @@ pub enum ErrorKind {
     Unlisted,
     /// The metadata service cannot be reached, or turns us down. The next call tries afresh.
     Service,
+    /// A copy failed in a GPU or an NPU, at either end.
+    Device,
 }
 
 impl Error {
@@ -98,6 +100,7 @@ pub(crate) fn from_fault(fault: Fault) -> Error {
         FaultKind::Protocol => ErrorKind::Protocol,
         FaultKind::Unsupported => ErrorKind::Unsupported,
         FaultKind::Exhausted => ErrorKind::Exhausted,
+        FaultKind::Device => ErrorKind::Device,
         FaultKind::Busy => ErrorKind::TimedOut,
         _ => ErrorKind::Unreachable,
     };

@@ -12,6 +12,7 @@ mod view;
 
 pub(crate) use description::describe;
 pub(crate) use handshake::answer;
+pub(crate) use kvferry_hal_rdma::Pinned;
 pub(crate) use link::open;
 pub use setup::topology;
 
@@ -19,8 +20,7 @@ use crate::{
     Config, LocalAddr, Protocol, Result, Span, control::Descriptor, error::from_fault,
     throttle::Throttle,
 };
-use kvferry_hal::Region;
-use kvferry_hal_rdma::{Pinned, Rdma, Reach};
+use kvferry_hal_rdma::{Rdma, Reach};
 use std::sync::{Arc, Once};
 
 /// Of what we add to Mooncake's handshake and descriptor.
@@ -49,7 +49,9 @@ impl Fabric {
         let rdma = match config.protocol {
             _ if config.force_tcp => None,
             Protocol::TCP => None,
-            Protocol::RDMA => setup::start(config)?,
+            // The NICs of an NPU's host need not lead anywhere.
+            Protocol::ASCEND if setup::named_nics(config).is_empty() => None,
+            Protocol::RDMA | Protocol::ASCEND => setup::start(config)?,
             other => {
                 log::warn!(
                     "{other} is not available, so transfers between hosts use TCP, which is slower"
@@ -92,21 +94,47 @@ impl Fabric {
         }
     }
 
-    pub(crate) fn pin(&self, spans: impl Iterator<Item = Span>) -> Result<Vec<Pinned>> {
-        let Some(rdma) = self.rdma() else { return Ok(Vec::new()) };
-        spans.map(|span| rdma.pin(span, Reach::Peers).map_err(from_fault)).collect()
+    pub(crate) fn pin(&self, span: Span) -> Result<Option<Pinned>> {
+        self.rdma().map(|rdma| rdma.pin(span, Reach::Peers).map_err(from_fault)).transpose()
     }
 
-    pub(crate) fn expose(&self, pinned: Vec<Pinned>) {
-        self.rdma().inspect(|rdma| pinned.into_iter().for_each(|it| rdma.add(it)));
+    /// It closes the dma-buf of `access`.
+    #[cfg(feature = "_device")]
+    pub(crate) fn pin_device(&self, span: Span, access: kvferry_hal::NicAccess) -> Result<Pinned> {
+        use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+        // SAFETY: the descriptor is ours to close.
+        let own = |(file, start)| (unsafe { OwnedFd::from_raw_fd(file) }, start);
+        let (file, text) = (access.dma_buf.map(own), str::from_utf8(&access.pci_address));
+        let gpu = kvferry_hal_rdma::Gpu {
+            pci_address: text.unwrap_or_default().trim_end_matches('\0'),
+            dma_buf: file.as_ref().map(|(file, start)| (file.as_fd(), *start)),
+        };
+        shared(self)?.rdma.pin_on_gpu(span, gpu).map_err(from_fault)
+    }
+
+    /// Lets our own lanes use `span`, until it is [removed](Self::remove).
+    #[cfg(feature = "_device")]
+    pub(crate) fn add_local(&self, span: Span) -> Result<()> {
+        let add = |rdma: &Rdma| rdma.pin(span, Reach::Local).map(|pinned| rdma.add(pinned));
+        self.rdma().map_or(Ok(()), add).map_err(from_fault)
+    }
+
+    /// Whether the NICs reach all of `span`.
+    #[cfg(feature = "_device")]
+    pub(crate) fn has(&self, span: Span) -> bool {
+        self.rdma().is_some_and(|rdma| rdma.check_local([span].into_iter()).is_ok())
+    }
+
+    pub(crate) fn expose(&self, pinned: Pinned) {
+        self.rdma().inspect(|rdma| rdma.add(pinned));
     }
 
     pub(crate) fn check_local(&self, spans: impl Iterator<Item = Span>) -> Result<()> {
         self.rdma().map_or(Ok(()), |rdma| rdma.check_local(spans).map_err(from_fault))
     }
 
-    pub(crate) fn withdraw(&self, region: &Region) {
-        self.rdma().inspect(|rdma| rdma.remove(LocalAddr(region.span.start)));
+    pub(crate) fn remove(&self, start: LocalAddr) {
+        self.rdma().inspect(|rdma| rdma.remove(start));
     }
 
     pub(crate) fn cut_off(&self, words: Span) {

@@ -22,6 +22,8 @@ mod access;
 mod channel;
 mod config;
 mod control;
+#[cfg_attr(not(feature = "_device"), path = "device/absent.rs")]
+mod device;
 mod discovery;
 mod engine;
 mod error;

@@ -9,5 +9,7 @@ mod segment;
 
 pub use buffer::Buffer;
 pub(crate) use heap::Heap;
+#[cfg(feature = "_device")]
+pub(crate) use registry::Regions;
 pub(crate) use registry::{Exposed, Holder, Registry, drain};
 pub use segment::Segment;

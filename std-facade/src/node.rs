@@ -46,7 +46,11 @@ impl Node {
     pub(crate) fn set_displaced(&self, is_displaced: bool) -> bool {
         self.same_host.set_paused(is_displaced);
         self.fabric.set_paused(is_displaced);
-        self.is_displaced.swap(is_displaced, Ordering::Relaxed)
+        let was_displaced = self.is_displaced.swap(is_displaced, Ordering::Relaxed);
+        if was_displaced != is_displaced {
+            self.registry.devices.office.announce_change();
+        }
+        was_displaced
     }
 }
 

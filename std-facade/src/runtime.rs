@@ -67,7 +67,12 @@ async fn suspend(wish: Wish) {
 
 /// Suspends until `event`. The task must own its descriptor.
 pub(crate) async fn until(event: Wait) {
-    suspend(Wish { event: Some(event), ..Wish::NONE }).await;
+    suspend(Wish { event: Some(event).filter(|&it| it != Wait::NOTHING), ..Wish::NONE }).await;
+}
+
+/// What wakes the task that asks.
+pub(crate) async fn waker() -> Waker {
+    poll_fn(|context| Poll::Ready(context.waker().clone())).await
 }
 
 /// Lets deadlines, cancellation and other tasks have their turn.

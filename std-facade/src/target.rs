@@ -1,6 +1,6 @@
 //! Serving a peer's reads and writes.
 
-use crate::{access, error::from_fault, memory::Exposed, node::Node, runtime};
+use crate::{access, device, error::from_fault, memory::Exposed, node::Node, runtime};
 use kvferry_core::access::Purpose;
 use kvferry_hal_tcp::{Activity, Session, socket::Stream};
 use std::{
@@ -16,6 +16,7 @@ pub(crate) async fn serve(node: Arc<Node>, stream: Stream, peer: SocketAddr) {
     if access::admit(&node, &stream, peer, Purpose::Data { instance }).await.is_none() {
         return;
     }
+    let mut relay = device::Relay::default();
     let mut session = Session::new(stream, Exposed(node.registry.clone()), instance);
     let mut stalled_since = None;
     while !node.is_displaced.load(Ordering::Relaxed) {
@@ -29,6 +30,10 @@ pub(crate) async fn serve(node: Arc<Node>, stream: Stream, peer: SocketAddr) {
                 node.refusals.warn(format_args!(
                     "refused {peer} access to {span}: not inside one registered region"
                 ));
+            }
+            Ok(Activity::Relay) => Box::pin(relay.step(&node, &mut session)).await,
+            Ok(Activity::Desk) => {
+                return Box::pin(device::serve_desk(&node, session.into_socket(), peer)).await;
             }
             Ok(Activity::Idle(event)) => {
                 runtime::until(event).await;

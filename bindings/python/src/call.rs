@@ -82,6 +82,7 @@ fn class_of(kind: ErrorKind) -> &'static str {
         ErrorKind::Closed => "ClosedError",
         ErrorKind::Denied => "DeniedError",
         ErrorKind::Unlisted => "UnlistedError",
+        ErrorKind::Device => "DeviceError",
         ErrorKind::Service => "ServiceError",
         _ => "Error",
     }

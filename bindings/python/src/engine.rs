@@ -63,11 +63,16 @@ impl Engine {
         (s.bytes_read, s.bytes_written, s.bytes_read_by_peers, s.bytes_written_by_peers)
     }
 
-    fn register(&self, py: Python<'_>, starts: Words, lens: Words) -> PyResult<()> {
+    fn is_on_device(&self, address: Word) -> bool {
+        self.0.is_on_device(LocalAddr(address.0))
+    }
+
+    #[pyo3(signature = (starts, lens, location = "*"))]
+    fn register(&self, py: Python<'_>, starts: Words, lens: Words, location: &str) -> PyResult<()> {
         let spans = spans(py, starts, lens)?;
         // SAFETY: `kvferry.Engine` keeps the memory's owner until it is unregistered, and in
         // Mooncake's API that is the application's duty.
-        call(py, || unsafe { self.0.register(&spans) })
+        call(py, || unsafe { self.0.register_at(&spans, location) })
     }
 
     fn unregister(&self, py: Python<'_>, starts: Words) -> PyResult<()> {

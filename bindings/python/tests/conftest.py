@@ -3,6 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
+import devices
 import kvferry
 import pools
 import services
@@ -126,3 +127,28 @@ def start_store():
 @pytest.fixture
 def store(master, start_store):
     return start_store(master, 64 * MIB)
+
+
+@pytest.fixture(params=devices.VENDORS)
+def vendor(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def simulator(tmp_path_factory):
+    return devices.Simulator(tmp_path_factory.mktemp("simulator"))
+
+
+@pytest.fixture
+def start_device_peer(simulator, tmp_path):
+    """Each peer that is left must then exit cleanly, and none may have broken a vendor's rule."""
+    peers, violations = [], tmp_path / "violations"
+
+    def start(*arguments, **options):
+        peers.append(devices.DevicePeer(simulator, violations, *arguments, **options))
+        return peers[-1]
+
+    yield start
+    statuses = [peer.finish() for peer in peers if peer.process.poll() is None]
+    assert not violations.exists(), violations.read_text()
+    assert not any(statuses)

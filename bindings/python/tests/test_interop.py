@@ -134,10 +134,20 @@ def test_connection_that_the_peer_closed_costs_no_transfer(engine):
             target.hang_up()
 
 
+ASCEND_SEGMENT = {
+    "protocol": "ascend",
+    "devices": [],
+    "buffers": [{"name": "npu:0", "addr": 1 << 44, "length": 4096, "device_id": -1}],
+    "rank_info": {"hostIp": "127.0.0.1", "endpoints": ["127.0.0.1:20000"]},
+    "tcp_data_port": 0,
+}
+
+
 @pytest.mark.parametrize(
     ("fields", "error", "cause"),
     [
         ({"protocol": "rdma"}, kvferry.UnsupportedError, "MC_FORCE_TCP"),
+        (ASCEND_SEGMENT, kvferry.UnsupportedError, "both ends must run kvferry"),
         ({"protocol": ["tcp"]}, kvferry.ProtocolError, "unusable"),
         ({"tcp_data_port": 70000}, kvferry.ProtocolError, "70000"),
         ({"tcp_data_port": 1}, kvferry.UnreachableError, "data port"),

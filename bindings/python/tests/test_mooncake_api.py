@@ -254,12 +254,12 @@ def test_second_initialize_replaces_the_engine(compat):
     assert compat.write_bytes_to_buffer(buffer, b"still ok", 8) == 0
 
 
-@pytest.mark.parametrize("protocol", ["rdma", "ascend"])
-def test_missing_hardware_gives_tcp_and_one_warning(protocol):
+@pytest.mark.parametrize(("protocol", "nics"), [("rdma", "mlx5_0"), ("ascend", "")])
+def test_missing_hardware_gives_tcp_and_one_warning(protocol, nics):
     done = run_python(f"""
         from mooncake.engine import TransferEngine
         engine = TransferEngine()
-        assert engine.initialize("{HOST}", "P2PHANDSHAKE", "{protocol}", "mlx5_0") == 0
+        assert engine.initialize("{HOST}", "P2PHANDSHAKE", "{protocol}", "{nics}") == 0
         name, buffer = f"{HOST}:{{engine.get_rpc_port()}}", engine.allocate_managed_buffer(16)
         assert [engine.transfer_sync_write(name, buffer, buffer + 8, 8) for _ in "ab"] == [0, 0]
     """)

@@ -7,6 +7,8 @@ use crate::address::{Direction, Permit, RemoteAddr, Span};
 
 /// The version that this release speaks.
 pub const VERSION: u64 = 1;
+/// In a [`Hello`], it opens version 1 of the protocol for device memory instead.
+pub const DESK_VERSION: u64 = 1 << 32 | 1;
 /// The most spans in one request.
 pub const SPAN_COUNT_MAX: usize = 1024;
 /// The length of one entry in a request's table of spans.
@@ -116,6 +118,8 @@ pub enum Status {
     WrongVersion,
     /// The request's permit does not hold, or no longer does.
     Revoked,
+    /// A copy to or from the target's device failed.
+    DeviceFailed,
 }
 
 impl Status {
@@ -128,6 +132,7 @@ impl Status {
             Self::WrongInstance => (3, 0),
             Self::WrongVersion => (4, 0),
             Self::Revoked => (5, 0),
+            Self::DeviceFailed => (6, 0),
         };
         let mut bytes = [code; STATUS_LEN];
         bytes[1..3].copy_from_slice(&index.to_le_bytes());
@@ -145,6 +150,7 @@ impl Status {
             Self::WrongInstance,
             Self::WrongVersion,
             Self::Revoked,
+            Self::DeviceFailed,
         ]
         .into_iter()
         .find(|status| status.encode() == *bytes)

@@ -72,6 +72,9 @@ pub(crate) struct Extension {
     /// The versions of our additions to the RDMA handshake that it serves.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) rdma_versions: Vec<u64>,
+    /// The versions of its desk, if it can have device memory.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    desk_versions: Vec<u64>,
     /// If buffers were asked for by address and some did not fit, where those start.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) next_buffer: Option<u64>,
@@ -99,6 +102,9 @@ impl Descriptor {
                 instance: identity.instance,
                 token: identity.has_token,
                 same_host: identity.same_host.clone(),
+                desk_versions: Vec::from_iter(
+                    registry.devices.is_on().then_some(native::DESK_VERSION),
+                ),
                 ..Extension::default()
             }),
             ..Self::default()
@@ -146,6 +152,10 @@ impl Descriptor {
         self.kvferry.is_some()
     }
 
+    pub(crate) fn has_desk(&self) -> bool {
+        self.kvferry.as_ref().is_some_and(|it| it.desk_versions.contains(&native::DESK_VERSION))
+    }
+
     pub(crate) fn is_of_same_engine(&self, other: &Self) -> bool {
         (&self.tcp_data_host, self.tcp_data_port, &self.kvferry)
             == (&other.tcp_data_host, other.tcp_data_port, &other.kvferry)
@@ -162,6 +172,11 @@ impl Descriptor {
             None if self.protocol == "rdma" => unsupported(
                 "the peer offers only RDMA; give this engine a NIC and the protocol \"rdma\", \
                  or start the peer with MC_FORCE_TCP=1"
+                    .into(),
+            ),
+            None if self.protocol == "ascend" => unsupported(
+                "the peer is Mooncake on Ascend, whose transport only Mooncake speaks; \
+                 both ends must run kvferry"
                     .into(),
             ),
             None if self.protocol != "tcp" => unsupported(format!(

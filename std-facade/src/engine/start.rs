@@ -5,6 +5,7 @@ use crate::{
     Config, Error, ErrorKind, Result,
     config::{TIMEOUT_MAX, unquote},
     control,
+    device::Devices,
     discovery::Directory,
     fabric::Fabric,
     memory::{Heap, Registry},
@@ -48,7 +49,8 @@ pub(super) fn start(mut config: Config) -> Result<Arc<Node>> {
 
     let same_host = Arc::new(SameHost::start(&config));
     identity.same_host = same_host.offer();
-    let registry = Arc::new(Registry::new(same_host.clone(), fabric.clone()));
+    let devices = Devices::start(&config, fabric.clone());
+    let registry = Arc::new(Registry::new(same_host.clone(), fabric.clone(), devices));
     let node = Arc::new(Node {
         config,
         identity,

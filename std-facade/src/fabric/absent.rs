@@ -1,10 +1,9 @@
 //! What takes the place of `fabric.rs` without the `rdma` feature: RDMA is always off.
 
 use crate::{
-    Config, Error, ErrorKind, Protocol, Result, Span, control::Descriptor, discovery::Contact,
-    memory::Registry, node::Node, transfer::Link,
+    Config, Error, ErrorKind, LocalAddr, Protocol, Result, Span, control::Descriptor,
+    discovery::Contact, memory::Registry, node::Node, transfer::Link,
 };
-use kvferry_hal::Region;
 use serde_json::{Value, json};
 use std::sync::Arc;
 
@@ -12,11 +11,11 @@ const ABSENT: &str = "this engine has no RDMA transport";
 
 pub(crate) struct Fabric;
 
-pub(crate) struct Pinned;
+pub(crate) enum Pinned {}
 
 impl Fabric {
     pub(crate) fn start(Config { protocol, force_tcp, .. }: &Config) -> Result<Self> {
-        if *protocol != Protocol::TCP && !force_tcp {
+        if ![Protocol::TCP, Protocol::ASCEND].contains(protocol) && !force_tcp {
             log::warn!(
                 "this build lacks {protocol}, so transfers between hosts use TCP, which is slower"
             );
@@ -34,8 +33,23 @@ impl Fabric {
 
     pub(crate) fn report_outsider(&self, _: &str) {}
 
-    pub(crate) fn pin(&self, _: impl Iterator<Item = Span>) -> Result<Pinned> {
-        Ok(Pinned)
+    pub(crate) fn pin(&self, _: Span) -> Result<Option<Pinned>> {
+        Ok(None)
+    }
+
+    #[cfg(feature = "_device")]
+    pub(crate) fn pin_device(&self, _: Span, _: kvferry_hal::NicAccess) -> Result<Pinned> {
+        Err(Error::new(ErrorKind::Unsupported, ABSENT))
+    }
+
+    #[cfg(feature = "_device")]
+    pub(crate) fn add_local(&self, _: Span) -> Result<()> {
+        Ok(())
+    }
+
+    #[cfg(feature = "_device")]
+    pub(crate) fn has(&self, _: Span) -> bool {
+        false
     }
 
     pub(crate) fn expose(&self, _: Pinned) {}
@@ -44,7 +58,7 @@ impl Fabric {
         Ok(())
     }
 
-    pub(crate) fn withdraw(&self, _: &Region) {}
+    pub(crate) fn remove(&self, _: LocalAddr) {}
 
     pub(crate) fn cut_off(&self, _: Span) {}
 

@@ -13,13 +13,13 @@ use super::{
     view::View,
 };
 use crate::{
-    Block, Error, LocalAddr, Path, Result,
+    Block, Error, ErrorKind, LocalAddr, Path, Result,
     control::Descriptor,
     discovery::Contact,
     error::from_fault,
     node::Node,
     runtime::{self, SPIN},
-    transfer::Link,
+    transfer::{Job, Link},
 };
 use kvferry_core::rdma::{
     Affinity,
@@ -30,6 +30,7 @@ use kvferry_hal_rdma::RdmaLane;
 use std::{
     collections::VecDeque,
     sync::Arc,
+    task::Waker,
     time::{Duration, Instant},
 };
 
@@ -213,8 +214,10 @@ impl Lane for RdmaLink {
         self.step().map_err(|error| {
             self.abandon();
             // The caller's mistakes leave the link fit for others.
-            self.is_spent |=
-                !matches!(error.kind(), crate::ErrorKind::Refused | crate::ErrorKind::InvalidInput);
+            self.is_spent |= !matches!(
+                error.kind(),
+                ErrorKind::Refused | ErrorKind::InvalidInput | ErrorKind::Device
+            );
             self.error = Some(error);
             Fault::new(FaultKind::Disconnected, "the RDMA link has failed")
         })
@@ -242,8 +245,8 @@ impl Link for RdmaLink {
         self.is_reusable()
     }
 
-    fn allow_staging(&mut self, may_stage: bool) {
-        self.may_stage = may_stage;
+    fn begin(&mut self, job: &Job, _: &Waker) {
+        self.may_stage = job.may_stage;
     }
 
     fn explain(&mut self, fault: Fault) -> Error {

@@ -43,9 +43,7 @@ pub fn topology(config: &Config) -> Result<String> {
 
 /// The outer error is the settings', and the inner one the machine's.
 fn select(config: &Config) -> Result<std::result::Result<Selection, String>> {
-    let names = Some(names(&config.devices))
-        .filter(|it| !it.is_empty())
-        .unwrap_or_else(|| names(&config.rdma.devices));
+    let names = named_nics(config);
     let unusable = |path, cause| {
         Error::invalid(format!("MC_CUSTOM_TOPO_JSON names {path:?}, which is unusable: {cause}"))
     };
@@ -56,6 +54,11 @@ fn select(config: &Config) -> Result<std::result::Result<Selection, String>> {
         .map(|path| read_matrix(path).map_err(|cause| unusable(path, cause)));
     Ok(Selection::open(settings(&config.rdma), &names, matrix.transpose()?)
         .map_err(|fault| fault.to_string()))
+}
+
+pub(super) fn named_nics(config: &Config) -> Vec<String> {
+    let given = Some(names(&config.devices)).filter(|it| !it.is_empty());
+    given.unwrap_or_else(|| names(&config.rdma.devices))
 }
 
 fn names(list: &str) -> Vec<String> {

@@ -5,6 +5,7 @@ use crate::{
     Block, Direction, LocalAddr, Span,
     sync::{Mutex, Unpoisoned},
 };
+use kvferry_core::address::{pointer, word};
 use kvferry_hal::{Fault, FaultKind};
 use kvferry_hal_rdma::{RdmaLane, Reach};
 use memmap2::{MmapOptions, MmapRaw};
@@ -43,10 +44,8 @@ impl Stage {
     /// # Safety
     /// The blocks' own memory must be as [`Lane::submit`](kvferry_hal::Lane::submit) requires.
     pub(super) unsafe fn copy(&self, direction: Direction) {
-        let word = |number: u64| usize::try_from(number).unwrap_or(0);
         for (block, place) in self.places() {
-            let [own, staged] =
-                [block.local, place].map(|at| ptr::with_exposed_provenance_mut::<u8>(word(at.0)));
+            let [own, staged] = [block.local, place].map(|at| pointer::<u8>(at.0));
             let (from, to) =
                 if direction == Direction::Write { (own, staged) } else { (staged, own) };
             // SAFETY: `new` checked that the blocks fit the slot, and the rest is the caller's duty.

@@ -2,18 +2,18 @@
 
 use super::permits::Permits;
 use crate::{
-    Error, ErrorKind, LocalAddr, Result, Span, error::from_fault, fabric::Fabric,
+    Error, ErrorKind, LocalAddr, Result, Span, device::Devices, error::from_fault, fabric::Fabric,
     same_host::SameHost, sync::Unpoisoned,
 };
 use kvferry_core::{
     address::Permit,
     region::{RegionError, RegionTable},
 };
-use kvferry_hal::{Fault, FaultKind, Region, RegionSource, Transport};
+use kvferry_hal::{Fault, FaultKind, Memory, Region, RegionSource, Transport};
 use kvferry_hal_tcp::Tcp;
 use std::{
     collections::BTreeMap,
-    sync::{Arc, RwLock},
+    sync::{Arc, RwLock, RwLockReadGuard},
     time::{Duration, Instant},
 };
 
@@ -26,6 +26,8 @@ const DRAIN_PAUSE_MAX: Duration = Duration::from_millis(10);
 pub(crate) enum Holder {
     Caller,
     Heap,
+    #[cfg(feature = "_device")]
+    Window,
 }
 
 pub(crate) struct Registry {
@@ -34,7 +36,11 @@ pub(crate) struct Registry {
     tcp: Tcp,
     same_host: Arc<SameHost>,
     pub(crate) fabric: Arc<Fabric>,
+    pub(crate) devices: Devices,
 }
+
+/// The regions, which do not change while this is held.
+pub(crate) struct Regions<'a>(RwLockReadGuard<'a, State>);
 
 #[derive(Default)]
 struct State {
@@ -51,13 +57,14 @@ struct Entry {
 }
 
 impl Registry {
-    pub(crate) fn new(same_host: Arc<SameHost>, fabric: Arc<Fabric>) -> Self {
+    pub(crate) fn new(same_host: Arc<SameHost>, fabric: Arc<Fabric>, devices: Devices) -> Self {
         Self {
             state: RwLock::default(),
             permits: Permits::default(),
             tcp: Tcp::default(),
             same_host,
             fabric,
+            devices,
         }
     }
 
@@ -70,7 +77,12 @@ impl Registry {
         // To pin is slow, so it is done without the lock, and not for a call that is bound to fail.
         let check = |region: &Arc<Region>| self.state.read().unpoisoned().table.check(region.span);
         regions.iter().try_for_each(check).map_err(unfit)?;
-        let pinned = self.fabric.pin(regions.iter().map(|region| region.span))?;
+        let pin = |region: &Arc<Region>| match region.memory {
+            Memory::Device(index) => self.devices.pin(index, region.span),
+            _ => self.fabric.pin(region.span),
+        };
+        let pinned: Vec<_> =
+            regions.iter().filter_map(|it| pin(it).transpose()).collect::<Result<_>>()?;
         let mut state = self.state.write().unpoisoned();
         for (index, region) in regions.iter().enumerate() {
             if let Err(error) = self.add(&mut state, region, holder) {
@@ -85,8 +97,15 @@ impl Registry {
         }
         // Last, since these peers do not wait for our lock.
         regions.iter().for_each(|region| self.same_host.expose(region));
-        self.fabric.expose(pinned);
+        pinned.into_iter().for_each(|pinned| self.fabric.expose(pinned));
+        self.announce(&regions);
         Ok(())
+    }
+
+    fn announce<'a>(&self, changed: impl IntoIterator<Item = &'a Arc<Region>>) {
+        if changed.into_iter().any(|region| region.memory != Memory::Host) {
+            self.devices.office.announce_change();
+        }
     }
 
     fn add(&self, state: &mut State, region: &Arc<Region>, holder: Holder) -> Result<()> {
@@ -110,6 +129,7 @@ impl Registry {
     ) -> Result<()> {
         let deadline = Instant::now() + timeout;
         let closed: Vec<_> = starts.iter().map(|&start| self.close(start, holder)).collect();
+        self.announce(closed.iter().flatten());
         let errors = closed
             .into_iter()
             .filter_map(|region| region.and_then(|region| self.remove(&region, deadline)).err());
@@ -146,10 +166,31 @@ impl Registry {
 
     fn withdraw(&self, region: &Region) -> std::result::Result<(), Fault> {
         region.gate.close();
-        self.fabric.withdraw(region);
+        self.fabric.remove(LocalAddr(region.span.start));
         self.tcp.withdraw(region).and(self.same_host.withdraw(region))?;
-        let busy = Fault::new(FaultKind::Busy, "a copy for a peer is still under way");
-        if region.gate.is_drained() { Ok(()) } else { Err(busy) }
+        check_drained(region)
+    }
+
+    /// Turns peers away from all device memory, and waits until they have let go of it.
+    pub(crate) fn close_devices(&self, deadline: Instant) -> Result<()> {
+        let regions = self.device_regions();
+        regions.iter().for_each(|region| region.gate.close());
+        self.announce(&regions);
+        drain(deadline, || {
+            self.devices.office.sweep();
+            regions.iter().try_for_each(|region| check_drained(region))
+        })
+    }
+
+    /// In order of address.
+    pub(crate) fn device_regions(&self) -> Vec<Arc<Region>> {
+        let state = self.state.read().unpoisoned();
+        let regions = state.table.iter().map(|(_, entry)| &entry.region);
+        regions.filter(|region| region.memory != Memory::Host).cloned().collect()
+    }
+
+    pub(crate) fn regions(&self) -> Regions<'_> {
+        Regions(self.state.read().unpoisoned())
     }
 
     /// How many regions have come or gone so far, and how many there are.
@@ -167,6 +208,21 @@ impl Registry {
         regions.sort_unstable_by_key(|&(order, _)| order);
         regions.into_iter().take(count_max).map(|(_, span)| span)
     }
+}
+
+impl Regions<'_> {
+    /// The one that holds all of `span`.
+    pub(crate) fn find(&self, span: Span) -> Option<&Arc<Region>> {
+        self.0.table.find(span).map(|entry| &entry.region)
+    }
+}
+
+fn check_drained(region: &Region) -> std::result::Result<(), Fault> {
+    let cause = match region.memory {
+        Memory::Host => "a copy for a peer is still under way",
+        _ => "a frozen process of this host maps the memory, or a copy is stuck in the device",
+    };
+    if region.gate.is_drained() { Ok(()) } else { Err(Fault::new(FaultKind::Busy, cause)) }
 }
 
 fn unfit(error: RegionError) -> Error {
@@ -203,7 +259,7 @@ unsafe impl RegionSource for Exposed {
     type Handle = Arc<Region>;
 
     fn find(&self, span: Span) -> Option<Arc<Region>> {
-        self.0.state.read().unpoisoned().table.find(span).map(|entry| entry.region.clone())
+        self.0.regions().find(span).cloned()
     }
 
     fn while_permitted<T>(&self, permit: Permit, copy: impl FnOnce() -> T) -> Option<T> {

@@ -5,7 +5,7 @@
 
 use super::{Job, Link, dial, pool::Lease};
 use crate::{
-    Error, ErrorKind, Result,
+    Error, ErrorKind, Path, Result,
     control::client,
     discovery::{self, Currency},
     node::Node,
@@ -29,6 +29,7 @@ pub(super) async fn lead(node: &Arc<Node>, job: &Arc<Job>) {
         let mut lease = node.pool.lease(&job.peer).await;
         match ensure_lane(node, &mut lease).await {
             Ok(()) => {
+                begin(job, &mut lease).await;
                 lease.lane.iter().for_each(|lane| call_helpers(node, job, &**lane));
                 carry(node, job, lease).await;
             }
@@ -52,6 +53,7 @@ fn call_helpers(node: &Arc<Node>, job: &Arc<Job>, lane: &dyn Link) {
             // The lane is worth having even if this job is over by the time it is open.
             let opening = ensure_lane(&shared, &mut lease);
             if let Some(Ok(())) = runtime::within(shared.config.timeout, opening).await {
+                begin(&job, &mut lease).await;
                 job.while_running(carry(&shared, &job, lease)).await;
             }
         });
@@ -85,7 +87,12 @@ async fn ensure_lane(node: &Arc<Node>, lease: &mut Lease) -> Result<()> {
     Ok(())
 }
 
-async fn carry(node: &Node, job: &Job, lease: Lease) {
+async fn begin(job: &Job, lease: &mut Lease) {
+    let waker = runtime::waker().await;
+    lease.lane.iter_mut().for_each(|lane| lane.begin(job, &waker));
+}
+
+async fn carry(node: &Arc<Node>, job: &Job, lease: Lease) {
     let mut carrier = Carrier { job, lease, held: Vec::new(), has_faulted: false };
     if let Err(error) = carrier.run(node).await {
         job.completion.stop(Failure::Error(error));
@@ -102,10 +109,9 @@ struct Carrier<'a> {
 }
 
 impl Carrier<'_> {
-    async fn run(&mut self, node: &Node) -> Result<()> {
+    async fn run(&mut self, node: &Arc<Node>) -> Result<()> {
         let Self { job, held, lease, has_faulted } = self;
         let Some(lane) = &mut lease.lane else { return Ok(()) };
-        lane.allow_staging(job.may_stage);
         let (mut detour_cause, mut completed_count) = (None, 0u64);
         loop {
             let limits = lane.limits();
@@ -143,11 +149,15 @@ impl Carrier<'_> {
                     return Err(Error::new(ErrorKind::Protocol, "the lane lost a slice"));
                 }
                 Err(fault) => {
-                    let detour = lane.detour().filter(|_| fault.kind == FaultKind::Unsupported);
-                    *has_faulted = detour.is_none();
-                    let detour = detour.ok_or_else(|| lane.explain(fault))?;
-                    *lane = Box::pin(dial::open_detour(&node.config, detour)).await?;
-                    detour_cause = Some(fault);
+                    if !lane.wants_retry() {
+                        let detour = lane.detour().filter(|_| fault.kind == FaultKind::Unsupported);
+                        *has_faulted = detour.is_none();
+                        let detour = detour.ok_or_else(|| lane.explain(fault))?;
+                        detour_cause = Some(fault).filter(|_| lane.path() != Path::Rdma);
+                        *lane = Box::pin(dial::open_detour(node, &job.peer, detour)).await?;
+                        let waker = runtime::waker().await;
+                        lane.begin(job, &waker);
+                    }
                     // SAFETY: they are in `held`.
                     held.iter().for_each(|&claimed| unsafe { submit(&mut **lane, job, claimed) });
                 }

@@ -4,7 +4,8 @@
 use super::pool::BoxedLane;
 use crate::{
     Config, Result, access,
-    control::client,
+    control::{Descriptor, client},
+    device,
     discovery::{self, Contact, Currency},
     error::from_fault,
     fabric,
@@ -14,18 +15,32 @@ use crate::{
 use kvferry_core::access::Purpose;
 use kvferry_hal::{Lane, Step};
 use kvferry_hal_tcp::{Dialect, Route, TcpLane};
-use std::sync::Arc;
+use std::{net::SocketAddr, sync::Arc};
 
 pub(super) async fn open_lane(node: &Arc<Node>, peer: &str) -> Result<BoxedLane> {
     discovery::reach(node, peer, Currency::Recent, |contact| open_to(node, peer, contact)).await
 }
 
 async fn open_to(node: &Arc<Node>, peer: &str, contact: Arc<Contact>) -> Result<BoxedLane> {
+    let (descriptor, addresses) = client::describe(&node.config, contact.clone()).await?;
+    let has_desk = descriptor.has_desk();
+    let (lane, route) = open_best(node, peer, contact, descriptor, addresses).await?;
+    let desk = route.filter(|it| has_desk && matches!(it.dialect, Dialect::Native { .. }));
+    Ok(device::wrap(node, peer, lane, desk))
+}
+
+/// Also gives the route by TCP, if there is one.
+async fn open_best(
+    node: &Arc<Node>,
+    peer: &str,
+    contact: Arc<Contact>,
+    descriptor: Descriptor,
+    addresses: Vec<SocketAddr>,
+) -> Result<(BoxedLane, Option<Route>)> {
     let config = &node.config;
-    let (descriptor, addresses) = client::describe(config, contact.clone()).await?;
     let shares_fabric = node.fabric.reaches(&descriptor);
     if shares_fabric && !descriptor.is_of_kvferry() {
-        return fabric::open(node, peer, contact, descriptor, None).await;
+        return Ok((fabric::open(node, peer, contact, descriptor, None).await?, None));
     }
     let dialect =
         descriptor.dialect(config.token.is_some(), config.force_mooncake_v1 && !shares_fabric)?;
@@ -37,20 +52,21 @@ async fn open_to(node: &Arc<Node>, peer: &str, contact: Arc<Contact>) -> Result<
     // TCP comes first in any case, since its handshake shows that the engine admits us.
     let (tcp, route) = net::first_to_answer(addresses, config.connect_timeout, open).await?;
     if shares_fabric {
-        return fabric::open(node, peer, contact, descriptor, Some(tcp)).await;
+        return Ok((fabric::open(node, peer, contact, descriptor, Some(tcp)).await?, Some(route)));
     }
     let offer = descriptor.same_host().filter(|_| matches!(dialect, Dialect::Native { .. }));
     let near = offer.and_then(|offer| node.same_host.open(peer, offer, route));
-    Ok(near.unwrap_or_else(|| {
+    if near.is_none() {
         node.fabric.report_outsider(peer);
-        tcp
-    }))
+    }
+    Ok((near.unwrap_or(tcp), Some(route)))
 }
 
 /// A lane to the very engine that `route` once led to.
-pub(super) async fn open_detour(config: &Config, route: Route) -> Result<BoxedLane> {
-    let open = |_| open_route(config, route);
-    net::first_to_answer(vec![route.address], config.connect_timeout, open).await
+pub(super) async fn open_detour(node: &Arc<Node>, peer: &str, route: Route) -> Result<BoxedLane> {
+    let open = |_| open_route(&node.config, route);
+    let lane = net::first_to_answer(vec![route.address], node.config.connect_timeout, open).await?;
+    Ok(device::wrap(node, peer, lane, None))
 }
 
 async fn open_route(config: &Config, route: Route) -> Result<BoxedLane> {

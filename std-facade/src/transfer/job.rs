@@ -4,7 +4,7 @@ use super::{
     Path,
     completion::{Completion, Outcome},
 };
-use crate::{Block, Direction, Error, ErrorKind, Result, runtime};
+use crate::{Block, Direction, Error, ErrorKind, Result, node::Node, runtime};
 use kvferry_core::{
     address::{Permit, total_len},
     batch::{Batch, Failure},
@@ -37,9 +37,13 @@ impl Terms {
 pub(crate) struct Job {
     pub(super) peer: Arc<str>,
     pub(super) direction: Direction,
-    pub(super) blocks: Vec<Block>,
-    pub(super) permit: Option<Permit>,
-    pub(super) may_stage: bool,
+    pub(crate) blocks: Vec<Block>,
+    pub(crate) permit: Option<Permit>,
+    #[cfg_attr(not(feature = "rdma"), expect(dead_code))]
+    pub(crate) may_stage: bool,
+    /// Whether any of its local memory is a device's.
+    #[cfg_attr(not(feature = "_device"), expect(dead_code))]
+    pub(crate) has_device_memory: bool,
     pub(super) len: u64,
     pub(super) completion: Completion<Error>,
     /// A bit for each path that was taken.
@@ -57,14 +61,15 @@ impl Job {
         direction: Direction,
         blocks: Vec<Block>,
         Terms { permit, patience, may_stage }: Terms,
-        timeout: Duration,
+        node: &Node,
     ) -> Result<Self> {
         let len = total_len(&blocks).map_err(Error::invalid)?;
-        let timeout = patience.min(timeout + Duration::from_nanos(len));
+        let timeout = patience.min(node.config.timeout + Duration::from_nanos(len));
         let completion = Completion::new(Batch::new(&blocks, timeout));
         Ok(Self {
             peer: peer.into(),
             direction,
+            has_device_memory: node.registry.devices.have_any(&node.registry, &blocks),
             blocks,
             permit,
             may_stage,

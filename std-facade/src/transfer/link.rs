@@ -1,10 +1,12 @@
 //! What the engine knows of each kind of lane, beyond how to drive it.
 
+use super::Job;
 use crate::{Error, error::from_fault};
 use kvferry_hal::{Fault, Lane};
 use kvferry_hal_tcp::{Route, TcpLane};
 use std::{
     fmt,
+    task::Waker,
     time::{Duration, Instant},
 };
 
@@ -25,11 +27,18 @@ pub enum Path {
     SharedMemory,
     /// From NIC to NIC. It prints as `rdma`.
     Rdma,
+    /// On one host, from device to device. It prints as `device-ipc`.
+    DeviceIpc,
 }
 
 impl Path {
-    pub(super) const SLOWEST_FIRST: [Self; 4] =
-        [Self::Tcp, Self::Rdma, Self::CrossMemory, Self::SharedMemory];
+    pub(super) const SLOWEST_FIRST: [Self; 5] =
+        [Self::Tcp, Self::Rdma, Self::CrossMemory, Self::SharedMemory, Self::DeviceIpc];
+
+    #[cfg(feature = "_device")]
+    pub(crate) fn or_slower(self, other: Self) -> Self {
+        Self::SLOWEST_FIRST.into_iter().find(|it| [self, other].contains(it)).unwrap_or(self)
+    }
 
     /// What it prints as.
     pub fn name(self) -> &'static str {
@@ -38,6 +47,7 @@ impl Path {
             Self::CrossMemory => "cross-memory",
             Self::SharedMemory => "shared-memory",
             Self::Rdma => "rdma",
+            Self::DeviceIpc => "device-ipc",
         }
     }
 }
@@ -68,8 +78,13 @@ pub(crate) trait Link: Lane + Send {
         None
     }
 
-    /// As [`Terms::may_stage`](super::Terms::may_stage), for the operations to come.
-    fn allow_staging(&mut self, _: bool) {}
+    /// Whether it has learnt from its last fault, and is to be given its operations again.
+    fn wants_retry(&mut self) -> bool {
+        false
+    }
+
+    /// The operations to come are `job`'s, and `waker` is that of the task that polls it.
+    fn begin(&mut self, _job: &Job, _waker: &Waker) {}
 
     /// The error for the fault that it has just given.
     fn explain(&mut self, fault: Fault) -> Error {

@@ -29,6 +29,7 @@ fn serve(region: &Rc<Region>, index: usize, step_count: u8) -> thread::JoinHandl
 /// Unregisters, and takes the memory back as its owner would.
 fn unregister(region: &Region) -> [u8; 2] {
     region.gate.close();
+    assert!(region.gate.is_closed());
     while !region.gate.is_drained() {
         thread::yield_now();
     }

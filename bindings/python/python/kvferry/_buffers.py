@@ -1,6 +1,7 @@
 """Finding the memory behind a tensor, an array or any other buffer."""
 
 import ctypes
+import sys
 from typing import Any, NamedTuple
 
 from . import _native
@@ -23,11 +24,15 @@ def address_of(buffer: object) -> int:
     return memory_of(buffer, writable=False).address
 
 
-def memory_of(buffer: Any, *, writable: bool) -> Memory:
+def memory_of(buffer: Any, *, writable: bool, engine: _native.Engine | None = None) -> Memory:
+    """With an `engine`, a device's tensor is made ready for it."""
     if type(buffer) is bytes and not writable:
         return Memory(_native.bytes_address(buffer), len(buffer), buffer)
     if hasattr(buffer, "data_ptr"):
-        return _tensor_memory(buffer)
+        memory = _tensor_memory(buffer)
+        if engine is not None and buffer.device.type != "cpu" and memory.nbytes:
+            _prepare_device(buffer.device, memory, engine)
+        return memory
     if hasattr(buffer, "__array_interface__"):
         return _array_memory(buffer, writable=writable)
     view = memoryview(buffer)
@@ -44,12 +49,21 @@ def view_of(buffer: _native.Buffer) -> memoryview:
 
 
 def _tensor_memory(tensor: Any) -> Memory:
-    if tensor.device.type != "cpu":
-        raise UnsupportedError(f"the tensor is on {tensor.device}; only host memory is supported")
+    if tensor.device.type not in ("cpu", "cuda", "npu"):
+        raise UnsupportedError(f"the tensor is on {tensor.device}, and not on a CPU, GPU or NPU")
     if tensor.is_conj() or tensor.is_neg():
         raise InvalidInputError("the tensor's memory does not hold its values; clone it first")
     _check(is_contiguous=tensor.is_contiguous(), is_read_only=False, writable=False)
     return Memory(tensor.data_ptr(), tensor.nbytes, tensor.untyped_storage())
+
+
+def _prepare_device(device: Any, memory: Memory, engine: _native.Engine) -> None:
+    # Otherwise the engine would take it for host memory.
+    if not engine.is_on_device(memory.address):
+        remedy = 'an NPU needs protocol="ascend", and a GPU needs NVIDIA\'s driver'
+        raise UnsupportedError(f"the engine cannot reach {device}; {remedy}")
+    # The engine copies on streams of its own, which wait for no other.
+    getattr(sys.modules["torch"], device.type).current_stream(device).synchronize()
 
 
 def _array_memory(array: Any, *, writable: bool) -> Memory:

@@ -48,8 +48,9 @@ class Engine:
     With the `protocol` "rdma" it uses the NICs in `devices`, such as "mlx5_0,mlx5_1", or else all.
     Then the local buffer of a transfer must be registered too.
 
-    A buffer is a contiguous numpy array, a CPU tensor or anything with the buffer protocol, and
-    must not be resized or moved while it is in use. Threads may share an engine; a forked child
+    A buffer is a contiguous numpy array, a tensor on a CPU, GPU or NPU, or anything with the buffer
+    protocol, and must not be resized or moved while it is in use. A call that takes a device's
+    tensor first waits for PyTorch's current stream. Threads may share an engine; a forked child
     must start its own.
     """
 
@@ -78,7 +79,7 @@ class Engine:
 
     def register(self, buffer: object) -> Region:
         """Lets peers read and write `buffer`, and keeps it alive until it is unregistered."""
-        return Region(self, memory_of(buffer, writable=True))
+        return Region(self, memory_of(buffer, writable=True, engine=self._native))
 
     def allocate(self, nbytes: int) -> memoryview:
         """Memory that is already registered, and is freed with its last view."""
@@ -91,29 +92,33 @@ class Engine:
 
         With `blocks`, only those parts move: each is an offset in `source`, an offset from
         `address` and a length, all in bytes. Returns the path that the bytes took, if there were
-        any: "shared-memory", "cross-memory", "rdma" or "tcp".
+        any: "device-ipc", "shared-memory", "cross-memory", "rdma" or "tcp".
         """
-        memory = memory_of(source, writable=False)
+        memory = memory_of(source, writable=False, engine=self._native)
         return self._native.transfer(peer, True, _place(memory, address, blocks))
 
     def read(
         self, peer: str, destination: object, address: int, blocks: Blocks | None = None
     ) -> Path | None:
         """Fills `destination` from the peer's memory at `address`. The rest is as in `write`."""
-        memory = memory_of(destination, writable=True)
+        memory = memory_of(destination, writable=True, engine=self._native)
         return self._native.transfer(peer, False, _place(memory, address, blocks))
 
     def start_write(
         self, peer: str, source: object, address: int, blocks: Blocks | None = None
     ) -> Transfer:
         """Starts a `write` in the background."""
-        return self._start(peer, True, memory_of(source, writable=False), address, blocks)
+        return self._start(
+            peer, True, memory_of(source, writable=False, engine=self._native), address, blocks
+        )
 
     def start_read(
         self, peer: str, destination: object, address: int, blocks: Blocks | None = None
     ) -> Transfer:
         """Starts a `read` in the background."""
-        return self._start(peer, False, memory_of(destination, writable=True), address, blocks)
+        return self._start(
+            peer, False, memory_of(destination, writable=True, engine=self._native), address, blocks
+        )
 
     def _start(
         self, peer: str, is_write: bool, memory: Memory, address: int, blocks: Blocks | None

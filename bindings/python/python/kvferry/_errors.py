@@ -61,6 +61,10 @@ class UnsupportedError(Error):
     """This build lacks what the call or the peer needs."""
 
 
+class DeviceError(Error):
+    """A copy failed in a GPU or an NPU, at either end."""
+
+
 class ClosedError(Error):
     """The engine or the store is closed, or belongs to the parent of this forked process."""
 

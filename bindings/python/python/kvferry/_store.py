@@ -112,7 +112,7 @@ class Store:
     def get_many_into(
         self, keys: Sequence[Key], destinations: Sequence[object]
     ) -> list[int | None]:
-        parts = _parts(destinations, writable=True)
+        parts = _parts(destinations, self._engine, writable=True)
         lens = self._native.get_into(keys, parts.starts, parts.lens, is_raw=False)
         return [_value(each) for each in lens]
 
@@ -154,7 +154,7 @@ class Store:
         options: _native.PutOptions,
         groups: Sequence[Key] | None,
     ) -> list[int | Error | None]:
-        parts = _parts(values, writable=False)
+        parts = _parts(values, self._engine, writable=False)
         if not all(map(any, parts.lens)) or not all(keys):
             raise InvalidInputError("a key or a value is empty")
         return self._native.put(keys, parts.starts, parts.lens, options, groups, is_raw=False)
@@ -166,9 +166,12 @@ class _Parts(NamedTuple):
     owners: list[list[Memory]]
 
 
-def _parts(values: Sequence[object], *, writable: bool) -> _Parts:
+def _parts(values: Sequence[object], engine: Engine, *, writable: bool) -> _Parts:
     lists = [value if isinstance(value, list | tuple) else [value] for value in values]
-    owners = [[memory_of(part, writable=writable) for part in parts] for parts in lists]
+    native = engine._native
+    owners = [
+        [memory_of(part, writable=writable, engine=native) for part in parts] for parts in lists
+    ]
     starts = [[part.address for part in parts] for parts in owners]
     return _Parts(starts, [[part.nbytes for part in parts] for parts in owners], owners)
 

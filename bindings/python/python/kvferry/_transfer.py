@@ -7,7 +7,7 @@ from typing import Any
 from . import _native
 from ._buffers import Memory
 
-# How bytes moved: "shared-memory", "cross-memory" or "tcp". Later releases may add to these.
+# How bytes moved, as `Engine.write` lists it. Later releases may add paths.
 Path = str
 
 

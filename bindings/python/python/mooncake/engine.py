@@ -142,7 +142,7 @@ class TransferEngine:
     def batch_register_memory(
         self, buffer_addresses: _Words, capacities: _Words, location: _Text = "*"
     ) -> int:
-        self._engine.register(buffer_addresses, capacities)
+        self._engine.register(buffer_addresses, capacities, _text(location))
         return 0
 
     def unregister_memory(self, addr: _Word, /) -> int:

@@ -92,6 +92,9 @@ impl RdmaLink {
     /// False if the first waiting slice has to wait for others.
     fn send_by_tcp(&mut self) -> Result<bool> {
         let Some(tcp) = &mut self.tcp else { return Err(self.no_rail_left()) };
+        if self.shared.rdma.is_on_gpu(self.waiting[0].blocks[0].local) {
+            return Err(Error::new(ErrorKind::Device, "TCP cannot reach a GPU's memory"));
+        }
         if self.tracks.is_busy() || self.tcp_parcels.len() >= tcp.limits().op_count_max {
             return Ok(false);
         }

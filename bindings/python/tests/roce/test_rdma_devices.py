@@ -1,0 +1,53 @@
+"""Simulated devices behind Soft-RoCE, staged and by GPUDirect."""
+
+import pytest
+from links import OURS, THEIRS, carried, nics, set_links
+
+from devices import TCP_ONLY, check_blocks, check_both_ways, check_conformance
+from peers import KIB, MIB
+
+
+@pytest.fixture
+def start_pair(start_device_peer):
+    def start(vendor, *settings):
+        # Without the same-host path, two processes of one VM do not copy from device to device.
+        options = {"nbytes": 4 * MIB, "env": TCP_ONLY}
+        ends = zip(settings, (OURS[:1], THEIRS[:1]), strict=True)
+        return [start_device_peer(vendor, it, nics=nics(links), **options) for it, links in ends]
+
+    return start
+
+
+def copy_count(end):
+    counts = end.counts()
+    return counts["batches"] + counts["queued_singles"]
+
+
+def test_npus_are_staged_at_both_ends(start_pair):
+    initiator, target = ends = start_pair("npu", "", "")
+    with carried(2 * MIB, OURS[:1]), carried(2 * MIB, THEIRS[:1]):
+        assert check_conformance(ends, ["device", "device"], long_len=2 * MIB + 1) == "rdma"
+    for starts in [initiator.base, target.device], [initiator.device, target.base]:
+        assert check_both_ways(ends, starts, count=8) == "rdma"
+    assert all(copy_count(end) > 0 == end.counts()["pageable"] for end in ends)
+
+
+def test_gpu_direct_needs_no_copy_until_its_rails_are_lost(start_pair, capfd):
+    initiator, target = ends = start_pair("cuda", "dmabuf", "peermem")
+    with carried(256 * KIB, OURS[:1]), carried(256 * KIB, THEIRS[:1]):
+        assert check_both_ways(ends, count=8) == "rdma"
+    assert copy_count(initiator) == copy_count(target) == 0
+
+    # A dma-buf is of whole pages, and this region is not. The target's is taken in neither way.
+    target.set("")
+    starts = [end.eval(f"card.allocate({MIB})") + 320 for end in ends]
+    assert [
+        end.call("register_memory", at, MIB // 2) for end, at in zip(ends, starts, strict=True)
+    ] == [0, 0]
+    assert check_both_ways(ends, starts, count=8) == "rdma"
+    assert copy_count(initiator) == 0 < copy_count(target)
+    assert capfd.readouterr().err.count("for GPUDirect") == 1
+
+    set_links("down", *OURS)
+    assert check_blocks(ends, [end.device for end in ends], True, 32 * KIB, 8) == "tcp"
+    assert copy_count(initiator) > 0

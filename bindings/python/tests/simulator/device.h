@@ -1,0 +1,91 @@
+// Two simulated devices, behind acl.c and cuda.c. They prove logic, and say nothing of speed.
+//
+// Where a real runtime would corrupt memory in silence, this appends a line to the file named by
+// SIM_VIOLATIONS. SIM_SETTINGS, and later sim_set, give words that change its behaviour:
+//
+//   deny:NAME   that function answers "not supported"     fail:NAME  it runs out of memory
+//   fault       a stream fails, but only when awaited     stall      streams wait until it is lifted
+//   capture     a graph is being captured                 finalised  the runtime is gone
+//   no_devices  there are none                            expandable new memory cannot be exported
+//   shy         ACL's query fails for host memory         blind      and for all memory
+//   dmabuf, peermem  GPUDirect works in that way, with gpu_direct.c preloaded
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum { DEVICE_COUNT = 2, HOST = -1, HUGE_PAGE = 2 << 20, KEY_LEN = 64 };
+
+typedef enum {
+    OK, INVALID, UNINITIALISED, NO_CONTEXT, WRONG_CONTEXT, NO_DEVICE, UNSUPPORTED, NO_MEMORY,
+    UNALIGNED, FAULT, TIMEOUT, ABORTED, CAPTURING, FINALISED, PINNED_ALREADY, NOT_PINNED,
+    STATUS_COUNT
+} Status;
+
+typedef enum { OWN, IMPORTED, PINNED, DRIVERS_HOST } Kind;
+
+typedef struct Range {
+    uintptr_t start;
+    size_t len;
+    Kind kind;
+    int device;  // Where the bytes are.
+    int user;    // For an import, the device that it is for.
+    char *bytes;
+    struct Sharing *sharing;
+    int file, open_count;
+    bool is_huge, is_expandable, is_exported;
+    struct Range *next;
+} Range;
+
+typedef struct Stream Stream;
+
+// What tests read through sim_counts.
+enum { BATCHES, QUEUED_SINGLES, BLOCKING_SINGLES, PAGEABLE, IMPORTS, PINNED_PEAK, WAITING, COUNT_COUNT };
+extern uint64_t sim_counts[COUNT_COUNT];
+
+extern bool is_initialised;
+extern __thread int current_device;
+extern __thread bool is_relaxed;
+
+// Runs the rest of an entry point under the lock, if the call is possible at all.
+#define ENTER(needs_context)                                   \
+    __attribute__((cleanup(unlock))) Status entered = enter(__func__, needs_context); \
+    if (entered) return codes[entered]
+#define TRY(call) for (Status status = (call); status;) return codes[status]
+
+Status enter(const char *function, bool needs_context);
+void unlock(Status *);
+bool is_set(const char *word);
+Status violate(const char *format, ...);
+
+Status bind_device(int device);
+Range *find(uintptr_t start, size_t len);
+int device_of(uintptr_t address);
+Status allocate(size_t len, bool is_huge, uintptr_t *start);
+Status release(uintptr_t start);
+Status allocate_host(size_t len, void **start);
+Status pin(void *start, size_t len);
+Status unpin(void *start, Kind kind);
+
+Status export_range(uintptr_t start, size_t len, bool admits_all, char key[KEY_LEN]);
+Status admit(const char *key, int id);
+Status import_range(const char *key, bool has_peer_access, uintptr_t *start);
+Range *find_key(const char *key);
+Status close_shared(Range *range);
+int bare_id(void);
+
+Status create_stream(Stream **stream);
+Status destroy_stream(Stream *stream);
+Status copy_now(uintptr_t to, uintptr_t from, size_t len);
+Status queue_copy(Stream *stream, uintptr_t to, uintptr_t from, size_t len);
+Status await_stream(Stream *stream, int milliseconds);
+Status abort_stream(Stream *stream);
+bool is_in_flight(const Range *range);
+
+// A front end declares its types itself. With VENDORS_HEADER, the same lines check that header.
+#ifdef VENDORS_HEADER
+#define CONSTANT(name, value) _Static_assert(name == value, #name)
+#else
+#define CONSTANT(name, value) enum { name = value }
+#endif
+#define FIELD(type, field, offset) _Static_assert(offsetof(type, field) == offset, #field)

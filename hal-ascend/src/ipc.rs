@@ -1,0 +1,148 @@
+//! Sharing allocations between processes. ACL closes them by key and keeps no count, so we do.
+
+use crate::{OLD, check, sys::*};
+use kvferry_core::address::{LocalAddr, Span, pointer, word};
+use kvferry_hal::{Export, Fault, FaultKind};
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    ffi::c_char,
+    ptr,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+/// An [`Export::key`], and the zero that ends it.
+type Text = [c_char; 65];
+
+#[derive(Default)]
+pub(crate) struct Keys {
+    /// By their start and length.
+    exports: Mutex<HashMap<(u64, u64), Exported>>,
+    imports: Mutex<HashMap<[u8; 64], Imported>>,
+}
+
+struct Exported {
+    key: [u8; 64],
+    use_count: usize,
+}
+
+struct Imported {
+    start: LocalAddr,
+    device: u32,
+    use_count: usize,
+}
+
+/// What to export for `span`. Before CANN 9, that is the span itself.
+pub(crate) fn allocation(acl: &Acl, span: Span, page_len: u64) -> Result<Span, Fault> {
+    let (mut start, mut len) = (ptr::null_mut(), 0);
+    // SAFETY: it writes only `start` and `len`.
+    let ask = |ask: unsafe extern "C" fn(_, _, _) -> _| unsafe {
+        ask(pointer(span.start), &raw mut start, &raw mut len)
+    };
+    let range = match acl.aclrtMemGetAddressRange.map(ask) {
+        Some(ACL_SUCCESS) => Span::new(LocalAddr::of(start).0, len as u64),
+        _ => span,
+    };
+    let is_fit = range.contains(span) && range.start.is_multiple_of(page_len);
+    let cause = "the region is not inside one allocation that starts at a page of the NPU";
+    is_fit.then_some(range).ok_or(Fault::new(FaultKind::Unsupported, cause))
+}
+
+impl Keys {
+    pub(crate) fn export(
+        &self,
+        acl: &Acl,
+        allocation: Span,
+        mut importer: i32,
+    ) -> Result<Export, Fault> {
+        let admit = acl.aclrtIpcMemClose.and(acl.aclrtIpcMemSetImportPid).ok_or(OLD)?;
+        let key = match lock(&self.exports).entry((allocation.start, allocation.len)) {
+            Entry::Occupied(mut known) => {
+                known.get_mut().use_count += 1;
+                known.get().key
+            }
+            Entry::Vacant(new) => {
+                new.insert(Exported { key: make_key(acl, allocation)?, use_count: 1 }).key
+            }
+        };
+        let export = Export { key, allocation };
+        // SAFETY: the key ends in a zero, and the list has one entry.
+        let code = unsafe { admit(text(key).as_ptr(), &mut importer, 1) };
+        let admitted = check(code, "aclrtIpcMemSetImportPid failed");
+        admitted.map(|()| export).inspect_err(|_| self.close_export(acl, &export))
+    }
+
+    pub(crate) fn close_export(&self, acl: &Acl, &Export { allocation, .. }: &Export) {
+        if let Entry::Occupied(mut known) =
+            lock(&self.exports).entry((allocation.start, allocation.len))
+        {
+            known.get_mut().use_count -= 1;
+            if known.get().use_count == 0 {
+                // SAFETY: to close an export frees no memory.
+                unsafe { close(acl, known.remove().key) };
+            }
+        }
+    }
+
+    pub(crate) fn import(
+        &self,
+        acl: &Acl,
+        device: u32,
+        export: &Export,
+    ) -> Result<LocalAddr, Fault> {
+        let import = acl.aclrtIpcMemClose.and(acl.aclrtIpcMemImportByKey).ok_or(OLD)?;
+        match lock(&self.imports).entry(export.key) {
+            Entry::Occupied(known) if known.get().device != device => Err(Fault::new(
+                FaultKind::Unsupported,
+                "another NPU of this process has the memory",
+            )),
+            Entry::Occupied(mut known) => {
+                known.get_mut().use_count += 1;
+                Ok(known.get().start)
+            }
+            Entry::Vacant(new) => {
+                let (mut start, flags) =
+                    (ptr::null_mut(), ACL_RT_IPC_MEM_IMPORT_FLAG_ENABLE_PEER_ACCESS);
+                // SAFETY: it writes only `start`, and the key ends in a zero.
+                let code = unsafe { import(&mut start, text(export.key).as_ptr(), flags) };
+                check(code, "aclrtIpcMemImportByKey failed")?;
+                Ok(new.insert(Imported { start: LocalAddr::of(start), device, use_count: 1 }).start)
+            }
+        }
+    }
+
+    /// # Safety
+    /// The caller must have imported it, and have no more use for it.
+    pub(crate) unsafe fn close_import(&self, acl: &Acl, export: &Export) {
+        if let Entry::Occupied(mut known) = lock(&self.imports).entry(export.key) {
+            known.get_mut().use_count -= 1;
+            if known.get().use_count == 0 {
+                // SAFETY: its last user has just let go.
+                unsafe { close(acl, known.remove_entry().0) };
+            }
+        }
+    }
+}
+
+fn make_key(acl: &Acl, Span { start, len }: Span) -> Result<[u8; 64], Fault> {
+    let (export, mut key) = (acl.aclrtIpcMemGetExportKey.ok_or(OLD)?, text([0; 64]));
+    let flags = ACL_RT_IPC_MEM_EXPORT_FLAG_DEFAULT;
+    // SAFETY: it writes only `key`, which has the length given.
+    let code = unsafe { export(pointer(start), word(len), key.as_mut_ptr(), key.len(), flags) };
+    check(code, "aclrtIpcMemGetExportKey failed; expandable segments have no such key")?;
+    Ok(std::array::from_fn(|at| key[at].to_ne_bytes()[0]))
+}
+
+/// # Safety
+/// If the key is of an import, that must be out of use.
+unsafe fn close(acl: &Acl, key: [u8; 64]) {
+    // SAFETY: the key ends in a zero, and the rest is the caller's duty.
+    acl.aclrtIpcMemClose.map(|close| unsafe { close(text(key).as_ptr()) });
+}
+
+fn text(key: [u8; 64]) -> Text {
+    std::array::from_fn(|at| key.get(at).map_or(0, |&byte| c_char::from_ne_bytes([byte])))
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

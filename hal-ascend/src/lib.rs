@@ -1,0 +1,181 @@
+//! Ascend NPU memory, through an ACL library that is opened at run time. It has run on a simulator
+//! only.
+//!
+//! The application owns the runtime: nothing here finalises it, resets a device or changes the
+//! context of a caller's thread. Read [`Ascend`] first.
+
+mod copies;
+mod ipc;
+mod sys;
+
+use kvferry_core::address::{LocalAddr, Span, pointer, word};
+use kvferry_hal::{
+    Binding, COPY_ALIGNMENT, Context, CopyKind, DeviceCopy, DeviceMemory, Export, Fault, FaultKind,
+};
+use libloading::os::unix::{Library, RTLD_LAZY};
+use nix::libc::RTLD_NOLOAD;
+use std::{
+    ptr,
+    sync::{Once, OnceLock},
+    time::Duration,
+};
+use sys::*;
+
+/// The second is to replace the first.
+const LIBRARY_NAMES: [&str; 2] = ["libascendcl.so", "libacl_rt.so"];
+
+/// The library, of which a process has one. Devices are counted as in `ASCEND_RT_VISIBLE_DEVICES`.
+pub struct Ascend {
+    acl: Acl,
+    initialised: Once,
+    keys: ipc::Keys,
+}
+
+impl Ascend {
+    /// Opens the library, and calls nothing in it.
+    pub fn load() -> Result<&'static Self, Fault> {
+        static ASCEND: OnceLock<Result<Ascend, &str>> = OnceLock::new();
+        let load = || {
+            let library = open(0).ok_or("libascendcl.so is missing; source CANN's set_env.sh")?;
+            let acl = Acl::find_in(library.into()).or(Err("CANN is older than 8.5"))?;
+            Ok(Self { acl, initialised: Once::new(), keys: Default::default() })
+        };
+        let loaded = ASCEND.get_or_init(load).as_ref();
+        loaded.map_err(|&cause| Fault::new(FaultKind::Unsupported, cause))
+    }
+
+    /// Whether this process has the library already, as it does once it has imported `torch_npu`.
+    pub fn is_in_use() -> bool {
+        open(RTLD_NOLOAD).is_some()
+    }
+
+    /// For ordinary memory, some releases fail and others succeed.
+    fn attributes(&self, address: u64) -> Option<aclrtPtrAttributes> {
+        let mut found = aclrtPtrAttributes::default();
+        // SAFETY: it writes only `found`, and does not follow the address.
+        let code = unsafe { (self.acl.aclrtPointerGetAttributes)(pointer(address), &mut found) };
+        (code == ACL_SUCCESS && found.location.r#type == ACL_MEM_LOCATION_TYPE_DEVICE)
+            .then_some(found)
+    }
+}
+
+fn open(flags: i32) -> Option<Library> {
+    // SAFETY: the library's initialisers ask nothing of the program that loads it.
+    LIBRARY_NAMES
+        .iter()
+        .find_map(|name| unsafe { Library::open(Some(*name), RTLD_LAZY | flags) }.ok())
+}
+
+impl DeviceMemory for Ascend {
+    fn name(&self) -> &'static str {
+        "npu"
+    }
+
+    fn locate(&self, address: u64) -> Option<u32> {
+        self.attributes(address).map(|found| found.location.id)
+    }
+
+    fn context(&self, device: u32) -> Context {
+        let (mut current, mut handle) = (0, ptr::null_mut());
+        // SAFETY: each writes only its argument.
+        let is_current = unsafe {
+            (self.acl.aclrtGetDevice)(&mut current) == ACL_SUCCESS
+                && current.cast_unsigned() == device
+                && (self.acl.aclrtGetCurrentContext)(&mut handle) == ACL_SUCCESS
+        };
+        Context { device, handle: if is_current { handle.expose_provenance() } else { 0 } }
+    }
+
+    fn bind(&self, Context { device, handle }: Context) -> Result<Binding, Fault> {
+        // Only now, since the first configuration counts, and that must be the application's.
+        // SAFETY: null asks for no configuration file. If this fails, so does the next call.
+        self.initialised.call_once(|| _ = unsafe { (self.acl.aclInit)(ptr::null()) });
+        // SAFETY: the library checks both the handle and the index.
+        let code = unsafe {
+            match handle {
+                0 => (self.acl.aclrtSetDevice)(device.cast_signed()),
+                _ => (self.acl.aclrtSetCurrentContext)(ptr::with_exposed_provenance_mut(handle)),
+            }
+        };
+        check(code, "ACL cannot use the NPU")?;
+        // Otherwise our copies are refused while the application captures a graph.
+        let mut mode = ACL_MODEL_RI_CAPTURE_MODE_RELAXED;
+        // SAFETY: it reads and writes only `mode`.
+        self.acl.aclmdlRICaptureThreadExchangeMode.map(|exchange| unsafe { exchange(&mut mode) });
+        Ok(Binding::new(device))
+    }
+
+    fn unbind(&self, mut binding: Binding) {
+        copies::close_stream(&self.acl, &mut binding);
+    }
+
+    unsafe fn copy(
+        &self,
+        binding: &mut Binding,
+        kind: CopyKind,
+        copies: &[DeviceCopy],
+        patience: Duration,
+    ) -> Result<(), Fault> {
+        // SAFETY: the caller's duty is the same.
+        unsafe { copies::copy(&self.acl, binding, kind, copies, patience) }
+    }
+
+    fn allocate_pinned(&self, _: &Binding, len: u64) -> Result<LocalAddr, Fault> {
+        let mut start = ptr::null_mut();
+        // SAFETY: it writes only `start`.
+        let code = unsafe { (self.acl.aclrtMallocHost)(&mut start, word(len)) };
+        check(code, "aclrtMallocHost failed").map(|()| LocalAddr::of(start))
+    }
+
+    unsafe fn free_pinned(&self, _: &Binding, start: LocalAddr) {
+        // SAFETY: the caller's duty is the same.
+        unsafe { (self.acl.aclrtFreeHost)(pointer(start.0)) };
+    }
+
+    unsafe fn pin(&self, _: &Binding, pages: Span) -> Result<(), Fault> {
+        let register = self.acl.aclrtHostUnregister.and(self.acl.aclrtHostRegisterV2).ok_or(OLD)?;
+        // SAFETY: the caller's duty is the same.
+        let code = unsafe { register(pointer(pages.start), pages.len, ACL_HOST_REG_PINNED) };
+        check(code, "aclrtHostRegisterV2 failed; it needs a kernel newer than 5.10")
+    }
+
+    fn unpin(&self, _: &Binding, start: LocalAddr) {
+        // SAFETY: the library checks that it has the address.
+        self.acl.aclrtHostUnregister.map(|unregister| unsafe { unregister(pointer(start.0)) });
+    }
+
+    fn importer(&self, _: &Binding) -> Result<i32, Fault> {
+        let (ask, mut id) = (self.acl.aclrtDeviceGetBareTgid.ok_or(OLD)?, 0);
+        // SAFETY: it writes only `id`.
+        check(unsafe { ask(&mut id) }, "aclrtDeviceGetBareTgid failed").map(|()| id)
+    }
+
+    fn export(&self, _: &Binding, span: Span, importer: i32) -> Result<Export, Fault> {
+        let page_len = self.attributes(span.start).map_or(0, |found| found.pageSize.into());
+        self.keys.export(&self.acl, ipc::allocation(&self.acl, span, page_len)?, importer)
+    }
+
+    fn close_export(&self, _: &Binding, export: &Export) {
+        self.keys.close_export(&self.acl, export);
+    }
+
+    fn import(&self, binding: &Binding, export: &Export) -> Result<LocalAddr, Fault> {
+        self.keys.import(&self.acl, binding.device, export)
+    }
+
+    unsafe fn close_import(&self, _: &Binding, export: &Export, _: LocalAddr) {
+        // SAFETY: the caller's duty is the same.
+        unsafe { self.keys.close_import(&self.acl, export) };
+    }
+
+    /// Only an asynchronous copy reaches another NPU's memory.
+    fn direct_alignment(&self) -> u64 {
+        COPY_ALIGNMENT
+    }
+}
+
+const OLD: Fault = Fault::new(FaultKind::Unsupported, "this release of CANN lacks the function");
+
+fn check(code: aclError, cause: &'static str) -> Result<(), Fault> {
+    if code == ACL_SUCCESS { Ok(()) } else { Err(Fault::of_device(cause, code)) }
+}

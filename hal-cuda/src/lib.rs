@@ -1,0 +1,195 @@
+//! GPU memory, through a CUDA driver that is opened at run time. It has run on a simulator only.
+//!
+//! It never initialises the driver, since a process that has device memory has done so, and one
+//! that has none may yet fork. It uses each device's primary context, as PyTorch does. Read
+//! [`Cuda`] first.
+
+mod copies;
+mod sys;
+
+use kvferry_core::address::{LocalAddr, Span, pointer, word};
+use kvferry_hal::{
+    Binding, Context, CopyKind, DeviceCopy, DeviceMemory, Export, Fault, FaultKind, NicAccess,
+};
+use libloading::Library;
+use nix::unistd::{SysconfVar, sysconf};
+use std::{ptr, sync::OnceLock, time::Duration};
+use sys::*;
+
+/// The driver, of which a process has one. Devices are counted as in `CUDA_VISIBLE_DEVICES`.
+pub struct Cuda(Driver);
+
+impl Cuda {
+    /// Opens the driver, and calls nothing in it.
+    pub fn load() -> Result<&'static Self, Fault> {
+        static CUDA: OnceLock<Result<Cuda, &str>> = OnceLock::new();
+        let load = || {
+            // SAFETY: the library's initialisers ask nothing of the program that loads it.
+            let library = unsafe { Library::new("libcuda.so.1") };
+            let library = library.or(Err("libcuda.so.1 is missing"))?;
+            Driver::find_in(library).map(Self).or(Err("the CUDA driver is older than 11.1"))
+        };
+        let loaded = CUDA.get_or_init(load).as_ref();
+        loaded.map_err(|&cause| Fault::new(FaultKind::Unsupported, cause))
+    }
+
+    /// For attributes of at most 32 bits. Those of memory that the driver does not know are zero.
+    fn attributes<const N: usize>(
+        &self,
+        address: u64,
+        mut names: [CUpointer_attribute; N],
+    ) -> [u32; N] {
+        let mut values = [0u32; N];
+        let mut places = values.each_mut().map(|value| ptr::from_mut(value).cast());
+        let count = N.try_into().unwrap_or(0);
+        // SAFETY: both lists have `count` entries, and it does not follow the address.
+        let code = unsafe {
+            (self.0.cuPointerGetAttributes)(count, names.as_mut_ptr(), places.as_mut_ptr(), address)
+        };
+        if code == CUDA_SUCCESS { values } else { [0; N] }
+    }
+
+    fn handle_of(&self, device: u32) -> Result<CUdevice, Fault> {
+        let mut handle = 0;
+        // SAFETY: it writes only `handle`.
+        let code = unsafe { (self.0.cuDeviceGet)(&mut handle, device.cast_signed()) };
+        check(code, "cuDeviceGet failed").map(|()| handle)
+    }
+
+    /// Of the span's own pages, since on mapped memory the driver tells only of one chunk.
+    fn dma_buf(&self, device: CUdevice, span: Span) -> Option<(i32, u64)> {
+        let export = self.0.cuMemGetHandleForAddressRange?;
+        let page_len = u64::try_from(sysconf(SysconfVar::PAGE_SIZE).ok()??).ok()?;
+        let start = span.start - span.start % page_len;
+        let len = word(span.end()?.checked_next_multiple_of(page_len)? - start);
+        let (mut is_supported, mut file) = (0, -1);
+        // SAFETY: each writes only the `int` that it is given.
+        let is_exported = unsafe {
+            let (attribute, kind) =
+                (CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
+            (self.0.cuDeviceGetAttribute)(&mut is_supported, attribute, device);
+            is_supported != 0 && export((&raw mut file).cast(), start, len, kind, 0) == CUDA_SUCCESS
+        };
+        is_exported.then_some((file, start))
+    }
+}
+
+impl DeviceMemory for Cuda {
+    fn name(&self) -> &'static str {
+        "cuda"
+    }
+
+    fn locate(&self, address: u64) -> Option<u32> {
+        let names = [CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL];
+        let [kind, device] = self.attributes(address, names);
+        (kind == CU_MEMORYTYPE_DEVICE).then_some(device)
+    }
+
+    fn bind(&self, Context { device, .. }: Context) -> Result<Binding, Fault> {
+        let (handle, mut context) = (self.handle_of(device)?, ptr::null_mut());
+        // Otherwise our calls spoil a graph that the application is capturing.
+        let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: each writes only the variable that it is given, and the context is retained.
+        unsafe {
+            (self.0.cuThreadExchangeStreamCaptureMode)(&mut mode);
+            check(
+                (self.0.cuDevicePrimaryCtxRetain)(&mut context, handle),
+                "CUDA cannot use the GPU",
+            )?;
+            check((self.0.cuCtxSetCurrent)(context), "cuCtxSetCurrent failed")
+                .inspect_err(|_| self.unbind(Binding::new(device)))?;
+        }
+        Ok(Binding::new(device))
+    }
+
+    fn unbind(&self, binding: Binding) {
+        // SAFETY: the stream is ours and idle, and `bind` retained the context.
+        unsafe {
+            if !binding.stream.is_null() {
+                (self.0.cuStreamDestroy_v2)(binding.stream);
+            }
+            (self.0.cuCtxSetCurrent)(ptr::null_mut());
+            let _ =
+                self.handle_of(binding.device).map(|it| (self.0.cuDevicePrimaryCtxRelease_v2)(it));
+        }
+    }
+
+    /// The driver finds out where each end lies, and can give no copy up.
+    unsafe fn copy(
+        &self,
+        binding: &mut Binding,
+        _: CopyKind,
+        copies: &[DeviceCopy],
+        _: Duration,
+    ) -> Result<(), Fault> {
+        // SAFETY: the caller's duty is the same.
+        unsafe { copies::copy(&self.0, binding, copies) }
+    }
+
+    fn allocate_pinned(&self, _: &Binding, len: u64) -> Result<LocalAddr, Fault> {
+        let mut start = ptr::null_mut();
+        // SAFETY: it writes only `start`.
+        let code =
+            unsafe { (self.0.cuMemHostAlloc)(&mut start, word(len), CU_MEMHOSTALLOC_PORTABLE) };
+        check(code, "cuMemHostAlloc failed").map(|()| LocalAddr::of(start))
+    }
+
+    unsafe fn free_pinned(&self, _: &Binding, start: LocalAddr) {
+        // SAFETY: the caller's duty is the same.
+        unsafe { (self.0.cuMemFreeHost)(pointer(start.0)) };
+    }
+
+    unsafe fn pin(&self, _: &Binding, Span { start, len }: Span) -> Result<(), Fault> {
+        let (register, flags) = (self.0.cuMemHostRegister_v2, CU_MEMHOSTREGISTER_PORTABLE);
+        // SAFETY: the caller's duty is the same.
+        check(unsafe { register(pointer(start), word(len), flags) }, "cuMemHostRegister failed")
+    }
+
+    fn unpin(&self, _: &Binding, start: LocalAddr) {
+        // SAFETY: the driver checks that it has the address.
+        unsafe { (self.0.cuMemHostUnregister)(pointer(start.0)) };
+    }
+
+    fn export(&self, _: &Binding, span: Span, _: i32) -> Result<Export, Fault> {
+        if self.attributes(span.start, [CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE]) == [0] {
+            let cause = "CUDA cannot share that kind of memory, such as expandable segments";
+            return Err(Fault::new(FaultKind::Unsupported, cause));
+        }
+        let (mut start, mut len, mut handle) = (0, 0, CUipcMemHandle { reserved: [0; 64] });
+        // SAFETY: each writes only the variables that it is given.
+        unsafe {
+            let code = (self.0.cuMemGetAddressRange_v2)(&mut start, &mut len, span.start);
+            check(code, "cuMemGetAddressRange failed")?;
+            check((self.0.cuIpcGetMemHandle)(&mut handle, start), "cuIpcGetMemHandle failed")?;
+        }
+        let export = Export { key: handle.reserved, allocation: Span::new(start, len as u64) };
+        let astride = Fault::new(FaultKind::Unsupported, "the region is not inside one allocation");
+        export.allocation.contains(span).then_some(export).ok_or(astride)
+    }
+
+    /// The driver counts how often a context has opened a handle.
+    fn import(&self, _: &Binding, export: &Export) -> Result<LocalAddr, Fault> {
+        let (mut start, handle) = (0, CUipcMemHandle { reserved: export.key });
+        // SAFETY: it writes only `start`, and checks the handle.
+        let code = unsafe {
+            (self.0.cuIpcOpenMemHandle_v2)(&mut start, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+        };
+        check(code, "cuIpcOpenMemHandle failed").map(|()| LocalAddr(start))
+    }
+
+    unsafe fn close_import(&self, _: &Binding, _: &Export, start: LocalAddr) {
+        // SAFETY: the caller's duty is the same.
+        unsafe { (self.0.cuIpcCloseMemHandle)(start.0) };
+    }
+
+    fn nic_access(&self, binding: &Binding, span: Span) -> Option<NicAccess> {
+        let (device, mut pci_address) = (self.handle_of(binding.device).ok()?, [0u8; 16]);
+        // SAFETY: it writes at most the 15 bytes given. If it fails, the address stays empty.
+        unsafe { (self.0.cuDeviceGetPCIBusId)(pci_address.as_mut_ptr().cast(), 15, device) };
+        Some(NicAccess { pci_address, dma_buf: self.dma_buf(device, span) })
+    }
+}
+
+fn check(code: CUresult, cause: &'static str) -> Result<(), Fault> {
+    if code == CUDA_SUCCESS { Ok(()) } else { Err(Fault::of_device(cause, code)) }
+}

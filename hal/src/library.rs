@@ -1,0 +1,32 @@
+//! Declaring the functions of a library that is opened at run time.
+
+/// Makes a struct with a pointer to each function, and its constructor `find_in`, which gives the
+/// name of a function that is missing as its error. Those after `optional` are `Option`s.
+///
+/// The crate that uses it needs `libloading`, and answers for the types.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! library {
+    (
+        $library:ident { $($name:ident($($argument:ty),* $(,)?) $(-> $result:ty)?;)* }
+        optional { $($other:ident($($its_argument:ty),* $(,)?) $(-> $its_result:ty)?;)* }
+    ) => {
+        #[allow(non_snake_case)]
+        pub(crate) struct $library {
+            $(pub(crate) $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            $(pub(crate) $other: Option<unsafe extern "C" fn($($its_argument),*) $(-> $its_result)?>,)*
+        }
+
+        impl $library {
+            pub(crate) fn find_in(library: libloading::Library) -> Result<Self, &'static str> {
+                let library = ::core::mem::ManuallyDrop::new(library);
+                Ok(Self {
+                    // SAFETY: the type is that in the library's header, and it is never unloaded.
+                    $($name: *unsafe { library.get(stringify!($name)) }.or(Err(stringify!($name)))?,)*
+                    // SAFETY: as above.
+                    $($other: unsafe { library.get(stringify!($other)) }.ok().map(|it| *it),)*
+                })
+            }
+        }
+    };
+}

@@ -1,0 +1,45 @@
+//! Finding out which device, if any, has a local block.
+
+use crate::{Span, device::Devices, memory::Regions};
+use kvferry_hal::Memory;
+
+/// Where a block lies, if not on the host.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    pub(super) device: u32,
+    /// Whether our NICs reach it.
+    pub(super) is_direct: bool,
+}
+
+/// Asks the driver only about memory that is not registered.
+pub(crate) struct Locator<'a> {
+    devices: &'a Devices,
+    regions: Regions<'a>,
+    /// Most blocks lie in the region of the one before.
+    last: (Span, Option<Place>),
+}
+
+impl<'a> Locator<'a> {
+    pub(crate) fn new(devices: &'a Devices, regions: Regions<'a>) -> Self {
+        Self { devices, regions, last: (Span::new(0, 0), None) }
+    }
+
+    pub(crate) fn place(&mut self, span: Span) -> Option<Place> {
+        if !self.last.0.contains(span) {
+            // By its first byte, since a block may run on into a neighbour.
+            let Some(region) = self.regions.find(Span::new(span.start, 1)) else {
+                return self
+                    .devices
+                    .locate(span.start)
+                    .map(|device| Place { device, is_direct: false });
+            };
+            let Memory::Device(device) = region.memory else {
+                self.last = (region.span, None);
+                return None;
+            };
+            let is_direct = region.span.contains(span) && self.devices.fabric.has(region.span);
+            self.last = (region.span, Some(Place { device, is_direct }));
+        }
+        self.last.1
+    }
+}

@@ -1,0 +1,144 @@
+//! The threads that have a device's context, and make every call that needs it.
+
+use super::{Driver, pending::Pending};
+use crate::{
+    Error, ErrorKind, Result,
+    error::from_fault,
+    sync::{Mutex, Unpoisoned},
+};
+use kvferry_hal::{Binding, CopyKind, DeviceCopy, Fault, Region};
+use std::{
+    sync::{
+        Arc,
+        mpsc::{self, Receiver, Sender},
+    },
+    thread::{self, JoinHandle},
+    time::Duration,
+};
+
+/// While one waits for its batch, the other queues the next.
+const THREAD_COUNT: usize = 2;
+
+type Task = Box<dyn FnOnce(std::result::Result<&mut Binding, Fault>) + Send>;
+
+/// Dropping it waits for the tasks that are queued.
+pub(super) struct Device {
+    pub(super) driver: Driver,
+    pub(super) index: u32,
+    patience: Duration,
+    // Fields drop in order, so the queue ends before the threads are joined.
+    tasks: Sender<Task>,
+    _threads: Threads,
+}
+
+struct Threads(Vec<JoinHandle<()>>);
+
+/// Copies to be made together. Neighbours are merged.
+#[derive(Default)]
+pub(super) struct Batch {
+    copies: Vec<DeviceCopy>,
+    /// Their gates are held meanwhile. If one is closed, nothing is copied.
+    regions: Vec<Arc<Region>>,
+}
+
+impl Batch {
+    pub(super) fn push(&mut self, from: u64, to: u64, len: u64) {
+        match self.copies.last_mut() {
+            Some(last) if (last.from + last.len, last.to + last.len) == (from, to) => {
+                last.len += len
+            }
+            _ => self.copies.push(DeviceCopy { from, to, len }),
+        }
+    }
+
+    pub(super) fn guard(&mut self, region: &Arc<Region>) {
+        if !self.regions.last().is_some_and(|last| Arc::ptr_eq(last, region)) {
+            self.regions.push(region.clone());
+        }
+    }
+}
+
+impl Device {
+    /// The threads take the context that this one has for the device.
+    pub(super) fn start(driver: Driver, index: u32, patience: Duration) -> Result<Arc<Self>> {
+        let (context, (tasks, queue)) = (driver.context(index), mpsc::channel());
+        let queue = Arc::new(Mutex::new(queue));
+        let spawn = |_| {
+            let (queue, name) = (queue.clone(), format!("kvferry-{}{index}", driver.name()));
+            thread::Builder::new().name(name).spawn(move || work(driver, context, &queue))
+        };
+        let threads = (0..THREAD_COUNT).map(spawn).collect::<std::io::Result<_>>();
+        let threads = threads.map_err(|e| Error::os(ErrorKind::Exhausted, "no threads", e))?;
+        Ok(Arc::new(Self { driver, index, patience, tasks, _threads: Threads(threads) }))
+    }
+
+    pub(super) fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(Driver, &mut Binding) -> Result<T> + Send + 'static,
+    ) -> Pending<T> {
+        let (driver, (promise, pending)) = (self.driver, Pending::new());
+        self.send(move |binding| {
+            if promise.start() {
+                promise.keep(binding.map_err(from_fault).and_then(|binding| work(driver, binding)));
+            }
+        });
+        pending
+    }
+
+    /// For a destructor: nobody waits for `work`. Without a binding, the driver is gone.
+    pub(super) fn clean_up(&self, work: impl FnOnce(Driver, Option<&Binding>) + Send + 'static) {
+        let driver = self.driver;
+        self.send(move |binding| work(driver, binding.ok().as_deref()));
+    }
+
+    fn send(&self, task: impl FnOnce(std::result::Result<&mut Binding, Fault>) + Send + 'static) {
+        // This fails only if the threads have panicked.
+        let _ = self.tasks.send(Box::new(task));
+    }
+
+    /// `owner` is kept until the copies are over.
+    ///
+    /// # Safety
+    /// As for [`DeviceMemory::copy`](kvferry_hal::DeviceMemory::copy). Each range must be `owner`'s,
+    /// lie in one of the batch's regions, or stay valid until the result is ready or
+    /// [settled](Pending::settle).
+    pub(super) unsafe fn copy(
+        &self,
+        kind: CopyKind,
+        Batch { copies, regions }: Batch,
+        owner: impl Send + 'static,
+    ) -> Pending<()> {
+        let (patience, name, index) = (self.patience, self.driver.name(), self.index);
+        self.run(move |driver, binding| {
+            let entered = regions.iter().take_while(|region| region.gate.enter()).count();
+            let result = match entered == regions.len() {
+                // SAFETY: the gates are held, and the rest is the caller's duty.
+                true => unsafe { driver.copy(binding, kind, &copies, patience) },
+                false => Err(Fault::MEMORY_GONE),
+            };
+            regions[..entered].iter().for_each(|region| region.gate.leave());
+            drop(owner);
+            result.map_err(|fault| from_fault(fault).during(format!("copy on {name}:{index}")))
+        })
+    }
+}
+
+fn work(driver: Driver, context: kvferry_hal::Context, queue: &Mutex<Receiver<Task>>) {
+    let mut binding = None;
+    loop {
+        let Ok(task) = queue.lock().unpoisoned().recv() else { break };
+        // A failure is not kept, so the next task tries afresh.
+        let bound = binding.take().map_or_else(|| driver.bind(context), Ok);
+        task(bound.map(|bound| binding.insert(bound)));
+    }
+    binding.into_iter().for_each(|binding| driver.unbind(binding));
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        // A task may hold the last reference, and the other thread may be waiting for its own.
+        if self.0.iter().all(|it| it.thread().id() != thread::current().id()) {
+            self.0.drain(..).for_each(|it| _ = it.join());
+        }
+    }
+}
