@@ -7,7 +7,6 @@ use std::{ffi::c_void, ptr, time::Duration};
 
 const BATCH_LEN_MAX: usize = 4096;
 const FOREVER: i32 = -1;
-const REFUSED: &str = "ACL refuses a copy";
 
 /// # Safety
 /// As for [`DeviceMemory::copy`](kvferry_hal::DeviceMemory::copy).
@@ -47,17 +46,19 @@ fn finish(acl: &Acl, binding: &mut Binding, patience: Duration) -> Result<(), Fa
     let stream = binding.stream;
     // SAFETY: the stream is open.
     let wait = |time| unsafe { (acl.aclrtSynchronizeStreamWithTimeout)(stream, time) };
-    let result = match wait(patience.as_millis().max(1).try_into().unwrap_or(FOREVER)) {
-        // A timeout stops no copy. Should the abort fail, there is nothing for it but to wait.
-        code @ ACL_ERROR_RT_STREAM_SYNC_TIMEOUT => {
-            // SAFETY: the stream is open.
-            unsafe { (acl.aclrtStreamAbort)(stream) };
-            wait(FOREVER);
-            check(code, "a copy was stuck in the NPU, and was aborted")
-        }
-        code => check(code, "a copy failed in the NPU"),
-    };
-    result.inspect_err(|_| close_stream(acl, binding))
+    let code = wait(patience.as_millis().max(1).try_into().unwrap_or(FOREVER));
+    if code == ACL_SUCCESS {
+        return Ok(());
+    }
+    // A failed wait stops no copy. Should the abort fail, there is nothing for it but to wait on.
+    // SAFETY: the stream is open.
+    unsafe { (acl.aclrtStreamAbort)(stream) };
+    wait(FOREVER);
+    close_stream(acl, binding);
+    match code {
+        ACL_ERROR_RT_STREAM_SYNC_TIMEOUT => check(code, "a copy was stuck in the NPU"),
+        _ => check(code, "a copy failed in the NPU"),
+    }
 }
 
 pub(crate) fn close_stream(acl: &Acl, binding: &mut Binding) {
@@ -80,11 +81,10 @@ impl Calls<'_> {
     unsafe fn all(&self, copies: &[DeviceCopy]) -> Result<(), Fault> {
         // SAFETY: the caller's duty is the same.
         copies.chunks(BATCH_LEN_MAX).try_for_each(|batch| unsafe {
+            // Older runtimes refuse batches for many reasons, and a copy may be made twice.
             match self.batch(batch) {
-                None | Some(ACL_ERROR_RT_FEATURE_NOT_SUPPORT) => {
-                    batch.iter().try_for_each(|copy| self.single(copy))
-                }
-                Some(code) => check(code, REFUSED),
+                Some(ACL_SUCCESS) => Ok(()),
+                _ => batch.iter().try_for_each(|copy| self.single(copy)),
             }
         })
     }
@@ -98,7 +98,7 @@ impl Calls<'_> {
                 None => (self.acl.aclrtMemcpy)(to, len, from, len, self.kind),
             }
         };
-        check(code, REFUSED)
+        check(code, "ACL refuses a copy")
     }
 
     /// `None` if no call takes them together.

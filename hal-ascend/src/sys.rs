@@ -14,7 +14,6 @@ pub(crate) type aclrtMemLocationType = u32;
 pub(crate) type aclmdlRICaptureMode = u32;
 
 pub(crate) const ACL_SUCCESS: aclError = 0;
-pub(crate) const ACL_ERROR_RT_FEATURE_NOT_SUPPORT: aclError = 207_000;
 pub(crate) const ACL_ERROR_RT_STREAM_SYNC_TIMEOUT: aclError = 507_046;
 pub(crate) const ACL_MEMCPY_HOST_TO_DEVICE: aclrtMemcpyKind = 1;
 pub(crate) const ACL_MEMCPY_DEVICE_TO_HOST: aclrtMemcpyKind = 2;

@@ -24,10 +24,10 @@ pub(crate) unsafe fn copy(
     unsafe {
         let single = |it: &DeviceCopy| (driver.cuMemcpyAsync)(it.to, it.from, word(it.len), stream);
         let code = match queue_batch(driver, stream, copies) {
-            None | Some(CUDA_ERROR_NOT_SUPPORTED) => {
+            Some(CUDA_SUCCESS) => CUDA_SUCCESS,
+            _ => {
                 copies.iter().map(single).find(|&code| code != CUDA_SUCCESS).unwrap_or(CUDA_SUCCESS)
             }
-            Some(code) => code,
         };
         let finished = check((driver.cuStreamSynchronize)(stream), "a copy failed in the GPU");
         check(code, "CUDA refuses a copy").and(finished)

@@ -183,6 +183,14 @@ impl DeviceMemory for Cuda {
     }
 
     fn nic_access(&self, binding: &Binding, span: Span) -> Option<NicAccess> {
+        // Its pages move between the host and the device.
+        if self.attributes(span.start, [CU_POINTER_ATTRIBUTE_IS_MANAGED]) != [0] {
+            return None;
+        }
+        // Otherwise the application's blocking copies can return before a NIC sees their bytes.
+        let (is_on, name) = (1u32, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);
+        // SAFETY: it reads only `is_on`. Mapped memory lacks the attribute, which does no harm.
+        unsafe { (self.0.cuPointerSetAttribute)((&raw const is_on).cast(), name, span.start) };
         let (device, mut pci_address) = (self.handle_of(binding.device).ok()?, [0u8; 16]);
         // SAFETY: it writes at most the 15 bytes given. If it fails, the address stays empty.
         unsafe { (self.0.cuDeviceGetPCIBusId)(pci_address.as_mut_ptr().cast(), 15, device) };

@@ -17,9 +17,10 @@ pub(crate) type CUmemRangeHandleType = u32;
 pub(crate) type CUstreamCaptureMode = u32;
 
 pub(crate) const CUDA_SUCCESS: CUresult = 0;
-pub(crate) const CUDA_ERROR_NOT_SUPPORTED: CUresult = 801;
 pub(crate) const CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: CUdevice_attribute = 124;
 pub(crate) const CU_POINTER_ATTRIBUTE_MEMORY_TYPE: CUpointer_attribute = 2;
+pub(crate) const CU_POINTER_ATTRIBUTE_SYNC_MEMOPS: CUpointer_attribute = 6;
+pub(crate) const CU_POINTER_ATTRIBUTE_IS_MANAGED: CUpointer_attribute = 8;
 pub(crate) const CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: CUpointer_attribute = 9;
 pub(crate) const CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE: CUpointer_attribute = 10;
 pub(crate) const CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD: CUmemRangeHandleType = 1;
@@ -65,6 +66,7 @@ kvferry_hal::library! {
         cuPointerGetAttributes(
             c_uint, *mut CUpointer_attribute, *mut *mut c_void, CUdeviceptr
         ) -> CUresult;
+        cuPointerSetAttribute(*const c_void, CUpointer_attribute, CUdeviceptr) -> CUresult;
         cuMemGetAddressRange_v2(*mut CUdeviceptr, *mut usize, CUdeviceptr) -> CUresult;
         cuMemHostAlloc(*mut *mut c_void, usize, c_uint) -> CUresult;
         cuMemFreeHost(*mut c_void) -> CUresult;

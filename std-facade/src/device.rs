@@ -13,6 +13,7 @@ mod pinned;
 mod relay;
 mod slot;
 mod threads;
+mod writes;
 
 pub(crate) use desk::{Office, serve as serve_desk};
 pub(crate) use link::wrap;
@@ -77,11 +78,12 @@ impl Devices {
         if found.is_some() && found != self.locate(last) {
             return Err(Error::invalid(format!("{span} goes beyond the device's memory")));
         }
-        let named = || {
-            let index = location.trim().strip_prefix("npu:")?.trim().parse().ok()?;
-            (self.driver?.name() == "npu").then_some(index)
-        };
-        let Some(index) = found.or_else(named) else { return Ok(Region::new(span, Memory::Host)) };
+        let named = location.trim().strip_prefix("npu:").and_then(|it| it.trim().parse().ok());
+        if named.is_some() && self.driver.is_none_or(|driver| driver.name() != "npu") {
+            let cause = "this engine has no ACL; start it with the protocol \"ascend\"";
+            return Err(Error::new(ErrorKind::Unsupported, cause));
+        }
+        let Some(index) = found.or(named) else { return Ok(Region::new(span, Memory::Host)) };
         // Now, since this thread has the application's context.
         self.stock(index).map(|_| Region::new(span, Memory::Device(index)))
     }

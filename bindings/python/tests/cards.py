@@ -8,7 +8,15 @@ from ctypes import byref, c_size_t, c_void_p
 
 import kvferry
 
-COUNTS = ["batches", "queued_singles", "blocking_singles", "pageable", "imports", "pinned_peak", "waiting"]
+COUNTS = [
+    "batches",
+    "queued_singles",
+    "blocking_singles",
+    "pageable",
+    "imports",
+    "pinned_peak",
+    "waiting",
+]
 
 
 class Card:
@@ -127,6 +135,8 @@ class Gpu(Card):
 class Tensor:
     """As much of a PyTorch tensor as kvferry uses. Its bytes arrive when its stream is awaited."""
 
+    format = 2
+
     def __init__(self, card, host, nbytes):
         self.card, self.nbytes, self.start = card, nbytes, card.allocate(nbytes)
         self.device = types.SimpleNamespace(type=card.NAME, unfinished=[(self.start, host, nbytes)])
@@ -140,6 +150,7 @@ class Tensor:
 
         module = types.SimpleNamespace(current_stream=current_stream)
         sys.modules["torch"] = types.SimpleNamespace(**{card.NAME: module})
+        sys.modules["torch_npu"] = types.SimpleNamespace(get_npu_format=lambda it: it.format)
 
     def data_ptr(self):
         return self.start

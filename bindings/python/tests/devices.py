@@ -9,6 +9,7 @@ import numpy as np
 from peers import MIB, Peer, noise
 
 HARDWARE = os.environ.get("DEVICE_CHECK")
+DEVICE_COUNT = int(os.environ.get("DEVICE_COUNT", 2))
 VENDORS = [HARDWARE] if HARDWARE else ["npu", "cuda"]
 SOURCES = Path(__file__).with_name("simulator")
 FRONT_ENDS = {"npu": ("acl.c", "libascendcl.so"), "cuda": ("cuda.c", "libcuda.so.1")}
@@ -51,7 +52,7 @@ class DevicePeer(Peer):
         env=None,
         **options,
     ):
-        env = dict(env or {})
+        env, index = dict(env or {}), index % DEVICE_COUNT
         if not HARDWARE:
             library = simulator.build(vendor, missing, gpu_direct=bool(nics))
             env |= {"LD_LIBRARY_PATH": str(library.parent), "LD_PRELOAD": str(library) * bool(nics)}
@@ -63,7 +64,7 @@ class DevicePeer(Peer):
         self.nbytes = nbytes
         self.device = self.run(f"""
             import cards, kvferry
-            card = cards.{"Npu" if vendor == "npu" else "Gpu"}({0 if HARDWARE else index})
+            card = cards.{"Npu" if vendor == "npu" else "Gpu"}({index})
             native = engine._engine
             result = card.allocate({nbytes})
             assert engine.register_memory(result, {nbytes}, "{vendor}:{index}") == 0

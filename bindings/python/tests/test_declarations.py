@@ -17,6 +17,12 @@ VENDORS = {
 C_TYPES = {"c_char": "char", "c_int": "int", "c_uint": "unsigned", "c_void": "void"}
 C_TYPES |= {"c_ulonglong": "unsigned long long", "usize": "size_t", "i32": "int32_t"}
 C_TYPES |= {"u8": "uint8_t", "u32": "uint32_t", "u64": "uint64_t"}
+PRELUDE = """
+#include <stddef.h>
+#define TEXT(x) #x
+#define NAME(x) TEXT(x)
+__attribute__((error("a constant differs"))) void differs(void);
+"""
 
 
 def c_type(rust, aliases=None):
@@ -33,7 +39,7 @@ def translate(source):
     text, aliases, lines = (
         " ".join(re.sub(r"//.*", "", source).split()),
         {},
-        ["#include <stddef.h>"],
+        [PRELUDE],
     )
 
     def take(pattern):
@@ -48,7 +54,8 @@ def translate(source):
         aliases[name] = rust
         claim(f"sizeof({name}) == sizeof({c_type(rust)})")
     for name, value in take(r"pub\(crate\) const (\w+): \w+ = (\w+);"):
-        claim(f"{name} == {int(value, 0)}")
+        # Some are `static const`, which only the optimiser takes for constants.
+        lines.append(f"void check_{name}(void) {{ if ({name} != {int(value, 0)}) differs(); }}")
     for name, body in take(
         r"#\[repr\(C\)\] (?:#\S+(?: \w+[,)\]]+)* )?pub\(crate\) struct (\w+) \{(.*?)\}"
     ):
@@ -66,11 +73,7 @@ def translate(source):
         ours = ", ".join(c_type(each.strip()) for each in arguments.split(","))
         claim(f"__builtin_types_compatible_p(typeof({name}), {result}({ours}))")
         # The header renames a function that has a newer interface.
-        lines += [
-            f"#ifdef {name}",
-            f"#error {name} is not the symbol that the header calls",
-            "#endif",
-        ]
+        claim(f"sizeof(NAME({name})) == {len(name) + 1}")
     take(
         r"#!\[allow\(.*?\)\]|use std::.*?;|kvferry_hal::library! \{ \w+ \{\s*\} optional \{\s*\} \}"
     )
@@ -81,11 +84,11 @@ def translate(source):
 def complaints(crate, code):
     folder, header, _ = VENDORS[crate]
     headers = os.environ.get("VENDOR_HEADERS") or pytest.fail("run the tests with scripts/test")
-    # Only with -O does a `static const` count as a constant.
     command = [
         "cc",
         "-O",
-        "-fsyntax-only",
+        "-S",
+        "-o-",
         "-Werror",
         "-DVENDORS_HEADER",
         "-D_GNU_SOURCE=",

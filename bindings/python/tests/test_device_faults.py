@@ -111,6 +111,77 @@ def test_location_stands_in_for_a_query_that_fails(start_pair, settings):
     assert check_both_ways(ends) == check_both_ways(ends, [end.base for end in ends]) == "tcp"
 
 
+@pytest.mark.parametrize("vendor", ["npu"])
+def test_batch_that_is_refused_is_made_one_by_one(start_pair):
+    ends = start_pair("shy deny:aclrtHostRegisterV2")
+    assert check_both_ways(ends, [ends[0].base, ends[1].device]) == "cross-memory"
+
+
+def test_location_of_an_npu_needs_acl(compat, capfd):
+    assert compat.register_memory(4096, 8, "npu:0") == -1
+    assert '"ascend"' in capfd.readouterr().err
+
+
+def test_tensor_that_would_move_wrongly_is_refused(start_device_peer):
+    peer = start_device_peer("npu")
+    attempt = f"cards.attempt(lambda: kvferry.Engine({HOST!r}).register(tensor))"
+    peer.run("tensor, _ = card.tensor(base, 8); tensor.format = 29")
+    assert "tiled format" in peer.eval(attempt)
+    peer.run("tensor.start = base")
+    assert "cannot reach" in peer.eval(attempt)
+
+
+@pytest.mark.parametrize("vendor", ["npu"])
+def test_peers_let_go_before_torch_npu_shuts_down(start_pair):
+    target = (ends := start_pair())[1]
+    target.run(f"""
+        import atexit
+        atexit.register(card.close)
+        sys.modules["torch_npu"] = "imported after the engine started"
+        assert engine.register_memory(card.allocate({MIB}), {MIB}) == 0
+    """)
+    assert check_both_ways(ends) == "device-ipc"
+    target.process.stdin.close()
+    assert target.process.wait(20) == 0
+
+
+@pytest.mark.parametrize("vendor", ["cuda"])
+def test_write_that_was_given_up_does_not_land_over_its_retry(start_pair):
+    initiator, target = start_pair(env=TCP_ONLY)
+    blocks = f"kvferry._native.Blocks([base], [{target.device}], [{KIB}])"
+    target.set("straggle")
+    initiator.memory[:KIB] = 1
+    initiator.run(f"transfer = native.submit({target.name!r}, True, {blocks}, None)")
+    eventually(lambda: target.counts()["waiting"])
+    initiator.run("transfer.cancel()")
+    initiator.memory[:KIB] = 2
+    target.run("__import__('threading').Timer(0.3, card.set, ['']).start()")
+    assert initiator.move(target, True, [(initiator.base, target.device, KIB)]) == "tcp"
+    eventually(lambda: not target.counts()["waiting"])
+    assert (target.get(target.device, KIB) == 2).all()
+
+
+@pytest.mark.parametrize("vendor", ["cuda"])
+def test_child_forked_in_mid_copy_gets_an_error(start_pair):
+    initiator, target = start_pair()
+    initiator.run("""
+        import signal, threading
+        def fork(*_):
+            global child
+            child = os.fork()
+        signal.signal(signal.SIGALRM, fork)
+        card.set("stall")
+        threading.Timer(0.6, card.set, [""]).start()
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+    """)
+    assert initiator.run(f"""
+        code = engine.transfer_sync_write({target.name!r}, {initiator.device}, {target.base}, 64)
+        if not child:
+            os._exit(-code)
+        result = code, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    """) == [0, 1]
+
+
 @pytest.mark.parametrize(("name", "is_selected"), [(f"{HOST}:9000:npu_7", True), (HOST, False)])
 def test_name_of_an_npu_selects_acl(simulator, start_peer, name, is_selected):
     env = {"LD_LIBRARY_PATH": str(simulator.build("npu").parent)}
@@ -360,8 +431,12 @@ def test_peer_with_no_window_to_spare_is_reached_by_tcp(start_pair, capfd):
     assert [ask(3, 1)[0] for _, ask in desks] == [2] * 64
     assert check_both_ways(ends, [initiator.base, target.device]) == "tcp"
     assert "64 connections have a window" in capfd.readouterr().err
+    assert len(wire.descriptor_of(target.port)["buffers"]) == 2
     for connection, _ in desks:
         connection.close()
+    eventually(
+        lambda: initiator.move(target, True, whole(initiator, target, "host")) == "cross-memory"
+    )
 
 
 @pytest.mark.parametrize(

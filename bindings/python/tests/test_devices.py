@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-import pools
-from devices import TCP_ONLY, check_both_ways, check_conformance
+from devices import HARDWARE, TCP_ONLY, check_both_ways, check_conformance
 from peers import HOST, KIB, MIB, noise
 
+# PyTorch's allocator may give memory that cannot be shared.
+STAGED = ["cross-memory"] if HARDWARE else []
 PLACES = [("device", "device"), ("device", "host"), ("host", "device")]
 
 
@@ -88,7 +89,7 @@ def test_native_api_takes_tensors(start_device_peer, vendor):
     target.run(start)
     name, address = target.eval("ours.name, ours.register(tensor).address")
     initiator.run(start)
-    assert initiator.eval(f"ours.write({name!r}, tensor, {address})") == "device-ipc"
+    assert initiator.eval(f"ours.write({name!r}, tensor, {address})") in ["device-ipc", *STAGED]
     target.run("copy_out(base); ours.close()")
     assert np.array_equal(target.memory[:MIB], noise(MIB))
     initiator.run(f"""
@@ -124,14 +125,14 @@ def test_prefill_hands_layers_to_decode(start_device_peer, vendor):
 def test_store_takes_device_pointers_as_vllm_ascend_gives_them(
     start_device_peer, master, vendor, env
 ):
-    """One shares its engine with the store. The other has the store start one, for an NPU's name."""
+    """One shares its engine with the store. The other's store starts its own."""
     writer, reader = ends = [start_device_peer(vendor, env=env, index=index) for index in (0, 1)]
     setups = ["name, *settings, engine.get_engine()", f"'{HOST}:8797:npu_7', *settings"]
     for end, setup in zip(ends, setups, strict=True):
         end.run(f"""
             from mooncake.store import MooncakeDistributedStore, ReplicateConfig
             name, store = {end.name!r}, MooncakeDistributedStore()
-            settings = {pools.setup_arguments(master, 32 * MIB)[1:4]} + (protocol, "", {master.address!r})
+            settings = "P2PHANDSHAKE", {32 * MIB}, {MIB}, protocol, "", {master.address!r}
             assert store.setup({setup}) == 0
         """)
     assert reader.eval(f"store.register_buffer({reader.device}, {reader.nbytes})") == 0
@@ -168,6 +169,22 @@ def test_store_takes_device_pointers_as_vllm_ascend_gives_them(
     assert np.array_equal(writer.get(writer.device + 8 * MIB, 1001), data[3:1004])
     for end in ends:
         end.run("store.close()")
+
+
+@pytest.mark.parametrize("env", [TCP_ONLY, {}], ids=["tcp", "same-host"])
+def test_whole_allocations_that_lie_end_to_end(start_device_peer, vendor, env):
+    ends = [start_device_peer(vendor, env=env) for _ in range(2)]
+    pairs = [[end.eval(f"card.allocate({2 * MIB})") for _ in range(2)] for end in ends]
+    assert ends[1].call("batch_register_memory", pairs[1], [2 * MIB] * 2) == 0
+    data = noise(2 * MIB)
+    for here, is_write in (pairs[0], True), (pairs[0], False), ([ends[0].base] * 2, True):
+        ends[0].put(here[1], data)
+        seam = [
+            (here[0] + 2 * MIB - KIB, pairs[1][0] + 2 * MIB - KIB, KIB),
+            (here[1], pairs[1][1], KIB),
+        ]
+        assert "Error" not in ends[0].move(ends[1], is_write, seam)
+        assert np.array_equal(ends[1].get(pairs[1][1], KIB), data[:KIB])
 
 
 def test_token_guards_the_desk_too(start_device_peer, vendor):

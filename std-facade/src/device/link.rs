@@ -3,6 +3,7 @@
 //! A job of host memory passes straight through. Any other is cut into `load`s, several of which
 //! are under way at once, each on another leg of its trip.
 
+mod faults;
 mod load;
 mod locator;
 mod plan;
@@ -16,12 +17,13 @@ use super::{
 use crate::{
     Block, Direction, Error, ErrorKind, Path, Result, listen,
     node::Node,
+    owner::Owner,
     transfer::{Job, Link},
 };
 use kvferry_core::{
     address::Permit, batch::Ticket, frame::native::SPAN_COUNT_MAX, slice::SliceLimits,
 };
-use kvferry_hal::{Fault, FaultKind, Lane, LaneLimits, Op, Step, Wait};
+use kvferry_hal::{Fault, Lane, LaneLimits, Op, Step, Wait};
 use kvferry_hal_tcp::{Dialect, Route};
 use load::{Load, Trip};
 use std::{
@@ -54,6 +56,7 @@ struct DeviceLink {
     orders: VecDeque<Order>,
     desk: Option<Desk>,
     node: Weak<Node>,
+    owner: Owner,
     peer: String,
     /// To the peer's data port, if it has a desk.
     route: Option<Route>,
@@ -111,6 +114,7 @@ pub(crate) fn wrap(
         orders: VecDeque::new(),
         desk: None,
         node: Arc::downgrade(node),
+        owner: node.owner,
         peer: peer.into(),
         is_near: node.config.same_host && route.as_ref().is_some_and(is_ours),
         route,
@@ -134,8 +138,9 @@ impl DeviceLink {
         if let (Some(node), Some(Route { address, dialect: Dialect::Native { instance } })) =
             (self.node.upgrade(), self.route)
         {
+            self.desk.take_if(|desk| desk.check().is_err());
             self.desk
-                .get_or_insert_with(|| Desk::open(&node, address, instance))
+                .get_or_insert_with(|| Desk::open(&node, address, instance, self.is_near))
                 .refresh(is_doubted);
         }
     }
@@ -206,51 +211,6 @@ impl DeviceLink {
             step => step,
         })
     }
-
-    fn poll_lane(&mut self) -> std::result::Result<Step, Fault> {
-        let Some(lane) = &mut self.lane else { return Ok(Step::Idle) };
-        let fault = match lane.poll() {
-            Ok(step) => {
-                self.path = lane.path();
-                return Ok(step);
-            }
-            Err(fault) => fault,
-        };
-        let (error, survives) = (lane.explain(fault), lane.survives_faults());
-        self.detour = lane.detour().filter(|_| fault.kind == FaultKind::Unsupported);
-        self.wants_retry = survives
-            && match error.kind() {
-                // The range may be in a device, which the lane cannot reach by itself.
-                ErrorKind::Refused => mem::take(&mut self.job.may_resurvey),
-                ErrorKind::Device => mem::take(&mut self.job.uses_gpu_direct),
-                _ => false,
-            };
-        self.abandon(survives);
-        self.error = Some(error);
-        if self.wants_retry {
-            self.job.limits = self.job.limits.or(Some(STAGED));
-            self.survey(true);
-        }
-        Err(fault)
-    }
-
-    /// For an error that is not the lane's.
-    fn fail(&mut self, error: Error) -> Fault {
-        self.abandon(!self.loads.iter().any(Load::is_on_lane));
-        self.error = Some(error);
-        let kind = if self.detour.is_some() { FaultKind::Unsupported } else { FaultKind::Device };
-        Fault::new(kind, "the peer has no window for its device")
-    }
-
-    /// Lets go of every operation. That waits for the copies that have started.
-    fn abandon(&mut self, keeps_lane: bool) {
-        self.lane.take_if(|_| !keeps_lane);
-        // The peer may yet use the window on behalf of these loads.
-        self.desk.take_if(|desk| desk.has_window() && !self.loads.is_empty());
-        self.loads.iter_mut().for_each(Load::call_off);
-        self.loads.clear();
-        self.orders.clear();
-    }
 }
 
 impl Lane for DeviceLink {
@@ -275,7 +235,7 @@ impl Lane for DeviceLink {
     }
 
     fn is_reusable(&self) -> bool {
-        self.detour.is_none() && self.lane.as_ref().is_some_and(|lane| lane.is_reusable())
+        self.lane.as_ref().is_some_and(|lane| lane.is_reusable())
     }
 }
 
@@ -283,6 +243,7 @@ impl Link for DeviceLink {
     fn begin(&mut self, job: &Job, waker: &Waker) {
         self.lane.iter_mut().for_each(|lane| lane.begin(job, waker));
         self.job.waker.clone_from(waker);
+        self.detour = None;
         // What has a permit is a store's, and lies in host memory.
         let may_be_far = self.route.is_some() && job.permit.is_none();
         self.job.may_resurvey = may_be_far;
@@ -296,11 +257,8 @@ impl Link for DeviceLink {
         let is_direct = first.zip(self.desk.as_ref()).is_some_and(|(it, desk)| desk.has_loan(it));
         self.job.limits =
             (job.has_device_memory || is_far).then_some(if is_direct { DIRECT } else { STAGED });
-        if self.job.limits.is_some() {
-            self.desk.take_if(|desk| desk.check().is_err());
-            if is_far || may_be_far && self.is_near {
-                self.survey(false);
-            }
+        if is_far || job.has_device_memory && may_be_far && self.is_near {
+            self.survey(false);
         }
     }
 
@@ -337,11 +295,5 @@ impl Link for DeviceLink {
 
     fn explain(&mut self, fault: Fault) -> Error {
         self.error.take().unwrap_or_else(|| crate::error::from_fault(fault))
-    }
-}
-
-impl Drop for DeviceLink {
-    fn drop(&mut self) {
-        self.abandon(false);
     }
 }

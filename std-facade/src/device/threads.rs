@@ -1,6 +1,6 @@
 //! The threads that have a device's context, and make every call that needs it.
 
-use super::{Driver, pending::Pending};
+use super::{Driver, pending::Pending, writes::Writes};
 use crate::{
     Error, ErrorKind, Result,
     error::from_fault,
@@ -26,6 +26,7 @@ pub(super) struct Device {
     pub(super) driver: Driver,
     pub(super) index: u32,
     patience: Duration,
+    writes: Arc<Writes>,
     // Fields drop in order, so the queue ends before the threads are joined.
     tasks: Sender<Task>,
     _threads: Threads,
@@ -33,7 +34,7 @@ pub(super) struct Device {
 
 struct Threads(Vec<JoinHandle<()>>);
 
-/// Copies to be made together. Neighbours are merged.
+/// Copies to be made together. Neighbours stay apart, since no copy may span two allocations.
 #[derive(Default)]
 pub(super) struct Batch {
     copies: Vec<DeviceCopy>,
@@ -43,12 +44,7 @@ pub(super) struct Batch {
 
 impl Batch {
     pub(super) fn push(&mut self, from: u64, to: u64, len: u64) {
-        match self.copies.last_mut() {
-            Some(last) if (last.from + last.len, last.to + last.len) == (from, to) => {
-                last.len += len
-            }
-            _ => self.copies.push(DeviceCopy { from, to, len }),
-        }
+        self.copies.push(DeviceCopy { from, to, len });
     }
 
     pub(super) fn guard(&mut self, region: &Arc<Region>) {
@@ -69,7 +65,14 @@ impl Device {
         };
         let threads = (0..THREAD_COUNT).map(spawn).collect::<std::io::Result<_>>();
         let threads = threads.map_err(|e| Error::os(ErrorKind::Exhausted, "no threads", e))?;
-        Ok(Arc::new(Self { driver, index, patience, tasks, _threads: Threads(threads) }))
+        Ok(Arc::new(Self {
+            driver,
+            index,
+            patience,
+            writes: Arc::default(),
+            tasks,
+            _threads: Threads(threads),
+        }))
     }
 
     pub(super) fn run<T: Send + 'static>(
@@ -109,7 +112,10 @@ impl Device {
         owner: impl Send + 'static,
     ) -> Pending<()> {
         let (patience, name, index) = (self.patience, self.driver.name(), self.index);
+        let is_peers_write = matches!(kind, CopyKind::ToDevice { .. }) && !regions.is_empty();
+        let writes = is_peers_write.then(|| self.writes.clone());
         self.run(move |driver, binding| {
+            let _turn = writes.as_ref().map(|writes| writes.wait_for_turn(&copies));
             let entered = regions.iter().take_while(|region| region.gate.enter()).count();
             let result = match entered == regions.len() {
                 // SAFETY: the gates are held, and the rest is the caller's duty.

@@ -199,11 +199,15 @@ impl Registry {
         (registered_count + removed_count, registered_count - removed_count)
     }
 
-    /// At most `count_max` regions, in the order in which they were registered.
+    /// At most `count_max` regions, in the order in which they were registered. A window is
+    /// one peer's alone, and is left out.
     pub(crate) fn oldest(&self, count_max: usize) -> impl Iterator<Item = Span> {
         let state = self.state.read().unpoisoned();
-        let mut regions: Vec<_> =
-            state.table.iter().map(|(span, entry)| (entry.order, *span)).collect();
+        let listed = state
+            .table
+            .iter()
+            .filter(|(_, entry)| matches!(entry.holder, Holder::Caller | Holder::Heap));
+        let mut regions: Vec<_> = listed.map(|(span, entry)| (entry.order, *span)).collect();
         drop(state);
         regions.sort_unstable_by_key(|&(order, _)| order);
         regions.into_iter().take(count_max).map(|(_, span)| span)

@@ -5,7 +5,7 @@
 
 use super::{Job, Link, dial, pool::Lease};
 use crate::{
-    Error, ErrorKind, Path, Result,
+    Error, ErrorKind, Result,
     control::client,
     discovery::{self, Currency},
     node::Node,
@@ -16,7 +16,7 @@ use kvferry_core::{
     slice::Slice,
 };
 use kvferry_hal::{FaultKind, Op, Step};
-use std::sync::Arc;
+use std::{mem, sync::Arc};
 
 const CARRIER_COUNT_MAX: usize = 4;
 /// With this share each, no carrier is refused a slice while some are left.
@@ -112,7 +112,7 @@ impl Carrier<'_> {
     async fn run(&mut self, node: &Arc<Node>) -> Result<()> {
         let Self { job, held, lease, has_faulted } = self;
         let Some(lane) = &mut lease.lane else { return Ok(()) };
-        let (mut detour_cause, mut completed_count) = (None, 0u64);
+        let (mut detour_cause, mut first_choice, mut completed_count) = (None, None, 0u64);
         loop {
             let limits = lane.limits();
             while held.len() < limits.op_count_max.min(CARRIER_TICKET_COUNT_MAX)
@@ -123,6 +123,7 @@ impl Carrier<'_> {
                 unsafe { submit(&mut **lane, job, claimed) };
             }
             if held.is_empty() {
+                first_choice.into_iter().for_each(|first| *lane = first);
                 return Ok(());
             }
             match lane.poll() {
@@ -150,11 +151,16 @@ impl Carrier<'_> {
                 }
                 Err(fault) => {
                     if !lane.wants_retry() {
-                        let detour = lane.detour().filter(|_| fault.kind == FaultKind::Unsupported);
+                        let is_lasting = fault.kind == FaultKind::Unsupported;
+                        let detour = lane
+                            .detour()
+                            .filter(|_| is_lasting || fault.kind == FaultKind::Exhausted);
                         *has_faulted = detour.is_none();
                         let detour = detour.ok_or_else(|| lane.explain(fault))?;
-                        detour_cause = Some(fault).filter(|_| lane.path() != Path::Rdma);
-                        *lane = Box::pin(dial::open_detour(node, &job.peer, detour)).await?;
+                        let other = Box::pin(dial::open_detour(node, &job.peer, detour)).await?;
+                        first_choice = Some(mem::replace(lane, other))
+                            .filter(|it| !is_lasting && it.is_reusable());
+                        detour_cause = is_lasting.then_some(fault);
                         let waker = runtime::waker().await;
                         lane.begin(job, &waker);
                     }

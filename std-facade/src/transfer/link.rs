@@ -73,7 +73,8 @@ pub(crate) trait Link: Lane + Send {
         false
     }
 
-    /// Where to take operations that it does not support. That lane's limits are no lower.
+    /// Where to take operations that it does not support, or has no room for just now. That lane's
+    /// limits are no lower.
     fn detour(&self) -> Option<Route> {
         None
     }

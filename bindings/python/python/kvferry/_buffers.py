@@ -10,6 +10,8 @@ from ._errors import InvalidInputError, UnsupportedError
 # By index, since the attributes are shared, and other libraries set their argument types.
 _get_buffer = ctypes.pythonapi["PyObject_GetBuffer"]
 _release_buffer = ctypes.pythonapi["PyBuffer_Release"]
+# NCHW, NHWC, ND and NCDHW.
+_PLAIN_FORMATS = 0, 1, 2, 30
 
 
 class Memory(NamedTuple):
@@ -21,17 +23,19 @@ class Memory(NamedTuple):
 
 def address_of(buffer: object) -> int:
     """Where a contiguous buffer starts, which is the number that peers need."""
+    if hasattr(buffer, "data_ptr"):
+        return _tensor_memory(buffer).address
     return memory_of(buffer, writable=False).address
 
 
 def memory_of(buffer: Any, *, writable: bool, engine: _native.Engine | None = None) -> Memory:
-    """With an `engine`, a device's tensor is made ready for it."""
+    """A device's tensor needs the `engine` that it is to be made ready for."""
     if type(buffer) is bytes and not writable:
         return Memory(_native.bytes_address(buffer), len(buffer), buffer)
     if hasattr(buffer, "data_ptr"):
         memory = _tensor_memory(buffer)
-        if engine is not None and buffer.device.type != "cpu" and memory.nbytes:
-            _prepare_device(buffer.device, memory, engine)
+        if buffer.device.type != "cpu" and memory.nbytes:
+            _prepare_device(buffer, engine)
         return memory
     if hasattr(buffer, "__array_interface__"):
         return _array_memory(buffer, writable=writable)
@@ -57,11 +61,19 @@ def _tensor_memory(tensor: Any) -> Memory:
     return Memory(tensor.data_ptr(), tensor.nbytes, tensor.untyped_storage())
 
 
-def _prepare_device(device: Any, memory: Memory, engine: _native.Engine) -> None:
+def _prepare_device(tensor: Any, engine: _native.Engine | None) -> None:
+    device = tensor.device
+    if engine is None:
+        raise UnsupportedError(f"this call takes host memory, and the tensor is on {device}")
     # Otherwise the engine would take it for host memory.
-    if not engine.is_on_device(memory.address):
+    if not engine.is_on_device(tensor.data_ptr()):
         remedy = 'an NPU needs protocol="ascend", and a GPU needs NVIDIA\'s driver'
         raise UnsupportedError(f"the engine cannot reach {device}; {remedy}")
+    if (
+        device.type == "npu"
+        and sys.modules["torch_npu"].get_npu_format(tensor) not in _PLAIN_FORMATS
+    ):
+        raise InvalidInputError("the tensor has a tiled format; npu_format_cast it to ND first")
     # The engine copies on streams of its own, which wait for no other.
     getattr(sys.modules["torch"], device.type).current_stream(device).synchronize()
 

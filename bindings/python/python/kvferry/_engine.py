@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from . import _native
 from ._buffers import Memory, memory_of, view_of
 from ._errors import ClosedError, Error, NotRegisteredError, TimedOutError
+from ._exit import close_with, precede_torch_npu
 from ._transfer import Path, Pending, Transfer
 
 # Triples of an offset in the local buffer, an offset from the remote address, and a length.
@@ -70,7 +70,7 @@ class Engine:
         self._registered: dict[object, Memory] = {}
         self._pending = Pending()
         # Also runs at exit, before the interpreter frees memory that peers may be writing.
-        weakref.finalize(self, _close_or_log, self._native, self._registered, self._pending)
+        close_with(self, _close_or_log, self._native, self._registered, self._pending)
 
     @property
     def name(self) -> str:
@@ -170,6 +170,7 @@ class Region:
         self._key = object()
         # Re-entrant, since a signal handler may clean up too.
         self._lock = threading.RLock()
+        precede_torch_npu()
         # Held first, so that no exception can leave the memory registered but free to go.
         engine._registered[self._key] = memory
         try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Literal, NamedTuple, TypeVar
@@ -11,6 +10,7 @@ from . import _native
 from ._buffers import Memory, memory_of
 from ._engine import Engine
 from ._errors import Error, InvalidInputError, NoSpaceError, UnfinishedError
+from ._exit import close_with
 from ._master import Master
 
 Key = str | bytes
@@ -50,7 +50,7 @@ class Store:
             )
             self._native = _native.Store(self._engine._native, self._master, segment_len, None)
             owned.callback(self._native.close)
-            self._close = weakref.finalize(self, owned.pop_all().close)
+            self._close = close_with(self, owned.pop_all().close)
 
     @property
     def name(self) -> str:

@@ -6,12 +6,12 @@ import enum
 import itertools
 import json
 import operator
-import weakref
 from collections.abc import Sequence
 from typing import SupportsIndex
 
 import kvferry
 from kvferry import _native
+from kvferry._exit import close_with, precede_torch_npu
 
 from ._codes import (
     DNS,
@@ -62,7 +62,7 @@ class InnerTransferEngine:
     def __init__(self, native: _native.Engine) -> None:
         self._native = native
         # Also runs at exit, before the interpreter frees memory that peers may be writing.
-        weakref.finalize(self, on_error(None)(native.close))
+        close_with(self, on_error(None)(native.close))
 
 
 class TransferEngine:
@@ -142,6 +142,7 @@ class TransferEngine:
     def batch_register_memory(
         self, buffer_addresses: _Words, capacities: _Words, location: _Text = "*"
     ) -> int:
+        precede_torch_npu()
         self._engine.register(buffer_addresses, capacities, _text(location))
         return 0
 

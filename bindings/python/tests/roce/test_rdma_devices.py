@@ -49,5 +49,7 @@ def test_gpu_direct_needs_no_copy_until_its_rails_are_lost(start_pair, capfd):
     assert capfd.readouterr().err.count("for GPUDirect") == 1
 
     set_links("down", *OURS)
+    mixed = [(initiator.base, target.base, KIB), (initiator.device, target.base + KIB, KIB)]
+    assert initiator.move(target, True, mixed) == "tcp"
     assert check_blocks(ends, [end.device for end in ends], True, 32 * KIB, 8) == "tcp"
     assert copy_count(initiator) > 0

@@ -168,6 +168,9 @@ static Status batch(void **to, size_t *rooms, void **from, size_t *lens, size_t 
     if (!count || count > 4096 || ends_count != 1 || *firsts || memcmp(ends->rsv, zeros, 16) ||
         ends->dstLoc.type + ends->srcLoc.type != ACL_MEM_LOCATION_TYPE_DEVICE)
         return violate("a batch is malformed");
+    // It asks for the attributes of both ends.
+    if (is_set("blind") || (is_set("shy") && !(find((uintptr_t)*to, 1) && find((uintptr_t)*from, 1))))
+        return INVALID;
     sim_counts[BATCHES]++;
     for (size_t step = 0; step < count; step++) {
         // In no particular order: the stride is a prime above any count.
@@ -225,7 +228,9 @@ aclError aclrtDeviceGetBareTgid(int32_t *id) {
 aclError aclrtIpcMemGetExportKey(void *start, size_t len, char *key, size_t key_len, uint64_t flags) {
     ENTER(true);
     if (key_len != KEY_LEN + 1) return codes[violate("a key's length must be 65")];
-    if ((uintptr_t)start % 4096) return codes[violate("an export is not aligned to its pages")];
+    Range *range = find((uintptr_t)start, 1);
+    if ((uintptr_t)start % (range && range->is_huge ? HUGE_PAGE : 4096))
+        return codes[violate("an export is not aligned to its pages")];
     key[KEY_LEN] = 0;
     return codes[export_range((uintptr_t)start, len, flags & 1, key)];
 }

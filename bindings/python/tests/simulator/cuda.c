@@ -103,6 +103,11 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *names, void
     return 0;
 }
 
+CUresult cuPointerSetAttribute(const void *value, CUpointer_attribute name, CUdeviceptr address) {
+    ENTER(true);
+    return codes[device_of(address) == HOST ? INVALID : OK];
+}
+
 CUresult cuMemAlloc_v2(CUdeviceptr *start, size_t len) {
     ENTER(true);
     return codes[allocate(len, true, (uintptr_t *)start)];

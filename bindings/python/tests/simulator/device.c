@@ -120,13 +120,16 @@ static Status forget(Range *range) {
     return OK;
 }
 
-// The addresses fault when they are touched, and are never used again.
+// The addresses fault when they are touched, and are never used again. Huge pages lie end to end.
 static Range *map_device(int file, size_t offset, size_t len, Kind kind) {
+    static uintptr_t next;
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    uintptr_t addresses = (uintptr_t)mmap(0, len + 3 * HUGE_PAGE, PROT_NONE, flags, -1, 0);
+    next = next ?: (uintptr_t)mmap(0, 1ul << 36, PROT_NONE, flags, -1, 0) + HUGE_PAGE + 1;
+    uintptr_t start = (next + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE + offset;
+    next = start + len;
     char *head = mmap(0, HEAD_LEN + offset + len, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     return add((Range){
-        .start = (addresses / HUGE_PAGE + 1) * HUGE_PAGE + offset, .len = len, .kind = kind,
+        .start = start, .len = len, .kind = kind,
         .device = current_device, .user = current_device, .bytes = head + HEAD_LEN + offset,
         .sharing = (struct Sharing *)head, .file = file, .is_huge = !offset, .open_count = 1});
 }
@@ -168,7 +171,7 @@ Status allocate_host(size_t len, void **start) {
 
 Status pin(void *start, size_t len) {
     if ((uintptr_t)start % 4096) return UNALIGNED;
-    return find((uintptr_t)start, 1) ? PINNED_ALREADY : add_host(start, len, PINNED);
+    return find((uintptr_t)start, 1) || find((uintptr_t)start + len - 1, 1) ? PINNED_ALREADY : add_host(start, len, PINNED);
 }
 
 Status unpin(void *start, Kind kind) {

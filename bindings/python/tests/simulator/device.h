@@ -8,6 +8,7 @@
 //   capture     a graph is being captured                 finalised  the runtime is gone
 //   no_devices  there are none                            expandable new memory cannot be exported
 //   shy         ACL's query fails for host memory         blind      and for all memory
+//   straggle    as stall, but only for the first stream that is awaited
 //   dmabuf, peermem  GPUDirect works in that way, with gpu_direct.c preloaded
 #pragma once
 #include <stdbool.h>

@@ -74,13 +74,20 @@ static Status resolve(uintptr_t to, uintptr_t from, size_t len, Copy *copy) {
     return OK;
 }
 
+static Status check_host_side(const Copy *copy) {
+    for (int end = 0; end < 2; end++) {
+        const Range *range = copy->ends[end];
+        if (range && range->kind == IMPORTED && range->device != current_device)
+            return violate("a host-side copy used another device's import");
+    }
+    return OK;
+}
+
 Status copy_now(uintptr_t to, uintptr_t from, size_t len) {
     Copy copy;
     Status status = is_set("capture") && !is_relaxed ? CAPTURING : resolve(to, from, len, &copy);
     if (status) return status;
-    for (int end = 0; end < 2; end++)
-        if (copy.ends[end] && copy.ends[end]->kind == IMPORTED && copy.ends[end]->device != current_device)
-            return violate("a host-side copy used another device's import");
+    if ((status = check_host_side(&copy))) return status;
     memmove(copy.to, copy.from, len);
     return OK;
 }
@@ -89,6 +96,8 @@ Status queue_copy(Stream *stream, uintptr_t to, uintptr_t from, size_t len) {
     Copy copy;
     Status status = check(stream) ?: stream->is_aborted ? ABORTED : resolve(to, from, len, &copy);
     if (status) return status;
+    if (device_of(to) == HOST || device_of(from) == HOST)
+        if ((status = check_host_side(&copy))) return status;
     if (!copy.ends[0] || !copy.ends[1]) {
         sim_counts[PAGEABLE]++;
         return await_stream(stream, -1) ?: copy_now(to, from, len);
@@ -103,7 +112,10 @@ Status await_stream(Stream *stream, int milliseconds) {
     Status status = check(stream);
     if (status) return status;
     if (is_set("capture") && !is_relaxed) return CAPTURING;
-    for (int waited = 0; stream->count && is_set("stall"); waited++) {
+    // Of two streams, the one that was awaited first can be made to finish last.
+    static int straggler_count;
+    bool straggles = stream->count && is_set("straggle") && !straggler_count++;
+    for (int waited = 0; stream->count && is_set(straggles ? "straggle" : "stall"); waited++) {
         if (waited == milliseconds) return TIMEOUT;
         sim_counts[WAITING]++;
         pthread_mutex_unlock(&lock);

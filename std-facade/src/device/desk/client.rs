@@ -21,6 +21,8 @@ use std::{
 /// Dropping it gives up its copies, its window and its loans.
 pub(crate) struct Desk {
     line: Arc<Line>,
+    /// Its address, if we may borrow from it.
+    lender: Option<SocketAddr>,
     survey: Option<(Survey, Option<Trust>)>,
     surveying: Option<Pending<Reply>>,
     window: Option<u64>,
@@ -28,9 +30,21 @@ pub(crate) struct Desk {
 }
 
 impl Desk {
-    pub(crate) fn open(node: &Arc<Node>, address: SocketAddr, instance: u64) -> Self {
+    pub(crate) fn open(
+        node: &Arc<Node>,
+        address: SocketAddr,
+        instance: u64,
+        is_near: bool,
+    ) -> Self {
         let line = Line::open(node, address, instance);
-        Self { line, survey: None, surveying: None, window: None, opening_window: None }
+        Self {
+            line,
+            lender: is_near.then_some(address),
+            survey: None,
+            surveying: None,
+            window: None,
+            opening_window: None,
+        }
     }
 
     /// Fails if the peer is gone, and so may not have seen a copy into its memory.
@@ -59,8 +73,8 @@ impl Desk {
         let Reply::Survey(survey) = reply? else { return Poll::Ready(Err(garbled())) };
         let devices = &node.registry.devices;
         let is_alike = devices.driver.is_some_and(|driver| driver.name() == survey.driver);
-        let trust = survey.proof.filter(|_| is_alike && node.config.same_host).and_then(|place| {
-            let secret = proof::read(place);
+        let trust = self.lender.zip(survey.proof).filter(|_| is_alike).and_then(|(desk, place)| {
+            let secret = proof::read(desk, place);
             if secret.is_none() && !survey.regions.is_empty() {
                 loan::report(devices, "the peer is another user's, or in another pid namespace");
             }

@@ -79,6 +79,11 @@ impl Line {
         let error = state.end.get_or_insert(error).clone();
         let (promises, loans) = (mem::take(&mut state.promises), mem::take(&mut state.loans));
         state.keys_by_number.clear();
+        // A copy that is given up must not reach the peer later. Loans need the line, and have no
+        // network on which it could be held up.
+        if !promises.is_empty() && state.loan_count == 0 {
+            state.wire.iter().for_each(Wire::reset);
+        }
         state.listener.take().into_iter().for_each(Waker::wake);
         drop(state);
         promises.into_iter().for_each(|promise| promise.keep(Err(error.clone())));

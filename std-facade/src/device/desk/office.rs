@@ -1,17 +1,16 @@
 //! What all the desks of a target share.
 
-use super::{lent::Lent, proof::Secret, wire::Wire};
+use super::{lent::Lent, wire::Wire};
 use crate::sync::{Mutex, Unpoisoned};
 use std::{
     collections::HashMap,
-    sync::{Arc, OnceLock, atomic::AtomicUsize},
+    sync::{Arc, atomic::AtomicUsize},
     task::Waker,
 };
 
 #[derive(Default)]
 pub(crate) struct Office {
     changes: Mutex<Changes>,
-    secret: OnceLock<Option<Secret>>,
     pub(super) window_count: AtomicUsize,
     /// The desks that had loans out when the engine closed.
     stranded: Mutex<Vec<(Wire, Vec<Arc<Lent>>)>>,
@@ -46,10 +45,6 @@ impl Office {
 
     pub(super) fn unwatch(&self, watch: u64) {
         self.changes.lock().unpoisoned().watchers.remove(&watch);
-    }
-
-    pub(super) fn secret(&self) -> Option<&Secret> {
-        self.secret.get_or_init(Secret::new).as_ref()
     }
 
     /// Keeps `loans` out until their borrower has hung up.

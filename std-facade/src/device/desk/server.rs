@@ -3,6 +3,7 @@
 use super::{
     FarRegion, Reply, Request, Survey,
     lent::Lent,
+    proof::Secret,
     window::Window,
     wire::{Outbox, Wire, garbled},
 };
@@ -28,7 +29,8 @@ struct Server<'a> {
     /// Taken only by our drop.
     wire: Option<Wire>,
     outbox: Outbox,
-    is_near: bool,
+    /// `None` if it lends nothing.
+    secret: Option<Secret>,
     watch: u64,
     /// The office's count of changes when we last looked.
     change_count: u64,
@@ -47,11 +49,13 @@ enum Owed {
 
 pub(crate) async fn serve(node: &Arc<Node>, stream: Stream, peer: SocketAddr) {
     let waker = runtime::waker().await;
+    let is_near = node.config.same_host && listen::is_ours(&(peer.ip(), 0).into());
+    let secret = stream.local_addr().ok().filter(|_| is_near).and_then(Secret::new);
     let mut server = Server {
         node,
         wire: Some(Wire::new(stream, REQUEST_LEN_MAX)),
         outbox: Outbox::default(),
-        is_near: node.config.same_host && listen::is_ours(&(peer.ip(), 0).into()),
+        secret,
         watch: node.registry.devices.office.watch(waker.clone()),
         change_count: 0,
         has_survey: false,
@@ -151,13 +155,13 @@ impl Server<'_> {
         Survey {
             regions: registry.device_regions().iter().filter_map(describe).collect(),
             driver: devices.driver.map_or("", |driver| driver.name()).into(),
-            proof: self.is_near.then(|| devices.office.secret()).flatten().map(|it| it.place()),
+            proof: self.secret.as_ref().map(Secret::place),
         }
     }
 
     fn lend(&mut self, loan: u64, start: u64, secret: u64) -> Result<Arc<Lent>> {
         let (registry, devices) = (&self.node.registry, &self.node.registry.devices);
-        if !self.is_near || devices.office.secret().is_none_or(|ours| ours.value != secret) {
+        if self.secret.as_ref().is_none_or(|ours| ours.value != secret) {
             return Err(Error::new(ErrorKind::Refused, "the process may not inspect the peer's"));
         }
         if self.loans.len() >= LOAN_COUNT_MAX || self.loans.contains_key(&loan) {

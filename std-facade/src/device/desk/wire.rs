@@ -94,6 +94,10 @@ impl Wire {
         socket::has_ended(&self.stream)
     }
 
+    pub(super) fn reset(&self) {
+        socket::reset(&self.stream);
+    }
+
     pub(super) fn stop_sending(&self) {
         let _ = self.stream.shutdown(Shutdown::Write);
     }

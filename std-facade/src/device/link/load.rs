@@ -45,7 +45,7 @@ enum Leg {
     /// Between the window and the peer's device.
     Far,
     Direct(Batch, Arc<[Arc<Loan>]>),
-    /// A copy into the memory of a peer that has died succeeds all the same.
+    /// A copy into the memory of a peer that has died may succeed, or fault the whole context.
     CheckPeer,
 }
 
@@ -148,7 +148,7 @@ impl Load {
             order,
             Vec::new(),
             (Some(near), None),
-            vec![Leg::CheckPeer, Leg::Direct(batch, loans)],
+            vec![Leg::CheckPeer, Leg::Direct(batch, loans), Leg::CheckPeer],
         )
     }
 

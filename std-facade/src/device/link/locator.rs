@@ -2,6 +2,10 @@
 
 use crate::{Span, device::Devices, memory::Regions};
 use kvferry_hal::Memory;
+use std::collections::BTreeMap;
+
+/// Drivers reserve addresses for a device in aligned ranges of at least this length.
+const GRANULE_LEN: u64 = 2 << 20;
 
 /// Where a block lies, if not on the host.
 #[derive(Clone, Copy)]
@@ -17,21 +21,22 @@ pub(crate) struct Locator<'a> {
     regions: Regions<'a>,
     /// Most blocks lie in the region of the one before.
     last: (Span, Option<Place>),
+    /// What the driver has said.
+    granules: BTreeMap<u64, Option<u32>>,
 }
 
 impl<'a> Locator<'a> {
     pub(crate) fn new(devices: &'a Devices, regions: Regions<'a>) -> Self {
-        Self { devices, regions, last: (Span::new(0, 0), None) }
+        Self { devices, regions, last: (Span::new(0, 0), None), granules: BTreeMap::new() }
     }
 
     pub(crate) fn place(&mut self, span: Span) -> Option<Place> {
         if !self.last.0.contains(span) {
             // By its first byte, since a block may run on into a neighbour.
             let Some(region) = self.regions.find(Span::new(span.start, 1)) else {
-                return self
-                    .devices
-                    .locate(span.start)
-                    .map(|device| Place { device, is_direct: false });
+                let ask = || self.devices.locate(span.start);
+                let found = *self.granules.entry(span.start / GRANULE_LEN).or_insert_with(ask);
+                return found.map(|device| Place { device, is_direct: false });
             };
             let Memory::Device(device) = region.memory else {
                 self.last = (region.span, None);

@@ -24,8 +24,9 @@ pub(super) struct Ways<'a> {
     pub(super) uses_gpu_direct: bool,
 }
 
-/// For the blocks that go by the lane: the device of ours and of the peer's that must be staged.
-type Staging = (Option<u32>, Option<u32>);
+/// For the blocks that go by the lane: the device of ours and of the peer's that must be staged, and
+/// whether ours is left to the NICs. A lane may copy host memory itself, so the two never mix.
+type Staging = (Option<u32>, Option<u32>, bool);
 /// By our device, and the region's start.
 type Loans = BTreeMap<(u32, u64), Poll<Option<Arc<Loan>>>>;
 
@@ -55,12 +56,10 @@ impl Ways<'_> {
                 }
                 continue;
             }
-            let near = near.filter(|it| !(it.is_direct && self.uses_gpu_direct));
-            let far = far.filter(|it| self.needs_window(it));
-            by_lane
-                .entry((near.map(|it| it.device), far.map(|it| it.device)))
-                .or_default()
-                .push(block);
+            let is_left = near.is_some_and(|it| it.is_direct && self.uses_gpu_direct);
+            let near = near.filter(|_| !is_left).map(|it| it.device);
+            let far = far.filter(|it| self.needs_window(it)).map(|it| it.device);
+            by_lane.entry((near, far, is_left)).or_default().push(block);
         }
         if loans.values().any(Poll::is_pending) {
             return Poll::Pending;
@@ -72,7 +71,7 @@ impl Ways<'_> {
         for (device, batch) in direct {
             loads.push(Load::direct(order, devices.stock(device)?, batch, loans.clone()));
         }
-        for ((near, far), blocks) in by_lane {
+        for ((near, far, _), blocks) in by_lane {
             let stock = near.map(|device| devices.stock(device)).transpose()?;
             let lists = if near.or(far).is_some() { fit_slots(blocks) } else { vec![blocks] };
             loads.extend(

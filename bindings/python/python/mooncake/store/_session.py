@@ -5,13 +5,13 @@ from __future__ import annotations
 import operator
 import random
 import socket
-import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, SupportsIndex, overload
 
 import kvferry
 from kvferry import _native
+from kvferry._exit import close_with, precede_torch_npu
 
 from .._codes import FAILURE, on_error
 from ..engine import InnerTransferEngine, TransferEngine, _text
@@ -69,7 +69,7 @@ class Membership:
             owned.callback(self.store.close)
             # The length of each buffer that was registered through the store, by its start.
             self.buffers: dict[int, int] = {}
-            self.close = weakref.finalize(self, owned.pop_all().close)
+            self.close = close_with(self, owned.pop_all().close)
 
 
 class Session:
@@ -215,6 +215,7 @@ class Session:
 
     @on_error(INVALID)
     def register_buffer(self, buffer_ptr: SupportsIndex, size: SupportsIndex) -> int:
+        precede_torch_npu()
         self._joined.engine._native.register([buffer_ptr], [size])
         self._joined.buffers[operator.index(buffer_ptr)] = operator.index(size)
         return 0
