@@ -39,3 +39,17 @@ install_soft_roce() {
         install_debian_packages qemu-system-x86 busybox-static cpio kmod iproute2 \
             ibverbs-providers libibverbs-dev
 }
+
+# ACL's and CUDA's headers, which their licences keep out of the repository.
+VENDOR_HEADERS="$PWD/target/headers"
+
+download_vendor_headers() {
+    [ ! -d "$VENDOR_HEADERS" ] || return 0
+    "$ENVIRONMENTS/mooncake/bin/pip" download --quiet --disable-pip-version-check --no-deps \
+        --only-binary=:all: --python-version 3.11 --dest "$VENDOR_HEADERS.new" \
+        torch-npu==2.14.0 nvidia-cuda-runtime-cu12==12.9.79
+    for wheel in "$VENDOR_HEADERS.new"/*.whl; do
+        python3 -m zipfile --extract "$wheel" "$VENDOR_HEADERS.new"
+    done
+    mv "$VENDOR_HEADERS.new" "$VENDOR_HEADERS"
+}
