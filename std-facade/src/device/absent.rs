@@ -19,7 +19,7 @@ pub(crate) struct Devices {
 pub(crate) struct Office;
 
 #[derive(Default)]
-pub(crate) struct Relay;
+pub(crate) struct Relay {}
 
 impl Devices {
     pub(crate) fn start(config: &Config, _: Arc<Fabric>) -> Self {

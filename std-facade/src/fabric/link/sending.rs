@@ -92,11 +92,14 @@ impl RdmaLink {
     /// False if the first waiting slice has to wait for others.
     fn send_by_tcp(&mut self) -> Result<bool> {
         let Some(tcp) = &mut self.tcp else { return Err(self.no_rail_left()) };
-        if self.shared.rdma.is_on_gpu(self.waiting[0].blocks[0].local) {
-            return Err(Error::new(ErrorKind::Device, "TCP cannot reach a GPU's memory"));
-        }
-        if self.tracks.is_busy() || self.tcp_parcels.len() >= tcp.limits().op_count_max {
+        let is_on_gpu = self.shared.rdma.is_on_gpu(self.waiting[0].blocks[0].local);
+        // The link survives an error only with nothing else under way.
+        let room = if is_on_gpu { 1 } else { tcp.limits().op_count_max };
+        if self.tracks.is_busy() || self.tcp_parcels.len() >= room {
             return Ok(false);
+        }
+        if is_on_gpu {
+            return Err(Error::new(ErrorKind::Device, "TCP cannot reach a GPU's memory"));
         }
         // SAFETY: the parcel joins `tcp_parcels`, and leaves only once it has completed or the lane
         // is dropped.
