@@ -30,21 +30,29 @@ impl<'a> Locator<'a> {
         Self { devices, regions, last: (Span::new(0, 0), None), granules: BTreeMap::new() }
     }
 
+    /// Inlined, since each block of host memory pays for it too.
+    #[inline(always)]
     pub(crate) fn place(&mut self, span: Span) -> Option<Place> {
-        if !self.last.0.contains(span) {
-            // By its first byte, since a block may run on into a neighbour.
-            let Some(region) = self.regions.find(Span::new(span.start, 1)) else {
-                let ask = || self.devices.locate(span.start);
-                let found = *self.granules.entry(span.start / GRANULE_LEN).or_insert_with(ask);
-                return found.map(|device| Place { device, is_direct: false });
-            };
-            let Memory::Device(device) = region.memory else {
-                self.last = (region.span, None);
-                return None;
-            };
-            let is_direct = region.span.contains(span) && self.devices.fabric.has(region.span);
-            self.last = (region.span, Some(Place { device, is_direct }));
-        }
-        self.last.1
+        let (region, place) = self.last;
+        let room = region.len.saturating_sub(span.start.wrapping_sub(region.start));
+        if (1..=room).contains(&span.len) { place } else { self.look_up(span) }
+    }
+
+    /// By its first byte, since a block may run on into a neighbour.
+    fn look_up(&mut self, span: Span) -> Option<Place> {
+        let Some(region) = self.regions.find(Span::new(span.start, 1)) else {
+            let ask = || self.devices.locate(span.start);
+            let found = *self.granules.entry(span.start / GRANULE_LEN).or_insert_with(ask);
+            return found.map(|device| Place { device, is_direct: false });
+        };
+        let place = match region.memory {
+            Memory::Device(device) => {
+                let is_direct = region.span.contains(span) && self.devices.fabric.has(region.span);
+                Some(Place { device, is_direct })
+            }
+            _ => None,
+        };
+        self.last = (region.span, place);
+        place
     }
 }
