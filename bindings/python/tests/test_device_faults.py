@@ -287,7 +287,7 @@ def test_stuck_copy_never_lands_after_its_transfer_has_ended(start_pair, vendor,
     """)
     assert "TimedOut" in initiator.move(target, False, [(initiator.device, target.base, 8 * MIB)])
     is_aborted = vendor == "npu" and settings == "stall"
-    assert initiator.eval("lifted.is_alive() and card.counts()['waiting']") in (0, False)
+    assert not initiator.counts()["waiting"]
     assert is_aborted or initiator.eval("time.monotonic() - began") >= 1.2
     initiator.put(initiator.device, np.zeros(8 * MIB))
     initiator.run("lifted.join()")

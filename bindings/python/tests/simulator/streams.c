@@ -115,14 +115,15 @@ Status await_stream(Stream *stream, int milliseconds) {
     // Of two streams, the one that was awaited first can be made to finish last.
     static int straggler_count;
     bool straggles = stream->count && is_set("straggle") && !straggler_count++;
-    for (int waited = 0; stream->count && is_set(straggles ? "straggle" : "stall"); waited++) {
-        if (waited == milliseconds) return TIMEOUT;
-        sim_counts[WAITING]++;
+    int waited = 0;
+    sim_counts[WAITING]++;
+    for (; stream->count && is_set(straggles ? "straggle" : "stall") && waited != milliseconds; waited++) {
         pthread_mutex_unlock(&lock);
         usleep(1000);
         pthread_mutex_lock(&lock);
-        sim_counts[WAITING]--;
     }
+    sim_counts[WAITING]--;
+    if (waited == milliseconds) return TIMEOUT;
     status = stream->is_aborted ? ABORTED : is_set("fault") ? FAULT : OK;
     for (size_t at = 0; at < stream->count && !status; at++)
         memmove(stream->copies[at].to, stream->copies[at].from, stream->copies[at].len);
