@@ -9,9 +9,18 @@
 typedef int aclError;
 typedef void *aclrtContext, *aclrtStream;
 typedef unsigned aclrtMemcpyKind, aclrtMemMallocPolicy, aclrtMemLocationType, aclmdlRICaptureMode;
-typedef struct { uint32_t id; aclrtMemLocationType type; } aclrtMemLocation;
-typedef struct { aclrtMemLocation location; uint32_t pageSize, rsv[4]; } aclrtPtrAttributes;
-typedef struct { aclrtMemLocation dstLoc, srcLoc; uint8_t rsv[16]; } aclrtMemcpyBatchAttr;
+typedef struct {
+    uint32_t id;
+    aclrtMemLocationType type;
+} aclrtMemLocation;
+typedef struct {
+    aclrtMemLocation location;
+    uint32_t pageSize, rsv[4];
+} aclrtPtrAttributes;
+typedef struct {
+    aclrtMemLocation dstLoc, srcLoc;
+    uint8_t rsv[16];
+} aclrtMemcpyBatchAttr;
 #endif
 
 FIELD(aclrtPtrAttributes, location.type, 4);
@@ -29,10 +38,11 @@ CONSTANT(ACL_MODEL_RI_CAPTURE_MODE_RELAXED, 2);
 CONSTANT(ACL_HOST_REG_PINNED, 0x10000000);
 
 static const aclError codes[STATUS_COUNT] = {
-    [INVALID] = 107000, [UNINITIALISED] = 100001, [NO_CONTEXT] = 107002, [WRONG_CONTEXT] = 107003,
-    [NO_DEVICE] = 107001, [UNSUPPORTED] = 207000, [NO_MEMORY] = 207001, [UNALIGNED] = 107008,
-    [FAULT] = 507053, [TIMEOUT] = 507046, [ABORTED] = 107023, [CAPTURING] = 107030,
-    [FINALISED] = 107002, [PINNED_ALREADY] = 507910, [NOT_PINNED] = 507911};
+    [INVALID] = 107000,       [UNINITIALISED] = 100001,  [NO_CONTEXT] = 107002,
+    [WRONG_CONTEXT] = 107003, [NO_DEVICE] = 107001,      [UNSUPPORTED] = 207000,
+    [NO_MEMORY] = 207001,     [UNALIGNED] = 107008,      [FAULT] = 507053,
+    [TIMEOUT] = 507046,       [ABORTED] = 107023,        [CAPTURING] = 107030,
+    [FINALISED] = 107002,     [PINNED_ALREADY] = 507910, [NOT_PINNED] = 507911};
 static char contexts[DEVICE_COUNT];
 
 aclError aclInit(const char *path) {
@@ -129,7 +139,8 @@ aclError aclrtMemGetAddressRange(void *address, void **start, size_t *len) {
 }
 
 // A kind's low bit says that the destination is a device's, and its high bit that the source is.
-static Status check_copy(void *to, size_t room, const void *from, size_t len, aclrtMemcpyKind kind) {
+static Status check_copy(void *to, size_t room, const void *from, size_t len,
+                         aclrtMemcpyKind kind) {
     unsigned real = (device_of((uintptr_t)to) != HOST) | (device_of((uintptr_t)from) != HOST) << 1;
     if (len > room || !len) return violate("a copy is empty, or exceeds destMax");
     return kind == real ? OK : violate("a copy of kind %u is really of kind %u", kind, real);
@@ -169,13 +180,15 @@ static Status batch(void **to, size_t *rooms, void **from, size_t *lens, size_t 
         ends->dstLoc.type + ends->srcLoc.type != ACL_MEM_LOCATION_TYPE_DEVICE)
         return violate("a batch is malformed");
     // It asks for the attributes of both ends.
-    if (is_set("blind") || (is_set("shy") && !(find((uintptr_t)*to, 1) && find((uintptr_t)*from, 1))))
+    if (is_set("blind") ||
+        (is_set("shy") && !(find((uintptr_t)*to, 1) && find((uintptr_t)*from, 1))))
         return INVALID;
     sim_counts[BATCHES]++;
     for (size_t step = 0; step < count; step++) {
         // In no particular order: the stride is a prime above any count.
         size_t at = *failed = (step * 4099 + count / 2) % count;
-        if (lens[at] > rooms[at] || !lies_at(to[at], ends->dstLoc) || !lies_at(from[at], ends->srcLoc))
+        if (lens[at] > rooms[at] || !lies_at(to[at], ends->dstLoc) ||
+            !lies_at(from[at], ends->srcLoc))
             return violate("a batch's entry does not match its attributes");
         Status status = stream ? queue_aligned(stream, to[at], from[at], lens[at])
                                : copy_now((uintptr_t)to[at], (uintptr_t)from[at], lens[at]);
@@ -216,7 +229,8 @@ aclError aclrtStreamAbort(aclrtStream stream) {
 
 aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t milliseconds) {
     ENTER(true);
-    return codes[milliseconds > 0 || milliseconds == -1 ? await_stream(stream, milliseconds) : INVALID];
+    return codes[milliseconds > 0 || milliseconds == -1 ? await_stream(stream, milliseconds)
+                                                        : INVALID];
 }
 
 aclError aclrtDeviceGetBareTgid(int32_t *id) {
@@ -225,7 +239,8 @@ aclError aclrtDeviceGetBareTgid(int32_t *id) {
     return 0;
 }
 
-aclError aclrtIpcMemGetExportKey(void *start, size_t len, char *key, size_t key_len, uint64_t flags) {
+aclError aclrtIpcMemGetExportKey(void *start, size_t len, char *key, size_t key_len,
+                                 uint64_t flags) {
     ENTER(true);
     if (key_len != KEY_LEN + 1) return codes[violate("a key's length must be 65")];
     Range *range = find((uintptr_t)start, 1);

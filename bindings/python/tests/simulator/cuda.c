@@ -14,8 +14,12 @@ typedef int CUresult, CUdevice;
 typedef unsigned long long CUdeviceptr;
 typedef void *CUcontext, *CUstream;
 typedef unsigned CUdevice_attribute, CUpointer_attribute, CUmemRangeHandleType, CUstreamCaptureMode;
-typedef struct { char reserved[64]; } CUipcMemHandle;
-typedef struct { int srcAccessOrder, srcLocHint[2], dstLocHint[2], flags; } CUmemcpyAttributes;
+typedef struct {
+    char reserved[64];
+} CUipcMemHandle;
+typedef struct {
+    int srcAccessOrder, srcLocHint[2], dstLocHint[2], flags;
+} CUmemcpyAttributes;
 #endif
 
 FIELD(CUmemcpyAttributes, flags, 20);
@@ -29,9 +33,10 @@ CONSTANT(CU_STREAM_NON_BLOCKING, 1);
 CONSTANT(CU_MEMCPY_SRC_ACCESS_ORDER_STREAM, 1);
 
 static const CUresult codes[STATUS_COUNT] = {
-    [INVALID] = 1, [UNINITIALISED] = 3, [NO_CONTEXT] = 201, [WRONG_CONTEXT] = 201, [NO_DEVICE] = 100,
-    [UNSUPPORTED] = 801, [NO_MEMORY] = 2, [UNALIGNED] = 1, [FAULT] = 700, [CAPTURING] = 900,
-    [FINALISED] = 4, [PINNED_ALREADY] = 712, [NOT_PINNED] = 713};
+    [INVALID] = 1,     [UNINITIALISED] = 3, [NO_CONTEXT] = 201, [WRONG_CONTEXT] = 201,
+    [NO_DEVICE] = 100, [UNSUPPORTED] = 801, [NO_MEMORY] = 2,    [UNALIGNED] = 1,
+    [FAULT] = 700,     [CAPTURING] = 900,   [FINALISED] = 4,    [PINNED_ALREADY] = 712,
+    [NOT_PINNED] = 713};
 // A device's handle is not its ordinal. A context's is the address of its count of references.
 enum { FIRST_HANDLE = 40 };
 static int contexts[DEVICE_COUNT];
@@ -49,7 +54,9 @@ CUresult cuInit(unsigned flags) {
 CUresult cuDeviceGet(CUdevice *device, int ordinal) {
     ENTER(false);
     *device = FIRST_HANDLE + ordinal;
-    return codes[!is_initialised ? UNINITIALISED : (unsigned)ordinal < DEVICE_COUNT ? OK : NO_DEVICE];
+    return codes[!is_initialised                    ? UNINITIALISED
+                 : (unsigned)ordinal < DEVICE_COUNT ? OK
+                                                    : NO_DEVICE];
 }
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute name, CUdevice device) {
@@ -73,7 +80,8 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
 
 CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device) {
     ENTER(false);
-    return --contexts[device - FIRST_HANDLE] < 0 ? codes[violate("a context was released twice")] : 0;
+    return --contexts[device - FIRST_HANDLE] < 0 ? codes[violate("a context was released twice")]
+                                                 : 0;
 }
 
 CUresult cuCtxSetCurrent(CUcontext context) {
@@ -95,8 +103,10 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *names, void
     Range *range = find(address, 1);
     bool is_device = range && range->device != HOST;
     for (unsigned at = 0; at < count; at++) {
-        if (names[at] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) *(unsigned *)values[at] = !!range + is_device;
-        if (names[at] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) *(int *)values[at] = is_device ? range->device : -2;
+        if (names[at] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
+            *(unsigned *)values[at] = !!range + is_device;
+        if (names[at] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+            *(int *)values[at] = is_device ? range->device : -2;
         if (names[at] == CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE)
             *(bool *)values[at] = is_device && !range->is_expandable;
     }
@@ -177,7 +187,8 @@ CUresult cuMemcpyBatchAsync(CUdeviceptr *to, CUdeviceptr *from, size_t *lens, si
                             CUmemcpyAttributes *attributes, size_t *firsts, size_t attribute_count,
                             size_t *failed, CUstream stream) {
     ENTER(true);
-    if (attribute_count != 1 || *firsts || attributes->srcAccessOrder != CU_MEMCPY_SRC_ACCESS_ORDER_STREAM)
+    if (attribute_count != 1 || *firsts ||
+        attributes->srcAccessOrder != CU_MEMCPY_SRC_ACCESS_ORDER_STREAM)
         return codes[violate("a batch is malformed")];
     sim_counts[BATCHES]++;
     for (size_t at = count; at--;) TRY(queue_copy((Stream *)stream, to[at], from[at], lens[at]));

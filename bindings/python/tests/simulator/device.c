@@ -48,9 +48,11 @@ __attribute__((constructor)) static void start(void) {
 }
 
 __attribute__((destructor)) static void report_leaks(void) {
-    static const char *const kinds[] = {"device memory", "an import", "pinned memory", "host memory"};
+    static const char *const kinds[] = {"device memory", "an import", "pinned memory",
+                                        "host memory"};
     if (owner != getpid() || is_set("finalised")) return;
-    for (Range *range = ranges; range; range = range->next) violate("leaked %s", kinds[range->kind]);
+    for (Range *range = ranges; range; range = range->next)
+        violate("leaked %s", kinds[range->kind]);
 }
 
 static bool has_word(const char *prefix, const char *word) {
@@ -92,7 +94,8 @@ Status bind_device(int device) {
 
 Range *find(uintptr_t start, size_t len) {
     Range *range = ranges;
-    while (range && (start - range->start >= range->len || len > range->len - (start - range->start)))
+    while (range &&
+           (start - range->start >= range->len || len > range->len - (start - range->start)))
         range = range->next;
     return range;
 }
@@ -128,10 +131,16 @@ static Range *map_device(int file, size_t offset, size_t len, Kind kind) {
     uintptr_t start = (next + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE + offset;
     next = start + len;
     char *head = mmap(0, HEAD_LEN + offset + len, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    return add((Range){
-        .start = start, .len = len, .kind = kind,
-        .device = current_device, .user = current_device, .bytes = head + HEAD_LEN + offset,
-        .sharing = (struct Sharing *)head, .file = file, .is_huge = !offset, .open_count = 1});
+    return add((Range){.start = start,
+                       .len = len,
+                       .kind = kind,
+                       .device = current_device,
+                       .user = current_device,
+                       .bytes = head + HEAD_LEN + offset,
+                       .sharing = (struct Sharing *)head,
+                       .file = file,
+                       .is_huge = !offset,
+                       .open_count = 1});
 }
 
 Status allocate(size_t len, bool is_huge, uintptr_t *start) {
@@ -159,19 +168,23 @@ Status release(uintptr_t start) {
 }
 
 static Status add_host(void *start, size_t len, Kind kind) {
-    add((Range){.start = (uintptr_t)start, .len = len, .kind = kind, .device = HOST, .bytes = start});
+    add((Range){
+        .start = (uintptr_t)start, .len = len, .kind = kind, .device = HOST, .bytes = start});
     if ((pinned_len += len) > sim_counts[PINNED_PEAK]) sim_counts[PINNED_PEAK] = pinned_len;
     return OK;
 }
 
 Status allocate_host(size_t len, void **start) {
     *start = mmap(0, len, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    return *start == MAP_FAILED ? NO_MEMORY : add_host(memset(*start, 0xA5, len), len, DRIVERS_HOST);
+    return *start == MAP_FAILED ? NO_MEMORY
+                                : add_host(memset(*start, 0xA5, len), len, DRIVERS_HOST);
 }
 
 Status pin(void *start, size_t len) {
     if ((uintptr_t)start % 4096) return UNALIGNED;
-    return find((uintptr_t)start, 1) || find((uintptr_t)start + len - 1, 1) ? PINNED_ALREADY : add_host(start, len, PINNED);
+    return find((uintptr_t)start, 1) || find((uintptr_t)start + len - 1, 1)
+               ? PINNED_ALREADY
+               : add_host(start, len, PINNED);
 }
 
 Status unpin(void *start, Kind kind) {
@@ -189,7 +202,8 @@ int bare_id(void) { return getpid() + 5000000; }
 
 Status export_range(uintptr_t start, size_t len, bool admits_all, char key[KEY_LEN]) {
     Range *range = find(start, len);
-    if (!range || range->kind != OWN || range->is_expandable || range->start != start) return INVALID;
+    if (!range || range->kind != OWN || range->is_expandable || range->start != start)
+        return INVALID;
     if (range->is_exported) return violate("memory was exported twice");
     // It fills the key, with no zero to end it.
     char text[KEY_LEN + 1];
@@ -202,7 +216,8 @@ Status export_range(uintptr_t start, size_t len, bool admits_all, char key[KEY_L
 
 Range *find_key(const char *key) {
     Range *range = ranges;
-    while (range && !(range->sharing && !strncmp(range->sharing->key, key, KEY_LEN))) range = range->next;
+    while (range && !(range->sharing && !strncmp(range->sharing->key, key, KEY_LEN)))
+        range = range->next;
     return range;
 }
 
@@ -222,7 +237,8 @@ Status import_range(const char *key, bool has_peer_access, uintptr_t *start) {
     struct Sharing theirs = {0};
     bool is_admitted = pread(file, &theirs, sizeof theirs, 0) > 0 && theirs.admits_all;
     for (int at = 0; at < 64; at++) is_admitted |= theirs.admitted[at] == bare_id();
-    if (!is_admitted || memcmp(theirs.key, key, KEY_LEN) || (theirs.device != current_device && !has_peer_access)) {
+    if (!is_admitted || memcmp(theirs.key, key, KEY_LEN) ||
+        (theirs.device != current_device && !has_peer_access)) {
         close(file);
         return INVALID;
     }

@@ -3,11 +3,16 @@
 // Where a real runtime would corrupt memory in silence, this appends a line to the file named by
 // SIM_VIOLATIONS. SIM_SETTINGS, and later sim_set, give words that change its behaviour:
 //
-//   deny:NAME   that function answers "not supported"     fail:NAME  it runs out of memory
-//   fault       a stream fails, but only when awaited     stall      streams wait until it is lifted
-//   capture     a graph is being captured                 finalised  the runtime is gone
-//   no_devices  there are none                            expandable new memory cannot be exported
-//   shy         ACL's query fails for host memory         blind      and for all memory
+//   deny:NAME   that function answers "not supported"
+//   fail:NAME   it runs out of memory
+//   fault       a stream fails, but only when it is awaited
+//   stall       streams wait until this is lifted
+//   capture     a graph is being captured
+//   finalised   the runtime is gone
+//   no_devices  there are none
+//   expandable  new memory cannot be exported
+//   shy         ACL cannot tell where host memory is
+//   blind       nor where any memory is
 //   straggle    as stall, but only for the first stream that is awaited
 //   dmabuf, peermem  GPUDirect works in that way, with gpu_direct.c preloaded
 #pragma once
@@ -18,8 +23,22 @@
 enum { DEVICE_COUNT = 2, HOST = -1, HUGE_PAGE = 2 << 20, KEY_LEN = 64 };
 
 typedef enum {
-    OK, INVALID, UNINITIALISED, NO_CONTEXT, WRONG_CONTEXT, NO_DEVICE, UNSUPPORTED, NO_MEMORY,
-    UNALIGNED, FAULT, TIMEOUT, ABORTED, CAPTURING, FINALISED, PINNED_ALREADY, NOT_PINNED,
+    OK,
+    INVALID,
+    UNINITIALISED,
+    NO_CONTEXT,
+    WRONG_CONTEXT,
+    NO_DEVICE,
+    UNSUPPORTED,
+    NO_MEMORY,
+    UNALIGNED,
+    FAULT,
+    TIMEOUT,
+    ABORTED,
+    CAPTURING,
+    FINALISED,
+    PINNED_ALREADY,
+    NOT_PINNED,
     STATUS_COUNT
 } Status;
 
@@ -41,7 +60,16 @@ typedef struct Range {
 typedef struct Stream Stream;
 
 // What tests read through sim_counts.
-enum { BATCHES, QUEUED_SINGLES, BLOCKING_SINGLES, PAGEABLE, IMPORTS, PINNED_PEAK, WAITING, COUNT_COUNT };
+enum {
+    BATCHES,
+    QUEUED_SINGLES,
+    BLOCKING_SINGLES,
+    PAGEABLE,
+    IMPORTS,
+    PINNED_PEAK,
+    WAITING,
+    COUNT_COUNT
+};
 extern uint64_t sim_counts[COUNT_COUNT];
 
 extern bool is_initialised;
@@ -49,10 +77,11 @@ extern __thread int current_device;
 extern __thread bool is_relaxed;
 
 // Runs the rest of an entry point under the lock, if the call is possible at all.
-#define ENTER(needs_context)                                   \
+#define ENTER(needs_context)                                                          \
     __attribute__((cleanup(unlock))) Status entered = enter(__func__, needs_context); \
     if (entered) return codes[entered]
-#define TRY(call) for (Status status = (call); status;) return codes[status]
+#define TRY(call) \
+    for (Status status = (call); status;) return codes[status]
 
 Status enter(const char *function, bool needs_context);
 void unlock(Status *);

@@ -16,7 +16,8 @@ static void *register_at(void *domain, void *bytes, size_t len, uint64_t address
     return bytes ? register_really(domain, bytes, len, address, access) : NULL;
 }
 
-static void *register_memory(void *domain, void *start, size_t len, uint64_t address, unsigned access) {
+static void *register_memory(void *domain, void *start, size_t len, uint64_t address,
+                             unsigned access) {
     return register_at(domain, sim_for_nic(start, false), len, address, access);
 }
 
@@ -24,7 +25,8 @@ static void *register_dma_buf(void *domain, uint64_t offset, size_t len, uint64_
                               int access) {
     char *start;
     bool is_open = pread(file, &start, sizeof start, 0) == sizeof start;
-    return register_at(domain, is_open ? sim_for_nic(start + offset, true) : NULL, len, address, access);
+    return register_at(domain, is_open ? sim_for_nic(start + offset, true) : NULL, len, address,
+                       access);
 }
 
 void *dlsym(void *library, const char *name) {

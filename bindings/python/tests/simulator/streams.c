@@ -56,7 +56,8 @@ Status destroy_stream(Stream *stream) {
 bool is_in_flight(const Range *range) {
     for (Stream *stream = streams; stream; stream = stream->next)
         for (size_t at = 0; at < stream->count; at++)
-            if (stream->copies[at].ends[0] == range || stream->copies[at].ends[1] == range) return true;
+            if (stream->copies[at].ends[0] == range || stream->copies[at].ends[1] == range)
+                return true;
     return false;
 }
 
@@ -68,7 +69,8 @@ static Status resolve(uintptr_t to, uintptr_t from, size_t len, Copy *copy) {
         if (range && range != find(addresses[end], len)) return INVALID;
         if (range && range->device != HOST && range->user != current_device)
             return violate("a copy used the memory of another device");
-        bytes[end] = range ? range->bytes + (addresses[end] - range->start) : (char *)addresses[end];
+        bytes[end] =
+            range ? range->bytes + (addresses[end] - range->start) : (char *)addresses[end];
     }
     copy->to = bytes[0], copy->from = bytes[1], copy->len = len;
     return OK;
@@ -117,7 +119,8 @@ Status await_stream(Stream *stream, int milliseconds) {
     bool straggles = stream->count && is_set("straggle") && !straggler_count++;
     int waited = 0;
     sim_counts[WAITING]++;
-    for (; stream->count && is_set(straggles ? "straggle" : "stall") && waited != milliseconds; waited++) {
+    for (; stream->count && is_set(straggles ? "straggle" : "stall") && waited != milliseconds;
+         waited++) {
         pthread_mutex_unlock(&lock);
         usleep(1000);
         pthread_mutex_lock(&lock);
