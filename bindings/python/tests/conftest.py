@@ -136,7 +136,7 @@ def vendor(request):
 
 @pytest.fixture(scope="session")
 def simulator(tmp_path_factory):
-    return devices.Simulator(tmp_path_factory.mktemp("simulator"))
+    return devices.Simulator(os.environ.get("SIMULATORS") or tmp_path_factory.mktemp("simulator"))
 
 
 @pytest.fixture

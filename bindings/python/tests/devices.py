@@ -18,7 +18,7 @@ TCP_ONLY = {"KVFERRY_SAME_HOST": "0"}
 
 class Simulator:
     def __init__(self, folder):
-        self.folder = folder
+        self.folder = Path(folder)
 
     def build(self, vendor, missing=(), gpu_direct=False):
         """The path of a library that lacks the functions in `missing`, alone in its folder."""
@@ -180,3 +180,8 @@ def check_conformance(ends, places, long_len=9_000_001):
     )
     assert not initiator.get(starts[0], long_len).any()
     return path
+
+
+if __name__ == "__main__":
+    for vendor in VENDORS:
+        Simulator(os.environ["SIMULATORS"]).build(vendor, gpu_direct=True)
