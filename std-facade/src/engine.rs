@@ -97,11 +97,13 @@ impl Engine {
 
     /// Fails if this engine has RDMA, and some of `spans` is host memory that is not registered.
     #[doc(hidden)]
-    pub fn check_local(&self, mut spans: impl Iterator<Item = Span>) -> Result<()> {
+    pub fn check_local(&self, spans: impl Iterator<Item = Span> + Clone) -> Result<()> {
         let fabric = &self.node()?.fabric;
-        spans.try_for_each(|span| match fabric.check_local([span].into_iter()) {
-            Err(_) if self.is_on_device(LocalAddr(span.start)) => Ok(()),
-            result => result,
+        // The driver is asked only if the NICs lack some.
+        fabric.check_local(spans.clone()).or_else(|_| {
+            let on_host: Vec<_> =
+                spans.filter(|it| !self.is_on_device(LocalAddr(it.start))).collect();
+            fabric.check_local(on_host.into_iter())
         })
     }
 

@@ -35,8 +35,12 @@ pub(crate) fn every_interface() -> SocketAddr {
     Some(dual_stack).filter(is_ours).unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into())
 }
 
-pub(crate) fn is_ours(address: &SocketAddr) -> bool {
+fn is_ours(address: &SocketAddr) -> bool {
     UdpSocket::bind(address).is_ok()
+}
+
+pub(crate) fn is_our_ip(ip: IpAddr) -> bool {
+    is_ours(&(ip, 0).into())
 }
 
 pub(crate) struct Listener {

@@ -162,7 +162,7 @@ pub(crate) fn check_raw<'a>(
     py: Python<'_>,
     engine: &kvferry::Engine,
     is_raw: bool,
-    spans: impl Iterator<Item = &'a Span>,
+    spans: impl Iterator<Item = &'a Span> + Clone,
 ) -> PyResult<()> {
     if is_raw && engine.config().protocol == Protocol::RDMA {
         engine.check_local(spans.copied()).or_else(|error| call(py, || Err(error)))?;

@@ -11,7 +11,6 @@ import kvferry
 COUNTS = [
     "batches",
     "queued_singles",
-    "blocking_singles",
     "pageable",
     "imports",
     "pinned_peak",

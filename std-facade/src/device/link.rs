@@ -106,7 +106,6 @@ pub(crate) fn wrap(
     if !node.registry.devices.is_on() && (route.is_none() || transport == Path::Tcp) {
         return lane;
     }
-    let is_ours = |route: &Route| listen::is_ours(&(route.address.ip(), 0).into());
     Box::new(DeviceLink {
         lane: Some(lane),
         transport,
@@ -116,7 +115,8 @@ pub(crate) fn wrap(
         node: Arc::downgrade(node),
         owner: node.owner,
         peer: peer.into(),
-        is_near: node.config.same_host && route.as_ref().is_some_and(is_ours),
+        is_near: node.config.same_host
+            && route.is_some_and(|it| listen::is_our_ip(it.address.ip())),
         route,
         job: JobState {
             waker: Waker::noop().clone(),

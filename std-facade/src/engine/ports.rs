@@ -46,8 +46,7 @@ impl Ports {
         } else {
             let set = config.service.host.as_deref().map(HostName::parse).transpose();
             let set = set.map_err(|e| Error::invalid(format!("MC_TCP_BIND_ADDRESS: {e}")))?;
-            let is_ours = |ip: IpAddr| listen::is_ours(&(ip, 0).into());
-            let named = name.ok().filter(|name| name.host.parse().is_ok_and(is_ours));
+            let named = name.ok().filter(|name| name.host.parse().is_ok_and(listen::is_our_ip));
             (set.or(named).map(|name| name.host), named_port.filter(|_| !config.ignore_named_port))
         };
         let (address, host) = match host.filter(|host| !is_wildcard(host)) {

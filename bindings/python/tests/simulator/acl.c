@@ -154,7 +154,6 @@ static Status queue_aligned(aclrtStream stream, void *to, const void *from, size
 aclError aclrtMemcpy(void *to, size_t room, const void *from, size_t len, aclrtMemcpyKind kind) {
     ENTER(true);
     TRY(check_copy(to, room, from, len, kind));
-    sim_counts[BLOCKING_SINGLES]++;
     return codes[copy_now((uintptr_t)to, (uintptr_t)from, len)];
 }
 

@@ -63,7 +63,6 @@ typedef struct Stream Stream;
 enum {
     BATCHES,
     QUEUED_SINGLES,
-    BLOCKING_SINGLES,
     PAGEABLE,
     IMPORTS,
     PINNED_PEAK,

@@ -49,7 +49,7 @@ enum Owed {
 
 pub(crate) async fn serve(node: &Arc<Node>, stream: Stream, peer: SocketAddr) {
     let waker = runtime::waker().await;
-    let is_near = node.config.same_host && listen::is_ours(&(peer.ip(), 0).into());
+    let is_near = node.config.same_host && listen::is_our_ip(peer.ip());
     let secret = stream.local_addr().ok().filter(|_| is_near).and_then(Secret::new);
     let mut server = Server {
         node,
