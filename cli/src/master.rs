@@ -10,6 +10,7 @@ use crate::{
 };
 use anyhow::{Result, ensure};
 use clap::{ArgAction::Set, builder::BoolishValueParser};
+use kvferry::ByteSize;
 use kvferry_store::{Master, MasterConfig, Policy, Watermark};
 use std::time::Duration;
 
@@ -34,6 +35,19 @@ pub(crate) struct Arguments {
     /// In place of --port, unless it is 0
     #[arg(long, default_value_t = 0)]
     rpc_port: u16,
+
+    /// Serve only while elected through etcd, and stand by otherwise
+    #[arg(long, value_name = SWITCH, action = Set, value_parser = BoolishValueParser::new())]
+    #[arg(default_value_t = false)]
+    enable_ha: bool,
+
+    /// That etcd's servers, such as a:2379,b:2379
+    #[arg(long, value_name = "SERVERS", default_value = "", hide_default_value = true)]
+    etcd_endpoints: String,
+
+    /// The pool's name there [default: MC_STORE_CLUSTER_ID, or mooncake_cluster]
+    #[arg(long, value_name = "NAME")]
+    cluster_id: Option<String>,
 
     /// The address of the HTTP endpoints and metrics
     #[arg(long, default_value = "0.0.0.0")]
@@ -81,13 +95,17 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "SHARE", value_parser = share)]
     eviction_ratio: Option<f64>,
 
-    /// When a silent holder's segment is dropped, in s or with a unit [default: 10s]
+    /// When a silent holder or master is given up, in s or with a unit [default: 10s]
     #[arg(long, alias = "client_live_ttl_sec", value_name = "TIME", value_parser = seconds)]
     client_ttl: Option<Duration>,
 
     /// When an unfinished put is cut off, likewise [default: 30s]
     #[arg(long, value_name = "TIME", value_parser = seconds)]
     put_start_discard_timeout_sec: Option<Duration>,
+
+    /// The most that is copied in a second to replace lost replicas; 0 for none [default: 256MB]
+    #[arg(long, value_name = "SIZE")]
+    rebuild_rate: Option<ByteSize>,
 }
 
 /// Serves until SIGINT or SIGTERM.
@@ -96,6 +114,13 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let port = if arguments.rpc_port > 0 { arguments.rpc_port } else { arguments.port };
     let mut config = MasterConfig::new(daemon::address(&arguments.rpc_address, port)?)?;
     arguments.apply_to(&mut config.policy);
+    if arguments.enable_ha {
+        ensure!(!arguments.etcd_endpoints.trim().is_empty(), "--enable_ha needs --etcd_endpoints");
+        let servers = arguments.etcd_endpoints.trim();
+        let has_scheme = servers.starts_with("etcd://") || servers.starts_with("etcds://");
+        config.etcd = Some(if has_scheme { servers.into() } else { format!("etcd://{servers}") });
+        config.cluster = arguments.cluster_id.clone().filter(|name| !name.trim().is_empty());
+    }
     // First, since whoever sees the master's port open takes the rest to be there.
     let metadata = arguments.enable_http_metadata_server.then(|| {
         let (host, port) =
@@ -127,6 +152,7 @@ impl Arguments {
         ] {
             *setting = flag.unwrap_or(*setting);
         }
+        policy.rebuild_rate = self.rebuild_rate.map_or(policy.rebuild_rate, |rate| rate.0);
         policy.evicts_soft_pinned = self.allow_evict_soft_pinned_objects;
         let (high, ratio) = (self.eviction_high_watermark_ratio, self.eviction_ratio);
         policy.watermark = high.or(ratio).map(|_| {

@@ -18,7 +18,7 @@ pub(crate) struct Arguments {
     #[arg(long, default_value_t = 50052)]
     port: u16,
 
-    /// The master's host and port
+    /// The master's host and port, or etcd:// and the servers that elect it
     #[arg(long, alias = "master", default_value = "127.0.0.1:50051")]
     master_server_address: String,
 

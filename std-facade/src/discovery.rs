@@ -3,12 +3,14 @@
 
 mod contacts;
 mod directory;
+mod election;
 mod listing;
 mod publisher;
 mod records;
 mod service;
 
 pub(crate) use directory::Directory;
+pub use election::Election;
 pub(crate) use publisher::Publisher;
 pub(crate) use records::label;
 

@@ -13,6 +13,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    is_port_closed: bool,
 }
 
 /// What kind of failure an [`Error`] is.
@@ -55,7 +56,7 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self { kind, message: message.to_string() }
+        Self { kind, message: message.to_string(), is_port_closed: false }
     }
 
     pub(crate) fn invalid(message: impl Display) -> Self {
@@ -74,7 +75,10 @@ impl Error {
             Some(Errno::EMFILE) => {
                 Self::new(ErrorKind::Exhausted, format!("{what}: {error}; raise `ulimit -n`"))
             }
-            _ => Self::new(kind, format!("{what}: {error}")),
+            code => Self {
+                is_port_closed: code == Some(Errno::ECONNREFUSED),
+                ..Self::new(kind, format!("{what}: {error}"))
+            },
         }
     }
 
@@ -90,6 +94,12 @@ impl Error {
     /// What kind of failure it is.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    /// Whether a host answered that nothing listens on the port.
+    #[doc(hidden)]
+    pub fn is_port_closed(&self) -> bool {
+        self.is_port_closed
     }
 }
 

@@ -62,6 +62,7 @@ pub mod internal {
     pub use crate::{
         channel::{Channel, Server, Service},
         config::token,
+        discovery::Election,
         fabric::topology,
         memory::Segment,
         owner::Owner,

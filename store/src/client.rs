@@ -1,7 +1,10 @@
 //! The client's public face.
 
 pub(crate) mod address;
+mod copier;
 mod holder;
+mod ledger;
+mod line;
 mod lines;
 mod moves;
 mod object;
@@ -15,22 +18,27 @@ pub use reading::{Fragment, Reading};
 
 use crate::{
     Error, ErrorKind, PutOptions, Result,
+    host::{Host, Memory, Task},
+    machine::{self, Machine},
     protocol::{Key, Reply, Request},
 };
 use holder::Holder;
-use kvferry::{Engine, LocalAddr, Span};
+use kvferry::{Engine, LocalAddr, Span, internal::Owner};
+use line::Dialer;
 use lines::Lines;
 use serde_bytes::Bytes;
 use std::{
     fmt, mem,
     sync::{Arc, Mutex, PoisonError},
+    time::Duration,
 };
 
 /// How to join a pool.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct StoreConfig {
-    /// The master's host, and its port unless that is 50051.
+    /// The master's host, and its port unless that is 50051. Or, for masters that etcd elects,
+    /// `etcd://` and its servers, as in [`kvferry::Config::metadata`].
     pub master: String,
     /// The bytes of memory to lend to the pool, which are taken at once. None by default.
     pub segment_len: u64,
@@ -51,13 +59,30 @@ impl StoreConfig {
 /// takes one or two round trips to the master, and one transfer to each holder, all at once.
 pub struct Store {
     shared: Arc<Shared>,
-    holder: Mutex<Option<Holder>>,
+    /// Waits for the holder's thread.
+    holder: Mutex<Option<Task>>,
+    owner: Owner,
 }
 
 struct Shared {
-    engine: Arc<Engine>,
     lines: Lines,
     name: String,
+}
+
+/// What a [`Store`] is made of.
+pub struct Parts {
+    /// For its calls.
+    pub host: Arc<dyn Host>,
+    /// For its own threads.
+    pub background: Arc<dyn Host>,
+    /// What errors call the master.
+    pub master: String,
+    /// That of its segment.
+    pub name: String,
+    /// What transfers call it.
+    pub engine: String,
+    /// How long a call may take.
+    pub timeout: Duration,
 }
 
 impl Store {
@@ -65,12 +90,33 @@ impl Store {
     /// start.
     pub fn connect(engine: impl Into<Arc<Engine>>, config: StoreConfig) -> Result<Self> {
         let engine = engine.into();
-        let name = config.segment_name.unwrap_or_else(|| engine.name().into());
-        let lines = Lines::new(&config.master, engine.config())?;
-        lines.await_master()?;
-        let shared = Arc::new(Shared { engine, lines, name });
-        let holder = (config.segment_len > 0).then(|| Holder::start(&shared, config.segment_len));
-        Ok(Self { holder: Mutex::new(holder.transpose()?), shared })
+        let host = Machine::new(engine.clone(), &config.master)?;
+        let parts = Parts {
+            background: Arc::new(host.for_background()?),
+            master: host.master_name(),
+            host: Arc::new(host),
+            name: config.segment_name.unwrap_or_else(|| engine.name().into()),
+            engine: engine.name().into(),
+            timeout: engine.config().timeout,
+        };
+        let len = Some(config.segment_len).filter(|&len| len > 0);
+        Self::assemble(parts, || len.map(|len| machine::lend(&engine, len)).transpose())
+    }
+
+    /// Asks for its `memory` once the master has answered.
+    #[doc(hidden)]
+    pub fn assemble(
+        Parts { host, background, master, name, engine, timeout }: Parts,
+        memory: impl FnOnce() -> Result<Option<Arc<dyn Memory>>>,
+    ) -> Result<Self> {
+        let dialer = Dialer { host, master: master.into(), timeout };
+        let background = Dialer { host: background, ..dialer.clone() };
+        let shared = Shared { lines: Lines::open(dialer, background.clone())?, name: name.clone() };
+        let mut store =
+            Self { shared: shared.into(), holder: None.into(), owner: Owner::this_process() };
+        let lend = |memory| Holder::start(background, memory, name, engine);
+        store.holder = memory()?.map(lend).transpose()?.into();
+        Ok(store)
     }
 
     /// The name of its segment, even if it lends none.
@@ -80,7 +126,7 @@ impl Store {
 
     /// Checks that the master answers.
     pub fn ping(&self) -> Result<()> {
-        self.ask(&Request::Ping, |reply| (reply == Reply::Done).then_some(()))
+        self.ask(&Request::Ping, |reply| matches!(reply, Reply::Epoch(_)).then_some(()))
     }
 
     /// Stores `value`, unless `key` has one.
@@ -156,28 +202,37 @@ impl Store {
         })
     }
 
-    /// Removes objects; leased ones only by `force`. Reads that have begun still finish.
+    /// Removes objects; leased ones only by `force`. Reads that have begun still finish. This waits
+    /// until their holders have recorded it, or the master has given those up.
     pub fn remove(&self, keys: &[impl AsRef<[u8]>], force: bool) -> Result<Vec<Result<()>>> {
-        self.ask(&Request::Remove { keys: wire_keys(keys), force }, |reply| match reply {
-            Reply::Outcomes(outcomes) if outcomes.len() == keys.len() => {
-                Some(outcomes.into_iter().map(|it| it.map_err(Error::from)).collect())
-            }
-            _ => None,
-        })
+        let first_epoch = self.shared.lines.first_epoch;
+        self.ask(
+            &Request::Remove { keys: wire_keys(keys), force, first_epoch },
+            |reply| match reply {
+                Reply::Outcomes(outcomes) if outcomes.len() == keys.len() => {
+                    Some(outcomes.into_iter().map(|it| it.map_err(Error::from)).collect())
+                }
+                _ => None,
+            },
+        )
     }
 
     /// Removes the objects in whose keys a regular expression finds a match, or with none all of
     /// them; leased ones only by `force`. Returns their number.
     pub fn remove_matching(&self, pattern: Option<&str>, force: bool) -> Result<u64> {
-        let (mut total, mut step) = (0, Some(0));
+        let (mut total, mut step, first_epoch) = (0, Some(0), self.shared.lines.first_epoch);
         while let Some(from) = step {
-            step = self.ask(&Request::Sweep { pattern, force, from }, |reply| match reply {
-                Reply::Swept { count, next } if next.is_none_or(|next| next > from) => {
-                    total = count.saturating_add(total);
-                    Some(next)
-                }
-                _ => None,
-            })?;
+            step =
+                self.ask(
+                    &Request::Sweep { pattern, force, from, first_epoch },
+                    |reply| match reply {
+                        Reply::Swept { count, next } if next.is_none_or(|next| next > from) => {
+                            total = count.saturating_add(total);
+                            Some(next)
+                        }
+                        _ => None,
+                    },
+                )?;
         }
         Ok(total)
     }
@@ -185,11 +240,11 @@ impl Store {
     /// Leaves the pool, and takes its segment's objects with it. Dropping it does the same. The
     /// engine stays open for its other owners.
     pub fn close(&self) {
-        if self.shared.lines.is_ours() {
+        if self.owner.check().is_ok() {
             // Held throughout, so that a second caller also returns only once the segment has left.
             let mut holder = self.holder.lock().unwrap_or_else(PoisonError::into_inner);
             self.shared.lines.close();
-            holder.take().into_iter().for_each(Holder::stop);
+            holder.take().into_iter().for_each(|join| join());
         }
     }
 
@@ -204,7 +259,7 @@ impl Drop for Store {
     fn drop(&mut self) {
         self.close();
         // A forked child has none of the threads, and may have inherited a lock that is held.
-        if !self.shared.lines.is_ours() {
+        if self.owner.check().is_err() {
             mem::forget((self.shared.clone(), mem::take(&mut self.holder)));
         }
     }

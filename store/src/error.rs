@@ -1,7 +1,7 @@
 //! The one error type of the store.
 
 use crate::protocol::Refusal;
-use std::{borrow::Cow, fmt::Display};
+use std::borrow::Cow;
 
 /// The result of a store's call, or of one key of it.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -33,14 +33,15 @@ pub enum ErrorKind {
     NoSpace,
     /// The bytes could not be moved to or from their holder.
     Transfer,
-    /// The master failed in this way. The next call tries afresh.
+    /// The master failed in this way. The store finds it again by itself.
     Master(kvferry::ErrorKind),
     /// This process's own engine failed in this way, or the store is closed.
     Engine(kvferry::ErrorKind),
 }
 
 impl Error {
-    pub(crate) fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Self {
+    #[doc(hidden)]
+    pub fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Self {
         Self { kind, message: message.into() }
     }
 
@@ -52,12 +53,20 @@ impl Error {
         Self::new(ErrorKind::Engine(kvferry::ErrorKind::Closed), "the store is closed")
     }
 
-    pub(crate) fn of_master(master: &str, kind: kvferry::ErrorKind, cause: impl Display) -> Self {
-        let kind = match kind {
-            kvferry::ErrorKind::InvalidInput => ErrorKind::InvalidInput,
-            kind => ErrorKind::Master(kind),
-        };
-        Self::new(kind, format!("cannot use the master at {master:?}: {cause}"))
+    /// Says which master failed, if one did.
+    pub(crate) fn at_master(self, master: &str) -> Self {
+        match self.kind {
+            ErrorKind::Master(_) => {
+                Self::new(self.kind, format!("cannot use the master at {master:?}: {self}"))
+            }
+            _ => self,
+        }
+    }
+
+    /// Whether the master cannot be reached, or is silent.
+    pub(crate) fn is_outage(&self) -> bool {
+        use kvferry::ErrorKind::{TimedOut, UnknownHost, Unreachable};
+        matches!(self.kind, ErrorKind::Master(Unreachable | UnknownHost | TimedOut))
     }
 
     /// What kind of failure it is.
@@ -79,7 +88,9 @@ impl From<Refusal> for Error {
             Refusal::Missing => (ErrorKind::Missing, "no object has this key"),
             Refusal::Unfinished => (ErrorKind::Unfinished, "the object is still being written"),
             Refusal::Leased => (ErrorKind::Leased, "the object is leased; wait, or use force"),
-            Refusal::NoSegment => (ErrorKind::NoSpace, "no segment of the pool is that large"),
+            Refusal::NoSegment => {
+                (ErrorKind::NoSpace, "no holder that answers has so large a segment")
+            }
             Refusal::NoSpace => (
                 ErrorKind::NoSpace,
                 "pinned, leased or unfinished objects leave no long enough room",
@@ -91,6 +102,13 @@ impl From<Refusal> for Error {
                 ErrorKind::Master(kvferry::ErrorKind::Exhausted),
                 "the master has 65,536 reads and puts under way",
             ),
+            Refusal::NotYet => (
+                ErrorKind::Master(kvferry::ErrorKind::TimedOut),
+                "a holder is silent, and the master has yet to give it up; call again",
+            ),
+            Refusal::Standby => {
+                (ErrorKind::Master(kvferry::ErrorKind::Unreachable), "it is not the leader")
+            }
         };
         Self::new(kind, message)
     }

@@ -19,8 +19,11 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod candidate;
 mod client;
 mod error;
+mod host;
+mod machine;
 mod master;
 mod node;
 mod protocol;
@@ -32,3 +35,16 @@ pub use master::{Call, CallCounts, Counters, Policy, SegmentStatus, Status, Wate
 pub use node::{Directions, Signpost};
 pub use protocol::{PutOptions, SoftPin};
 pub use server::{Master, MasterConfig};
+
+/// What the simulation and the benchmarks are built on. It is no part of the API, and changes in any
+/// release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::{
+        candidate::{Seat, campaign},
+        client::Parts,
+        host::{Clock, Host, Memory, NoLine, Registry, Shipment, Task, Wire},
+        machine::Machine,
+        master::{LineId, Lineage, Office},
+    };
+}

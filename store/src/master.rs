@@ -7,37 +7,47 @@
 mod commit;
 mod eviction;
 mod history;
+mod journal;
 mod keeping;
 mod lookup;
+mod members;
 mod objects;
+mod office;
 mod operations;
 mod placement;
 mod policy;
 mod pool;
+mod rebuild;
+mod recovery;
 mod reserve;
 mod status;
 mod table;
 #[cfg(test)]
 mod tests;
+mod waits;
 mod window;
 
+pub use office::{Lineage, Office};
 pub use policy::{Policy, Watermark};
 pub use status::{Call, CallCounts, Counters, SegmentStatus, Status};
 
-use crate::protocol::{KEY_COUNT_MAX, Mount, Refusal, Reply, Request};
-use hashbrown::HashMap;
+use crate::protocol::{KEY_COUNT_MAX, Refusal, Reply, Request, Stamp};
 use history::History;
 use keeping::Keeping;
+use members::Members;
 use objects::Objects;
 use operations::Operations;
-use pool::{Pool, SegmentId};
+use placement::Turns;
+use pool::Pool;
+use rebuild::Rebuilding;
+use recovery::Recovery;
 use std::time::Duration;
+use waits::{Gate, Waits};
 
 /// Nanoseconds on the master's own clock.
 pub(crate) type Time = u64;
-pub(crate) type LineId = u64;
-
-const BEAT_PERIOD_MAX: Duration = Duration::from_secs(1);
+/// Names a connection.
+pub type LineId = u64;
 
 /// What the server is to do with a line, unasked.
 #[derive(Debug, PartialEq)]
@@ -55,9 +65,13 @@ pub(crate) struct State {
     keeping: Keeping,
     history: History,
     operations: Operations,
-    mounts: HashMap<LineId, SegmentId>,
-    /// Segments that have room take turns.
-    last_chosen: Option<SegmentId>,
+    members: Members,
+    recovery: Recovery,
+    rebuilding: Rebuilding,
+    waits: Waits,
+    turns: Turns,
+    /// The latest that was given out.
+    stamp: Stamp,
     /// Whether the pool is on its way down from the high watermark.
     is_draining: bool,
     /// Of the searches for windows in the current put.
@@ -67,10 +81,13 @@ pub(crate) struct State {
 }
 
 impl State {
-    pub(crate) fn new(policy: Policy) -> Self {
-        Self { policy, ..Self::default() }
+    pub(crate) fn new(policy: Policy, epoch: u64, lineage: Lineage) -> Self {
+        let mut state = Self { policy, stamp: Stamp { epoch, sequence: 0 }, ..Self::default() };
+        state.begin_recovery(lineage);
+        state
     }
 
+    /// A reply that has to wait for holders follows as an order.
     pub(crate) fn handle(
         &mut self,
         now: Time,
@@ -79,33 +96,55 @@ impl State {
     ) -> Option<Reply> {
         self.advance(now);
         let (call, key_count) = (Call::of(&request), request.key_count());
-        let result = match request {
-            _ if key_count > KEY_COUNT_MAX => Err(invalid("the batch has too many keys")),
-            Request::Ping => Ok(Reply::Done),
-            Request::Exists(keys) => Ok(Reply::Found(self.exists(&keys))),
-            Request::Describe(keys) => Ok(Reply::Placed(self.describe(&keys))),
-            Request::Open(keys) => self.open(line, &keys).map(Reply::Placed),
-            Request::Reserve { items, options, writer } => {
-                self.reserve(line, &items, &options, writer).map(Reply::Placed)
-            }
-            Request::Commit { failed } => self.commit(line, failed).map(Reply::Outcomes),
-            Request::Remove { keys, force } => {
-                Ok(Reply::Outcomes(keys.iter().map(|key| self.remove(key, force)).collect()))
-            }
-            Request::Sweep { pattern, force, from } => self.sweep(pattern, force, from),
-            Request::Mount(mount) => self.mount(line, mount).map(Reply::Mounted),
-            Request::Release => {
-                self.release(line);
-                return None;
-            }
-            Request::Beat { cut_off } => {
-                self.beat(line, &cut_off);
-                return None;
-            }
-        };
-        let reply = result.unwrap_or_else(Refusal::into);
+        if key_count > KEY_COUNT_MAX {
+            return Some(invalid("the batch has too many keys").into());
+        }
+        if let Request::Reserve { first_epoch, .. }
+        | Request::Remove { first_epoch, .. }
+        | Request::Sweep { first_epoch, .. } = request
+        {
+            self.note_client(first_epoch);
+        }
+        if removes(&request) && !self.conclude_recovery() {
+            return Some(Refusal::NotYet.into());
+        }
+        let gate = self.gate_of(line, &request);
+        let reply = self.perform(line, request).unwrap_or_else(|refusal| Some(refusal.into()))?;
         call.into_iter().for_each(|call| self.counters.note(call, &reply));
-        Some(reply)
+        let is_refused = matches!(reply, Reply::Refused(_));
+        self.pass(if is_refused { Gate::Open } else { gate }, line, reply)
+    }
+
+    fn perform(&mut self, line: LineId, request: Request<'_>) -> Result<Option<Reply>, Refusal> {
+        Ok(Some(match request {
+            Request::Ping => Reply::Epoch(self.stamp.epoch),
+            Request::Exists(keys) => Reply::Found(self.exists(&keys)),
+            Request::Describe(keys) => Reply::Placed(self.describe(&keys)),
+            Request::Open(keys) => Reply::Placed(self.open(line, &keys)?),
+            Request::Reserve { items, options, writer, shunned, .. } => {
+                let wish = self.wish(&options, writer, &shunned)?;
+                Reply::Placed(self.reserve(line, &items, &options, wish)?)
+            }
+            Request::Commit { failed } => Reply::Outcomes(self.commit(line, &failed)?),
+            Request::Remove { keys, force, .. } => {
+                Reply::Outcomes(keys.iter().map(|key| self.remove(key, force)).collect())
+            }
+            Request::Sweep { pattern, force, from, .. } => self.sweep(pattern, force, from)?,
+            Request::Mount(mount) => Reply::Mounted(self.mount(line, mount)?),
+            Request::Rebuild(member) => self.start_rebuild(line, member)?,
+            Request::Release { failed } => {
+                self.release(line, &failed);
+                return Ok(None);
+            }
+            Request::Inventory { records, is_last } => {
+                self.take_inventory(line, &records, is_last);
+                return Ok(None);
+            }
+            Request::Beat(beat) => {
+                self.beat(line, &beat);
+                return Ok(None);
+            }
+        }))
     }
 
     pub(crate) fn handle_close(&mut self, now: Time, line: LineId) {
@@ -114,20 +153,17 @@ impl State {
         self.unmount(line, "its connection closed");
     }
 
-    /// To be called a few times a second. Returns whether it has more to do at once.
+    /// To be called some twenty times a second. Returns whether it has more to do at once.
     pub(crate) fn handle_time(&mut self, now: Time) -> bool {
         self.advance(now);
         for line in self.operations.overdue(now) {
             self.abandon(line);
         }
-        let is_silent = |&(_, segment): &(_, &pool::Segment)| {
-            later(segment.heard_at, self.policy.holder_timeout) < now
-        };
-        let silent: Vec<_> = self.pool.segments().filter(is_silent).map(|it| it.1.line).collect();
-        for line in silent {
-            self.unmount(line, "its holder is silent");
-            self.orders.push((line, Order::Close));
-        }
+        self.review_recovery();
+        self.review_members();
+        self.order_rebuild();
+        self.send_due_pages();
+        self.reassure_waiting();
         self.evict_to_watermark()
     }
 
@@ -140,37 +176,18 @@ impl State {
         self.end_leases_and_pins();
     }
 
-    fn mount(&mut self, line: LineId, mount: Mount) -> Result<Duration, Refusal> {
-        let fits = mount.start.checked_add(mount.len).is_some()
-            && (1..1 << 56).contains(&mount.len)
-            && self.pool.capacity().checked_add(mount.len).is_some();
-        if !fits || self.mounts.contains_key(&line) {
-            return Err(invalid("the segment is empty or impossible, or its line has another"));
-        }
-        log::info!("mounted the segment {:?} of {} bytes", mount.name, mount.len);
-        self.mounts.insert(line, self.pool.mount(mount, line, self.now));
-        Ok(BEAT_PERIOD_MAX.min(self.policy.holder_timeout / 4))
+    fn next_stamp(&mut self) -> Stamp {
+        self.stamp.sequence += 1;
+        self.stamp
     }
+}
 
-    fn beat(&mut self, line: LineId, cut_off: &[u32]) {
-        let Some(&segment) = self.mounts.get(&line) else { return };
-        self.counters.note(Call::Ping, &Reply::Done);
-        self.pool.segment_mut(segment).heard_at = self.now;
-        cut_off.iter().for_each(|&slot| self.confirm_cut(segment, slot));
-    }
-
-    fn unmount(&mut self, line: LineId, cause: &str) {
-        let Some(segment) = self.mounts.remove(&line) else { return };
-        log::info!("unmounted the segment {:?}: {cause}", self.pool.segment(segment).mount.name);
-        self.counters.note(Call::Unmount, &Reply::Done);
-        for replica in self.pool.replicas_in(segment) {
-            self.drop_replica(replica);
-        }
-        // Nothing is placed there again before the holder has revoked every permit.
-        for slot in self.operations.awaiting(segment) {
-            self.confirm_cut(segment, slot);
-        }
-        self.pool.unmount(segment);
+/// Whether its success promises that some value is gone for good.
+fn removes(request: &Request<'_>) -> bool {
+    match request {
+        Request::Remove { .. } | Request::Sweep { .. } => true,
+        Request::Reserve { options, .. } => options.replaces,
+        _ => false,
     }
 }
 

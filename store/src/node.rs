@@ -17,7 +17,7 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Directions {
-    /// The master's address.
+    /// The master's address or its etcd, without a login.
     pub master: String,
     /// As in [`Config::metadata`], without a login.
     pub metadata: String,
@@ -31,13 +31,8 @@ pub struct Signpost(Server);
 impl Directions {
     /// Those of a holder with these settings.
     pub fn new(engine: &Config, master: &str) -> Self {
-        let metadata = match (engine.metadata.split_once("://"), engine.metadata.rsplit_once('@')) {
-            (Some((scheme, _)), Some((_, servers))) => format!("{scheme}://{servers}"),
-            (None, Some((_, servers))) => servers.into(),
-            (_, None) => engine.metadata.clone(),
-        };
-        let protocol = engine.protocol.to_string();
-        Self { master: master.into(), metadata, protocol }
+        let (metadata, protocol) = (without_login(&engine.metadata), engine.protocol.to_string());
+        Self { master: without_login(master), metadata, protocol }
     }
 
     /// Asks the [`Signpost`] at `node`, with the token and the interrupt hook of `config`.
@@ -55,6 +50,14 @@ impl Directions {
         (Callers::new(config.interrupt)?.block_on(timed))
             .map_err(|error| failed(error.kind(), &error))?
             .ok_or_else(|| failed(kvferry::ErrorKind::Protocol, &"it gives no directions"))
+    }
+}
+
+fn without_login(url: &str) -> String {
+    match (url.split_once("://"), url.rsplit_once('@')) {
+        (Some((scheme, _)), Some((_, servers))) => format!("{scheme}://{servers}"),
+        (None, Some((_, servers))) => servers.into(),
+        (_, None) => url.into(),
     }
 }
 

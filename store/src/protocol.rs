@@ -4,6 +4,10 @@
 //! moving, or else it has mounted a segment. When it closes, the master abandons the one or
 //! unmounts the other.
 
+mod journal;
+
+pub(crate) use journal::{Admission, Beat, Note, Page, Past, Record, Stamp};
+
 use kvferry::internal::Service;
 use kvferry_core::host::HostName;
 use serde::{Deserialize, Serialize};
@@ -11,7 +15,7 @@ use serde_bytes::Bytes;
 use std::time::Duration;
 
 pub(crate) const MASTER: Service =
-    Service { name: "master", mark: *b"kvstor", version: 1, message_len_max: 64 << 20 };
+    Service { name: "master", mark: *b"kvstor", version: 2, message_len_max: 64 << 20 };
 /// An operation has a *slot*, and each segment has a permit for each slot.
 pub(crate) const SLOT_COUNT: u32 = 1 << 16;
 pub(crate) const KEY_LEN_MAX: usize = 1 << 20;
@@ -24,6 +28,7 @@ pub(crate) type Outcome<T> = Result<T, Refusal>;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Request<'a> {
+    /// Gives the epoch. Puts and removals repeat the first that their client was given.
     Ping,
     /// Leases the objects that it finds.
     Exists(#[serde(borrow)] Vec<Key<'a>>),
@@ -31,13 +36,18 @@ pub(crate) enum Request<'a> {
     Describe(#[serde(borrow)] Vec<Key<'a>>),
     /// Starts a read.
     Open(#[serde(borrow)] Vec<Key<'a>>),
-    /// Ends a read. It has no reply.
-    Release,
+    /// Ends a read, in which the holders at the positions `failed` failed. It has no reply.
+    Release {
+        failed: Vec<u32>,
+    },
     /// Starts a put. `writer` is the name of the client's segment, even if it lends none.
     Reserve {
         items: Vec<Item<'a>>,
         options: PutOptions,
         writer: &'a str,
+        /// The engines of holders that are not to be used.
+        shunned: Vec<&'a str>,
+        first_epoch: u64,
     },
     /// Ends a put. The holders at the positions `failed` did not get all their bytes.
     Commit {
@@ -46,6 +56,7 @@ pub(crate) enum Request<'a> {
     Remove {
         keys: Vec<Key<'a>>,
         force: bool,
+        first_epoch: u64,
     },
     /// Removes the keys in which a regular expression finds a match, or all.
     Sweep {
@@ -53,17 +64,23 @@ pub(crate) enum Request<'a> {
         force: bool,
         /// Zero, or where the last step ended.
         from: u32,
+        first_epoch: u64,
     },
     Mount(Mount),
-    /// A holder lives, and nothing goes on under the revoked permits of `cut_off`. It has no reply.
-    Beat {
-        cut_off: Vec<u32>,
+    /// A part of the ledger that the master has agreed to take, by rising offset. It has no reply.
+    Inventory {
+        records: Vec<Record<'a>>,
+        is_last: bool,
     },
+    /// It has no reply.
+    Beat(Beat),
+    /// Starts a put that copies objects out of this member's segment.
+    Rebuild(Stamp),
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Reply {
-    Done,
+    Epoch(u64),
     Refused(Refusal),
     Found(Vec<bool>),
     Placed(Placement),
@@ -72,10 +89,13 @@ pub(crate) enum Reply {
         count: u64,
         next: Option<u32>,
     },
-    /// The holder is to beat at least this often.
-    Mounted(Duration),
-    /// Sent to a holder at any time: it is to revoke the permits of these slots.
-    Revoke(Vec<u32>),
+    Mounted(Admission),
+    /// Sent to a holder at any time.
+    Page(Page),
+    /// The reply waits for a holder, and follows.
+    Waiting,
+    /// Where the copies go, and for each the address of its source.
+    Copies(Placement, Vec<u64>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -144,6 +164,8 @@ pub(crate) struct Mount {
     pub(crate) table_start: u64,
     /// What every permit is now.
     pub(crate) permit_value: u64,
+    /// Unless this is its first mount.
+    pub(crate) past: Option<Past>,
 }
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -153,6 +175,8 @@ pub(crate) struct Placement {
     pub(crate) objects: Vec<Outcome<Placed>>,
     /// How long the operation may take.
     pub(crate) lease: Duration,
+    /// Whether the pool has holders besides these.
+    pub(crate) has_others: bool,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -180,9 +204,17 @@ pub(crate) enum Refusal {
     NoSpace,
     Lost,
     Busy,
+    /// Nothing was done, and the request is to be repeated after a pause.
+    NotYet,
+    /// This master does not lead, or did not when the line was opened.
+    Standby,
 }
 
 impl Request<'_> {
+    pub(crate) fn has_reply(&self) -> bool {
+        !matches!(self, Self::Release { .. } | Self::Inventory { .. } | Self::Beat(_))
+    }
+
     pub(crate) fn key_count(&self) -> usize {
         match self {
             Self::Exists(keys) | Self::Describe(keys) | Self::Open(keys) => keys.len(),
@@ -215,8 +247,8 @@ pub(crate) fn host_of(name: &str) -> &str {
     HostName::parse(name).map_or(name, |name| name.host)
 }
 
-/// For [`Channel::send`](kvferry::internal::Channel::send).
-pub(crate) fn encoder(message: &impl Serialize) -> impl FnOnce(Vec<u8>) -> Vec<u8> {
+/// Appends `message` to the bytes that it is given.
+pub(crate) fn encoder(message: &impl Serialize) -> impl Fn(Vec<u8>) -> Vec<u8> {
     |bytes| postcard::to_extend(message, bytes).expect("a vector takes any message")
 }
 
@@ -225,18 +257,38 @@ mod tests {
     use super::*;
 
     #[test]
-    fn version_1_keeps_its_bytes() {
+    fn version_2_keeps_its_bytes() {
         let items = vec![Item { key: Bytes::new(b"k"), len: 300, group: Bytes::new(b"") }];
-        let request = Request::Reserve { items, options: PutOptions::default(), writer: "w" };
-        assert_eq!(encoder(&request)(Vec::new()), b"\x05\x01\x01k\xac\x02\0\x01\0\0\0\0\0\x01w");
+        let options = PutOptions::default();
+        let request =
+            Request::Reserve { items, options, writer: "w", shunned: vec!["e"], first_epoch: 9 };
+        assert_eq!(
+            encoder(&request)(Vec::new()),
+            b"\x05\x01\x01k\xac\x02\0\x01\0\0\0\0\0\x01w\x01\x01e\x09"
+        );
         let placement = Placement {
             holders: vec![Holder { segment: "s".into(), engine: "e".into(), permit: (8, 9) }],
             objects: vec![Ok(Placed { len: 5, replicas: vec![(0, 6)] }), Err(Refusal::Busy)],
             lease: Duration::from_secs(7),
+            has_others: true,
         };
         assert_eq!(
             encoder(&Reply::Placed(placement))(Vec::new()),
-            b"\x03\x01\x01s\x01e\x08\x09\x02\0\x05\x01\0\x06\x01\x07\x07\0"
+            b"\x03\x01\x01s\x01e\x08\x09\x02\0\x05\x01\0\x06\x01\x07\x07\0\x01"
+        );
+        let record = Record {
+            offset: 8,
+            len: 5,
+            key: Bytes::new(b"k"),
+            group: Bytes::new(b"g"),
+            version: Stamp { epoch: 2, sequence: 3 },
+            replica_count: 4,
+            is_hard_pinned: true,
+            soft_pin: Duration::from_secs(6),
+        };
+        assert_eq!(
+            encoder(&Note::Stored(record))(Vec::new()),
+            b"\0\x08\x05\x01k\x01g\x02\x03\x04\x01\x06\0"
         );
     }
 }

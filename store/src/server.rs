@@ -1,33 +1,39 @@
-//! The thin server around the master's state: lines, threads and a clock.
+//! The thin server around the master's office: lines, threads and a clock.
+
+mod hall;
+mod line;
 
 use crate::{
     Error, Object, Policy, Result, Status,
-    master::{LineId, Order, State, Time, later},
-    protocol::{MASTER, Refusal, Reply, Request, encoder},
+    candidate::{CLAIM_LIFETIME, Seat, campaign},
+    client::address::route_to,
+    host::{Clock, Task},
+    machine::{self, Etcd},
+    master::{Lineage, Office},
+    protocol::{MASTER, Refusal},
 };
-use hashbrown::HashMap;
+use hall::Hall;
 use kvferry::{
-    Token,
-    internal::{self, Channel, Server},
+    Config, Token,
+    internal::{self, Election, Owner, Server},
 };
+use line::Line;
 use serde_bytes::Bytes;
 use std::{
     fmt, mem,
     net::SocketAddr,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-    task::Waker,
-    time::{Duration, Instant},
+    sync::{Arc, Mutex},
+    time::Duration,
 };
 
 const TICK: Duration = Duration::from_millis(50);
-/// The master's clock skips the rest of a longer pause of its own, in which it could hear nobody.
-const CLOCK_STEP_MAX: Duration = Duration::from_millis(200);
-const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 /// They read, parse and write side by side, and take turns at the state.
 const THREAD_COUNT_MAX: usize = 8;
+/// What a failover takes beyond the lifetime of a claim, as a holder counts it.
+const FAILOVER_MARGIN: Duration = Duration::from_secs(3);
 
 /// How to start a [`Master`].
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct MasterConfig {
     /// Where it listens. Port 0 takes a free one.
@@ -36,62 +42,96 @@ pub struct MasterConfig {
     pub token: Option<Token>,
     /// Its leases and its eviction.
     pub policy: Policy,
+    /// The servers of an etcd, as in [`Config::metadata`]. With them it serves only while it is the
+    /// elected one of its cluster.
+    pub etcd: Option<String>,
+    /// Which pool of that etcd it is for. By default `MC_STORE_CLUSTER_ID`, or `mooncake_cluster`.
+    pub cluster: Option<String>,
 }
 
 /// Keeps a pool's map of keys, on threads of its own, until it is dropped.
 pub struct Master {
     server: Server,
-    shared: Arc<Shared>,
-}
-
-struct Shared(Mutex<Inner>);
-
-struct Inner {
-    state: State,
-    /// The time on its clock, and when that was.
-    clock: (Time, Instant),
-    line_count: LineId,
-    /// Only lines that have mounted a segment get orders.
-    mailboxes: HashMap<LineId, Mailbox>,
-}
-
-#[derive(Default)]
-struct Mailbox {
-    orders: Vec<Order>,
-    waker: Option<Waker>,
+    hall: Arc<Hall>,
+    /// With what waits for its thread.
+    candidate: Mutex<Option<(Arc<Etcd>, Task)>>,
+    owner: Owner,
 }
 
 impl MasterConfig {
-    /// The default policy, and the token of `KVFERRY_TOKEN`.
+    /// A lone master with the default policy, and the token of `KVFERRY_TOKEN`.
     pub fn new(address: SocketAddr) -> Result<Self> {
-        Ok(Self { address, token: internal::token()?, policy: Policy::default() })
+        let token = internal::token()?;
+        Ok(Self { address, token, policy: Policy::default(), etcd: None, cluster: None })
+    }
+
+    fn check(&self) -> Result<()> {
+        let Policy { put_timeout, holder_timeout, watermark, .. } = self.policy;
+        let least = CLAIM_LIFETIME + FAILOVER_MARGIN;
+        if put_timeout.is_zero() || holder_timeout.is_zero() {
+            Err(Error::invalid("the timeouts must be above zero"))
+        } else if watermark.is_some_and(|it| !(0.0 < it.low && it.low <= it.high)) {
+            Err(Error::invalid("eviction must stop above zero, and below the high watermark"))
+        } else {
+            if self.etcd.is_some() && holder_timeout < least {
+                log::warn!(
+                    "with a holders' timeout below {least:?}, a failover can lose the cache"
+                );
+            }
+            Ok(())
+        }
+    }
+}
+
+/// Leaves out `etcd`, which may hold a password.
+impl fmt::Debug for MasterConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MasterConfig")
+            .field("address", &self.address)
+            .field("policy", &self.policy)
+            .finish_non_exhaustive()
     }
 }
 
 impl Master {
-    /// Opens its port and starts its threads.
-    pub fn start(MasterConfig { address, token, policy }: MasterConfig) -> Result<Self> {
-        if policy.put_timeout.is_zero() || policy.holder_timeout.is_zero() {
-            return Err(Error::invalid("the timeouts must be above zero"));
+    /// Opens its port and starts its threads. It takes over the objects of the holders that an
+    /// earlier master had at that address, or in that cluster.
+    pub fn start(config: MasterConfig) -> Result<Self> {
+        config.check()?;
+        let MasterConfig { address, token, policy, etcd, cluster } = config;
+        let open =
+            |etcd: String| Etcd::new(Election::open(&etcd, cluster.as_deref(), &Config::new("")?)?);
+        let etcd = etcd.map(open).transpose()?;
+        let hall = Arc::new(Hall::new(Office::new(policy)));
+        if etcd.is_none() {
+            let lineage = if address.port() == 0 { Lineage::First } else { Lineage::Unknown };
+            hall.tell(|office, now| {
+                office.begin_term(now, hall.fresh_epoch(), lineage, Duration::MAX)
+            });
         }
-        if policy.watermark.is_some_and(|it| !(0.0 < it.low && it.low <= it.high)) {
-            return Err(Error::invalid(
-                "eviction must stop above zero, and below the high watermark",
-            ));
-        }
-        let shared = Arc::new(Shared(Mutex::new(Inner {
-            state: State::new(policy),
-            clock: (0, Instant::now()),
-            line_count: 0,
-            mailboxes: HashMap::new(),
-        })));
         let core_count = std::thread::available_parallelism().map_or(1, usize::from);
-        let thread_count = core_count.clamp(2, THREAD_COUNT_MAX);
-        let for_lines = shared.clone();
+        let for_lines = hall.clone();
         let serve = move |channel| Line::open(for_lines.clone()).serve(channel);
-        let server = Server::start(MASTER, address, token, thread_count, serve)?;
-        server.spawn(shared.clone().tick_forever());
-        Ok(Self { server, shared })
+        let server =
+            Server::start(MASTER, address, token, core_count.clamp(2, THREAD_COUNT_MAX), serve)?;
+        server.spawn(tick_forever(hall.clone()));
+        let mut master =
+            Self { server, hall, candidate: None.into(), owner: Owner::this_process() };
+        match etcd {
+            Some(etcd) => master.candidate = Some(master.stand(etcd.into())?).into(),
+            None => master.hall.note_leader(Some(master.address().to_string())),
+        }
+        Ok(master)
+    }
+
+    fn stand(&self, etcd: Arc<Etcd>) -> Result<(Arc<Etcd>, Task)> {
+        let mut address = self.address();
+        if address.ip().is_unspecified() {
+            address.set_ip(route_to(etcd.election.server())?);
+        }
+        let (hall, registry) = (self.hall.clone(), etcd.clone());
+        let run = move || campaign(&*registry, &*hall, &address.to_string());
+        Ok((etcd, machine::spawn("kvferry-election", Box::new(run))?))
     }
 
     /// Where it listens.
@@ -99,20 +139,44 @@ impl Master {
         self.server.address()
     }
 
-    /// The pool as it is now.
-    pub fn status(&self) -> Status {
-        self.shared.lock().state.status()
+    /// The address of the master that leads, if it knows of one.
+    pub fn leader(&self) -> Option<String> {
+        self.hall.leader()
     }
 
-    /// Shows `visit` every stored key. Requests wait meanwhile.
+    /// The pool as it is now.
+    pub fn status(&self) -> Status {
+        self.hall.tell(Office::status)
+    }
+
+    /// Shows `visit` every key that can be read. Requests wait meanwhile.
     pub fn for_each_key(&self, visit: impl FnMut(&[u8])) {
-        self.shared.lock().state.keys().for_each(visit);
+        self.hall.tell(|office, now| {
+            office.state(now).into_iter().flat_map(|it| it.keys()).for_each(visit)
+        });
     }
 
     /// Where the object of `key` is. This grants no lease.
     pub fn locate(&self, key: &[u8]) -> Result<Object> {
-        let placement = self.shared.lock().state.locate(&[Bytes::new(key)]);
-        Object::all_of(placement).pop().unwrap_or_else(|| Err(Refusal::Missing.into()))
+        let found =
+            self.hall.tell(|office, now| Some(office.state(now)?.locate(&[Bytes::new(key)])));
+        Object::all_of(found.ok_or(Refusal::Standby)?).pop().ok_or(Refusal::Missing)?
+    }
+}
+
+impl Drop for Master {
+    fn drop(&mut self) {
+        let candidate = self.candidate.get_mut().ok().and_then(Option::take);
+        // A forked child has none of the threads, and may have inherited a lock that is held.
+        if self.owner.check().is_err() {
+            return mem::forget(candidate);
+        }
+        if let Some((etcd, join)) = candidate {
+            etcd.close();
+            join();
+        }
+        // Otherwise the closing of the holders' lines would count as their deaths.
+        self.hall.tell(|office, _| office.end_term());
     }
 }
 
@@ -122,98 +186,9 @@ impl fmt::Debug for Master {
     }
 }
 
-impl Shared {
-    fn lock(&self) -> MutexGuard<'_, Inner> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Tells the state of an event, and passes on the orders that follow from it.
-    fn tell<T>(&self, event: impl FnOnce(&mut State, Time) -> T) -> T {
-        let Inner { state, clock, mailboxes, .. } = &mut *self.lock();
-        let now = Instant::now();
-        *clock = (later(clock.0, CLOCK_STEP_MAX.min(now - clock.1)), now);
-        let result = event(state, clock.0);
-        for (line, order) in state.take_orders() {
-            let mailbox = mailboxes.entry(line).or_default();
-            mailbox.orders.push(order);
-            mailbox.waker.take().into_iter().for_each(Waker::wake);
-        }
-        result
-    }
-
-    async fn tick_forever(self: Arc<Self>) {
-        loop {
-            let has_more = self.tell(State::handle_time);
-            internal::sleep(if has_more { Duration::from_millis(1) } else { TICK }).await;
-        }
-    }
-}
-
-/// Tells the state when it is dropped.
-struct Line {
-    shared: Arc<Shared>,
-    id: LineId,
-    is_holders: bool,
-}
-
-impl Line {
-    fn open(shared: Arc<Shared>) -> Self {
-        let id = {
-            let count = &mut shared.lock().line_count;
-            mem::replace(count, *count + 1)
-        };
-        Self { shared, id, is_holders: false }
-    }
-
-    async fn serve(mut self, mut channel: Channel) {
-        while self.step(&mut channel).await.is_some() {}
-        // Before the channel closes, since a holder takes that as the sign that it has left.
-        drop(self);
-    }
-
-    /// Answers one request or passes on some orders. `None` ends the line.
-    async fn step(&mut self, channel: &mut Channel) -> Option<()> {
-        let request = match self.is_holders {
-            false => Some(channel.receive().await),
-            true => {
-                let (never, has_none) = (Instant::now() + CENTURY, |it: &_| self.has_no_orders(it));
-                internal::as_long_as(never, has_none, channel.receive()).await
-            }
-        };
-        let Some(request) = request else { return self.send_orders(channel).await };
-        let request: Request<'_> = postcard::from_bytes(request.ok()?).ok()?;
-        let reply = self.shared.tell(|state, now| state.handle(now, self.id, request));
-        let Some(reply) = reply else { return Some(()) };
-        self.is_holders |= matches!(reply, Reply::Mounted(_));
-        match channel.send(encoder(&reply)).await {
-            Err(error) if error.kind() == kvferry::ErrorKind::InvalidInput => {
-                let refusal = Reply::Refused(Refusal::Invalid(error.to_string()));
-                channel.send(encoder(&refusal)).await.ok().and(None)
-            }
-            result => result.ok(),
-        }
-    }
-
-    fn has_no_orders(&self, waker: &Waker) -> bool {
-        let mut inner = self.shared.lock();
-        let mailbox = inner.mailboxes.entry(self.id).or_default();
-        mailbox.waker = Some(waker.clone());
-        mailbox.orders.is_empty()
-    }
-
-    async fn send_orders(&self, channel: &mut Channel) -> Option<()> {
-        let mailbox = self.shared.lock().mailboxes.remove(&self.id);
-        for order in mailbox?.orders {
-            let Order::Send(reply) = order else { return None };
-            channel.send(encoder(&reply)).await.ok()?;
-        }
-        Some(())
-    }
-}
-
-impl Drop for Line {
-    fn drop(&mut self) {
-        self.shared.tell(|state, now| state.handle_close(now, self.id));
-        self.shared.lock().mailboxes.remove(&self.id);
+async fn tick_forever(hall: Arc<Hall>) {
+    loop {
+        let has_more = hall.tell(Office::handle_time);
+        internal::sleep(if has_more { Duration::from_millis(1) } else { TICK }).await;
     }
 }

@@ -45,6 +45,9 @@ fn add_gauges(registry: &Registry, status: &Status) -> Result<()> {
         ("master_key_count", "Stored objects", status.object_count),
         ("master_soft_pin_key_count", "Objects with a soft pin", status.soft_pinned_count),
         ("master_active_clients", "Clients that lend a segment", status.segments.len() as u64),
+        ("master_absent_clients", "Silent holders that may come back", status.absent_count as u64),
+        ("master_under_replicated_keys", "Objects that lack a replica", status.wanting_count),
+        ("master_is_leader", "1 while this master leads", status.epoch.is_some().into()),
         ("master_operations", "Reads and puts that hold room", status.operation_count as u64),
     ] {
         gauge(name, help, &[])?.with_label_values::<&str>(&[]).set(value as f64);
@@ -76,6 +79,8 @@ fn add_counters(registry: &Registry, counters: &Counters) -> Result<()> {
     )?;
     count("evicted_key_count", "Evicted objects", counters.evicted_count)?;
     count("evicted_size_bytes", "Bytes of evicted objects", counters.evicted_len)?;
+    count("recovered_replicas_total", "Taken over from a predecessor", counters.recovered_count)?;
+    count("rebuilt_replicas_total", "Made in place of lost ones", counters.rebuilt_count)?;
     for (call, name, has_batches) in CALLS {
         for is_batch in [false, true].into_iter().take(1 + usize::from(has_batches)) {
             let counts = counters.calls(call, is_batch);

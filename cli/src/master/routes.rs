@@ -21,7 +21,7 @@ pub(super) fn router(master: Master, shows_keys: bool) -> Router {
     let guarded = |route| if shows_keys { route } else { hidden() };
     Router::new()
         .route("/health", get(health))
-        .route("/role", get("leader"))
+        .route("/role", get(role))
         .route("/metrics", get(metrics))
         .route("/metrics/summary", get(summary))
         .route("/get_all_segments", get(all_segments))
@@ -33,14 +33,23 @@ pub(super) fn router(master: Master, shows_keys: bool) -> Router {
 }
 
 async fn health(State(master): Shared) -> Response {
+    let epoch = master.status().epoch;
     as_json(&json!({
         "status": "ok",
-        "role": "leader",
-        "ha_state": "serving",
-        "service_ready": true,
-        "leader_address": master.address(),
-        "view_version": 0,
+        "role": role_in(epoch),
+        "ha_state": if epoch.is_some() { "serving" } else { "standby" },
+        "service_ready": epoch.is_some(),
+        "leader_address": master.leader(),
+        "view_version": epoch.unwrap_or(0),
     }))
+}
+
+async fn role(State(master): Shared) -> &'static str {
+    role_in(master.status().epoch)
+}
+
+fn role_in(epoch: Option<u64>) -> &'static str {
+    if epoch.is_some() { "leader" } else { "standby" }
 }
 
 async fn metrics(State(master): Shared) -> Answer {

@@ -9,6 +9,8 @@ use std::path::PathBuf;
 #[cfg_attr(not(feature = "_service"), allow(dead_code))]
 pub(crate) struct ServiceSettings {
     pub(crate) cluster: Option<String>,
+    /// That of the store's masters.
+    pub(crate) store_cluster: Option<String>,
     /// The host to list this engine under.
     pub(crate) host: Option<String>,
     /// Whether the engine's name gives its host and port, as in Mooncake's early releases.
@@ -36,6 +38,7 @@ impl ServiceSettings {
         let database = env.get("MC_REDIS_DB_INDEX", "a database number", |text| text.parse().ok());
         Ok(Self {
             cluster: env.text("MC_METADATA_CLUSTER_ID"),
+            store_cluster: env.text("MC_STORE_CLUSTER_ID"),
             host: env.text("MC_TCP_BIND_ADDRESS"),
             is_name_an_address: env.is_set("MC_LEGACY_RPC_PORT_BINDING"),
             username: env.text("KVFERRY_METADATA_USERNAME"),

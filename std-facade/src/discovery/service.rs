@@ -30,6 +30,22 @@ pub(super) enum Request {
     /// Starts the lifetime of this engine's keys anew.
     Renew([String; 2]),
     Remove(String),
+    /// A step in an election, under the lease of this number. It gives a value if it succeeds.
+    Elect(u64, Ballot),
+}
+
+pub(super) enum Ballot {
+    /// Writes both keys, if the first is absent and the second is as it was.
+    Claim {
+        /// A key and a value, which last as long as the lease.
+        office: (String, String),
+        counter: (String, String),
+        counter_was: Option<String>,
+        lifetime: Duration,
+    },
+    /// Starts the lease anew, and succeeds if this key still hangs on it.
+    Keep(String),
+    Resign,
 }
 
 /// The value for a `Get` whose key exists. The failure is described in one line.
@@ -47,7 +63,7 @@ pub(super) struct Service {
     client: Box<dyn Client>,
     kind: ServiceKind,
     /// Without the rest of the URL, which may hold a password.
-    servers: String,
+    pub(super) servers: String,
 }
 
 impl Service {

@@ -1,139 +1,199 @@
-//! Lending a segment: mounting it, beating, and cutting off abandoned operations.
+//! Lending a segment: mounting it, keeping its ledger, and cutting off abandoned operations.
 
-use super::{Shared, lines::RETRY_PAUSE};
+use super::{
+    copier::Copier,
+    ledger::Ledger,
+    line::{DOUBT_PERIOD, Dialer, Line},
+    lines::RETRY_PAUSE,
+};
 use crate::{
-    Error, ErrorKind, Result,
-    protocol::{Mount, Reply, Request, SLOT_COUNT},
+    Error, Result,
+    host::{Memory, Task},
+    protocol::{Beat, Mount, Note, Page, Reply, Request, SLOT_COUNT},
 };
-use kvferry::internal::{Callers, Channel, Segment, sleep, within};
-use std::{
-    sync::Arc,
-    thread::{self, JoinHandle},
-    time::{Duration, Instant},
-};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
-/// Anything less is a size whose unit was forgotten.
-const SEGMENT_LEN_MIN: u64 = 1 << 20;
 /// How often a frozen writer is looked at again.
 const CUT_PAUSE: Duration = Duration::from_millis(10);
-const REMOUNT_PAUSE_MAX: Duration = Duration::from_secs(1);
-/// After this long, the master's host is taken to have vanished.
-const DELIVERY_TIMEOUT: Duration = Duration::from_secs(10);
-const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
+const CUT_PATIENCE: Duration = Duration::from_secs(1);
+const BEAT_PERIOD_MAX: Duration = Duration::from_millis(500);
+/// Beats are echoed well within this.
+const SILENCE_MAX: Duration = Duration::from_secs(1);
+/// So that no timeout of a master overflows a deadline.
+const TIMEOUT_MAX: Duration = Duration::from_secs(7 * 24 * 3600);
 
 pub(super) struct Holder {
-    stop: Arc<Callers>,
-    thread: JoinHandle<()>,
+    dialer: Dialer,
+    memory: Arc<dyn Memory>,
+    name: String,
+    engine: String,
+    /// None before the first mount.
+    ledger: Option<Ledger>,
 }
 
-struct Lender {
-    shared: Arc<Shared>,
-    segment: Segment,
-}
-
-struct Mounted {
-    line: Channel,
-    beat_period: Duration,
+/// One mount.
+struct Session<'a> {
+    dialer: &'a Dialer,
+    memory: &'a dyn Memory,
+    ledger: &'a mut Ledger,
+    line: &'a mut Line,
+    copier: Copier,
+    page_count: u64,
+    /// Slots that are not yet cut off.
+    revoked: Vec<u32>,
 }
 
 impl Holder {
-    pub(super) fn start(shared: &Arc<Shared>, len: u64) -> Result<Self> {
-        if len < SEGMENT_LEN_MIN {
-            return Err(Error::invalid(format!("a segment of {len} bytes is below 1 MiB")));
-        }
-        let segment = Segment::allocate(&shared.engine, len, SLOT_COUNT)?;
-        let lender = Lender { shared: shared.clone(), segment };
-        let mut mounted = Some(shared.lines.run(lender.mount())?);
-        let (stop, goodbye) = (Arc::new(Callers::new(None)?), Callers::new(None)?);
-        let callers = stop.clone();
-        let lend = move || {
-            let _ = callers.block_on(async {
-                lender.lend(&mut mounted).await;
-                Ok(())
-            });
-            let finish = |it: Mounted| within(GOODBYE_TIMEOUT, it.line.finish());
-            let _ = mounted.map(|it| goodbye.block_on(async { Ok(finish(it).await) }));
-        };
-        let thread = thread::Builder::new().name("kvferry-holder".into()).spawn(lend);
-        let kind = ErrorKind::Engine(kvferry::ErrorKind::Exhausted);
-        let thread = thread.map_err(|error| Error::new(kind, format!("no thread: {error}")))?;
-        Ok(Self { stop, thread })
+    /// Mounts `memory`, and lends it until the dialer's host is closed. Gives what waits for that.
+    pub(super) fn start(
+        dialer: Dialer,
+        memory: Arc<dyn Memory>,
+        name: String,
+        engine: String,
+    ) -> Result<Task> {
+        let host = dialer.host.clone();
+        let mut holder = Self { dialer, memory, name, engine, ledger: None };
+        let line = holder.mount()?;
+        host.spawn("kvferry-holder", Box::new(move || holder.lend(line)))
     }
 
-    pub(super) fn stop(self) {
-        self.stop.close();
-        let _ = self.thread.join();
-    }
-}
-
-impl Lender {
-    /// Returns once the engine is closed.
-    async fn lend(&self, mounted: &mut Option<Mounted>) {
-        let (name, mut pause) = (&self.shared.name, RETRY_PAUSE);
-        while self.segment.is_served() {
-            if let Some(live) = mounted {
-                let Err(cause) = self.serve(live).await else { break };
-                log::warn!(
-                    "the segment {name:?} has left the pool, and will rejoin empty: {cause}"
-                );
-                (*mounted, pause) = (None, RETRY_PAUSE);
+    fn lend(mut self, first: Line) {
+        let mut mounted = Some(first);
+        while self.memory.is_served() {
+            if let Some(line) = mounted {
+                self.serve(line);
             }
-            sleep(pause).await;
-            pause = REMOUNT_PAUSE_MAX.min(2 * pause);
-            *mounted = self.mount().await.map_err(|error| log::debug!("{error}")).ok();
+            mounted = self.mount().map_err(|error| log::debug!("{error}")).ok();
+            if mounted.is_none() && self.dialer.host.sleep(RETRY_PAUSE).is_err() {
+                break;
+            }
         }
     }
 
-    async fn mount(&self) -> Result<Mounted> {
-        let Shared { engine, lines, name } = &*self.shared;
-        // Whatever an earlier mount allowed must be over before any of its room is given out again.
-        let (permit_value, mut waited) = (self.segment.reset()?, Duration::ZERO);
-        while self.segment.is_served() && !self.segment.is_cut_off(0..SLOT_COUNT) {
-            sleep(CUT_PAUSE).await;
+    fn mount(&mut self) -> Result<Line> {
+        let host = &self.dialer.host;
+        let asked_at = host.now();
+        let mut line = self.dialer.dial().map_err(|absence| {
+            let ledger = self.ledger.as_mut().filter(|_| absence.is_vacant);
+            ledger.into_iter().for_each(|it| it.note_vacancy(asked_at, host.now()));
+            absence.error
+        })?;
+        let past = self.ledger.as_ref().map(|ledger| ledger.past(host.now()));
+        // The master takes a line that closes for a death, so we keep it while our ledger is good.
+        let patience = past.as_ref().map_or(Duration::ZERO, |past| past.timeout);
+        let mount = Mount {
+            name: self.name.clone(),
+            engine: self.engine.clone(),
+            start: self.memory.payload().start,
+            len: self.memory.payload().len,
+            table_start: self.memory.table_start(),
+            permit_value: self.void_permits()?,
+            past,
+        };
+        let (asked_at, patience) = (host.now(), patience.max(self.dialer.reply_timeout()));
+        let reply = self.dialer.exchange(&mut line, &Request::Mount(mount), patience)?;
+        let admission = |reply| if let Reply::Mounted(it) = reply { Some(it) } else { None };
+        let mut admission = self.dialer.interpret(reply, admission)?;
+        admission.timeout = admission.timeout.min(TIMEOUT_MAX);
+        match self.ledger.as_ref().map(|it| it.member() == admission.member) {
+            Some(true) => log::info!("the segment {:?} has rejoined with its objects", self.name),
+            Some(false) => log::warn!("the segment {:?} has rejoined empty", self.name),
+            None => {}
+        }
+        self.ledger = Some(Ledger::open(admission, self.ledger.take(), asked_at));
+        Ok(line)
+    }
+
+    /// Whatever an earlier mount allowed must be over before any of its room is given out again.
+    fn void_permits(&self) -> Result<u64> {
+        let (value, mut waited) = (self.memory.reset()?, Duration::ZERO);
+        while self.memory.is_served() && !self.memory.is_cut_off(0..SLOT_COUNT) {
+            self.dialer.host.sleep(CUT_PAUSE)?;
             waited += CUT_PAUSE;
-            if waited == REMOUNT_PAUSE_MAX {
-                let remedy = "it rejoins when that process goes on or is killed";
+            if waited == CUT_PATIENCE {
+                let (name, remedy) =
+                    (&self.name, "it rejoins when that process goes on or is killed");
                 log::warn!("a process of this host is stopped in a write to {name:?}; {remedy}");
             }
         }
-        if !self.segment.is_served() {
-            return Err(Error::closed());
-        }
-        let mut line = lines.dial().await?;
-        line.expect_delivery_within(DELIVERY_TIMEOUT)?;
-        let mount = Mount {
-            name: name.clone(),
-            engine: engine.name().into(),
-            start: self.segment.payload().start,
-            len: self.segment.payload().len,
-            table_start: self.segment.table_start(),
-            permit_value,
-        };
-        let reply = lines.exchange(&mut line, &Request::Mount(mount)).await?;
-        let period = |reply| if let Reply::Mounted(period) = reply { Some(period) } else { None };
-        let beat_period = lines.interpret(reply, period)?.clamp(CUT_PAUSE, DELIVERY_TIMEOUT);
-        Ok(Mounted { line, beat_period })
+        if self.memory.is_served() { Ok(value) } else { Err(Error::closed()) }
     }
 
-    /// Succeeds once the engine is closed.
-    async fn serve(&self, Mounted { line, beat_period }: &mut Mounted) -> Result<()> {
-        let (lines, mut revoked, mut next_beat) = (&self.shared.lines, Vec::new(), Instant::now());
-        while self.segment.is_served() {
-            let is_cut_off = |&mut slot: &mut u32| self.segment.is_cut_off(slot..slot + 1);
-            let cut_off: Vec<_> = revoked.extract_if(.., is_cut_off).collect();
-            if !cut_off.is_empty() || next_beat <= Instant::now() {
-                lines.tell(line, &Request::Beat { cut_off }).await?;
-                next_beat = Instant::now() + *beat_period;
+    fn serve(&mut self, mut line: Line) {
+        let Self { dialer, memory, name, ledger: Some(ledger), .. } = self else { return };
+        let copier = Copier::new(dialer.clone(), memory.clone(), ledger.member());
+        let memory = &**memory;
+        let (page_count, revoked) = (0, Vec::new());
+        let session =
+            Session { dialer, memory, ledger, line: &mut line, copier, page_count, revoked };
+        let Err(cause) = session.run();
+        if dialer.host.check_open().is_err() || !memory.is_served() {
+            ledger.void();
+            return line.wire.finish();
+        }
+        log::warn!("the segment {name:?} has lost its master: {cause}");
+        if cause.is_outage() { ledger.note_parting(dialer.host.now()) } else { ledger.void() }
+    }
+}
+
+impl Session<'_> {
+    fn run(mut self) -> Result<Infallible> {
+        let (host, timeout) = (&self.dialer.host, self.ledger.timeout());
+        self.line.wire.expect_delivery_within(timeout)?;
+        self.send_inventory()?;
+        let period = (timeout / 4).clamp(CUT_PAUSE, BEAT_PERIOD_MAX);
+        let (mut next_beat, mut next_doubt) = (Duration::ZERO, host.now() + SILENCE_MAX);
+        while self.memory.is_served() {
+            let is_cut_off = |&mut slot: &mut u32| self.memory.is_cut_off(slot..slot + 1);
+            let (cut_off, now) =
+                (self.revoked.extract_if(.., is_cut_off).collect::<Vec<_>>(), host.now());
+            if !cut_off.is_empty() || next_beat <= now {
+                let beat = Beat { sent_at: now, page_count: self.page_count, cut_off };
+                self.dialer.send(self.line, &Request::Beat(beat), timeout)?;
+                next_beat = now + period;
             }
-            let until_beat = next_beat.saturating_duration_since(Instant::now());
-            let pause = if revoked.is_empty() { until_beat } else { CUT_PAUSE };
-            let Some(order) = within(pause, line.receive()).await else { continue };
-            match postcard::from_bytes(order.map_err(|error| lines.failure(&error))?) {
-                Ok(Reply::Revoke(slots)) if slots.iter().all(|&slot| slot < SLOT_COUNT) => {
-                    slots.iter().for_each(|&slot| self.segment.revoke(slot));
-                    revoked.extend(slots);
+            let pause = if self.revoked.is_empty() { next_beat - now } else { CUT_PAUSE };
+            match self.dialer.receive(self.line, pause)? {
+                Some(Reply::Page(page)) => {
+                    next_beat = if page.notes.is_empty() { next_beat } else { Duration::ZERO };
+                    next_doubt = host.now() + SILENCE_MAX;
+                    self.record(&page)?;
                 }
-                _ => return Err(lines.garbled()),
+                Some(_) => return Err(self.dialer.garbled()),
+                None if next_doubt <= host.now() => {
+                    next_doubt = host.now() + DOUBT_PERIOD / 2;
+                    self.dialer.check_leader(self.line)?;
+                }
+                None => {}
+            }
+        }
+        Err(Error::closed())
+    }
+
+    fn send_inventory(&mut self) -> Result<()> {
+        let parts = self.ledger.inventory(self.dialer.host.now()).map(|part| (part, false));
+        for (records, is_last) in parts.chain([(Vec::new(), true)]) {
+            let inventory = Request::Inventory { records, is_last };
+            self.dialer.send(self.line, &inventory, self.ledger.timeout())?;
+        }
+        Ok(())
+    }
+
+    fn record(&mut self, Page { stamp, echo, notes }: &Page) -> Result<()> {
+        echo.iter().for_each(|&sent_at| self.ledger.note_echo(sent_at));
+        self.page_count += u64::from(!notes.is_empty());
+        let (mut rest, now) = (&notes[..], self.dialer.host.now());
+        while !rest.is_empty() {
+            let note;
+            (note, rest) = postcard::take_from_bytes(rest).map_err(|_| self.dialer.garbled())?;
+            match note {
+                Note::Revoke(slot @ ..SLOT_COUNT) => {
+                    self.memory.revoke(slot);
+                    self.revoked.push(slot);
+                }
+                Note::Revoke(_) => return Err(self.dialer.garbled()),
+                Note::Rebuild => self.copier.start(),
+                note => self.ledger.record(*stamp, &note, now),
             }
         }
         Ok(())

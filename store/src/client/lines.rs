@@ -1,65 +1,64 @@
-//! Talking to the master. Each call has a line to itself, and runs on its caller's thread.
+//! The lines of a client's calls. Each call has one to itself, and runs on its caller's thread.
+//!
+//! Once a call has been slow to find the master down, the others fail at once, until a thread of
+//! ours has reached it again.
 
-use super::address::{self, MASTER_PORT_DEFAULT};
+use super::line::{Dialer, Line};
 use crate::{
     Error, ErrorKind, Result,
-    protocol::{KEY_COUNT_MAX, MASTER, Reply, Request, encoder},
+    protocol::{KEY_COUNT_MAX, Refusal, Reply, Request},
 };
-use kvferry::{
-    Config,
-    ErrorKind::{Protocol, TimedOut, UnknownHost, Unreachable},
-    Token,
-    internal::{Callers, Channel, Owner, sleep, within},
-};
+use kvferry::ErrorKind::{UnknownHost, Unreachable};
 use std::{
-    sync::{Mutex, MutexGuard, PoisonError},
-    time::{Duration, Instant},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
 };
 
-/// Lookups are on the path of a scheduler, so a silent master is not waited for long.
-const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 /// Servers that start together need not start in order.
 const START_PATIENCE: Duration = Duration::from_secs(10);
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// A call that fails faster may as well be tried again by the next.
+const FAILURE_TIME_MAX: Duration = Duration::from_millis(50);
 const IDLE_LINE_COUNT_MAX: usize = 64;
 
 pub(super) struct Lines {
-    master: String,
-    place: (String, u16),
-    token: Option<Token>,
-    /// The engine's.
-    timeout: Duration,
-    owner: Owner,
-    callers: Callers,
-    idle: Mutex<Vec<Channel>>,
+    pub(super) dialer: Dialer,
+    /// For threads of our own.
+    pub(super) background: Dialer,
+    /// That of the first master that answered.
+    pub(super) first_epoch: u64,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Default)]
+struct State {
+    idle: Vec<Line>,
+    outage: Option<Error>,
 }
 
 impl Lines {
-    pub(super) fn new(master: &str, config: &Config) -> Result<Self> {
-        Ok(Self {
-            place: address::split(master, MASTER_PORT_DEFAULT)?,
-            master: master.into(),
-            token: config.token.clone(),
-            timeout: config.timeout,
-            owner: Owner::this_process(),
-            callers: Callers::new(config.interrupt)?,
-            idle: Mutex::default(),
-        })
-    }
-
-    pub(super) fn await_master(&self) -> Result<()> {
-        let deadline = Instant::now() + self.timeout.min(START_PATIENCE);
-        self.run(async {
-            loop {
-                match self.dial().await {
-                    Err(error)
-                        if matches!(error.kind(), ErrorKind::Master(Unreachable | UnknownHost))
-                            && Instant::now() < deadline => {}
-                    line => return line.map(|line| self.put_back(line)),
+    /// Waits for the master to start.
+    pub(super) fn open(dialer: Dialer, background: Dialer) -> Result<Self> {
+        let mut lines = Self { dialer, background, first_epoch: 0, state: Arc::default() };
+        let host = lines.dialer.host.clone();
+        let deadline = host.now() + lines.dialer.timeout.min(START_PATIENCE);
+        let may_pass = |error: &Error| match error.kind() {
+            ErrorKind::Master(Unreachable | UnknownHost) => true,
+            _ => error.is_outage() && host.has_elections(),
+        };
+        loop {
+            match lines.dialer.reach() {
+                Ok((line, epoch)) => {
+                    lines.put_back(line);
+                    lines.first_epoch = epoch;
+                    return Ok(lines);
                 }
-                sleep(RETRY_PAUSE).await;
+                Err(error) if may_pass(&error) && host.now() < deadline => {
+                    host.sleep(RETRY_PAUSE)?
+                }
+                Err(error) => return Err(error),
             }
-        })
+        }
     }
 
     /// The line and what `read` makes of the reply. To drop the line abandons its operation.
@@ -67,113 +66,93 @@ impl Lines {
         &self,
         request: &Request<'_>,
         read: impl FnOnce(Reply) -> Option<T>,
-    ) -> Result<(Channel, T)> {
+    ) -> Result<(Line, T)> {
         if request.key_count() > KEY_COUNT_MAX {
             return Err(Error::invalid(format!("a batch may have {KEY_COUNT_MAX} keys at most")));
         }
-        let (line, reply) = self.run(async {
-            let idle = self.idle().pop();
-            if let Some(mut line) = idle {
-                match self.exchange(&mut line, request).await {
-                    // The master may have restarted since, and then the other lines are dead too.
-                    Err(error) if error.kind() == ErrorKind::Master(Unreachable) => {
-                        self.idle().clear()
-                    }
-                    reply => return Ok((line, reply?)),
+        let host = &self.dialer.host;
+        host.check_open()?;
+        let deadline = host.now() + self.dialer.timeout;
+        loop {
+            let idle = {
+                let mut state = lock(&self.state);
+                state.outage.clone().map_or(Ok(()), Err)?;
+                state.idle.pop()
+            };
+            match self.watch(|| self.ask_once(idle, request))? {
+                (line, Reply::Refused(Refusal::NotYet)) if host.now() < deadline => {
+                    self.put_back(line);
+                    host.sleep(RETRY_PAUSE)?;
                 }
+                (line, reply) => return Ok((line, self.dialer.interpret(reply, read)?)),
             }
-            let mut line = Box::pin(self.dial()).await?;
-            let reply = self.exchange(&mut line, request).await?;
-            Ok((line, reply))
-        })?;
-        Ok((line, self.interpret(reply, read)?))
-    }
-
-    /// Runs `task` on this thread, unless that is interrupted or we close.
-    pub(super) fn run<T>(&self, task: impl Future<Output = Result<T>>) -> Result<T> {
-        self.check_open()?;
-        let result = self.callers.block_on(async { Ok(task.await) });
-        result.unwrap_or_else(|error| self.check_open().and(Err(error.into())))
-    }
-
-    pub(super) async fn dial(&self) -> Result<Channel> {
-        let (place, timeout) = ((&*self.place.0, self.place.1), self.timeout.min(REPLY_TIMEOUT));
-        self.in_time(2 * timeout, Channel::connect(MASTER, place, self.token.as_ref(), timeout))
-            .await
-    }
-
-    pub(super) async fn exchange(
-        &self,
-        line: &mut Channel,
-        request: &Request<'_>,
-    ) -> Result<Reply> {
-        let timeout = self.timeout.min(REPLY_TIMEOUT);
-        let exchange = async {
-            line.send(encoder(request)).await?;
-            Ok(postcard::from_bytes(line.receive().await?))
-        };
-        self.in_time(timeout, exchange).await?.map_err(|_| self.garbled())
-    }
-
-    /// For a request that has no reply.
-    pub(super) async fn tell(&self, line: &mut Channel, request: &Request<'_>) -> Result<()> {
-        self.in_time(self.timeout, line.send(encoder(request))).await
-    }
-
-    pub(super) fn interpret<T>(
-        &self,
-        reply: Reply,
-        read: impl FnOnce(Reply) -> Option<T>,
-    ) -> Result<T> {
-        match reply {
-            Reply::Refused(refusal) => Err(refusal.into()),
-            reply => read(reply).ok_or_else(|| self.garbled()),
         }
+    }
+
+    fn ask_once(&self, idle: Option<Line>, request: &Request<'_>) -> Result<(Line, Reply)> {
+        let exchange = |mut line| {
+            let reply = self.dialer.exchange(&mut line, request, self.dialer.reply_timeout())?;
+            Ok((line, reply))
+        };
+        match idle.map(exchange) {
+            // The master may have changed since, and then the other lines are dead too.
+            Some(Err::<_, Error>(error)) if error.kind() == ErrorKind::Master(Unreachable) => {
+                lock(&self.state).idle.clear();
+            }
+            Some(result) => return result,
+            None => {}
+        }
+        exchange(self.dialer.dial().map_err(|it| it.error)?)
+    }
+
+    /// Goes on with the operation of `line`.
+    pub(super) fn follow_up(&self, line: &mut Line, request: &Request<'_>) -> Result<Reply> {
+        self.watch(|| self.dialer.exchange(line, request, self.dialer.reply_timeout()))
     }
 
     /// For a line that has no operation.
-    pub(super) fn put_back(&self, line: Channel) {
-        let mut idle = self.idle();
-        if idle.len() < IDLE_LINE_COUNT_MAX && !self.callers.is_closed() {
-            idle.push(line);
+    pub(super) fn put_back(&self, line: Line) {
+        // First, since a forked child may have inherited a lock that is held.
+        if self.dialer.host.check_open().is_ok() {
+            let idle = &mut lock(&self.state).idle;
+            idle.extend(Some(line).filter(|_| idle.len() < IDLE_LINE_COUNT_MAX));
         }
     }
 
-    /// Ends the calls under way, without waiting for them.
+    /// Ends the calls under way and our threads, without waiting for them.
     pub(super) fn close(&self) {
-        self.callers.close();
-        self.idle().clear();
+        self.dialer.host.close();
+        self.background.host.close();
+        lock(&self.state).idle.clear();
     }
 
-    /// False in a forked child.
-    pub(super) fn is_ours(&self) -> bool {
-        self.owner.check().is_ok()
+    fn watch<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        let start = self.dialer.host.now();
+        call().inspect_err(|error| {
+            if error.is_outage() && self.dialer.host.now() - start > FAILURE_TIME_MAX {
+                self.begin_outage(error);
+            }
+        })
     }
 
-    pub(super) fn check_open(&self) -> Result<()> {
-        self.owner.check()?;
-        if self.callers.is_closed() { Err(Error::closed()) } else { Ok(()) }
+    fn begin_outage(&self, error: &Error) {
+        let mut state = lock(&self.state);
+        state.idle.clear();
+        if state.outage.is_some() {
+            return;
+        }
+        let (dialer, shared) = (self.background.clone(), self.state.clone());
+        let look_out = move || {
+            let is_down = || dialer.reach().is_err_and(|error| error.is_outage());
+            while is_down() && dialer.host.sleep(RETRY_PAUSE).is_ok() {}
+            lock(&shared).outage = None;
+        };
+        if self.background.host.spawn("kvferry-lookout", Box::new(look_out)).is_ok() {
+            state.outage = Some(error.clone());
+        }
     }
+}
 
-    pub(super) fn failure(&self, error: &kvferry::Error) -> Error {
-        Error::of_master(&self.master, error.kind(), error)
-    }
-
-    pub(super) fn garbled(&self) -> Error {
-        Error::of_master(&self.master, Protocol, "its reply makes no sense")
-    }
-
-    async fn in_time<T>(
-        &self,
-        timeout: Duration,
-        work: impl Future<Output = kvferry::Result<T>>,
-    ) -> Result<T> {
-        let silent =
-            || Error::of_master(&self.master, TimedOut, format!("no reply in {timeout:?}"));
-        within(timeout, work).await.ok_or_else(silent)?.map_err(|error| self.failure(&error))
-    }
-
-    fn idle(&self) -> MutexGuard<'_, Vec<Channel>> {
-        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
+    state.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,8 +1,8 @@
 //! Moving an operation's bytes: one transfer for each holder, all at once.
 
-use crate::{Error, ErrorKind, Result, protocol::Holder};
-use kvferry::{Block, Direction, Engine, LocalAddr, RemoteAddr, Span, internal::Terms};
-use kvferry_core::address::Permit;
+use super::line::Dialer;
+use crate::{Error, ErrorKind, Result, host::Shipment, protocol::Holder};
+use kvferry::{Block, Direction, LocalAddr, RemoteAddr, Span};
 use std::time::Duration;
 
 /// The blocks for each holder of a placement.
@@ -31,53 +31,45 @@ impl Moves {
         });
     }
 
+    /// In bytes.
+    pub(super) fn len(&self) -> u64 {
+        self.0.iter().flatten().map(|block| block.len).fold(0, u64::saturating_add)
+    }
+
     /// Gives each holder's failure, if it has one. Fails as a whole if our own engine does.
     /// No holder is waited for beyond `patience`, or the engine's own timeout.
     ///
     /// # Safety
-    /// As for [`Engine::transfer`].
+    /// As for [`kvferry::Engine::transfer`].
     pub(super) unsafe fn run(
         self,
-        engine: &Engine,
+        dialer: &Dialer,
         direction: Direction,
         holders: &[Holder],
         patience: Duration,
-    ) -> Result<Vec<Option<kvferry::Error>>> {
-        let mut jobs: Vec<_> =
-            self.0.into_iter().enumerate().filter(|it| !it.1.is_empty()).collect();
-        let to = |at: usize| {
-            let Holder { engine, permit: (word, value), .. } = &holders[at];
-            let permit = Some(Permit { word: RemoteAddr(*word), value: *value });
-            (Terms { permit, patience, may_stage: true }, engine)
-        };
-        let (last, mut failures) = (jobs.pop(), vec![None; holders.len()]);
-        let submit = |(at, blocks)| {
-            let (terms, peer) = to(at);
-            // SAFETY: the caller's duty is the same, and the transfer is dropped before we return.
-            (at, unsafe { engine.submit_under(terms, peer, direction, blocks) })
-        };
-        let others: Vec<_> = jobs.into_iter().map(submit).collect();
-        // The last runs on this thread, which for most calls saves every thread switch.
-        let ours = last.map(|(at, blocks)| {
-            let (terms, peer) = to(at);
-            // SAFETY: the caller's duty is the same.
-            (at, unsafe { engine.transfer_under(terms, peer, direction, blocks) }.map(drop))
-        });
-        let others = others.into_iter().map(|(at, it)| (at, it.and_then(|it| it.wait())));
-        for (at, result) in ours.into_iter().chain(others) {
-            match result {
-                Err(error) if is_ours(&error) => return Err(error.into()),
-                result => failures[at] = result.err(),
-            }
+    ) -> Result<Vec<Option<Error>>> {
+        let (mut places, mut shipments) = (Vec::new(), Vec::new());
+        for (at, blocks) in self.0.into_iter().enumerate().filter(|it| !it.1.is_empty()) {
+            places.push(at);
+            shipments.push(Shipment {
+                engine: &holders[at].engine,
+                permit: holders[at].permit,
+                blocks,
+            });
         }
+        // SAFETY: the caller's duty is the same.
+        let results = unsafe { dialer.host.transfer(direction, shipments, patience) }?;
+        let mut failures = vec![None; holders.len()];
+        places.into_iter().zip(results).for_each(|(at, failure)| failures[at] = failure);
         Ok(failures)
     }
 }
 
-fn is_ours(error: &kvferry::Error) -> bool {
-    matches!(error.kind(), kvferry::ErrorKind::Cancelled | kvferry::ErrorKind::Closed)
+/// Those of the holders that failed.
+pub(super) fn positions(failures: &[Option<Error>]) -> impl Iterator<Item = u32> {
+    (0..).zip(failures).filter(|it| it.1.is_some()).map(|it| it.0)
 }
 
-pub(super) fn transfer_error(error: &kvferry::Error) -> Error {
+pub(super) fn transfer_error(error: &Error) -> Error {
     Error::new(ErrorKind::Transfer, error.to_string())
 }

@@ -1,17 +1,23 @@
-//! A put, from the client's side: reserve, write, commit.
+//! A put, from the client's side: reserve, write, commit, and try elsewhere what a holder failed.
 
 use super::{
     Shared,
-    moves::{Moves, check_local, transfer_error},
+    line::Line,
+    moves::{Moves, check_local, positions, transfer_error},
 };
 use crate::{
     Error, PutOptions, Result,
-    protocol::{Item, Outcome, Placed, Refusal, Reply, Request},
+    protocol::{Item, Outcome, PREFERENCE_COUNT_MAX, Placed, Placement, Refusal, Reply, Request},
 };
-use hashbrown::HashMap;
-use kvferry::{Direction, Span, internal::Channel};
+use hashbrown::{HashMap, HashSet};
+use kvferry::{Direction, Span};
 use serde_bytes::Bytes;
 use std::time::Duration;
+
+const ATTEMPT_COUNT_MAX: usize = 3;
+/// How long a write may take where another holder could have it, besides its time at 100 MB/s.
+const PATIENCE: Duration = Duration::from_secs(3);
+const NANOS_PER_BYTE: u64 = 10;
 
 /// A key, and the memory that its object is put from or read into.
 #[derive(Clone, Copy, Debug)]
@@ -37,6 +43,19 @@ impl<'a> Entry<'a> {
     }
 }
 
+/// One call.
+struct Put<'a> {
+    shared: &'a Shared,
+    entries: &'a [Entry<'a>],
+    options: &'a PutOptions,
+    results: Vec<Result<()>>,
+    /// The engines of the holders that have failed it.
+    shunned: Vec<String>,
+}
+
+/// An entry's position and its length.
+type Sent = (usize, u64);
+
 /// # Safety
 /// As for [`Store::put_many`](super::Store::put_many).
 pub(super) unsafe fn put(
@@ -44,80 +63,133 @@ pub(super) unsafe fn put(
     entries: &[Entry<'_>],
     options: &PutOptions,
 ) -> Result<Vec<Result<()>>> {
-    let (mut items, mut sent) = (Vec::new(), Vec::new());
-    let mut results = Vec::with_capacity(entries.len());
-    for (at, entry) in entries.iter().enumerate() {
-        results.push(entry.len().map(|len| {
-            sent.push((at, len));
-            items.push(Item { key: Bytes::new(entry.key), len, group: Bytes::new(entry.group) });
-        }));
-    }
-    let request = Request::Reserve { items, options: options.clone(), writer: &shared.name };
-    let has_its_len = |(object, sent): (&Outcome<Placed>, &(usize, u64))| {
-        object.iter().all(|object| object.len == sent.1)
-    };
-    let (line, placement) = shared.lines.ask(&request, |reply| match reply {
-        Reply::Placed(it)
-            if it.is_sound(sent.len()) && it.objects.iter().zip(&sent).all(has_its_len) =>
-        {
-            Some(it)
-        }
-        _ => None,
-    })?;
-
-    let (mut moves, mut written) = (Moves::new(&placement.holders), Vec::new());
-    for (object, &(at, _)) in placement.objects.iter().zip(&sent) {
-        match object {
-            Ok(Placed { replicas, .. }) => {
-                let mut offset = 0;
-                for &part in entries[at].parts {
-                    replicas.iter().for_each(|&replica| moves.add(replica, offset, part));
-                    offset += part.len;
-                }
-                written.extend(replicas.first().map(|&(holder, _)| (at, holder as usize)));
-            }
-            Err(refusal) => results[at] = Err(refusal.clone().into()),
+    let mut pending = Vec::new();
+    let measure = |(at, entry): (_, &Entry<'_>)| entry.len().map(|len| pending.push((at, len)));
+    let results = entries.iter().enumerate().map(measure).collect();
+    let mut put = Put { shared, entries, options, results, shunned: Vec::new() };
+    for left_count in (0..ATTEMPT_COUNT_MAX).rev() {
+        // SAFETY: the caller's duty is the same.
+        let lost = unsafe { put.attempt(&pending, left_count > 0) }?;
+        pending.retain(|&(at, _)| !lost.is_empty() && lost.contains(entries[at].key));
+        if pending.is_empty() {
+            break;
         }
     }
-    if written.is_empty() {
-        shared.lines.put_back(line);
-        return Ok(results);
-    }
-    // A silent holder must leave time to commit what the others have.
-    let patience =
-        if placement.holders.len() > 1 { placement.lease / 5 * 4 } else { Duration::MAX };
-    // SAFETY: the caller's duty is the same.
-    let failures =
-        unsafe { moves.run(&shared.engine, Direction::Write, &placement.holders, patience) }?;
-    let failed = (0..).zip(&failures).filter(|it| it.1.is_some()).map(|it| it.0).collect();
-    let outcomes = commit(shared, line, failed, written.len())?;
-    let mut lost = HashMap::new();
-    for ((at, holder), outcome) in written.into_iter().zip(outcomes) {
-        let cause =
-            |refusal| failures[holder].as_ref().map_or(Error::from(refusal), transfer_error);
-        results[at] = outcome.map_err(cause);
-        lost.extend(results[at].clone().err().map(|error| (entries[at].key, error)));
-    }
-    // A key's repeats were skipped on the strength of its first entry.
-    for (entry, result) in entries.iter().zip(&mut results).filter(|_| !options.replaces) {
-        lost.get(entry.key).into_iter().for_each(|error| *result = Err(error.clone()));
-    }
-    Ok(results)
+    Ok(put.results)
 }
 
-fn commit(
-    shared: &Shared,
-    mut line: Channel,
-    failed: Vec<u32>,
-    count: usize,
-) -> Result<Vec<Outcome<()>>> {
-    let lines = &shared.lines;
-    let reply = lines.run(lines.exchange(&mut line, &Request::Commit { failed }))?;
-    let outcomes = match reply {
-        Reply::Refused(Refusal::Lost) => vec![Err(Refusal::Lost); count],
-        Reply::Outcomes(outcomes) if outcomes.len() == count => outcomes,
-        _ => return Err(lines.garbled()),
-    };
-    lines.put_back(line);
-    Ok(outcomes)
+/// How long to wait for the holders of a write of `len` bytes.
+pub(super) fn patience_for(placement: &Placement, len: u64, may_go_elsewhere: bool) -> Duration {
+    // A silent holder must leave time to commit what the others have.
+    let most = placement.lease / 5 * 4;
+    match placement.holders.len() {
+        1 if !(may_go_elsewhere && placement.has_others) => Duration::MAX,
+        _ if !may_go_elsewhere => most,
+        _ => most.min(PATIENCE + Duration::from_nanos(len.saturating_mul(NANOS_PER_BYTE))),
+    }
+}
+
+impl<'a> Put<'a> {
+    /// Gives the keys that another holder might take.
+    ///
+    /// # Safety
+    /// As for `put`.
+    unsafe fn attempt(&mut self, sent: &[Sent], may_repeat: bool) -> Result<HashSet<&'a [u8]>> {
+        let (line, placement) = self.reserve(sent)?;
+        let (moves, written) = self.plan(sent, &placement);
+        if written.is_empty() {
+            self.shared.lines.put_back(line);
+            return Ok(HashSet::new());
+        }
+        let (dialer, holders) = (&self.shared.lines.dialer, &placement.holders);
+        let patience = patience_for(&placement, moves.len(), may_repeat);
+        // SAFETY: the caller's duty is the same.
+        let failures = unsafe { moves.run(dialer, Direction::Write, holders, patience) }?;
+        let outcomes = self.commit(line, positions(&failures).collect(), written.len())?;
+        let is_in_time = outcomes.is_some();
+        let outcomes = outcomes.unwrap_or_else(|| vec![Err(Refusal::Lost); written.len()]);
+
+        let mut lost = HashMap::new();
+        for ((at, holder), outcome) in written.into_iter().zip(outcomes) {
+            let cause =
+                |refusal| failures[holder].as_ref().map_or(Error::from(refusal), transfer_error);
+            self.results[at] = outcome.map_err(cause);
+            lost.extend(self.results[at].clone().err().map(|error| (self.entries[at].key, error)));
+        }
+        // A key's repeats were skipped on the strength of its first entry.
+        for &(at, _) in sent.iter().filter(|_| !self.options.replaces && !lost.is_empty()) {
+            lost.get(self.entries[at].key)
+                .into_iter()
+                .for_each(|it| self.results[at] = Err(it.clone()));
+        }
+        self.shunned.extend(positions(&failures).map(|at| holders[at as usize].engine.clone()));
+        self.shunned.truncate(PREFERENCE_COUNT_MAX);
+        Ok(lost.into_keys().filter(|_| is_in_time).collect())
+    }
+
+    fn reserve(&self, sent: &[Sent]) -> Result<(Line, Placement)> {
+        let item = |&(at, len): &Sent| {
+            let Entry { key, group, .. } = self.entries[at];
+            Item { key: Bytes::new(key), len, group: Bytes::new(group) }
+        };
+        let request = Request::Reserve {
+            items: sent.iter().map(item).collect(),
+            options: self.options.clone(),
+            writer: &self.shared.name,
+            shunned: self.shunned.iter().map(String::as_str).collect(),
+            first_epoch: self.shared.lines.first_epoch,
+        };
+        let has_its_len = |(object, sent): (&Outcome<Placed>, &Sent)| {
+            object.iter().all(|object| object.len == sent.1)
+        };
+        self.shared.lines.ask(&request, |reply| match reply {
+            Reply::Placed(it)
+                if it.is_sound(sent.len()) && it.objects.iter().zip(sent).all(has_its_len) =>
+            {
+                Some(it)
+            }
+            _ => None,
+        })
+    }
+
+    /// Also gives the entries that have bytes to move, each with the position of its first holder.
+    fn plan(&mut self, sent: &[Sent], placement: &Placement) -> (Moves, Vec<(usize, usize)>) {
+        let (mut moves, mut written) = (Moves::new(&placement.holders), Vec::new());
+        for (object, &(at, _)) in placement.objects.iter().zip(sent) {
+            match object {
+                Ok(Placed { replicas, .. }) => {
+                    let mut offset = 0;
+                    for &part in self.entries[at].parts {
+                        replicas.iter().for_each(|&replica| moves.add(replica, offset, part));
+                        offset += part.len;
+                    }
+                    written.extend(replicas.first().map(|&(holder, _)| (at, holder as usize)));
+                    self.results[at] = Ok(());
+                }
+                // A holder's failure says more than that no other has room.
+                Err(_) if self.results[at].is_err() => {}
+                Err(refusal) => self.results[at] = Err(refusal.clone().into()),
+            }
+        }
+        (moves, written)
+    }
+
+    /// Gives nothing if the master has given the put up.
+    fn commit(
+        &self,
+        mut line: Line,
+        failed: Vec<u32>,
+        count: usize,
+    ) -> Result<Option<Vec<Outcome<()>>>> {
+        let lines = &self.shared.lines;
+        let outcomes = match lines.follow_up(&mut line, &Request::Commit { failed })? {
+            Reply::Refused(Refusal::Lost) => None,
+            reply => Some(lines.dialer.interpret(reply, |reply| match reply {
+                Reply::Outcomes(outcomes) if outcomes.len() == count => Some(outcomes),
+                _ => None,
+            })?),
+        };
+        lines.put_back(line);
+        Ok(outcomes)
+    }
 }

@@ -2,17 +2,21 @@
 
 use super::{
     Entry, Shared,
-    moves::{Moves, check_local, transfer_error},
+    line::Line,
+    moves::{Moves, check_local, positions, transfer_error},
 };
 use crate::{
     Error, ErrorKind, Result,
     protocol::{Key, Placed, Placement, Reply, Request, host_of},
 };
-use kvferry::{Direction, Span, internal::Channel};
+use kvferry::{Direction, Span};
 use std::{
     fmt, mem,
-    sync::Arc,
-    time::{Duration, Instant},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
 };
 
 /// Objects whose bytes stay in place until this is dropped or its lease ends, even if they are
@@ -22,9 +26,11 @@ use std::{
 pub struct Reading {
     shared: Arc<Shared>,
     /// None if no object was found.
-    line: Option<Channel>,
+    line: Option<Line>,
     placement: Placement,
-    opened_at: Instant,
+    opened_at: Duration,
+    /// For each holder, whether it has failed a read. The master checks on those.
+    has_failed: Vec<AtomicBool>,
 }
 
 /// A range of an object, and where it is to go.
@@ -48,7 +54,7 @@ impl Fragment {
 
 impl Reading {
     pub(super) fn open(shared: &Arc<Shared>, keys: Vec<Key<'_>>) -> Result<Self> {
-        let (key_count, opened_at) = (keys.len(), Instant::now());
+        let (key_count, opened_at) = (keys.len(), shared.lines.dialer.host.now());
         let (line, placement) = shared.lines.ask(&Request::Open(keys), |reply| match reply {
             Reply::Placed(placement) if placement.is_sound(key_count) => Some(placement),
             _ => None,
@@ -57,7 +63,8 @@ impl Reading {
         line.take_if(|_| !placement.has_bytes_to_move())
             .into_iter()
             .for_each(|it| shared.lines.put_back(it));
-        Ok(Self { shared: shared.clone(), line, placement, opened_at })
+        let has_failed = placement.holders.iter().map(|_| AtomicBool::new(false)).collect();
+        Ok(Self { shared: shared.clone(), line, placement, opened_at, has_failed })
     }
 
     /// The length of an object, or why its key has none.
@@ -67,7 +74,7 @@ impl Reading {
 
     /// Whether its lease is over, after which its holders cut it off.
     pub fn is_expired(&self) -> bool {
-        self.opened_at.elapsed() > self.placement.lease
+        self.shared.lines.dialer.host.now() - self.opened_at > self.placement.lease
     }
 
     /// Fills each fragment's destination from the nearest replica that works. That of a fragment
@@ -76,8 +83,8 @@ impl Reading {
     /// # Safety
     /// During the call, the destinations must be valid to write, with no reference to them in use.
     pub unsafe fn read(&self, fragments: &[Fragment]) -> Result<Vec<Result<()>>> {
-        self.shared.lines.check_open()?;
-        let holders = &self.placement.holders;
+        let (dialer, holders) = (&self.shared.lines.dialer, &self.placement.holders);
+        dialer.host.check_open()?;
         let mut results: Vec<_> = fragments.iter().map(|it| self.check(it)).collect();
         let mut pending: Vec<_> = (0..fragments.len()).filter(|&at| results[at].is_ok()).collect();
         // A holder that has failed has no distance.
@@ -100,13 +107,14 @@ impl Reading {
                         moves.add(replica, offset, destination);
                         tried.push((at, replica.0 as usize));
                     }
-                    None if results[at].is_ok() => results[at] = Err(self.shared.lines.garbled()),
+                    None if results[at].is_ok() => results[at] = Err(dialer.garbled()),
                     None => {}
                 }
             }
             // SAFETY: the caller's duty is the same.
-            let failures =
-                unsafe { moves.run(&self.shared.engine, Direction::Read, holders, patience) }?;
+            let failures = unsafe { moves.run(dialer, Direction::Read, holders, patience) }?;
+            positions(&failures)
+                .for_each(|at| self.has_failed[at as usize].store(true, Ordering::Relaxed));
             for (at, holder) in tried {
                 results[at] = failures[holder].as_ref().map_or(Ok(()), |it| Err(self.explain(it)));
                 if results[at].is_err() {
@@ -166,8 +174,9 @@ impl Reading {
     }
 
     /// The clock only names the cause. It is the holder that cuts a late reader off.
-    fn explain(&self, error: &kvferry::Error) -> Error {
-        let is_cut_off = self.is_expired() && error.kind() != kvferry::ErrorKind::TimedOut;
+    fn explain(&self, error: &Error) -> Error {
+        let is_cut_off =
+            self.is_expired() && error.kind() != ErrorKind::Engine(kvferry::ErrorKind::TimedOut);
         if is_cut_off { self.expiry() } else { transfer_error(error) }
     }
 
@@ -180,9 +189,11 @@ impl Reading {
 impl Drop for Reading {
     fn drop(&mut self) {
         let lines = &self.shared.lines;
+        let failed = (0..).zip(&self.has_failed).filter(|it| it.1.load(Ordering::Relaxed));
+        let release = Request::Release { failed: failed.map(|it| it.0).collect() };
         // If this fails, the line closes, which ends the read too.
         if let Some(mut line) = self.line.take()
-            && lines.run(lines.tell(&mut line, &Request::Release)).is_ok()
+            && lines.dialer.send(&mut line, &release, lines.dialer.timeout).is_ok()
         {
             lines.put_back(line);
         }

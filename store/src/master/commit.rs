@@ -3,6 +3,7 @@
 use super::{
     LineId, State, later,
     objects::{Object, ObjectId},
+    operations::Purpose,
     pool::{ReplicaId, SegmentId},
 };
 use crate::protocol::{Outcome, Refusal, SoftPin};
@@ -13,17 +14,20 @@ pub(super) struct Put {
     /// For each object, how many of the operation's replicas are its own.
     pub(super) replica_counts: Vec<usize>,
     pub(super) soft_pin: SoftPin,
+    /// The hashes of its keys, if it replaces their values.
+    pub(super) replaced: Vec<u64>,
 }
 
 impl State {
     /// Gives an outcome for each object that had replicas to fill.
-    pub(super) fn commit(&mut self, line: LineId, failed: Vec<u32>) -> Outcome<Vec<Outcome<()>>> {
+    pub(super) fn commit(&mut self, line: LineId, failed: &[u32]) -> Outcome<Vec<Outcome<()>>> {
         let (slot, operation) = self.operations.take(line).ok_or(Refusal::Lost)?;
-        let holder = |position: u32| operation.holders.get(position as usize).copied();
-        let failed: HashSet<_> = failed.into_iter().filter_map(holder).collect();
-
-        let put = operation.put.as_ref();
-        let outcomes = put.map(|put| self.store_filled(put, &operation.held, &failed));
+        let failed = self.check_on_failed(&operation, failed);
+        let outcomes = match &operation.purpose {
+            Purpose::Put(put) => Some(self.store_filled(put, &operation.held, &failed)),
+            Purpose::Rebuild => Some(self.keep_copies(&operation.held, &failed)),
+            Purpose::Read | Purpose::CutOff => None,
+        };
         self.settle(slot, operation, |segment| failed.contains(&segment));
         outcomes.ok_or(Refusal::Lost)
     }
@@ -31,18 +35,24 @@ impl State {
     fn store_filled(
         &mut self,
         put: &Put,
-        mut held: &[ReplicaId],
+        held: &[ReplicaId],
         failed: &HashSet<SegmentId>,
     ) -> Vec<Outcome<()>> {
-        let is_filled = |id: &&ReplicaId| {
-            self.pool.replicas[**id].segment.is_some_and(|segment| !failed.contains(&segment))
+        let is_filled = |state: &Self, id: ReplicaId| {
+            state.pool.replicas[id].segment.is_some_and(|segment| !failed.contains(&segment))
         };
-        let one_filled = |&count: &usize| held.split_off(..count)?.iter().find(is_filled).copied();
+        let mut rest = held;
+        let one_filled = |&count: &usize| {
+            rest.split_off(..count)?.iter().copied().find(|&it| is_filled(self, it))
+        };
         let filled: Vec<_> = put.replica_counts.iter().map(one_filled).collect();
         // One with no object was replaced, perhaps by a later item of this put.
         let object_of = |state: &Self, replica: &ReplicaId| state.pool.replicas[*replica].object;
         for replica in filled.iter().flatten() {
             object_of(self, replica).into_iter().for_each(|id| self.store(id, put.soft_pin));
+        }
+        for &replica in held {
+            is_filled(self, replica).then(|| self.note_stored(replica));
         }
         // The whole batch is of one age, and as in `settle` its later blocks are a little older.
         for replica in filled.iter().flatten().rev() {
@@ -69,7 +79,10 @@ impl State {
         self.counters.note_value(*len);
         let first_use = self.history.admit(self.objects.hash(key), *len, self.pool.capacity());
         self.set_last_use(id, first_use);
-        self.change(id, |object| (object.is_stored, object.soft_pin_end) = (true, soft_pin_end));
+        let version = self.next_stamp();
+        self.change(id, |object| {
+            (object.is_stored, object.version, object.soft_pin_end) = (true, version, soft_pin_end);
+        });
     }
 
     /// Gives `heir` the key, the lease, the pins, the group and the history of `old`, which ends.

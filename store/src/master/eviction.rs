@@ -1,4 +1,4 @@
-//! Choosing a segment for a replica, and making room in it.
+//! Making room in a segment.
 //!
 //! Objects go in the order of their worth. With mixed sizes that alone would empty much of a
 //! segment before a long hole appears. So once a little of it is free, a window of neighbours goes
@@ -7,7 +7,8 @@
 use super::{
     State,
     objects::{GroupId, ObjectId},
-    pool::{Rank, ReplicaId, SegmentId, padded},
+    placement::Need,
+    pool::{Rank, ReplicaId, SegmentId},
 };
 use hashbrown::HashSet;
 use std::cmp::Reverse;
@@ -26,34 +27,14 @@ pub(super) struct Worth {
     youth: Reverse<u64>,
 }
 
-/// Room that a put wants.
-#[derive(Clone, Copy)]
-pub(super) struct Need<'a> {
-    pub(super) len: u64,
-    pub(super) preferred: &'a [SegmentId],
-    /// Those that have a replica of the object already.
-    pub(super) taken: &'a [SegmentId],
-    /// The object's own, which is not evicted as a whole.
-    pub(super) group: Option<GroupId>,
-}
-
 impl State {
-    /// A segment that now has a hole for the need.
-    pub(super) fn find_room(&mut self, need: Need<'_>) -> Option<SegmentId> {
-        let need = Need { len: padded(need.len), ..need };
-        let may_use = |id: &SegmentId| {
-            !need.taken.contains(id) && self.pool.segment(*id).mount.len >= need.len
-        };
-        let has_hole = |id: &SegmentId| self.pool.segment(*id).ranges.largest_free() >= need.len;
-        let usable = self.pool.segments().map(|(id, _)| id).filter(may_use);
-        let later = usable.clone().filter(|&id| Some(id) > self.last_chosen);
-        let in_turn = need.preferred.iter().copied().filter(may_use).chain(later);
-        if let Some(roomy) = in_turn.chain(usable.clone()).find(has_hole) {
-            self.last_chosen = Some(roomy);
-            return Some(roomy);
-        }
-
-        let victims = self.victims(usable, need.preferred);
+    /// Makes a hole in whichever of `segments` gives up the least for it.
+    pub(super) fn evict_among(
+        &mut self,
+        segments: &[SegmentId],
+        need: Need<'_>,
+    ) -> Option<SegmentId> {
+        let victims = self.victims(segments.iter().copied(), need.preferred);
         self.counters.eviction_attempt_count += 1;
         let makes_room = |&(worth, id): &(Worth, _)| self.make_room(id, need, worth.is_soft_pinned);
         let (_, id) = victims.into_iter().find(makes_room)?;
@@ -91,9 +72,8 @@ impl State {
         let fill = |state: &Self| state.pool.used() as f64 / state.pool.capacity().max(1) as f64;
         self.is_draining |= fill(self) > watermark.high;
         for _ in 0..WATERMARK_STEP_COUNT {
-            let offer = |(id, _)| self.cheapest(id, false).or_else(|| self.cheapest(id, true));
             let must_evict = self.is_draining && fill(self) > watermark.low;
-            let victim = must_evict.then(|| self.pool.segments().filter_map(offer).min()).flatten();
+            let victim = must_evict.then(|| self.next_to_drain()).flatten();
             let Some((worth, replica)) = victim else {
                 self.is_draining = false;
                 break;
@@ -101,6 +81,13 @@ impl State {
             self.evict(&[replica], worth.is_soft_pinned, None);
         }
         self.is_draining
+    }
+
+    fn next_to_drain(&mut self) -> Option<(Worth, ReplicaId)> {
+        let offer =
+            |state: &Self, id| state.cheapest(id, false).or_else(|| state.cheapest(id, true));
+        let sample = self.sample(|state, id| offer(state, id).is_some());
+        sample.into_iter().filter_map(|id| offer(self, id)).min()
     }
 
     /// Nothing for a replica that cannot be evicted now.

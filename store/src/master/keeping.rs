@@ -4,7 +4,7 @@ use super::{
     State, Time,
     history::Use,
     objects::{Object, ObjectId},
-    pool::{Rank, ReplicaId, padded},
+    pool::{Rank, ReplicaId, SegmentId, padded},
 };
 use std::{
     cmp::Reverse,
@@ -33,9 +33,15 @@ pub(super) struct Totals {
     pub(super) leased_len: u64,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Tally {
+    In,
+    Out,
+}
+
 impl Totals {
-    /// Counts an object in or out, as `apply` says.
-    fn count(&mut self, object: &Object, replica_count: usize, apply: fn(u64, u64) -> u64) {
+    fn count(&mut self, object: &Object, replica_count: usize, way: Tally) {
+        let apply = if way == Tally::In { u64::wrapping_add } else { u64::wrapping_sub };
         let len = padded(object.len) * replica_count as u64;
         let count = |total: &mut u64, amount, counts| {
             *total = apply(*total, if object.is_stored && counts { amount } else { 0 });
@@ -51,9 +57,9 @@ impl State {
     /// Every change to what keeps an object goes through here.
     pub(super) fn change(&mut self, id: ObjectId, change: impl FnOnce(&mut Object)) {
         let soft_pin_end = self.objects.all[id].soft_pin_end;
-        self.tally(id, u64::wrapping_sub);
+        self.tally(id, Tally::Out);
         change(&mut self.objects.all[id]);
-        self.tally(id, u64::wrapping_add);
+        self.tally(id, Tally::In);
 
         let (object, keeping) = (&mut self.objects.all[id], &mut self.keeping);
         if object.lease_timer == 0 && object.lease_end > 0 {
@@ -157,32 +163,60 @@ impl State {
     }
 
     pub(super) fn delete(&mut self, id: ObjectId) -> Object {
-        self.tally(id, u64::wrapping_sub);
+        self.tally(id, Tally::Out);
         let object = self.objects.remove(id);
         self.keeping.soft_pin_ends.remove(&(object.soft_pin_end, id));
-        let mut next = object.first_replica;
+        let (mut next, key_hash) = (object.first_replica, self.objects.hash(&object.key));
         while let Some(replica) = next {
+            self.note_dropped(replica, key_hash);
             next = self.pool.orphan(replica);
         }
         object
     }
 
+    /// Makes it the last replica of the object.
+    pub(super) fn add_replica(&mut self, id: ObjectId, replica: ReplicaId) {
+        self.tally(id, Tally::Out);
+        let (last_use, first) = (self.last_use(id), &mut self.objects.all[id].first_replica);
+        let last = self.pool.chain(*first).last();
+        *last.map_or(first, |last| &mut self.pool.replicas[last].next_of_object) = Some(replica);
+        self.pool.replicas[replica].object = Some(id);
+        self.pool.replicas[replica].set_last_use(last_use);
+        self.tally(id, Tally::In);
+    }
+
+    pub(super) fn places_of(&self, id: ObjectId) -> Vec<SegmentId> {
+        let replicas = self.pool.chain(self.objects.all[id].first_replica);
+        replicas.filter_map(|replica| self.pool.replicas[replica].segment).collect()
+    }
+
     /// Takes it from its object, which ends with its last.
     pub(super) fn drop_replica(&mut self, replica: ReplicaId) {
         let Some(id) = self.pool.replicas[replica].object else { return };
-        self.tally(id, u64::wrapping_sub);
+        if self.pool.replicas[replica].is_noted {
+            self.note_dropped(replica, self.objects.hash(&self.objects.all[id].key));
+        }
+        self.tally(id, Tally::Out);
         let first = &mut self.objects.all[id].first_replica;
         let before = self.pool.chain(*first).take_while(|&each| each != replica).last();
         let after = self.pool.orphan(replica);
         *before.map_or(first, |before| &mut self.pool.replicas[before].next_of_object) = after;
-        self.tally(id, u64::wrapping_add);
+        self.tally(id, Tally::In);
         if self.objects.all[id].first_replica.is_none() {
             self.delete(id);
         }
     }
 
-    fn tally(&mut self, id: ObjectId, apply: fn(u64, u64) -> u64) {
+    fn tally(&mut self, id: ObjectId, way: Tally) {
         let object = &self.objects.all[id];
-        self.keeping.totals.count(object, self.pool.chain(object.first_replica).count(), apply);
+        let replica_count = self.pool.chain(object.first_replica).count();
+        self.keeping.totals.count(object, replica_count, way);
+        if object.is_stored
+            && replica_count < object.replica_count.into()
+            && let Some(home) = object.first_replica.and_then(|it| self.pool.replicas[it].segment)
+        {
+            let (wanting, entry) = (&mut self.rebuilding.wanting, (home, id));
+            _ = if way == Tally::In { wanting.insert(entry) } else { wanting.remove(&entry) };
+        }
     }
 }

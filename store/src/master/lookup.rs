@@ -4,6 +4,7 @@ use super::{
     LineId, State, invalid, later,
     objects::{GroupId, Object, ObjectId},
     operations::Draft,
+    pool::ReplicaId,
     table::Id,
 };
 use crate::protocol::{Key, Outcome, Placed, Placement, Refusal, Reply};
@@ -51,7 +52,7 @@ impl State {
         let mut draft = self.start_draft(line)?;
         let found = self.want(keys);
         for &id in found.iter().flatten() {
-            draft.operation.held.extend(self.pool.chain(self.objects.all[id].first_replica));
+            draft.operation.held.extend(self.present_replicas(id));
         }
         draft.operation.held.iter().for_each(|&held| self.hold(held));
         for id in found {
@@ -63,7 +64,7 @@ impl State {
     }
 
     pub(super) fn remove(&mut self, key: &[u8], force: bool) -> Outcome<()> {
-        let id = self.find(key)?;
+        let id = self.find_stored(key)?;
         if self.objects.all[id].lease_end > 0 && !force {
             return Err(Refusal::Leased);
         }
@@ -101,7 +102,8 @@ impl State {
     }
 
     pub(crate) fn keys(&self) -> impl Iterator<Item = &[u8]> {
-        self.objects.all.iter().filter(|(_, it)| it.is_stored).map(|(_, it)| &*it.key)
+        let shown = self.objects.all.iter().filter(|&(id, it)| it.is_stored && !self.is_hidden(id));
+        shown.map(|(_, it)| &*it.key)
     }
 
     /// Finds the objects, and notes that their keys and their groups are wanted.
@@ -120,14 +122,28 @@ impl State {
         found
     }
 
+    /// Whether all its holders are absent.
+    pub(super) fn is_hidden(&self, id: ObjectId) -> bool {
+        let mut replicas = self.pool.chain(self.objects.all[id].first_replica);
+        !self.pool.is_all_present() && !replicas.any(|replica| self.pool.is_present(replica))
+    }
+
     fn find(&self, key: &[u8]) -> Outcome<ObjectId> {
+        let id = self.find_stored(key)?;
+        if self.is_hidden(id) { Err(Refusal::Missing) } else { Ok(id) }
+    }
+
+    fn find_stored(&self, key: &[u8]) -> Outcome<ObjectId> {
         let id = self.objects.find(key).ok_or(Refusal::Missing)?;
         if self.objects.all[id].is_stored { Ok(id) } else { Err(Refusal::Unfinished) }
     }
 
     fn place_object(&self, draft: &mut Draft, id: ObjectId) -> Placed {
-        let object = &self.objects.all[id];
-        self.place_in(draft, object.len, self.pool.chain(object.first_replica))
+        self.place_in(draft, self.objects.all[id].len, self.present_replicas(id))
+    }
+
+    fn present_replicas(&self, id: ObjectId) -> impl Iterator<Item = ReplicaId> {
+        self.pool.chain(self.objects.all[id].first_replica).filter(|&it| self.pool.is_present(it))
     }
 
     /// The stored members of the groups of `ids`, each once.

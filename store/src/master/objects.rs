@@ -5,6 +5,7 @@ use super::{
     pool::ReplicaId,
     table::{Id, Table},
 };
+use crate::protocol::Stamp;
 use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
 use std::hash::BuildHasher;
 
@@ -22,6 +23,10 @@ pub(super) struct Object {
     pub(super) len: u64,
     pub(super) first_replica: Option<ReplicaId>,
     pub(super) group: Option<GroupId>,
+    /// Given when it is stored. Replicas of one version have the same bytes.
+    pub(super) version: Stamp,
+    /// How many it is to have.
+    pub(super) replica_count: u8,
     /// This and the next two are zero for none.
     pub(super) lease_end: Time,
     pub(super) soft_pin_end: Time,
@@ -49,8 +54,8 @@ pub(super) struct Objects {
 }
 
 impl Object {
-    pub(super) fn new(key: &[u8], len: u64, first_replica: Option<ReplicaId>) -> Self {
-        Self { key: key.into(), len, first_replica, ..Self::default() }
+    pub(super) fn new(key: &[u8], len: u64) -> Self {
+        Self { key: key.into(), len, ..Self::default() }
     }
 
     /// Whether it is safe from eviction.
@@ -74,6 +79,10 @@ impl Objects {
 
     pub(super) fn group(&self, name: &[u8]) -> Option<GroupId> {
         self.group_by_name.get(name).copied()
+    }
+
+    pub(super) fn group_name(&self, group: GroupId) -> &[u8] {
+        &self.groups[group].name
     }
 
     pub(super) fn join_named(&mut self, id: ObjectId, name: &[u8]) {

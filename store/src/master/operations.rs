@@ -4,14 +4,14 @@
 //! operation's replicas stay held until their holders have cut off its permit.
 
 use super::{
-    Call, LineId, Order, State, Time,
+    Call, LineId, State, Time,
     commit::Put,
     later,
     pool::{ReplicaId, SegmentId},
     table::{Id, Table},
 };
-use crate::protocol::{Holder, Outcome, Placed, Placement, Refusal, Reply, SLOT_COUNT};
-use hashbrown::HashMap;
+use crate::protocol::{Holder, Note, Outcome, Placed, Placement, Refusal, SLOT_COUNT};
+use hashbrown::{HashMap, HashSet};
 use std::{mem, time::Duration};
 
 /// Its id is its slot.
@@ -19,10 +19,20 @@ use std::{mem, time::Duration};
 pub(super) struct Operation {
     deadline: Time,
     pub(super) held: Vec<ReplicaId>,
-    /// In the order of its placement. Once it is abandoned, those that have yet to cut it off.
-    pub(super) holders: Vec<SegmentId>,
-    pub(super) put: Option<Put>,
-    is_abandoned: bool,
+    /// In the order of its placement, with none for one that was unmounted since.
+    holders: Vec<Option<SegmentId>>,
+    pub(super) purpose: Purpose,
+}
+
+#[derive(Default)]
+pub(super) enum Purpose {
+    #[default]
+    Read,
+    Put(Put),
+    /// It holds pairs: a source, and its copy.
+    Rebuild,
+    /// It is abandoned, and its holders are those that have yet to cut it off.
+    CutOff,
 }
 
 #[derive(Default)]
@@ -50,8 +60,29 @@ impl Operations {
 
     /// The slots that `segment` has yet to cut off.
     pub(super) fn awaiting(&self, segment: SegmentId) -> Vec<u32> {
-        let awaits = |it: &Operation| it.is_abandoned && it.holders.contains(&segment);
+        let awaits = |it: &Operation| {
+            matches!(it.purpose, Purpose::CutOff) && it.holders.contains(&Some(segment))
+        };
         self.all.iter().filter(|(_, it)| awaits(it)).map(|(id, _)| id.number()).collect()
+    }
+
+    /// The segment is unmounted, and another may get its id.
+    pub(super) fn forget(&mut self, segment: SegmentId) {
+        for &id in self.by_line.values() {
+            self.all[id].holders.iter_mut().for_each(|it| _ = it.take_if(|it| *it == segment));
+        }
+    }
+
+    pub(super) fn holders_of(&self, line: LineId) -> impl Iterator<Item = SegmentId> {
+        self.by_line.get(&line).into_iter().flat_map(|&id| &self.all[id].holders).flatten().copied()
+    }
+
+    /// The hashes of the keys whose values the line's put replaces.
+    pub(super) fn replaced_by(&self, line: LineId) -> &[u64] {
+        match self.by_line.get(&line).map(|&id| &self.all[id].purpose) {
+            Some(Purpose::Put(put)) => &put.replaced,
+            _ => &[],
+        }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -82,15 +113,14 @@ impl State {
         len: u64,
         replicas: impl Iterator<Item = ReplicaId>,
     ) -> Placed {
-        let locate = |id| {
-            let replica = &self.pool.replicas[id];
-            let (id, holders) = (replica.segment?, &mut draft.operation.holders);
+        let locate = |replica| {
+            let (id, holders) =
+                (self.pool.replicas[replica].segment?, &mut draft.operation.holders);
             let position = *draft.position_of.entry(id).or_insert_with(|| {
-                holders.push(id);
+                holders.push(Some(id));
                 u32::try_from(holders.len() - 1).unwrap_or(u32::MAX)
             });
-            let segment = self.pool.segment(id);
-            Some((position, segment.mount.start + segment.ranges.span(replica.range).start))
+            Some((position, self.pool.address(id, replica)))
         };
         Placed { len, replicas: replicas.filter_map(locate).collect() }
     }
@@ -107,8 +137,9 @@ impl State {
             let (segment, engine) = (segment.mount.name.clone(), segment.mount.engine.clone());
             Holder { segment, engine, permit }
         };
-        let holders = draft.operation.holders.iter().map(name).collect();
-        Placement { holders, ..mem::take(&mut draft.placement) }
+        let holders: Vec<_> = draft.operation.holders.iter().flatten().map(name).collect();
+        let has_others = holders.len() < self.pool.present_count();
+        Placement { holders, has_others, ..mem::take(&mut draft.placement) }
     }
 
     /// Makes the draft the line's operation, if it has bytes to move.
@@ -125,11 +156,22 @@ impl State {
     }
 
     /// Ends a read whose client is done with it.
-    pub(super) fn release(&mut self, line: LineId) {
+    pub(super) fn release(&mut self, line: LineId, failed: &[u32]) {
         if let Some((id, operation)) = self.operations.take(line) {
-            let is_put = operation.put.is_some();
-            self.settle(id, operation, |_| is_put);
+            self.check_on_failed(&operation, failed);
+            let is_write = !matches!(operation.purpose, Purpose::Read);
+            self.settle(id, operation, |_| is_write);
         }
+    }
+
+    /// Gives the segments at the positions `failed`.
+    pub(super) fn check_on_failed(
+        &mut self,
+        operation: &Operation,
+        failed: &[u32],
+    ) -> HashSet<SegmentId> {
+        let holders = failed.iter().filter_map(|&at| *operation.holders.get(at as usize)?);
+        holders.inspect(|&segment| self.check_on(segment)).collect()
     }
 
     pub(super) fn abandon(&mut self, line: LineId) {
@@ -146,36 +188,36 @@ impl State {
         operation: Operation,
         may_go_on: impl Fn(SegmentId) -> bool,
     ) {
-        let mut rest = Operation { is_abandoned: true, ..Operation::default() };
+        let mut rest = Operation { purpose: Purpose::CutOff, ..Operation::default() };
+        let is_put = matches!(operation.purpose, Purpose::Put(_));
         // A prefix's later blocks are of no use without the earlier, so they are evicted first.
         for replica in operation.held.into_iter().rev() {
             match self.pool.replicas[replica].segment.filter(|&segment| may_go_on(segment)) {
                 Some(segment) => {
-                    operation.put.iter().for_each(|_| self.drop_replica(replica));
+                    is_put.then(|| self.drop_replica(replica));
                     rest.held.push(replica);
-                    rest.holders.push(segment);
+                    rest.holders.push(Some(segment));
                 }
                 None => self.let_go(replica),
             }
         }
         rest.holders.sort_unstable();
         rest.holders.dedup();
-        for &segment in &rest.holders {
-            let segment = self.pool.segment_mut(segment);
-            *segment.revocation_counts.entry(id.number()).or_default() += 1;
-            self.orders.push((segment.line, Order::Send(Reply::Revoke(vec![id.number()]))));
+        for &segment in rest.holders.iter().flatten() {
+            *self.pool.segment_mut(segment).revocation_counts.entry(id.number()).or_default() += 1;
+            self.note_at_once(segment, &Note::Revoke(id.number()));
         }
-        if operation.put.is_some() && !rest.holders.is_empty() {
-            self.counters.note(Call::PutRevoke, &Reply::Done);
+        if is_put && !rest.holders.is_empty() {
+            self.counters.note_one(Call::PutRevoke);
         }
         self.keep_if_awaited(id, rest);
     }
 
     pub(super) fn confirm_cut(&mut self, segment: SegmentId, slot: u32) {
         let id = Id::from_number(slot);
-        if self.operations.all.get(id).is_some_and(|operation| operation.is_abandoned) {
+        if self.operations.all.get(id).is_some_and(|it| matches!(it.purpose, Purpose::CutOff)) {
             let mut rest = mem::take(&mut self.operations.all[id]);
-            rest.holders.retain(|&holder| holder != segment);
+            rest.holders.retain(|&holder| holder != Some(segment));
             rest.held.retain(|&replica| {
                 let is_there = self.pool.replicas[replica].segment == Some(segment);
                 is_there.then(|| self.let_go(replica)).is_none()

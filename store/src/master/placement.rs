@@ -1,17 +1,41 @@
 //! Giving an object its replicas.
 
 use super::{
-    State,
-    eviction::Need,
+    State, invalid,
     objects::{GroupId, ObjectId},
-    pool::{Replica, ReplicaId, SegmentId, padded},
+    pool::{Replica, ReplicaId, SegmentId, in_turn, padded},
 };
-use crate::protocol::{Outcome, PutOptions, REPLICA_COUNT_MAX, Refusal, host_of};
+use crate::protocol::{Outcome, PREFERENCE_COUNT_MAX, PutOptions, REPLICA_COUNT_MAX, Refusal};
 use kvferry_core::ranges::Side;
+
+/// How many segments are compared for an eviction, so that a large pool is no slower.
+const SAMPLE_COUNT: usize = 8;
+/// A segment that joins a full pool takes this many times its share of the writes, up to a half.
+const NEWCOMER_SHARES: u64 = 4;
+
+/// Segments take turns.
+#[derive(Default)]
+pub(super) struct Turns {
+    count: u64,
+    last_roomy: Option<SegmentId>,
+    last_sampled: Option<SegmentId>,
+}
+
+/// Room that a put wants.
+#[derive(Clone, Copy)]
+pub(super) struct Need<'a> {
+    pub(super) len: u64,
+    pub(super) preferred: &'a [SegmentId],
+    /// Those that have a replica of the object already, or that the writer shuns.
+    pub(super) taken: &'a [SegmentId],
+    /// The object's own, which is not evicted as a whole.
+    pub(super) group: Option<GroupId>,
+}
 
 /// Where the objects of one put are to go.
 pub(super) struct Wish {
     preferred: Vec<SegmentId>,
+    shunned: Vec<SegmentId>,
     replica_count: usize,
     /// By the number of replicas that an object had by then, the least that found no room.
     refused_lens: [u64; REPLICA_COUNT_MAX],
@@ -24,32 +48,128 @@ impl Wish {
 }
 
 impl State {
-    pub(super) fn wish(&self, options: &PutOptions, writer: &str) -> Wish {
-        Wish {
+    pub(super) fn wish(
+        &self,
+        options: &PutOptions,
+        writer: &str,
+        shunned: &[&str],
+    ) -> Outcome<Wish> {
+        if options.replica_count == 0 {
+            return Err(invalid("a put needs a replica"));
+        }
+        if options.preferred_segments.len().max(shunned.len()) > PREFERENCE_COUNT_MAX {
+            return Err(invalid(format!(
+                "a put may prefer {PREFERENCE_COUNT_MAX} segments at most"
+            )));
+        }
+        let served_by =
+            |&engine| self.pool.segments().filter(move |it| it.1.mount.engine == engine);
+        Ok(Wish {
             preferred: self.preferred_segments(options, writer),
+            shunned: shunned.iter().flat_map(served_by).map(|it| it.0).collect(),
             replica_count: options.replica_count.min(REPLICA_COUNT_MAX),
             refused_lens: [u64::MAX; _],
-        }
+        })
     }
 
     fn preferred_segments(&self, options: &PutOptions, writer: &str) -> Vec<SegmentId> {
-        if options.preferred_segments.is_empty() && !options.prefers_same_host {
-            return Vec::new();
+        let names = options.preferred_segments.iter().map(String::as_str);
+        let near = Some(writer).filter(|_| options.prefers_same_host);
+        let named = names.chain(near).flat_map(|name| {
+            let neighbours = self.pool.neighbours_of(name).iter();
+            neighbours.filter(move |&&id| self.pool.segment(id).mount.name == name)
+        });
+        let mut preferred = Vec::new();
+        for &id in named.chain(near.into_iter().flat_map(|name| self.pool.neighbours_of(name))) {
+            preferred.extend(Some(id).filter(|id| !preferred.contains(id)));
         }
-        let closeness = |name| {
-            let listed = options.preferred_segments.iter().position(|it| it == name);
-            let is_near = options.prefers_same_host && host_of(name) == host_of(writer);
-            listed.or(is_near.then_some(usize::MAX - usize::from(name == writer)))
-        };
-        let segments = self.pool.segments();
-        let mut close: Vec<_> =
-            segments.filter_map(|(id, it)| Some((closeness(&it.mount.name)?, id))).collect();
-        close.sort_unstable();
-        close.into_iter().map(|(_, id)| id).collect()
+        preferred
+    }
+
+    /// An empty segment in a full pool would draw every write, and then every read.
+    pub(super) fn welcome(&mut self, id: SegmentId) {
+        let others_len = self.pool.capacity() - self.pool.segment(id).mount.len;
+        if self.pool.used() > others_len / 4 * 3 {
+            self.pool.segment_mut(id).next_turn = Some(self.turns.count);
+        }
+    }
+
+    /// A segment that now has a hole for the need.
+    pub(super) fn find_room(&mut self, need: Need<'_>) -> Option<SegmentId> {
+        let need = Need { len: padded(need.len), ..need };
+        self.turns.count += 1;
+        let id = (self.hole_among(need.preferred, need))
+            .or_else(|| self.next_hole(need))
+            .or_else(|| self.room_in_sample(need))
+            .or_else(|| self.room_anywhere(need))?;
+        let pause = (self.pool.present_count() as u64 / NEWCOMER_SHARES).max(2);
+        let segment = self.pool.segment_mut(id);
+        let is_filling = segment.ranges.largest_free() / 2 >= need.len;
+        segment.next_turn =
+            segment.next_turn.filter(|_| is_filling).map(|_| self.turns.count + pause);
+        Some(id)
+    }
+
+    fn may_use(&self, id: SegmentId, need: Need<'_>) -> bool {
+        let segment = self.pool.segment(id);
+        segment.is_present() && segment.mount.len >= need.len && !need.taken.contains(&id)
+    }
+
+    fn has_turn(&self, id: SegmentId) -> bool {
+        self.pool.segment(id).next_turn.is_none_or(|turn| turn <= self.turns.count)
+    }
+
+    fn has_hole(&self, id: SegmentId, need: Need<'_>) -> bool {
+        self.may_use(id, need) && self.pool.segment(id).ranges.largest_free() >= need.len
+    }
+
+    fn hole_among(&self, segments: &[SegmentId], need: Need<'_>) -> Option<SegmentId> {
+        segments.iter().copied().find(|&id| self.has_hole(id, need))
+    }
+
+    fn next_hole(&mut self, need: Need<'_>) -> Option<SegmentId> {
+        let mut full = Vec::new();
+        let found = in_turn(&self.pool.roomy, self.turns.last_roomy).find(|&id| {
+            let segment = self.pool.segment(id);
+            if segment.used > segment.mount.len / 8 * 7 && segment.ranges.largest_free() < need.len
+            {
+                full.push(id);
+            }
+            self.has_hole(id, need) && self.has_turn(id)
+        });
+        full.iter().for_each(|id| _ = self.pool.roomy.remove(id));
+        self.turns.last_roomy = found.or(self.turns.last_roomy);
+        found
+    }
+
+    fn room_in_sample(&mut self, need: Need<'_>) -> Option<SegmentId> {
+        let mut sample = self.sample(|state, id| state.may_use(id, need) && state.has_turn(id));
+        let preferred = need.preferred.iter().copied();
+        let preferred: Vec<_> =
+            preferred.filter(|&id| self.may_use(id, need) && !sample.contains(&id)).collect();
+        sample.extend(preferred);
+        self.hole_among(&sample, need).or_else(|| self.evict_among(&sample, need))
+    }
+
+    /// The next few present segments that are `usable`.
+    pub(super) fn sample(&mut self, usable: impl Fn(&Self, SegmentId) -> bool) -> Vec<SegmentId> {
+        let next = self.pool.present_after(self.turns.last_sampled).filter(|&id| usable(self, id));
+        let sample: Vec<_> = next.take(SAMPLE_COUNT).collect();
+        self.turns.last_sampled = sample.last().copied();
+        sample
+    }
+
+    fn room_anywhere(&mut self, need: Need<'_>) -> Option<SegmentId> {
+        let all: Vec<_> =
+            self.pool.present_after(None).filter(|&id| self.may_use(id, need)).collect();
+        let was_sampled = all.len() <= SAMPLE_COUNT;
+        self.hole_among(&all, need)
+            .or_else(|| (!was_sampled).then(|| self.evict_among(&all, need))?)
     }
 
     /// Whether to delete the object would leave a hole for `len` bytes.
-    pub(super) fn would_free(&self, id: ObjectId, len: u64) -> bool {
+    pub(super) fn would_free(&self, id: ObjectId, len: u64, wish: &Wish) -> bool {
+        let need = Need { len: padded(len), preferred: &[], taken: &wish.shunned, group: None };
         self.pool.chain(self.objects.all[id].first_replica).any(|replica| {
             let Replica { segment: Some(segment), range, hold_count: 0, .. } =
                 self.pool.replicas[replica]
@@ -59,7 +179,8 @@ impl State {
             let ranges = &self.pool.segment(segment).ranges;
             let sides = [Side::Below, Side::Above].map(|side| ranges.neighbour(range, side));
             let holes = sides.into_iter().flatten().filter(|&it| ranges.owner(it).is_none());
-            holes.chain([range]).map(|it| ranges.span(it).len).sum::<u64>() >= padded(len)
+            let room: u64 = holes.chain([range]).map(|it| ranges.span(it).len).sum();
+            self.may_use(segment, need) && room >= need.len
         })
     }
 
@@ -69,7 +190,7 @@ impl State {
         group: Option<GroupId>,
         wish: &mut Wish,
     ) -> Outcome<Vec<ReplicaId>> {
-        let (mut replicas, mut taken) = (Vec::new(), Vec::new());
+        let (mut replicas, mut taken) = (Vec::new(), wish.shunned.clone());
         while replicas.len() < wish.replica_count && len < wish.refused_lens[replicas.len()] {
             match self.find_room(Need { len, preferred: &wish.preferred, taken: &taken, group }) {
                 Some(segment) => {
@@ -79,11 +200,10 @@ impl State {
                 None => wish.refused_lens[replicas.len()] = len,
             }
         }
+        let is_long_enough = |id| self.pool.segment(id).mount.len >= padded(len);
         match replicas.is_empty() {
             false => Ok(replicas),
-            true if self.pool.segments().any(|(_, it)| it.mount.len >= padded(len)) => {
-                Err(Refusal::NoSpace)
-            }
+            true if self.pool.present_after(None).any(is_long_enough) => Err(Refusal::NoSpace),
             true => Err(Refusal::NoSegment),
         }
     }

@@ -11,7 +11,8 @@ pub struct Policy {
     pub lease: Duration,
     /// How long a put may take besides a nanosecond for each byte. 30 s by default.
     pub put_timeout: Duration,
-    /// How long a silent holder's segment stays in the pool. 10 s by default.
+    /// How long a silent holder may come back with its objects, and so how long their removal may
+    /// have to wait. Also how long a master may be silent before it is replaced. 10 s by default.
     pub holder_timeout: Duration,
     /// How long a soft pin lasts unless the put says otherwise. 30 min by default.
     pub soft_pin: Duration,
@@ -19,6 +20,8 @@ pub struct Policy {
     pub soft_pin_max: Duration,
     /// Whether soft-pinned objects go when nothing else can. On by default.
     pub evicts_soft_pinned: bool,
+    /// The most bytes a second that are copied to replace lost replicas. 256 MiB by default.
+    pub rebuild_rate: u64,
     /// With none, which is the default, objects are evicted only when a put needs their room.
     pub watermark: Option<Watermark>,
 }
@@ -41,6 +44,7 @@ impl Default for Policy {
             soft_pin: Duration::from_secs(30 * 60),
             soft_pin_max: Duration::from_secs(24 * 3600),
             evicts_soft_pinned: true,
+            rebuild_rate: 256 << 20,
             watermark: None,
         }
     }

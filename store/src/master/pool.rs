@@ -1,15 +1,23 @@
 //! The segments, the replicas in them, and the order in which those would be evicted.
 
 use super::{
-    LineId, Time,
+    LineId,
     history::{CLASS_COUNT, Use},
+    journal::Journal,
+    members::Pulse,
     objects::ObjectId,
+    rebuild::Progress,
+    recovery::Loading,
     table::{Id, Table},
 };
-use crate::protocol::Mount;
+use crate::protocol::{Mount, Stamp, host_of};
 use hashbrown::HashMap;
 use kvferry_core::ranges::{HoleKey, Node, RangeId, Ranges};
-use std::{collections::BTreeMap, iter};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    iter,
+    ops::Bound::{Excluded, Unbounded},
+};
 
 const ALIGNMENT: u64 = 8;
 const OLD: usize = 0;
@@ -25,7 +33,14 @@ pub(super) struct Rank(pub(super) u8);
 pub(super) struct Segment {
     pub(super) mount: Mount,
     pub(super) line: LineId,
-    pub(super) heard_at: Time,
+    pub(super) member: Stamp,
+    pub(super) journal: Journal,
+    pub(super) pulse: Pulse,
+    pub(super) loading: Option<Loading>,
+    pub(super) progress: Progress,
+    /// For one that joined a full pool and is not full yet, the first turn that it may take.
+    pub(super) next_turn: Option<u64>,
+    is_present: bool,
     pub(super) used: u64,
     /// Each range is marked with the number of its replica.
     pub(super) ranges: Ranges<Vec<Node>, BTreeMap<HoleKey, RangeId>>,
@@ -46,6 +61,8 @@ pub(super) struct Replica {
     pub(super) object: Option<ObjectId>,
     pub(super) next_of_object: Option<ReplicaId>,
     pub(super) hold_count: u32,
+    /// Whether its holder was told of it.
+    pub(super) is_noted: bool,
     /// The queue that it is in, while it can be evicted.
     pub(super) rank: Option<Rank>,
     /// The fields of a [`Use`], which pack more tightly apart.
@@ -58,6 +75,10 @@ pub(super) struct Replica {
 pub(super) struct Pool {
     pub(super) replicas: Table<Replica>,
     segments: Table<Segment>,
+    present: BTreeSet<SegmentId>,
+    /// All but those that were found full, and have had nothing freed since.
+    pub(super) roomy: BTreeSet<SegmentId>,
+    by_host: HashMap<String, Vec<SegmentId>>,
     capacity: u64,
     used: u64,
 }
@@ -75,6 +96,22 @@ impl Rank {
         (0..=Self::SOFT_PINNED.0)
             .map(Self)
             .filter(move |&it| (it == Self::SOFT_PINNED) == is_soft_pinned)
+    }
+}
+
+/// Those of `set` after `last`, and then the rest.
+pub(super) fn in_turn(
+    set: &BTreeSet<SegmentId>,
+    last: Option<SegmentId>,
+) -> impl Iterator<Item = SegmentId> {
+    let later = set.range((last.map_or(Unbounded, Excluded), Unbounded));
+    later.chain(set.iter().take_while(move |&&id| Some(id) <= last)).copied()
+}
+
+impl Segment {
+    /// Whether its objects are shown, and it gets new ones.
+    pub(super) fn is_present(&self) -> bool {
+        self.is_present
     }
 }
 
@@ -109,13 +146,45 @@ impl Pool {
         &mut self.segments[id]
     }
 
-    pub(super) fn mount(&mut self, mount: Mount, line: LineId, now: Time) -> SegmentId {
+    pub(super) fn present_after(&self, last: Option<SegmentId>) -> impl Iterator<Item = SegmentId> {
+        in_turn(&self.present, last)
+    }
+
+    pub(super) fn present_count(&self) -> usize {
+        self.present.len()
+    }
+
+    pub(super) fn is_all_present(&self) -> bool {
+        self.present.len() == self.segments.len()
+    }
+
+    pub(super) fn set_present(&mut self, id: SegmentId, is_present: bool) {
+        self.segments[id].is_present = is_present;
+        _ = if is_present { self.present.insert(id) } else { self.present.remove(&id) };
+    }
+
+    /// The segments of the host in `name`.
+    pub(super) fn neighbours_of(&self, name: &str) -> &[SegmentId] {
+        self.by_host.get(host_of(name)).map_or(&[], Vec::as_slice)
+    }
+
+    /// It is not yet present.
+    pub(super) fn mount(&mut self, mount: Mount, member: Stamp, line: LineId) -> SegmentId {
+        let id = self.segments.next_id();
         self.capacity += mount.len;
+        self.roomy.insert(id);
+        self.by_host.entry_ref(host_of(&mount.name)).or_default().push(id);
         self.segments.insert(Segment {
             ranges: Ranges::new(mount.len),
             mount,
             line,
-            heard_at: now,
+            member,
+            journal: Journal::default(),
+            pulse: Pulse::default(),
+            loading: None,
+            progress: Progress::default(),
+            next_turn: None,
+            is_present: false,
             used: 0,
             revocation_counts: HashMap::new(),
             queues: Default::default(),
@@ -123,13 +192,34 @@ impl Pool {
     }
 
     /// None of its replicas may have an object.
-    pub(super) fn unmount(&mut self, id: SegmentId) {
+    pub(super) fn unmount(&mut self, id: SegmentId) -> Segment {
         for held in self.replicas_in(id) {
             self.replicas[held].segment = None;
         }
+        self.present.remove(&id);
+        self.roomy.remove(&id);
         let segment = self.segments.remove(id);
+        let host = host_of(&segment.mount.name);
+        self.by_host.get_mut(host).into_iter().for_each(|ids| ids.retain(|&it| it != id));
+        if self.neighbours_of(&segment.mount.name).is_empty() {
+            self.by_host.remove(host);
+        }
         self.capacity -= segment.mount.len;
         self.used -= segment.used;
+        segment
+    }
+
+    /// Where a replica starts in its segment.
+    pub(super) fn offset(&self, segment: SegmentId, id: ReplicaId) -> u64 {
+        self.segments[segment].ranges.span(self.replicas[id].range).start
+    }
+
+    pub(super) fn address(&self, segment: SegmentId, id: ReplicaId) -> u64 {
+        self.segments[segment].mount.start + self.offset(segment, id)
+    }
+
+    pub(super) fn is_present(&self, id: ReplicaId) -> bool {
+        self.replicas[id].segment.is_some_and(|segment| self.segments[segment].is_present)
     }
 
     pub(super) fn replicas_in(&self, id: SegmentId) -> Vec<ReplicaId> {
@@ -148,6 +238,7 @@ impl Pool {
             object: None,
             next_of_object: None,
             hold_count: 1,
+            is_noted: false,
             rank: None,
             class: 0,
             used_at: 0,
@@ -177,6 +268,7 @@ impl Pool {
             let len = self.segments[segment].ranges.free(range).map_or(0, |span| span.len);
             self.segments[segment].used -= len;
             self.used -= len;
+            self.roomy.insert(segment);
         }
     }
 

@@ -1,11 +1,14 @@
 //! The first phase of a put.
 
 use super::{
-    LineId, State, commit::Put, invalid, objects::Object, operations::Draft, placement::Wish,
+    LineId, State,
+    commit::Put,
+    invalid,
+    objects::Object,
+    operations::{Draft, Purpose},
+    placement::Wish,
 };
-use crate::protocol::{
-    Item, KEY_LEN_MAX, Outcome, PREFERENCE_COUNT_MAX, Placed, Placement, PutOptions, SoftPin,
-};
+use crate::protocol::{Item, KEY_LEN_MAX, Outcome, Placed, Placement, PutOptions, SoftPin};
 
 impl State {
     pub(super) fn reserve(
@@ -13,12 +16,16 @@ impl State {
         line: LineId,
         items: &[Item<'_>],
         options: &PutOptions,
-        writer: &str,
+        mut wish: Wish,
     ) -> Outcome<Placement> {
         let mut draft = self.start_draft(line)?;
-        self.check(options)?;
-        let mut wish = self.wish(options, writer);
-        let mut put = Put { replica_counts: Vec::new(), soft_pin: options.soft_pin };
+        let pin_max = self.policy.soft_pin_max;
+        if matches!(options.soft_pin, SoftPin::On(Some(time)) if time > pin_max) {
+            return Err(invalid(format!("a soft pin may last {pin_max:?} at most")));
+        }
+        let replaced = items.iter().filter(|_| options.replaces);
+        let replaced = replaced.map(|item| self.objects.hash(item.key)).collect();
+        let mut put = Put { replica_counts: Vec::new(), soft_pin: options.soft_pin, replaced };
         // Those that are there already must not make room for the rest of this very batch.
         let there =
             items.iter().filter_map(|it| self.objects.find(it.key).filter(|_| !options.replaces));
@@ -32,25 +39,8 @@ impl State {
             draft.placement.objects.push(placed);
         }
         there.into_iter().rev().for_each(|replica| self.let_go(replica));
-        draft.operation.put = Some(put);
+        draft.operation.purpose = Purpose::Put(put);
         Ok(self.start(line, draft, self.policy.put_timeout))
-    }
-
-    fn check(&self, options: &PutOptions) -> Outcome<()> {
-        let pin_max = self.policy.soft_pin_max;
-        match options.soft_pin {
-            _ if options.replica_count == 0 => return Err(invalid("a put needs a replica")),
-            _ if options.preferred_segments.len() > PREFERENCE_COUNT_MAX => {
-                return Err(invalid(format!(
-                    "a put may prefer {PREFERENCE_COUNT_MAX} segments at most"
-                )));
-            }
-            SoftPin::On(Some(time)) if time > pin_max => {
-                return Err(invalid(format!("a soft pin may last {pin_max:?} at most")));
-            }
-            _ => {}
-        }
-        Ok(())
     }
 
     fn reserve_item(
@@ -63,15 +53,16 @@ impl State {
         if key.is_empty() || len == 0 || key.len().max(group.len()) > KEY_LEN_MAX {
             return Err(invalid("a value must have bytes, and a key from 1 byte to 1 MiB"));
         }
-        if let Some(id) = self.objects.find(key).filter(|_| !options.replaces) {
+        let first = self.objects.find(key).filter(|_| !options.replaces);
+        if let Some(id) = first.filter(|&id| !self.is_hidden(id)) {
             self.touch(id);
             return Ok(Placed { len, replicas: Vec::new() });
         }
         let own_group = self.objects.group(group);
         let mut replicas = self.allocate_replicas(len, own_group, wish);
         let old = replicas.is_err().then(|| self.objects.find(key)).flatten();
-        let old = old.filter(|&old| self.would_free(old, len));
-        let id = self.objects.all.insert(Object::new(key, len, None));
+        let old = old.filter(|&old| self.would_free(old, len, wish));
+        let id = self.objects.all.insert(Object::new(key, len));
         if !group.is_empty() {
             self.objects.join_named(id, group);
         }
@@ -82,13 +73,15 @@ impl State {
             replicas = self.allocate_replicas(len, self.objects.all[id].group, wish);
         }
         let replicas = replicas.inspect_err(|_| drop(self.delete(id)))?;
-        self.objects.all[id].first_replica = replicas.first().copied();
-        self.objects.all[id].is_hard_pinned |= options.is_hard_pinned;
-        for (at, &replica) in replicas.iter().enumerate() {
-            let replica = &mut self.pool.replicas[replica];
-            (replica.object, replica.next_of_object) = (Some(id), replicas.get(at + 1).copied());
-        }
+        let object = &mut self.objects.all[id];
+        object.is_hard_pinned |= options.is_hard_pinned;
+        object.replica_count = replicas.len().try_into().unwrap_or(u8::MAX);
+        replicas.iter().for_each(|&replica| self.add_replica(id, replica));
         if !options.replaces {
+            // To the writer, a hidden value is none.
+            if let Some(hidden) = first.and_then(|_| self.objects.find(key)) {
+                self.delete(hidden);
+            }
             self.objects.list(id);
         }
         draft.operation.held.extend(&replicas);

@@ -7,14 +7,20 @@ use crate::protocol::{Reply, Request};
 const VALUE_LEN_BOUNDS: [u64; 8] =
     [4 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20, u64::MAX];
 
-/// The pool at one moment.
-#[derive(Clone, Debug)]
+/// The pool at one moment. That of a master that does not lead is empty.
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Status {
-    /// Those that are mounted.
+    /// Names the master's term, if it leads.
+    pub epoch: Option<u64>,
+    /// Those whose holders answer.
     pub segments: Vec<SegmentStatus>,
-    /// How many objects are stored.
+    /// How many other holders may yet come back with their objects.
+    pub absent_count: usize,
+    /// How many objects are stored, those of absent holders included.
     pub object_count: u64,
+    /// How many of them have lost a replica that is not yet rebuilt.
+    pub wanting_count: u64,
     /// How many of them have a soft pin.
     pub soft_pinned_count: u64,
     /// How many reads and puts are under way, or are abandoned and not yet cut off.
@@ -89,6 +95,10 @@ pub struct Counters {
     pub evicted_len: u64,
     /// The bytes of all objects that were stored.
     pub stored_len: u64,
+    /// Replicas that were taken over from an earlier master.
+    pub recovered_count: u64,
+    /// Replicas that were made in place of lost ones.
+    pub rebuilt_count: u64,
     value_counts: [u64; VALUE_LEN_BOUNDS.len()],
     /// By kind, and by whether they had several keys.
     calls: [[CallCounts; 2]; Call::Ping as usize + 1],
@@ -105,7 +115,10 @@ impl Call {
             Request::Remove { .. } => Self::Remove,
             Request::Sweep { .. } => Self::Sweep,
             Request::Mount(_) => Self::Mount,
-            Request::Release | Request::Beat { .. } => return None,
+            Request::Release { .. }
+            | Request::Inventory { .. }
+            | Request::Beat(_)
+            | Request::Rebuild(_) => return None,
         })
     }
 }
@@ -130,6 +143,14 @@ impl Counters {
             Reply::Outcomes(outcomes) => (outcomes.len(), outcomes.iter().flatten().count()),
             _ => (1, 1),
         };
+        self.count(call, items, good);
+    }
+
+    pub(super) fn note_one(&mut self, call: Call) {
+        self.count(call, 1, 1);
+    }
+
+    fn count(&mut self, call: Call, items: usize, good: usize) {
         let counts = &mut self.calls[call as usize][usize::from(items > 1)];
         counts.requests += 1;
         counts.failures += u64::from(good == 0 && items > 0);
@@ -147,13 +168,17 @@ impl Counters {
 
 impl State {
     pub(crate) fn status(&self) -> Status {
-        let segments = self.pool.segments().map(|(_, it)| SegmentStatus {
+        let present = self.pool.present_after(None).map(|id| self.pool.segment(id));
+        let segments = present.map(|it| SegmentStatus {
             name: it.mount.name.clone(),
             len: it.mount.len,
             used: it.used,
         });
         Status {
+            epoch: Some(self.stamp.epoch),
             segments: segments.collect(),
+            absent_count: self.members.count() - self.pool.present_count(),
+            wanting_count: self.rebuilding.wanting.len() as u64,
             object_count: self.keeping.totals.count,
             soft_pinned_count: self.keeping.totals.soft_pinned_count,
             operation_count: self.operations.len(),

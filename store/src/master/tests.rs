@@ -5,10 +5,12 @@ mod hits;
 mod random;
 mod semantics;
 
-use super::{LineId, Order, Policy, State, Time, later};
-use crate::protocol::{Item, Mount, Outcome, Placement, PutOptions, Refusal, Reply, Request};
+use super::{LineId, Lineage, Order, Policy, State, Time, later};
+use crate::protocol::{
+    Beat, Item, Mount, Note, Outcome, Placement, PutOptions, Refusal, Reply, Request,
+};
 use serde_bytes::Bytes;
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 const CLIENT: LineId = 1000;
 const MIB: u64 = 1 << 20;
@@ -18,6 +20,12 @@ const STRIDE: u64 = 1 << 40;
 struct Rig {
     state: State,
     now: Time,
+    /// For each holder that answers, how many pages it has recorded.
+    page_counts: BTreeMap<LineId, u64>,
+    /// What they were told to revoke, and have not.
+    revoked: Vec<(LineId, u32)>,
+    /// The orders that no holder has taken.
+    mail: Vec<(LineId, Order)>,
 }
 
 impl Rig {
@@ -27,25 +35,81 @@ impl Rig {
 
     fn with(policy: Policy, segment_lens: &[u64]) -> Self {
         let policy = Policy { holder_timeout: Duration::MAX, ..policy };
-        let mut rig = Self { state: State::new(policy), now: 0 };
+        let (state, page_counts) = (State::new(policy, 1, Lineage::First), BTreeMap::new());
+        let mut rig = Self { state, now: 0, page_counts, revoked: Vec::new(), mail: Vec::new() };
         (0..).zip(segment_lens).for_each(|(line, &len)| rig.mount(line, len));
         rig
     }
 
     fn mount(&mut self, line: LineId, len: u64) {
         let (name, engine, start) = (format!("host-{line}:1"), line.to_string(), line * STRIDE);
-        let mount = Mount { name, engine, start, len, table_start: 0, permit_value: 0 };
+        let mount = Mount { name, engine, start, len, table_start: 0, permit_value: 0, past: None };
+        self.page_counts.insert(line, 0);
         assert!(matches!(self.send(line, Request::Mount(mount)), Some(Reply::Mounted(_))));
     }
 
+    /// Gives the reply, once the holders that answer have done so.
     fn send(&mut self, line: LineId, request: Request<'_>) -> Option<Reply> {
         self.now += 1000;
-        self.state.handle(self.now, line, request)
+        let reply = self.state.handle(self.now, line, request);
+        self.deliver();
+        reply.or_else(|| self.late_reply(line))
+    }
+
+    fn late_reply(&mut self, line: LineId) -> Option<Reply> {
+        let is_it = |it: &mut (_, Order)| it.0 == line && !self.page_counts.contains_key(&line);
+        match self.mail.extract_if(.., is_it).last()?.1 {
+            Order::Send(reply) => Some(reply).filter(|it| *it != Reply::Waiting),
+            Order::Close => None,
+        }
+    }
+
+    fn deliver(&mut self) {
+        while let Some(orders) = Some(self.state.take_orders()).filter(|it| !it.is_empty()) {
+            for (line, order) in orders {
+                match (order, self.page_counts.get_mut(&line)) {
+                    (Order::Send(Reply::Page(page)), Some(_)) if page.notes.is_empty() => {}
+                    (Order::Send(Reply::Page(page)), Some(count)) => {
+                        *count += 1;
+                        let slots = notes(&page.notes).filter_map(|note| match note {
+                            Note::Revoke(slot) => Some((line, slot)),
+                            _ => None,
+                        });
+                        self.revoked.extend(slots);
+                        self.beat(line, Vec::new());
+                    }
+                    (order, _) => self.mail.push((line, order)),
+                }
+            }
+        }
+    }
+
+    fn beat(&mut self, line: LineId, cut_off: Vec<u32>) {
+        let page_count = self.page_counts[&line];
+        self.state.handle(
+            self.now,
+            line,
+            Request::Beat(Beat { page_count, cut_off, ..Beat::default() }),
+        );
+    }
+
+    fn commit(&mut self, line: LineId, failed: &[u32]) -> Option<Reply> {
+        self.send(line, Request::Commit { failed: failed.into() })
+    }
+
+    fn release(&mut self, line: LineId) -> Option<Reply> {
+        self.send(line, Request::Release { failed: Vec::new() })
     }
 
     fn wait(&mut self, seconds: u64) {
-        self.now = later(self.now, Duration::from_secs(seconds));
+        self.pass(Duration::from_secs(seconds));
+    }
+
+    fn pass(&mut self, time: Duration) {
+        self.now = later(self.now, time);
+        self.page_counts.clone().into_keys().for_each(|line| self.beat(line, Vec::new()));
         while self.state.handle_time(self.now) {}
+        self.deliver();
     }
 
     /// A key's group is what stands before its slash.
@@ -55,13 +119,22 @@ impl Rig {
             Item { key: Bytes::new(key.as_bytes()), len, group: Bytes::new(group.as_bytes()) }
         });
         let (items, options) = (items.collect(), options.clone());
-        placed(self.send(line, Request::Reserve { items, options, writer: "host-1:7" }))
+        placed(self.send(
+            line,
+            Request::Reserve {
+                items,
+                options,
+                writer: "host-1:7",
+                shunned: Vec::new(),
+                first_epoch: 1,
+            },
+        ))
     }
 
     fn put_with(&mut self, key: &str, len: u64, options: &PutOptions) -> Outcome<()> {
         let placement = self.reserve(CLIENT, &[(key, len)], options);
         if placement.has_bytes_to_move() {
-            let reply = self.send(CLIENT, Request::Commit { failed: Vec::new() });
+            let reply = self.commit(CLIENT, &[]);
             assert_eq!(reply, Some(Reply::Outcomes(vec![Ok(())])));
         }
         placement.objects[0].as_ref().map(drop).map_err(Refusal::clone)
@@ -96,11 +169,18 @@ impl Rig {
 
     /// Every holder obeys.
     fn cut_off(&mut self) {
-        for (line, order) in self.state.take_orders() {
-            let Order::Send(Reply::Revoke(cut_off)) = order else { panic!("{order:?}") };
-            self.send(line, Request::Beat { cut_off });
+        for (line, slot) in std::mem::take(&mut self.revoked) {
+            self.beat(line, vec![slot]);
         }
     }
+}
+
+fn notes(mut bytes: &[u8]) -> impl Iterator<Item = Note<'_>> {
+    std::iter::from_fn(move || {
+        let note;
+        (note, bytes) = postcard::take_from_bytes(bytes).ok()?;
+        Some(note)
+    })
 }
 
 fn placed(reply: Option<Reply>) -> Placement {

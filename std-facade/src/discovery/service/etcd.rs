@@ -1,13 +1,16 @@
 //! etcd. An engine's keys hang on one lease.
 
 use super::{
-    RECORD_LIFETIME, REPLY_LEN_MAX, Request,
+    Ballot, RECORD_LIFETIME, REPLY_LEN_MAX, Request,
     driver::{Connection, Failure, Outcome},
     setup::Setup,
 };
-use etcdrs::{Client, GetErrorKind, GrantLeaseErrorKind, LeaseId, OperationError, PutErrorKind};
+use etcdrs::{
+    Client, GetErrorKind, GrantLeaseErrorKind, LeaseId, OperationError, PutErrorKind,
+    client::{Put, TransactionCheck as Check, TransactionCheckOp::Equal},
+};
 use futures_util::StreamExt;
-use std::error::Error;
+use std::{error::Error, time::Duration};
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 
 pub(super) struct Etcd {
@@ -18,7 +21,7 @@ pub(super) struct Etcd {
 
 impl Connection for Etcd {
     async fn open(setup: &Setup, server: &(String, u16)) -> Outcome<Self> {
-        let lease = LeaseId::new((setup.instance >> 1 | 1).cast_signed()).ok_or("no lease")?;
+        let lease = lease_of(setup.instance)?;
         let client = client(setup, server)?;
         // A read needs a quorum, so a member that is cut off from the others does not answer.
         match (client.get("mooncake/").await, &setup.username) {
@@ -38,12 +41,11 @@ impl Connection for Etcd {
                 return Ok(record.map(|record| record.value().to_vec()));
             }
             Request::Put(key, value) => self.put(key, [value, &b"\n"[..]].concat()).await?,
-            Request::Renew(_) => {
-                let mut keeper = self.client.lease_keeper();
-                keeper.keep_alive(self.lease);
-                keeper.next().await.ok_or("the lease was not renewed")?.map_err(plain)?;
-            }
+            Request::Renew(_) => _ = self.renew(self.lease).await?,
             Request::Remove(key) => _ = self.client.delete(key).await.map_err(plain)?,
+            Request::Elect(lease, ballot) => {
+                return Ok(self.elect(lease_of(*lease)?, ballot).await?.then(Vec::new));
+            }
         }
         Ok(None)
     }
@@ -56,11 +58,48 @@ impl Etcd {
             Err(error) if error.kind() == PutErrorKind::LeaseNotFound => {}
             result => return result.map(drop).map_err(plain),
         }
-        match self.client.grant_lease().lease_id(self.lease).ttl(RECORD_LIFETIME).await {
+        self.grant(self.lease, RECORD_LIFETIME).await?;
+        put().await.map(drop).map_err(plain)
+    }
+
+    async fn grant(&self, lease: LeaseId, lifetime: Duration) -> Outcome<()> {
+        match self.client.grant_lease().lease_id(lease).ttl(lifetime).await {
             Err(error) if error.kind() != GrantLeaseErrorKind::LeaseExists => Err(plain(error)),
-            _ => put().await.map(drop).map_err(plain),
+            _ => Ok(()),
         }
     }
+
+    /// Whether the lease still ran.
+    async fn renew(&self, lease: LeaseId) -> Outcome<bool> {
+        let mut keeper = self.client.lease_keeper();
+        keeper.keep_alive(lease);
+        let reply = keeper.next().await.ok_or("the lease was not renewed")?.map_err(plain)?;
+        Ok(reply.info().ttl.is_some())
+    }
+
+    async fn elect(&self, lease: LeaseId, ballot: &Ballot) -> Outcome<bool> {
+        let is_ours = |key: &str| Check::lease(key, Equal, Some(lease));
+        let transaction = match ballot {
+            Ballot::Claim { office, counter, counter_was, lifetime } => {
+                self.grant(lease, *lifetime).await?;
+                let is_unchanged = match counter_was {
+                    Some(value) => Check::value(&counter.0, Equal, value.as_str()),
+                    None => Check::not_present(&counter.0),
+                };
+                (self.client.transaction().when([Check::not_present(&office.0), is_unchanged]))
+                    .and_then_do(Put::new(&office.0).value(office.1.as_str()).lease(lease))
+                    .and_then_do(Put::new(&counter.0).value(counter.1.as_str()))
+            }
+            Ballot::Keep(_) if !self.renew(lease).await? => return Ok(false),
+            Ballot::Keep(key) => self.client.transaction().when([is_ours(key)]),
+            Ballot::Resign => return Ok(self.client.revoke_lease(lease).await.is_ok()),
+        };
+        Ok(transaction.commit().await.map_err(plain)?.succeeded())
+    }
+}
+
+fn lease_of(number: u64) -> Outcome<LeaseId> {
+    Ok(LeaseId::new((number << 2 >> 1 | 1).cast_signed()).ok_or("no lease")?)
 }
 
 fn client(setup: &Setup, server: &(String, u16)) -> Outcome<Client> {

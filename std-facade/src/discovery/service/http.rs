@@ -63,6 +63,7 @@ impl Connection for Http {
             }
             Request::Renew(_) => {}
             Request::Remove(key) => _ = self.unless_missing(Method::DELETE, key).await?,
+            Request::Elect(..) => Err("it holds no elections")?,
         }
         Ok(None)
     }

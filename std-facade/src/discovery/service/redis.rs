@@ -43,6 +43,7 @@ impl Connection for Redis {
                 pipeline.exec_async(&mut connection).await?;
             }
             Request::Remove(key) => connection.del(key).await?,
+            Request::Elect(..) => Err("it holds no elections")?,
         }
         Ok(None)
     }

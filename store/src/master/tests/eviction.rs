@@ -8,7 +8,7 @@ fn longest_unused_goes_first_across_segments() {
     let mut rig = Rig::new(&[2 * MIB, 2 * MIB]);
     ["a", "b", "c", "d"].iter().for_each(|key| rig.put(key, MIB).unwrap());
     rig.open(7, "a");
-    rig.send(7, Request::Release);
+    rig.release(7);
     ["e", "f"].iter().for_each(|key| rig.put(key, MIB).unwrap());
     assert_eq!(rig.keys(), ["a", "d", "e", "f"]);
 }
@@ -18,7 +18,7 @@ fn prefix_loses_its_last_block_first() {
     for is_looked_up in [false, true] {
         let mut rig = Rig::new(&[4 * MIB]);
         rig.reserve(7, &[("1", MIB), ("2", MIB), ("3", MIB)], &PutOptions::default());
-        rig.send(7, Request::Commit { failed: Vec::new() });
+        rig.commit(7, &[]);
         if is_looked_up {
             rig.send(7, Request::Exists([b"1", b"2", b"3"].map(|key| Bytes::new(key)).into()));
             rig.wait(11);
@@ -111,7 +111,7 @@ fn full_pool_is_nine_tenths_payload() {
             rig.put(&n.to_string(), size(rng)).unwrap();
             // Reads keep neighbours from being of one age.
             rig.open(7, &rng.u32(n.max(500) - 500..=n).to_string());
-            rig.send(7, Request::Release);
+            rig.release(7);
             let counters = &rig.state.counters;
             if counters.evicted_count > 0 {
                 fills.push((counters.stored_len - counters.evicted_len) as f64 / capacity as f64);

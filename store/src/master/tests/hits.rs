@@ -16,7 +16,7 @@ fn play(trace: impl Iterator<Item = u64>) -> (f64, f64) {
         count += 1;
         let key = block.to_string();
         match rig.open(7, &key).has_bytes_to_move() {
-            true => ours += u32::from(rig.send(7, Request::Release).is_none()),
+            true => ours += u32::from(rig.release(7).is_none()),
             false => rig.put(&key, BLOCK_LEN).unwrap(),
         }
         theirs +=

@@ -28,7 +28,6 @@ struct World {
     words: HashMap<(LineId, u64), u64>,
     /// By start: the key and the length of what was last written there in full.
     written: BTreeMap<u64, (String, u64)>,
-    undelivered: Vec<(LineId, Vec<u32>)>,
     holders: Vec<LineId>,
     next_line: LineId,
 }
@@ -88,17 +87,15 @@ impl World {
                 lingering.push(reach);
             }
         }
-        rig.send(line, if is_write { Request::Commit { failed } } else { Request::Release });
+        _ = if is_write { rig.commit(line, &failed) } else { rig.release(line) };
         self.operations.insert(line, (true, lingering));
         self.abandon(line);
     }
 
     fn deliver(&mut self, rig: &mut Rig, index: usize) {
-        let (line, cut_off) = self.undelivered.swap_remove(index);
-        for &slot in &cut_off {
-            *self.words.entry((line, 8 * u64::from(slot))).or_default() += 1;
-        }
-        rig.send(line, Request::Beat { cut_off });
+        let (line, slot) = rig.revoked.swap_remove(index);
+        *self.words.entry((line, 8 * u64::from(slot))).or_default() += 1;
+        rig.beat(line, vec![slot]);
     }
 
     fn step(&mut self, rig: &mut Rig, rng: &mut Rng) {
@@ -122,9 +119,10 @@ impl World {
             }
             40..70 => self.finish(rig, line, rng),
             70..73 => drop(rig.send(line, Request::Exists(wire_keys()))),
-            73..77 => {
-                drop(rig.send(line, Request::Remove { keys: wire_keys(), force: rng.bool() }))
-            }
+            73..77 => drop(rig.send(
+                line,
+                Request::Remove { keys: wire_keys(), force: rng.bool(), first_epoch: 1 },
+            )),
             77..79 => {
                 rig.state.handle_close(rig.now, line);
                 self.abandon(line);
@@ -135,13 +133,13 @@ impl World {
                 rig.state.handle_close(rig.now, std::mem::replace(&mut self.holders[at], fresh));
                 rig.mount(fresh, SEGMENT_LEN);
             }
-            _ if self.undelivered.is_empty() => {}
-            _ => self.deliver(rig, rng.usize(..self.undelivered.len())),
+            _ if rig.revoked.is_empty() => {}
+            _ => {
+                let index = rng.usize(..rig.revoked.len());
+                self.deliver(rig, index);
+            }
         }
-        for (line, order) in rig.state.take_orders() {
-            let Order::Send(Reply::Revoke(slots)) = order else { panic!("{order:?}") };
-            self.undelivered.push((line, slots));
-        }
+        rig.deliver();
     }
 }
 
@@ -155,12 +153,12 @@ fn no_room_is_shared_and_none_leaks() {
         (0..600).for_each(|_| world.step(&mut rig, rng));
         assert!(rig.state.counters.evicted_count > 0);
 
-        while !world.undelivered.is_empty() {
+        while !rig.revoked.is_empty() {
             world.deliver(&mut rig, 0);
         }
         rig.wait(31);
         rig.cut_off();
-        rig.send(CLIENT, Request::Sweep { pattern: None, force: true, from: 0 });
+        rig.send(CLIENT, Request::Sweep { pattern: None, force: true, from: 0, first_epoch: 1 });
         let State { pool, objects, operations, keeping, .. } = &rig.state;
         assert_eq!(
             (pool.used(), pool.replicas.len(), objects.all.len(), operations.len()),

@@ -9,7 +9,7 @@ fn unfinished_put_is_invisible_and_keeps_its_key() {
     assert!(!rig.exists("a"));
     assert_eq!(rig.state.remove(b"a", true), Err(Refusal::Unfinished));
     assert!(!rig.reserve(8, &[("a", 200)], &PutOptions::default()).has_bytes_to_move());
-    rig.send(7, Request::Commit { failed: Vec::new() });
+    rig.commit(7, &[]);
     assert_eq!(rig.open(8, "a").objects[0].as_ref().unwrap().len, 100);
 }
 
@@ -23,7 +23,7 @@ fn late_writers_room_waits_for_its_holder() {
     let second = rig.reserve(8, &[("a", MIB)], &PutOptions::default());
     assert_eq!(first.holders[0].permit.0, second.holders[0].permit.0);
     assert_ne!(first.holders[0].permit, second.holders[0].permit);
-    assert_eq!(rig.send(7, Request::Commit { failed: Vec::new() }), Some(Refusal::Lost.into()));
+    assert_eq!(rig.commit(7, &[]), Some(Refusal::Lost.into()));
 }
 
 #[test]
@@ -35,7 +35,7 @@ fn removed_objects_room_waits_for_its_reader() {
         assert_eq!(rig.state.remove(b"a", false), Ok(()));
         rig.wait(if is_late { 11 } else { 0 });
         assert_eq!(rig.put("b", 8), Err(Refusal::NoSpace));
-        rig.send(7, Request::Release);
+        rig.release(7);
         assert_eq!(rig.state.pool.used() > 0, is_late);
         rig.cut_off();
         assert_eq!(rig.state.pool.used(), 0);
@@ -47,7 +47,7 @@ fn failed_replica_is_dropped_and_the_other_serves() {
     let mut rig = Rig::new(&[MIB, MIB]);
     let placement = rig.reserve(7, &[("a", 8)], &options(|it| it.replica_count = 3));
     assert_eq!(placement.holders.len(), 2);
-    let reply = rig.send(7, Request::Commit { failed: vec![0] });
+    let reply = rig.commit(7, &[0]);
     assert_eq!(reply, Some(Reply::Outcomes(vec![Ok(())])));
     assert_eq!(rig.places("a"), [placement.holders[1].engine.parse::<u64>().unwrap()]);
 }
@@ -59,7 +59,7 @@ fn replacement_takes_over_lease_and_pins_and_is_invisible_until_whole() {
     assert!(rig.exists("a"));
     rig.reserve(7, &[("a", 16), ("a", 24)], &options(|it| it.replaces = true));
     assert_eq!(rig.open(8, "a").objects[0].as_ref().unwrap().len, 8);
-    rig.send(7, Request::Commit { failed: Vec::new() });
+    rig.commit(7, &[]);
     assert_eq!(rig.open(9, "a").objects[0].as_ref().unwrap().len, 24);
     assert_eq!(rig.state.remove(b"a", false), Err(Refusal::Leased));
     assert_eq!(rig.state.keeping.totals.hard_pinned_len, 24);
@@ -109,18 +109,6 @@ fn preferred_segments_come_first_and_the_rest_take_turns() {
 }
 
 #[test]
-fn silent_holder_is_dropped_with_its_objects() {
-    let mut rig = Rig::new(&[MIB, MIB]);
-    rig.state.policy.holder_timeout = Duration::from_secs(10);
-    ["a", "b"].iter().for_each(|key| rig.put(key, 8).unwrap());
-    rig.wait(6);
-    rig.send(1, Request::Beat { cut_off: Vec::new() });
-    rig.wait(6);
-    assert_eq!(rig.keys(), ["b"]);
-    assert_eq!(rig.state.take_orders(), [(0, Order::Close)]);
-}
-
-#[test]
 fn pool_of_few_large_objects_is_full_when_no_other_fits() {
     let mut rig = Rig::new(&[16 * MIB; 4]);
     (0..8).for_each(|n| rig.put(&n.to_string(), 5_898_240).unwrap());
@@ -134,7 +122,7 @@ fn replacement_takes_the_old_room_only_if_it_must_and_can() {
     rig.put_with("g/a", 40 * MIB, &options(|it| it.is_hard_pinned = true)).unwrap();
     rig.open(7, "g/a");
     assert_eq!(rig.put_with("g/a", 50 * MIB, &replacing), Err(Refusal::NoSpace));
-    rig.send(7, Request::Release);
+    rig.release(7);
     assert_eq!(rig.put_with("g/a", 65 * MIB, &replacing), Err(Refusal::NoSegment));
     assert_eq!(rig.keys(), ["g/a"]);
     assert_eq!(rig.put_with("g/a", 50 * MIB, &replacing), Ok(()));
@@ -147,7 +135,8 @@ fn sweep_goes_in_steps() {
     (0..10_000).for_each(|n| rig.put(&format!("key-{n}"), 8).unwrap());
     let (mut counts, mut step) = (Vec::new(), Some(0));
     while let Some(from) = step {
-        let reply = rig.send(7, Request::Sweep { pattern: Some("7$"), force: false, from });
+        let reply =
+            rig.send(7, Request::Sweep { pattern: Some("7$"), force: false, from, first_epoch: 1 });
         let Some(Reply::Swept { count, next }) = reply else { panic!("{reply:?}") };
         counts.push(count);
         step = next;

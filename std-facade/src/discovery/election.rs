@@ -1,0 +1,110 @@
+//! The keys in etcd by which a store's masters elect a leader, and its clients find that one.
+
+use super::service::{Ballot, Request, Service};
+use crate::{Config, Error, ErrorKind, Result, access};
+use kvferry_core::{
+    host::Port,
+    metadata::{Metadata, ServiceKind},
+};
+use std::{fmt, time::Duration};
+
+const CLUSTER_DEFAULT: &str = "mooncake_cluster";
+
+/// One key names the leader while its lease runs. Another keeps the latest leader's epoch.
+pub struct Election {
+    service: Service,
+    leader_key: String,
+    epoch_key: String,
+    instance: u64,
+    first_server: (String, u16),
+}
+
+impl Election {
+    /// Does not connect yet. The login, the certificates and the default of `cluster` are those of
+    /// `config`.
+    pub fn open(etcd: &str, cluster: Option<&str>, config: &Config) -> Result<Self> {
+        let unusable = |cause| Error::invalid(format!("the address of etcd is unusable: {cause}"));
+        let place = match Metadata::parse(etcd).map_err(|error| unusable(error.to_string()))? {
+            Metadata::Service(place) if place.kind == ServiceKind::Etcd => place,
+            _ => return Err(unusable("only etcd elects masters".into())),
+        };
+        let first_server = place.servers().next().map(|server| {
+            (server.host.into(), if let Port::Number(port) = server.port { port } else { 2379 })
+        });
+        let cluster = cluster.or(config.service.store_cluster.as_deref());
+        let cluster = cluster.unwrap_or(CLUSTER_DEFAULT).trim().trim_end_matches('/');
+        let instance = access::random()?;
+        Ok(Self {
+            service: Service::open(place, &config.service, instance)?,
+            leader_key: format!("mooncake-store/{cluster}/master_view"),
+            epoch_key: format!("mooncake-store/{cluster}/kvferry_epoch"),
+            instance,
+            first_server: first_server.unwrap_or_default(),
+        })
+    }
+
+    /// The host and port of one of etcd's servers.
+    pub fn server(&self) -> (String, u16) {
+        self.first_server.clone()
+    }
+
+    /// The leader's address.
+    pub async fn leader(&self) -> Result<Option<String>> {
+        let address = self.service.get(&self.leader_key).await?;
+        Ok(address.map(|bytes| String::from_utf8_lossy(&bytes).into()))
+    }
+
+    /// That of the latest leader.
+    pub async fn epoch(&self) -> Result<Option<u64>> {
+        let malformed = |_| {
+            let cause = format!("{:?} in etcd is no number; delete it", self.epoch_key);
+            Error::new(ErrorKind::Service, cause)
+        };
+        let parse = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).parse().map_err(malformed);
+        self.service.get(&self.epoch_key).await?.map(parse).transpose()
+    }
+
+    /// Succeeds if there is no leader, and the latest had the epoch `last`.
+    pub async fn claim(
+        &self,
+        address: &str,
+        (last, epoch): (Option<u64>, u64),
+        lifetime: Duration,
+    ) -> Result<bool> {
+        let claim = Ballot::Claim {
+            office: (self.leader_key.clone(), address.into()),
+            counter: (self.epoch_key.clone(), epoch.to_string()),
+            counter_was: last.map(|last| last.to_string()),
+            lifetime,
+        };
+        self.cast(epoch, claim).await
+    }
+
+    /// Whether our claim of `epoch` stands, for a whole lifetime from this call on.
+    pub async fn renew(&self, epoch: u64) -> Result<bool> {
+        self.cast(epoch, Ballot::Keep(self.leader_key.clone())).await
+    }
+
+    /// Ends our claim of `epoch`.
+    pub async fn resign(&self, epoch: u64) -> Result<()> {
+        self.cast(epoch, Ballot::Resign).await.map(drop)
+    }
+
+    /// Ends its thread and its connections.
+    pub fn close(&self) {
+        self.service.close();
+    }
+
+    /// Each claim has a lease of its own, so that a late request cannot touch a later claim.
+    async fn cast(&self, epoch: u64, ballot: Ballot) -> Result<bool> {
+        let request = Request::Elect(self.instance.wrapping_add(epoch), ballot);
+        Ok(self.service.call(request).await?.is_some())
+    }
+}
+
+/// Without a login.
+impl fmt::Display for Election {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "etcd://{}/{}", self.service.servers, self.leader_key)
+    }
+}

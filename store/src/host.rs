@@ -1,0 +1,122 @@
+//! What the store's logic needs of the machine that it runs on. A simulation provides the same.
+
+use crate::{Error, Result};
+use kvferry::{Block, Direction, Span};
+use std::{ops::Range, time::Duration};
+
+/// Work for another thread, or the wait for its end.
+pub type Task = Box<dyn FnOnce() + Send>;
+
+/// Time, and the end of all waits.
+pub trait Clock: Send + Sync {
+    /// From any origin. It runs on while the process is frozen.
+    fn now(&self) -> Duration;
+
+    /// Fails once this is closed.
+    fn sleep(&self, time: Duration) -> Result<()>;
+
+    /// Makes every wait fail, now and later.
+    fn close(&self);
+
+    /// Fails once this is closed.
+    fn check_open(&self) -> Result<()>;
+}
+
+/// A client's machine. Every call blocks.
+pub trait Host: Clock {
+    /// Runs `task` on a new thread, and gives what waits for it.
+    fn spawn(&self, name: &str, task: Task) -> Result<Task>;
+
+    /// Whether etcd says where the master is.
+    fn has_elections(&self) -> bool;
+
+    /// The master's address, or nothing if etcd knows of no leader.
+    fn leader(&self, timeout: Duration) -> Result<Option<String>>;
+
+    /// Connects to a master.
+    fn dial(&self, address: &str, timeout: Duration) -> std::result::Result<Box<dyn Wire>, NoLine>;
+
+    /// Runs all shipments at once, and gives the failure of each. None is waited for beyond
+    /// `patience`. Fails as a whole if our own engine does.
+    ///
+    /// # Safety
+    /// As for [`kvferry::Engine::transfer`].
+    unsafe fn transfer(
+        &self,
+        direction: Direction,
+        shipments: Vec<Shipment<'_>>,
+        patience: Duration,
+    ) -> Result<Vec<Option<Error>>>;
+}
+
+/// Why there is no line to a master.
+pub struct NoLine {
+    /// For the caller.
+    pub error: Error,
+    /// Whether that is because there is certainly no master.
+    pub is_vacant: bool,
+}
+
+/// The blocks for one holder.
+pub struct Shipment<'a> {
+    /// What transfers call it.
+    pub engine: &'a str,
+    /// The address of a word there, and the value that it must have.
+    pub permit: (u64, u64),
+    /// At least one.
+    pub blocks: Vec<Block>,
+}
+
+/// A connection that carries messages in order. After a failure it must be dropped.
+pub trait Wire: Send + Sync {
+    /// Sends what `encode` appends.
+    fn send(&mut self, encode: &dyn Fn(Vec<u8>) -> Vec<u8>, timeout: Duration) -> Result<()>;
+
+    /// The next message, unless `timeout` passes first.
+    fn receive(&mut self, timeout: Duration) -> Result<Option<&[u8]>>;
+
+    /// Has it break once the other host has acknowledged nothing for `timeout`.
+    fn expect_delivery_within(&self, timeout: Duration) -> Result<()>;
+
+    /// Closes it, and waits a moment for the master to have seen that.
+    fn finish(self: Box<Self>);
+}
+
+/// Lent memory and its permits, as in [`kvferry::internal::Segment`].
+pub trait Memory: Send + Sync {
+    /// Where objects go.
+    fn payload(&self) -> Span;
+
+    /// Where the permit of slot 0 is.
+    fn table_start(&self) -> u64;
+
+    /// Gives all permits one fresh value.
+    fn reset(&self) -> Result<u64>;
+
+    /// Adds one to a permit.
+    fn revoke(&self, slot: u32);
+
+    /// Whether no write goes on under the revoked permits of `slots`.
+    fn is_cut_off(&self, slots: Range<u32>) -> bool;
+
+    /// Whether peers can still reach it.
+    fn is_served(&self) -> bool;
+}
+
+/// etcd, as a master sees it. The calls are those of [`kvferry::internal::Election`].
+pub trait Registry: Clock {
+    /// The leader's address.
+    fn leader(&self) -> Result<Option<String>>;
+
+    /// That of the latest leader.
+    fn epoch(&self) -> Result<Option<u64>>;
+
+    /// Succeeds if there is no leader, and the latest had the first of `epochs`.
+    fn claim(&self, address: &str, epochs: (Option<u64>, u64), lifetime: Duration) -> Result<bool>;
+
+    /// Whether our claim stands, for a whole lifetime from this call on.
+    fn renew(&self, epoch: u64) -> Result<bool>;
+
+    /// Ends our claim, if etcd can be reached at once. This works when closed, too.
+    fn resign(&self, epoch: u64);
+}

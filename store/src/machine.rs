@@ -1,0 +1,211 @@
+//! The real machine, behind the traits of [`host`](crate::host).
+
+mod etcd;
+mod memory;
+mod wire;
+
+use crate::{
+    Error, ErrorKind, Result,
+    client::address::{self, MASTER_PORT_DEFAULT},
+    host::{Clock, Host, NoLine, Shipment, Task, Wire},
+    protocol::MASTER,
+};
+pub(crate) use etcd::Etcd;
+use kvferry::{
+    Direction, Engine,
+    ErrorKind::{Cancelled, Closed, Exhausted, TimedOut},
+    RemoteAddr,
+    internal::{Callers, Channel, Election, Owner, Terms, sleep, within},
+};
+use kvferry_core::address::Permit;
+pub(crate) use memory::lend;
+use std::{
+    sync::{Arc, LazyLock},
+    thread,
+    time::{Duration, Instant},
+};
+use wire::Socket;
+
+/// A client's.
+pub struct Machine {
+    engine: Arc<Engine>,
+    master: Whereabouts,
+    waits: Waits,
+}
+
+#[derive(Clone)]
+enum Whereabouts {
+    At(String),
+    Elected(Arc<Election>),
+}
+
+/// Runs the executor's tasks on the calling thread.
+#[derive(Clone)]
+struct Waits {
+    callers: Arc<Callers>,
+    owner: Owner,
+}
+
+pub(crate) fn now() -> Duration {
+    static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
+    ORIGIN.elapsed()
+}
+
+pub(crate) fn spawn(name: &str, task: Task) -> Result<Task> {
+    let failed = |error| Error::new(ErrorKind::Engine(Exhausted), format!("no thread: {error}"));
+    let thread = thread::Builder::new().name(name.into()).spawn(task).map_err(failed)?;
+    Ok(Box::new(|| drop(thread.join())))
+}
+
+impl Machine {
+    /// `master` is as in [`StoreConfig`](crate::StoreConfig).
+    pub fn new(engine: Arc<Engine>, master: &str) -> Result<Self> {
+        let master = match address::election(master, engine.config())? {
+            Some(election) => Whereabouts::Elected(election.into()),
+            None => address::split(master, MASTER_PORT_DEFAULT)
+                .map(|_| Whereabouts::At(master.into()))?,
+        };
+        Ok(Self { waits: Waits::new(engine.config().interrupt)?, engine, master })
+    }
+
+    /// The same for threads of our own, which Ctrl-C does not concern.
+    pub fn for_background(&self) -> Result<Self> {
+        Ok(Self {
+            engine: self.engine.clone(),
+            master: self.master.clone(),
+            waits: Waits::new(None)?,
+        })
+    }
+
+    /// Without a login.
+    pub(crate) fn master_name(&self) -> String {
+        match &self.master {
+            Whereabouts::At(address) => address.clone(),
+            Whereabouts::Elected(election) => election.to_string(),
+        }
+    }
+}
+
+impl Clock for Machine {
+    fn now(&self) -> Duration {
+        now()
+    }
+
+    fn sleep(&self, time: Duration) -> Result<()> {
+        self.waits.run(sleep(time))
+    }
+
+    fn close(&self) {
+        self.waits.callers.close();
+        if let Whereabouts::Elected(election) = &self.master {
+            election.close();
+        }
+    }
+
+    fn check_open(&self) -> Result<()> {
+        self.waits.check_open()
+    }
+}
+
+impl Host for Machine {
+    fn spawn(&self, name: &str, task: Task) -> Result<Task> {
+        spawn(name, task)
+    }
+
+    fn has_elections(&self) -> bool {
+        matches!(self.master, Whereabouts::Elected(_))
+    }
+
+    fn leader(&self, timeout: Duration) -> Result<Option<String>> {
+        match &self.master {
+            Whereabouts::At(address) => Ok(Some(address.clone())),
+            Whereabouts::Elected(election) => {
+                self.waits.in_time(timeout, "etcd", election.leader())
+            }
+        }
+    }
+
+    fn dial(&self, address: &str, timeout: Duration) -> std::result::Result<Box<dyn Wire>, NoLine> {
+        let unsure = |error| NoLine { error, is_vacant: false };
+        let (host, port) = address::split(address, MASTER_PORT_DEFAULT).map_err(unsure)?;
+        let token = self.engine.config().token.as_ref();
+        let connect = async { Ok(Channel::connect(MASTER, (&host, port), token, timeout).await) };
+        match self.waits.in_time(2 * timeout, "it", connect).map_err(unsure)? {
+            Ok(channel) => Ok(Box::new(Socket { channel, waits: self.waits.clone() })),
+            Err(error) => Err(NoLine { is_vacant: error.is_port_closed(), error: remote(&error) }),
+        }
+    }
+
+    unsafe fn transfer(
+        &self,
+        direction: Direction,
+        mut shipments: Vec<Shipment<'_>>,
+        patience: Duration,
+    ) -> Result<Vec<Option<Error>>> {
+        let terms = |(word, value)| {
+            let permit = Some(Permit { word: RemoteAddr(word), value });
+            Terms { permit, patience, may_stage: true }
+        };
+        let last = shipments.pop();
+        let submit = |Shipment { engine, permit, blocks }| {
+            // SAFETY: the caller's duty is the same, and the transfer is dropped before we return.
+            unsafe { self.engine.submit_under(terms(permit), engine, direction, blocks) }
+        };
+        let others: Vec<_> = shipments.into_iter().map(submit).collect();
+        // The last runs on this thread, which for most calls saves every thread switch.
+        let ours = last.map(|Shipment { engine, permit, blocks }| {
+            // SAFETY: the caller's duty is the same.
+            unsafe { self.engine.transfer_under(terms(permit), engine, direction, blocks) }
+                .map(drop)
+        });
+        let ours = ours.map(failure_of).transpose()?;
+        let others = others.into_iter().map(|it| failure_of(it.and_then(|it| it.wait())));
+        others.chain(ours.map(Ok)).collect()
+    }
+}
+
+fn failure_of(result: kvferry::Result<()>) -> Result<Option<Error>> {
+    match result {
+        Err(error) if matches!(error.kind(), Cancelled | Closed) => Err(error.into()),
+        result => Ok(result.err().map(Error::from)),
+    }
+}
+
+impl Waits {
+    fn new(interrupt: Option<fn() -> bool>) -> Result<Self> {
+        Ok(Self { callers: Callers::new(interrupt)?.into(), owner: Owner::this_process() })
+    }
+
+    /// Fails if the thread is interrupted, or we close.
+    fn run<T>(&self, task: impl Future<Output = T>) -> Result<T> {
+        self.check_open()?;
+        let result = self.callers.block_on(async { Ok(task.await) });
+        result.or_else(|error| self.check_open().and(Err(error.into())))
+    }
+
+    fn in_time<T>(
+        &self,
+        timeout: Duration,
+        who: &str,
+        work: impl Future<Output = kvferry::Result<T>>,
+    ) -> Result<T> {
+        let silent =
+            || Error::new(ErrorKind::Master(TimedOut), format!("{who} is silent for {timeout:?}"));
+        self.run(within(timeout, work))?.ok_or_else(silent)?.map_err(|error| remote(&error))
+    }
+
+    fn check_open(&self) -> Result<()> {
+        self.owner.check()?;
+        if self.callers.is_closed() { Err(Error::closed()) } else { Ok(()) }
+    }
+}
+
+/// A failure of the master, or of the way to it.
+fn remote(error: &kvferry::Error) -> Error {
+    let kind = match error.kind() {
+        kvferry::ErrorKind::InvalidInput => ErrorKind::InvalidInput,
+        kvferry::ErrorKind::Service => ErrorKind::Master(kvferry::ErrorKind::Unreachable),
+        kind => ErrorKind::Master(kind),
+    };
+    Error::new(kind, error.to_string())
+}

@@ -1,0 +1,74 @@
+//! The promise: a read gives exactly the bytes that were put under its key, and never a value that
+//! was removed or replaced before the read began.
+
+use crate::world::World;
+use fastrand::Rng;
+use std::{collections::BTreeMap, time::Duration};
+
+/// How often each kind of event happened.
+pub(crate) type Tally = BTreeMap<&'static str, u64>;
+
+#[derive(Default)]
+pub(crate) struct Checker {
+    values: Vec<Value>,
+    pub(crate) tally: Tally,
+    /// To show after a failure.
+    pub(crate) faults: Vec<String>,
+}
+
+struct Value {
+    key: String,
+    bytes: Vec<u8>,
+    /// When its put succeeded, or it was first read. That of a put that failed may arrive any time.
+    known_at: Option<Duration>,
+    /// When a removal that began after that succeeded.
+    gone_at: Option<Duration>,
+}
+
+impl World {
+    pub(crate) fn count(&mut self, event: &'static str, count: u64) {
+        *self.checker.tally.entry(event).or_default() += count;
+    }
+
+    /// Bytes that no other value has. They begin with its number.
+    pub(crate) fn new_value(&mut self, key: &str, len: usize) -> Vec<u8> {
+        let number = self.checker.values.len();
+        let mut bytes = vec![0; len];
+        Rng::with_seed(number as u64).fill(&mut bytes);
+        bytes[..size_of::<usize>()].copy_from_slice(&number.to_le_bytes());
+        let value = Value { key: key.into(), bytes: bytes.clone(), known_at: None, gone_at: None };
+        self.checker.values.push(value);
+        bytes
+    }
+
+    pub(crate) fn note_put(&mut self, key: &str, bytes: &[u8]) {
+        let now = self.now;
+        self.value(key, bytes).known_at.get_or_insert(now);
+    }
+
+    pub(crate) fn note_read(&mut self, key: &str, bytes: &[u8], began_at: Duration) {
+        self.note_put(key, bytes);
+        let Value { known_at, gone_at, .. } = self.value(key, bytes);
+        assert!(
+            gone_at.is_none_or(|gone_at| began_at <= gone_at),
+            "{key} gave a value from {known_at:?} at {began_at:?}, which went at {gone_at:?}"
+        );
+        self.count("read", 1);
+    }
+
+    /// A call that began at `began_at` has removed or replaced the value of `key`, or of all keys.
+    pub(crate) fn note_removal(&mut self, key: Option<&str>, began_at: Duration) {
+        let is_hit = |value: &&mut Value| {
+            value.known_at.is_some_and(|known_at| known_at < began_at)
+                && (value.gone_at.is_none() && key.is_none_or(|key| key == value.key))
+        };
+        self.checker.values.iter_mut().filter(is_hit).for_each(|it| it.gone_at = Some(self.now));
+    }
+
+    fn value(&mut self, key: &str, bytes: &[u8]) -> &mut Value {
+        let number = bytes.first_chunk().map(|head| usize::from_le_bytes(*head));
+        let value = number.and_then(|number| self.checker.values.get_mut(number));
+        let value = value.filter(|value| value.key == key && value.bytes == bytes);
+        value.unwrap_or_else(|| panic!("{key} gave bytes that were never put under it"))
+    }
+}

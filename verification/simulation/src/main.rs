@@ -1,0 +1,62 @@
+//! The store's masters, holders and clients, on a simulated network, clock and etcd.
+//!
+//! A seed decides everything. `SEEDS=17` runs one, and `SEEDS=0..100000` many.
+
+mod checker;
+mod etcd;
+mod faults;
+mod host;
+mod master;
+mod memory;
+mod network;
+mod scenario;
+mod tasks;
+mod workload;
+mod world;
+
+use checker::Tally;
+use std::{ops::Range, panic, thread};
+
+fn seeds() -> Range<u64> {
+    let text = std::env::var("SEEDS").unwrap_or("0..1000".into());
+    let number = |text: &str| text.trim().parse::<u64>().expect("SEEDS must be N or A..B");
+    let range = text.split_once("..").map(|(start, end)| number(start)..number(end));
+    range.unwrap_or_else(|| number(&text)..number(&text) + 1)
+}
+
+fn run(seed: u64) -> Option<Tally> {
+    let tally = panic::catch_unwind(|| scenario::run(seed)).ok();
+    if tally.is_none() {
+        let faults = world::world(|it| it.checker.faults.join("\n  "));
+        println!("seed {seed} fails, and SEEDS={seed} runs it alone. Its faults:\n  {faults}");
+    }
+    tally
+}
+
+#[test]
+fn promises_hold_under_every_seed() {
+    let thread_count = thread::available_parallelism().map_or(1, usize::from);
+    let share =
+        |first| move || seeds().skip(first).step_by(thread_count).map(|it| (it, run(it))).collect();
+    let threads: Vec<_> = (0..thread_count).map(|first| thread::spawn(share(first))).collect();
+    let runs: Vec<_> = threads.into_iter().flat_map::<Vec<_>, _>(|it| it.join().unwrap()).collect();
+    let failed: Vec<_> = runs.iter().filter(|it| it.1.is_none()).map(|it| it.0).collect();
+    assert!(failed.is_empty(), "{} seeds fail: {failed:?}", failed.len());
+
+    let mut total = Tally::new();
+    for (event, count) in runs.into_iter().filter_map(|it| it.1).flatten() {
+        *total.entry(event).or_default() += count;
+    }
+    println!("{total:#?}");
+    // A simulation in which these never happen proves nothing.
+    for event in ["evicted", "read", "read, failed", "rebuilt", "recovered", "removed", "upsert"] {
+        let count = total.get(event).copied().unwrap_or(0);
+        assert!(seeds().count() < 100 || count > seeds().count() as u64, "{event}: {count}");
+    }
+}
+
+#[test]
+fn a_seed_repeats_itself() {
+    assert_eq!([0, 1, 2, 3].map(run), [0, 1, 2, 3].map(run));
+    assert_ne!(run(0), run(2));
+}

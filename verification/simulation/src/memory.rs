@@ -1,0 +1,219 @@
+//! The holders' segments, and transfers that reach them piece by piece under a permit.
+
+use crate::{
+    network::{RESEND_PERIOD, cross},
+    tasks::{sleep, spawn},
+    world::{Node, Pid, World, ms, now, random, world},
+};
+use kvferry::{
+    Block, Direction,
+    ErrorKind::{Refused, TimedOut, Unreachable},
+    Span,
+};
+use kvferry_store::{
+    Error, ErrorKind,
+    internal::{Memory, Shipment},
+};
+use std::{cell::Cell, collections::BTreeMap, ops::Range, ptr, time::Duration};
+
+pub(crate) const SEGMENT_LEN: usize = 4096;
+
+/// It outlives its process, so that no address is used twice.
+pub(crate) struct Segment {
+    bytes: Box<[Cell<u8>]>,
+    permit_value: u64,
+    revocation_counts: BTreeMap<u64, u64>,
+    /// The processes that are in the middle of a copy into it, with the words of their permits.
+    writers: Vec<(Pid, u64)>,
+}
+
+pub(crate) struct Lent(Pid);
+
+/// What is left of a shipment.
+struct Flight {
+    node: Node,
+    permit: (u64, u64),
+    pieces: Vec<Block>,
+    failure: Option<kvferry::ErrorKind>,
+}
+
+impl Segment {
+    fn span(&self) -> Span {
+        Span::new(self.bytes.as_ptr().expose_provenance() as u64, SEGMENT_LEN as u64)
+    }
+
+    fn allows(&self, (word, value): (u64, u64)) -> bool {
+        let count = self.revocation_counts.get(&word).copied().unwrap_or(0);
+        self.permit_value.wrapping_add(count) == value
+    }
+
+    fn cells(&self, piece: Block) -> &[Cell<u8>] {
+        let start = usize::try_from(piece.remote.0 - self.span().start).unwrap();
+        &self.bytes[start..][..usize::try_from(piece.len).unwrap()]
+    }
+
+    fn write(&self, piece: Block, bytes: &[u8]) {
+        self.cells(piece).iter().zip(bytes).for_each(|(cell, &byte)| cell.set(byte));
+    }
+}
+
+impl Lent {
+    pub(crate) fn new(pid: Pid) -> Self {
+        let (bytes, revocation_counts) = (vec![Cell::new(0); SEGMENT_LEN].into(), BTreeMap::new());
+        let segment = Segment { bytes, permit_value: 0, revocation_counts, writers: Vec::new() };
+        world(|it| it.segments.insert(pid, segment));
+        Self(pid)
+    }
+
+    fn with<T>(&self, look: impl FnOnce(&mut Segment) -> T) -> T {
+        world(|it| look(it.segments.get_mut(&self.0).unwrap()))
+    }
+}
+
+impl Memory for Lent {
+    fn payload(&self) -> Span {
+        self.with(|it| it.span())
+    }
+
+    fn table_start(&self) -> u64 {
+        0
+    }
+
+    fn reset(&self) -> kvferry_store::Result<u64> {
+        let value = random(|it| it.u64(..));
+        self.with(|it| (it.permit_value, it.revocation_counts) = (value, BTreeMap::new()));
+        Ok(value)
+    }
+
+    fn revoke(&self, slot: u32) {
+        self.with(|it| *it.revocation_counts.entry(8 * u64::from(slot)).or_default() += 1);
+    }
+
+    fn is_cut_off(&self, slots: Range<u32>) -> bool {
+        let words = 8 * u64::from(slots.start)..8 * u64::from(slots.end);
+        world(|it| {
+            let mut writers = it.segments[&self.0].writers.iter();
+            !writers.any(|(pid, word)| words.contains(word) && !it.processes[*pid].is_dead)
+        })
+    }
+
+    fn is_served(&self) -> bool {
+        true
+    }
+}
+
+/// # Safety
+/// The local ranges of the blocks must be valid for `direction`.
+pub(crate) unsafe fn transfer(
+    pid: Pid,
+    direction: Direction,
+    shipments: &[Shipment<'_>],
+    patience: Duration,
+) -> Vec<Option<Error>> {
+    let (mut flights, deadline) =
+        (shipments.iter().map(Flight::of).collect::<Vec<_>>(), now() + patience);
+    while flights.iter().any(Flight::is_under_way) && now() < deadline {
+        let mut pause = RESEND_PERIOD;
+        for flight in flights.iter_mut().filter(|it| it.is_under_way()) {
+            // SAFETY: the caller's duty is the same.
+            if unsafe { flight.advance(pid, direction) } {
+                pause = world(World::delay);
+            }
+        }
+        sleep(pause);
+    }
+    for flight in flights.iter_mut().filter(|it| it.is_under_way()) {
+        flight.failure = Some(TimedOut);
+        if direction == Direction::Write && !world(|it| it.shares_memory) {
+            // SAFETY: the caller's duty is the same.
+            flight.land_late(pid, unsafe { local_bytes(flight.pieces[0]) });
+        }
+    }
+    let error = |kind| Error::new(ErrorKind::Engine(kind), "the transfer failed");
+    flights.into_iter().map(|flight| flight.failure.map(error)).collect()
+}
+
+impl Flight {
+    fn of(shipment: &Shipment<'_>) -> Self {
+        let halves = |&block: &Block| {
+            let (mut rest, len) = (block, block.len / 2);
+            (rest.local.0, rest.remote.0, rest.len) =
+                (rest.local.0 + len, rest.remote.0 + len, rest.len - len);
+            [Block { len, ..block }, rest]
+        };
+        let mut pieces: Vec<_> = shipment.blocks.iter().flat_map(halves).collect();
+        random(|it| it.shuffle(&mut pieces));
+        Self { node: Node::named(shipment.engine), permit: shipment.permit, pieces, failure: None }
+    }
+
+    fn is_under_way(&self) -> bool {
+        self.failure.is_none() && !self.pieces.is_empty()
+    }
+
+    /// Moves one piece or fails, unless the holder is out of reach.
+    ///
+    /// # Safety
+    /// As for `transfer`.
+    unsafe fn advance(&mut self, pid: Pid, direction: Direction) -> bool {
+        let (holder, is_direct) =
+            world(|it| (it.running.get(&self.node).copied(), it.shares_memory));
+        let is_frozen = holder.is_some_and(|holder| world(|it| it.processes[holder].is_frozen));
+        if !is_direct && (is_frozen || !world(|it| it.reaches(it.node_of(pid), self.node))) {
+            return false;
+        }
+        let allows = |holder: &Pid| {
+            world(|it| it.segments.get(holder).is_some_and(|it| it.allows(self.permit)))
+        };
+        let Some(segment) = holder.filter(allows).map(Lent) else {
+            self.failure = Some(if holder.is_some() { Refused } else { Unreachable });
+            return true;
+        };
+        let (piece, seat) = (self.pieces.remove(0), (pid, self.permit.0));
+        let is_seated = is_direct && direction == Direction::Write;
+        if is_direct {
+            // It may be frozen here, past its check of the permit.
+            segment.with(|it| it.writers.extend(is_seated.then_some(seat)));
+            sleep(world(World::delay));
+            segment.with(|it| it.writers.retain(|&other| other != seat));
+        }
+        match direction {
+            Direction::Write => {
+                // SAFETY: the caller's duty is the same.
+                let bytes = unsafe { local_bytes(piece) };
+                segment.with(|it| it.write(piece, &bytes));
+            }
+            Direction::Read => {
+                let bytes: Vec<_> =
+                    segment.with(|it| it.cells(piece).iter().map(Cell::get).collect());
+                // SAFETY: the caller's duty is the same, and `bytes` has the length of the piece.
+                unsafe { ptr::copy(bytes.as_ptr(), local(piece), bytes.len()) };
+            }
+        }
+        self.failure = (!allows(&segment.0)).then_some(Refused);
+        true
+    }
+
+    /// What was sent before a timeout may still arrive.
+    fn land_late(&self, pid: Pid, bytes: Vec<u8>) {
+        let (node, permit, piece) = (self.node, self.permit, self.pieces[0]);
+        spawn(0, move || {
+            sleep(ms(random(|it| it.u64(..3000))));
+            cross(pid, node, now() + ms(30_000));
+            world(|it| {
+                let segment = it.running.get(&node).and_then(|holder| it.segments.get(holder));
+                segment.filter(|it| it.allows(permit)).inspect(|it| it.write(piece, &bytes));
+            });
+        });
+    }
+}
+
+fn local(piece: Block) -> *mut u8 {
+    ptr::with_exposed_provenance_mut(usize::try_from(piece.local.0).unwrap())
+}
+
+/// # Safety
+/// The local range must be valid to read.
+unsafe fn local_bytes(piece: Block) -> Vec<u8> {
+    // SAFETY: the caller vouches for the range, and nothing else runs during the copy.
+    unsafe { std::slice::from_raw_parts(local(piece), usize::try_from(piece.len).unwrap()) }.into()
+}

@@ -1,0 +1,140 @@
+//! One seed: a storm of faults, and then calm, in which the pool must be whole.
+
+use crate::{
+    checker::Tally,
+    faults::{Cluster, Fault},
+    host::join,
+    tasks::{run_until_end_of, sleep, spawn},
+    workload::{all_keys, clear, put, read},
+    world::{Node, World, ms, now, random, world},
+};
+use fastrand::Rng;
+use kvferry_store::{Policy, PutOptions, SoftPin, Status, Store};
+use std::{cell::RefCell, rc::Rc, time::Duration};
+
+const STORM: Duration = Duration::from_secs(40);
+
+pub(crate) fn run(seed: u64) -> Tally {
+    let mut rng = Rng::with_seed(seed);
+    let (has_elections, shares_memory) = (seed % 2 == 1, rng.u8(..4) == 0);
+    let mut nodes = Vec::from_iter(has_elections.then_some(Node::Etcd));
+    nodes.extend((0..if has_elections { rng.u8(2..4) } else { 1 }).map(Node::Master));
+    nodes.extend((0..rng.u8(1..5)).map(Node::Holder).chain((0..3).map(Node::Client)));
+    let mut policy = Policy::default();
+    (policy.lease, policy.put_timeout) = (ms(rng.u64(300..3000)), ms(rng.u64(300..6000)));
+    let (masters, afflicted) = (RefCell::default(), RefCell::default());
+    let cluster = Rc::new(Cluster { nodes, policy, storm_end: STORM, masters, afflicted });
+
+    world(|it| *it = World { rng, has_elections, shares_memory, ..World::default() });
+    let outside = world(|it| it.start_process(Node::Outside));
+    run_until_end_of(spawn(outside, move || {
+        storm(&cluster);
+        let store = join(outside, None);
+        check_that_no_room_leaks(&cluster, &store);
+        check_that_the_master_may_die(&cluster, &store);
+        check_that_a_holder_may_die(&cluster, &store);
+        for master in cluster.masters.borrow().iter() {
+            let counters = master.status().counters;
+            world(|it| it.count("evicted", counters.evicted_count));
+            world(|it| it.count("recovered", counters.recovered_count));
+            world(|it| it.count("rebuilt", counters.rebuilt_count));
+        }
+    }));
+    world(|it| it.checker.tally.clone())
+}
+
+fn storm(cluster: &Rc<Cluster>) {
+    cluster.nodes.iter().filter(|&&it| it != Node::Etcd).for_each(|&node| cluster.start(node));
+    let (delay_max, pause_max) = random(|it| ([5, 100, 1500][it.usize(..3)], it.u64(500..6000)));
+    world(|it| it.network.delay_max = ms(delay_max));
+    while now() < STORM {
+        sleep(ms(random(|it| it.u64(..pause_max))));
+        cluster.afflict_one();
+    }
+    world(|it| it.network.delay_max = Duration::ZERO);
+    within(ms(17_000), "the faults end", || cluster.afflicted.borrow().is_empty());
+}
+
+fn check_that_no_room_leaks(cluster: &Cluster, store: &Store) {
+    // The clients' last calls, and the last echoes of the faults.
+    let mut calm_since = now();
+    within(ms(60_000), "every holder is back, and nothing is under way", || {
+        let is_calm = cluster.leader().map(|it| it.status()).is_some_and(|status| {
+            status.segments.len() == holder_count(cluster)
+                && (status.absent_count, status.operation_count) == (0, 0)
+        });
+        calm_since = if is_calm { calm_since } else { now() };
+        now() - calm_since > ms(6000)
+    });
+    let objects = store.describe(&all_keys()).expect("the master answers");
+    let len =
+        objects.iter().flatten().map(|it| it.len.next_multiple_of(8) * it.replicas.len() as u64);
+    assert_eq!(used(&status(cluster)), len.sum::<u64>(), "room belongs to no object");
+    assert_eq!(
+        read(store, &all_keys()),
+        objects.iter().flatten().count(),
+        "an object is unreadable"
+    );
+    assert!(clear(store));
+    within(ms(1000), "the pool is empty", || used(&status(cluster)) == 0);
+}
+
+fn check_that_the_master_may_die(cluster: &Rc<Cluster>, store: &Store) {
+    let mut options = PutOptions::default();
+    (options.replica_count, options.soft_pin) = (2, SoftPin::On(None));
+    assert_eq!(put(store, &all_keys(), &options, 80), all_keys().len());
+    sleep(ms(1000));
+
+    let leader = cluster.leader().expect("there is a leader").pid;
+    let (node, has_elections) = world(|it| (it.node_of(leader), it.has_elections));
+    let faults = [Fault::Crash, Fault::HostLoss, Fault::Freeze, Fault::Isolation];
+    let (fault, outage) =
+        random(|rng| match faults[rng.usize(..if has_elections { 4 } else { 2 })] {
+            Fault::Crash if !has_elections => (Fault::Crash, ms(rng.u64(..25_000))),
+            fault if !has_elections => (fault, ms(rng.u64(..7000))),
+            fault => (fault, ms(9000)),
+        });
+    cluster.afflict(node, fault, outage);
+    let limit = if has_elections { ms(8000) } else { outage + ms(5000) };
+    within(limit, "every key is back", || {
+        let is_new = cluster.leader().is_some_and(|it| it.pid != leader);
+        is_new
+            && status(cluster).segments.len() == holder_count(cluster)
+            && read(store, &all_keys()) == all_keys().len()
+    });
+    assert_eq!(status(cluster).soft_pinned_count, all_keys().len() as u64);
+}
+
+fn check_that_a_holder_may_die(cluster: &Rc<Cluster>, store: &Store) {
+    if holder_count(cluster) < 3 {
+        return;
+    }
+    cluster.afflict(Node::Holder(0), Fault::Crash, ms(1 << 30));
+    assert_eq!(read(store, &all_keys()), all_keys().len());
+    within(ms(3000), "the replicas are rebuilt", || {
+        let objects = store.describe(&all_keys()).expect("the master answers");
+        objects.iter().all(|it| it.as_ref().is_ok_and(|it| it.replicas.len() == 2))
+    });
+    cluster.afflict(Node::Holder(1), Fault::Crash, ms(1 << 30));
+    assert_eq!(read(store, &all_keys()), all_keys().len());
+}
+
+fn within(limit: Duration, what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = now() + limit;
+    while !holds() && now() <= deadline {
+        sleep(ms(100));
+    }
+    assert!(now() <= deadline, "by {deadline:?} it was not true that {what}");
+}
+
+fn status(cluster: &Cluster) -> Status {
+    cluster.leader().expect("there is a leader").status()
+}
+
+fn used(status: &Status) -> u64 {
+    status.segments.iter().map(|segment| segment.used).sum()
+}
+
+fn holder_count(cluster: &Cluster) -> usize {
+    cluster.nodes.iter().filter(|it| matches!(it, Node::Holder(_))).count()
+}

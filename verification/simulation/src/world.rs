@@ -1,0 +1,99 @@
+//! All that is simulated. One thread has one world.
+
+use crate::{checker::Checker, etcd::Etcd, memory::Segment, network::Network, tasks::Scheduler};
+use fastrand::Rng;
+use kvferry_store::{Error, ErrorKind};
+use std::{cell::RefCell, collections::BTreeMap, time::Duration};
+
+/// A machine. It runs one process at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Node {
+    /// That of the scenario, and of packets whose senders are gone. No fault touches it.
+    Outside,
+    Etcd,
+    Master(u8),
+    Holder(u8),
+    Client(u8),
+}
+
+pub(crate) type Pid = usize;
+
+pub(crate) struct Process {
+    pub(crate) node: Node,
+    pub(crate) is_dead: bool,
+    pub(crate) is_frozen: bool,
+    /// How fast its clock runs.
+    pub(crate) pace: f64,
+}
+
+#[derive(Default)]
+pub(crate) struct World {
+    pub(crate) rng: Rng,
+    pub(crate) now: Duration,
+    pub(crate) has_elections: bool,
+    /// Whether clients copy to and from the holders' memory themselves.
+    pub(crate) shares_memory: bool,
+    pub(crate) processes: Vec<Process>,
+    pub(crate) running: BTreeMap<Node, Pid>,
+    pub(crate) segments: BTreeMap<Pid, Segment>,
+    pub(crate) scheduler: Scheduler,
+    pub(crate) network: Network,
+    pub(crate) etcd: Etcd,
+    pub(crate) checker: Checker,
+}
+
+thread_local!(static WORLD: RefCell<World> = RefCell::default());
+
+/// `look` must not wait.
+pub(crate) fn world<T>(look: impl FnOnce(&mut World) -> T) -> T {
+    WORLD.with_borrow_mut(look)
+}
+
+pub(crate) fn now() -> Duration {
+    world(|it| it.now)
+}
+
+pub(crate) fn random<T>(draw: impl FnOnce(&mut Rng) -> T) -> T {
+    world(|it| draw(&mut it.rng))
+}
+
+pub(crate) fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+pub(crate) fn failure(kind: kvferry::ErrorKind, cause: &'static str) -> Error {
+    Error::new(ErrorKind::Master(kind), cause)
+}
+
+impl World {
+    pub(crate) fn start_process(&mut self, node: Node) -> Pid {
+        let pace = 0.99 + 0.02 * self.rng.f64();
+        self.processes.push(Process { node, is_dead: false, is_frozen: false, pace });
+        self.running.insert(node, self.processes.len() - 1);
+        self.processes.len() - 1
+    }
+
+    pub(crate) fn clock_of(&self, pid: Pid) -> Duration {
+        self.now.mul_f64(self.processes[pid].pace) + ms(1000 * pid as u64)
+    }
+
+    pub(crate) fn node_of(&self, pid: Pid) -> Node {
+        self.processes[pid].node
+    }
+}
+
+impl Node {
+    pub(crate) fn name(self) -> String {
+        match self {
+            Self::Master(number) => format!("m{number}"),
+            Self::Holder(number) => format!("h{number}"),
+            other => format!("{other:?}"),
+        }
+    }
+
+    /// For a master or a holder.
+    pub(crate) fn named(name: &str) -> Self {
+        let kind = if name.starts_with('m') { Self::Master } else { Self::Holder };
+        kind(name[1..].parse().expect("the store passes names on as they are"))
+    }
+}
