@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from peers import HOST, MIB, address, eventually
-from services import Http, Service, free_port, is_listening
+from services import Etcd, Http, Service, free_port, is_listening
 from store_calls import config
 
 PROGRAMS = Path(sys.executable).parent
@@ -39,8 +39,31 @@ class Master(Http):
         lines = (line for line in self.text("/metrics").splitlines() if not line.startswith("#"))
         return {name: float(value) for name, value in (line.rsplit(" ", 1) for line in lines)}
 
+    def leads(self):
+        return self.text("/role") == "leader"
+
     def segments(self):
         return self.text("/get_all_segments").splitlines()
+
+
+class Elected:
+    """Masters that etcd elects. It stands for a master in `join`."""
+
+    def __init__(self, start_service, count=2):
+        self.etcd = start_service(Etcd)
+        self.address = self.etcd.url
+        flags = "--enable_ha", f"--etcd_endpoints={HOST}:{self.etcd.port}"
+        self.masters = [start_service(Master, *flags) for _ in range(count)]
+
+    def leader(self):
+        def leaders():
+            name = self.etcd.get("mooncake-store/mooncake_cluster/master_view").decode()
+            return [it for it in self.masters if it.address == name and it.leads()]
+
+        return eventually(leaders, pause=0.1)[0]
+
+    def segments(self):
+        return self.leader().segments()
 
 
 class Node(Service):

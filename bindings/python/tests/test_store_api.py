@@ -16,7 +16,7 @@ from mooncake.mooncake_config import MooncakeConfig
 from mooncake.store import MooncakeDistributedStore, MooncakeHostMemAllocator
 from peers import HOST, KIB, MIB, address, eventually, noise, on_each_path, run_python
 from pools import holds, join, put, setup_arguments
-from services import Http, MooncakeMaster, free_port
+from services import Etcd, Http, MooncakeMaster, free_port
 from store_calls import config
 
 
@@ -157,10 +157,12 @@ def test_wrong_master_is_named(monkeypatch, start_service, mooncake_python, capf
             (f"{HOST}:{silent.getsockname()[1]}", "silent"),
             (theirs.address, "not kvferry"),
             (f"{HOST}:port", "malformed"),
-            (f"etcd://{HOST}:{free_port()}", "high availability"),
+            (f"etcd://{HOST}:{free_port()}", "etcd"),
+            (start_service(Etcd).url, "--enable_ha"),
         ]:
             code = MooncakeDistributedStore().setup(HOST, "P2PHANDSHAKE", 0, 0, "tcp", "", master)
-            assert code == -1 and cause in capfd.readouterr().err
+            log = capfd.readouterr().err
+            assert code == -1 and cause in log and master in log
 
 
 def test_dummy_client_joins_the_pool_of_its_node(master, start_service):

@@ -13,7 +13,7 @@ from peers import HOST, KIB, MIB, eventually, noise
 from pools import PROGRAMS, put
 from services import free_port
 
-GREETING = b"kvstor\x01\x00"
+GREETING = b"kvstor\x02\x00"
 
 
 def kvferry(*arguments):
@@ -83,6 +83,7 @@ def test_flags_are_taken_as_mooncake_takes_them(start_service, tmp_path, capfd, 
         (["master", "--eviction_ratio=2"], "from 0 to 1"),
         (["master", "--default_kv_lease_ttl=soon"], "default_kv_lease_ttl"),
         (["master", "--config_path=absent.yaml"], "absent.yaml"),
+        (["master", "--enable_ha"], "--etcd_endpoints"),
         (["master", "--rpc_port"], "needs a value"),
         (["node", "--global_segment_size=4 GX"], "the unit must be"),
         (["node", "--tenant_id=other"], "tenant_id"),
@@ -107,7 +108,7 @@ def test_node_leaves_the_pool_when_told_to_end(master, start_service):
 def test_master_drops_a_client_that_talks_nonsense(master, store):
     for words in [
         b"GET / HTTP/1.0\r\n\r\n",
-        b"kvstor\x02\x00",
+        b"kvstor\x01\x00",
         GREETING + b"\xff\xff\xff\xff",
         GREETING + b"\x01\0\0\0\x63",
         GREETING + b"\x06\0\0\0\x01\xff\xff\xff\xff\x0f",

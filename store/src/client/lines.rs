@@ -1,7 +1,7 @@
 //! The lines of a client's calls. Each call has one to itself, and runs on its caller's thread.
 //!
-//! Once a call has been slow to find the master down, the others fail at once, until a thread of
-//! ours has reached it again.
+//! Once it has cost a call something to find the master down, the others fail at once, until a
+//! thread of ours has reached it again.
 
 use super::line::{Dialer, Line};
 use crate::{
@@ -127,9 +127,11 @@ impl Lines {
     }
 
     fn watch<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
-        let start = self.dialer.host.now();
+        let (host, start) = (&self.dialer.host, self.dialer.host.now());
         call().inspect_err(|error| {
-            if error.is_outage() && self.dialer.host.now() - start > FAILURE_TIME_MAX {
+            // Otherwise every call of every client would go to etcd.
+            let is_costly = host.has_elections() || host.now() - start > FAILURE_TIME_MAX;
+            if error.is_outage() && is_costly {
                 self.begin_outage(error);
             }
         })

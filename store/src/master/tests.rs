@@ -2,12 +2,14 @@
 
 mod eviction;
 mod hits;
+mod holders;
 mod random;
+mod recovery;
 mod semantics;
 
 use super::{LineId, Lineage, Order, Policy, State, Time, later};
 use crate::protocol::{
-    Beat, Item, Mount, Note, Outcome, Placement, PutOptions, Refusal, Reply, Request,
+    Beat, Item, Mount, Note, Outcome, Past, Placement, PutOptions, Refusal, Reply, Request, Stamp,
 };
 use serde_bytes::Bytes;
 use std::{collections::BTreeMap, time::Duration};
@@ -34,18 +36,44 @@ impl Rig {
     }
 
     fn with(policy: Policy, segment_lens: &[u64]) -> Self {
-        let policy = Policy { holder_timeout: Duration::MAX, ..policy };
-        let (state, page_counts) = (State::new(policy, 1, Lineage::First), BTreeMap::new());
-        let mut rig = Self { state, now: 0, page_counts, revoked: Vec::new(), mail: Vec::new() };
+        let mut rig = Self::around(State::new(policy, 1, Lineage::First));
         (0..).zip(segment_lens).for_each(|(line, &len)| rig.mount(line, len));
         rig
     }
 
+    fn around(state: State) -> Self {
+        Self { state, now: 0, page_counts: BTreeMap::new(), revoked: Vec::new(), mail: Vec::new() }
+    }
+
     fn mount(&mut self, line: LineId, len: u64) {
+        self.mount_with(line, len, None);
+    }
+
+    /// Gives the holder's name as a member.
+    fn mount_with(&mut self, line: LineId, len: u64, past: Option<Past>) -> Stamp {
         let (name, engine, start) = (format!("host-{line}:1"), line.to_string(), line * STRIDE);
-        let mount = Mount { name, engine, start, len, table_start: 0, permit_value: 0, past: None };
+        let mount = Mount { name, engine, start, len, table_start: 0, permit_value: 0, past };
         self.page_counts.insert(line, 0);
-        assert!(matches!(self.send(line, Request::Mount(mount)), Some(Reply::Mounted(_))));
+        let reply = self.send(line, Request::Mount(mount));
+        let Some(Reply::Mounted(admission)) = reply else { panic!("{reply:?}") };
+        admission.member
+    }
+
+    /// The holder answers nothing until the result is given to `thaw`.
+    fn freeze(&mut self, line: LineId) -> (LineId, u64) {
+        self.page_counts.remove_entry(&line).unwrap()
+    }
+
+    fn thaw(&mut self, (line, page_count): (LineId, u64)) {
+        self.page_counts.insert(line, page_count);
+        self.state.orders.extend(self.mail.extract_if(.., |it| it.0 == line));
+        self.deliver();
+        self.beat(line, Vec::new());
+    }
+
+    fn remove(&mut self, key: &str) -> Option<Reply> {
+        let (keys, first_epoch) = (vec![Bytes::new(key.as_bytes())], self.state.stamp.epoch);
+        self.send(CLIENT, Request::Remove { keys, force: true, first_epoch })
     }
 
     /// Gives the reply, once the holders that answer have done so.
@@ -126,7 +154,7 @@ impl Rig {
                 options,
                 writer: "host-1:7",
                 shunned: Vec::new(),
-                first_epoch: 1,
+                first_epoch: self.state.stamp.epoch,
             },
         ))
     }
@@ -135,7 +163,7 @@ impl Rig {
         let placement = self.reserve(CLIENT, &[(key, len)], options);
         if placement.has_bytes_to_move() {
             let reply = self.commit(CLIENT, &[]);
-            assert_eq!(reply, Some(Reply::Outcomes(vec![Ok(())])));
+            assert_eq!(reply, success());
         }
         placement.objects[0].as_ref().map(drop).map_err(Refusal::clone)
     }
@@ -186,6 +214,10 @@ fn notes(mut bytes: &[u8]) -> impl Iterator<Item = Note<'_>> {
 fn placed(reply: Option<Reply>) -> Placement {
     let Some(Reply::Placed(placement)) = reply else { panic!("{reply:?}") };
     placement
+}
+
+fn success() -> Option<Reply> {
+    Some(Reply::Outcomes(vec![Ok(())]))
 }
 
 fn options(change: impl FnOnce(&mut PutOptions)) -> PutOptions {

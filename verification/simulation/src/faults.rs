@@ -48,7 +48,9 @@ impl Cluster {
             // A removal may have to wait, so some clients make none, and keep busy meanwhile.
             let (removes, pause_max) = (node != Node::Client(0), random(|it| it.u64(50..600)));
             while matches!(node, Node::Client(_)) && now() < end {
+                world(|it| it.processes[pid].is_calling = true);
                 workload::call(&store, removes && first_removal <= now());
+                world(|it| it.processes[pid].is_calling = false);
                 sleep(ms(random(|it| it.u64(..pause_max))));
             }
             sleep(ms(1 << 30));

@@ -53,10 +53,13 @@ fn storm(cluster: &Rc<Cluster>) {
     }
     world(|it| it.network.delay_max = Duration::ZERO);
     within(ms(17_000), "the faults end", || cluster.afflicted.borrow().is_empty());
+    within(ms(30_000), "every call returns", || {
+        world(|it| it.processes.iter().all(|it| it.is_dead || !it.is_calling))
+    });
 }
 
 fn check_that_no_room_leaks(cluster: &Cluster, store: &Store) {
-    // The clients' last calls, and the last echoes of the faults.
+    // Long enough for the last echoes of the faults.
     let mut calm_since = now();
     within(ms(60_000), "every holder is back, and nothing is under way", || {
         let is_calm = cluster.leader().map(|it| it.status()).is_some_and(|status| {

@@ -22,6 +22,8 @@ pub(crate) struct Process {
     pub(crate) node: Node,
     pub(crate) is_dead: bool,
     pub(crate) is_frozen: bool,
+    /// Whether it is a client in the middle of a call.
+    pub(crate) is_calling: bool,
     /// How fast its clock runs.
     pub(crate) pace: f64,
 }
@@ -68,7 +70,13 @@ pub(crate) fn failure(kind: kvferry::ErrorKind, cause: &'static str) -> Error {
 impl World {
     pub(crate) fn start_process(&mut self, node: Node) -> Pid {
         let pace = 0.99 + 0.02 * self.rng.f64();
-        self.processes.push(Process { node, is_dead: false, is_frozen: false, pace });
+        self.processes.push(Process {
+            node,
+            is_dead: false,
+            is_frozen: false,
+            is_calling: false,
+            pace,
+        });
         self.running.insert(node, self.processes.len() - 1);
         self.processes.len() - 1
     }

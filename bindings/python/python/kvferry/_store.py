@@ -24,10 +24,10 @@ _NO_LIMIT = 2**64 - 1
 class Store:
     """A client of a pool of KV cache. A miss is `None` or `False`, and an outage is an exception.
 
-    `master` is the address of the pool's master. With none, the store runs one in this process.
-    `segment` is the memory to lend, as bytes or as text such as "4GB": by default none, or 256 MB
-    with a master of its own. `engine` moves the bytes, and gives the token and the timeout; by
-    default the store starts one.
+    `master` is the address of the pool's master, or `etcd://host:port` for elected masters. With
+    none, the store runs one in this process. `segment` is the memory to lend, as bytes or as text
+    such as "4GB": by default none, or 256 MB with a master of its own. `engine` moves the bytes,
+    and gives the token and the timeout; by default the store starts one.
 
     A value is a buffer, as for `Engine`, or a list of buffers that count as laid end to end.
     Threads may share a store; a forked child must make its own.
@@ -145,7 +145,8 @@ class Store:
         self.close()
 
     def __repr__(self) -> str:
-        return f"Store({self._master!r})"
+        without_login = self._master.rpartition("@")[2]
+        return f"Store({without_login!r})"
 
     def _put(
         self,

@@ -1,7 +1,8 @@
 """Mooncake reports failures as numbers. The cause goes to the log."""
 
+import time
 from collections.abc import Callable
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import ParamSpec, TypeVar
 
 import kvferry
@@ -31,9 +32,22 @@ def on_error(
             try:
                 return method(*args, **kwargs)
             except kvferry.Error as error:
-                _native.log_error(str(error))
+                report(error)
                 return next((code for kind, code in special if isinstance(error, kind)), default)
 
         return call
 
     return decorate
+
+
+def report(error: kvferry.Error) -> None:
+    """Calls fail at once during an outage, and would flood the log."""
+    if isinstance(error, kvferry.UnreachableError | kvferry.TimedOutError):
+        _log_once(str(error), int(time.monotonic()))
+    else:
+        _native.log_error(str(error))
+
+
+@lru_cache(maxsize=16)
+def _log_once(message: str, _second: int) -> None:
+    _native.log_error(message)

@@ -39,7 +39,7 @@ def codes_of(outcomes: Sequence[int | kvferry.Error | None]) -> list[int]:
 def log_first_error(outcomes: Sequence[object]) -> None:
     for each in outcomes:
         if isinstance(each, kvferry.Error) and not isinstance(each, _USUAL):
-            return _native.log_error(str(each))
+            return report(each)
 
 
 def _look_up(error: kvferry.Error | None) -> int:
