@@ -65,7 +65,8 @@ pub fn is_connected(stream: &TcpStream) -> io::Result<bool> {
 
 /// Breaks the connection once the other host has acknowledged nothing for `timeout`.
 pub fn expect_delivery_within(stream: &TcpStream, timeout: Duration) -> io::Result<()> {
-    SockRef::from(stream).set_tcp_user_timeout(Some(timeout))
+    let most = Duration::from_millis(i32::MAX.unsigned_abs().into());
+    SockRef::from(stream).set_tcp_user_timeout(Some(timeout.min(most)))
 }
 
 fn new_socket(address: SocketAddr) -> io::Result<Socket> {

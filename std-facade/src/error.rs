@@ -13,7 +13,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Error {
     kind: ErrorKind,
     message: String,
-    is_port_closed: bool,
+    pub(crate) is_port_closed: bool,
 }
 
 /// What kind of failure an [`Error`] is.

@@ -20,7 +20,7 @@ use crate::{
     Error, ErrorKind, PutOptions, Result,
     host::{Host, Memory, Task},
     machine::{self, Machine},
-    protocol::{Key, Reply, Request},
+    protocol::{Key, Reply, Request, Stamp},
 };
 use holder::Holder;
 use kvferry::{Engine, LocalAddr, Span, internal::Owner};
@@ -34,7 +34,7 @@ use std::{
 };
 
 /// How to join a pool.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct StoreConfig {
     /// The master's host, and its port unless that is 50051. Or, for masters that etcd elects,
@@ -50,6 +50,16 @@ impl StoreConfig {
     /// The settings of a client that lends no memory.
     pub fn new(master: impl Into<String>) -> Self {
         Self { master: master.into(), segment_len: 0, segment_name: None }
+    }
+}
+
+impl fmt::Debug for StoreConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StoreConfig")
+            .field("master", &address::without_login(&self.master))
+            .field("segment_len", &self.segment_len)
+            .field("segment_name", &self.segment_name)
+            .finish()
     }
 }
 
@@ -220,19 +230,17 @@ impl Store {
     /// Removes the objects in whose keys a regular expression finds a match, or with none all of
     /// them; leased ones only by `force`. Returns their number.
     pub fn remove_matching(&self, pattern: Option<&str>, force: bool) -> Result<u64> {
-        let (mut total, mut step, first_epoch) = (0, Some(0), self.shared.lines.first_epoch);
+        let (mut total, mut step) = (0u64, Some(Stamp::default()));
         while let Some(from) = step {
-            step =
-                self.ask(
-                    &Request::Sweep { pattern, force, from, first_epoch },
-                    |reply| match reply {
-                        Reply::Swept { count, next } if next.is_none_or(|next| next > from) => {
-                            total = count.saturating_add(total);
-                            Some(next)
-                        }
-                        _ => None,
-                    },
-                )?;
+            let first_epoch = self.shared.lines.first_epoch;
+            let request = Request::Sweep { pattern, force, from, first_epoch };
+            let goes_on = |next: Stamp| next.epoch != from.epoch || next > from;
+            let count;
+            (count, step) = self.ask(&request, |reply| match reply {
+                Reply::Swept { count, next } if next.is_none_or(goes_on) => Some((count, next)),
+                _ => None,
+            })?;
+            total = total.saturating_add(count);
         }
         Ok(total)
     }

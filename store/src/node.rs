@@ -1,6 +1,10 @@
 //! How a standalone holder tells processes that know only its address where its pool is.
 
-use crate::{Error, ErrorKind, Result, client::address, protocol::encoder};
+use crate::{
+    Error, ErrorKind, Result,
+    client::address::{self, without_login},
+    protocol::encoder,
+};
 use kvferry::{
     Config, Token,
     internal::{Callers, Channel, Server, Service, within},
@@ -50,14 +54,6 @@ impl Directions {
         (Callers::new(config.interrupt)?.block_on(timed))
             .map_err(|error| failed(error.kind(), &error))?
             .ok_or_else(|| failed(kvferry::ErrorKind::Protocol, &"it gives no directions"))
-    }
-}
-
-fn without_login(url: &str) -> String {
-    match (url.split_once("://"), url.rsplit_once('@')) {
-        (Some((scheme, _)), Some((_, servers))) => format!("{scheme}://{servers}"),
-        (None, Some((_, servers))) => servers.into(),
-        (_, None) => url.into(),
     }
 }
 

@@ -62,8 +62,8 @@ pub(crate) enum Request<'a> {
     Sweep {
         pattern: Option<&'a str>,
         force: bool,
-        /// Zero, or where the last step ended.
-        from: u32,
+        /// Where the last step ended. With another master's epoch, the sweep starts afresh.
+        from: Stamp,
         first_epoch: u64,
     },
     Mount(Mount),
@@ -87,7 +87,7 @@ pub(crate) enum Reply {
     Outcomes(Vec<Outcome<()>>),
     Swept {
         count: u64,
-        next: Option<u32>,
+        next: Option<Stamp>,
     },
     Mounted(Admission),
     /// Sent to a holder at any time.

@@ -6,7 +6,7 @@ mod line;
 use crate::{
     Error, Object, Policy, Result, Status,
     candidate::{CLAIM_LIFETIME, Seat, campaign},
-    client::address::route_to,
+    client::address::route_to_any,
     host::{Clock, Task},
     machine::{self, Etcd},
     master::{Lineage, Office},
@@ -127,7 +127,10 @@ impl Master {
     fn stand(&self, etcd: Arc<Etcd>) -> Result<(Arc<Etcd>, Task)> {
         let mut address = self.address();
         if address.ip().is_unspecified() {
-            address.set_ip(route_to(etcd.election.server())?);
+            address.set_ip(route_to_any(etcd.election.servers())?);
+            if address.ip().is_loopback() {
+                log::warn!("other hosts cannot reach {address}; for them, set --rpc_address");
+            }
         }
         let (hall, registry) = (self.hall.clone(), etcd.clone());
         let run = move || campaign(&*registry, &*hall, &address.to_string());

@@ -16,7 +16,7 @@ pub struct Election {
     leader_key: String,
     epoch_key: String,
     instance: u64,
-    first_server: (String, u16),
+    servers: Vec<(String, u16)>,
 }
 
 impl Election {
@@ -28,9 +28,10 @@ impl Election {
             Metadata::Service(place) if place.kind == ServiceKind::Etcd => place,
             _ => return Err(unusable("only etcd elects masters".into())),
         };
-        let first_server = place.servers().next().map(|server| {
+        let servers = place.servers().map(|server| {
             (server.host.into(), if let Port::Number(port) = server.port { port } else { 2379 })
         });
+        let servers = servers.collect();
         let cluster = cluster.or(config.service.store_cluster.as_deref());
         let cluster = cluster.unwrap_or(CLUSTER_DEFAULT).trim().trim_end_matches('/');
         let instance = access::random()?;
@@ -39,13 +40,13 @@ impl Election {
             leader_key: format!("mooncake-store/{cluster}/master_view"),
             epoch_key: format!("mooncake-store/{cluster}/kvferry_epoch"),
             instance,
-            first_server: first_server.unwrap_or_default(),
+            servers,
         })
     }
 
-    /// The host and port of one of etcd's servers.
-    pub fn server(&self) -> (String, u16) {
-        self.first_server.clone()
+    /// The host and port of each of etcd's servers.
+    pub fn servers(&self) -> &[(String, u16)] {
+        &self.servers
     }
 
     /// The leader's address.

@@ -36,13 +36,15 @@ pub(crate) async fn first_to_answer<T, F: Future<Output = Result<T>>>(
 ) -> Result<T> {
     let mut first_error = None;
     for address in addresses {
-        let silent =
-            || Error::new(ErrorKind::TimedOut, format!("{address} is silent for {timeout:?}"));
-        match within(timeout, connect(address)).await {
+        let error = match within(timeout, connect(address)).await {
             Some(Ok(connection)) => return Ok(connection),
-            Some(Err(error)) => first_error.get_or_insert(error),
-            None => first_error.get_or_insert_with(silent),
+            Some(Err(error)) => error,
+            None => Error::new(ErrorKind::TimedOut, format!("{address} is silent for {timeout:?}")),
         };
+        // "localhost" names ::1 even where there is no IPv6.
+        let is_absent = address.ip().is_loopback() && error.kind() == ErrorKind::Unreachable;
+        let may_listen = !error.is_port_closed && !is_absent;
+        first_error.get_or_insert(error).is_port_closed &= !may_listen;
     }
     Err(first_error
         .unwrap_or_else(|| Error::new(ErrorKind::UnknownHost, "the host has no address")))

@@ -17,8 +17,8 @@ pub(crate) fn election(master: &str, config: &Config) -> Result<Option<Election>
 }
 
 pub(crate) fn split(address: &str, port_default: u16) -> Result<(String, u16)> {
-    if address.contains("://") {
-        return Err(Error::invalid("the address must be host:port, and no URL"));
+    if address.contains("://") || address.contains('@') {
+        return Err(Error::invalid("the address must be host:port, with no scheme or login"));
     }
     let malformed = |cause: &dyn std::fmt::Display| {
         Error::invalid(format!("the address {address:?} is malformed: {cause}"))
@@ -37,15 +37,22 @@ pub fn address_towards(master: &str) -> Result<IpAddr> {
     match election(master, &Config::new("")?)? {
         Some(election) => {
             election.close();
-            route_to(election.server())
+            route_to_any(election.servers())
         }
-        None => route_to(split(master, MASTER_PORT_DEFAULT)?),
+        None => route_to(&split(master, MASTER_PORT_DEFAULT)?),
     }
 }
 
-pub(crate) fn route_to((host, port): (String, u16)) -> Result<IpAddr> {
+/// One that other hosts can use, if there is any. A server that is down may have no name either.
+pub(crate) fn route_to_any(servers: &[(String, u16)]) -> Result<IpAddr> {
+    let routes = servers.iter().map(route_to);
+    let best = routes.min_by_key(|route| route.as_ref().map_or(2, |it| u8::from(it.is_loopback())));
+    best.unwrap_or_else(|| Err(Error::invalid("the address of etcd names no server")))
+}
+
+fn route_to((host, port): &(String, u16)) -> Result<IpAddr> {
     let route = || {
-        let to = (&*host, port).to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6);
+        let to = (host.as_str(), *port).to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6);
         let to = to.ok_or(io::ErrorKind::NotFound)?;
         let any =
             if to.is_ipv6() { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
@@ -56,4 +63,30 @@ pub(crate) fn route_to((host, port): (String, u16)) -> Result<IpAddr> {
     let no_route =
         |error| Error::new(kind, format!("no route to port {port} of {host:?}: {error}"));
     route().map(|local| local.ip()).map_err(no_route)
+}
+
+pub(crate) fn without_login(url: &str) -> String {
+    match (url.split_once("://"), url.rsplit_once('@')) {
+        (Some((scheme, _)), Some((_, servers))) => format!("{scheme}://{servers}"),
+        (None, Some((_, servers))) => servers.into(),
+        (_, None) => url.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn route_skips_a_server_that_has_no_name() {
+        let servers = [("no name".into(), 1), ("127.0.0.1".into(), 1)];
+        assert_eq!(route_to_any(&servers), Ok(Ipv4Addr::LOCALHOST.into()));
+    }
+
+    #[test]
+    fn password_is_never_shown() {
+        let error = split("user:secret@host:1", 1).unwrap_err();
+        let config = crate::StoreConfig::new("etcd://user:secret@host:1");
+        assert!(!format!("{error} {config:?}").contains("secret"));
+    }
 }

@@ -7,41 +7,55 @@ use super::{
 };
 use crate::{
     Result,
-    host::Memory,
+    host::{Memory, Task},
     protocol::{Reply, Request, Stamp},
 };
 use kvferry::{Direction, Span};
 use std::sync::Arc;
 
-pub(super) struct Copier(Arc<Source>);
+/// When it is dropped it waits for its thread, which keeps the engine open.
+pub(super) struct Copier {
+    source: Arc<Source>,
+    join: Option<Task>,
+}
 
 struct Source {
     dialer: Dialer,
     memory: Arc<dyn Memory>,
-    member: Stamp,
 }
 
 impl Copier {
-    pub(super) fn new(dialer: Dialer, memory: Arc<dyn Memory>, member: Stamp) -> Self {
-        Self(Arc::new(Source { dialer, memory, member }))
+    pub(super) fn new(dialer: Dialer, memory: Arc<dyn Memory>) -> Self {
+        Self { source: Arc::new(Source { dialer, memory }), join: None }
     }
 
     /// Copies one batch on a thread of its own, unless one is under way.
-    pub(super) fn start(&self) {
+    pub(super) fn start(&mut self, member: Stamp) {
         let report = |error| log::debug!("cannot rebuild replicas: {error}");
-        if Arc::strong_count(&self.0) == 1 {
-            let source = self.0.clone();
-            let copy = Box::new(move || source.copy_batch().unwrap_or_else(report));
-            self.0.dialer.host.spawn("kvferry-copier", copy).map(drop).unwrap_or_else(report);
+        if Arc::strong_count(&self.source) == 1 {
+            self.wait();
+            let source = self.source.clone();
+            let copy = Box::new(move || source.copy_batch(member).unwrap_or_else(report));
+            self.join = self.source.dialer.host.spawn("kvferry-copier", copy).map_err(report).ok();
         }
+    }
+
+    fn wait(&mut self) {
+        self.join.take().into_iter().for_each(|join| join());
+    }
+}
+
+impl Drop for Copier {
+    fn drop(&mut self) {
+        self.wait();
     }
 }
 
 impl Source {
-    fn copy_batch(&self) -> Result<()> {
+    fn copy_batch(&self, member: Stamp) -> Result<()> {
         let (dialer, timeout) = (&self.dialer, self.dialer.reply_timeout());
         let mut line = dialer.dial().map_err(|it| it.error)?;
-        let reply = dialer.exchange(&mut line, &Request::Rebuild(self.member), timeout)?;
+        let reply = dialer.exchange(&mut line, &Request::Rebuild(member), timeout)?;
         let (placement, starts) = dialer.interpret(reply, |reply| match reply {
             Reply::Copies(it, starts) if it.is_sound(starts.len()) => Some((it, starts)),
             _ => None,

@@ -29,6 +29,7 @@ pub(super) struct Holder {
     engine: String,
     /// None before the first mount.
     ledger: Option<Ledger>,
+    copier: Copier,
 }
 
 /// One mount.
@@ -37,7 +38,7 @@ struct Session<'a> {
     memory: &'a dyn Memory,
     ledger: &'a mut Ledger,
     line: &'a mut Line,
-    copier: Copier,
+    copier: &'a mut Copier,
     page_count: u64,
     /// Slots that are not yet cut off.
     revoked: Vec<u32>,
@@ -52,7 +53,8 @@ impl Holder {
         engine: String,
     ) -> Result<Task> {
         let host = dialer.host.clone();
-        let mut holder = Self { dialer, memory, name, engine, ledger: None };
+        let copier = Copier::new(dialer.clone(), memory.clone());
+        let mut holder = Self { dialer, memory, name, engine, ledger: None, copier };
         let line = holder.mount()?;
         host.spawn("kvferry-holder", Box::new(move || holder.lend(line)))
     }
@@ -120,8 +122,7 @@ impl Holder {
     }
 
     fn serve(&mut self, mut line: Line) {
-        let Self { dialer, memory, name, ledger: Some(ledger), .. } = self else { return };
-        let copier = Copier::new(dialer.clone(), memory.clone(), ledger.member());
+        let Self { dialer, memory, name, ledger: Some(ledger), copier, .. } = self else { return };
         let memory = &**memory;
         let (page_count, revoked) = (0, Vec::new());
         let session =
@@ -192,7 +193,7 @@ impl Session<'_> {
                     self.revoked.push(slot);
                 }
                 Note::Revoke(_) => return Err(self.dialer.garbled()),
-                Note::Rebuild => self.copier.start(),
+                Note::Rebuild => self.copier.start(self.ledger.member()),
                 note => self.ledger.record(*stamp, &note, now),
             }
         }

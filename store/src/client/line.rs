@@ -12,6 +12,8 @@ use std::{sync::Arc, time::Duration};
 const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 /// Another may have been elected meanwhile.
 const LEADER_DIAL_TIMEOUT: Duration = Duration::from_millis(1500);
+/// It may be we who were frozen, with the reply here long since.
+const LAST_LOOK: Duration = Duration::from_millis(10);
 /// How often etcd is asked while the leader is silent.
 pub(super) const DOUBT_PERIOD: Duration = Duration::from_millis(500);
 
@@ -66,14 +68,17 @@ impl Dialer {
     ) -> Result<Reply> {
         let start = self.host.now();
         self.send(line, request, patience)?;
-        let mut heard_at = start;
+        let (mut heard_at, mut is_late) = (start, false);
         loop {
-            let reply = self.receive(line, patience.min(DOUBT_PERIOD))?;
-            let now = self.host.now();
+            let wait = if is_late { LAST_LOOK } else { patience.min(DOUBT_PERIOD) };
+            let (reply, now) = (self.receive(line, wait)?, self.host.now());
             match reply {
-                Some(Reply::Waiting) if now - start < self.timeout => heard_at = now,
+                Some(Reply::Waiting) if now - start < self.timeout => {
+                    (heard_at, is_late) = (now, false);
+                }
                 Some(reply) => return Ok(reply),
                 None if now - heard_at < patience => self.check_leader(line)?,
+                None if !is_late => is_late = true,
                 None => {
                     let cause = format!("no reply in {patience:?}");
                     return Err(self.blame(Error::new(ErrorKind::Master(TimedOut), cause)));

@@ -6,10 +6,12 @@
 use super::line::{Dialer, Line};
 use crate::{
     Error, ErrorKind, Result,
+    host::Task,
     protocol::{KEY_COUNT_MAX, Refusal, Reply, Request},
 };
 use kvferry::ErrorKind::{UnknownHost, Unreachable};
 use std::{
+    mem,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
@@ -34,6 +36,8 @@ pub(super) struct Lines {
 struct State {
     idle: Vec<Line>,
     outage: Option<Error>,
+    /// Waits for the thread of the latest outage.
+    lookout: Option<Task>,
 }
 
 impl Lines {
@@ -119,11 +123,12 @@ impl Lines {
         }
     }
 
-    /// Ends the calls under way and our threads, without waiting for them.
+    /// Ends the calls under way and our threads, and waits only for the lookout.
     pub(super) fn close(&self) {
         self.dialer.host.close();
         self.background.host.close();
-        lock(&self.state).idle.clear();
+        let state = mem::take(&mut *lock(&self.state));
+        state.lookout.into_iter().for_each(|join| join());
     }
 
     fn watch<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -140,18 +145,18 @@ impl Lines {
     fn begin_outage(&self, error: &Error) {
         let mut state = lock(&self.state);
         state.idle.clear();
-        if state.outage.is_some() {
+        if state.outage.is_some() || self.background.host.check_open().is_err() {
             return;
         }
+        state.lookout.take().into_iter().for_each(|join| join());
         let (dialer, shared) = (self.background.clone(), self.state.clone());
         let look_out = move || {
             let is_down = || dialer.reach().is_err_and(|error| error.is_outage());
             while is_down() && dialer.host.sleep(RETRY_PAUSE).is_ok() {}
             lock(&shared).outage = None;
         };
-        if self.background.host.spawn("kvferry-lookout", Box::new(look_out)).is_ok() {
-            state.outage = Some(error.clone());
-        }
+        state.lookout = self.background.host.spawn("kvferry-lookout", Box::new(look_out)).ok();
+        state.outage = state.lookout.as_ref().map(|_| error.clone());
     }
 }
 

@@ -8,7 +8,7 @@ use super::{
     waits::WaitId,
 };
 use crate::protocol::{Note, Page, Record, Reply, encoder};
-use hashbrown::HashSet;
+use hashbrown::{HashMap, HashSet};
 use serde_bytes::{ByteBuf, Bytes};
 use std::{collections::VecDeque, mem, time::Duration};
 
@@ -23,8 +23,8 @@ pub(super) struct Journal {
     sent_count: u64,
     pub(super) recorded_count: u64,
     pub(super) echo: Option<Duration>,
-    /// Those that are not yet recorded, each with its page and the hash of its key.
-    drops: VecDeque<(u64, u64)>,
+    /// The hashes of the keys whose drops are not yet recorded, each with the page of its last.
+    drops: HashMap<u64, u64>,
     /// Each with the page that it needs recorded.
     pub(super) waiters: VecDeque<(u64, WaitId)>,
 }
@@ -41,7 +41,11 @@ impl Journal {
     }
 
     pub(super) fn lags_on(&self, key_hashes: &HashSet<u64>) -> bool {
-        self.drops.iter().any(|(_, hash)| key_hashes.contains(hash))
+        if self.drops.len() < key_hashes.len() {
+            self.drops.keys().any(|hash| key_hashes.contains(hash))
+        } else {
+            key_hashes.iter().any(|hash| self.drops.contains_key(hash))
+        }
     }
 
     fn write(&mut self, note: &Note<'_>) {
@@ -92,7 +96,7 @@ impl State {
     pub(super) fn strike(&mut self, segment: SegmentId, offset: u64, key_hash: u64) {
         let journal = &mut self.pool.segment_mut(segment).journal;
         journal.write(&Note::Dropped(offset));
-        journal.drops.push_back((journal.last_page(), key_hash));
+        journal.drops.insert(key_hash, journal.last_page());
         self.send_page_if_full(segment);
     }
 
@@ -100,7 +104,8 @@ impl State {
         let journal = &mut self.pool.segment_mut(segment).journal;
         let count = count.clamp(journal.recorded_count, journal.sent_count);
         journal.recorded_count = count;
-        journal.drops.drain(..journal.drops.partition_point(|it| it.0 <= count));
+        journal.drops.retain(|_, &mut page| count < page);
+        journal.drops.shrink_to(2 * journal.drops.len());
         let end = journal.waiters.partition_point(|it| it.0 <= count);
         for (_, wait) in journal.waiters.drain(..end).collect::<Vec<_>>() {
             self.count_down(wait);

@@ -7,7 +7,7 @@ use super::{
     pool::ReplicaId,
     table::Id,
 };
-use crate::protocol::{Key, Outcome, Placed, Placement, Refusal, Reply};
+use crate::protocol::{Key, Outcome, Placed, Placement, Refusal, Reply, Stamp};
 use hashbrown::HashSet;
 use regex_lite::RegexBuilder;
 
@@ -72,20 +72,25 @@ impl State {
         Ok(())
     }
 
-    /// Looks at some objects from the number `from` on, so that other requests have their turns.
+    /// Looks at some objects from `from` on, so that other requests have their turns.
     pub(super) fn sweep(
         &mut self,
         pattern: Option<&str>,
         force: bool,
-        from: u32,
+        from: Stamp,
     ) -> Outcome<Reply> {
         let compile = |pattern| RegexBuilder::new(pattern).size_limit(PATTERN_SIZE_MAX).build();
         let unusable = |error| invalid(format!("the pattern is unusable: {error}"));
         let pattern = pattern.map(compile).transpose().map_err(unusable)?;
         let (mut count, mut effort) = (0, 0);
-        for number in from..self.objects.all.number_end() {
+        let epoch = self.stamp.epoch;
+        let first = u32::try_from(from.sequence).ok().filter(|_| from.epoch == epoch);
+        for number in first.unwrap_or(0)..self.objects.all.number_end() {
             if effort > SWEEP_EFFORT_MAX {
-                return Ok(Reply::Swept { count, next: Some(number) });
+                return Ok(Reply::Swept {
+                    count,
+                    next: Some(Stamp { epoch, sequence: number.into() }),
+                });
             }
             effort += 1;
             let id = Id::from_number(number);

@@ -12,6 +12,7 @@ use super::{
 use crate::protocol::{Admission, Beat, Mount, Note, Outcome, Stamp};
 use std::{
     collections::{BTreeMap, BTreeSet},
+    mem,
     time::Duration,
 };
 
@@ -26,6 +27,8 @@ pub(super) struct Members {
     by_stamp: BTreeMap<Stamp, SegmentId>,
     /// Those that are mounted, and those of an earlier master that may still come.
     roster: BTreeSet<Stamp>,
+    /// Those that joined empty, and wait for the recovery to end.
+    newcomers: Vec<Stamp>,
 }
 
 /// What is known of a holder's health.
@@ -86,11 +89,21 @@ impl State {
         } else {
             self.welcome(id);
             self.pool.set_present(id, true);
-            // A later master may trust its ledger only if every other holder would name it.
-            self.wait_for(&self.members.segments(), Sequel::Enrol(member));
+            self.members.newcomers.push(member);
+            self.enrol_newcomers();
         }
         let roster = self.members.roster.iter().copied().collect();
         Ok(Admission { member, stamp: self.stamp, roster, timeout: self.policy.holder_timeout })
+    }
+
+    /// A later master may trust their ledgers only if every other holder would name them, and that
+    /// includes those that have yet to return.
+    fn enrol_newcomers(&mut self) {
+        if self.recovery.pending_count() == 0 {
+            for member in mem::take(&mut self.members.newcomers) {
+                self.wait_for(&self.members.segments(), Sequel::Enrol(member));
+            }
+        }
     }
 
     /// The segment of a line from which something has come.
@@ -127,6 +140,7 @@ impl State {
     }
 
     pub(super) fn review_members(&mut self) {
+        self.enrol_newcomers();
         for id in self.members.segments() {
             let Segment { ref pulse, line, .. } = *self.pool.segment(id);
             if later(pulse.heard_at, self.policy.holder_timeout) < self.now {

@@ -31,7 +31,8 @@ pub(super) enum Purpose {
     Put(Put),
     /// It holds pairs: a source, and its copy.
     Rebuild,
-    /// It is abandoned, and its holders are those that have yet to cut it off.
+    /// It is abandoned, and its holders are those that have yet to cut it off. What it holds is in
+    /// the order of the segments.
     CutOff,
 }
 
@@ -99,6 +100,7 @@ impl State {
     /// Ends whatever the line had under way.
     pub(super) fn start_draft(&mut self, line: LineId) -> Outcome<Draft> {
         self.abandon(line);
+        self.turns.begin_round();
         if self.operations.len() < SLOT_COUNT as usize {
             Ok(Draft::default())
         } else {
@@ -201,6 +203,7 @@ impl State {
                 None => self.let_go(replica),
             }
         }
+        rest.held.sort_by_key(|&replica| self.pool.replicas[replica].segment);
         rest.holders.sort_unstable();
         rest.holders.dedup();
         for &segment in rest.holders.iter().flatten() {
@@ -218,10 +221,10 @@ impl State {
         if self.operations.all.get(id).is_some_and(|it| matches!(it.purpose, Purpose::CutOff)) {
             let mut rest = mem::take(&mut self.operations.all[id]);
             rest.holders.retain(|&holder| holder != Some(segment));
-            rest.held.retain(|&replica| {
-                let is_there = self.pool.replicas[replica].segment == Some(segment);
-                is_there.then(|| self.let_go(replica)).is_none()
-            });
+            let place = |&replica: &ReplicaId| self.pool.replicas[replica].segment;
+            let start = rest.held.partition_point(|it| place(it) < Some(segment));
+            let end = rest.held.partition_point(|it| place(it) <= Some(segment));
+            rest.held.drain(start..end).for_each(|replica| self.let_go(replica));
             self.keep_if_awaited(id, rest);
         }
     }

@@ -10,6 +10,9 @@ use kvferry_core::ranges::Side;
 
 /// How many segments are compared for an eviction, so that a large pool is no slower.
 const SAMPLE_COUNT: usize = 8;
+/// In a larger pool, this many replicas in a row of one put go to the same few segments. Each more
+/// would cost a transfer, and in a full pool a round trip from the master.
+const ROUND_LEN: usize = 8 * SAMPLE_COUNT;
 /// A segment that joins a full pool takes this many times its share of the writes, up to a half.
 const NEWCOMER_SHARES: u64 = 4;
 
@@ -17,8 +20,33 @@ const NEWCOMER_SHARES: u64 = 4;
 #[derive(Default)]
 pub(super) struct Turns {
     count: u64,
+    cursor: Cursor,
+    /// Where the present round began, and how many replicas it has placed.
+    round: (Cursor, usize),
+}
+
+#[derive(Clone, Copy, Default)]
+struct Cursor {
     last_roomy: Option<SegmentId>,
     last_sampled: Option<SegmentId>,
+}
+
+impl Turns {
+    pub(super) fn begin_round(&mut self) {
+        self.round = (self.cursor, 0);
+    }
+
+    fn keep_to_round(&mut self) {
+        if self.round.1 == ROUND_LEN {
+            self.begin_round();
+        }
+        let (start, count) = self.round;
+        self.cursor.last_sampled = start.last_sampled;
+        if count % SAMPLE_COUNT == 0 {
+            self.cursor.last_roomy = start.last_roomy;
+        }
+        self.round.1 += 1;
+    }
 }
 
 /// Room that a put wants.
@@ -98,6 +126,9 @@ impl State {
     pub(super) fn find_room(&mut self, need: Need<'_>) -> Option<SegmentId> {
         let need = Need { len: padded(need.len), ..need };
         self.turns.count += 1;
+        if self.pool.present_count() > SAMPLE_COUNT {
+            self.turns.keep_to_round();
+        }
         let id = (self.hole_among(need.preferred, need))
             .or_else(|| self.next_hole(need))
             .or_else(|| self.room_in_sample(need))
@@ -129,7 +160,7 @@ impl State {
 
     fn next_hole(&mut self, need: Need<'_>) -> Option<SegmentId> {
         let mut full = Vec::new();
-        let found = in_turn(&self.pool.roomy, self.turns.last_roomy).find(|&id| {
+        let found = in_turn(&self.pool.roomy, self.turns.cursor.last_roomy).find(|&id| {
             let segment = self.pool.segment(id);
             if segment.used > segment.mount.len / 8 * 7 && segment.ranges.largest_free() < need.len
             {
@@ -138,7 +169,7 @@ impl State {
             self.has_hole(id, need) && self.has_turn(id)
         });
         full.iter().for_each(|id| _ = self.pool.roomy.remove(id));
-        self.turns.last_roomy = found.or(self.turns.last_roomy);
+        self.turns.cursor.last_roomy = found.or(self.turns.cursor.last_roomy);
         found
     }
 
@@ -153,9 +184,10 @@ impl State {
 
     /// The next few present segments that are `usable`.
     pub(super) fn sample(&mut self, usable: impl Fn(&Self, SegmentId) -> bool) -> Vec<SegmentId> {
-        let next = self.pool.present_after(self.turns.last_sampled).filter(|&id| usable(self, id));
+        let next =
+            self.pool.present_after(self.turns.cursor.last_sampled).filter(|&id| usable(self, id));
         let sample: Vec<_> = next.take(SAMPLE_COUNT).collect();
-        self.turns.last_sampled = sample.last().copied();
+        self.turns.cursor.last_sampled = sample.last().copied();
         sample
     }
 

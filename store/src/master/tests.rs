@@ -19,6 +19,7 @@ const MIB: u64 = 1 << 20;
 /// Segment `n` is on line `n`, is called `host-n:1`, and starts at `n` times this.
 const STRIDE: u64 = 1 << 40;
 
+#[derive(Default)]
 struct Rig {
     state: State,
     now: Time,
@@ -26,6 +27,8 @@ struct Rig {
     page_counts: BTreeMap<LineId, u64>,
     /// What they were told to revoke, and have not.
     revoked: Vec<(LineId, u32)>,
+    /// Those that were told that they are enrolled.
+    enrolled: Vec<LineId>,
     /// The orders that no holder has taken.
     mail: Vec<(LineId, Order)>,
 }
@@ -42,7 +45,7 @@ impl Rig {
     }
 
     fn around(state: State) -> Self {
-        Self { state, now: 0, page_counts: BTreeMap::new(), revoked: Vec::new(), mail: Vec::new() }
+        Self { state, ..Self::default() }
     }
 
     fn mount(&mut self, line: LineId, len: u64) {
@@ -99,11 +102,11 @@ impl Rig {
                     (Order::Send(Reply::Page(page)), Some(_)) if page.notes.is_empty() => {}
                     (Order::Send(Reply::Page(page)), Some(count)) => {
                         *count += 1;
-                        let slots = notes(&page.notes).filter_map(|note| match note {
-                            Note::Revoke(slot) => Some((line, slot)),
-                            _ => None,
+                        notes(&page.notes).for_each(|note| match note {
+                            Note::Revoke(slot) => self.revoked.push((line, slot)),
+                            Note::Enrolled => self.enrolled.push(line),
+                            _ => {}
                         });
-                        self.revoked.extend(slots);
                         self.beat(line, Vec::new());
                     }
                     (order, _) => self.mail.push((line, order)),

@@ -46,7 +46,11 @@ impl Line {
         let reply = self.hall.tell(|office, now| office.handle(now, self.id, request));
         self.is_waiting = has_reply && reply.is_none();
         let Some(reply) = reply else { return Some(()) };
-        self.is_holders |= matches!(reply, Reply::Mounted(_));
+        if let Reply::Mounted(admission) = &reply {
+            self.is_holders = true;
+            // Otherwise the kernel could give a holder up while that still trusts its ledger.
+            channel.expect_delivery_within(admission.timeout.saturating_mul(2)).ok()?;
+        }
         send(channel, &reply).await
     }
 

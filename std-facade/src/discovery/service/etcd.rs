@@ -7,7 +7,7 @@ use super::{
 };
 use etcdrs::{
     Client, GetErrorKind, GrantLeaseErrorKind, LeaseId, OperationError, PutErrorKind,
-    client::{Put, TransactionCheck as Check, TransactionCheckOp::Equal},
+    client::{Get, Put, TransactionCheck as Check, TransactionCheckOp::Equal},
 };
 use futures_util::StreamExt;
 use std::{error::Error, time::Duration};
@@ -78,23 +78,30 @@ impl Etcd {
     }
 
     async fn elect(&self, lease: LeaseId, ballot: &Ballot) -> Outcome<bool> {
-        let is_ours = |key: &str| Check::lease(key, Equal, Some(lease));
-        let transaction = match ballot {
+        match ballot {
             Ballot::Claim { office, counter, counter_was, lifetime } => {
                 self.grant(lease, *lifetime).await?;
                 let is_unchanged = match counter_was {
                     Some(value) => Check::value(&counter.0, Equal, value.as_str()),
                     None => Check::not_present(&counter.0),
                 };
-                (self.client.transaction().when([Check::not_present(&office.0), is_unchanged]))
+                let claim = self.client.transaction();
+                let claim = (claim.when([Check::not_present(&office.0), is_unchanged]))
                     .and_then_do(Put::new(&office.0).value(office.1.as_str()).lease(lease))
-                    .and_then_do(Put::new(&counter.0).value(counter.1.as_str()))
+                    .and_then_do(Put::new(&counter.0).value(counter.1.as_str()));
+                // It may be a repeat of one whose reply was lost.
+                Ok(claim.commit().await.map_err(plain)?.succeeded()
+                    || self.holds(lease, &office.0).await?)
             }
-            Ballot::Keep(_) if !self.renew(lease).await? => return Ok(false),
-            Ballot::Keep(key) => self.client.transaction().when([is_ours(key)]),
-            Ballot::Resign => return Ok(self.client.revoke_lease(lease).await.is_ok()),
-        };
-        Ok(transaction.commit().await.map_err(plain)?.succeeded())
+            Ballot::Keep(key) => Ok(self.renew(lease).await? && self.holds(lease, key).await?),
+            Ballot::Resign => self.client.revoke_lease(lease).await.map(|_| true).map_err(plain),
+        }
+    }
+
+    async fn holds(&self, lease: LeaseId, key: &str) -> Outcome<bool> {
+        let check = self.client.transaction().when([Check::lease(key, Equal, Some(lease))]);
+        // With nothing to do, a member would answer from its own copy, and ask no quorum.
+        Ok(check.and_then_do(Get::new(key)).commit().await.map_err(plain)?.succeeded())
     }
 }
 

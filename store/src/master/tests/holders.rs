@@ -106,3 +106,15 @@ fn empty_newcomer_takes_a_bounded_share_of_a_full_pools_writes() {
         assert_eq!(keys.iter().filter(|key| rig.places(key) == [99]).count(), most);
     }
 }
+
+#[test]
+fn batch_goes_to_few_holders_and_batches_to_all() {
+    let mut rig = Rig::new(&[MIB; 40]);
+    for batch in 0..100 {
+        let keys: Vec<_> = (0..32).map(|n| format!("{batch}-{n}")).collect();
+        let items: Vec<_> = keys.iter().map(|key| (key.as_str(), MIB / 16)).collect();
+        assert_eq!(rig.reserve(CLIENT, &items, &PutOptions::default()).holders.len(), 8);
+        rig.commit(CLIENT, &[]);
+    }
+    assert_eq!(rig.keys().iter().filter(|key| key.starts_with(['8', '9'])).count(), 20 * 32);
+}

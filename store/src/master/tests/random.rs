@@ -158,7 +158,10 @@ fn no_room_is_shared_and_none_leaks() {
         }
         rig.wait(31);
         rig.cut_off();
-        rig.send(CLIENT, Request::Sweep { pattern: None, force: true, from: 0, first_epoch: 1 });
+        rig.send(
+            CLIENT,
+            Request::Sweep { pattern: None, force: true, from: Stamp::default(), first_epoch: 1 },
+        );
         let State { pool, objects, operations, keeping, .. } = &rig.state;
         assert_eq!(
             (pool.used(), pool.replicas.len(), objects.all.len(), operations.len()),

@@ -139,3 +139,16 @@ fn pool_counts_as_new_unless_a_client_has_known_another_master() {
         assert_eq!(rig.rejoin(past(1, &[1]), vec![record("a", 0, 1)]), !is_new);
     }
 }
+
+#[test]
+fn newcomer_is_enrolled_only_once_every_earlier_holder_knows_of_it() {
+    let mut rig = successor(Lineage::Heir);
+    rig.mount(9, MIB);
+    rig.wait(1);
+    rig.rejoin(past(1, &[1, 2]), Vec::new());
+    rig.wait(1);
+    assert!(rig.enrolled.is_empty());
+    rig.rejoin(past(2, &[1, 2]), Vec::new());
+    rig.wait(1);
+    assert_eq!(rig.enrolled, [9]);
+}

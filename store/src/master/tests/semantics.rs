@@ -130,10 +130,10 @@ fn replacement_takes_the_old_room_only_if_it_must_and_can() {
 }
 
 #[test]
-fn sweep_goes_in_steps() {
+fn sweep_goes_in_steps_and_starts_afresh_under_a_new_master() {
     let mut rig = Rig::new(&[MIB]);
     (0..10_000).for_each(|n| rig.put(&format!("key-{n}"), 8).unwrap());
-    let (mut counts, mut step) = (Vec::new(), Some(0));
+    let (mut counts, mut step) = (Vec::new(), Some(Stamp { epoch: 9, sequence: 5000 }));
     while let Some(from) = step {
         let reply =
             rig.send(7, Request::Sweep { pattern: Some("7$"), force: false, from, first_epoch: 1 });
@@ -142,5 +142,5 @@ fn sweep_goes_in_steps() {
         step = next;
     }
     assert!(counts.len() > 2 && counts.iter().sum::<u64>() == 1000, "{counts:?}");
-    assert!(rig.state.sweep(Some("(.?){1000}z"), false, 0).is_err());
+    assert!(rig.state.sweep(Some("(.?){1000}z"), false, Stamp::default()).is_err());
 }

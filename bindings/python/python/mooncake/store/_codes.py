@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 import kvferry
-from kvferry import _native
 
-from .._codes import FAILURE
+from .._codes import FAILURE, report
 
 INVALID = -600
 NOT_FOUND = -704

@@ -1,0 +1,95 @@
+//! A real client or holder, but for its bytes: its segment has no memory, and its transfers take
+//! no time.
+
+use kvferry::{Direction, Engine, Span};
+use kvferry_store::{
+    Error, Result, Store,
+    internal::{Clock, Host, Machine, Memory, NoLine, Parts, Shipment, Task, Wire},
+};
+use std::{ops::Range, sync::Arc, time::Duration};
+
+struct Ghost(Machine);
+struct Room(u64);
+
+pub(crate) fn join(engine: &Arc<Engine>, master: &str, number: usize, len: u64) -> Result<Store> {
+    let ghost = || Machine::new(engine.clone(), master).map(|it| Arc::new(Ghost(it)));
+    let name = format!("host-{}:{}", number / 8, 1 + number % 8);
+    let parts = Parts {
+        host: ghost()?,
+        background: ghost()?,
+        master: master.into(),
+        engine: name.clone(),
+        name,
+        timeout: engine.config().timeout,
+    };
+    Store::assemble(parts, || Ok((len > 0).then(|| Arc::new(Room(len)) as _)))
+}
+
+impl Clock for Ghost {
+    fn now(&self) -> Duration {
+        self.0.now()
+    }
+
+    fn sleep(&self, time: Duration) -> Result<()> {
+        self.0.sleep(time)
+    }
+
+    fn close(&self) {
+        self.0.close();
+    }
+
+    fn check_open(&self) -> Result<()> {
+        self.0.check_open()
+    }
+}
+
+impl Host for Ghost {
+    fn spawn(&self, name: &str, task: Task) -> Result<Task> {
+        self.0.spawn(name, task)
+    }
+
+    fn has_elections(&self) -> bool {
+        self.0.has_elections()
+    }
+
+    fn leader(&self, timeout: Duration) -> Result<Option<String>> {
+        self.0.leader(timeout)
+    }
+
+    fn dial(&self, address: &str, timeout: Duration) -> std::result::Result<Box<dyn Wire>, NoLine> {
+        self.0.dial(address, timeout)
+    }
+
+    unsafe fn transfer(
+        &self,
+        _: Direction,
+        shipments: Vec<Shipment<'_>>,
+        _: Duration,
+    ) -> Result<Vec<Option<Error>>> {
+        Ok(vec![None; shipments.len()])
+    }
+}
+
+impl Memory for Room {
+    fn payload(&self) -> Span {
+        Span::new(1 << 40, self.0)
+    }
+
+    fn table_start(&self) -> u64 {
+        0
+    }
+
+    fn reset(&self) -> Result<u64> {
+        Ok(0)
+    }
+
+    fn revoke(&self, _: u32) {}
+
+    fn is_cut_off(&self, _: Range<u32>) -> bool {
+        true
+    }
+
+    fn is_served(&self) -> bool {
+        true
+    }
+}

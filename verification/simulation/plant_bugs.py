@@ -1,0 +1,89 @@
+"""Plants one bug at a time in a copy of the store, and reports how many seeds find it."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+COPY = ROOT / "target" / "planted"
+
+# Each is a file of store/src, a text in it, and what takes its place.
+BUGS = {
+    "a holder revokes no permit": ("client/holder.rs", "self.memory.revoke(slot);", ""),
+    "a holder does not wait for a frozen writer": (
+        "client/holder.rs",
+        "self.memory.is_cut_off(slot..slot + 1)",
+        "slot < SLOT_COUNT",
+    ),
+    "a ledger records no drop": ("client/ledger.rs", "_ = self.records.remove(&offset)", "{}"),
+    "a put writes over what a ledger lists": ("master/waits.rs", "=> Gate::Room", "=> Gate::Open"),
+    "a removal does not wait for holders": (
+        "master/waits.rs",
+        "it.1.journal.lags_on(hashes)",
+        "hashes.is_empty()",
+    ),
+    "a removal does not wait for ledgers": (
+        "master.rs",
+        "removes(&request) && !self.conclude_recovery()",
+        "false",
+    ),
+    "a holder trusts its ledger for ever": (
+        "client/ledger.rs",
+        "self.timeout - self.timeout / 32",
+        "Duration::MAX",
+    ),
+    "a leader outstays its lease": ("master/office.rs", "term.end <= now", "false"),
+    "a failed copy counts as a replica": (
+        "master/rebuild.rs",
+        ".filter(|it| !failed.contains(it))",
+        "",
+    ),
+    "a put commits a failed write": (
+        "client/put.rs",
+        "positions(&failures).collect(), written",
+        "Vec::new(), written",
+    ),
+    "a gap in a ledger leaks": (
+        "master/recovery.rs",
+        "gap.into_iter().chain(replica)",
+        "replica",
+    ),
+    "a ledger forgets soft pins": (
+        "client/ledger.rs",
+        "record.soft_pin.saturating_sub(now - *noted_at)",
+        "Duration::ZERO",
+    ),
+}
+
+
+def failing_seed_count() -> int:
+    command = ["cargo", "test", "--locked", "-p", "kvferry-simulation", "promises"]
+    done = subprocess.run(command, cwd=COPY, capture_output=True, text=True)
+    failure = re.search(r"^(\d+) seeds fail", done.stdout, re.MULTILINE)
+    if done.returncode and not failure:
+        sys.exit(done.stdout + done.stderr)
+    return int(failure[1]) if failure else 0
+
+
+def main() -> None:
+    os.environ["RUST_BACKTRACE"] = "0"
+    shutil.copytree(ROOT, COPY, ignore=shutil.ignore_patterns("target", ".*"), dirs_exist_ok=True)
+    missed = []
+    for name, (file, right, wrong) in BUGS.items():
+        path = COPY / "store" / "src" / file
+        source = path.read_text()
+        if source.count(right) != 1:
+            sys.exit(f"{file} must have {right!r} exactly once")
+        path.write_text(source.replace(right, wrong))
+        count = failing_seed_count()
+        path.write_text(source)
+        print(f"{count:5} seeds find that {name}", flush=True)
+        missed += [] if count else [name]
+    sys.exit(f"no seed finds that {', or that '.join(missed)}" if missed else 0)
+
+
+if __name__ == "__main__":
+    main()
