@@ -1,4 +1,7 @@
-"""Plants one bug at a time in a copy of the store, and reports how many seeds find it."""
+"""Plants one bug at a time in a copy of the store, and reports how many seeds find it.
+
+With arguments, it plants only the bugs whose names contain one of them.
+"""
 
 import os
 import re
@@ -73,6 +76,8 @@ def main() -> None:
     shutil.copytree(ROOT, COPY, ignore=shutil.ignore_patterns("target", ".*"), dirs_exist_ok=True)
     missed = []
     for name, (file, right, wrong) in BUGS.items():
+        if not any(word in name for word in sys.argv[1:] or [""]):
+            continue
         path = COPY / "store" / "src" / file
         source = path.read_text()
         if source.count(right) != 1:
