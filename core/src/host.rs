@@ -4,6 +4,8 @@ use core::{fmt, net::Ipv6Addr};
 
 /// The longest name, in bytes.
 pub const NAME_LEN_MAX: usize = 512;
+/// As in DNS. It leaves room for whatever an engine adds to its host.
+const HOST_LEN_MAX: usize = 255;
 
 /// A host, with the port and the NPU that may follow it.
 ///
@@ -41,8 +43,8 @@ pub enum HostError {
     /// It has no host.
     #[error("the host is empty")]
     Empty,
-    /// It is longer than [`NAME_LEN_MAX`].
-    #[error("a name may have at most {NAME_LEN_MAX} bytes")]
+    /// It is longer than [`NAME_LEN_MAX`], or its host than 255 bytes.
+    #[error("a name may have at most {NAME_LEN_MAX} bytes, and a host {HOST_LEN_MAX}")]
     TooLong,
     /// It has none of the known forms.
     #[error("expected host, host:port, [IPv6]:port or host:port:npu_N")]
@@ -64,8 +66,10 @@ impl<'a> HostName<'a> {
             None => (text, None),
         };
         let (host, port) = split_port(text).ok_or(HostError::Malformed)?;
-        if host.is_empty() {
-            return Err(HostError::Empty);
+        match host.len() {
+            0 => return Err(HostError::Empty),
+            1..=HOST_LEN_MAX => {}
+            _ => return Err(HostError::TooLong),
         }
         let is_stray = |c: char| c.is_whitespace() || c.is_control() || "[]/".contains(c);
         if host.contains(is_stray) || (host.contains(':') && !is_ipv6(host)) {

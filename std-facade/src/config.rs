@@ -72,6 +72,13 @@ impl Config {
         Self::with_environment(name.into(), Environment::PROCESS)
     }
 
+    /// With this priority matrix, in JSON, unless that is empty.
+    #[doc(hidden)]
+    pub fn with_matrix(mut self, matrix: &str) -> Self {
+        self.rdma.matrix = matrix.into();
+        self
+    }
+
     fn with_environment(name: String, env: Environment<'_>) -> Result<Self> {
         let mooncake_timeout =
             || env.get("MC_TRANSFER_TIMEOUT", "a number of seconds", parse_mooncake_timeout);

@@ -6,13 +6,14 @@ mod start;
 use crate::{
     Block, Buffer, Config, Direction, Error, ErrorKind, LocalAddr, Notification, Path, RemoteAddr,
     Result, Span, Stats, Transfer,
-    control::client,
+    control::{Identity, client},
     discovery::{self, Currency, Publisher},
     memory::{self, Holder},
     node::Node,
     runtime,
     transfer::{Job, Terms},
 };
+use kvferry_core::host::HostName;
 use std::{fmt, sync::Arc, time::Instant};
 
 /// Serves this process's registered memory to peers, and reads and writes theirs.
@@ -46,6 +47,23 @@ impl Engine {
     /// Its control port.
     pub fn port(&self) -> u16 {
         self.node.identity.control_port
+    }
+
+    /// The host that it gives its peers.
+    #[doc(hidden)]
+    pub fn host(&self) -> &str {
+        let Identity { name, data_host, .. } = &self.node.identity;
+        if data_host.is_empty() {
+            HostName::parse(name).map_or("", |it| it.host)
+        } else {
+            data_host
+        }
+    }
+
+    /// Its RDMA NICs, and the bytes that it has under way on each.
+    #[doc(hidden)]
+    pub fn nic_loads(&self) -> Vec<(String, u64)> {
+        self.node.fabric.loads()
     }
 
     /// How many bytes it has moved.

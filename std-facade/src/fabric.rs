@@ -2,8 +2,11 @@
 
 mod description;
 mod errands;
+#[cfg(feature = "_fuzzing")]
+pub(crate) mod fuzzing;
 mod handshake;
 mod link;
+mod mailbox;
 mod parcel;
 mod setup;
 mod staging;
@@ -77,6 +80,11 @@ impl Fabric {
 
     fn rdma(&self) -> Option<&Rdma> {
         self.shared.as_ref().map(|shared| &shared.rdma)
+    }
+
+    pub(crate) fn loads(&self) -> Vec<(String, u64)> {
+        let Some(rdma) = self.rdma() else { return Vec::new() };
+        rdma.nics().iter().enumerate().map(|(at, nic)| (nic.0.clone(), rdma.load(at))).collect()
     }
 
     pub(crate) fn reaches(&self, peer: &Descriptor) -> bool {

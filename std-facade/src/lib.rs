@@ -59,6 +59,8 @@ pub use transfer::{Path, Transfer};
 /// release.
 #[doc(hidden)]
 pub mod internal {
+    #[cfg(feature = "_fuzzing")]
+    pub use crate::fabric::fuzzing::read_descriptor;
     pub use crate::{
         channel::{Channel, Server, Service},
         config::token,

@@ -7,8 +7,10 @@
 
 mod answer;
 mod aside;
+mod bell;
 mod callers;
 pub(crate) mod net;
+mod reactor;
 mod workers;
 
 pub(crate) use answer::Answer;

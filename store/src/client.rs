@@ -24,6 +24,7 @@ use crate::{
 };
 use holder::Holder;
 use kvferry::{Engine, LocalAddr, Span, internal::Owner};
+use kvferry_core::address::word;
 use line::Dialer;
 use lines::Lines;
 use serde_bytes::Bytes;
@@ -156,10 +157,17 @@ impl Store {
             }
             len => len?,
         };
-        let mut value = vec![0; usize::try_from(len).unwrap_or(usize::MAX)];
+        let (mut value, room) = (Vec::<u8>::new(), word(len));
+        value.try_reserve_exact(room).map_err(|_| {
+            let cause = format!("no memory is left for an object of {len} bytes");
+            Error::new(ErrorKind::Engine(kvferry::ErrorKind::Exhausted), cause)
+        })?;
         let whole = Fragment::new(0, 0, Span::new(LocalAddr::of(value.as_mut_ptr()).0, len));
-        // SAFETY: `value` is ours, and has that length.
-        unsafe { reading.read(&[whole]) }?.into_iter().collect::<Result<()>>()?;
+        // SAFETY: `value` is ours and has that much room, all of which a read that succeeds fills.
+        unsafe {
+            reading.read(&[whole])?.into_iter().collect::<Result<()>>()?;
+            value.set_len(room);
+        }
         Ok(Some(value))
     }
 

@@ -28,6 +28,7 @@ mod master;
 mod node;
 mod protocol;
 mod server;
+mod sync;
 
 pub use client::{Entry, Fragment, Location, Object, Reading, Store, StoreConfig, address_towards};
 pub use error::{Error, ErrorKind, Result};

@@ -152,7 +152,8 @@ impl Master {
         self.hall.tell(Office::status)
     }
 
-    /// Shows `visit` every key that can be read. Requests wait meanwhile.
+    /// Shows `visit` every key that can be read. Requests wait meanwhile, so it must not call the
+    /// master.
     pub fn for_each_key(&self, visit: impl FnMut(&[u8])) {
         self.hall.tell(|office, now| {
             office.state(now).into_iter().flat_map(|it| it.keys()).for_each(visit)

@@ -5,6 +5,7 @@ import re
 import socket
 import struct
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -87,6 +88,14 @@ def test_stalled_and_senseless_peers_delay_no_other(sidecar, engine):
         senseless.sendall(struct.pack("<QB", 1 << 40, 1))
         assert senseless.recv(1) == b""
         assert_moves(engine, sidecar)
+
+
+def test_idle_connections_keep_no_peer_out(sidecar, engine):
+    with ExitStack() as stack:
+        for _ in range(600):
+            stack.enter_context(dial(sidecar.name.rpartition(":")[2]))
+        assert_moves(engine, sidecar)
+        assert resident_beyond_region(sidecar) < 2 * MIB
 
 
 def test_bad_arguments_are_named(program, tmp_path):

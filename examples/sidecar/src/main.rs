@@ -28,7 +28,7 @@ use service::Service;
 use session::{Port, Session};
 use shim::{Listener, STDERR, STDOUT};
 
-/// Further connections wait until one ends.
+/// Beyond it, the connection that has been still for longest makes room.
 const SESSION_COUNT_MAX: usize = 512;
 const USAGE: Fault = Fault::new(
     FaultKind::Unsupported,
@@ -68,11 +68,15 @@ fn serve(address: &CStr, file: &CStr) -> Result<Infallible, Fault> {
             Some(true) => session.advance(&service, now).is_ok(),
             _ => !session.is_overdue(now),
         });
-        may_accept = !sessions.is_full();
+        may_accept = true;
         for ((listener, port), _) in listeners.iter().zip(is_ready).filter(|it| it.1) {
-            match (!sessions.is_full()).then(|| listener.accept()) {
-                Some(Ok(stream)) => _ = sessions.push(Session::new(stream, *port, now)),
-                _ => may_accept = false,
+            let stillest = (0..sessions.len()).min_by_key(|&at| sessions[at].moved_at);
+            if let Some(at) = stillest.filter(|_| sessions.is_full()) {
+                sessions.swap_remove(at);
+            }
+            match listener.accept() {
+                Ok(stream) => _ = sessions.push(Session::new(stream, *port, now)),
+                Err(_) => may_accept = false,
             }
         }
     }

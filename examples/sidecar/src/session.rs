@@ -32,7 +32,7 @@ pub(crate) struct Session<'a> {
     head_len: usize,
     /// With none, it reads a head.
     script: Deque<Step<'a>, 3>,
-    moved_at: Duration,
+    pub(crate) moved_at: Duration,
 }
 
 /// Each span is in the region.

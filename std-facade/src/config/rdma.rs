@@ -9,6 +9,8 @@ use std::{ops::RangeInclusive, str::FromStr};
 pub(crate) struct RdmaSettings {
     /// The NICs, if the caller names none.
     pub(crate) devices: String,
+    /// The priority matrix as JSON. If it is empty, the file at `matrix_path` has it.
+    pub(crate) matrix: String,
     pub(crate) matrix_path: Option<String>,
     pub(crate) port: Option<u8>,
     pub(crate) gid_index: Option<u8>,
@@ -35,6 +37,7 @@ impl RdmaSettings {
             |text: &str| text.parse().ok().map(|ByteSize(len)| len).filter(|&len| len >= 1 << 20);
         Ok(Self {
             devices: env.text("MC_TE_FILTERS").unwrap_or_default(),
+            matrix: String::new(),
             matrix_path: env.text("MC_CUSTOM_TOPO_JSON"),
             port: env.get("MC_IB_PORT", "a number from 1 to 255", |text| number(text, 1..=255))?,
             // The second is another program's, and so no reason to fail.

@@ -4,7 +4,7 @@ use super::{Driver, pending::Pending, writes::Writes};
 use crate::{
     Error, ErrorKind, Result,
     error::from_fault,
-    sync::{Mutex, Unpoisoned},
+    sync::{Mutex, Unpoisoned, is_this_thread},
 };
 use kvferry_hal::{Binding, CopyKind, DeviceCopy, Fault, Region};
 use std::{
@@ -143,7 +143,7 @@ fn work(driver: Driver, context: kvferry_hal::Context, queue: &Mutex<Receiver<Ta
 impl Drop for Threads {
     fn drop(&mut self) {
         // A task may hold the last reference, and the other thread may be waiting for its own.
-        if self.0.iter().all(|it| it.thread().id() != thread::current().id()) {
+        if !self.0.iter().any(is_this_thread) {
             self.0.drain(..).for_each(|it| _ = it.join());
         }
     }

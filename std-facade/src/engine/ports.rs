@@ -1,13 +1,12 @@
 //! What an engine is called, and where it listens.
 
 use crate::{
-    Config, Error, ErrorKind, Result,
+    Config, Error, Result,
     control::Identity,
     discovery,
     listen::{self, Listener},
 };
 use kvferry_core::host::{HostName, Port};
-use nix::{ifaddrs::getifaddrs, net::if_::InterfaceFlags};
 use std::{
     hash::{BuildHasher, RandomState},
     net::{IpAddr, Ipv4Addr, SocketAddr},
@@ -94,7 +93,10 @@ fn is_wildcard(host: &str) -> bool {
 }
 
 /// The address of the first running interface, IPv4 if there is one. Loopback if there is none.
+#[cfg(feature = "_service")]
 fn outward_address() -> Result<IpAddr> {
+    use crate::ErrorKind;
+    use nix::{ifaddrs::getifaddrs, net::if_::InterfaceFlags};
     let interfaces = getifaddrs()
         .map_err(|e| Error::os(ErrorKind::Exhausted, "no list of network interfaces", e))?;
     let addresses = interfaces.filter_map(|interface| {
@@ -106,4 +108,10 @@ fn outward_address() -> Result<IpAddr> {
         address.as_sockaddr_in().map(|v4| v4.ip().into()).or(v6.map(IpAddr::V6))
     });
     Ok(addresses.min_by_key(IpAddr::is_ipv6).unwrap_or(Ipv4Addr::LOCALHOST.into()))
+}
+
+/// No peer will see it, since such a build goes on to refuse every metadata service.
+#[cfg(not(feature = "_service"))]
+fn outward_address() -> Result<IpAddr> {
+    Ok(Ipv4Addr::LOCALHOST.into())
 }

@@ -27,6 +27,10 @@ impl Fabric {
         false
     }
 
+    pub(crate) fn loads(&self) -> Vec<(String, u64)> {
+        Vec::new()
+    }
+
     pub(crate) fn reaches(&self, _: &Descriptor) -> bool {
         false
     }

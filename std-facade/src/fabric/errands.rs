@@ -3,6 +3,7 @@
 use super::{
     Shared,
     handshake::{self, Paths},
+    mailbox::Mailbox,
     view::{Profile, View},
 };
 use crate::{
@@ -20,11 +21,7 @@ use kvferry_hal_rdma::RdmaLane;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use std::{
     collections::HashSet,
-    mem,
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
@@ -54,8 +51,7 @@ pub(super) struct Errands {
     pub(super) peer: String,
     is_kvferry: bool,
     number: (String, u32),
-    news: Mutex<Vec<News>>,
-    has_news: AtomicBool,
+    news: Mailbox<News>,
     /// Rings for each piece of news, and is never read.
     pub(super) bell: EventFd,
 }
@@ -80,20 +76,13 @@ impl Errands {
             peer: peer.into(),
             is_kvferry: profile.instance.is_some(),
             number,
-            news: Mutex::default(),
-            has_news: AtomicBool::new(false),
+            news: Mailbox::new(),
             bell,
         }))
     }
 
     pub(super) fn take_news(&self) -> Vec<News> {
-        // Acquire: pairs with `run`. Whoever has heard the bell sees the flag.
-        if !self.has_news.load(Ordering::Acquire) {
-            return Vec::new();
-        }
-        let mut news = self.news.lock().unpoisoned();
-        self.has_news.store(false, Ordering::Relaxed);
-        mem::take(&mut news)
+        self.news.take()
     }
 
     pub(super) fn open(self: &Arc<Self>, rail: Rail, profile: Arc<Profile>) {
@@ -150,11 +139,8 @@ impl Errands {
         let (us, errand) = (self.clone(), errand(self.clone(), node.clone()));
         node.workers.spawn(async move {
             let item = errand.await;
-            let mut news = us.news.lock().unpoisoned();
-            news.push(item);
-            us.has_news.store(true, Ordering::Release);
-            // This fails only after 2^64 rings.
-            let _ = us.bell.write(1);
+            // To ring fails only after 2^64 rings.
+            us.news.post(item, || _ = us.bell.write(1));
         });
     }
 

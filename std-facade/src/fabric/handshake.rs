@@ -80,7 +80,7 @@ impl Message {
         }
     }
 
-    fn endpoint(&self) -> Result<Endpoint> {
+    pub(super) fn endpoint(&self) -> Result<Endpoint> {
         if self.local_gid.is_empty() {
             return Err(Error::new(ErrorKind::Unsupported, "RDMA needs Mooncake 0.3.11 or later"));
         }

@@ -47,11 +47,12 @@ fn select(config: &Config) -> Result<std::result::Result<Selection, String>> {
     let unusable = |path, cause| {
         Error::invalid(format!("MC_CUSTOM_TOPO_JSON names {path:?}, which is unusable: {cause}"))
     };
-    let matrix = config
-        .rdma
-        .matrix_path
-        .as_ref()
-        .map(|path| read_matrix(path).map_err(|cause| unusable(path, cause)));
+    let malformed = |cause| Error::invalid(format!("the priority matrix is unusable: {cause}"));
+    let matrix = match (config.rdma.matrix.as_str(), &config.rdma.matrix_path) {
+        ("", None) => None,
+        ("", Some(path)) => Some(read_matrix(path).map_err(|cause| unusable(path, cause))),
+        (text, _) => Some(parse_matrix(text).map_err(malformed)),
+    };
     Ok(Selection::open(settings(&config.rdma), &names, matrix.transpose()?)
         .map_err(|fault| fault.to_string()))
 }
@@ -69,6 +70,10 @@ fn names(list: &str) -> Vec<String> {
 fn read_matrix(path: &str) -> std::result::Result<Matrix, Box<dyn std::error::Error>> {
     let mut text = String::new();
     File::open(path)?.take(MATRIX_LEN_MAX + 1).read_to_string(&mut text)?;
+    parse_matrix(&text)
+}
+
+fn parse_matrix(text: &str) -> std::result::Result<Matrix, Box<dyn std::error::Error>> {
     if text.len() as u64 > MATRIX_LEN_MAX {
         return Err("it is longer than 1 MiB".into());
     }

@@ -67,7 +67,7 @@ impl View {
         }
     }
 
-    fn read(descriptor: Descriptor, as_of: Option<Instant>) -> Result<Self> {
+    pub(super) fn read(descriptor: Descriptor, as_of: Option<Instant>) -> Result<Self> {
         let devices = Vec::<Device>::deserialize(&descriptor.devices).map_err(malformed)?;
         let nic = |Device { name, gid, .. }| Ok((name, gid.parse().map_err(malformed)?));
         let nics: Vec<_> =

@@ -1,13 +1,13 @@
 //! The words on which peers' transfers may depend, and how a change to one waits for sessions.
 
-use crate::{Span, sync::Unpoisoned};
+use crate::{
+    Span,
+    sync::{RwLock, Unpoisoned},
+};
 use kvferry_core::address::Permit;
 use std::{
     ptr,
-    sync::{
-        RwLock,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::atomic::{AtomicU64, Ordering},
 };
 
 pub(super) const WORD_LEN: u64 = size_of::<AtomicU64>() as u64;

@@ -20,13 +20,14 @@ pub(super) fn prefault(start: LocalAddr, len: usize, core_count: usize) {
     }
     let Ok(start) = usize::try_from(start.0) else { return };
     let share_len = len.div_ceil(core_count.min(THREAD_COUNT_MAX)).next_multiple_of(HUGE_PAGE_LEN);
-    thread::scope(|scope| {
-        for offset in (0..len).step_by(share_len) {
-            let pages = (offset..len.min(offset + share_len)).step_by(HUGE_PAGE_LEN);
-            let work = move || pages.for_each(|offset| fill_huge_page(start + offset));
-            let _ = thread::Builder::new().name("kvferry-fill".into()).spawn_scoped(scope, work);
-        }
-    });
+    let fill_share = |offset| {
+        let pages = (offset..len.min(offset + share_len)).step_by(HUGE_PAGE_LEN);
+        let work = move || pages.for_each(|offset| fill_huge_page(start + offset));
+        thread::Builder::new().name("kvferry-fill".into()).spawn(work).ok()
+    };
+    // A scope would leave a handle behind on a thread that C has started.
+    let threads: Vec<_> = (0..len).step_by(share_len).filter_map(fill_share).collect();
+    threads.into_iter().for_each(|thread| _ = thread.join());
 }
 
 fn fill_huge_page(address: usize) {

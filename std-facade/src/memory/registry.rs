@@ -2,8 +2,12 @@
 
 use super::permits::Permits;
 use crate::{
-    Error, ErrorKind, LocalAddr, Result, Span, device::Devices, error::from_fault, fabric::Fabric,
-    same_host::SameHost, sync::Unpoisoned,
+    Error, ErrorKind, LocalAddr, Result, Span,
+    device::Devices,
+    error::from_fault,
+    fabric::Fabric,
+    same_host::SameHost,
+    sync::{RwLock, RwLockReadGuard, Unpoisoned, thread},
 };
 use kvferry_core::{
     address::Permit,
@@ -13,7 +17,7 @@ use kvferry_hal::{Fault, FaultKind, Memory, Region, RegionSource, Transport};
 use kvferry_hal_tcp::Tcp;
 use std::{
     collections::BTreeMap,
-    sync::{Arc, RwLock, RwLockReadGuard},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -247,7 +251,7 @@ pub(crate) fn drain(
             Err(fault) if fault.kind == FaultKind::Busy && Instant::now() > deadline => {
                 return Err(from_fault(fault).with_hint("keep the memory, and try again"));
             }
-            Err(fault) if fault.kind == FaultKind::Busy => std::thread::sleep(pause),
+            Err(fault) if fault.kind == FaultKind::Busy => thread::sleep(pause),
             result => return result.map_err(from_fault),
         }
         pause = DRAIN_PAUSE_MAX.min(2 * pause);

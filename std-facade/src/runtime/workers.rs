@@ -1,38 +1,27 @@
 //! The engine's own threads, which serve peers and carry asynchronous transfers.
-//!
-//! They all sleep on one epoll set, so the thread that is woken for a socket also serves it.
 
-use super::{Wish, descriptor, spin, step};
-use crate::sync::{Mutex, Unpoisoned};
-use kvferry_core::slots::{Id, Slot, Slots};
-use kvferry_hal::Wait;
-use nix::{
-    errno::Errno,
-    sys::{
-        epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout},
-        eventfd::{EfdFlags, EventFd},
-        timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags},
-    },
+use super::{
+    Wish,
+    reactor::{Event, Reactor},
+    spin, step,
 };
+use crate::sync::{
+    AtomicBool, AtomicUsize, Mutex, Ordering, Unpoisoned, is_this_thread,
+    thread::{self, JoinHandle},
+};
+use kvferry_core::slots::{Id, Slot, Slots};
 use std::{
     collections::{BTreeSet, VecDeque},
     io, mem,
     panic::{AssertUnwindSafe, catch_unwind},
     pin::Pin,
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicBool, AtomicUsize, Ordering},
-    },
+    sync::{Arc, Weak},
     task::{Wake, Waker},
-    thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
 /// How long a task keeps its thread when no other thread is free.
 const QUANTUM: Duration = Duration::from_millis(1);
-/// Epoll keys that are no task's id.
-const BELL: u64 = 0;
-const TIMER: u64 = 1 << 32;
 
 pub(crate) struct Workers {
     shared: Arc<Shared>,
@@ -40,10 +29,7 @@ pub(crate) struct Workers {
 }
 
 struct Shared {
-    epoll: Epoll,
-    /// Each ring wakes one sleeping thread.
-    bell: EventFd,
-    timer: TimerFd,
+    reactor: Reactor,
     state: Mutex<State>,
     /// Set while `state` is locked, so that no task is added behind the back of `stop`.
     is_stopped: AtomicBool,
@@ -56,7 +42,7 @@ struct State {
     entries: Slots<Entry, Vec<Slot<Entry>>>,
     ready: VecDeque<Id>,
     deadlines: BTreeSet<(Instant, Id)>,
-    /// When `timer` will fire.
+    /// When the reactor's alarm goes off.
     alarm: Option<Instant>,
 }
 
@@ -76,18 +62,12 @@ struct Task {
 impl Workers {
     pub(crate) fn start(thread_count: usize) -> io::Result<Self> {
         let shared = Arc::new(Shared {
-            epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
-            bell: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
-            timer: TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?,
+            reactor: Reactor::new()?,
             state: Mutex::default(),
             is_stopped: AtomicBool::new(false),
             thread_count,
             busy_count: AtomicUsize::new(0),
         });
-        // Edge-triggered, so that neither has to be read.
-        let edge = EpollFlags::EPOLLIN | EpollFlags::EPOLLET;
-        shared.epoll.add(&shared.bell, EpollEvent::new(edge, BELL))?;
-        shared.epoll.add(&shared.timer, EpollEvent::new(edge, TIMER))?;
         let workers = Self { shared, threads: Mutex::default() };
         for index in 0..thread_count {
             let shared = workers.shared.clone();
@@ -109,7 +89,7 @@ impl Workers {
             entry.task = Some(Task { future, waker });
             state.wake(id);
             drop(state);
-            self.shared.ring();
+            self.shared.reactor.ring();
         }
     }
 
@@ -120,9 +100,9 @@ impl Workers {
         let state = self.shared.state.lock().unpoisoned();
         self.shared.is_stopped.store(true, Ordering::Relaxed);
         drop(state);
-        self.shared.ring();
+        self.shared.reactor.ring();
         // A user's waker runs on a worker, and may drop the engine there.
-        for thread in threads.drain(..).filter(|t| t.thread().id() != thread::current().id()) {
+        for thread in threads.drain(..).filter(|thread| !is_this_thread(thread)) {
             let _ = thread.join();
         }
         let tasks = mem::take(&mut *self.shared.state.lock().unpoisoned());
@@ -139,46 +119,41 @@ impl Drop for Workers {
 
 impl Shared {
     fn work(&self) {
-        let mut timeout = EpollTimeout::NONE;
+        let mut may_sleep = true;
         while !self.is_stopped.load(Ordering::Relaxed) {
-            timeout = match self.next_task(timeout) {
-                Some((id, task)) => self.run(id, task),
-                None => EpollTimeout::NONE,
-            };
+            may_sleep = self.next_task(may_sleep).is_none_or(|(id, task)| self.run(id, task));
         }
-        self.ring();
+        self.reactor.ring();
     }
 
-    fn next_task(&self, timeout: EpollTimeout) -> Option<(Id, Task)> {
-        let mut events = [EpollEvent::empty(); 32];
-        let event_count = self.epoll.wait(&mut events, timeout).unwrap_or(0);
+    fn next_task(&self, may_sleep: bool) -> Option<(Id, Task)> {
+        let events = self.reactor.wait(may_sleep);
         let mut state = self.state.lock().unpoisoned();
-        for event in &events[..event_count] {
-            match event.data() {
-                BELL => {}
-                TIMER => self.handle_alarm(&mut state),
-                id => _ = state.wake(Id::from_bits(id)),
+        for event in events {
+            match event {
+                Event::Alarm => self.handle_alarm(&mut state),
+                Event::Ready(id) => _ = state.wake(id),
             }
         }
         let next = state.take_ready();
         let has_more = !state.ready.is_empty();
         drop(state);
         if has_more {
-            self.ring();
+            self.reactor.ring();
         }
         next
     }
 
-    /// Gives `task` its turn, and returns how long this thread may then sleep.
-    fn run(&self, id: Id, mut task: Task) -> EpollTimeout {
+    /// Gives `task` its turn, and returns whether this thread may then sleep.
+    fn run(&self, id: Id, mut task: Task) -> bool {
         self.busy_count.fetch_add(1, Ordering::Relaxed);
         let wish = catch_unwind(AssertUnwindSafe(|| self.run_until_blocked(&mut task)));
         self.busy_count.fetch_sub(1, Ordering::Relaxed);
         let Ok(Some(mut wish)) = wish else {
             self.state.lock().unpoisoned().entries.remove(id);
-            return EpollTimeout::NONE;
+            return true;
         };
-        if wish.event.is_some_and(|event| self.watch(id, event).is_err()) {
+        if wish.event.is_some_and(|event| self.reactor.watch(id, event).is_err()) {
             // The kernel is short of memory, so the task has to poll.
             wish.deadline = Some(Instant::now() + QUANTUM);
         }
@@ -186,7 +161,7 @@ impl Shared {
         let mut state = self.state.lock().unpoisoned();
         let is_ready = state.park(id, &mut task, wish);
         self.set_alarm(&mut state);
-        if is_ready { EpollTimeout::ZERO } else { EpollTimeout::NONE }
+        !is_ready
     }
 
     /// What the task waits for, or `None` if it has ended.
@@ -202,17 +177,6 @@ impl Shared {
             if !(keeps_thread && can_go_on()) {
                 return Some(wish);
             }
-        }
-    }
-
-    fn watch(&self, id: Id, event: Wait) -> nix::Result<()> {
-        let mut flags = EpollFlags::EPOLLONESHOT;
-        flags.set(EpollFlags::EPOLLIN, event.readable);
-        flags.set(EpollFlags::EPOLLOUT, event.writable);
-        let mut interest = EpollEvent::new(flags, id.to_bits());
-        match self.epoll.modify(descriptor(&event), &mut interest) {
-            Err(Errno::ENOENT) => self.epoll.add(descriptor(&event), interest),
-            result => result,
         }
     }
 
@@ -232,17 +196,9 @@ impl Shared {
         if let Some(&(first, _)) = state.deadlines.first()
             && state.alarm.is_none_or(|alarm| first < alarm)
         {
-            // A time of zero would disarm the timer.
-            let time = first.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1));
-            let result =
-                self.timer.set(Expiration::OneShot(time.into()), TimerSetTimeFlags::empty());
+            let result = self.reactor.set_alarm(first.saturating_duration_since(Instant::now()));
             state.alarm = result.is_ok().then_some(first);
         }
-    }
-
-    fn ring(&self) {
-        // This fails only after 2^64 rings.
-        let _ = self.bell.write(1);
     }
 }
 
@@ -291,7 +247,7 @@ impl Wake for TaskWaker {
         if let Some(shared) = self.shared.upgrade() {
             let is_queued = shared.state.lock().unpoisoned().wake(self.id);
             if is_queued {
-                shared.ring();
+                shared.reactor.ring();
             }
         }
     }

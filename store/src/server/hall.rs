@@ -4,11 +4,12 @@ use crate::{
     candidate::Seat,
     machine,
     master::{LineId, Office, Order},
+    sync::{Mutex, MutexGuard},
 };
 use hashbrown::HashMap;
 use std::{
     mem,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::PoisonError,
     task::Waker,
     time::{Duration, SystemTime},
 };

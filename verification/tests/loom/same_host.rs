@@ -6,6 +6,7 @@ use crate::{
     seat::{Seat, before_looking, is_permitted},
 };
 use kvferry_core::address::Span;
+use kvferry_hal::{Fault, Region};
 use loom::{
     sync::atomic::{
         AtomicU64,
@@ -15,6 +16,34 @@ use loom::{
     thread,
 };
 use std::{array, rc::Rc};
+
+/// For the registry's models: the spans that were ever shown to peers who take no lock.
+#[derive(Default)]
+pub(crate) struct SameHost(pub(crate) std::sync::Mutex<Vec<Span>>);
+
+pub(crate) enum MemoryFile {}
+
+impl SameHost {
+    pub(crate) fn expose(&self, region: &Region) {
+        self.0.lock().unwrap().push(region.span);
+    }
+
+    pub(crate) fn withdraw(&self, _: &Region) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    pub(crate) unsafe fn share(&self, _: Span) -> crate::Result<Option<MemoryFile>> {
+        Ok(None)
+    }
+}
+
+impl MemoryFile {
+    pub(crate) fn descriptor(&self) -> i32 {
+        match *self {}
+    }
+
+    pub(crate) fn discard(self) {}
+}
 
 fn catalog<const SLOTS: usize, const RECENT: usize>() -> Catalog<SLOTS, RECENT> {
     Catalog {

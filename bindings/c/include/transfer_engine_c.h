@@ -1,0 +1,2 @@
+/* For programs that were written against Mooncake. */
+#include "kvferry.h"

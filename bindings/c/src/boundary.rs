@@ -1,0 +1,84 @@
+//! What happens to failures and panics on their way out to C.
+
+use std::{
+    cell::RefCell,
+    ffi::c_int,
+    fmt::Display,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Once,
+    time::{Duration, Instant},
+};
+
+/// Mooncake's code for a wrong argument, and for any failure that has no other.
+pub(crate) const FAILURE: c_int = -1;
+/// Calls fail at once during an outage, and would flood the log.
+const REPEAT_PAUSE: Duration = Duration::from_secs(1);
+
+pub(crate) type Result<T> = std::result::Result<T, Failure>;
+
+pub(crate) struct Failure {
+    /// Negative.
+    pub(crate) code: c_int,
+    /// None if it is too usual to log.
+    pub(crate) cause: Option<String>,
+}
+
+impl Failure {
+    pub(crate) fn new(code: c_int, cause: impl Display) -> Self {
+        Self { code, cause: Some(cause.to_string()) }
+    }
+
+    pub(crate) fn invalid(cause: impl Display) -> Self {
+        Self::new(FAILURE, cause)
+    }
+
+    /// Logs its cause, and gives its code.
+    pub(crate) fn report(self) -> c_int {
+        thread_local!(static LAST: RefCell<Option<(String, Instant)>> = const { RefCell::new(None) });
+        let Some(cause) = self.cause else { return self.code };
+        // A call from an exit handler has no such variable any more.
+        let is_repeat = LAST.try_with(|last| {
+            let mut last = last.borrow_mut();
+            last.take_if(|(text, time)| *text != cause || time.elapsed() > REPEAT_PAUSE);
+            let is_repeat = last.is_some();
+            last.get_or_insert_with(|| (cause.clone(), Instant::now()));
+            is_repeat
+        });
+        if is_repeat != Ok(true) {
+            log::error!("{cause}");
+        }
+        self.code
+    }
+}
+
+/// What `work` gives, or else the code of its failure or its panic, which is logged.
+pub(crate) fn call<T>(work: impl FnOnce() -> Result<T>) -> std::result::Result<T, c_int> {
+    static LOGGER: Once = Once::new();
+    let reported = || {
+        LOGGER.call_once(|| kvferry_cli::log_to_stderr().unwrap_or_else(|e| log::error!("{e}")));
+        work().map_err(Failure::report)
+    };
+    catch_unwind(AssertUnwindSafe(reported)).unwrap_or(Err(FAILURE))
+}
+
+/// 0, or a negative code.
+pub(crate) fn code(work: impl FnOnce() -> Result<()>) -> c_int {
+    call(work).err().unwrap_or(0)
+}
+
+/// For the functions whose codes Mooncake gives without their sign.
+pub(crate) fn positive_code(work: impl FnOnce() -> Result<()>) -> c_int {
+    -code(work)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn panic_becomes_a_code() {
+        assert_eq!(code(|| panic!("a broken invariant")), -1);
+        assert_eq!(positive_code(|| panic!("a broken invariant")), 1);
+        assert_eq!(code(|| Ok(())), 0);
+    }
+}

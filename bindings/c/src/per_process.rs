@@ -1,0 +1,45 @@
+//! Globals that a forked child makes afresh, since it may have inherited their locks held.
+
+use kvferry::internal::Owner;
+use std::{
+    marker::PhantomData,
+    ops::Deref,
+    ptr,
+    sync::atomic::{AtomicPtr, Ordering},
+};
+
+pub(crate) struct PerProcess<T> {
+    /// Null, or a box that is never freed.
+    current: AtomicPtr<(Owner, T)>,
+    make: fn() -> T,
+    shared: PhantomData<T>,
+}
+
+impl<T> PerProcess<T> {
+    pub(crate) const fn new(make: fn() -> T) -> Self {
+        Self { current: AtomicPtr::new(ptr::null_mut()), make, shared: PhantomData }
+    }
+}
+
+impl<T: Send + Sync> Deref for PerProcess<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        loop {
+            // Acquire: pairs with the exchange below.
+            let seen = self.current.load(Ordering::Acquire);
+            // SAFETY: it is null, or stays valid for good.
+            if let Some((owner, value)) = unsafe { seen.as_ref() }
+                && owner.check().is_ok()
+            {
+                return value;
+            }
+            let fresh = Box::into_raw(Box::new((Owner::this_process(), (self.make)())));
+            let (success, failure) = (Ordering::Release, Ordering::Relaxed);
+            if self.current.compare_exchange(seen, fresh, success, failure).is_err() {
+                // SAFETY: no other thread has seen it.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
+        }
+    }
+}

@@ -1,0 +1,3 @@
+//! What `server/hall.rs` is built on. The loom models compile that file against their own `sync`.
+
+pub(crate) use std::sync::{Mutex, MutexGuard};
