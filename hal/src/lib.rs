@@ -4,7 +4,7 @@
 //! and its host or another device. A backend never waits for a peer, works only when it is called, and keeps no
 //! clock: deadlines, pooling and striping are written once, above these traits.
 //!
-//! Read [`Lane`] first.
+//! Read [`Lane`] first. `examples/in_process.rs` is a whole one.
 
 #![no_std]
 

@@ -201,6 +201,30 @@ impl Engine {
 
     /// Starts a [`transfer`](Engine::transfer) in the background.
     ///
+    /// ```
+    /// use kvferry::{Block, Config, Direction, Engine, LocalAddr, RemoteAddr, Span};
+    ///
+    /// let (computed, mut cache) = (*b"abcd", *b"....");
+    /// let (here, there) = (LocalAddr::of(computed.as_ptr()), LocalAddr::of(cache.as_mut_ptr()));
+    /// let decode = Engine::start(Config::new("127.0.0.1")?)?;
+    /// // SAFETY: `cache` outlives the engine, and is left alone until it is unregistered.
+    /// unsafe { decode.register(&[Span::new(there.0, 4)]) }?;
+    ///
+    /// let prefill = Engine::start(Config::new("127.0.0.1")?)?;
+    /// let block = |from, to| Block {
+    ///     local: LocalAddr(here.0 + from),
+    ///     remote: RemoteAddr(there.0 + to),
+    ///     len: 2,
+    /// };
+    /// let blocks = [block(0, 2), block(2, 0)];
+    /// // SAFETY: `computed` outlives the transfer.
+    /// unsafe { prefill.submit(decode.name(), Direction::Write, blocks) }?.wait()?;
+    ///
+    /// decode.unregister(&[there])?;
+    /// assert_eq!(&cache, b"cdab");
+    /// # Ok::<(), kvferry::Error>(())
+    /// ```
+    ///
     /// # Safety
     /// As for `transfer`, until the result has an outcome or is dropped.
     pub unsafe fn submit(

@@ -196,6 +196,22 @@ impl Store {
     }
 
     /// Finds the objects of `keys`, and keeps their bytes in place for the result to read.
+    ///
+    /// ```
+    /// # use kvferry::{Config, Engine, LocalAddr, Span};
+    /// # use kvferry_store::{Fragment, Master, MasterConfig, Store, StoreConfig};
+    /// # let master = Master::start(MasterConfig::new("127.0.0.1:0".parse()?)?)?;
+    /// # let mut config = StoreConfig::new(master.address().to_string());
+    /// # config.segment_len = 1 << 20;
+    /// # let store = Store::connect(Engine::start(Config::new("127.0.0.1")?)?, config)?;
+    /// store.put("block", b"keys and values")?;
+    /// let (reading, mut values) = (store.open(&["block"])?, [0u8; 6]);
+    /// let last = Fragment::new(0, 9, Span::new(LocalAddr::of(values.as_mut_ptr()).0, 6));
+    /// // SAFETY: `values` has that length, and is left alone during the call.
+    /// unsafe { reading.read(&[last]) }?.remove(0)?;
+    /// assert_eq!(&values, b"values");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn open(&self, keys: &[impl AsRef<[u8]>]) -> Result<Reading> {
         Reading::open(&self.shared, wire_keys(keys))
     }
