@@ -1,14 +1,23 @@
-//! The `kvferry` program, as a library so that the Python wheel can install it too.
+//! The `kvferry` program, as a library so that the Python wheel can install it too. Its items are
+//! for the bindings, and change in any release.
 
 mod bench;
+mod counted;
 mod daemon;
+mod doctor;
+mod exporter;
 mod gflags;
 mod logger;
 mod master;
 mod metadata_server;
 mod node;
 mod replay;
+mod status;
+mod text;
 
+#[doc(hidden)]
+pub use exporter::{export_metrics, metrics_text};
+#[doc(hidden)]
 pub use logger::log_to_stderr;
 
 use anyhow::Result;
@@ -27,6 +36,8 @@ use std::ffi::OsString;
 enum Command {
     /// Move a paged KV cache of Llama-3-8B's shape between two processes, and time it
     Bench(bench::Arguments),
+    /// Check this machine, and a peer, a master or a config file, and name what to change
+    Doctor(doctor::Arguments),
     /// Keep a store's map of keys, and place its objects
     Master(master::Arguments),
     /// Serve the HTTP metadata service through which engines find each other
@@ -35,9 +46,12 @@ enum Command {
     Node(node::Arguments),
     /// Play a trace of requests against a store, and report the hit ratio
     Replay(replay::Arguments),
+    /// Show a store's segments, fill, hit ratio and evictions
+    Status(status::Arguments),
 }
 
 /// Runs the program and returns its exit status. `launcher` is the command that starts it again.
+#[doc(hidden)]
 pub fn run(launcher: &[OsString], arguments: impl IntoIterator<Item = OsString>) -> u8 {
     match try_run(launcher, arguments.into_iter().collect()).map_err(anyhow::Error::downcast) {
         Ok(()) => 0,
@@ -61,6 +75,8 @@ fn try_run(launcher: &[OsString], mut arguments: Vec<OsString>) -> Result<()> {
     }
     match Command::try_parse_from(arguments)? {
         Command::Bench(arguments) => bench::run(launcher, &arguments),
+        Command::Doctor(arguments) => doctor::run(launcher, arguments),
+        Command::Status(arguments) => status::run(&arguments),
         Command::Master(arguments) => master::run(&arguments),
         Command::MetadataServer(arguments) => metadata_server::run(&arguments),
         Command::Node(arguments) => node::run(&arguments),

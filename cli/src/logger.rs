@@ -5,11 +5,11 @@ use std::time::SystemTime;
 
 struct Stderr;
 
-/// Sends the engine's log to standard error, at [`kvferry::log_level`].
+/// Sends the engine's log to standard error, at the level of `KVFERRY_LOG`.
 pub fn log_to_stderr() -> kvferry::Result<()> {
     // This fails only if a logger is installed already, which then stays.
     let _ = log::set_logger(&Stderr);
-    let level = kvferry::log_level();
+    let level = kvferry::internal::log_level();
     log::set_max_level(*level.as_ref().unwrap_or(&log::LevelFilter::Warn));
     level.map(drop)
 }

@@ -121,7 +121,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         config.etcd = Some(if has_scheme { servers.into() } else { format!("etcd://{servers}") });
         config.cluster = arguments.cluster_id.clone().filter(|name| !name.trim().is_empty());
     }
-    // First, since whoever sees the master's port open takes the rest to be there.
+    // First, since whoever sees the master's port open takes this to be there too.
     let metadata = arguments.enable_http_metadata_server.then(|| {
         let (host, port) =
             (&arguments.http_metadata_server_host, arguments.http_metadata_server_port);

@@ -1,10 +1,16 @@
 //! `kvferry node`.
 
-use crate::daemon::{self, Daemon};
+use crate::{
+    daemon::{self, Daemon},
+    export_metrics,
+};
 use anyhow::{Context, Result};
 use kvferry::{ByteSize, Config, Engine, Protocol};
 use kvferry_core::host::{HostName, Port};
-use kvferry_store::{Directions, Signpost, Store, StoreConfig, address_towards};
+use kvferry_store::{
+    Store, StoreConfig,
+    internal::{Directions, Signpost, address_towards},
+};
 use std::net::SocketAddr;
 
 #[derive(clap::Args)]
@@ -65,7 +71,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let mut lending = StoreConfig::new(master);
     lending.segment_len = arguments.global_segment_size.0;
     lending.segment_name = Some(config.name.clone());
-    let store = Store::connect(Engine::start(config)?, lending)?;
+    let store = Store::connect(export_metrics(Engine::start(config)?)?, lending)?;
     daemon::announce(format_args!(
         "Lending {} as {}",
         arguments.global_segment_size,

@@ -5,7 +5,7 @@ mod report;
 
 use anyhow::{Context, Result, ensure};
 use kvferry::{ByteSize, Config, Engine};
-use kvferry_store::{Master, MasterConfig, Store, StoreConfig, address_towards};
+use kvferry_store::{Master, MasterConfig, Store, StoreConfig, internal::address_towards};
 use player::Player;
 use report::Row;
 use serde::Deserialize;

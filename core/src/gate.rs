@@ -29,6 +29,17 @@ impl Gate {
         self.state.fetch_sub(1, Ordering::Release);
     }
 
+    /// Runs `work` while it holds all of `gates`, unless one is closed.
+    pub fn while_open<'a, T>(
+        gates: impl ExactSizeIterator<Item = &'a Self> + Clone,
+        work: impl FnOnce() -> T,
+    ) -> Option<T> {
+        let entered_count = gates.clone().take_while(|gate| gate.enter()).count();
+        let result = (entered_count == gates.len()).then(work);
+        gates.take(entered_count).for_each(Self::leave);
+        result
+    }
+
     /// Turns away every later user.
     pub fn close(&self) {
         self.state.fetch_or(CLOSED, Ordering::Relaxed);

@@ -13,11 +13,6 @@ pub const NIC_COUNT_MAX: usize = 32;
 pub struct NicSet(u32);
 
 impl NicSet {
-    /// Whether `nic` is among them.
-    pub fn contains(self, nic: usize) -> bool {
-        nic < NIC_COUNT_MAX && self.0 >> nic & 1 == 1
-    }
-
     /// Its NICs, from the lowest up.
     pub fn iter(self) -> impl Iterator<Item = usize> + Clone {
         let without_lowest = |&bits: &u32| Some(bits & bits.wrapping_sub(1));

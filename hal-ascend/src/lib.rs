@@ -37,7 +37,7 @@ impl Ascend {
         static ASCEND: OnceLock<Result<Ascend, &str>> = OnceLock::new();
         let load = || {
             let library = open(0).ok_or("libascendcl.so is missing; source CANN's set_env.sh")?;
-            let acl = Acl::find_in(library.into()).or(Err("CANN is older than 8.5"))?;
+            let acl = Acl::find_in(library.into()).ok_or("CANN is older than 8.5")?;
             Ok(Self { acl, initialised: Once::new(), keys: Default::default() })
         };
         let loaded = ASCEND.get_or_init(load).as_ref();

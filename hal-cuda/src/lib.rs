@@ -27,7 +27,7 @@ impl Cuda {
             // SAFETY: the library's initialisers ask nothing of the program that loads it.
             let library = unsafe { Library::new("libcuda.so.1") };
             let library = library.or(Err("libcuda.so.1 is missing"))?;
-            Driver::find_in(library).map(Self).or(Err("the CUDA driver is older than 11.1"))
+            Driver::find_in(library).map(Self).ok_or("the CUDA driver is older than 11.1")
         };
         let loaded = CUDA.get_or_init(load).as_ref();
         loaded.map_err(|&cause| Fault::new(FaultKind::Unsupported, cause))
@@ -194,7 +194,7 @@ impl DeviceMemory for Cuda {
         let (device, mut pci_address) = (self.handle_of(binding.device).ok()?, [0u8; 16]);
         // SAFETY: it writes at most the 15 bytes given. If it fails, the address stays empty.
         unsafe { (self.0.cuDeviceGetPCIBusId)(pci_address.as_mut_ptr().cast(), 15, device) };
-        Some(NicAccess { pci_address, dma_buf: self.dma_buf(device, span) })
+        Some(NicAccess::new(pci_address, self.dma_buf(device, span)))
     }
 }
 

@@ -1,9 +1,9 @@
 //! A completion queue, and sleeping on it.
 
 use crate::{
+    handle::{Handle, check},
     nic::Nic,
     sys::*,
-    verbs::{Handle, check},
 };
 use kvferry_hal::{Fault, FaultKind, Wait};
 use nix::libc;

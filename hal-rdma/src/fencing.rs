@@ -8,9 +8,10 @@ use crate::{
     chain::Chain,
     lane::OP_COUNT_MAX,
     nic::Nic,
-    registration::{Registration, Words},
+    registration::Registration,
     send_queue::SendQueue,
     sys::{IBV_SEND_FENCE, ibv_sge},
+    words::Words,
 };
 use kvferry_core::address::{Direction, LocalAddr, Permit};
 use kvferry_hal::Fault;

@@ -135,7 +135,7 @@ impl RdmaLane {
     /// # Safety
     /// As for `submit`.
     pub unsafe fn try_submit(&mut self, op: Op<'_>) -> Result<(), Fault> {
-        let Op { ticket, direction, pieces, permit } = op;
+        let Op { ticket, direction, pieces, permit, .. } = op;
         let (mut chain, number) =
             (self.spare_chains.pop().unwrap_or_default(), self.submitted_count);
         chain.clear();

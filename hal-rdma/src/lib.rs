@@ -7,6 +7,7 @@
 mod chain;
 mod completions;
 mod fencing;
+mod handle;
 mod keys;
 mod lane;
 mod machine;
@@ -20,13 +21,14 @@ mod send_queue;
 mod sys;
 mod target;
 mod verbs;
+mod words;
 
 pub use fencing::Seat;
 pub use keys::{KeyTable, Keyed};
 pub use lane::RdmaLane;
 pub use machine::Matrix;
 pub use memory::{Gpu, Listing, Pinned, Reach};
-pub use nic::Address;
+pub use nic::{Address, Port};
 pub use queue_pair::Endpoint;
 pub use selection::Selection;
 
@@ -34,7 +36,7 @@ use kvferry_core::{
     address::{LocalAddr, Span},
     rdma::{Affinity, gid::Gid, rails::Rail},
 };
-use kvferry_hal::{Capabilities, Fault, Region, TargetRole, Transport};
+use kvferry_hal::{Fault, Region, Transport};
 use memory::Memory;
 use nic::Nic;
 use std::sync::{Arc, atomic::Ordering};
@@ -199,12 +201,6 @@ impl Transport for Rdma {
     /// A rail, and the GID that the peer's descriptor has for its end.
     type Route = (Rail, Gid);
     type Lane = RdmaLane;
-
-    fn capabilities(&self) -> Capabilities {
-        let mut capabilities = Capabilities::host_only(TargetRole::OneSided);
-        capabilities.needs_local_region = true;
-        capabilities
-    }
 
     fn expose(&self, region: &Region) -> Result<(), Fault> {
         self.pin(region.span, Reach::Peers).map(|pinned| self.add(pinned))

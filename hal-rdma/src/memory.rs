@@ -49,6 +49,7 @@ pub struct Pinned {
 
 /// What a descriptor says of one registered range.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Listing {
     /// Its addresses.
     pub span: Span,

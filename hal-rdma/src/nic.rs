@@ -2,8 +2,9 @@
 
 use crate::{
     Settings,
+    handle::{Handle, check},
     sys::*,
-    verbs::{self, Handle, Verbs, check},
+    verbs::{self, Verbs},
 };
 use kvferry_core::rdma::gid::{self, Gid, GidEntry};
 use kvferry_hal::{Fault, FaultKind};
@@ -34,10 +35,14 @@ pub struct Address {
 
 /// What a port is like just now. A link that returns may have another GID index than before.
 #[derive(Clone, Copy)]
-pub(crate) struct Port {
-    pub(crate) address: Address,
-    pub(crate) gid_index: u8,
-    pub(crate) mtu: u32,
+#[non_exhaustive]
+pub struct Port {
+    /// Its own.
+    pub address: Address,
+    /// The position of that GID, as `MC_GID_INDEX` counts.
+    pub gid_index: u8,
+    /// In bytes.
+    pub mtu: u32,
 }
 
 /// A device's name, and the result of opening it.

@@ -3,10 +3,10 @@
 use crate::{
     Settings,
     completions::Completions,
+    handle::{Handle, check},
     nic::{Address, Nic, Port},
     registration::REMOTE_ACCESS,
     sys::*,
-    verbs::{Handle, check},
 };
 use kvferry_hal::Fault;
 use nix::libc;

@@ -1,13 +1,11 @@
 //! Memory that one NIC may reach.
 
-use crate::{nic::Nic, sys::*, verbs::Handle};
-use kvferry_core::address::{LocalAddr, Span};
+use crate::{handle::Handle, nic::Nic, sys::*};
+use kvferry_core::address::Span;
 use kvferry_hal::{Fault, FaultKind};
-use memmap2::{MmapOptions, MmapRaw};
 use std::{
     os::fd::{AsRawFd, BorrowedFd},
-    slice,
-    sync::{Arc, atomic::AtomicU64},
+    sync::Arc,
 };
 
 pub(crate) const REMOTE_ACCESS: u32 = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
@@ -62,26 +60,5 @@ impl Drop for Registration {
         }
         // SAFETY: it is ours. With no memory window on it, this fails only on a device that is gone.
         unsafe { (self.nic.verbs.ibv_dereg_mr)(self.handle.raw()) };
-    }
-}
-
-/// Zeroed words on pages of their own, for a NIC to read and write.
-pub(crate) struct Words(MmapRaw);
-
-impl Words {
-    pub(crate) fn new(count: usize) -> Result<Self, Fault> {
-        let pages = MmapOptions::new().len(count * size_of::<AtomicU64>()).map_anon();
-        let fault = Fault::new(FaultKind::Exhausted, "mmap failed");
-        pages.map(|it| Self(it.into())).map_err(|error| fault.with_os_code(error.raw_os_error()))
-    }
-
-    pub(crate) fn span(&self) -> Span {
-        Span::new(LocalAddr::of(self.0.as_mut_ptr()).0, self.0.len() as u64)
-    }
-
-    pub(crate) fn all(&self) -> &[AtomicU64] {
-        let count = self.0.len() / size_of::<AtomicU64>();
-        // SAFETY: the mapping is aligned and that long, and we reach it only through this.
-        unsafe { slice::from_raw_parts(self.0.as_mut_ptr().cast(), count) }
     }
 }

@@ -64,6 +64,11 @@ impl Selection {
         self.nics.is_empty()
     }
 
+    /// The name of each NIC, and its port as it is now.
+    pub fn ports(&self) -> impl Iterator<Item = (String, Result<nic::Port, Fault>)> {
+        self.nics.iter().map(|nic| (nic.name.clone(), nic.port(None)))
+    }
+
     /// The one that was given or else found, less the NICs that are left out.
     pub fn matrix(&self) -> &Matrix {
         &self.matrix

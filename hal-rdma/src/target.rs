@@ -5,8 +5,9 @@ use crate::{
     fencing::Seat,
     nic::Nic,
     queue_pair::{Endpoint, QueuePair},
-    registration::{Registration, Words},
+    registration::Registration,
     sys::IBV_ACCESS_REMOTE_WRITE,
+    words::Words,
 };
 use kvferry_core::address::{LocalAddr, Span};
 use kvferry_hal::{Fault, FaultKind};

@@ -1,17 +1,10 @@
-//! Opening libibverbs, and the faults that its calls give.
+//! Opening libibverbs.
 
 use crate::sys::*;
 use kvferry_hal::{Fault, FaultKind};
 use libloading::Library;
-use nix::{
-    errno::Errno,
-    libc::RLIM_INFINITY,
-    sys::resource::{Resource, getrlimit},
-};
 use std::{
     ffi::{c_char, c_int, c_uint, c_void},
-    process,
-    ptr::NonNull,
     sync::OnceLock,
 };
 
@@ -55,7 +48,7 @@ pub(crate) fn load() -> Result<&'static Verbs, Fault> {
         // SAFETY: the library's initialisers ask nothing of the program that loads it.
         let library = unsafe { Library::new("libibverbs.so.1") };
         let library = library.map_err(|_| "libibverbs.so.1 is missing; install rdma-core")?;
-        let verbs = Verbs::find_in(library).or(Err("libibverbs is older than rdma-core 32"))?;
+        let verbs = Verbs::find_in(library).ok_or("libibverbs is older than rdma-core 32")?;
         verbs.guard_against_forks();
         Ok(verbs)
     };
@@ -72,58 +65,5 @@ impl Verbs {
                 (self.ibv_fork_init)();
             }
         }
-    }
-}
-
-/// An object of the library's, which any thread may use.
-pub(crate) struct Handle<T> {
-    object: NonNull<T>,
-    process: u32,
-}
-
-// SAFETY: libibverbs locks what its calls share.
-unsafe impl<T> Send for Handle<T> {}
-// SAFETY: as for `Send`.
-unsafe impl<T> Sync for Handle<T> {}
-
-impl<T> Handle<T> {
-    /// What the call that has just returned has made. `cause` is for if that is null.
-    pub(crate) fn made(object: *mut T, cause: &'static str) -> Result<Self, Fault> {
-        let object = NonNull::new(object).ok_or_else(|| explain(Errno::last(), cause))?;
-        Ok(Self { object, process: process::id() })
-    }
-
-    pub(crate) fn raw(&self) -> *mut T {
-        self.object.as_ptr()
-    }
-
-    /// In a forked child. To destroy the object there would take it from the parent.
-    pub(crate) fn is_inherited(&self) -> bool {
-        self.process != process::id()
-    }
-}
-
-fn explain(error: Errno, cause: &'static str) -> Fault {
-    let is_limited = || getrlimit(Resource::RLIMIT_MEMLOCK).is_ok_and(|it| it.0 != RLIM_INFINITY);
-    let fault = match error {
-        Errno::ENOMEM if is_limited() => Fault::new(
-            FaultKind::Exhausted,
-            "RDMA cannot pin more memory, probably because of the memlock limit; \
-             raise it with `ulimit -l unlimited`, or Docker's `--ulimit memlock=-1`",
-        ),
-        Errno::EFAULT => Fault::new(
-            FaultKind::BadLocalMemory,
-            "RDMA cannot pin the memory, which must be mapped for writing",
-        ),
-        _ => Fault::new(FaultKind::Exhausted, cause),
-    };
-    fault.with_os_code(Some(error as i32))
-}
-
-/// For the calls that return an error number.
-pub(crate) fn check(code: c_int, cause: &'static str) -> Result<(), Fault> {
-    match code {
-        0 => Ok(()),
-        code => Err(Fault::new(FaultKind::Disconnected, cause).with_os_code(Some(code.abs()))),
     }
 }

@@ -106,9 +106,7 @@ impl Ends {
         let (ticket, _) =
             Batch::<()>::new(&blocks, Duration::MAX).claim(&blocks, lane.limits().slice).unwrap();
         // SAFETY: the memory is leaked.
-        unsafe {
-            lane.submit(Op { ticket, direction, pieces: Pieces::of(&blocks), permit: Some(permit) })
-        };
+        unsafe { lane.submit(Op::new(ticket, direction, Pieces::of(&blocks), Some(permit))) };
     }
 
     fn finish(&mut self, lane: &mut RdmaLane) -> Result<(), Fault> {

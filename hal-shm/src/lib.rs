@@ -28,7 +28,7 @@ pub use lane::ShmLane;
 pub use offer::{Offer, allow_tracing};
 
 use kvferry_core::address::{Direction, Span};
-use kvferry_hal::{Capabilities, Fault, FaultKind, Memory, Region, TargetRole, Transport};
+use kvferry_hal::{Fault, FaultKind, Memory, Region, Transport};
 use peer::Peers;
 use target::Target;
 
@@ -98,10 +98,6 @@ impl Shm {
 impl Transport for Shm {
     type Route = Offer;
     type Lane = ShmLane;
-
-    fn capabilities(&self) -> Capabilities {
-        Capabilities::host_only(TargetRole::OneSided)
-    }
 
     /// With more regions than the catalog holds, it is paused for good.
     fn expose(&self, region: &Region) -> Result<(), Fault> {

@@ -3,7 +3,8 @@
 use crate::{
     Dialect, Route,
     exchange::Exchange,
-    socket::{self, CLOSED, Stream, fault, unless_blocked},
+    fault::{CLOSED, fault, unless_blocked},
+    socket::{self, Stream},
 };
 use kvferry_core::{
     address::{Block, Direction},

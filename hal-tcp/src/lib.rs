@@ -5,6 +5,7 @@
 //! between two calls.
 
 mod exchange;
+mod fault;
 mod lane;
 mod private;
 mod segments;
@@ -15,7 +16,7 @@ pub use lane::TcpLane;
 pub use session::{Activity, Session};
 
 use kvferry_core::address::RemoteAddr;
-use kvferry_hal::{Capabilities, Fault, Region, TargetRole, Transport};
+use kvferry_hal::{Fault, Region, Transport};
 use std::net::SocketAddr;
 
 /// The transport. It has no state: a [`Session`] looks up each region as it is asked for.
@@ -55,10 +56,6 @@ impl Transport for Tcp {
     type Route = Route;
     type Lane = TcpLane;
 
-    fn capabilities(&self) -> Capabilities {
-        Capabilities::host_only(TargetRole::Assisted)
-    }
-
     /// Device memory is left to the owner of each session, by [`Activity::Relay`].
     fn expose(&self, _: &Region) -> Result<(), Fault> {
         Ok(())
@@ -70,6 +67,6 @@ impl Transport for Tcp {
     }
 
     fn open(&self, route: &Route) -> Result<TcpLane, Fault> {
-        Ok(TcpLane::over(socket::start_connect(route.address).map_err(socket::fault)?, route))
+        Ok(TcpLane::over(socket::start_connect(route.address).map_err(fault::fault)?, route))
     }
 }

@@ -1,10 +1,10 @@
 //! Ranges of memory that go to, or come from, a socket as one stream.
 
-use crate::socket::{CLOSED, unless_blocked};
-use kvferry_core::address::{LocalAddr, Span};
+use crate::fault::{CLOSED, unless_blocked};
+use kvferry_core::address::{LocalAddr, Span, pointer, word};
 use kvferry_hal::Fault;
 use nix::libc::{self, iovec, msghdr};
-use std::{io, net::TcpStream, os::fd::AsRawFd, ptr};
+use std::{io, net::TcpStream, os::fd::AsRawFd};
 
 /// The kernel's limit.
 const CALL_SEGMENT_COUNT_MAX: usize = 1024;
@@ -40,15 +40,11 @@ impl Segments {
     }
 
     /// Appends a span that is not empty.
-    #[expect(clippy::cast_possible_truncation, reason = "usize has 64 bits, as asserted above")]
     pub(crate) fn push(&mut self, span: Span) {
-        let (start, len) = (span.start as usize, span.len as usize);
+        let (start, len) = (word(span.start), word(span.len));
         match self.list.last_mut() {
             Some(last) if last.iov_base.addr() + last.iov_len == start => last.iov_len += len,
-            _ => {
-                let iov_base = ptr::with_exposed_provenance_mut(start);
-                self.list.push(iovec { iov_base, iov_len: len });
-            }
+            _ => self.list.push(iovec { iov_base: pointer(span.start), iov_len: len }),
         }
     }
 

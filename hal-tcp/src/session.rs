@@ -3,8 +3,9 @@
 mod relaying;
 
 use crate::{
+    fault::{CLOSED, fault, unless_blocked},
     segments::Segments,
-    socket::{self, CLOSED, Stream, unless_blocked},
+    socket::{self, Stream},
 };
 use kvferry_core::{
     address::{Direction, Permit, Span},
@@ -13,6 +14,7 @@ use kvferry_core::{
         mooncake::{self, Version},
         native::{self, SPAN_LEN, Status},
     },
+    gate::Gate,
 };
 use kvferry_hal::{Fault, FaultKind, Memory, RegionSource, Wait};
 use nix::poll::PollFlags;
@@ -253,7 +255,7 @@ impl<R: RegionSource> Session<R> {
         match std::mem::replace(&mut self.phase, Phase::Request) {
             Phase::Send(len) => return Ok(Activity::Served(Direction::Read, len)),
             Phase::Refuse => {
-                self.socket.shutdown(Shutdown::Write).map_err(socket::fault)?;
+                self.socket.shutdown(Shutdown::Write).map_err(fault)?;
                 self.phase = Phase::Drain;
             }
             _ => {}
@@ -267,16 +269,14 @@ impl<R: RegionSource> Session<R> {
         copy: impl FnOnce(&mut Segments, &Stream) -> Result<bool, Fault>,
     ) -> Result<bool, Fault> {
         let copy = || copy(&mut self.segments, &self.socket);
-        let entered = self.held.iter().take_while(|region| region.gate.enter()).count();
-        let result = match self.permit {
-            _ if entered < self.held.len() => Err(MEMORY_GONE),
+        let permitted = || match self.permit {
             Some(permit) => {
                 self.regions.while_permitted(permit, copy).unwrap_or(Err(Fault::REVOKED))
             }
             None => copy(),
         };
-        self.held[..entered].iter().for_each(|region| region.gate.leave());
-        result
+        let gates = self.held.iter().map(|region| &region.gate);
+        Gate::while_open(gates, permitted).unwrap_or(Err(MEMORY_GONE))
     }
 
     fn drain(&mut self) -> Result<Activity, Fault> {

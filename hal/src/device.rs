@@ -101,6 +101,7 @@ pub struct Context {
 
 /// Shows that this thread has a [`Context`]. It cannot leave the thread.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Binding {
     /// The context's device.
     pub device: u32,
@@ -154,9 +155,17 @@ pub struct Export {
 
 /// What a NIC needs in order to register device memory.
 #[derive(Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct NicAccess {
     /// The device's, as text with a zero after it.
     pub pci_address: [u8; 16],
     /// The descriptor of a dma-buf, which the caller must close, and the address where that starts.
     pub dma_buf: Option<(i32, u64)>,
+}
+
+impl NicAccess {
+    /// The arguments are its fields.
+    pub fn new(pci_address: [u8; 16], dma_buf: Option<(i32, u64)>) -> Self {
+        Self { pci_address, dma_buf }
+    }
 }

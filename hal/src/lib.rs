@@ -1,8 +1,8 @@
 //! What kvferry asks of a backend.
 //!
 //! A [`Transport`] moves bytes between processes, and [`DeviceMemory`] moves them between a device
-//! and its host or another device. A backend never waits for a peer, works only when it is called, and keeps no
-//! clock: deadlines, pooling and striping are written once, above these traits.
+//! and its host or another device. A lane never blocks and keeps no clock: deadlines, pooling and
+//! striping are written once, above these traits.
 //!
 //! Read [`Lane`] first. `examples/in_process.rs` is a whole one.
 
@@ -21,4 +21,4 @@ pub use device::{
 };
 pub use fault::{Fault, FaultKind};
 pub use region::{Memory, Region, RegionSource};
-pub use transport::{Capabilities, Lane, LaneLimits, Op, Step, TargetRole, Transport, Wait};
+pub use transport::{Lane, LaneLimits, Op, Step, Transport, Wait};

@@ -1,7 +1,7 @@
 //! Declaring the functions of a library that is opened at run time.
 
-/// Makes a struct with a pointer to each function, and its constructor `find_in`, which gives the
-/// name of a function that is missing as its error. Those after `optional` are `Option`s.
+/// Makes a struct with a pointer to each function, and its constructor `find_in`, which gives `None`
+/// if one is missing. Those after `optional` are `Option`s.
 ///
 /// The crate that uses it needs `libloading`, and answers for the types.
 #[doc(hidden)]
@@ -18,11 +18,11 @@ macro_rules! library {
         }
 
         impl $library {
-            pub(crate) fn find_in(library: libloading::Library) -> Result<Self, &'static str> {
+            pub(crate) fn find_in(library: libloading::Library) -> Option<Self> {
                 let library = ::core::mem::ManuallyDrop::new(library);
-                Ok(Self {
+                Some(Self {
                     // SAFETY: the type is that in the library's header, and it is never unloaded.
-                    $($name: *unsafe { library.get(stringify!($name)) }.or(Err(stringify!($name)))?,)*
+                    $($name: *unsafe { library.get(stringify!($name)) }.ok()?,)*
                     // SAFETY: as above.
                     $($other: unsafe { library.get(stringify!($other)) }.ok().map(|it| *it),)*
                 })

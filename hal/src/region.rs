@@ -26,7 +26,8 @@ pub struct Region {
     pub memory: Memory,
     /// The descriptor of a memory file that holds exactly this region, if peers may map one.
     pub file: Option<i32>,
-    /// Must be held for every access on a peer's behalf, and never while waiting for the peer.
+    /// Held while this process copies or lends the memory for a peer. One-sided transports stop
+    /// access in `withdraw` instead.
     pub gate: Gate,
 }
 
@@ -37,8 +38,7 @@ impl Region {
     }
 }
 
-/// Where the target of a [target-assisted](crate::TargetRole::Assisted) transport looks up the
-/// ranges that peers ask for.
+/// Where a target that serves requests itself looks up the ranges that peers ask for.
 ///
 /// # Safety
 /// Whoever holds the gate of a region that `find` returned must be free to read and write all of

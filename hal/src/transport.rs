@@ -14,9 +14,6 @@ pub trait Transport {
     /// A connection to one peer.
     type Lane: Lane;
 
-    /// What it can do.
-    fn capabilities(&self) -> Capabilities;
-
     /// Prepares a new region for peers.
     fn expose(&self, region: &Region) -> Result<(), Fault>;
 
@@ -27,34 +24,6 @@ pub trait Transport {
 
     /// Starts to connect. The lane is ready for work when it first answers [`Step::Idle`].
     fn open(&self, route: &Self::Route) -> Result<Self::Lane, Fault>;
-}
-
-/// What a [`Transport`] can do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Capabilities {
-    /// What the target does in a transfer.
-    pub target_role: TargetRole,
-    /// Whether it takes [`Memory::Device`](crate::Memory::Device) without a copy through the host.
-    pub reaches_device_memory: bool,
-    /// Whether the initiator's memory must be exposed too.
-    pub needs_local_region: bool,
-}
-
-impl Capabilities {
-    /// Those of a transport that takes any host memory and no other.
-    pub const fn host_only(target_role: TargetRole) -> Self {
-        Self { target_role, reaches_device_memory: false, needs_local_region: false }
-    }
-}
-
-/// What the target's CPU does in a transfer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum TargetRole {
-    /// Nothing: the initiator or the hardware checks the bounds and copies.
-    OneSided,
-    /// It checks each range in a [`RegionSource`](crate::RegionSource), and copies.
-    Assisted,
 }
 
 /// A queue of operations to one peer, driven by one thread at a time.
@@ -94,6 +63,7 @@ pub struct LaneLimits {
 
 /// One slice of a batch, to be moved.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Op<'a> {
     /// Comes back in [`Step::Completed`].
     pub ticket: Ticket,
@@ -104,6 +74,18 @@ pub struct Op<'a> {
     /// If this does not hold until the last byte has moved, the operation fails. So it does on a
     /// lane that cannot check it.
     pub permit: Option<Permit>,
+}
+
+impl<'a> Op<'a> {
+    /// The arguments are its fields.
+    pub fn new(
+        ticket: Ticket,
+        direction: Direction,
+        pieces: Pieces<'a>,
+        permit: Option<Permit>,
+    ) -> Self {
+        Self { ticket, direction, pieces, permit }
+    }
 }
 
 /// What a [`Lane`] did.

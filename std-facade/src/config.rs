@@ -1,18 +1,24 @@
 //! Settings. No other module reads the environment.
 
 mod environment;
+mod protocol;
 mod rdma;
 mod service;
 
 pub(crate) use environment::unquote;
+pub use protocol::Protocol;
 pub(crate) use rdma::RdmaSettings;
 pub(crate) use service::ServiceSettings;
 
 use crate::{ByteSize, Error, Result, Token};
-use environment::Environment;
-use kvferry_core::{frame::control::FRAME_LEN_MAX_DEFAULT, metadata::PEER_TO_PEER};
+use environment::{Environment, parse_seconds};
+use kvferry_core::{
+    frame::control::FRAME_LEN_MAX_DEFAULT,
+    host::{HostName, Port},
+    metadata::PEER_TO_PEER,
+};
 use log::LevelFilter;
-use std::{fmt, ops::RangeInclusive, str::FromStr, time::Duration};
+use std::{fmt, ops::RangeInclusive, time::Duration};
 
 const PORT_MIN: u16 = 15000;
 const PORT_MAX: u16 = 17000;
@@ -33,6 +39,7 @@ pub struct Config {
     /// Whether to take a free port even if `name` has one, as Mooncake does. Off by default.
     pub ignore_named_port: bool,
     /// The port to try first if `name` gives none.
+    #[doc(hidden)]
     pub preferred_port: Option<u16>,
     /// Where engines find each other: `P2PHANDSHAKE`, which is the default, or the URL of an etcd,
     /// Redis or HTTP service.
@@ -41,7 +48,8 @@ pub struct Config {
     pub token: Option<Token>,
     /// The transport to prefer.
     pub protocol: Protocol,
-    /// The NICs for [`Protocol::RDMA`], such as `mlx5_0,mlx5_1`. By default, all whose links are up.
+    /// The NICs for RDMA, such as `mlx5_0,mlx5_1`. By default those of `MC_TE_FILTERS`, or else for
+    /// [`Protocol::RDMA`] all whose links are up.
     pub devices: String,
     /// Whether to use and to offer the same-host path, which needs no TCP. On by default.
     pub same_host: bool,
@@ -52,6 +60,7 @@ pub struct Config {
     pub timeout: Duration,
     /// Asked every 50 ms on a thread that waits in the engine. If it returns true, the call is
     /// cancelled. This is how a binding honours Ctrl-C.
+    #[doc(hidden)]
     pub interrupt: Option<fn() -> bool>,
 
     pub(crate) service: ServiceSettings,
@@ -136,6 +145,17 @@ pub fn token() -> Result<Option<Token>> {
     Environment::PROCESS.token()
 }
 
+/// The host and the first port that `KVFERRY_METRICS` gives for serving metrics.
+pub fn metrics_address() -> Result<Option<(String, u16)>> {
+    Environment::PROCESS.get("KVFERRY_METRICS", "a port, or host:port", |text| {
+        let port_alone = text.trim_start_matches(':').parse().map(|port| ("0.0.0.0".into(), port));
+        port_alone.ok().or_else(|| match HostName::parse(text).ok()? {
+            HostName { host, port: Port::Number(port), .. } => Some((host.into(), port)),
+            _ => None,
+        })
+    })
+}
+
 /// The level that `KVFERRY_LOG`, or else `MC_LOG_LEVEL`, asks for; warnings by default.
 ///
 /// The engine logs through the `log` crate, and leaves it to the program to install a logger.
@@ -166,24 +186,6 @@ impl Environment<'_> {
         }
     }
 
-    fn seconds(self, name: &str) -> Result<Option<Duration>> {
-        self.get(name, "a number of seconds above 0", |text| {
-            parse_seconds(text).filter(|time| !time.is_zero())
-        })
-    }
-
-    fn switch(self, name: &str) -> Result<Option<bool>> {
-        self.get(name, "0 or 1", |text| match text.to_ascii_lowercase().as_str() {
-            "1" | "true" | "on" | "yes" => Some(true),
-            "0" | "false" | "off" | "no" => Some(false),
-            _ => None,
-        })
-    }
-
-    fn port(self, name: &str) -> Result<Option<u16>> {
-        self.get(name, "a port from 1 to 65535", |text| text.parse().ok().filter(|&port| port > 0))
-    }
-
     fn ports(self) -> Result<RangeInclusive<u16>> {
         // Mooncake first spelt these with PRC, and still takes both.
         let min = self.port("MC_MIN_RPC_PORT")?.or(self.port("MC_MIN_PRC_PORT")?);
@@ -200,53 +202,8 @@ impl Environment<'_> {
     }
 }
 
-fn parse_seconds(text: &str) -> Option<Duration> {
-    Duration::try_from_secs_f64(text.trim_end_matches('s').trim_end().parse().ok()?).ok()
-}
-
 fn parse_mooncake_timeout(text: &str) -> Option<Duration> {
     parse_seconds(text).map(|timeout| timeout.max(MOONCAKE_TIMEOUT_MIN))
-}
-
-/// A transport, by one of the names that Mooncake knows. Parse it from that name.
-///
-/// In place of one that this machine or this build lacks, the engine uses TCP and warns once.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Protocol(&'static str);
-
-impl Protocol {
-    /// The default.
-    pub const TCP: Self = Self("tcp");
-    /// InfiniBand or RoCE. It needs local memory to be registered too.
-    pub const RDMA: Self = Self("rdma");
-    /// For Ascend NPUs. Between hosts it uses RDMA if [`Config::devices`] names NICs, and else TCP.
-    pub const ASCEND: Self = Self("ascend");
-
-    #[rustfmt::skip]
-    const NAMES: [&str; 15] = [
-        "tcp", "rdma", "ascend", "barex", "cxl", "efa", "hip", "maca", "musa", "nvlink",
-        "nvlink_intra", "nvmeof", "sunrise_link", "ub", "ubshmem",
-    ];
-}
-
-impl FromStr for Protocol {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let wanted = Some(text.trim()).filter(|name| !name.is_empty()).unwrap_or(Self::TCP.0);
-        let name = Self::NAMES.into_iter().find(|name| name.eq_ignore_ascii_case(wanted));
-        name.map(Self).ok_or_else(|| {
-            Error::invalid(format!(
-                "unknown protocol {text:?}; use \"tcp\", \"rdma\" or \"ascend\""
-            ))
-        })
-    }
-}
-
-impl fmt::Display for Protocol {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.0)
-    }
 }
 
 #[cfg(test)]
@@ -331,12 +288,5 @@ mod tests {
         let config = Config { metadata: "redis://:hush@h".into(), ..config(&secrets).unwrap() };
         let printed = format!("{config:?}");
         assert!(printed.contains("Token(..)") && !printed.contains("hush"), "{printed}");
-    }
-
-    #[test]
-    fn protocol_ignores_case_but_not_typos() {
-        assert_eq!(" RDMA\n".parse::<Protocol>().unwrap().to_string(), "rdma");
-        assert_eq!("".parse(), Ok(Protocol::TCP));
-        assert!("rmda".parse::<Protocol>().unwrap_err().to_string().contains("\"rmda\""));
     }
 }

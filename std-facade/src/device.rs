@@ -16,6 +16,7 @@ mod threads;
 mod writes;
 
 pub(crate) use desk::{Office, serve as serve_desk};
+pub(crate) use driver::survey;
 pub(crate) use link::wrap;
 pub(crate) use relay::Relay;
 

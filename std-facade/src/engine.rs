@@ -5,7 +5,7 @@ mod start;
 
 use crate::{
     Block, Buffer, Config, Direction, Error, ErrorKind, LocalAddr, Notification, Path, RemoteAddr,
-    Result, Span, Stats, Transfer,
+    Result, Span, Stats, Traffic, Transfer,
     control::{Identity, client},
     discovery::{self, Currency, Publisher},
     memory::{self, Holder},
@@ -19,7 +19,8 @@ use std::{fmt, sync::Arc, time::Instant};
 /// Serves this process's registered memory to peers, and reads and writes theirs.
 ///
 /// A peer is named by its [`Engine::name`], and may be kvferry or Mooncake. Any number of threads
-/// can share one engine. It does not survive a fork: in the child, every call fails.
+/// can share one engine. It does not survive a fork: in the child, `close` does nothing and
+/// every other call that can fail does.
 pub struct Engine {
     node: Arc<Node>,
 }
@@ -72,6 +73,12 @@ impl Engine {
         let is_ours = self.node.owner.check().is_ok();
         let taken = |direction| if is_ours { self.node.same_host.served(direction) } else { 0 };
         self.node.counters.snapshot(taken)
+    }
+
+    /// The transfers that it has started and that have ended, by peer, path and direction. One in
+    /// the background is counted a moment after it has an outcome.
+    pub fn traffic(&self) -> Vec<Traffic> {
+        self.node.owner.check().map(|()| self.node.traffic.rows()).unwrap_or_default()
     }
 
     /// Lets peers read and write `regions`: all of them, or on an error none. A peer's block must
@@ -339,7 +346,12 @@ impl Engine {
         unsafe { Job::new(peer, direction, blocks, terms, self.node()?) }
     }
 
-    fn ask<T>(&self, verb: &str, peer: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
+    pub(crate) fn ask<T>(
+        &self,
+        verb: &str,
+        peer: &str,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
         let timeout = self.node.config.timeout;
         let timed = async {
             runtime::within(timeout, work).await.unwrap_or_else(|| Err(Error::timed_out(timeout)))

@@ -30,7 +30,8 @@ pub enum ErrorKind {
     UnknownHost,
     /// The peer cannot be reached, or went away. The next call tries afresh.
     Unreachable,
-    /// The peer turned the request down, as for a range that it has not registered.
+    /// The peer turned the request down, as for a range that it has not registered. Or a running
+    /// engine has the name.
     Refused,
     /// The peer's answer makes no sense.
     Protocol,
@@ -40,7 +41,7 @@ pub enum ErrorKind {
     Cancelled,
     /// A limit of the engine or of the system is reached.
     Exhausted,
-    /// This build lacks what the call or the peer needs.
+    /// This build, this machine or the peer lacks what the call needs.
     Unsupported,
     /// The engine is closed, or belongs to the parent of this forked process.
     Closed,
@@ -84,11 +85,11 @@ impl Error {
 
     /// Puts the operation that failed before the cause.
     pub(crate) fn during(self, operation: impl Display) -> Self {
-        Self::new(self.kind, format!("cannot {operation}: {self}"))
+        Self { message: format!("cannot {operation}: {self}"), ..self }
     }
 
     pub(crate) fn with_hint(self, hint: impl Display) -> Self {
-        Self::new(self.kind, format!("{self}; {hint}"))
+        Self { message: format!("{self}; {hint}"), ..self }
     }
 
     /// What kind of failure it is.

@@ -17,6 +17,7 @@ pub(crate) use description::describe;
 pub(crate) use handshake::answer;
 pub(crate) use kvferry_hal_rdma::Pinned;
 pub(crate) use link::open;
+pub(crate) use setup::survey;
 pub use setup::topology;
 
 use crate::{

@@ -24,6 +24,7 @@ mod config;
 mod control;
 #[cfg_attr(not(feature = "_device"), path = "device/absent.rs")]
 mod device;
+mod diagnosis;
 mod discovery;
 mod engine;
 mod error;
@@ -33,6 +34,7 @@ mod listen;
 mod memory;
 mod node;
 mod owner;
+mod per_process;
 mod runtime;
 #[cfg_attr(not(feature = "shm"), path = "same_host/absent.rs")]
 mod same_host;
@@ -40,19 +42,20 @@ mod stats;
 mod sync;
 mod target;
 mod throttle;
+mod traffic;
 mod transfer;
 
 pub use access::Token;
-pub use config::{Config, Protocol, log_level};
+pub use config::{Config, Protocol};
 pub use control::Notification;
 pub use engine::Engine;
 pub use error::{Error, ErrorKind, Result};
-pub use kvferry_core::{
-    address::{Block, Direction, LocalAddr, RemoteAddr, Span},
-    size::ByteSize,
-};
+pub use kvferry_core::address::{Block, Direction, LocalAddr, RemoteAddr, Span};
+#[doc(hidden)]
+pub use kvferry_core::size::ByteSize;
 pub use memory::Buffer;
 pub use stats::Stats;
+pub use traffic::Traffic;
 pub use transfer::{Path, Transfer};
 
 /// What `kvferry-store` and the bindings are built on. It is no part of the API, and changes in any
@@ -63,11 +66,13 @@ pub mod internal {
     pub use crate::fabric::fuzzing::read_descriptor;
     pub use crate::{
         channel::{Channel, Server, Service},
-        config::token,
+        config::{log_level, metrics_address, token},
+        diagnosis::{Machine, Nic, Route, route, survey},
         discovery::Election,
         fabric::topology,
         memory::Segment,
         owner::Owner,
+        per_process::PerProcess,
         runtime::{Callers, as_long_as, sleep, within},
         transfer::Terms,
     };

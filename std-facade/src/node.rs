@@ -11,6 +11,7 @@ use crate::{
     same_host::SameHost,
     stats::Counters,
     throttle::Throttle,
+    traffic::TrafficTable,
     transfer::{Backlog, Pool},
 };
 use std::sync::{
@@ -32,6 +33,7 @@ pub(crate) struct Node {
     pub(crate) pool: Pool,
     pub(crate) inbox: Inbox,
     pub(crate) counters: Counters,
+    pub(crate) traffic: TrafficTable,
     pub(crate) callers: Callers,
     pub(crate) workers: Workers,
     pub(crate) core_count: usize,

@@ -60,6 +60,17 @@ impl SameHost {
         Some(Box::new(SameHostLink::new(lane, route)))
     }
 
+    /// Why [`open`](Self::open) would fail.
+    pub(crate) fn obstacle(&self, offer: &Value) -> Option<String> {
+        match (&self.shm, OfferJson::deserialize(offer)) {
+            (None, _) => Some("this end has it off; see KVFERRY_SAME_HOST and the log".into()),
+            (_, Err(_)) => {
+                Some("the peer has another version of it; run one release at both ends".into())
+            }
+            (Some(shm), Ok(offer)) => shm.open(&offer).err().map(|it| from_fault(it).to_string()),
+        }
+    }
+
     /// Warns once of each cause.
     pub(crate) fn report_fallback(&self, peer: &str, fault: Fault) {
         let is_news = fault.kind != FaultKind::Disconnected

@@ -11,6 +11,8 @@ mod pool;
 
 pub(crate) use background::Backlog;
 pub(crate) use carrier::connect;
+#[cfg(feature = "rdma")]
+pub(crate) use dial::until_idle;
 pub(crate) use job::Job;
 pub use job::Terms;
 pub(crate) use link::Link;
@@ -54,7 +56,10 @@ impl Transfer {
         if let Err(error) = node.callers.block_on(lead) {
             transfer.job.completion.stop(Failure::Error(error));
         }
-        transfer.wait().map(|()| transfer.job.path())
+        let outcome = transfer.wait();
+        node.owner.check()?;
+        transfer.job.count(node);
+        outcome.map(|()| transfer.job.path())
     }
 
     /// Leaves `job` to the workers.

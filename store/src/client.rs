@@ -1,6 +1,5 @@
 //! The client's public face.
 
-pub(crate) mod address;
 mod copier;
 mod holder;
 mod ledger;
@@ -11,16 +10,15 @@ mod object;
 mod put;
 mod reading;
 
-pub use address::address_towards;
 pub use object::{Location, Object};
 pub use put::Entry;
 pub use reading::{Fragment, Reading};
 
 use crate::{
-    Error, ErrorKind, PutOptions, Result,
+    Error, ErrorKind, PutOptions, Result, address,
     host::{Host, Memory, Task},
     machine::{self, Machine},
-    protocol::{Key, Reply, Request, Stamp},
+    protocol::{Key, Reply, Request, Stamp, Summary},
 };
 use holder::Holder;
 use kvferry::{Engine, LocalAddr, Span, internal::Owner};
@@ -138,6 +136,15 @@ impl Store {
     /// Checks that the master answers.
     pub fn ping(&self) -> Result<()> {
         self.ask(&Request::Ping, |reply| matches!(reply, Reply::Epoch(_)).then_some(()))
+    }
+
+    /// What the master says of its pool.
+    #[doc(hidden)]
+    pub fn summary(&self) -> Result<Summary> {
+        self.ask(
+            &Request::Summarize,
+            |it| if let Reply::Summary(it) = it { Some(it) } else { None },
+        )
     }
 
     /// Stores `value`, unless `key` has one.

@@ -19,6 +19,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod address;
 mod candidate;
 mod client;
 mod error;
@@ -30,22 +31,24 @@ mod protocol;
 mod server;
 mod sync;
 
-pub use client::{Entry, Fragment, Location, Object, Reading, Store, StoreConfig, address_towards};
+pub use client::{Entry, Fragment, Location, Object, Reading, Store, StoreConfig};
 pub use error::{Error, ErrorKind, Result};
-pub use master::{Call, CallCounts, Counters, Policy, SegmentStatus, Status, Watermark};
-pub use node::{Directions, Signpost};
+pub use master::{Counters, Policy, SegmentStatus, Status, Watermark};
 pub use protocol::{PutOptions, SoftPin};
 pub use server::{Master, MasterConfig};
 
-/// What the simulation and the benchmarks are built on. It is no part of the API, and changes in any
-/// release.
+/// What the program, the bindings and the simulation are built on. It is no part of the API, and
+/// changes in any release.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::{
+        address::address_towards,
         candidate::{Seat, campaign},
         client::Parts,
         host::{Clock, Host, Memory, NoLine, Registry, Shipment, Task, Wire},
         machine::Machine,
-        master::{LineId, Lineage, Office},
+        master::{Call, CallCounts, LineId, Lineage, Office},
+        node::{Directions, Signpost},
+        protocol::{SegmentSummary, Summary},
     };
 }

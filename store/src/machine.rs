@@ -6,7 +6,7 @@ mod wire;
 
 use crate::{
     Error, ErrorKind, Result,
-    client::address::{self, MASTER_PORT_DEFAULT},
+    address::{self, MASTER_PORT_DEFAULT},
     host::{Clock, Host, NoLine, Shipment, Task, Wire},
     protocol::MASTER,
 };
@@ -69,7 +69,7 @@ impl Machine {
     }
 
     /// The same for threads of our own, which Ctrl-C does not concern.
-    pub fn for_background(&self) -> Result<Self> {
+    pub(crate) fn for_background(&self) -> Result<Self> {
         Ok(Self {
             engine: self.engine.clone(),
             master: self.master.clone(),

@@ -131,6 +131,7 @@ impl State {
             }
             Request::Sweep { pattern, force, from, .. } => self.sweep(pattern, force, from)?,
             Request::Mount(mount) => Reply::Mounted(self.mount(line, mount)?),
+            Request::Summarize => Reply::Summary(self.summarize()),
             Request::Rebuild(member) => self.start_rebuild(line, member)?,
             Request::Release { failed } => {
                 self.release(line, &failed);

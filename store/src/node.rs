@@ -2,7 +2,7 @@
 
 use crate::{
     Error, ErrorKind, Result,
-    client::address::{self, without_login},
+    address::{self, without_login},
     protocol::encoder,
 };
 use kvferry::{

@@ -5,8 +5,10 @@
 //! unmounts the other.
 
 mod journal;
+mod summary;
 
 pub(crate) use journal::{Admission, Beat, Note, Page, Past, Record, Stamp};
+pub use summary::{SegmentSummary, Summary};
 
 use kvferry::internal::Service;
 use kvferry_core::host::HostName;
@@ -76,6 +78,7 @@ pub(crate) enum Request<'a> {
     Beat(Beat),
     /// Starts a put that copies objects out of this member's segment.
     Rebuild(Stamp),
+    Summarize,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -96,6 +99,7 @@ pub(crate) enum Reply {
     Waiting,
     /// Where the copies go, and for each the address of its source.
     Copies(Placement, Vec<u64>),
+    Summary(Summary),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -107,7 +111,8 @@ pub(crate) struct Item<'a> {
     pub(crate) group: Key<'a>,
 }
 
-/// How a put places and keeps its objects.
+/// How a put places and keeps its objects. Its serde form, like that of [`SoftPin`], belongs to the
+/// master's protocol and is no part of the API.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct PutOptions {

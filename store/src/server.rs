@@ -5,8 +5,8 @@ mod line;
 
 use crate::{
     Error, Object, Policy, Result, Status,
+    address::route_to_any,
     candidate::{CLAIM_LIFETIME, Seat, campaign},
-    client::address::route_to_any,
     host::{Clock, Task},
     machine::{self, Etcd},
     master::{Lineage, Office},
@@ -154,6 +154,7 @@ impl Master {
 
     /// Shows `visit` every key that can be read. Requests wait meanwhile, so it must not call the
     /// master.
+    #[doc(hidden)]
     pub fn for_each_key(&self, visit: impl FnMut(&[u8])) {
         self.hall.tell(|office, now| {
             office.state(now).into_iter().flat_map(|it| it.keys()).for_each(visit)

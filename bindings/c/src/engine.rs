@@ -10,10 +10,13 @@ mod shutdown;
 use crate::{
     boundary::{FAILURE, Failure, Result, call, code},
     handles::Handles,
-    per_process::PerProcess,
     pointers::{Text, write_text},
 };
-use kvferry::{Config, Engine, ErrorKind, Protocol, internal::topology};
+use kvferry::{
+    Config, Engine, ErrorKind, Protocol,
+    internal::{PerProcess, topology},
+};
+use kvferry_cli::export_metrics;
 use kvferry_core::address::pointer;
 use std::{
     ffi::{c_char, c_int, c_void},
@@ -91,7 +94,7 @@ impl Instance {
         let mut restart = |mut config: Config| {
             config.preferred_port = Some(port);
             running.engine.close()?;
-            Engine::start(config).map(|engine| running.engine = engine.into())
+            Engine::start(config).and_then(export_metrics).map(|engine| running.engine = engine)
         };
         Ok(restart(config).or_else(|error| restart(before).and(Err(error)))?)
     }
@@ -132,7 +135,8 @@ pub extern "C" fn createTransferEngine(
             config.protocol = Protocol::RDMA;
         }
         Ok(ENGINES.insert(Instance {
-            running: Running { engine: Engine::start(config)?.into(), is_used: false }.into(),
+            running: Running { engine: export_metrics(Engine::start(config)?)?, is_used: false }
+                .into(),
             segments: Default::default(),
             batches: Handles::new("batch of this engine"),
         }))

@@ -10,6 +10,5 @@
 mod boundary;
 mod engine;
 mod handles;
-mod per_process;
 mod pointers;
 mod store;

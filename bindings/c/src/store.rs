@@ -7,10 +7,10 @@ mod options;
 use crate::{
     boundary::{FAILURE, Failure, Result, call, code},
     handles::Handles,
-    per_process::PerProcess,
     pointers::{Text, span, write_text},
 };
-use kvferry::{Config, Engine, ErrorKind as Cause, LocalAddr};
+use kvferry::{Config, Engine, ErrorKind as Cause, LocalAddr, internal::PerProcess};
+use kvferry_cli::export_metrics;
 use kvferry_core::{
     address::pointer,
     host::{HostName, Port},
@@ -60,7 +60,7 @@ impl Member {
             (config.name, reservation) = (name.with_port(port).to_string(), Some(socket));
         }
         pool.segment_name = Some(config.name.clone());
-        let engine = Arc::new(Engine::start(config).map_err(Failure::invalid)?);
+        let engine = Engine::start(config).and_then(export_metrics).map_err(Failure::invalid)?;
         let store = Store::connect(engine.clone(), pool).map_err(Failure::invalid)?;
         Ok(Self { store, engine, moving: RwLock::default(), _reservation: reservation })
     }

@@ -6,9 +6,13 @@ use crate::{
     memory::Buffer,
     transfer::Transfer,
 };
-use kvferry::{Config, Direction, LocalAddr, Path};
+use kvferry::{Config, Direction, LocalAddr, Path, Traffic};
 use pyo3::prelude::*;
 use std::sync::Arc;
+
+/// The fields of `kvferry.Traffic`.
+type TrafficRow =
+    (String, Option<&'static str>, &'static str, u64, u64, u64, u64, f64, Vec<(f64, u64)>);
 
 #[pyclass(frozen, module = "kvferry._native")]
 pub(crate) struct Engine(pub(crate) Arc<kvferry::Engine>);
@@ -44,7 +48,7 @@ impl Engine {
             config.preferred_port = preferred_port;
             config.token = token.map(str::parse).transpose()?.or(config.token);
             config.interrupt = Some(is_interrupted);
-            kvferry::Engine::start(config).map(|engine| Self(engine.into()))
+            kvferry::Engine::start(config).and_then(kvferry_cli::export_metrics).map(Self)
         })
     }
 
@@ -61,6 +65,27 @@ impl Engine {
     fn stats(&self) -> (u64, u64, u64, u64) {
         let s = self.0.stats();
         (s.bytes_read, s.bytes_written, s.bytes_read_by_peers, s.bytes_written_by_peers)
+    }
+
+    fn traffic(&self) -> Vec<TrafficRow> {
+        let row = |it: Traffic| {
+            let latencies = it.latency_counts().map(|it| (it.0.as_secs_f64(), it.1)).collect();
+            let way = if it.direction == Direction::Read { "read" } else { "write" };
+            let (path, seconds) = (it.path.map(Path::name), it.time.as_secs_f64());
+            let Traffic { peer, transfer_count, error_count, retry_count, byte_count, .. } = it;
+            (
+                peer,
+                path,
+                way,
+                transfer_count,
+                error_count,
+                retry_count,
+                byte_count,
+                seconds,
+                latencies,
+            )
+        };
+        self.0.traffic().into_iter().map(row).collect()
     }
 
     fn is_on_device(&self, address: Word) -> bool {

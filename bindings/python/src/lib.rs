@@ -36,6 +36,11 @@ mod _native {
     }
 
     #[pyfunction]
+    fn metrics_text(py: Python<'_>) -> String {
+        py.detach(kvferry_cli::metrics_text)
+    }
+
+    #[pyfunction]
     fn parse_size(py: Python<'_>, text: &str) -> PyResult<u64> {
         let malformed = |error| crate::call::invalid(py, format!("{text:?} is no size: {error}"));
         text.parse().map(|kvferry::ByteSize(len)| len).map_err(malformed)

@@ -24,7 +24,9 @@ impl Master {
         token: Option<&str>,
         lease: Option<f64>,
     ) -> PyResult<Self> {
-        let found = py.detach(|| address.trim().to_socket_addrs().ok()?.next());
+        let found = py.detach(|| {
+            address.trim().to_socket_addrs().ok()?.min_by_key(std::net::SocketAddr::is_ipv6)
+        });
         let found = found.ok_or_else(|| invalid(py, format!("{address:?} is no host:port")))?;
         let lease = seconds(py, lease)?;
         let master = call_store(py, || {

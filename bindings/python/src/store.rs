@@ -8,7 +8,10 @@ use crate::{
     reading::{self, Reading},
 };
 use kvferry::{Config, Protocol, Span};
-use kvferry_store::{Directions, Entry, Object, SoftPin, StoreConfig};
+use kvferry_store::{
+    Entry, Object, SoftPin, StoreConfig,
+    internal::{self, Directions},
+};
 use pyo3::prelude::*;
 use std::sync::Arc;
 
@@ -183,7 +186,7 @@ fn parts_of(
 
 #[pyfunction]
 pub(crate) fn address_towards(py: Python<'_>, master: &str) -> PyResult<String> {
-    call_store(py, || kvferry_store::address_towards(master)).map(|ip| ip.to_string())
+    call_store(py, || internal::address_towards(master)).map(|ip| ip.to_string())
 }
 
 /// The master, the metadata server and the protocol of a node's pool.

@@ -75,7 +75,7 @@ def test_mooncake_probes_notifies_and_looks_us_up(engine, start_peer, mooncake_p
     theirs.run("from mooncake.engine import TransferNotify, Write")
     one = f"{engine.name!r}, base, {region.address}, 8, Write, TransferNotify('kv', 'd\xf6ne')"
     assert theirs.eval(f"engine.transfer_sync({one})") == 0
-    assert engine.notifications() == [kvferry.Notification("kv", "d\xf6ne")]
+    assert engine.notifications() == [kvferry.Notification(name="kv", message="d\xf6ne")]
 
 
 def test_mooncake_reaches_more_regions_than_a_descriptor_holds(compat, start_peer, mooncake_python):

@@ -7,6 +7,7 @@ import json
 import subprocess
 import sys
 import weakref
+from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +32,7 @@ def test_any_contiguous_buffer_will_do(engine, peer, make):
     engine.read(peer.name, buffer, peer.base)
     engine.write(peer.name, buffer, peer.base + 16)
     assert peer.memory[:33].tobytes() == text + text + b"\0"
-    assert engine.stats() == kvferry.Stats(16, 32, 0, 0)
+    assert astuple(engine.stats()) == (16, 32, 0, 0)
 
 
 @pytest.mark.parametrize(

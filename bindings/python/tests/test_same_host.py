@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
@@ -75,7 +76,7 @@ def test_target_counts_what_peers_moved(engine, start_peer):
         assert peer.call("transfer_sync_write", *one, 32 * MIB) == 0
         assert peer.call("transfer_sync_read", *one, 5) == 0
         peer.kill()
-    assert engine.stats() == kvferry.Stats(0, 0, 10, 64 * MIB)
+    assert astuple(engine.stats()) == (0, 0, 10, 64 * MIB)
 
 
 def test_only_large_batches_wake_other_threads(start_peer):

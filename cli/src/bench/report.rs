@@ -36,7 +36,7 @@ impl Row {
         times.sort_unstable();
         let bytes_per_call = (workload.page_count() * PAGE_LEN) as u64;
         let mean_seconds = times.iter().sum::<Duration>().as_secs_f64() / times.len() as f64;
-        let percentile = |percent: usize| times[times.len() * percent / 100].as_secs_f64();
+        let percentile = |percent| crate::text::percentile(&times, percent);
         Self {
             path,
             workload: workload.name,

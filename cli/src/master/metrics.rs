@@ -1,9 +1,10 @@
 //! The master's status, under the names of Mooncake's metrics.
 
-use kvferry_store::{Call, Counters, Status};
+use crate::counted::{family, histogram};
+use kvferry_store::{Counters, Status, internal::Call};
 use prometheus::{
     GaugeVec, IntCounter, Opts, Registry, Result, TextEncoder,
-    proto::{Bucket, Histogram, Metric, MetricFamily, MetricType},
+    proto::{MetricFamily, MetricType},
 };
 
 /// Each with its name, and whether Mooncake counts its batches apart.
@@ -105,21 +106,9 @@ fn add_counters(registry: &Registry, counters: &Counters) -> Result<()> {
 }
 
 fn value_sizes(counters: &Counters) -> MetricFamily {
-    let (mut histogram, mut buckets) = (Histogram::default(), Vec::new());
-    for (bound, count) in counters.value_counts() {
-        let mut bucket = Bucket::default();
-        bucket.set_upper_bound(bound as f64);
-        bucket.set_cumulative_count(count);
-        buckets.extend((bound < u64::MAX).then_some(bucket));
-        histogram.set_sample_count(count);
-    }
-    histogram.set_bucket(buckets);
-    histogram.set_sample_sum(counters.stored_len as f64);
-    let (mut metric, mut family) = (Metric::default(), MetricFamily::default());
-    metric.set_histogram(histogram);
-    family.set_name("master_value_size_bytes".into());
-    family.set_help("Sizes of stored objects".into());
-    family.set_field_type(MetricType::HISTOGRAM);
-    family.set_metric(vec![metric]);
-    family
+    let finite = counters.value_counts().filter(|&(bound, _)| bound < u64::MAX);
+    let count = counters.value_counts().last().map_or(0, |(_, count)| count);
+    let buckets = finite.map(|(bound, count)| (bound as f64, count));
+    let sizes = vec![histogram(buckets, count, counters.stored_len as f64)];
+    family("master_value_size_bytes", "Sizes of stored objects", MetricType::HISTOGRAM, sizes)
 }

@@ -1,6 +1,7 @@
 //! The HTTP endpoints of Mooncake's master.
 
 use super::metrics;
+use crate::text::plain;
 use axum::{
     Router,
     extract::{Query, State},
@@ -136,10 +137,6 @@ fn as_json(body: &Value) -> Response {
     ([(header::CONTENT_TYPE, "application/json")], body.to_string()).into_response()
 }
 
-/// A name stays on one line, whatever it holds.
 fn add_line(lines: &mut String, name: &str) {
-    for letter in name.chars() {
-        if letter.is_control() { lines.extend(letter.escape_default()) } else { lines.push(letter) }
-    }
-    lines.push('\n');
+    lines.extend([&*plain(name), "\n"]);
 }

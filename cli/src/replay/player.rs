@@ -23,7 +23,7 @@ pub(super) struct Tally {
     pub(super) hit_count: u64,
     /// Blocks for which the pool had no room.
     pub(super) refused_count: u64,
-    /// Of the blocks that were read, and of those that were offered to a put.
+    /// Of the blocks that were read, and of those whose put succeeded.
     pub(super) len: u64,
     /// One for each request.
     pub(super) latencies: Vec<Duration>,

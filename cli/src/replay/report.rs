@@ -28,8 +28,7 @@ impl Row {
     pub(super) fn new(pool_size: Option<ByteSize>, mut tally: Tally) -> Self {
         tally.latencies.sort_unstable();
         let (requests, seconds) = (tally.latencies.len(), tally.latencies.iter().sum::<Duration>());
-        let percentile =
-            |percent: usize| tally.latencies[(requests - 1) * percent / 100].as_secs_f64();
+        let percentile = |percent| crate::text::percentile(&tally.latencies, percent);
         Self {
             pool_bytes: pool_size.map(|size| size.0),
             requests,

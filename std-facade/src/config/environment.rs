@@ -1,6 +1,7 @@
 //! Reading variables as people really set them.
 
 use crate::{Error, Result};
+use std::time::Duration;
 
 /// `text`, less the space and the pair of quotes that env files pass on.
 pub(crate) fn unquote(text: &str) -> &str {
@@ -37,4 +38,26 @@ impl Environment<'_> {
             |text| Error::invalid(format!("{name} is {text:?}, but must be {expected}"));
         self.text(name).map(|text| parse(&text).ok_or_else(|| malformed(text))).transpose()
     }
+
+    pub(super) fn seconds(self, name: &str) -> Result<Option<Duration>> {
+        self.get(name, "a number of seconds above 0", |text| {
+            parse_seconds(text).filter(|time| !time.is_zero())
+        })
+    }
+
+    pub(super) fn switch(self, name: &str) -> Result<Option<bool>> {
+        self.get(name, "0 or 1", |text| match text.to_ascii_lowercase().as_str() {
+            "1" | "true" | "on" | "yes" => Some(true),
+            "0" | "false" | "off" | "no" => Some(false),
+            _ => None,
+        })
+    }
+
+    pub(super) fn port(self, name: &str) -> Result<Option<u16>> {
+        self.get(name, "a port from 1 to 65535", |text| text.parse().ok().filter(|&port| port > 0))
+    }
+}
+
+pub(super) fn parse_seconds(text: &str) -> Option<Duration> {
+    Duration::try_from_secs_f64(text.trim_end_matches('s').trim_end().parse().ok()?).ok()
 }

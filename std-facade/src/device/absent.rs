@@ -71,3 +71,7 @@ pub(crate) fn wrap(_: &Arc<Node>, _: &str, lane: Box<dyn Link>, _: Option<Route>
 }
 
 pub(crate) async fn serve_desk(_: &Arc<Node>, _: Stream, _: SocketAddr) {}
+
+pub(crate) fn survey() -> Vec<(&'static str, Option<String>)> {
+    Vec::new()
+}

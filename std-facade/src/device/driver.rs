@@ -18,7 +18,12 @@ pub(super) fn choose(config: &Config) -> Option<Driver> {
     };
     ascend(is_protocol || config.name.contains(":npu_"))
         .and_then(|it| it.map_err(report).ok())
-        .or_else(cuda)
+        .or_else(|| cuda().map_err(|cause| log::debug!("GPU memory cannot move: {cause}")).ok())
+}
+
+/// Each vendor's library, and why it is of no use, if it is not.
+pub(crate) fn survey() -> Vec<(&'static str, Option<String>)> {
+    vec![("CUDA", cuda().err()), ("ACL", ascend(true).and_then(Result::err).map(String::from))]
 }
 
 #[cfg(feature = "ascend")]
@@ -34,12 +39,11 @@ fn ascend(is_asked: bool) -> Option<Result<Driver, &'static str>> {
 }
 
 #[cfg(feature = "cuda")]
-fn cuda() -> Option<Driver> {
-    let report = |fault| log::debug!("GPU memory cannot move: {fault}");
-    kvferry_hal_cuda::Cuda::load().map(|it| it as Driver).map_err(report).ok()
+fn cuda() -> Result<Driver, String> {
+    kvferry_hal_cuda::Cuda::load().map(|it| it as Driver).map_err(|fault| fault.to_string())
 }
 
 #[cfg(not(feature = "cuda"))]
-fn cuda() -> Option<Driver> {
-    None
+fn cuda() -> Result<Driver, String> {
+    Err("this build lacks it".into())
 }

@@ -223,7 +223,7 @@ impl Lane for DeviceLink {
             // SAFETY: the caller's duty is the same.
             Some(lane) if self.job.limits.is_none() => unsafe { lane.submit(op) },
             _ => {
-                let Op { ticket, direction, pieces, permit } = op;
+                let Op { ticket, direction, pieces, permit, .. } = op;
                 let (blocks, path) = (pieces.collect(), Path::DeviceIpc);
                 self.orders.push_back(Order { ticket, direction, permit, blocks, path });
             }
@@ -287,6 +287,10 @@ impl Link for DeviceLink {
 
     fn detour(&self) -> Option<Route> {
         self.detour
+    }
+
+    fn take_retry_count(&mut self) -> usize {
+        self.lane.as_mut().map_or(0, |lane| lane.take_retry_count())
     }
 
     fn wants_retry(&mut self) -> bool {

@@ -6,6 +6,7 @@ use crate::{
     error::from_fault,
     sync::{Mutex, Unpoisoned, is_this_thread},
 };
+use kvferry_core::gate::Gate;
 use kvferry_hal::{Binding, CopyKind, DeviceCopy, Fault, Region};
 use std::{
     sync::{
@@ -116,13 +117,10 @@ impl Device {
         let writes = is_peers_write.then(|| self.writes.clone());
         self.run(move |driver, binding| {
             let _turn = writes.as_ref().map(|writes| writes.wait_for_turn(&copies));
-            let entered = regions.iter().take_while(|region| region.gate.enter()).count();
-            let result = match entered == regions.len() {
-                // SAFETY: the gates are held, and the rest is the caller's duty.
-                true => unsafe { driver.copy(binding, kind, &copies, patience) },
-                false => Err(Fault::MEMORY_GONE),
-            };
-            regions[..entered].iter().for_each(|region| region.gate.leave());
+            // SAFETY: the gates are held, and the rest is the caller's duty.
+            let copy = || unsafe { driver.copy(binding, kind, &copies, patience) };
+            let gates = regions.iter().map(|region| &region.gate);
+            let result = Gate::while_open(gates, copy).unwrap_or(Err(Fault::MEMORY_GONE));
             drop(owner);
             result.map_err(|fault| from_fault(fault).during(format!("copy on {name}:{index}")))
         })

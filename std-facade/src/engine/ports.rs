@@ -1,17 +1,13 @@
 //! What an engine is called, and where it listens.
 
 use crate::{
-    Config, Error, Result,
+    Config, Error, Result, access,
     control::Identity,
     discovery,
     listen::{self, Listener},
 };
 use kvferry_core::host::{HostName, Port};
-use std::{
-    hash::{BuildHasher, RandomState},
-    net::{IpAddr, Ipv4Addr, SocketAddr},
-    time::Instant,
-};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 pub(super) struct Ports {
     pub(super) identity: Identity,
@@ -62,9 +58,8 @@ impl Ports {
         host: &str,
         name: impl FnOnce(u16) -> String,
     ) -> Result<Self> {
-        // A forked child inherits the hasher's keys, but not the process id or the time.
-        let random = || RandomState::new().hash_one((std::process::id(), Instant::now()));
-        let bind = |ports| Listener::bind(address, ports, random());
+        let salt = access::random()?;
+        let bind = |ports| Listener::bind(address, ports, salt);
         let control = match (port, config.preferred_port.filter(|&port| port > 0)) {
             (Some(port), _) => bind(port..=port),
             (None, Some(port)) => bind(port..=port).or_else(|_| bind(config.ports.clone())),
@@ -76,7 +71,7 @@ impl Ports {
             control_port: control.port,
             data_host: host.into(),
             data_port: data.port,
-            instance: random(),
+            instance: access::random()?,
             has_token: config.token.is_some(),
             same_host: None,
         };

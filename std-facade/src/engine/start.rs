@@ -64,6 +64,7 @@ pub(super) fn start(mut config: Config) -> Result<Arc<Node>> {
         pool: Default::default(),
         inbox: Default::default(),
         counters: Default::default(),
+        traffic: Default::default(),
         callers,
         workers,
         core_count,

@@ -2,7 +2,7 @@
 
 use crate::{
     Config, Error, ErrorKind, LocalAddr, Protocol, Result, Span, control::Descriptor,
-    discovery::Contact, memory::Registry, node::Node, transfer::Link,
+    diagnosis::Nic, discovery::Contact, memory::Registry, node::Node, transfer::Link,
 };
 use serde_json::{Value, json};
 use std::sync::Arc;
@@ -90,4 +90,8 @@ pub(crate) async fn open(
 /// The priority matrix, as JSON.
 pub fn topology(_: &Config) -> Result<String> {
     Ok("{}".into())
+}
+
+pub(crate) fn survey(_: &Config) -> Result<std::result::Result<Vec<Nic>, String>> {
+    Ok(Err("this build lacks RDMA".into()))
 }

@@ -69,7 +69,7 @@ pub(crate) fn describe(
     }
 }
 
-fn buffer(Listing { span, location, local_keys, remote_keys }: Listing) -> Buffer {
+fn buffer(Listing { span, location, local_keys, remote_keys, .. }: Listing) -> Buffer {
     let [lkey, rkey] =
         [local_keys, remote_keys].map(|keys| keys.into_iter().map(u64::from).collect());
     Buffer { name: location, addr: span.start, length: span.len, rkey, lkey }

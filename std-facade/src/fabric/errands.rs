@@ -14,9 +14,10 @@ use crate::{
     node::Node,
     runtime,
     sync::{Mutex, Unpoisoned},
+    transfer::until_idle,
 };
 use kvferry_core::rdma::rails::Rail;
-use kvferry_hal::{Lane, Step, Transport};
+use kvferry_hal::Transport;
 use kvferry_hal_rdma::RdmaLane;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use std::{
@@ -166,7 +167,7 @@ impl Errands {
         };
         match discovery::reach(node, &self.peer, Currency::Recent, attempt).await {
             Ok(Ok((mut lane, contact))) => {
-                match runtime::within(config.connect_timeout, probe(&mut lane)).await {
+                match runtime::within(config.connect_timeout, until_idle(&mut *lane)).await {
                     Some(Ok(())) => News::Opened(rail, lane, contact),
                     Some(Err(error)) => News::Failed(rail, error),
                     None => News::Failed(
@@ -177,16 +178,6 @@ impl Errands {
             }
             Ok(Err(error)) => News::Failed(rail, error),
             Err(error) => News::Unanswered(rail, error),
-        }
-    }
-}
-
-async fn probe(lane: &mut RdmaLane) -> Result<()> {
-    loop {
-        match lane.poll().map_err(from_fault)? {
-            Step::Idle => return Ok(()),
-            Step::Blocked(event) => runtime::until(event).await,
-            Step::Progress | Step::Completed(_) => {}
         }
     }
 }

@@ -62,6 +62,7 @@ struct RdmaLink {
     shunned_at: Option<Instant>,
     /// How many broken rails the peer is being told of.
     leaving_count: usize,
+    retry_count: usize,
     /// That of the slice that completed last.
     path: Path,
     /// Why a rail last failed.
@@ -108,6 +109,7 @@ pub(crate) async fn open(
         stalled_at: None,
         shunned_at: None,
         leaving_count: 0,
+        retry_count: 0,
         path: Path::Rdma,
         last_loss: None,
         error: None,
@@ -229,6 +231,10 @@ impl Lane for RdmaLink {
 }
 
 impl Link for RdmaLink {
+    fn take_retry_count(&mut self) -> usize {
+        std::mem::take(&mut self.retry_count)
+    }
+
     fn path(&self) -> Path {
         self.path
     }

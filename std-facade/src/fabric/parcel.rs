@@ -25,7 +25,7 @@ impl Parcel {
     /// # Safety
     /// As for [`Lane::submit`](kvferry_hal::Lane::submit), until the parcel is finished or dropped.
     pub(super) unsafe fn new(op: Op<'_>, mut blocks: Vec<Block>) -> Self {
-        let Op { ticket, direction, pieces, permit } = op;
+        let Op { ticket, direction, pieces, permit, .. } = op;
         blocks.clear();
         blocks.extend(pieces);
         let submitted_at = Instant::now();
@@ -44,7 +44,7 @@ impl Parcel {
     /// A lane that takes this must complete it, or be dropped, before the parcel is.
     pub(super) fn op(&self) -> Op<'_> {
         let Self { ticket, direction, permit, .. } = *self;
-        Op { ticket, direction, pieces: Pieces::of(&self.blocks), permit }
+        Op::new(ticket, direction, Pieces::of(&self.blocks), permit)
     }
 
     pub(super) fn ticket(&self) -> Ticket {

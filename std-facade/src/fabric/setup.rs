@@ -1,8 +1,8 @@
 //! From the settings to open NICs.
 
-use crate::{Config, Error, Result, config::RdmaSettings, error::from_fault};
-use kvferry_hal_rdma::{Matrix, Rdma, Selection, Settings};
-use std::{fs::File, io::Read};
+use crate::{Config, Error, Result, config::RdmaSettings, diagnosis::Nic, error::from_fault};
+use kvferry_hal_rdma::{Matrix, Port, Rdma, Selection, Settings};
+use std::{fs::File, io::Read, net::Ipv6Addr};
 
 const MATRIX_LEN_MAX: u64 = 1 << 20;
 
@@ -39,6 +39,29 @@ pub(super) fn start(config: &Config) -> Result<Option<Rdma>> {
 pub fn topology(config: &Config) -> Result<String> {
     let matrix = select(config)?.map(|selection| selection.matrix().clone()).unwrap_or_default();
     serde_json::to_string(&matrix.0).map_err(Error::invalid)
+}
+
+/// Every NIC, used or not. The errors are as in `select`.
+pub(crate) fn survey(config: &Config) -> Result<std::result::Result<Vec<Nic>, String>> {
+    let asked = named_nics(config);
+    Ok(select(config)?.map(|selection| {
+        let left_out =
+            selection.left_out.iter().map(|(name, fault, _)| (name.clone(), Err(*fault)));
+        let describe = |(name, port): (String, std::result::Result<Port, _>)| {
+            let rows = selection.matrix().0.iter();
+            let near = rows.filter(|(_, [preferred, _])| preferred.contains(&name));
+            let port = port.map(|Port { address, gid_index, mtu, .. }| {
+                format!("GID {gid_index} is {}, MTU {mtu}", Ipv6Addr::from(address.gid.0))
+            });
+            Nic {
+                port: port.map_err(|fault| from_fault(fault).to_string()),
+                near: near.map(|(location, _)| location.clone()).collect(),
+                is_asked: asked.contains(&name),
+                name,
+            }
+        };
+        selection.ports().chain(left_out).map(describe).collect()
+    }))
 }
 
 /// The outer error is the settings', and the inner one the machine's.

@@ -62,8 +62,7 @@ impl Stage {
 }
 
 fn make_slot(shared: &Shared) -> Result<MmapRaw, Fault> {
-    let slot =
-        MmapOptions::new().len(SLOT_LEN.try_into().unwrap_or(0)).map_anon().map(MmapRaw::from);
+    let slot = MmapOptions::new().len(word(SLOT_LEN)).map_anon().map(MmapRaw::from);
     let slot = slot.map_err(|e| {
         Fault::new(FaultKind::Exhausted, "mmap failed").with_os_code(e.raw_os_error())
     })?;

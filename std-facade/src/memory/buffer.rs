@@ -2,6 +2,7 @@
 
 use super::Heap;
 use crate::{Error, ErrorKind, LocalAddr, Result};
+use kvferry_core::address::pointer;
 use std::{fmt, ptr, sync::Arc};
 
 /// Registered memory from [`Engine::allocate`](crate::Engine::allocate), freed on drop.
@@ -60,14 +61,11 @@ impl Buffer {
     }
 
     fn place(&self, offset: usize, len: usize) -> Result<*mut u8> {
-        let is_inside = offset.checked_add(len).is_some_and(|end| end <= self.len);
-        let start = usize::try_from(self.start.0).ok().filter(|_| is_inside).ok_or_else(|| {
-            Error::invalid(format!(
-                "{len} bytes at offset {offset} exceed a buffer of {}",
-                self.len
-            ))
-        })?;
-        Ok(ptr::with_exposed_provenance_mut(start + offset))
+        if offset.checked_add(len).is_none_or(|end| end > self.len) {
+            let cause = format!("{len} bytes at offset {offset} exceed a buffer of {}", self.len);
+            return Err(Error::invalid(cause));
+        }
+        Ok(pointer(self.start.0 + offset as u64))
     }
 }
 

@@ -4,11 +4,8 @@ use crate::{
     Span,
     sync::{RwLock, Unpoisoned},
 };
-use kvferry_core::address::Permit;
-use std::{
-    ptr,
-    sync::atomic::{AtomicU64, Ordering},
-};
+use kvferry_core::address::{Permit, pointer};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 pub(super) const WORD_LEN: u64 = size_of::<AtomicU64>() as u64;
 
@@ -45,7 +42,6 @@ impl Permits {
 fn word(tables: &[Span], address: u64) -> Option<&AtomicU64> {
     let is_word = address.is_multiple_of(WORD_LEN)
         && tables.iter().any(|table| table.contains(Span::new(address, WORD_LEN)));
-    let pointer = ptr::with_exposed_provenance_mut(usize::try_from(address).ok()?);
     // SAFETY: it is aligned, and in a table that cannot be removed while `tables` is borrowed.
-    is_word.then(|| unsafe { AtomicU64::from_ptr(pointer) })
+    is_word.then(|| unsafe { AtomicU64::from_ptr(pointer(address)) })
 }

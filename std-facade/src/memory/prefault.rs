@@ -2,6 +2,7 @@
 //! causes it.
 
 use crate::{ByteSize, LocalAddr};
+use kvferry_core::address::word;
 use nix::libc;
 use std::{fs, ptr, thread};
 
@@ -18,7 +19,7 @@ pub(super) fn prefault(start: LocalAddr, len: usize, core_count: usize) {
              and will exhaust them as it fills"
         );
     }
-    let Ok(start) = usize::try_from(start.0) else { return };
+    let start = word(start.0);
     let share_len = len.div_ceil(core_count.min(THREAD_COUNT_MAX)).next_multiple_of(HUGE_PAGE_LEN);
     let fill_share = |offset| {
         let pages = (offset..len.min(offset + share_len)).step_by(HUGE_PAGE_LEN);

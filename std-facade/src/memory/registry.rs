@@ -72,7 +72,7 @@ impl Registry {
         }
     }
 
-    /// Adds all of `spans` or none. Peers see none of them before all are in.
+    /// Adds all of `regions` or none. Peers see none of them before all are in.
     ///
     /// # Safety
     /// As for [`Engine::register`](crate::Engine::register).

@@ -31,6 +31,10 @@ impl SameHost {
         None
     }
 
+    pub(crate) fn obstacle(&self, _: &Value) -> Option<String> {
+        Some("this build lacks it".into())
+    }
+
     pub(crate) fn report_fallback(&self, _: &str, _: Fault) {}
 
     pub(crate) unsafe fn share(&self, _: Span) -> crate::Result<Option<MemoryFile>> {

@@ -55,5 +55,6 @@ impl Drop for Task {
         if !self.has_led {
             self.job.completion.stop(Failure::Cancelled);
         }
+        self.job.count(&self.node);
     }
 }

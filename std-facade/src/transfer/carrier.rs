@@ -55,6 +55,7 @@ fn call_helpers(node: &Arc<Node>, job: &Arc<Job>, lane: &dyn Link) {
             if let Some(Ok(())) = runtime::within(shared.config.timeout, opening).await {
                 begin(&job, &mut lease).await;
                 job.while_running(carry(&shared, &job, lease)).await;
+                job.count(&shared);
             }
         });
     }
@@ -137,6 +138,7 @@ impl Carrier<'_> {
                     log::debug!("{job}: {len} bytes by {path}");
                     node.counters.initiated.add(job.direction, len);
                     job.note(path);
+                    job.note_retries(lane.take_retry_count());
                     // A lane that never has to wait would otherwise outrun the deadline.
                     completed_count += 1;
                     let is_due = held.is_empty() || completed_count % COMPLETIONS_PER_TURN == 0;
@@ -164,6 +166,7 @@ impl Carrier<'_> {
                         let waker = runtime::waker().await;
                         lane.begin(job, &waker);
                     }
+                    job.note_retries(held.len());
                     // SAFETY: they are in `held`.
                     held.iter().for_each(|&claimed| unsafe { submit(&mut **lane, job, claimed) });
                 }
@@ -176,12 +179,7 @@ impl Carrier<'_> {
 /// The ticket must go back only after its completion, the lane's drop, or a fault that the lane
 /// survives.
 unsafe fn submit(lane: &mut dyn Link, job: &Job, (ticket, slice): (Ticket, Slice)) {
-    let op = Op {
-        ticket,
-        direction: job.direction,
-        pieces: slice.pieces(&job.blocks),
-        permit: job.permit,
-    };
+    let op = Op::new(ticket, job.direction, slice.pieces(&job.blocks), job.permit);
     // SAFETY: the job's memory is ours until it has an outcome, which waits for every ticket.
     unsafe { lane.submit(op) };
 }
@@ -191,6 +189,7 @@ impl Drop for Carrier<'_> {
         if self.held.is_empty() {
             return;
         }
+        self.job.note_retries(self.lease.lane.as_mut().map_or(0, |lane| lane.take_retry_count()));
         // The lane goes first: until it is dropped, it may touch the caller's memory.
         let is_lost =
             self.lease.lane.take_if(|lane| !(self.has_faulted && lane.survives_faults())).is_some();

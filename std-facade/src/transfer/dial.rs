@@ -80,9 +80,15 @@ async fn open_tcp(config: &Config, route: Route) -> Result<BoxedLane> {
         access::enter(&stream, config.token.as_ref(), Purpose::Data { instance }).await?;
     }
     let mut lane = TcpLane::over(stream, &route);
+    until_idle(&mut lane).await?;
+    Ok(Box::new(lane))
+}
+
+/// Drives a lane that has just been opened until it is ready.
+pub(crate) async fn until_idle(lane: &mut impl Lane) -> Result<()> {
     loop {
         match lane.poll().map_err(from_fault)? {
-            Step::Idle => return Ok(Box::new(lane)),
+            Step::Idle => return Ok(()),
             Step::Blocked(event) => runtime::until(event).await,
             Step::Progress | Step::Completed(_) => {}
         }

@@ -4,7 +4,7 @@ use super::{
     Path,
     completion::{Completion, Outcome},
 };
-use crate::{Block, Direction, Error, ErrorKind, Result, node::Node, runtime};
+use crate::{Block, Direction, Error, ErrorKind, Result, node::Node, runtime, traffic::Sample};
 use kvferry_core::{
     address::{Permit, total_len},
     batch::{Batch, Failure},
@@ -13,7 +13,7 @@ use std::{
     fmt,
     sync::{
         Arc,
-        atomic::{AtomicU8, Ordering},
+        atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering},
     },
     time::{Duration, Instant},
 };
@@ -48,6 +48,8 @@ pub(crate) struct Job {
     pub(super) completion: Completion<Error>,
     /// A bit for each path that was taken.
     paths: AtomicU8,
+    retry_count: AtomicU64,
+    is_counted: AtomicBool,
     started: Instant,
     timeout: Duration,
 }
@@ -76,6 +78,8 @@ impl Job {
             len,
             completion,
             paths: AtomicU8::new(0),
+            retry_count: AtomicU64::new(0),
+            is_counted: AtomicBool::new(false),
             started: Instant::now(),
             timeout,
         })
@@ -84,6 +88,29 @@ impl Job {
     /// To be called before the slice completes, whose lock then orders this too.
     pub(super) fn note(&self, path: Path) {
         self.paths.fetch_or(1 << path as u8, Ordering::Relaxed);
+    }
+
+    /// Likewise.
+    pub(super) fn note_retries(&self, slice_count: usize) {
+        if slice_count > 0 {
+            self.retry_count.fetch_add(slice_count as u64, Ordering::Relaxed);
+        }
+    }
+
+    /// Adds it to the engine's traffic, if it has ended. Whoever may have ended it calls this.
+    pub(super) fn count(&self, node: &Node) {
+        if let Some(outcome) = self.completion.outcome(None).filter(|_| self.len > 0) {
+            node.traffic.add(|| {
+                (!self.is_counted.swap(true, Ordering::Relaxed)).then(|| Sample {
+                    peer: &self.peer,
+                    path: self.path(),
+                    direction: self.direction,
+                    byte_count: outcome.ok().map(|()| self.len),
+                    retry_count: self.retry_count.load(Ordering::Relaxed),
+                    latency: self.started.elapsed(),
+                })
+            });
+        }
     }
 
     pub(super) fn path(&self) -> Option<Path> {

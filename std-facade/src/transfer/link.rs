@@ -84,6 +84,11 @@ pub(crate) trait Link: Lane + Send {
         false
     }
 
+    /// How many slices it has sent again by itself, since this was last asked.
+    fn take_retry_count(&mut self) -> usize {
+        0
+    }
+
     /// The operations to come are `job`'s, and `waker` is that of the task that polls it.
     fn begin(&mut self, _job: &Job, _waker: &Waker) {}
 

@@ -1,7 +1,7 @@
 //! What the master counts, and what it tells of itself.
 
 use super::State;
-use crate::protocol::{Reply, Request};
+use crate::protocol::{Reply, Request, SegmentSummary, Summary};
 
 /// The bounds of the buckets of [`Counters::value_counts`].
 const VALUE_LEN_BOUNDS: [u64; 8] =
@@ -25,7 +25,7 @@ pub struct Status {
     pub soft_pinned_count: u64,
     /// How many reads and puts are under way, or are abandoned and not yet cut off.
     pub operation_count: usize,
-    /// What has happened since the start.
+    /// What has happened since it began to lead.
     pub counters: Counters,
 }
 
@@ -81,7 +81,7 @@ pub struct CallCounts {
     pub failed_items: u64,
 }
 
-/// Totals since the master started.
+/// Totals since the master last began to lead.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Counters {
@@ -118,6 +118,7 @@ impl Call {
             Request::Release { .. }
             | Request::Inventory { .. }
             | Request::Beat(_)
+            | Request::Summarize
             | Request::Rebuild(_) => return None,
         })
     }
@@ -125,12 +126,14 @@ impl Call {
 
 impl Counters {
     /// Those of the requests with several keys, or of the others.
+    #[doc(hidden)]
     pub fn calls(&self, call: Call, is_batch: bool) -> CallCounts {
         self.calls[call as usize][usize::from(is_batch)]
     }
 
     /// Rising lengths, each with the number of stored objects that were no longer. The last length
     /// is `u64::MAX`.
+    #[doc(hidden)]
     pub fn value_counts(&self) -> impl Iterator<Item = (u64, u64)> {
         VALUE_LEN_BOUNDS.into_iter().zip(self.value_counts)
     }
@@ -167,6 +170,34 @@ impl Counters {
 }
 
 impl State {
+    pub(super) fn summarize(&self) -> Summary {
+        let segments = self.pool.present_after(None).map(|id| self.pool.segment(id));
+        let segments = segments.map(|it| SegmentSummary {
+            name: it.mount.name.clone(),
+            engine: it.mount.engine.clone(),
+            capacity_bytes: it.mount.len,
+            used_bytes: it.used,
+        });
+        let [(lookups, lookup_hits), (reads, read_hits)] =
+            [Call::Exists, Call::Locate].map(|call| {
+                let [one, many] = self.counters.calls[call as usize];
+                let count = one.items + many.items;
+                (count, count - one.failed_items - many.failed_items)
+            });
+        Summary {
+            segments: segments.collect(),
+            absent_holders: (self.members.count() - self.pool.present_count()) as u64,
+            objects: self.keeping.totals.count,
+            under_replicated_objects: self.rebuilding.wanting.len() as u64,
+            lookups,
+            lookup_hits,
+            reads,
+            read_hits,
+            evicted_objects: self.counters.evicted_count,
+            evicted_bytes: self.counters.evicted_len,
+        }
+    }
+
     pub(crate) fn status(&self) -> Status {
         let present = self.pool.present_after(None).map(|id| self.pool.segment(id));
         let segments = present.map(|it| SegmentStatus {

@@ -3,10 +3,9 @@
 use super::{Instance, transfer_engine_t};
 use crate::{
     boundary::{Failure, Result, call, code},
-    per_process::PerProcess,
     pointers::{Text, required},
 };
-use kvferry::{Engine, Notification};
+use kvferry::{Engine, Notification, internal::PerProcess};
 use std::{
     collections::BTreeMap,
     ffi::{c_char, c_int},

@@ -1,10 +1,8 @@
 //! Closing engines when the process ends, which takes them off their metadata service.
 
 use super::{Instance, transfer_engine_t};
-use crate::{
-    boundary::{Failure, code},
-    per_process::PerProcess,
-};
+use crate::boundary::{Failure, code};
+use kvferry::internal::PerProcess;
 use signal_hook::{
     consts::{SIGINT, SIGTERM},
     iterator::Signals,

@@ -2,7 +2,7 @@
 
 from . import _native
 from ._buffers import address_of
-from ._engine import Engine, Notification, Region, Stats
+from ._engine import Engine, Notification, Region
 from ._errors import (
     CancelledError,
     ClosedError,
@@ -28,6 +28,7 @@ from ._errors import (
     UnsupportedError,
 )
 from ._master import Master
+from ._metrics import Stats, Traffic, prometheus_text
 from ._store import Store
 from ._transfer import Transfer
 
@@ -56,6 +57,7 @@ __all__ = [
     "Stats",
     "Store",
     "TimedOutError",
+    "Traffic",
     "Transfer",
     "TransferError",
     "UnfinishedError",
@@ -64,4 +66,5 @@ __all__ = [
     "UnreachableError",
     "UnsupportedError",
     "address_of",
+    "prometheus_text",
 ]

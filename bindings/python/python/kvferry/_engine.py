@@ -10,6 +10,7 @@ from . import _native
 from ._buffers import Memory, memory_of, view_of
 from ._errors import ClosedError, Error, NotRegisteredError, TimedOutError
 from ._exit import close_with, precede_torch_npu
+from ._metrics import Stats, Traffic, from_values
 from ._transfer import Path, Pending, Transfer
 
 # Triples of an offset in the local buffer, an offset from the remote address, and a length.
@@ -19,22 +20,12 @@ Blocks = Iterable[Sequence[int]]
 _STRANDED: list[dict[object, Memory]] = []
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Notification:
     """A message from a peer's application."""
 
     name: str
     message: str
-
-
-@dataclass(frozen=True)
-class Stats:
-    """The payload that an engine has moved since it started."""
-
-    bytes_read: int
-    bytes_written: int
-    bytes_read_by_peers: int
-    bytes_written_by_peers: int
 
 
 class Engine:
@@ -138,11 +129,15 @@ class Engine:
 
     def notifications(self) -> list[Notification]:
         """Takes the notifications that have come since the last call, the earliest first."""
-        return [Notification(*fields) for fields in self._native.notifications()]
+        return [Notification(name=name, message=it) for name, it in self._native.notifications()]
 
     def stats(self) -> Stats:
         """How many bytes it has moved."""
-        return Stats(*self._native.stats())
+        return from_values(Stats, self._native.stats())
+
+    def traffic(self) -> list[Traffic]:
+        """The transfers that it has started, by peer, path and direction."""
+        return [from_values(Traffic, row) for row in self._native.traffic()]
 
     def close(self) -> None:
         """Cuts off all peers, cancels the transfers under way and frees the ports.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Literal, NamedTuple, TypeVar
@@ -145,7 +146,7 @@ class Store:
         self.close()
 
     def __repr__(self) -> str:
-        without_login = self._master.rpartition("@")[2]
+        without_login = re.sub(r"^(\w+://)?.*@", r"\1", self._master, flags=re.DOTALL)
         return f"Store({without_login!r})"
 
     def _put(

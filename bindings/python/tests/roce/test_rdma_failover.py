@@ -26,6 +26,7 @@ def test_transfer_outlives_a_link_and_the_rail_returns(engine, memory, peer, lin
     with carried(len(memory), OURS):
         assert write_while_losing([link], engine, memory, peer) == "rdma"
     assert "lost the rail" in capfd.readouterr().err
+    eventually(lambda: any(row.retries and row.path == "rdma" for row in engine.traffic()))
 
     set_links("up", link)
     # The link that sends is the one whose counter shows the payload.

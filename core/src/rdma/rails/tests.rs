@@ -13,7 +13,10 @@ struct Fabric {
 
 fn near(nics: impl Iterator<Item = usize>) -> Affinity {
     let preferred: NicSet = nics.collect();
-    Affinity { preferred, others: (0..8).filter(|&nic| !preferred.contains(nic)).collect() }
+    Affinity {
+        preferred,
+        others: (0..8).filter(|&nic| preferred.iter().all(|it| it != nic)).collect(),
+    }
 }
 
 fn gpus(ours: usize, theirs: usize) -> (Affinity, Affinity) {

@@ -274,7 +274,7 @@ impl Load {
                     let pieces = unsent.cut(blocks, limits.slice).pieces(blocks);
                     // SAFETY: the memory is our slot or the operation's own, and the link drops the
                     // lane before it drops a load that has tickets.
-                    unsafe { trip.lane.submit(Op { ticket, direction, pieces, permit }) };
+                    unsafe { trip.lane.submit(Op::new(ticket, direction, pieces, permit)) };
                 }
                 if unsent.seek_byte(blocks) || !tickets.is_empty() {
                     return Poll::Pending;

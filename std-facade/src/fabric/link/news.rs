@@ -109,6 +109,7 @@ impl RdmaLink {
     }
 
     fn take_back(&mut self, parcels: VecDeque<Parcel>) {
+        self.retry_count += parcels.len();
         parcels.into_iter().rev().for_each(|parcel| self.waiting.push_front(parcel));
     }
 

@@ -1,6 +1,6 @@
 //! Globals that a forked child makes afresh, since it may have inherited their locks held.
 
-use kvferry::internal::Owner;
+use crate::owner::Owner;
 use std::{
     marker::PhantomData,
     ops::Deref,
@@ -8,7 +8,8 @@ use std::{
     sync::atomic::{AtomicPtr, Ordering},
 };
 
-pub(crate) struct PerProcess<T> {
+/// One `T` for each process, made when it is first used.
+pub struct PerProcess<T> {
     /// Null, or a box that is never freed.
     current: AtomicPtr<(Owner, T)>,
     make: fn() -> T,
@@ -16,7 +17,8 @@ pub(crate) struct PerProcess<T> {
 }
 
 impl<T> PerProcess<T> {
-    pub(crate) const fn new(make: fn() -> T) -> Self {
+    /// `make` may be called more often than its result is kept.
+    pub const fn new(make: fn() -> T) -> Self {
         Self { current: AtomicPtr::new(ptr::null_mut()), make, shared: PhantomData }
     }
 }

@@ -1,0 +1,114 @@
+"""What an engine counts, and what `kvferry status` shows."""
+
+import json
+import re
+import subprocess
+import urllib.request
+
+import pytest
+
+import kvferry
+from peers import HOST, KIB, MIB, eventually, noise, on_each_path, over_tcp, run_python
+from pools import PROGRAMS
+from services import free_port
+
+
+def counts(engine):
+    return {
+        (it.peer, it.path, it.direction): (it.transfers, it.errors, it.nbytes)
+        for it in engine.traffic()
+    }
+
+
+@on_each_path
+def test_each_transfer_is_counted_once(engine, peer):
+    data = noise(32 * MIB)
+    for _ in range(3):
+        path = engine.write(peer.name, data, peer.base)
+    engine.start_read(peer.name, data, peer.base).wait()
+    with pytest.raises(kvferry.RefusedError):
+        engine.read(peer.name, data[:8], 8)
+    assert engine.write(peer.name, b"", peer.base) is None
+    expected = {
+        (peer.name, path, "write"): (3, 0, 96 * MIB),
+        (peer.name, path, "read"): (1, 0, 32 * MIB),
+        (peer.name, None, "read"): (1, 1, 0),
+    }
+    eventually(lambda: counts(engine) == expected)
+
+
+@over_tcp
+def test_latency_of_a_timeout_is_its_deadline(impatient, peer):
+    peer.freeze()
+    with pytest.raises(kvferry.TimedOutError):
+        impatient.start_write(peer.name, b"x", peer.base).wait()
+    [row] = eventually(impatient.traffic)
+    latencies = dict(row.latencies)
+    assert (row.errors, latencies[0.3], latencies[30]) == (1, 0, 1) and row.seconds >= 0.5
+
+
+def test_each_process_serves_prometheus_on_the_next_port(start_peer, capfd):
+    port = free_port()
+    env = {"KVFERRY_METRICS": f" {HOST}:{port} ", "KVFERRY_LOG": "info"}
+    first, second = start_peer(env=env), start_peer(env=env)
+    urls = dict(
+        zip([first, second], re.findall(r"serving (\S+)", capfd.readouterr().err), strict=True)
+    )
+    assert urls[first] == f"http://{HOST}:{port}/metrics" != urls[second]
+    assert first.call("transfer_sync_write", second.name, first.base, second.base, KIB) == 0
+    assert first.call("transfer_sync_write", 'a"b\n c', first.base, second.base, KIB) == -1
+
+    def page(peer):
+        with urllib.request.urlopen(urls[peer]) as reply:
+            return reply.read().decode().splitlines()
+
+    labels = f'engine="{first.name}",peer="{second.name}",path="cross-memory",direction="write"'
+    assert {
+        f"kvferry_transfer_bytes_total{{{labels}}} 1024",
+        f"kvferry_transfer_retries_total{{{labels}}} 0",
+        f'kvferry_transfer_seconds_bucket{{{labels},le="+Inf"}} 1',
+        f'kvferry_transfer_errors_total{{engine="{first.name}",peer="a\\"b\\n c",'
+        'path="none",direction="write"} 1',
+    } <= set(page(first))
+    served = f'kvferry_served_bytes_total{{engine="{second.name}",direction="write"}} 1024'
+    assert served in page(second) and served in second.eval(
+        "__import__('kvferry').prometheus_text()"
+    )
+
+
+def test_malformed_metrics_address_is_named(monkeypatch):
+    monkeypatch.setenv("KVFERRY_METRICS", "yes")
+    with pytest.raises(kvferry.InvalidInputError, match="KVFERRY_METRICS is"):
+        kvferry.Engine(HOST)
+
+
+def test_healthy_run_logs_nothing():
+    code = """
+        import kvferry
+        with kvferry.Store(segment="4MB") as store, kvferry.Store(store.master) as other:
+            other.put("key", b"value")
+            assert other.get_many(["key", "absent"]) == [b"value", None]
+    """
+    assert run_python(code).stderr == ""
+
+
+def status(*flags):
+    return subprocess.run([PROGRAMS / "kvferry", "status", *flags], capture_output=True, text=True)
+
+
+def test_status_shows_fill_hits_and_evictions(master):
+    with kvferry.Store(master.address, segment="4MB") as store:
+        for key in "abcdef":
+            store.put(key, noise(MIB))
+        assert store.exists_many(["a", "b", "c", "f"]) == [False, False, True, True]
+        pool = json.loads(status("--master", master.address, "--json").stdout)
+        text = status("--master", master.address).stdout
+        assert [(it["name"], it["used_bytes"]) for it in pool["segments"]] == [
+            (store.name, 4 * MIB)
+        ]
+    figures = "objects", "hit_ratio", "evicted_objects", "evicted_bytes", "capacity_bytes"
+    assert [pool[name] for name in figures] == [4, 0.5, 2, 2 * MIB, 4 * MIB]
+    assert "4.00 MiB of 4.00 MiB (100.0%)" in text and "4, of which 50.0% hit" in text
+    master.kill()
+    done = status("--master", master.address)
+    assert done.returncode == 1 and master.address in done.stderr

@@ -1,0 +1,110 @@
+//! Reaching other processes for real: one of our own, a peer, a master and its holders.
+
+use super::report::{Level, Report};
+use crate::{status, text::fill};
+use anyhow::{Context, Result, ensure};
+use kvferry::{
+    Config, Engine, ErrorKind, Path,
+    internal::{Route, route},
+};
+use std::{ffi::OsString, fs, io::Write, process::Command, time::Duration};
+
+pub(super) const TIMEOUT: Duration = Duration::from_secs(5);
+const HOLDER_COUNT_MAX: usize = 4;
+
+/// To Yama, a child that reaches for its parent is like one server that reaches for another.
+pub(super) fn check_same_host(
+    report: &mut Report,
+    launcher: &[OsString],
+    config: Config,
+) -> Result<()> {
+    let engine = Engine::start(config)?;
+    let (program, words) = launcher.split_first().context("there is no program to start")?;
+    let mut child = Command::new(program);
+    let done = child.args(words).args(["doctor", "--try-parent", engine.name()]).output()?;
+    ensure!(done.status.success(), "a second process failed: {}", done.stderr.escape_ascii());
+    let yama = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
+    let yama = yama.map_or("no Yama".into(), |scope| format!("Yama at scope {}", scope.trim()));
+    let (level, text) = match String::from_utf8_lossy(&done.stdout).trim() {
+        "" => (Level::Ok, format!("two processes of this user copy directly ({yama})")),
+        cause => (Level::Warning, format!("processes of this host use TCP ({yama}): {cause}")),
+    };
+    report.add("same-host", level, text);
+    Ok(())
+}
+
+pub(super) fn try_parent(parent: &str) -> Result<()> {
+    let route = route(&Engine::start(Config::new("127.0.0.1")?)?, parent)?;
+    Ok(writeln!(std::io::stdout(), "{}", route.same_host_obstacle.unwrap_or_default())?)
+}
+
+pub(super) fn check_peer(report: &mut Report, subject: &'static str, engine: &Engine, peer: &str) {
+    let Route { is_kvferry, path, same_host_obstacle, rdma_obstacle } = match route(engine, peer) {
+        Ok(route) => route,
+        Err(error) => {
+            return report.add(subject, Level::Failure, format!("{error}{}", remedy(error.kind())));
+        }
+    };
+    let path = match (path, rdma_obstacle, &same_host_obstacle) {
+        (Some(path), ..) => path,
+        (None, None, _) => Path::Rdma,
+        (None, _, None) => Path::CrossMemory,
+        (None, ..) => Path::Tcp,
+    };
+    let kind = if is_kvferry { "kvferry" } else { "Mooncake, or speaks as it does," };
+    report.add(subject, Level::Ok, format!("{peer:?} is {kind} and is reached by {path}"));
+    let mut explain =
+        |path, cause: &str| report.add(subject, Level::Note, format!("not {path}: {cause}"));
+    match path {
+        Path::Tcp => {
+            let other = "its first region cannot be copied between processes";
+            explain("the same-host path", same_host_obstacle.as_deref().unwrap_or(other));
+            explain(
+                "rdma",
+                rdma_obstacle.unwrap_or("no rail to it opens; check the links and MC_GID_INDEX"),
+            );
+        }
+        Path::CrossMemory => {
+            explain("shared-memory", "that needs memory from the peer's `allocate`")
+        }
+        _ => {}
+    }
+}
+
+fn remedy(kind: ErrorKind) -> &'static str {
+    match kind {
+        ErrorKind::Unreachable | ErrorKind::TimedOut => {
+            "; check that it runs under this name, and that its two ports are open to this host \
+             (15000 to 17000, or MC_MIN_RPC_PORT to MC_MAX_RPC_PORT)"
+        }
+        ErrorKind::UnknownHost | ErrorKind::InvalidInput => {
+            "; give its host and port, or --metadata if it is listed in a service"
+        }
+        _ => "",
+    }
+}
+
+/// `lends` is whether the servers themselves add a segment to the pool.
+pub(super) fn check_master(report: &mut Report, engine: &Engine, master: &str, lends: bool) {
+    let pool = match status::ask(master) {
+        Ok(pool) => pool,
+        Err(error) => {
+            let remedy =
+                "it must be a `kvferry master`, at its --rpc_port and with the same KVFERRY_TOKEN";
+            return report.add("master", Level::Failure, format!("{error:#}; {remedy}"));
+        }
+    };
+    let ((used, capacity), count) = (status::totals(&pool), pool.segments.len());
+    report.add(
+        "master",
+        Level::Ok,
+        format!("it answers; segments: {count}, with {}", fill(used, capacity)),
+    );
+    if count == 0 && !lends {
+        let text = "every put fails while no memory is lent; set global_segment_size, or run `kvferry node`";
+        report.add("master", Level::Warning, text);
+    }
+    for segment in pool.segments.iter().take(HOLDER_COUNT_MAX) {
+        check_peer(report, "holder", engine, &segment.engine);
+    }
+}

@@ -1,0 +1,71 @@
+//! The metrics of this process's engines, for Prometheus.
+
+mod families;
+
+use crate::daemon;
+use anyhow::{Context, Result};
+use axum::{Router, http::header, routing::get};
+use kvferry::{
+    Engine,
+    internal::{PerProcess, metrics_address},
+};
+use prometheus::{TEXT_FORMAT, TextEncoder};
+use std::{
+    net::TcpListener,
+    sync::{Arc, Mutex, PoisonError, Weak},
+    thread,
+};
+use tokio::runtime;
+
+/// The processes of one server share their settings, and so each takes the next port that is free.
+const PORT_COUNT: u16 = 64;
+
+static STATE: PerProcess<Mutex<State>> = PerProcess::new(Mutex::default);
+
+#[derive(Default)]
+struct State {
+    engines: Vec<Weak<Engine>>,
+    has_tried_to_serve: bool,
+}
+
+/// Adds an engine to [`metrics_text`], and serves that if `KVFERRY_METRICS` asks for it. Fails only
+/// if that setting is malformed.
+pub fn export_metrics(engine: Engine) -> kvferry::Result<Arc<Engine>> {
+    let (address, engine) = (metrics_address()?, Arc::new(engine));
+    let mut state = STATE.lock().unwrap_or_else(PoisonError::into_inner);
+    state.engines.retain(|other| other.strong_count() > 0);
+    state.engines.push(Arc::downgrade(&engine));
+    if let Some((host, port)) = address.filter(|_| !state.has_tried_to_serve) {
+        state.has_tried_to_serve = true;
+        serve(&host, port).unwrap_or_else(|e| log::warn!("KVFERRY_METRICS has no effect: {e:#}"));
+    }
+    Ok(engine)
+}
+
+/// In Prometheus's text format.
+pub fn metrics_text() -> String {
+    let engines = STATE.lock().unwrap_or_else(PoisonError::into_inner).engines.clone();
+    let mut families = families::Families::default();
+    // The latest first, since one that is closed may have had its name.
+    engines.iter().rev().filter_map(Weak::upgrade).for_each(|engine| families.add(&engine));
+    TextEncoder.encode_to_string(&families.finish()).expect("each family has a name and a metric")
+}
+
+fn serve(host: &str, first: u16) -> Result<()> {
+    let (ip, last) = (daemon::address(host, first)?.ip(), first.saturating_add(PORT_COUNT - 1));
+    let listener = (first..=last).find_map(|port| TcpListener::bind((ip, port)).ok());
+    let listener =
+        listener.with_context(|| format!("no port from {first} to {last} is free on {ip}"))?;
+    listener.set_nonblocking(true)?;
+    log::info!("serving http://{}/metrics", listener.local_addr()?);
+    let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+    let page = async || ([(header::CONTENT_TYPE, TEXT_FORMAT)], metrics_text());
+    let serving = async move {
+        let listener = tokio::net::TcpListener::from_std(listener)?;
+        axum::serve(listener, Router::new().route("/metrics", get(page))).await
+    };
+    thread::Builder::new()
+        .name("kvferry-metrics".into())
+        .spawn(move || runtime.block_on(serving))?;
+    Ok(())
+}

@@ -1,0 +1,65 @@
+//! `kvferry status`.
+
+use crate::text::{fill, percentage, plain};
+use anyhow::Result;
+use indicatif::{HumanBytes, HumanCount};
+use kvferry::{Config, Engine};
+use kvferry_store::{Store, StoreConfig, internal::Summary};
+use serde_json::json;
+use std::{
+    io::{self, Write},
+    time::Duration,
+};
+
+/// Whoever asks is waiting, and the master is not about to start.
+const TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// The master's host and port, or etcd:// and the servers that elect it
+    #[arg(long, default_value = "127.0.0.1:50051")]
+    master: String,
+
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn ask(master: &str) -> Result<Summary> {
+    let mut config = Config::new("127.0.0.1")?;
+    (config.timeout, config.same_host) = (TIMEOUT, false);
+    Ok(Store::connect(Engine::start(config)?, StoreConfig::new(master))?.summary()?)
+}
+
+/// The bytes in use, and all.
+pub(crate) fn totals(pool: &Summary) -> (u64, u64) {
+    pool.segments.iter().fold((0, 0), |(used, capacity), it| {
+        (it.used_bytes.saturating_add(used), it.capacity_bytes.saturating_add(capacity))
+    })
+}
+
+pub(crate) fn run(arguments: &Arguments) -> Result<()> {
+    let (pool, out) = (ask(&arguments.master)?, &mut io::stdout());
+    let (used, capacity) = totals(&pool);
+    if arguments.json {
+        let mut all = json!(pool);
+        (all["used_bytes"], all["capacity_bytes"]) = (used.into(), capacity.into());
+        all["hit_ratio"] =
+            json!((pool.lookups > 0).then(|| pool.lookup_hits as f64 / pool.lookups as f64));
+        return Ok(writeln!(out, "{all}")?);
+    }
+    let hits = |hits, all| format!("{}, of which {} hit", HumanCount(all), percentage(hits, all));
+    let (objects, lacking) = (HumanCount(pool.objects), HumanCount(pool.under_replicated_objects));
+    writeln!(out, "Fill      {}", fill(used, capacity))?;
+    writeln!(out, "Objects   {objects}, of which {lacking} lack a replica")?;
+    writeln!(out, "Lookups   {}", hits(pool.lookup_hits, pool.lookups))?;
+    writeln!(out, "Reads     {}", hits(pool.read_hits, pool.reads))?;
+    let (count, len) = (HumanCount(pool.evicted_objects), HumanBytes(pool.evicted_bytes));
+    writeln!(out, "Evicted   {count} objects, {len}")?;
+    writeln!(out, "Segments  {} that answer, {} silent", pool.segments.len(), pool.absent_holders)?;
+    for segment in &pool.segments {
+        let (name, fill) = (plain(&segment.name), fill(segment.used_bytes, segment.capacity_bytes));
+        writeln!(out, "  {name:<24} {fill}")?;
+    }
+    Ok(())
+}

@@ -1,0 +1,176 @@
+"""vLLM, split into prefill and decode or sharing a store, must give a single server's answers.
+
+Right answers alone prove nothing, since a server can compute the cache by itself. So the bytes that
+moved are counted too. The argument is a folder that has Mooncake's own package.
+"""
+
+import json
+import random
+import sys
+import tempfile
+import urllib.request
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from servers import HOST, fetch, free_port, is_listening, moved, pool, program
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# 30 layers of keys and values, with 3 heads of 64 four-byte numbers.
+BYTES_PER_TOKEN = 30 * 2 * 3 * 64 * 4
+TOKENS_PER_BLOCK = 128
+STAND_IN = Path(__file__).resolve().with_name("stand_in")
+ENVIRONMENT = {
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONHASHSEED": "0",
+    "PYTHONPATH": str(STAND_IN),
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_HOST_IP": HOST,
+    "VLLM_NO_USAGE_STATS": "1",
+}
+
+
+@dataclass
+class Server:
+    url: str
+    bootstrap_port: int
+    metrics: str
+
+    def moved(self, direction: str, name: str = "transfer") -> int:
+        return moved(fetch(f"http://{self.metrics}/metrics"), direction, name)
+
+
+@contextmanager
+def vllm(*servers: tuple[dict[str, Any] | None, dict[str, str]]) -> Iterator[list[Server]]:
+    """Starts them all at once, each with its connector and its further environment."""
+    model = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    # In bfloat16, even one server's answer depends on where it splits the prompt.
+    common = ["serve", model, "--dtype", "float32", "--enforce-eager", "--max-model-len", "4096"]
+    common += ["--kv-cache-memory-bytes", str(1 << 30), "--gpu-memory-utilization", "0.1"]
+    common += ["--served-model-name", MODEL, "--host", HOST]
+    with ExitStack() as stack:
+        started = []
+        for connector, env in servers:
+            port = free_port()
+            server = Server(f"http://{HOST}:{port}", free_port(), f"{HOST}:{free_port()}")
+            env = ENVIRONMENT | env | {"KVFERRY_METRICS": server.metrics}
+            env["VLLM_MOONCAKE_BOOTSTRAP_PORT"] = str(server.bootstrap_port)
+            flags = ["--kv-transfer-config", json.dumps(connector)] if connector else []
+            started.append(
+                (
+                    server,
+                    stack.enter_context(program("vllm", *common, "--port", port, *flags, **env)),
+                )
+            )
+        for server, wait_until in started:
+            wait_until(lambda url=server.url: fetch(f"{url}/v1/models"))  # type: ignore[misc]
+        yield [server for server, _ in started]
+
+
+def prompts() -> list[str]:
+    """No two share a prefix, which a server would have cached."""
+    rng = random.Random(0)
+    nouns = ["ferry", "river", "harbour", "captain", "storm", "island", "bridge", "market"]
+    sentence = "The {} passed the {} on day {}. "
+    return [
+        f"Log {number}. "
+        + "".join(sentence.format(*rng.sample(nouns, 2), rng.randrange(99)) for _ in range(count))
+        + "In the end, the"
+        for number, count in enumerate([1, 10, 40, 90, 3, 20, 60, 80])
+    ]
+
+
+def answers(url: str) -> list[Any]:
+    """Asks half of the prompts in turn, and half at once."""
+
+    def ask(prompt: str) -> Any:
+        body = {"model": MODEL, "prompt": prompt, "max_tokens": 16, "temperature": 0}
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(
+            f"{url}/v1/completions", json.dumps(body).encode(), headers
+        )
+        with urllib.request.urlopen(request, timeout=300) as reply:
+            return json.load(reply)
+
+    with ThreadPoolExecutor(4) as pool:
+        return [*map(ask, prompts()[:4]), *pool.map(ask, prompts()[4:])]
+
+
+def report(case: str, expected: list[Any], actual: list[Any], nbytes: int, needed: int) -> None:
+    pairs = zip(expected, actual, strict=True)
+    equal_count = sum(a["choices"][0]["text"] == b["choices"][0]["text"] for a, b in pairs)
+    print(f"vLLM, {case}: {equal_count} of {len(expected)} answers equal the single server's;")
+    print(f"  {nbytes:,} bytes arrived, and the prompts' cache has {needed:,}", flush=True)
+    if equal_count < len(expected) or nbytes < needed:
+        raise SystemExit("failed")
+
+
+def check_split(expected: list[Any], mooncake_role: str | None) -> None:
+    def side(role: str) -> tuple[dict[str, Any], dict[str, str]]:
+        connector = {"kv_connector": "MooncakeConnector", "kv_role": role, "engine_id": role}
+        extra = {"kv_connector_extra_config": {"mooncake_protocol": "tcp"}}
+        return connector | extra, {
+            "PYTHONPATH": f"{STAND_IN}:{sys.argv[1]}"
+        } if role == mooncake_role else {}
+
+    with vllm(side("kv_producer"), side("kv_consumer")) as (prefill, decode):
+        port = free_port()
+        flags = ["--vllm-pd-disaggregation", "--kv-connector", "mooncake", "--host", HOST]
+        flags += ["--prefill", prefill.url, str(prefill.bootstrap_port), "--decode", decode.url]
+        flags += ["--prometheus-host", HOST, "--prometheus-port", str(free_port())]
+        with program("vllm-router", *flags, "--port", port, **ENVIRONMENT) as wait_until:
+            wait_until(lambda: fetch(f"http://{HOST}:{port}/health") is not None)
+            actual = answers(f"http://{HOST}:{port}")
+        nbytes = (
+            decode.moved("write", "served")
+            if mooncake_role == "kv_producer"
+            else prefill.moved("write")
+        )
+        # Mooncake's side serves no metrics, which shows that it is Mooncake.
+        for role, server in ("kv_producer", prefill), ("kv_consumer", decode):
+            assert is_listening(int(server.metrics.partition(":")[2])) == (role != mooncake_role)
+    needed = BYTES_PER_TOKEN * sum(answer["usage"]["prompt_tokens"] - 1 for answer in expected)
+    case = f"prefill/decode with Mooncake as {mooncake_role}" if mooncake_role else "prefill/decode"
+    report(case, expected, actual, nbytes, needed)
+
+
+def check_store(expected: list[Any]) -> None:
+    with pool() as settings, tempfile.NamedTemporaryFile("w") as file:
+        json.dump(settings | {"global_segment_size": "512MB"}, file)
+        file.flush()
+
+        def side() -> tuple[dict[str, Any], dict[str, str]]:
+            connector = {"kv_connector": "MooncakeStoreConnector", "kv_role": "kv_both"}
+            extra = {"kv_connector_extra_config": {"lookup_rpc_port": free_port()}}
+            return connector | extra, {"MOONCAKE_CONFIG_PATH": file.name}
+
+        with vllm(side(), side()) as (first, second):
+            answers(first.url)
+            actual, nbytes = answers(second.url), second.moved("read")
+    blocks = sum((it["usage"]["prompt_tokens"] - 1) // TOKENS_PER_BLOCK for it in expected)
+    report(
+        "a store for two servers",
+        expected,
+        actual,
+        nbytes,
+        blocks * TOKENS_PER_BLOCK * BYTES_PER_TOKEN,
+    )
+
+
+def main() -> None:
+    with vllm((None, {})) as [single]:
+        expected = answers(single.url)
+    check_store(expected)
+    for mooncake_role in None, "kv_producer", "kv_consumer":
+        check_split(expected, mooncake_role)
+
+
+if __name__ == "__main__":
+    main()
