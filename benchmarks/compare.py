@@ -80,6 +80,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--tcp", action="store_true", help="keep both to their path between hosts")
     parser.add_argument("--store", action="store_true", help="time Mooncake's store API instead")
+    parser.add_argument("--json", type=Path, help="also write each row's median speed-up here")
     options = parser.parse_args()
     kinds = ["store"] * 2 if options.store else [options.rival, "mooncake"]
     os.environ.update(TCP_ONLY if options.tcp else {})
@@ -88,11 +89,15 @@ def main() -> None:
         for _ in range(options.rounds)
     ]
     print(f"{'':13}{options.rival:>13}{'kvferry':>13}  speed-up (range)")
+    speed_ups = {}
     for row in rounds[0][0]:
         theirs, ours = (statistics.median(each[side][row] for each in rounds) for side in (0, 1))
         ratios = [rival[row] / kvferry[row] for rival, kvferry in rounds]
-        spread = f"{statistics.median(ratios):7.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+        speed_ups[row] = statistics.median(ratios)
+        spread = f"{speed_ups[row]:7.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
         print(f"{row:13}{show(row, theirs)}{show(row, ours)}{spread}")
+    if options.json:
+        options.json.write_text(json.dumps(speed_ups))
 
 
 if __name__ == "__main__":

@@ -72,9 +72,10 @@ def pool() -> Iterator[dict[str, Any]]:
     ports = f"--rpc_port={port}", f"--metrics_port={http_port}"
     hosts, master = (f"--rpc_address={HOST}", f"--metrics_host={HOST}"), f"{HOST}:{port}"
     node = f"--host={HOST}", f"--port={node_port}", "--global_segment_size=1GB"
+    places = f"--master_server_address={master}", "--metadata_server=P2PHANDSHAKE"
     with program("mooncake_master", *hosts, *ports) as wait_until:
         wait_until(lambda: is_listening(http_port))
-        with program("mooncake_client", *node, f"--master_server_address={master}") as wait_until:
+        with program("mooncake_client", *node, *places) as wait_until:
             wait_until(lambda: fetch(f"http://{HOST}:{http_port}/get_all_segments"))
             yield {
                 "local_hostname": HOST,
