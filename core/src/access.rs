@@ -119,4 +119,9 @@ mod tests {
             assert!(!other.accepts(Side::Initiator, b"", &proof));
         }
     }
+
+    #[test]
+    fn printed_secret_tells_nothing() {
+        assert_eq!(alloc::format!("{:?}", Secret::new(b"hush")), "..");
+    }
 }

@@ -143,4 +143,11 @@ mod tests {
             assert_eq!(total_len(&[fine, bad]), Err(BlockOverflow { index: 1 }));
         }
     }
+
+    #[test]
+    fn address_turns_back_into_its_pointer() {
+        let byte = 0u8;
+        assert_eq!(pointer::<u8>(LocalAddr::of(&raw const byte).0).cast_const(), &raw const byte);
+        assert_eq!(alloc::format!("{}", Span::new(255, 2)), "2 bytes at 0xff");
+    }
 }

@@ -149,4 +149,16 @@ mod tests {
         }
         assert_eq!(buddy, before);
     }
+
+    #[test]
+    fn two_blocks_cannot_be_freed_as_one() {
+        let mut buddy = Buddy::new([0; 4], 1);
+        assert_eq!([buddy.allocate(1), buddy.allocate(1)], [Ok(0), Ok(1)]);
+        assert!(buddy.free(0, 2).is_err());
+    }
+
+    #[test]
+    fn block_at_the_very_end_is_not_allocated() {
+        assert_eq!(Buddy::new([0; 8], 1).free(4, 1), Err(NotAllocated { offset: 4, len: 1 }));
+    }
 }

@@ -56,3 +56,34 @@ impl Gate {
         self.state.load(Ordering::Acquire) == CLOSED
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn closed_gate_admits_nobody_and_drains() {
+        let gate = Gate::default();
+        assert!(gate.enter() && !gate.is_closed() && !gate.is_drained());
+        gate.close();
+        assert!(!gate.enter() && gate.is_closed() && !gate.is_drained());
+        gate.leave();
+        assert!(gate.is_drained());
+    }
+
+    #[test]
+    fn count_never_reaches_the_closed_bit() {
+        let gate = Gate { state: AtomicU32::new(CLOSED - 2) };
+        assert!(gate.enter() && !gate.enter() && !gate.is_closed());
+    }
+
+    #[test]
+    fn work_needs_every_gate_and_leaves_each() {
+        let gates = [Gate::default(), Gate::default()];
+        assert_eq!(Gate::while_open(gates.iter(), || 7), Some(7));
+        gates[1].close();
+        assert_eq!(Gate::while_open(gates.iter(), || 7), None);
+        gates[0].close();
+        assert!(gates.iter().all(Gate::is_drained));
+    }
+}

@@ -158,4 +158,14 @@ mod tests {
         let name = HostName::parse("[::1]:1:npu_3").unwrap();
         assert_eq!(name.with_port(15000).to_string(), "[::1]:15000");
     }
+
+    #[test]
+    fn limits_are_exact() {
+        let parse = |host_len, len| {
+            HostName::parse(&alloc::format!("{:len$}", "h".repeat(host_len))).map(drop)
+        };
+        assert_eq!(parse(HOST_LEN_MAX, NAME_LEN_MAX), Ok(()));
+        assert_eq!(parse(HOST_LEN_MAX + 1, 0), Err(HostError::TooLong));
+        assert_eq!(parse(1, NAME_LEN_MAX + 1), Err(HostError::TooLong));
+    }
 }

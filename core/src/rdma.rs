@@ -53,3 +53,15 @@ impl Affinity {
         Self { preferred: (0..nic_count).collect(), others: NicSet::default() }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn set_has_each_nic_once_and_none_beyond_the_limit() {
+        let nics: NicSet = [31, 0, 5, 5, NIC_COUNT_MAX].into_iter().collect();
+        assert!(nics.iter().take(9).eq([0, 5, 31]));
+        assert!(!nics.is_empty() && NicSet::default().is_empty());
+    }
+}

@@ -94,3 +94,16 @@ impl Iterator for Pieces<'_> {
         Some(piece)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pieces_end_with_their_slice_or_their_blocks() {
+        let blocks = [Block { local: LocalAddr(0), remote: RemoteAddr(0), len: 3 }];
+        let slice = Cursor::default().cut(&blocks, SliceLimits { piece_count_max: 9, len_max: 2 });
+        assert!(slice.pieces(&blocks).take(9).map(|piece| piece.len).eq([2]));
+        assert!(Pieces::of(&blocks).take(9).eq(blocks));
+    }
+}

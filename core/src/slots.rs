@@ -111,4 +111,9 @@ mod tests {
         assert_eq!(slots.get_mut(Id::from_bits(0)), None);
         assert_eq!(slots.get_mut(new), Some(&mut 'c'));
     }
+
+    #[test]
+    fn id_survives_as_a_number() {
+        assert_eq!(Id::from_bits(Id::new(2, 3).to_bits()), Id::new(2, 3));
+    }
 }

@@ -92,4 +92,11 @@ mod tests {
         assert_eq!(Prefix::decode(&[0; 9], 9), Err(PrefixError::Empty));
         assert_eq!(Prefix::decode(&[2, 0, 0, 0, 0, 0, 0, 0, 4], 9), Err(PrefixError::Kind(4)));
     }
+
+    #[test]
+    fn default_limit_is_mooncakes() {
+        let frame =
+            |body_len| Prefix { kind: Kind::Notify, body_len }.encode(FRAME_LEN_MAX_DEFAULT);
+        assert!(frame(1_048_575).is_ok() && frame(1_048_576).is_err());
+    }
 }

@@ -192,4 +192,12 @@ mod tests {
             Request { direction: Direction::Read, first, more: SPAN_COUNT_MAX, has_permit: false };
         assert_eq!(Request::decode(&request.encode()), Err(Malformed));
     }
+
+    #[test]
+    fn desk_keeps_its_hello() {
+        assert_eq!(
+            Hello { version: DESK_VERSION, instance: 0 }.encode()[8..16],
+            [1, 0, 0, 0, 1, 0, 0, 0]
+        );
+    }
 }

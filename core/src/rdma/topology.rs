@@ -82,4 +82,10 @@ mod tests {
         let without = near_node(2, &places(&nics));
         assert_eq!((without.preferred.len(), without.others.len()), (0, 8));
     }
+
+    #[test]
+    fn distance_counts_the_hops_up_and_down() {
+        let place = |path| Place { node: None, path };
+        assert_eq!(place("root/a/b").distance(place("root/c/d/e")), (false, 5));
+    }
 }

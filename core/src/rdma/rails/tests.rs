@@ -164,3 +164,61 @@ fn silent_peer_costs_one_round_of_handshakes() {
     assert_eq!(rails.choose(gpus(0, 0), now, |_| 0, |rail| wanted.push(rail)), Choice::NoneLeft);
     assert_eq!(wanted.len(), 1);
 }
+
+/// What one rail to a peer of one NIC does at `millisecond`, and whether it is then opened.
+fn choose_only(rails: &mut Rails, millisecond: u64) -> (Choice, bool) {
+    let (memory, mut is_opened) = ((Affinity::any(1), Affinity::any(1)), false);
+    let choice =
+        rails.choose(memory, Duration::from_millis(millisecond), |_| 0, |_| is_opened = true);
+    (choice, is_opened)
+}
+
+const ONLY: Rail = Rail { local: 0, remote: 0 };
+
+#[test]
+fn slices_wait_for_a_rail_that_had_carried_and_not_for_one_that_fails_again() {
+    let mut rails = Rails::new(Some, 0);
+    let break_it = |rails: &mut Rails| {
+        rails.opened(ONLY);
+        rails.failed(ONLY, Duration::ZERO);
+    };
+    break_it(&mut rails);
+    assert_eq!(choose_only(&mut rails, 0), (Choice::Wait, true));
+    rails.carried(ONLY);
+    break_it(&mut rails);
+    assert_eq!(choose_only(&mut rails, 0), (Choice::Wait, true));
+    break_it(&mut rails);
+    assert_eq!(choose_only(&mut rails, 499), (Choice::NoneLeft, false));
+    assert_eq!(choose_only(&mut rails, 500), (Choice::NoneLeft, true));
+}
+
+#[test]
+fn slices_wait_for_a_rail_that_never_failed() {
+    let mut rails = Rails::new(Some, 0);
+    rails.rest_untried(Duration::ZERO);
+    assert_eq!(choose_only(&mut rails, 249), (Choice::NoneLeft, false));
+    assert_eq!(choose_only(&mut rails, 250), (Choice::Wait, true));
+    rails.opened(ONLY);
+    rails.closed(ONLY);
+    assert_eq!(choose_only(&mut rails, 250), (Choice::Wait, true));
+}
+
+#[test]
+fn equal_loads_take_turns() {
+    let (mut rails, both) = (Rails::new(Some, 0), (Affinity::any(3), Affinity::any(3)));
+    (0..3).for_each(|nic| rails.opened(Rail { local: nic, remote: nic }));
+    let take = |_| match rails.choose(both, Duration::ZERO, |_| 0, drop) {
+        Choice::Take(rail) => rail.local,
+        other => panic!("{other:?}"),
+    };
+    assert_eq!(core::array::from_fn(take), [2, 1, 0, 2, 1, 0]);
+}
+
+#[test]
+fn salt_spreads_initiators_that_have_no_twins() {
+    for (salt, remote) in [(0, 0), (4, 1), (8, 2)] {
+        let (mut opened, memory) = (Vec::new(), (Affinity::any(1), Affinity::any(3)));
+        Rails::new(|_| None, salt).choose(memory, Duration::ZERO, |_| 0, |it| opened.push(it));
+        assert_eq!(opened, [Rail { local: 0, remote }]);
+    }
+}
