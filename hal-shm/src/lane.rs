@@ -2,6 +2,7 @@
 
 use crate::{
     board::{HOLD_COUNT_MAX, SeatLock},
+    copy::copy,
     cross_memory::CrossMemory,
     fault::GONE,
     peer::Peer,
@@ -14,12 +15,9 @@ use kvferry_core::{
     slice::SliceLimits,
 };
 use kvferry_hal::{Fault, FaultKind, Lane, LaneLimits, Op, Step};
-use std::{
-    ptr,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
 };
 
 /// Long enough to hide a system call, and short enough that threads share a batch evenly.
@@ -123,7 +121,7 @@ impl Plan {
                 }
                 Some(mapping) => {
                     let offset = span.start - known.listing.span.start;
-                    piece.remote.0 = mapping.start().expose_provenance() as u64 + offset;
+                    piece.remote.0 = LocalAddr::of(mapping.start()).0 + offset;
                     self.mapped.push(piece);
                 }
                 None => {
@@ -161,7 +159,7 @@ impl Plan {
             // caller cannot know of. Nothing refers to either range.
             unsafe {
                 match direction {
-                    Direction::Read => ptr::copy_nonoverlapping(remote, local, word(piece.len)),
+                    Direction::Read => copy(remote, local, word(piece.len)),
                     Direction::Write => write_mapped(local, remote, word(piece.len)),
                 }
             }
@@ -171,7 +169,7 @@ impl Plan {
 }
 
 /// # Safety
-/// As for [`ptr::copy_nonoverlapping`], and `to` must be readable.
+/// As for [`copy`], and `to` must be readable.
 unsafe fn write_mapped(from: *const u8, to: *mut u8, len: usize) {
     let mut offset = 0;
     while offset < len {
@@ -180,7 +178,7 @@ unsafe fn write_mapped(from: *const u8, to: *mut u8, len: usize) {
         offset += FAULT_AROUND_LEN - (to.addr() + offset) % FAULT_AROUND_LEN;
     }
     // SAFETY: the caller's duty is the same.
-    unsafe { ptr::copy_nonoverlapping(from, to, len) };
+    unsafe { copy(from, to, len) };
 }
 
 fn refused(span: Span) -> Fault {

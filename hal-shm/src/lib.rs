@@ -10,6 +10,7 @@
 
 mod board;
 mod catalog;
+mod copy;
 mod cross_memory;
 mod fault;
 mod file;
