@@ -14,7 +14,7 @@ import pytest
 from doctor import examine
 from peers import HOST, run_python
 from pools import PROGRAMS
-from services import Etcd
+from services import Etcd, free_port
 
 ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -32,10 +32,14 @@ def steps(page):
             yield language, text
 
 
-def run_command(stack, folder, words):
+def run_command(stack, folder, words, master_port):
     """A server stays up for the rest of its page."""
     is_server = words[0] in ("master", "node", "metadata-server") or "--serve" in words
-    extra = {"master": ["--metrics_port=0"], "bench": ["--seconds=0.01"] * (not is_server)}
+    extra = {
+        "master": [f"--rpc_port={master_port}", "--metrics_port=0"],
+        "node": ["--port=0"],
+        "bench": ["--seconds=0.01"] * (not is_server),
+    }
     command = [PROGRAMS / "kvferry", *words, *extra.get(words[0], [])]
     process = stack.enter_context(subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE))
     stack.callback(process.kill)
@@ -47,11 +51,14 @@ def run_command(stack, folder, words):
 def test_snippets_run(page, tmp_path, start_service):
     (tmp_path / "trace.jsonl").write_text('{"hash_ids": [1, 2]}\n{"hash_ids": [1, 3]}\n')
     port = start_service(Etcd).port if "e1:2379" in page.read_text() else 0
+    # The usual ones may be another program's.
+    ports = {usual: str(free_port()) for usual in ("50051", "15000", "8080")}
     with ExitStack() as stack:
         for language, text in steps(page):
             text = text.replace("e1:2379,e2:2379,e3:2379", f"{HOST}:{port}")
+            text = re.sub("|".join(ports), lambda usual: ports[usual[0]], text)
             if language == "sh":
-                run_command(stack, tmp_path, shlex.split(text, comments=True))
+                run_command(stack, tmp_path, shlex.split(text, comments=True), ports["50051"])
             elif language == "python":
                 run_python(text)
             else:
