@@ -9,9 +9,9 @@ use std::{
     net::Shutdown,
     ops::Deref,
     os::fd::{AsFd, AsRawFd, RawFd},
-    sync::{
-        Once,
-        atomic::{AtomicBool, AtomicI32, Ordering::Relaxed},
+    sync::atomic::{
+        AtomicBool, AtomicI32,
+        Ordering::{Acquire, Relaxed, Release},
     },
 };
 
@@ -25,10 +25,15 @@ static DESCRIPTOR_MAX: AtomicI32 = AtomicI32::new(-1);
 pub struct Private<S: AsFd>(S);
 
 impl<S: AsFd> Private<S> {
-    pub(crate) fn new(socket: S) -> Self {
-        static HANDLER: Once = Once::new();
-        // SAFETY: the handler makes only calls that are safe in a child of a threaded process.
-        HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(disown_all)) });
+    /// Keeps `socket` from the children that are forked from now on.
+    pub fn new(socket: S) -> Self {
+        // No `Once`, which would hang a child forked meanwhile. A second handler does no harm.
+        static HAS_HANDLER: AtomicBool = AtomicBool::new(false);
+        if !HAS_HANDLER.load(Acquire) {
+            // SAFETY: the handler makes only calls that are safe in a child of a threaded process.
+            unsafe { libc::pthread_atfork(None, None, Some(disown_all)) };
+            HAS_HANDLER.store(true, Release);
+        }
         let descriptor = socket.as_fd().as_raw_fd();
         DESCRIPTOR_MAX.fetch_max(descriptor, Relaxed);
         mark(descriptor, true);

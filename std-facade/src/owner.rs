@@ -2,12 +2,12 @@
 
 use crate::{Error, ErrorKind, Result};
 use nix::libc;
-use std::sync::{
-    Once,
-    atomic::{AtomicU32, Ordering::Relaxed},
+use std::sync::atomic::{
+    AtomicBool, AtomicU32,
+    Ordering::{Acquire, Relaxed, Release},
 };
 
-/// How many forks lie between this process and the first that had an engine. The process id would
+/// Grows with each fork between this process and the first that had an engine. The process id would
 /// tell as much, but costs a system call, as does a whole small transfer.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
@@ -19,12 +19,16 @@ pub struct Owner(u32);
 impl Owner {
     /// The process that calls this.
     pub fn this_process() -> Self {
-        static HANDLER: Once = Once::new();
+        // No `Once`, which would hang a child forked meanwhile. A second handler does no harm.
+        static HAS_HANDLER: AtomicBool = AtomicBool::new(false);
         extern "C" fn count_fork() {
             GENERATION.fetch_add(1, Relaxed);
         }
-        // SAFETY: the handler makes no call at all.
-        HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(count_fork)) });
+        if !HAS_HANDLER.load(Acquire) {
+            // SAFETY: the handler makes no call at all.
+            unsafe { libc::pthread_atfork(None, None, Some(count_fork)) };
+            HAS_HANDLER.store(true, Release);
+        }
         Self(GENERATION.load(Relaxed))
     }
 
