@@ -18,7 +18,7 @@ use tokio::{
     runtime::{self, Runtime},
 };
 
-const KEEPALIVE: TcpKeepalive =
+pub(crate) const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
 
 pub(crate) struct Daemon {

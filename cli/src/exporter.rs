@@ -1,17 +1,18 @@
 //! The metrics of this process's engines, for Prometheus.
 
 mod families;
+mod listener;
 
 use crate::daemon;
 use anyhow::{Context, Result};
-use axum::{Router, http::header, routing::get};
+use axum::{Router, http::header, routing::get, serve::Listener as _};
 use kvferry::{
     Engine,
     internal::{PerProcess, metrics_address},
 };
+use listener::Listener;
 use prometheus::{TEXT_FORMAT, TextEncoder};
 use std::{
-    net::TcpListener,
     sync::{Arc, Mutex, PoisonError, Weak},
     thread,
 };
@@ -53,17 +54,18 @@ pub fn metrics_text() -> String {
 
 fn serve(host: &str, first: u16) -> Result<()> {
     let (ip, last) = (daemon::address(host, first)?.ip(), first.saturating_add(PORT_COUNT - 1));
-    let listener = (first..=last).find_map(|port| TcpListener::bind((ip, port)).ok());
-    let listener =
-        listener.with_context(|| format!("no port from {first} to {last} is free on {ip}"))?;
-    listener.set_nonblocking(true)?;
-    log::info!("serving http://{}/metrics", listener.local_addr()?);
     let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
-    let page = async || ([(header::CONTENT_TYPE, TEXT_FORMAT)], metrics_text());
-    let serving = async move {
-        let listener = tokio::net::TcpListener::from_std(listener)?;
-        axum::serve(listener, Router::new().route("/metrics", get(page))).await
+    let bind = |port| {
+        let _context = runtime.enter();
+        Listener::bind((ip, port).into())
     };
+    let listener = (first..last).find_map(|port| bind(port).ok()).map_or_else(|| bind(last), Ok);
+    let listener =
+        listener.with_context(|| format!("cannot listen on ports {first} to {last} of {ip}"))?;
+    log::info!("serving http://{}/metrics", listener.local_addr()?);
+    let page = async || ([(header::CONTENT_TYPE, TEXT_FORMAT)], metrics_text());
+    let routes = Router::new().route("/metrics", get(page));
+    let serving = async { axum::serve(listener, routes).await };
     thread::Builder::new()
         .name("kvferry-metrics".into())
         .spawn(move || runtime.block_on(serving))?;

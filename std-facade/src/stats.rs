@@ -11,9 +11,9 @@ pub struct Stats {
     pub bytes_read: u64,
     /// What it wrote to peers.
     pub bytes_written: u64,
-    /// What peers read from it.
+    /// What peers read from it, other than by RDMA or device IPC, in which it takes no part.
     pub bytes_read_by_peers: u64,
-    /// What peers wrote to it.
+    /// What peers wrote to it, likewise.
     pub bytes_written_by_peers: u64,
 }
 

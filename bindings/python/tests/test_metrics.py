@@ -1,7 +1,9 @@
 """What an engine counts, and what `kvferry status` shows."""
 
+import errno
 import json
 import re
+import socket
 import subprocess
 import urllib.request
 
@@ -74,6 +76,28 @@ def test_each_process_serves_prometheus_on_the_next_port(start_peer, capfd):
     assert served in page(second) and served in second.eval(
         "__import__('kvferry').prometheus_text()"
     )
+
+
+def test_forked_child_does_not_keep_the_port(monkeypatch):
+    monkeypatch.setenv("KVFERRY_METRICS", f"{HOST}:{(port := free_port())}")
+    code = f"""
+        import os, socket, time, kvferry
+        engine, parent = kvferry.Engine("{HOST}"), os.getpid()
+        print(socket.socket().connect_ex(("{HOST}", {port})), flush=True)
+        if os.fork() == 0:
+            while os.getppid() == parent:
+                time.sleep(0.01)
+            print(socket.socket().connect_ex(("{HOST}", {port})), flush=True)
+        os._exit(0)
+    """
+    assert run_python(code).stdout.split() == ["0", str(errno.ECONNREFUSED)]
+
+
+def test_cause_of_a_failure_to_listen_is_named(monkeypatch):
+    with socket.create_server((HOST, 65535)):
+        monkeypatch.setenv("KVFERRY_METRICS", f"{HOST}:65535")
+        done = run_python(f"import kvferry; kvferry.Engine('{HOST}').close()")
+    assert "ports 65535 to 65535" in done.stderr and "Address already in use" in done.stderr
 
 
 def test_malformed_metrics_address_is_named(monkeypatch):

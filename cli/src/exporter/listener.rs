@@ -1,0 +1,43 @@
+//! A port for axum that a forked child does not keep, since it opens in other people's processes.
+
+use crate::daemon::KEEPALIVE;
+use kvferry_hal_tcp::socket::Private;
+use socket2::SockRef;
+use std::{io, net::SocketAddr, time::Duration};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    time::sleep,
+};
+
+/// After a failure to accept, which lasts for as long as the process has no descriptor to spare.
+const PAUSE: Duration = Duration::from_millis(100);
+
+pub(super) struct Listener(Private<TcpListener>);
+
+impl Listener {
+    /// Must run in the context of a runtime.
+    pub(super) fn bind(address: SocketAddr) -> io::Result<Self> {
+        let socket = std::net::TcpListener::bind(address)?;
+        socket.set_nonblocking(true)?;
+        SockRef::from(&socket).set_tcp_keepalive(&KEEPALIVE)?;
+        Ok(Self(Private::new(TcpListener::from_std(socket)?)))
+    }
+}
+
+impl axum::serve::Listener for Listener {
+    type Io = TcpStream;
+    type Addr = SocketAddr;
+
+    async fn accept(&mut self) -> (TcpStream, SocketAddr) {
+        loop {
+            match self.0.accept().await {
+                Ok(accepted) => return accepted,
+                Err(_) => sleep(PAUSE).await,
+            }
+        }
+    }
+
+    fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.0.local_addr()
+    }
+}
