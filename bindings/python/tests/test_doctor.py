@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+import kvferry
 from doctor import examine
 from peers import HOST, MIB
 from pools import join
@@ -42,6 +43,12 @@ def test_path_to_a_peer_is_explained(start_peer, mooncake_python):
     report = examine("--peer", start_peer(env={"KVFERRY_SAME_HOST": "0"}).name)
     assert "reached by tcp" in report and "the peer has it off" in report and "not rdma" in report
     assert "the peer is not kvferry" in examine("--peer", start_peer(mooncake_python).name)
+
+
+def test_no_path_is_claimed_for_a_peer_without_memory():
+    with kvferry.Engine(HOST) as empty:
+        report = examine("--peer", empty.name)
+    assert "so no path was tested" in report and "is reached by" not in report
 
 
 def test_peer_that_fails_gets_its_remedy(start_peer):
@@ -87,3 +94,9 @@ def test_config_files_are_read_as_clients_keep_them(master, tmp_path):
 def test_faulty_config_file_is_explained(tmp_path, text, cause):
     (path := tmp_path / "config").write_text(text)
     assert re.search(f"failure config.*{cause}", examine("--config", path))
+
+
+def test_wrong_file_is_not_quoted(tmp_path):
+    (path := tmp_path / "env").write_text("KVFERRY_TOKEN=hush\n")
+    report = examine("--config", path)
+    assert "no table of JSON or YAML" in report and "hush" not in report

@@ -31,10 +31,12 @@ impl Settings {
         let text = fs::read_to_string(path)?;
         let text = text.trim_start_matches('\u{feff}');
         // The clients' own parsers of JSON take no YAML.
-        let mut all: Map<_, _> = match text.trim_start().starts_with('{') {
+        let all = match text.trim_start().starts_with('{') {
             true => serde_json::from_str(text)?,
             false => serde_norway::from_str(text)?,
         };
+        // The parsers' own errors would quote the file, and a wrong one may hold secrets.
+        let Value::Object(mut all) = all else { bail!("it is no table of JSON or YAML") };
         if let Some(Value::Object(extra)) = all.remove("extra_config") {
             all = extra;
         }

@@ -45,13 +45,11 @@ pub(super) fn check_peer(report: &mut Report, subject: &'static str, engine: &En
             return report.add(subject, Level::Failure, format!("{error}{}", remedy(error.kind())));
         }
     };
-    let path = match (path, rdma_obstacle, &same_host_obstacle) {
-        (Some(path), ..) => path,
-        (None, None, _) => Path::Rdma,
-        (None, _, None) => Path::CrossMemory,
-        (None, ..) => Path::Tcp,
-    };
     let kind = if is_kvferry { "kvferry" } else { "Mooncake, or speaks as it does," };
+    let Some(path) = path else {
+        let text = format!("{peer:?} is {kind} but has no memory to read, so no path was tested");
+        return report.add(subject, Level::Note, text);
+    };
     report.add(subject, Level::Ok, format!("{peer:?} is {kind} and is reached by {path}"));
     let mut explain =
         |path, cause: &str| report.add(subject, Level::Note, format!("not {path}: {cause}"));
