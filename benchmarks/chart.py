@@ -32,7 +32,7 @@ def main(folder: str, picture: str) -> None:
     axes.invert_yaxis()
     axes.set_xscale("log")
     axes.set_xticks([1, 3, 10, 30, 100], ["Mooncake", "3x", "10x", "30x", "100x"])
-    axes.set_title("How many times as fast as Mooncake 0.3.13, on 2 cores (log scale)", loc="left")
+    figure.suptitle("How many times as fast as Mooncake 0.3.13, on 2 cores (log scale)")
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False)
