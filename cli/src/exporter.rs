@@ -5,7 +5,7 @@ mod listener;
 
 use crate::daemon;
 use anyhow::{Context, Result};
-use axum::{Router, http::header, routing::get, serve::Listener as _};
+use axum::{Router, http::header, routing::get};
 use kvferry::{
     Engine,
     internal::{PerProcess, metrics_address},
@@ -13,6 +13,7 @@ use kvferry::{
 use listener::Listener;
 use prometheus::{TEXT_FORMAT, TextEncoder};
 use std::{
+    net::TcpListener,
     sync::{Arc, Mutex, PoisonError, Weak},
     thread,
 };
@@ -54,15 +55,13 @@ pub fn metrics_text() -> String {
 
 fn serve(host: &str, first: u16) -> Result<()> {
     let (ip, last) = (daemon::address(host, first)?.ip(), first.saturating_add(PORT_COUNT - 1));
-    let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
-    let bind = |port| {
-        let _context = runtime.enter();
-        Listener::bind((ip, port).into())
-    };
+    let bind = |port| TcpListener::bind((ip, port));
     let listener = (first..last).find_map(|port| bind(port).ok()).map_or_else(|| bind(last), Ok);
     let listener =
         listener.with_context(|| format!("cannot listen on ports {first} to {last} of {ip}"))?;
     log::info!("serving http://{}/metrics", listener.local_addr()?);
+    let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+    let listener = Listener::new(listener, &runtime)?;
     let page = async || ([(header::CONTENT_TYPE, TEXT_FORMAT)], metrics_text());
     let routes = Router::new().route("/metrics", get(page));
     let serving = async { axum::serve(listener, routes).await };

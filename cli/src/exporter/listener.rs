@@ -6,6 +6,7 @@ use socket2::SockRef;
 use std::{io, net::SocketAddr, time::Duration};
 use tokio::{
     net::{TcpListener, TcpStream},
+    runtime::Runtime,
     time::sleep,
 };
 
@@ -15,9 +16,8 @@ const PAUSE: Duration = Duration::from_millis(100);
 pub(super) struct Listener(Private<TcpListener>);
 
 impl Listener {
-    /// Must run in the context of a runtime.
-    pub(super) fn bind(address: SocketAddr) -> io::Result<Self> {
-        let socket = std::net::TcpListener::bind(address)?;
+    pub(super) fn new(socket: std::net::TcpListener, runtime: &Runtime) -> io::Result<Self> {
+        let _context = runtime.enter();
         socket.set_nonblocking(true)?;
         SockRef::from(&socket).set_tcp_keepalive(&KEEPALIVE)?;
         Ok(Self(Private::new(TcpListener::from_std(socket)?)))
