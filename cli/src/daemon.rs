@@ -11,6 +11,7 @@ use std::{
     fmt,
     io::{self, Write},
     net::{SocketAddr, ToSocketAddrs},
+    panic,
     time::Duration,
 };
 use tokio::{
@@ -31,6 +32,12 @@ impl Daemon {
     pub(crate) fn start() -> Result<Self> {
         let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
         signals.thread_block()?;
+        // tokio would catch the panic of an HTTP handler, and go on serving.
+        let report = panic::take_hook();
+        panic::set_hook(Box::new(move |info| {
+            report(info);
+            kvferry_os::panic::abort()
+        }));
         // Each client keeps a connection or two.
         let (_, ceiling) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, ceiling, ceiling)?;

@@ -10,12 +10,12 @@ use kvferry::{
     Engine,
     internal::{PerProcess, metrics_address},
 };
+use kvferry_os::panic::{Unpoisoned, spawn};
 use listener::Listener;
 use prometheus::{TEXT_FORMAT, TextEncoder};
 use std::{
     net::TcpListener,
-    sync::{Arc, Mutex, PoisonError, Weak},
-    thread,
+    sync::{Arc, Mutex, Weak},
 };
 use tokio::runtime;
 
@@ -34,7 +34,7 @@ struct State {
 /// if that setting is malformed.
 pub fn export_metrics(engine: Engine) -> kvferry::Result<Arc<Engine>> {
     let (address, engine) = (metrics_address()?, Arc::new(engine));
-    let mut state = STATE.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut state = STATE.lock().unpoisoned();
     state.engines.retain(|other| other.strong_count() > 0);
     state.engines.push(Arc::downgrade(&engine));
     if let Some((host, port)) = address.filter(|_| !state.has_tried_to_serve) {
@@ -46,7 +46,7 @@ pub fn export_metrics(engine: Engine) -> kvferry::Result<Arc<Engine>> {
 
 /// In Prometheus's text format.
 pub fn metrics_text() -> String {
-    let engines = STATE.lock().unwrap_or_else(PoisonError::into_inner).engines.clone();
+    let engines = STATE.lock().unpoisoned().engines.clone();
     let mut families = families::Families::default();
     // The latest first, since one that is closed may have had its name.
     engines.iter().rev().filter_map(Weak::upgrade).for_each(|engine| families.add(&engine));
@@ -65,8 +65,6 @@ fn serve(host: &str, first: u16) -> Result<()> {
     let page = async || ([(header::CONTENT_TYPE, TEXT_FORMAT)], metrics_text());
     let routes = Router::new().route("/metrics", get(page));
     let serving = async { axum::serve(listener, routes).await };
-    thread::Builder::new()
-        .name("kvferry-metrics".into())
-        .spawn(move || runtime.block_on(serving))?;
+    spawn("kvferry-metrics", move || runtime.block_on(serving))?;
     Ok(())
 }

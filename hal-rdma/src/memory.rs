@@ -9,12 +9,13 @@ use crate::{
 };
 use kvferry_core::{address::Span, rdma::Affinity};
 use kvferry_hal::Fault;
+use kvferry_os::panic::Unpoisoned;
 use std::{
     collections::BTreeMap,
     mem,
     os::fd::BorrowedFd,
     path::Path,
-    sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard},
+    sync::{Arc, Mutex, RwLock, RwLockReadGuard},
 };
 
 /// Who may have a NIC read and write some memory.
@@ -128,7 +129,7 @@ impl Memory {
             affinity: pinned.affinity,
             keys: each.iter().map(|it| it.local_key).collect(),
         };
-        let mut state = self.state.write().unwrap_or_else(PoisonError::into_inner);
+        let mut state = self.state.write().unpoisoned();
         if !state.is_closed {
             state.keys.insert(pinned.pieces.iter().map(keyed).collect());
             state.regions.insert(pinned.span.start, pinned);
@@ -147,7 +148,7 @@ impl Memory {
 
     fn release<T>(&self, take: impl FnOnce(&mut State) -> T) {
         let _releasing = self.releasing.lock();
-        let taken = take(&mut self.state.write().unwrap_or_else(PoisonError::into_inner));
+        let taken = take(&mut self.state.write().unpoisoned());
         drop(taken);
     }
 
@@ -174,6 +175,6 @@ impl Memory {
     }
 
     fn read(&self) -> RwLockReadGuard<'_, State> {
-        self.state.read().unwrap_or_else(PoisonError::into_inner)
+        self.state.read().unpoisoned()
     }
 }

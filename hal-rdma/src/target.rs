@@ -11,10 +11,11 @@ use crate::{
 };
 use kvferry_core::address::{LocalAddr, Span};
 use kvferry_hal::{Fault, FaultKind};
+use kvferry_os::panic::Unpoisoned;
 use std::{
     collections::HashMap,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex, MutexGuard,
         atomic::{Ordering, fence},
     },
 };
@@ -162,6 +163,6 @@ impl Target {
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock().unpoisoned()
     }
 }

@@ -14,7 +14,6 @@ mod copy;
 mod cross_memory;
 mod fault;
 mod file;
-mod fork;
 mod lane;
 mod mapping;
 mod offer;

@@ -5,17 +5,17 @@ use crate::{
     cross_memory::CrossMemory,
     fault::IMPOSTOR,
     file,
-    fork::without_forks,
     mapping::Mapping,
     offer::Offer,
     view::{Known, View},
 };
 use kvferry_core::address::{Block, Direction, LocalAddr, RemoteAddr, Span};
 use kvferry_hal::Fault;
+use kvferry_os::{fork::without_forks, panic::Unpoisoned};
 use std::{
     collections::HashMap,
     hash::{BuildHasher, RandomState},
-    sync::{Arc, Mutex, PoisonError, RwLock, Weak, atomic::Ordering::SeqCst},
+    sync::{Arc, Mutex, RwLock, Weak, atomic::Ordering::SeqCst},
     time::Instant,
 };
 
@@ -30,7 +30,7 @@ pub(crate) struct Peer {
 
 impl Peers {
     pub(crate) fn attach(&self, offer: &Offer) -> Result<Arc<Peer>, Fault> {
-        let mut peers = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut peers = self.0.lock().unpoisoned();
         if let Some(peer) = peers.get(offer).and_then(Weak::upgrade) {
             return Ok(peer);
         }
@@ -96,9 +96,9 @@ impl Peer {
         let look_up = |view: &View| {
             view.find(span).filter(|known| catalog.is_listed(&known.listing)).cloned()
         };
-        let known = look_up(&self.view.read().unwrap_or_else(PoisonError::into_inner));
+        let known = look_up(&self.view.read().unpoisoned());
         known.or_else(|| {
-            let view = &mut *self.view.write().unwrap_or_else(PoisonError::into_inner);
+            let view = &mut *self.view.write().unpoisoned();
             view.seen = catalog.catch_up(view.seen, |listing| view.learn(listing));
             look_up(view)
         })

@@ -5,6 +5,7 @@
 
 use crate::fault::because;
 use kvferry_hal::Fault;
+use kvferry_os::panic::spawn;
 use nix::{errno::Errno, libc, unistd::gettid};
 use std::{
     ptr,
@@ -12,7 +13,7 @@ use std::{
         atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst},
         mpsc,
     },
-    thread::{self, JoinHandle},
+    thread::JoinHandle,
 };
 
 const THREAD_ID_MASK: u32 = (1 << 30) - 1;
@@ -60,7 +61,7 @@ impl Keeper {
         // SAFETY: only the thread uses it, and the keeper's drop waits for the thread's end.
         let pulse: &'static Pulse = unsafe { &*ptr::from_ref(pulse) };
         let ((stop, stopped), (report, outcome)) = (mpsc::channel(), mpsc::channel());
-        let thread = thread::Builder::new().name("kvferry-pulse".into()).spawn(move || {
+        let thread = spawn("kvferry-pulse", move || {
             let _ = report.send(pulse.own());
             let _ = stopped.recv();
         });

@@ -10,10 +10,11 @@ use crate::{
 };
 use kvferry_core::address::{Direction, Span};
 use kvferry_hal::{Fault, FaultKind, Region};
+use kvferry_os::panic::Unpoisoned;
 use std::{
     collections::HashMap,
     hash::{BuildHasher, RandomState},
-    sync::{Mutex, MutexGuard, PoisonError, atomic::Ordering::Relaxed},
+    sync::{Mutex, MutexGuard, atomic::Ordering::Relaxed},
 };
 
 const BUSY: Fault =
@@ -118,6 +119,6 @@ impl Target {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock().unpoisoned()
     }
 }

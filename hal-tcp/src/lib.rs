@@ -7,7 +7,6 @@
 mod exchange;
 mod fault;
 mod lane;
-mod private;
 mod segments;
 mod session;
 pub mod socket;

@@ -1,7 +1,6 @@
 //! Non-blocking sockets, set up the way kvferry uses them.
 
-pub use crate::private::Private;
-
+use kvferry_os::fork::Private;
 use nix::{
     libc,
     poll::{PollFd, PollFlags, PollTimeout, poll},

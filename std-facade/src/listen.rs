@@ -6,7 +6,8 @@ use crate::{
     throttle::Throttle,
 };
 use kvferry_hal::Wait;
-use kvferry_hal_tcp::socket::{self, Private, Stream};
+use kvferry_hal_tcp::socket::{self, Stream};
+use kvferry_os::fork::Private;
 use std::{
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket},

@@ -23,12 +23,13 @@ use crate::{
 use holder::Holder;
 use kvferry::{Engine, LocalAddr, Span, internal::Owner};
 use kvferry_core::address::word;
+use kvferry_os::panic::Unpoisoned;
 use line::Dialer;
 use lines::Lines;
 use serde_bytes::Bytes;
 use std::{
     fmt, mem,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -281,7 +282,7 @@ impl Store {
     pub fn close(&self) {
         if self.owner.check().is_ok() {
             // Held throughout, so that a second caller also returns only once the segment has left.
-            let mut holder = self.holder.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut holder = self.holder.lock().unpoisoned();
             self.shared.lines.close();
             holder.take().into_iter().for_each(|join| join());
         }

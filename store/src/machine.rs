@@ -21,7 +21,6 @@ use kvferry_core::address::Permit;
 pub(crate) use memory::lend;
 use std::{
     sync::{Arc, LazyLock},
-    thread,
     time::{Duration, Instant},
 };
 use wire::Socket;
@@ -53,7 +52,7 @@ pub(crate) fn now() -> Duration {
 
 pub(crate) fn spawn(name: &str, task: Task) -> Result<Task> {
     let failed = |error| Error::new(ErrorKind::Engine(Exhausted), format!("no thread: {error}"));
-    let thread = thread::Builder::new().name(name.into()).spawn(task).map_err(failed)?;
+    let thread = kvferry_os::panic::spawn(name, task).map_err(failed)?;
     Ok(Box::new(|| drop(thread.join())))
 }
 

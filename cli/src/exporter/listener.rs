@@ -1,7 +1,7 @@
 //! A port for axum that a forked child does not keep, since it opens in other people's processes.
 
 use crate::daemon::KEEPALIVE;
-use kvferry_hal_tcp::socket::Private;
+use kvferry_os::fork::Private;
 use socket2::SockRef;
 use std::{io, net::SocketAddr, time::Duration};
 use tokio::{

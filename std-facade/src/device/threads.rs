@@ -8,12 +8,13 @@ use crate::{
 };
 use kvferry_core::gate::Gate;
 use kvferry_hal::{Binding, CopyKind, DeviceCopy, Fault, Region};
+use kvferry_os::panic;
 use std::{
     sync::{
         Arc,
         mpsc::{self, Receiver, Sender},
     },
-    thread::{self, JoinHandle},
+    thread::JoinHandle,
     time::Duration,
 };
 
@@ -62,7 +63,7 @@ impl Device {
         let queue = Arc::new(Mutex::new(queue));
         let spawn = |_| {
             let (queue, name) = (queue.clone(), format!("kvferry-{}{index}", driver.name()));
-            thread::Builder::new().name(name).spawn(move || work(driver, context, &queue))
+            panic::spawn(name, move || work(driver, context, &queue))
         };
         let threads = (0..THREAD_COUNT).map(spawn).collect::<std::io::Result<_>>();
         let threads = threads.map_err(|e| Error::os(ErrorKind::Exhausted, "no threads", e))?;
@@ -96,8 +97,7 @@ impl Device {
     }
 
     fn send(&self, task: impl FnOnce(std::result::Result<&mut Binding, Fault>) + Send + 'static) {
-        // This fails only if the threads have panicked.
-        let _ = self.tasks.send(Box::new(task));
+        self.tasks.send(Box::new(task)).expect("the threads run until the sender is dropped");
     }
 
     /// `owner` is kept until the copies are over.

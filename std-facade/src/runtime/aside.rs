@@ -2,7 +2,8 @@
 
 use super::Answer;
 use crate::{Error, ErrorKind, Result};
-use std::{sync::mpsc, thread};
+use kvferry_os::panic::spawn;
+use std::sync::mpsc;
 
 /// Gives `work` a thread of its own, which the task can walk away from.
 pub(crate) async fn aside<T: Send + 'static>(
@@ -10,7 +11,7 @@ pub(crate) async fn aside<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let ((announce, done), (give, result)) = (Answer::expect(), mpsc::channel());
-    let thread = thread::Builder::new().name(thread_name.into()).spawn(move || {
+    let thread = spawn(thread_name, move || {
         let _ = give.send(work());
         announce(());
     });

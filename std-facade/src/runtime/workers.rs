@@ -10,10 +10,10 @@ use crate::sync::{
     thread::{self, JoinHandle},
 };
 use kvferry_core::slots::{Id, Slot, Slots};
+use kvferry_os::panic::AbortOnPanic;
 use std::{
     collections::{BTreeSet, VecDeque},
     io, mem,
-    panic::{AssertUnwindSafe, catch_unwind},
     pin::Pin,
     sync::{Arc, Weak},
     task::{Wake, Waker},
@@ -119,6 +119,7 @@ impl Drop for Workers {
 
 impl Shared {
     fn work(&self) {
+        let _abort = AbortOnPanic;
         let mut may_sleep = true;
         while !self.is_stopped.load(Ordering::Relaxed) {
             may_sleep = self.next_task(may_sleep).is_none_or(|(id, task)| self.run(id, task));
@@ -147,9 +148,9 @@ impl Shared {
     /// Gives `task` its turn, and returns whether this thread may then sleep.
     fn run(&self, id: Id, mut task: Task) -> bool {
         self.busy_count.fetch_add(1, Ordering::Relaxed);
-        let wish = catch_unwind(AssertUnwindSafe(|| self.run_until_blocked(&mut task)));
+        let wish = self.run_until_blocked(&mut task);
         self.busy_count.fetch_sub(1, Ordering::Relaxed);
-        let Ok(Some(mut wish)) = wish else {
+        let Some(mut wish) = wish else {
             self.state.lock().unpoisoned().entries.remove(id);
             return true;
         };

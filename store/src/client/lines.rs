@@ -10,9 +10,10 @@ use crate::{
     protocol::{KEY_COUNT_MAX, Refusal, Reply, Request},
 };
 use kvferry::ErrorKind::{UnknownHost, Unreachable};
+use kvferry_os::panic::Unpoisoned;
 use std::{
     mem,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
@@ -161,5 +162,5 @@ impl Lines {
 }
 
 fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
-    state.lock().unwrap_or_else(PoisonError::into_inner)
+    state.lock().unpoisoned()
 }

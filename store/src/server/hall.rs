@@ -4,12 +4,12 @@ use crate::{
     candidate::Seat,
     machine,
     master::{LineId, Office, Order},
-    sync::{Mutex, MutexGuard},
+    sync::{Mutex, MutexGuard, Unpoisoned},
 };
 use hashbrown::HashMap;
+use kvferry_os::panic::AbortOnPanic;
 use std::{
     mem,
-    sync::PoisonError,
     task::Waker,
     time::{Duration, SystemTime},
 };
@@ -62,6 +62,8 @@ impl Hall {
 
 impl Seat for Hall {
     fn tell<T>(&self, change: impl FnOnce(&mut Office, Duration) -> T) -> T {
+        // On any thread: a half-changed office must serve nobody, and a successor can take over.
+        let _abort = AbortOnPanic;
         let mut office = lock(&self.office);
         let (result, mut wakers) = (change(&mut office, machine::now()), Vec::new());
         for (line, order) in office.take_orders() {
@@ -86,5 +88,5 @@ impl Seat for Hall {
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    mutex.lock().unpoisoned()
 }

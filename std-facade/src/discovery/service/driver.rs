@@ -8,6 +8,7 @@ use crate::{
 };
 use futures_util::{FutureExt, future::select_ok};
 use kvferry_core::metadata;
+use kvferry_os::panic::spawn;
 use std::{
     pin::{Pin, pin},
     sync::Arc,
@@ -74,7 +75,7 @@ pub(super) fn start<C: Connection>(
         .build()
         .map_err(no_thread)?;
     let (handle, (stop, stopped)) = (runtime.handle().clone(), oneshot::channel());
-    let thread = thread::Builder::new().name("kvferry-service".into()).spawn(move || {
+    let thread = spawn("kvferry-service", move || {
         let _ = runtime.block_on(stopped);
         // A name lookup cannot be interrupted, so it is not waited for.
         runtime.shutdown_background();

@@ -1,0 +1,4 @@
+//! What the transports and the engine share of Linux.
+
+pub mod fork;
+pub mod panic;
