@@ -33,6 +33,11 @@ install_services() {
         install_debian_packages etcd-server etcd-client redis-server openssl
 }
 
+# For hosts that are network namespaces.
+install_network_tools() {
+    hash ip tc nft 2>/dev/null || install_debian_packages iproute2 nftables
+}
+
 # The VM, and the header against which the tests check our declarations.
 install_soft_roce() {
     { [ -e /usr/include/infiniband/verbs.h ] && scripts/roce-vm true 2>/dev/null; } ||

@@ -15,8 +15,8 @@ jobs:
     timeout-minutes: 45
     container:
       image: rust:1.95-bookworm
-      # The same-host path needs processes that may trace each other.
-      options: --init --cap-add SYS_PTRACE --shm-size 4g
+      # The tests make network namespaces and cgroups, and trace each other.
+      options: --init --privileged --cgroupns host --shm-size 4g
     steps:
       - uses: actions/checkout@v4
       - run: apt-get update && apt-get install -y python3-dev python3-venv

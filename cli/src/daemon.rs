@@ -1,26 +1,21 @@
 //! What the program's servers share: their sockets, and how they end.
 
+use crate::http;
 use anyhow::{Context, Result};
 use axum::Router;
 use nix::sys::{
     resource::{Resource, getrlimit, setrlimit},
     signal::{SigSet, Signal},
 };
-use socket2::{SockRef, TcpKeepalive};
 use std::{
     fmt,
     io::{self, Write},
-    net::{SocketAddr, ToSocketAddrs},
+    net::{SocketAddr, TcpListener, ToSocketAddrs},
     panic,
-    time::Duration,
 };
-use tokio::{
-    net::TcpListener,
-    runtime::{self, Runtime},
-};
+use tokio::runtime::{self, Runtime};
 
-pub(crate) const KEEPALIVE: TcpKeepalive =
-    TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
+const HTTP_CONNECTION_COUNT_MAX: usize = 4096;
 
 pub(crate) struct Daemon {
     signals: SigSet,
@@ -46,12 +41,10 @@ impl Daemon {
 
     /// Listens now, and answers during `wait`.
     pub(crate) fn serve_http(&self, host: &str, port: u16, routes: Router) -> Result<SocketAddr> {
-        let listener = self.runtime.block_on(TcpListener::bind(address(host, port)?));
+        let listener = TcpListener::bind(address(host, port)?);
         let listener = listener.with_context(|| cannot_listen(host, port))?;
-        // Connections inherit it. Without it, those of a vanished host would stay for good.
-        SockRef::from(&listener).set_tcp_keepalive(&KEEPALIVE)?;
         let address = listener.local_addr()?;
-        self.runtime.spawn(axum::serve(listener, routes).into_future());
+        http::serve(&self.runtime, listener, routes, HTTP_CONNECTION_COUNT_MAX)?;
         Ok(address)
     }
 

@@ -77,6 +77,7 @@ fn examine(
     config.ignore_named_port = true;
     config.timeout = config.timeout.min(peers::TIMEOUT);
     config.devices = given.devices.clone().unwrap_or_default();
+    check_access(report, &config);
     let has_nic = machine::check(report, &config, given.protocol)?;
     peers::check_same_host(report, launcher, config.clone())?;
 
@@ -87,4 +88,14 @@ fn examine(
     given.peer.iter().for_each(|peer| peers::check_peer(report, "peer", &engine, peer));
     given.master.iter().for_each(|master| peers::check_master(report, &engine, master, lends));
     Ok(())
+}
+
+fn check_access(report: &mut Report, config: &Config) {
+    let admitted = format!("servers with these settings admit {}", config.access());
+    if config.token.is_none() && config.trusted_networks.is_empty() {
+        let remedy = "for other hosts, set KVFERRY_TOKEN or KVFERRY_TRUSTED_NETWORKS";
+        report.add("access", Level::Note, format!("{admitted}; {remedy}"));
+    } else {
+        report.add("access", Level::Ok, admitted);
+    }
 }

@@ -1,9 +1,8 @@
 //! The metrics of this process's engines, for Prometheus.
 
 mod families;
-mod listener;
 
-use crate::daemon;
+use crate::{daemon, http};
 use anyhow::{Context, Result};
 use axum::{Router, http::header, routing::get};
 use kvferry::{
@@ -11,9 +10,9 @@ use kvferry::{
     internal::{PerProcess, metrics_address},
 };
 use kvferry_os::panic::{Unpoisoned, spawn};
-use listener::Listener;
 use prometheus::{TEXT_FORMAT, TextEncoder};
 use std::{
+    future::pending,
     net::TcpListener,
     sync::{Arc, Mutex, Weak},
 };
@@ -21,6 +20,8 @@ use tokio::runtime;
 
 /// The processes of one server share their settings, and so each takes the next port that is free.
 const PORT_COUNT: u16 = 64;
+/// Few, since the descriptors are those of the application.
+const CONNECTION_COUNT_MAX: usize = 32;
 
 static STATE: PerProcess<Mutex<State>> = PerProcess::new(Mutex::default);
 
@@ -61,10 +62,9 @@ fn serve(host: &str, first: u16) -> Result<()> {
         listener.with_context(|| format!("cannot listen on ports {first} to {last} of {ip}"))?;
     log::info!("serving http://{}/metrics", listener.local_addr()?);
     let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
-    let listener = Listener::new(listener, &runtime)?;
     let page = async || ([(header::CONTENT_TYPE, TEXT_FORMAT)], metrics_text());
     let routes = Router::new().route("/metrics", get(page));
-    let serving = async { axum::serve(listener, routes).await };
-    spawn("kvferry-metrics", move || runtime.block_on(serving))?;
+    http::serve(&runtime, listener, routes, CONNECTION_COUNT_MAX)?;
+    spawn("kvferry-metrics", move || runtime.block_on(pending::<()>()))?;
     Ok(())
 }

@@ -7,6 +7,7 @@ mod daemon;
 mod doctor;
 mod exporter;
 mod gflags;
+mod http;
 mod logger;
 mod master;
 mod metadata_server;

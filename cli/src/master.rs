@@ -6,6 +6,7 @@ mod routes;
 use crate::{
     daemon::{self, Daemon},
     gflags::SWITCH,
+    http::Guard,
     metadata_server,
 };
 use anyhow::{Result, ensure};
@@ -121,16 +122,17 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         config.etcd = Some(if has_scheme { servers.into() } else { format!("etcd://{servers}") });
         config.cluster = arguments.cluster_id.clone().filter(|name| !name.trim().is_empty());
     }
+    let guard = Guard::new()?;
     // First, since whoever sees the master's port open takes this to be there too.
     let metadata = arguments.enable_http_metadata_server.then(|| {
         let (host, port) =
             (&arguments.http_metadata_server_host, arguments.http_metadata_server_port);
-        daemon.serve_http(host, port, metadata_server::router())
+        daemon.serve_http(host, port, metadata_server::router(&guard))
     });
-    let (metadata, shows_keys) = (metadata.transpose()?, config.token.is_none());
+    let metadata = metadata.transpose()?;
     let master = Master::start(config)?;
     let address = master.address();
-    let routes = routes::router(master, shows_keys);
+    let routes = routes::router(master, &guard);
     let metrics = daemon.serve_http(&arguments.metrics_host, arguments.metrics_port, routes)?;
 
     daemon::announce(format_args!("Serving the store at {address}"))?;

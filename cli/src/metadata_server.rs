@@ -4,7 +4,10 @@ mod routes;
 
 pub(crate) use routes::router;
 
-use crate::daemon::{self, Daemon};
+use crate::{
+    daemon::{self, Daemon},
+    http::Guard,
+};
 use anyhow::Result;
 use log::LevelFilter;
 
@@ -45,7 +48,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         });
     }
     let daemon = Daemon::start()?;
-    let address = daemon.serve_http(&arguments.host, arguments.port, router())?;
+    let address = daemon.serve_http(&arguments.host, arguments.port, router(&Guard::new()?))?;
     daemon::announce(format_args!("Serving http://{address}/metadata"))?;
     daemon.wait()
 }

@@ -59,8 +59,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let mut config = Config::new("")?;
     (config.metadata, config.protocol) = (arguments.metadata_server.clone(), arguments.protocol);
     config.devices.clone_from(&arguments.device_names);
-    let signpost =
-        Signpost::start(address, config.token.clone(), Directions::new(&config, master))?;
+    let signpost = Signpost::start(address, config.access(), Directions::new(&config, master))?;
     // No other process has the signpost's port, so no other has a name that is made of it.
     config.name = match name.port {
         Port::Number(_) if !address.ip().is_unspecified() => arguments.host.clone(),

@@ -1,15 +1,26 @@
-//! The handshake by which both ends of a connection prove that they know a token.
+//! Who is admitted: a peer that proves a token, one in a trusted [`Network`], or else only a
+//! [process of this host](local).
 //!
-//! Each end sends a random challenge. Then the initiator, and after it the target, sends a proof: a
-//! MAC under a key that the token, both challenges and the connection's purpose give. So a proof
-//! is of no use on another connection, and the target proves nothing to a stranger.
+//! In the token's handshake, each end sends a random challenge. Then the initiator, and after it the
+//! target, sends a proof: a MAC under a key that the token, both challenges and the connection's
+//! purpose give. So a proof is of no use on another connection, and the target proves nothing to a
+//! stranger.
+
+mod denial;
+pub mod local;
+mod network;
+
+pub use denial::{Denial, REMEDIES};
+pub use network::{MalformedNetwork, Network};
 
 use core::fmt;
 use hmac_sha256::HMAC;
 
 /// What precedes a challenge: a mark, and the handshake's version. Read as Mooncake's protocols it
-/// is an impossible length, so a peer without a token closes at once.
+/// is an impossible length, so a Mooncake peer closes at once.
 pub const GREETING: [u8; 8] = *b"\x01kvtoken";
+/// What a target without a token answers to a greeting, if it admits that peer all the same.
+pub const WAIVER: [u8; 8] = *b"\x01kvwaive";
 /// The length of a [`Challenge`] and of a [`Proof`].
 pub const WORD_LEN: usize = 32;
 
@@ -35,6 +46,8 @@ pub enum Purpose {
     },
     /// Requests to a server of the store.
     Store,
+    /// One HTTP request.
+    Http,
 }
 
 /// An end of a connection.
@@ -61,6 +74,7 @@ impl Secret {
             Purpose::Control => (0, 0),
             Purpose::Data { instance } => (1, instance),
             Purpose::Store => (2, 0),
+            Purpose::Http => (3, 0),
         };
         Key(mac(&self.0, &[&[tag], &number.to_le_bytes(), initiator, target]).finalize())
     }

@@ -2,6 +2,7 @@
 
 use crate::segments::Segments;
 use kvferry_core::{
+    access::Denial,
     address::{Block, Direction, Permit, RemoteAddr, Span},
     frame::{
         HEAD_LEN, STATUS_LEN,
@@ -194,7 +195,8 @@ impl Exchange {
                 Ok(native::Status::WrongVersion) => Err(WRONG_VERSION),
                 Ok(native::Status::Revoked) => Err(Fault::REVOKED),
                 Ok(native::Status::DeviceFailed) => Err(DEVICE_FAILED),
-                _ => Err(GARBLED),
+                _ => Err(Denial::decode(bytes)
+                    .map_or(GARBLED, |it| Fault::new(FaultKind::Denied, it.for_initiator()))),
             },
         }
     }

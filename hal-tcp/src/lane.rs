@@ -26,7 +26,7 @@ const ONE_SHOT: LaneLimits =
 
 const TURNED_AWAY: Fault = Fault::new(
     FaultKind::Disconnected,
-    "the peer closed the connection at once: it is exiting, or has too many connections",
+    "the peer closed the connection at once: it is exiting, has too many connections, or does not admit this host",
 );
 
 /// A data connection to one peer.

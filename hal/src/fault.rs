@@ -9,6 +9,8 @@ use kvferry_core::address::Span;
 pub enum FaultKind {
     /// The peer could not be reached, or is gone.
     Disconnected,
+    /// The peer does not admit us.
+    Denied,
     /// The peer does not let us at a range.
     Refused,
     /// Memory of this process cannot be accessed.

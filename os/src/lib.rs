@@ -2,3 +2,4 @@
 
 pub mod fork;
 pub mod panic;
+pub mod socket;

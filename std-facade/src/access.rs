@@ -1,126 +1,69 @@
-//! The access token, and the handshake that every connection passes when one is set.
+//! Whom a process admits, and whom it trusts when it connects.
 
-use crate::{
-    Error, ErrorKind, Result,
-    config::unquote,
-    node::Node,
-    runtime::{self, net},
-};
-use kvferry_core::access::{Challenge, GREETING, Key, Purpose, Secret, Side, WORD_LEN};
+mod handshake;
+#[cfg(feature = "http")]
+pub(crate) mod http;
+mod settings;
+
+pub(crate) use handshake::{Pass, admit, enter, examine, refuse};
+pub use settings::{Networks, Token};
+
+use crate::{Error, ErrorKind, Result};
+use kvferry_core::access::{Challenge, Denial, REMEDIES, WORD_LEN};
+use kvferry_os::socket::check_local_peer;
 use nix::{errno::Errno, libc};
 use std::{
-    io,
-    net::{SocketAddr, TcpStream},
-    str::FromStr,
-    time::Duration,
+    fmt,
+    net::{IpAddr, SocketAddr},
 };
 
-pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// The secret that lets engines into a cluster. Parse it from its text; it never prints.
-///
-/// Space and a pair of quotes around the text do not count.
+/// The two settings that admit peers. It prints as who is admitted.
 #[derive(Clone, Debug)]
-pub struct Token(Secret);
+pub struct Access {
+    /// As in [`Config`](crate::Config).
+    pub token: Option<Token>,
+    /// Likewise.
+    pub trusted_networks: Networks,
+}
 
-impl FromStr for Token {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        match unquote(text) {
-            "" => Err(Error::invalid("the token is empty")),
-            // Bytes that were not UTF-8 have all become this, so less of the secret is left.
-            text if text.contains(char::REPLACEMENT_CHARACTER) => {
-                Err(Error::invalid("the token is not UTF-8 text"))
-            }
-            text => Ok(Self(Secret::new(text.as_bytes()))),
+impl Access {
+    /// Whether the peer of a connection from `theirs` to `ours` is admitted with no proof of a token.
+    pub fn check_origin(
+        &self,
+        ours: SocketAddr,
+        theirs: SocketAddr,
+    ) -> Result<std::result::Result<(), Denial>> {
+        if self.trusted_networks.contains(theirs.ip()) {
+            Ok(Ok(()))
+        } else if self.token.is_some() {
+            Ok(Err(Denial::NoToken))
+        } else {
+            let unknown = |error| Error::os(ErrorKind::Exhausted, "its user is unknown", error);
+            check_local_peer(ours, theirs).map_err(unknown)
         }
     }
+
+    /// Whether we may talk to a target at `address` that proves no token.
+    pub(crate) fn trusts(&self, address: IpAddr) -> bool {
+        self.token.is_none() || self.trusted_networks.contains(address)
+    }
+
+    /// Fails unless we [trust](Self::trusts) the target at `address`, which has no token.
+    pub(crate) fn check_target(&self, address: IpAddr) -> Result<()> {
+        self.trusts(address).then_some(()).ok_or_else(|| denied("the peer has no KVFERRY_TOKEN"))
+    }
 }
 
-/// A connection that has passed the handshake, or needed none.
-pub(crate) struct Pass {
-    key: Option<Key>,
-    side: Side,
-}
-
-impl Pass {
-    /// Sends `message`, and under a token a proof that it is ours.
-    pub(crate) async fn send(&self, stream: &TcpStream, mut message: Vec<u8>) -> io::Result<()> {
-        if let Some(key) = &self.key {
-            message.extend(key.prove(self.side, &message));
+impl fmt::Display for Access {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self.token {
+            Some(_) => "peers that prove KVFERRY_TOKEN",
+            None => "this user's and root's processes on this host",
+        })?;
+        match self.trusted_networks.is_empty() {
+            true => Ok(()),
+            false => write!(f, ", and anyone in {}", self.trusted_networks),
         }
-        net::write(stream, &message).await
-    }
-
-    /// Whether the peer goes on to prove that `message`, which has just come, is its own.
-    pub(crate) async fn confirm(&self, stream: &TcpStream, message: &[u8]) -> io::Result<bool> {
-        let Some(key) = &self.key else { return Ok(true) };
-        let sender = if self.side == Side::Target { Side::Initiator } else { Side::Target };
-        Ok(key.accepts(sender, message, &net::read_array(stream).await?))
-    }
-}
-
-/// The initiator's side of the handshake.
-pub(crate) async fn enter(
-    stream: &TcpStream,
-    token: Option<&Token>,
-    purpose: Purpose,
-) -> Result<Pass> {
-    let side = Side::Initiator;
-    let Some(Token(secret)) = token else { return Ok(Pass { key: None, side }) };
-    let lacks = |_| denied("the peer has no KVFERRY_TOKEN, or is exiting or overloaded");
-    let differs = |_| denied("the peer's KVFERRY_TOKEN differs from ours");
-
-    let ours = challenge()?;
-    net::write(stream, &[&GREETING[..], &ours].concat()).await.map_err(lacks)?;
-    let theirs = receive_challenge(stream).await.map_err(lacks)?;
-    let pass = Pass { key: Some(secret.key(purpose, &ours, &theirs)), side };
-    pass.send(stream, Vec::new()).await.map_err(differs)?;
-    match pass.confirm(stream, &[]).await.map_err(differs)? {
-        true => Ok(pass),
-        false => Err(denied("the peer's proof of KVFERRY_TOKEN is false")),
-    }
-}
-
-/// The target's side of the handshake. A peer that fails it is logged.
-pub(crate) async fn admit(
-    node: &Node,
-    stream: &TcpStream,
-    peer: SocketAddr,
-    purpose: Purpose,
-) -> Option<Pass> {
-    let Some(token) = &node.config.token else {
-        return Some(Pass { key: None, side: Side::Target });
-    };
-    let result = runtime::within(HANDSHAKE_TIMEOUT, examine(stream, token, purpose)).await;
-    let result = result.unwrap_or_else(|| Err(denied("it did not prove KVFERRY_TOKEN in time")));
-    result.map_err(|cause| node.denials.warn(format_args!("turned {peer} away: {cause}"))).ok()
-}
-
-pub(crate) async fn examine(
-    stream: &TcpStream,
-    Token(secret): &Token,
-    purpose: Purpose,
-) -> Result<Pass> {
-    let theirs = receive_challenge(stream).await.map_err(|_| denied("it has no KVFERRY_TOKEN"))?;
-    let left = |_| denied("it left before it had proved KVFERRY_TOKEN");
-
-    let ours = challenge()?;
-    net::write(stream, &[&GREETING[..], &ours].concat()).await.map_err(left)?;
-    let pass = Pass { key: Some(secret.key(purpose, &theirs, &ours)), side: Side::Target };
-    if !pass.confirm(stream, &[]).await.map_err(left)? {
-        return Err(denied("its KVFERRY_TOKEN differs from ours"));
-    }
-    pass.send(stream, Vec::new()).await.map_err(left)?;
-    Ok(pass)
-}
-
-/// The greeting is read alone, since a stranger's whole request may be shorter than a challenge.
-async fn receive_challenge(stream: &TcpStream) -> io::Result<Challenge> {
-    match net::read_array(stream).await? {
-        GREETING => net::read_array(stream).await,
-        _ => Err(io::ErrorKind::InvalidData.into()),
     }
 }
 
@@ -137,6 +80,13 @@ pub(crate) fn random() -> Result<u64> {
     challenge().map(|bytes| u64::from_le_bytes(std::array::from_fn(|at| bytes[at])))
 }
 
+/// For a peer that we do not admit or trust.
 pub(crate) fn denied(cause: &str) -> Error {
-    Error::new(ErrorKind::Denied, cause)
+    Error::new(ErrorKind::Denied, cause).with_hint(REMEDIES)
+}
+
+/// Fails if a target's first `reply` says that it does not admit us.
+pub(crate) fn check_reply(reply: &[u8; 8]) -> Result<()> {
+    let refusal = |denial: Denial| Err(Error::new(ErrorKind::Denied, denial.for_initiator()));
+    Denial::decode(reply).map_or(Ok(()), refusal)
 }

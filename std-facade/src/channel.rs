@@ -5,8 +5,8 @@ mod server;
 pub use server::Server;
 
 use crate::{
-    Error, ErrorKind, Result, Token,
-    access::{self, denied},
+    Error, ErrorKind, Result,
+    access::{self, Access},
     runtime::{self, net},
 };
 use kvferry_core::access::Purpose;
@@ -39,7 +39,7 @@ pub struct Service {
     pub message_len_max: u32,
 }
 
-/// A connection that has passed the greeting and the token's handshake. It runs on this crate's
+/// A connection that has passed the greeting and was admitted. It runs on this crate's
 /// executor. To cancel a receive loses nothing; after any other failure it must be dropped.
 pub struct Channel {
     stream: Stream,
@@ -51,30 +51,33 @@ pub struct Channel {
 }
 
 impl Service {
-    /// Both ends say this at once: the mark, the version, and whether they have a token.
-    async fn greet(self, stream: &Stream, has_token: bool) -> Result<()> {
-        let stranger = || {
-            let cause = format!("it does not speak the protocol of a kvferry {}", self.name);
-            Error::new(ErrorKind::Protocol, cause + "; a pool cannot mix kvferry and Mooncake")
-        };
-        let ours = [&self.mark[..], &[self.version, has_token.into()]].concat();
-        net::write(stream, &ours).await.map_err(broken)?;
-        let left = |_| {
-            let cause = "it closed without a greeting: it is exiting, or is not kvferry";
-            Error::new(ErrorKind::Unreachable, cause)
-        };
-        let [mark @ .., version, token] = net::read_array::<8>(stream).await.map_err(left)?;
-        match (has_token, token > 0) {
-            _ if mark != self.mark => Err(stranger()),
-            _ if version != self.version => Err(Error::new(
-                ErrorKind::Protocol,
-                format!("it speaks version {version}, and this release speaks {}", self.version),
-            )),
-            (true, false) => Err(denied("it has no KVFERRY_TOKEN")),
-            (false, true) => Err(denied("it has a KVFERRY_TOKEN, and this process has none")),
-            _ => Ok(()),
-        }
+    /// The client says this, and then the server: the mark, the version, and whether the token's
+    /// handshake is to follow.
+    async fn send_greeting(self, stream: &Stream, uses_token: bool) -> Result<()> {
+        let greeting = [&self.mark[..], &[self.version, uses_token.into()]].concat();
+        net::write(stream, &greeting).await.map_err(broken)
     }
+
+    /// Whether the other end's `greeting` asks for the token's handshake.
+    fn read_greeting(self, greeting: [u8; 8]) -> Result<bool> {
+        let [mark @ .., version, uses_token] = greeting;
+        let cause = if mark != self.mark {
+            let cause = format!("it does not speak the protocol of a kvferry {}", self.name);
+            cause + "; a pool cannot mix kvferry and Mooncake"
+        } else if version != self.version {
+            format!("it speaks version {version}, and this release speaks {}", self.version)
+        } else {
+            return Ok(uses_token > 0);
+        };
+        Err(Error::new(ErrorKind::Protocol, cause))
+    }
+}
+
+async fn receive_greeting(stream: &Stream) -> Result<[u8; 8]> {
+    net::read_array(stream).await.map_err(|_| {
+        let cause = "it closed without a greeting: it is exiting, or is not kvferry";
+        Error::new(ErrorKind::Unreachable, cause)
+    })
 }
 
 impl Channel {
@@ -82,13 +85,19 @@ impl Channel {
     pub async fn connect(
         service: Service,
         (host, port): (&str, u16),
-        token: Option<&Token>,
+        access: &Access,
         timeout: Duration,
     ) -> Result<Self> {
         let open = |address| async move {
             let stream = net::connect_to(service.name, address).await?;
-            service.greet(&stream, token.is_some()).await?;
-            access::enter(&stream, token, Purpose::Store).await?;
+            service.send_greeting(&stream, access.token.is_some()).await?;
+            let greeting = receive_greeting(&stream).await?;
+            access::check_reply(&greeting)?;
+            if service.read_greeting(greeting)? {
+                access::enter(&stream, access, Purpose::Store).await?;
+            } else {
+                access.check_target(address.ip())?;
+            }
             Ok(Self::over(stream, service))
         };
         let channel = net::first_to_answer(net::resolve(host, port).await?, timeout, open).await;

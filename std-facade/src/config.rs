@@ -10,7 +10,7 @@ pub use protocol::Protocol;
 pub(crate) use rdma::RdmaSettings;
 pub(crate) use service::ServiceSettings;
 
-use crate::{ByteSize, Error, Result, Token};
+use crate::{ByteSize, Error, Networks, Result, Token, access::Access};
 use environment::{Environment, parse_seconds};
 use kvferry_core::{
     frame::control::FRAME_LEN_MAX_DEFAULT,
@@ -44,8 +44,11 @@ pub struct Config {
     /// Where engines find each other: `P2PHANDSHAKE`, which is the default, or the URL of an etcd,
     /// Redis or HTTP service.
     pub metadata: String,
-    /// With one, the engine deals only with peers that have the same.
+    /// With one, the engine deals only with peers that have the same. With none, it admits only
+    /// processes of its own host that are its own user's or root's.
     pub token: Option<Token>,
+    /// The engine also deals with any peer at these addresses, whatever the token.
+    pub trusted_networks: Networks,
     /// The transport to prefer.
     pub protocol: Protocol,
     /// The NICs for RDMA, such as `mlx5_0,mlx5_1`. By default those of `MC_TE_FILTERS`, or else for
@@ -88,6 +91,12 @@ impl Config {
         self
     }
 
+    /// Whom the engine admits.
+    #[doc(hidden)]
+    pub fn access(&self) -> Access {
+        Access { token: self.token.clone(), trusted_networks: self.trusted_networks.clone() }
+    }
+
     fn with_environment(name: String, env: Environment<'_>) -> Result<Self> {
         let mooncake_timeout =
             || env.get("MC_TRANSFER_TIMEOUT", "a number of seconds", parse_mooncake_timeout);
@@ -110,6 +119,7 @@ impl Config {
             preferred_port: None,
             metadata: PEER_TO_PEER.into(),
             token: env.token()?,
+            trusted_networks: env.trusted_networks()?,
             protocol: Protocol::TCP,
             devices: String::new(),
             same_host: env.switch("KVFERRY_SAME_HOST")?.unwrap_or(true),
@@ -134,15 +144,17 @@ impl fmt::Debug for Config {
         f.debug_struct("Config")
             .field("name", &self.name)
             .field("token", &self.token)
+            .field("trusted_networks", &self.trusted_networks)
             .field("protocol", &self.protocol)
             .field("timeout", &self.timeout)
             .finish_non_exhaustive()
     }
 }
 
-/// The token that `KVFERRY_TOKEN` gives, for a server that has no engine.
-pub fn token() -> Result<Option<Token>> {
-    Environment::PROCESS.token()
+/// Whom the environment admits, for a server that has no engine.
+pub fn access() -> Result<Access> {
+    let env = Environment::PROCESS;
+    Ok(Access { token: env.token()?, trusted_networks: env.trusted_networks()? })
 }
 
 /// The host and the first port that `KVFERRY_METRICS` gives for serving metrics.
@@ -177,13 +189,18 @@ impl Environment<'_> {
     fn token(self) -> Result<Option<Token>> {
         match (self.0)("KVFERRY_TOKEN") {
             Some(text) if unquote(&text).is_empty() => {
-                log::warn!("KVFERRY_TOKEN is blank, and so keeps no peer out");
+                log::warn!("KVFERRY_TOKEN is blank, and so counts as unset");
                 Ok(None)
             }
             text => text.map(|text| text.parse()).transpose().map_err(|error: Error| {
                 Error::invalid(format!("KVFERRY_TOKEN is unusable: {error}"))
             }),
         }
+    }
+
+    fn trusted_networks(self) -> Result<Networks> {
+        let list = self.text("KVFERRY_TRUSTED_NETWORKS").unwrap_or_default();
+        list.parse().map_err(|error| Error::invalid(format!("KVFERRY_TRUSTED_NETWORKS: {error}")))
     }
 
     fn ports(self) -> Result<RangeInclusive<u16>> {
@@ -274,6 +291,7 @@ mod tests {
             &[("MC_REDIS_DB_INDEX", "first")],
             &[("KVFERRY_METADATA_KEY", "key.pem")],
             &[("KVFERRY_TOKEN", "a\u{fffd}")],
+            &[("KVFERRY_TRUSTED_NETWORKS", "10.0.0.0/8,10.1.*")],
             &[("MC_HANDSHAKE_MAX_LENGTH", "1GB")],
             &[("MC_MIN_RPC_PORT", "9000"), ("MC_MAX_RPC_PORT", "9000")],
         ] {

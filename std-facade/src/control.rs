@@ -12,7 +12,7 @@ pub use inbox::Notification;
 
 use crate::{
     Error, ErrorKind, Result,
-    access::{Pass, denied},
+    access::{Pass, check_reply},
     runtime::net,
 };
 use kvferry_core::frame::control::{Kind, PREFIX_LEN, Prefix};
@@ -49,12 +49,16 @@ fn encode(kind: Kind, body: &impl Serialize, frame_len_max: u64) -> Result<Vec<u
 
 /// The kind and the body of the next frame.
 async fn receive(stream: &TcpStream, pass: &Pass, frame_len_max: u64) -> Result<(Kind, Vec<u8>)> {
-    let head = net::read_array(stream).await.map_err(broken)?;
+    let len = net::read_array(stream).await.map_err(broken)?;
+    check_reply(&len)?;
+    let [kind] = net::read_array(stream).await.map_err(broken)?;
+    let mut head = [kind; PREFIX_LEN];
+    head[..len.len()].copy_from_slice(&len);
     let prefix = Prefix::decode(&head, frame_len_max).map_err(malformed)?;
     let mut frame = head.to_vec();
     net::read(stream, prefix.body_len, &mut frame).await.map_err(broken)?;
     if !pass.confirm(stream, &frame).await.map_err(broken)? {
-        return Err(denied("a control message was changed on its way"));
+        return Err(Error::new(ErrorKind::Denied, "a control message was changed on its way"));
     }
     frame.drain(..PREFIX_LEN);
     Ok((prefix.kind, frame))

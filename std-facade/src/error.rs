@@ -45,7 +45,7 @@ pub enum ErrorKind {
     Unsupported,
     /// The engine is closed, or belongs to the parent of this forked process.
     Closed,
-    /// The two engines do not have the same [`Token`](crate::Token).
+    /// One end does not admit the other: see [`Config::token`](crate::Config::token).
     Denied,
     /// The metadata service does not know the peer's name.
     Unlisted,
@@ -106,6 +106,7 @@ impl Error {
 
 pub(crate) fn from_fault(fault: Fault) -> Error {
     let kind = match fault.kind {
+        FaultKind::Denied => ErrorKind::Denied,
         FaultKind::Refused => ErrorKind::Refused,
         FaultKind::BadLocalMemory => ErrorKind::InvalidInput,
         FaultKind::Protocol => ErrorKind::Protocol,

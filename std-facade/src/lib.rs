@@ -45,7 +45,7 @@ mod throttle;
 mod traffic;
 mod transfer;
 
-pub use access::Token;
+pub use access::{Networks, Token};
 pub use config::{Config, Protocol};
 pub use control::Notification;
 pub use engine::Engine;
@@ -62,11 +62,14 @@ pub use transfer::{Path, Transfer};
 /// release.
 #[doc(hidden)]
 pub mod internal {
+    #[cfg(feature = "http")]
+    pub use crate::access::http::{CHALLENGE_HEADER, PROOF_HEADER, Verifier};
     #[cfg(feature = "_fuzzing")]
     pub use crate::fabric::fuzzing::read_descriptor;
     pub use crate::{
+        access::Access,
         channel::{Channel, Server, Service},
-        config::{log_level, metrics_address, token},
+        config::{access, log_level, metrics_address},
         diagnosis::{Machine, Nic, Route, route, survey},
         discovery::Election,
         fabric::topology,
@@ -74,6 +77,7 @@ pub mod internal {
         owner::Owner,
         per_process::PerProcess,
         runtime::{Callers, as_long_as, sleep, within},
+        throttle::Throttle,
         transfer::Terms,
     };
 }

@@ -1,13 +1,18 @@
 //! Opening ports, and taking connections on them.
 
+mod arrival;
+
+pub(crate) use arrival::Arrival;
+
 use crate::{
     Error, ErrorKind, Result,
     runtime::{self, Workers, net},
     throttle::Throttle,
 };
+use arrival::Unproved;
 use kvferry_hal::Wait;
 use kvferry_hal_tcp::socket::{self, Stream};
-use kvferry_os::fork::Private;
+use kvferry_os::{fork::Private, socket::descriptor_count_max};
 use std::{
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket},
@@ -82,7 +87,8 @@ impl Listener {
         Ok(Self { port: socket.local_addr()?.port(), socket })
     }
 
-    /// Runs `serve` for each connection. Those beyond `count_max` at once are closed.
+    /// Runs `serve` for each connection. Those beyond `count_max` at once are closed, as are those
+    /// beyond half of the process's descriptors.
     pub(crate) async fn accept_forever<
         N: AsRef<Workers>,
         F: Future<Output = ()> + Send + 'static,
@@ -90,21 +96,26 @@ impl Listener {
         self,
         node: Arc<N>,
         count_max: usize,
-        serve: fn(Arc<N>, Stream, SocketAddr) -> F,
+        serve: fn(Arc<N>, Stream, Arrival) -> F,
     ) {
         // Each connection holds a clone.
         let tally = Arc::new(());
-        let (port, troubles) = (self.port, Throttle::default());
+        let (port, troubles, unproved) =
+            (self.port, Throttle::default(), Arc::<Unproved>::default());
         loop {
+            unproved.make_room().await;
+            let count_max = count_max.min(descriptor_count_max() / 2);
             match socket::accept(&self.socket) {
                 Ok((stream, peer)) if Arc::strong_count(&tally) > count_max => {
                     socket::reset(&stream);
                     troubles.warn(format_args!(
-                        "turned {peer} away: port {port} has {count_max} connections"
+                        "turned {peer} away: port {port} has {count_max} connections, which is its \
+                         limit or half of `ulimit -n`"
                     ));
                 }
                 Ok((stream, peer)) => {
-                    let (share, connection) = (tally.clone(), serve(node.clone(), stream, peer));
+                    let connection = serve(node.clone(), stream, unproved.add(peer));
+                    let share = tally.clone();
                     (*node).as_ref().spawn(async move {
                         connection.await;
                         drop(share);

@@ -39,7 +39,6 @@ pub(crate) struct Node {
     pub(crate) core_count: usize,
     pub(crate) backlog: Backlog,
     pub(crate) refusals: Throttle,
-    pub(crate) denials: Throttle,
     pub(crate) slow_peer_warning: Once,
 }
 

@@ -1,19 +1,24 @@
 //! Serving a peer's reads and writes.
 
-use crate::{access, device, error::from_fault, memory::Exposed, node::Node, runtime};
+use crate::{
+    access, device, error::from_fault, listen::Arrival, memory::Exposed, node::Node, runtime,
+};
 use kvferry_core::access::Purpose;
 use kvferry_hal_tcp::{Activity, Session, socket::Stream};
 use std::{
-    net::SocketAddr,
     sync::{Arc, atomic::Ordering},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 pub(crate) const CONNECTION_COUNT_MAX: usize = 4096;
+/// Longer than an initiator keeps an idle connection, so that it is the one to close it.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
-pub(crate) async fn serve(node: Arc<Node>, stream: Stream, peer: SocketAddr) {
-    let instance = node.identity.instance;
-    if access::admit(&node, &stream, peer, Purpose::Data { instance }).await.is_none() {
+pub(crate) async fn serve(node: Arc<Node>, stream: Stream, arrival: Arrival) {
+    let (peer, instance, access) = (arrival.peer, node.identity.instance, node.config.access());
+    let open =
+        async |origin| access::admit(&stream, &access, origin, Purpose::Data { instance }).await;
+    if arrival.admit((&stream, &access), IDLE_TIMEOUT, open).await.is_none() {
         return;
     }
     let mut relay = device::Relay::default();

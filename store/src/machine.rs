@@ -127,8 +127,8 @@ impl Host for Machine {
     fn dial(&self, address: &str, timeout: Duration) -> std::result::Result<Box<dyn Wire>, NoLine> {
         let unsure = |error| NoLine { error, is_vacant: false };
         let (host, port) = address::split(address, MASTER_PORT_DEFAULT).map_err(unsure)?;
-        let token = self.engine.config().token.as_ref();
-        let connect = async { Ok(Channel::connect(MASTER, (&host, port), token, timeout).await) };
+        let access = self.engine.config().access();
+        let connect = async { Ok(Channel::connect(MASTER, (&host, port), &access, timeout).await) };
         match self.waits.in_time(2 * timeout, "it", connect).map_err(unsure)? {
             Ok(channel) => Ok(Box::new(Socket { channel, waits: self.waits.clone() })),
             Err(error) => Err(NoLine { is_vacant: error.is_port_closed(), error: remote(&error) }),

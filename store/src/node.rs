@@ -6,8 +6,8 @@ use crate::{
     protocol::encoder,
 };
 use kvferry::{
-    Config, Token,
-    internal::{Callers, Channel, Server, Service, within},
+    Config,
+    internal::{Access, Callers, Channel, Server, Service, within},
 };
 use serde::{Deserialize, Serialize};
 use std::{net::SocketAddr, time::Duration};
@@ -29,7 +29,7 @@ pub struct Directions {
     pub protocol: String,
 }
 
-/// Gives [`Directions`] to whoever connects, until it is dropped.
+/// Gives [`Directions`] to each process that it admits, until it is dropped.
 pub struct Signpost(Server);
 
 impl Directions {
@@ -43,8 +43,8 @@ impl Directions {
     pub fn ask(node: &str, config: &Config) -> Result<Self> {
         let (host, port) = address::split(node, PORT_DEFAULT)?;
         let exchange = async {
-            let token = config.token.as_ref();
-            let mut channel = Channel::connect(NODE, (&host, port), token, TIMEOUT).await?;
+            let access = config.access();
+            let mut channel = Channel::connect(NODE, (&host, port), &access, TIMEOUT).await?;
             Ok(postcard::from_bytes(channel.receive().await?).ok())
         };
         let timed = async { within(2 * TIMEOUT, exchange).await.unwrap_or(Ok(None)) };
@@ -59,16 +59,12 @@ impl Directions {
 
 impl Signpost {
     /// Port 0 takes a free one.
-    pub fn start(
-        address: SocketAddr,
-        token: Option<Token>,
-        directions: Directions,
-    ) -> Result<Self> {
+    pub fn start(address: SocketAddr, access: Access, directions: Directions) -> Result<Self> {
         let tell = move |mut channel: Channel| {
             let directions = directions.clone();
             async move { _ = channel.send(encoder(&directions)).await }
         };
-        Ok(Self(Server::start(NODE, address, token, 1, tell)?))
+        Ok(Self(Server::start(NODE, address, access, 1, tell)?))
     }
 
     /// Where it listens.

@@ -14,8 +14,8 @@ use crate::{
 };
 use hall::Hall;
 use kvferry::{
-    Config, Token,
-    internal::{self, Election, Owner, Server},
+    Config, Networks, Token,
+    internal::{self, Access, Election, Owner, Server},
 };
 use line::Line;
 use serde_bytes::Bytes;
@@ -38,8 +38,10 @@ const FAILOVER_MARGIN: Duration = Duration::from_secs(3);
 pub struct MasterConfig {
     /// Where it listens. Port 0 takes a free one.
     pub address: SocketAddr,
-    /// With one, it deals only with clients that have the same.
+    /// Whom it admits, as in [`Config::token`].
     pub token: Option<Token>,
+    /// As in [`Config::trusted_networks`].
+    pub trusted_networks: Networks,
     /// Its leases and its eviction.
     pub policy: Policy,
     /// The servers of an etcd, as in [`Config::metadata`]. With them it serves only while it is the
@@ -59,10 +61,17 @@ pub struct Master {
 }
 
 impl MasterConfig {
-    /// A lone master with the default policy, and the token of `KVFERRY_TOKEN`.
+    /// A lone master with the default policy, `KVFERRY_TOKEN` and `KVFERRY_TRUSTED_NETWORKS`.
     pub fn new(address: SocketAddr) -> Result<Self> {
-        let token = internal::token()?;
-        Ok(Self { address, token, policy: Policy::default(), etcd: None, cluster: None })
+        let Access { token, trusted_networks } = internal::access()?;
+        Ok(Self {
+            address,
+            token,
+            trusted_networks,
+            policy: Policy::default(),
+            etcd: None,
+            cluster: None,
+        })
     }
 
     fn check(&self) -> Result<()> {
@@ -98,7 +107,8 @@ impl Master {
     /// earlier master had at that address, or in that cluster.
     pub fn start(config: MasterConfig) -> Result<Self> {
         config.check()?;
-        let MasterConfig { address, token, policy, etcd, cluster } = config;
+        let MasterConfig { address, token, trusted_networks, policy, etcd, cluster } = config;
+        let access = Access { token, trusted_networks };
         let open =
             |etcd: String| Etcd::new(Election::open(&etcd, cluster.as_deref(), &Config::new("")?)?);
         let etcd = etcd.map(open).transpose()?;
@@ -113,7 +123,7 @@ impl Master {
         let for_lines = hall.clone();
         let serve = move |channel| Line::open(for_lines.clone()).serve(channel);
         let server =
-            Server::start(MASTER, address, token, core_count.clamp(2, THREAD_COUNT_MAX), serve)?;
+            Server::start(MASTER, address, access, core_count.clamp(2, THREAD_COUNT_MAX), serve)?;
         server.spawn(tick_forever(hall.clone()));
         let mut master =
             Self { server, hall, candidate: None.into(), owner: Owner::this_process() };

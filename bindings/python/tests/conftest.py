@@ -4,6 +4,7 @@ from contextlib import ExitStack
 import pytest
 
 import devices
+import hosts
 import kvferry
 import pools
 import services
@@ -45,6 +46,24 @@ def start_peer():
 @pytest.fixture
 def peer(start_peer):
     return start_peer()
+
+
+@pytest.fixture
+def network():
+    network = hosts.Network()
+    yield network
+    network.delete()
+
+
+@pytest.fixture
+def start_peer_on(start_peer):
+    def start(host, *arguments, **options):
+        """With the same-host path off, since all namespaces share one kernel."""
+        env = {"KVFERRY_SAME_HOST": "0"} | options.pop("env", {})
+        with host.entered():
+            return start_peer(*arguments, **{"host": host.address, "env": env} | options)
+
+    return start
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import re
 import socket
 import struct
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -24,15 +24,23 @@ def program():
 
 @pytest.fixture
 def sidecar(program, tmp_path):
-    """It has the `name`, `base` and `memory` of a `Peer`."""
-    memory = np.memmap(tmp_path / "region", np.uint8, "w+", shape=LEN)
-    command = [program, f"{HOST}:0", memory.filename]
+    with running(program, tmp_path, HOST) as sidecar:
+        yield sidecar
+
+
+@contextmanager
+def running(program, folder, host, *networks):
+    """The process, with the `name`, `base` and `memory` of a `Peer`."""
+    memory = np.memmap(folder / "region", np.uint8, "w+", shape=LEN)
+    command = [program, f"{host}:0", memory.filename, *networks]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         process.name, *_, base = process.stdout.readline().split()
         process.base, process.memory = int(base, 16), memory
-        yield process
-        assert process.poll() is None
-        process.kill()
+        try:
+            yield process
+            assert process.poll() is None
+        finally:
+            process.kill()
 
 
 def dial(port):
@@ -60,6 +68,19 @@ def test_peers_read_and_write_it(sidecar, any_peer):
     assert any_peer.call("transfer_sync_read", sidecar.name, any_peer.base, sidecar.base, LEN) == 0
     assert np.array_equal(any_peer.memory[:LEN], sidecar.memory)
     assert resident_beyond_region(sidecar) < 2 * MIB
+
+
+def test_it_admits_other_hosts_by_their_networks(program, tmp_path, network, start_engine, capfd):
+    home, listed, stranger = (network.add_host() for _ in range(3))
+    networks = f"10.0.0.0/8, {listed.address}"
+    with home.entered(), running(program, tmp_path, home.address, networks) as sidecar:
+        with stranger.entered(), pytest.raises(kvferry.DeniedError, match="in its NETWORKS"):
+            start_engine(stranger.address).write(sidecar.name, b"x", sidecar.base)
+        assert not sidecar.memory.any()
+        for host in home, listed:
+            with host.entered():
+                assert_moves(start_engine(host.address), sidecar)
+    assert re.search(f"turned {stranger.address}:.*NETWORKS", capfd.readouterr().err)
 
 
 def test_it_is_small(program):
@@ -103,6 +124,7 @@ def test_bad_arguments_are_named(program, tmp_path):
     for arguments, cause in [
         ([], "usage"),
         (["0.0.0.0:0", "empty"], "by which peers reach"),
+        ([f"{HOST}:0", "empty", "10.0.0/8"], "NETWORKS is a list"),
         ([f"{HOST}:0", "absent"], "No such file"),
         ([f"{HOST}:0", "empty"], "must not be empty"),
     ]:

@@ -60,13 +60,13 @@ def test_engines_with_one_token_work_together(start_peer, start_engine, spelling
 
 
 @pytest.mark.parametrize(
-    ("token", "kind", "cause"),
+    ("token", "cause"),
     [
-        (None, kvferry.UnreachableError, "if the peer has a KVFERRY_TOKEN, this engine needs it"),
-        ("hush-other", kvferry.DeniedError, "the peer's KVFERRY_TOKEN differs from ours"),
+        (None, "the peer has a KVFERRY_TOKEN, and none was proved"),
+        ("hush-other", "the peer's KVFERRY_TOKEN differs from ours"),
     ],
 )
-def test_engine_without_the_token_is_told_why(guarded, start_engine, token, kind, cause):
+def test_engine_without_the_token_is_told_why(guarded, start_engine, token, cause):
     engine, local = start_engine(HOST, token=token), np.zeros(KIB, np.uint8)
     for call in [
         lambda: engine.write(guarded.name, local, guarded.base),
@@ -74,7 +74,7 @@ def test_engine_without_the_token_is_told_why(guarded, start_engine, token, kind
         lambda: engine.notify(guarded.name, "n", "m"),
         lambda: engine.probe(guarded.name),
     ]:
-        with pytest.raises(kind, match=cause):
+        with pytest.raises(kvferry.DeniedError, match=cause):
             call()
     assert not local.any() and guarded.eval("engine.get_notifies()") == []
 
@@ -117,12 +117,12 @@ def test_published_descriptor_opens_nothing(
         for request in requests:
             with wire.connect(port) as connection:
                 connection.sendall(request)
-                assert wire.receive(connection, 1) == b""
+                assert wire.receive(connection, 9) in (b"", b"\xff\3kvdeny")
 
     theirs = start_peer(mooncake_python, host="old", metadata=service.url)
     for verb in "read", "write":
         assert theirs.call(f"transfer_sync_{verb}", "decode", theirs.base, peer.base, KIB) == -1
-    with pytest.raises(kvferry.DeniedError, match="this engine needs it too"):
+    with pytest.raises(kvferry.DeniedError, match="none was proved"):
         start_engine("stranger", metadata=service.url).write("decode", bytes(8), peer.base)
     assert np.array_equal(peer.memory[:KIB], data) and not theirs.memory[:KIB].any()
     assert_moves(start_engine("member", metadata=service.url, token=TOKEN), peer)

@@ -87,8 +87,7 @@ pub(super) fn check_master(report: &mut Report, engine: &Engine, master: &str, l
     let pool = match status::ask(master) {
         Ok(pool) => pool,
         Err(error) => {
-            let remedy =
-                "it must be a `kvferry master`, at its --rpc_port and with the same KVFERRY_TOKEN";
+            let remedy = "it must be a `kvferry master`, at its --rpc_port";
             return report.add("master", Level::Failure, format!("{error:#}; {remedy}"));
         }
     };

@@ -1,7 +1,7 @@
 //! The HTTP endpoints of Mooncake's master.
 
 use super::metrics;
-use crate::text::plain;
+use crate::{http::Guard, text::plain};
 use axum::{
     Router,
     extract::{Query, State},
@@ -17,19 +17,19 @@ type Shared = State<Arc<Master>>;
 type Parameters = Query<HashMap<String, String>>;
 type Answer = Result<Response, (StatusCode, String)>;
 
-pub(super) fn router(master: Master, shows_keys: bool) -> Router {
-    let hidden = || get((StatusCode::FORBIDDEN, "keys are not shown while KVFERRY_TOKEN is set\n"));
-    let guarded = |route| if shows_keys { route } else { hidden() };
-    Router::new()
+pub(super) fn router(master: Master, guard: &Arc<Guard>) -> Router {
+    let private = Router::new()
+        .route("/get_all_keys", get(all_keys))
+        .route("/query_key", get(key))
+        .route("/batch_query_keys", get(keys));
+    guard
+        .protect(private)
         .route("/health", get(health))
         .route("/role", get(role))
         .route("/metrics", get(metrics))
         .route("/metrics/summary", get(summary))
         .route("/get_all_segments", get(all_segments))
         .route("/query_segment", get(segment))
-        .route("/get_all_keys", guarded(get(all_keys)))
-        .route("/query_key", guarded(get(key)))
-        .route("/batch_query_keys", guarded(get(keys)))
         .with_state(Arc::new(master))
 }
 

@@ -1,5 +1,6 @@
 //! Mooncake's HTTP metadata API, on a table in memory.
 
+use crate::http::Guard;
 use axum::{
     Router,
     body::Bytes,
@@ -27,9 +28,9 @@ struct Table {
     len: usize,
 }
 
-pub(crate) fn router() -> Router {
-    Router::new()
-        .route("/metadata", get(read).put(write).delete(remove))
+pub(crate) fn router(guard: &Arc<Guard>) -> Router {
+    guard
+        .protect(Router::new().route("/metadata", get(read).put(write).delete(remove)))
         .route("/health", get("OK"))
         .layer(DefaultBodyLimit::max(VALUE_LEN_MAX))
         .with_state(Arc::default())

@@ -15,7 +15,7 @@ pub const SPAN_COUNT_MAX: usize = 1024;
 pub const SPAN_LEN: usize = 16;
 
 /// Stands where a Mooncake request has its length, and is above any length that could be served.
-const HELLO_MAGIC: u64 = u64::from_le_bytes(*b"kvferry\xff");
+pub const HELLO_MAGIC: u64 = u64::from_le_bytes(*b"kvferry\xff");
 const HAS_PERMIT: u64 = 2;
 const STATUS_MAGIC: [u8; 5] = *b"kvfer";
 

@@ -2,8 +2,10 @@
 //! another container maps.
 //!
 //! ```sh
-//! kvferry-sidecar 10.0.0.1:15000 /dev/shm/kv
+//! kvferry-sidecar 10.0.0.1:15000 /dev/shm/kv 10.0.0.0/24
 //! ```
+//!
+//! It admits its user's and root's processes on its own host, and anyone in the networks given.
 //!
 //! It has no allocator and a panic handler of its own, so it would not link if `kvferry-core` or
 //! `kvferry-hal` used `alloc` or `std`.
@@ -11,15 +13,18 @@
 #![no_std]
 #![no_main]
 
+mod admission;
 mod service;
 mod session;
 mod shim;
 
+use admission::Admission;
 use core::{
     convert::Infallible,
     ffi::{CStr, c_char, c_int},
     net::SocketAddr,
     panic::PanicInfo,
+    slice,
     time::Duration,
 };
 use heapless::Vec;
@@ -32,21 +37,28 @@ use shim::{Listener, STDERR, STDOUT};
 const SESSION_COUNT_MAX: usize = 512;
 const USAGE: Fault = Fault::new(
     FaultKind::Unsupported,
-    "usage: kvferry-sidecar IP:PORT FILE, with the IP by which peers reach this host",
+    "usage: kvferry-sidecar IP:PORT FILE [NETWORKS], with the IP by which peers reach this host",
 );
 
 #[unsafe(no_mangle)]
-extern "C" fn main(count: c_int, words: *const [*const c_char; 3]) -> c_int {
-    // SAFETY: the C runtime passes `count` strings, which last as long as the process.
-    let words = (count == 3).then(|| unsafe { (*words).map(|word| CStr::from_ptr(word)) });
-    let Err(fault) = words.ok_or(USAGE).and_then(|[_, address, file]| serve(address, file));
+extern "C" fn main(count: c_int, words: *const *const c_char) -> c_int {
+    // SAFETY: the C runtime passes `count` pointers.
+    let words = unsafe { slice::from_raw_parts(words, count.unsigned_abs() as usize) };
+    // SAFETY: each is to a string, which lasts as long as the process.
+    let text = |word| unsafe { CStr::from_ptr(word) };
+    let Err(fault) = match *words {
+        [_, address, file] => serve(text(address), text(file), c""),
+        [_, address, file, networks] => serve(text(address), text(file), text(networks)),
+        _ => Err(USAGE),
+    };
     shim::report(fault);
     1
 }
 
-fn serve(address: &CStr, file: &CStr) -> Result<Infallible, Fault> {
+fn serve(address: &CStr, file: &CStr, networks: &CStr) -> Result<Infallible, Fault> {
     let address = address.to_str().ok().and_then(|text| text.trim().parse::<SocketAddr>().ok());
     let address = address.filter(|it| !it.ip().is_unspecified()).ok_or(USAGE)?;
+    let mut admission = Admission::new(networks)?;
     let region = shim::map(file)?;
     let control = Listener::open(address)?;
     let data = Listener::open(SocketAddr::new(address.ip(), 0))?;
@@ -70,13 +82,16 @@ fn serve(address: &CStr, file: &CStr) -> Result<Infallible, Fault> {
         });
         may_accept = true;
         for ((listener, port), _) in listeners.iter().zip(is_ready).filter(|it| it.1) {
-            let stillest = (0..sessions.len()).min_by_key(|&at| sessions[at].moved_at);
-            if let Some(at) = stillest.filter(|_| sessions.is_full()) {
-                sessions.swap_remove(at);
-            }
-            match listener.accept() {
-                Ok(stream) => _ = sessions.push(Session::new(stream, *port, now)),
-                Err(_) => may_accept = false,
+            let Ok((stream, peer)) = listener.accept() else {
+                may_accept = false;
+                continue;
+            };
+            if admission.admits(&stream, *port, (listener.address, peer)) {
+                let stillest = (0..sessions.len()).min_by_key(|&at| sessions[at].moved_at);
+                if let Some(at) = stillest.filter(|_| sessions.is_full()) {
+                    sessions.swap_remove(at);
+                }
+                _ = sessions.push(Session::new(stream, *port, now));
             }
         }
     }

@@ -8,16 +8,19 @@ use core::{
     time::Duration,
 };
 use heapless::{String, Vec};
-use kvferry_core::address::{LocalAddr, Span, pointer, word};
+use kvferry_core::{
+    access::local,
+    address::{LocalAddr, Span, pointer, word},
+};
 use kvferry_hal::{Fault, FaultKind, Wait};
 pub(crate) use libc::{STDERR_FILENO as STDERR, STDOUT_FILENO as STDOUT};
 use rustix::{
     event::{self, PollFd, PollFlags},
     fd::{AsRawFd, BorrowedFd, OwnedFd},
     fs::{self, Mode, OFlags},
-    io::Errno,
+    io::{self, Errno},
     mm::{self, MapFlags, ProtFlags},
-    net::{self, AddressFamily, SocketFlags, SocketType, sockopt},
+    net::{self, AddressFamily, SocketFlags, SocketType, netlink, sockopt},
     time::{ClockId, Timespec, clock_gettime},
 };
 
@@ -35,6 +38,8 @@ pub(crate) struct Listener {
 }
 
 pub(crate) struct Stream(OwnedFd);
+
+pub(crate) struct Netlink(OwnedFd);
 
 fn because(cause: &'static str) -> impl Fn(Errno) -> Fault {
     move |errno| Fault::new(FaultKind::Exhausted, cause).with_os_code(Some(errno.raw_os_error()))
@@ -74,9 +79,30 @@ impl Listener {
         Wait::readable(self.socket.as_raw_fd())
     }
 
-    pub(crate) fn accept(&self) -> Result<Stream, Errno> {
-        net::accept_with(&self.socket, SocketFlags::NONBLOCK).map(Stream)
+    pub(crate) fn accept(&self) -> Result<(Stream, SocketAddr), Errno> {
+        let (socket, peer) = net::acceptfrom_with(&self.socket, SocketFlags::NONBLOCK)?;
+        Ok((Stream(socket), peer.ok_or(Errno::NOTCONN)?.try_into()?))
     }
+}
+
+impl Netlink {
+    /// `None` where it is forbidden.
+    pub(crate) fn open() -> Option<Self> {
+        let (kind, protocol) = (SocketType::DGRAM, Some(netlink::SOCK_DIAG));
+        net::socket_with(AddressFamily::NETLINK, kind, SocketFlags::NONBLOCK, protocol)
+            .ok()
+            .map(Self)
+    }
+
+    pub(crate) fn ask(&self, request: &local::Request) -> Option<local::Reply> {
+        let mut reply: local::Reply = [0; _];
+        io::write(&self.0, request).and_then(|_| io::read(&self.0, &mut reply)).ok().map(|_| reply)
+    }
+}
+
+pub(crate) fn user() -> u32 {
+    // SAFETY: it has no conditions.
+    unsafe { libc::geteuid() }
 }
 
 /// Each call gives the number of bytes that moved, which is zero if it would have to wait. They take

@@ -1,19 +1,19 @@
 //! Taking channels on a port.
 
-use super::{Channel, Service};
+use super::{Channel, Service, receive_greeting};
 use crate::{
-    Error, ErrorKind, Result, Token,
-    access::{self, HANDSHAKE_TIMEOUT},
-    listen::Listener,
+    Error, ErrorKind, Result,
+    access::{self, Access},
+    listen::{Arrival, Listener},
     owner::Owner,
-    runtime::{self, Workers},
-    throttle::Throttle,
+    runtime::Workers,
 };
 use kvferry_core::access::Purpose;
 use kvferry_hal_tcp::socket::Stream;
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 const CONNECTION_COUNT_MAX: usize = 1 << 16;
+const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Runs a task for each channel, on threads of its own, until it is dropped.
 pub struct Server {
@@ -25,9 +25,8 @@ pub struct Server {
 struct Shared<H> {
     workers: Arc<Workers>,
     service: Service,
-    token: Option<Token>,
+    access: Access,
     handler: H,
-    denials: Throttle,
 }
 
 impl Server {
@@ -35,7 +34,7 @@ impl Server {
     pub fn start<F: Future<Output = ()> + Send + 'static>(
         service: Service,
         mut address: SocketAddr,
-        token: Option<Token>,
+        access: Access,
         thread_count: usize,
         handler: impl Fn(Channel) -> F + Send + Sync + 'static,
     ) -> Result<Self> {
@@ -44,8 +43,8 @@ impl Server {
         let listener = listener.map_err(|e| failed(format!("cannot listen on {address}"), e))?;
         address.set_port(listener.port);
         let workers = Workers::start(thread_count).map_err(|e| failed("no threads".into(), e))?;
-        let (workers, denials) = (Arc::new(workers), Throttle::default());
-        let shared = Shared { workers: workers.clone(), service, token, handler, denials };
+        let workers = Arc::new(workers);
+        let shared = Shared { workers: workers.clone(), service, access, handler };
         workers.spawn(listener.accept_forever(Arc::new(shared), CONNECTION_COUNT_MAX, serve));
         Ok(Self { workers, address, owner: Owner::this_process() })
     }
@@ -80,21 +79,23 @@ impl<H> AsRef<Workers> for Shared<H> {
 async fn serve<H: Fn(Channel) -> F, F: Future<Output = ()>>(
     shared: Arc<Shared<H>>,
     stream: Stream,
-    peer: SocketAddr,
+    arrival: Arrival,
 ) {
-    let admission = async {
-        shared.service.greet(&stream, shared.token.is_some()).await?;
-        match &shared.token {
+    let Shared { service, access, handler, .. } = &*shared;
+    let open = async |origin| {
+        let offers_token = service.read_greeting(receive_greeting(&stream).await?);
+        let token = access.token.as_ref().filter(|_| offers_token == Ok(true));
+        if let (Ok(_), None, Err(denial)) = (&offers_token, token, origin) {
+            return Err(access::refuse(&stream, denial).await);
+        }
+        // Even to a client of another version, which can then name both.
+        service.send_greeting(&stream, token.is_some()).await?;
+        match token {
             Some(token) => access::examine(&stream, token, Purpose::Store).await.map(drop),
-            None => Ok(()),
+            None => offers_token.map(drop),
         }
     };
-    match runtime::within(HANDSHAKE_TIMEOUT, admission).await {
-        Some(Ok(())) => (shared.handler)(Channel::over(stream, shared.service)).await,
-        // A health check connects and leaves, and deserves no warning.
-        Some(Err(cause)) if cause.kind() != ErrorKind::Unreachable => {
-            shared.denials.warn(format_args!("turned {peer} away: {cause}"));
-        }
-        _ => {}
+    if arrival.admit((&stream, access), GREETING_TIMEOUT, open).await.is_some() {
+        handler(Channel::over(stream, *service)).await;
     }
 }

@@ -1,7 +1,12 @@
 //! Asking a peer's control port.
 
 use super::{Descriptor, NotifyBody, broken, encode, malformed, parse, receive};
-use crate::{Config, Error, ErrorKind, Result, access, discovery::Contact, runtime::net};
+use crate::{
+    Config, Error, ErrorKind, Result,
+    access::{self, Pass},
+    discovery::Contact,
+    runtime::net,
+};
 use kvferry_core::{access::Purpose, frame::control::Kind};
 use kvferry_hal_tcp::socket::Stream;
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -13,9 +18,7 @@ pub(crate) async fn describe(
     config: &Config,
     peer: Arc<Contact>,
 ) -> Result<(Descriptor, Vec<SocketAddr>)> {
-    // The token does not guard the metadata service, so under one only the peer's own word counts.
-    let published = peer.descriptor.clone().filter(|_| config.token.is_none());
-    let (descriptor, dialled) = match published {
+    let (descriptor, dialled) = match published_descriptor(config, &peer).await? {
         Some(descriptor) => (descriptor, None),
         None => {
             let (descriptor, dialled) = ask(config, &peer, Kind::Metadata, json!({})).await?;
@@ -36,6 +39,19 @@ pub(crate) async fn describe(
         None => net::resolve(host, descriptor.tcp_data_port).await?,
     };
     Ok((descriptor, addresses))
+}
+
+/// Others may be able to write the metadata service. So under a token a peer's own word counts,
+/// unless it has no token and we trust its address.
+async fn published_descriptor(config: &Config, peer: &Contact) -> Result<Option<Descriptor>> {
+    let is_believed = match &peer.descriptor {
+        Some(descriptor) if config.token.is_some() => {
+            let is_trusted = |address: &SocketAddr| config.trusted_networks.contains(address.ip());
+            !descriptor.has_token() && net::resolve(&peer.host, 0).await?.iter().any(is_trusted)
+        }
+        _ => true,
+    };
+    Ok(peer.descriptor.clone().filter(|_| is_believed))
 }
 
 pub(crate) async fn probe(config: &Config, peer: Arc<Contact>) -> Result<()> {
@@ -73,28 +89,39 @@ pub(crate) async fn ask<T: DeserializeOwned>(
         body["kvferry_to"] = json!(name);
     }
     let request = encode(kind, &body, config.frame_len_max)?;
-    let stream = connect(config, peer).await?;
+    let (stream, access) = (connect(config, peer).await?, config.access());
     let address = stream.peer_addr().map_err(broken)?;
-    let pass = access::enter(&stream, config.token.as_ref(), Purpose::Control).await?;
-    let exchange = async {
-        pass.send(&stream, request).await.map_err(broken)?;
+    let exchange = async |stream: Stream, pass: Pass| {
+        pass.send(&stream, request.clone()).await.map_err(broken)?;
         receive(&stream, &pass, config.frame_len_max).await
     };
-    match exchange.await.map_err(|error| explain(error, config, peer))? {
+    let with_token = async |stream: Stream| {
+        let pass = access::enter(&stream, &access, Purpose::Control).await?;
+        exchange(stream, pass).await
+    };
+    let outcome = if access.trusts(address.ip()) {
+        // The peer may be Mooncake, which would take the token's handshake for a broken request.
+        match exchange(stream, Pass::PLAIN).await {
+            Err(error) if error.kind() == ErrorKind::Denied && access.token.is_some() => {
+                with_token(connect(config, peer).await?).await
+            }
+            outcome => outcome,
+        }
+    } else {
+        with_token(stream).await
+    };
+    match outcome.map_err(|error| explain(error, peer))? {
         (reply_kind, reply) if reply_kind == kind => Ok((parse(&reply)?, address)),
         _ => Err(malformed("it answers another request")),
     }
 }
 
-/// An engine hangs up without a word on a stranger, and on a request that is meant for another.
-fn explain(mut error: Error, config: &Config, peer: &Contact) -> Error {
-    if error.kind() == ErrorKind::Unreachable {
-        if peer.name.is_some() {
-            error = error.with_hint("another engine may have its port or its name now");
+/// An engine hangs up without a word on a request that is meant for another.
+fn explain(error: Error, peer: &Contact) -> Error {
+    match error.kind() {
+        ErrorKind::Unreachable if peer.name.is_some() => {
+            error.with_hint("another engine may have its port or its name now")
         }
-        if config.token.is_none() {
-            error = error.with_hint("if the peer has a KVFERRY_TOKEN, this engine needs it too");
-        }
+        _ => error,
     }
-    error
 }

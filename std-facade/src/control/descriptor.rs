@@ -1,6 +1,6 @@
 //! The segment descriptor, by which an engine says how to reach its memory.
 
-use crate::{Error, ErrorKind, RemoteAddr, Result, Span, access::denied, fabric, memory::Registry};
+use crate::{Error, ErrorKind, RemoteAddr, Result, Span, fabric, memory::Registry};
 use kvferry_core::frame::native;
 use kvferry_hal_tcp::Dialect;
 use serde::{Deserialize, Serialize};
@@ -64,7 +64,7 @@ pub(crate) struct Extension {
     /// The versions of our data protocol that the engine serves.
     versions: Vec<u64>,
     pub(crate) instance: u64,
-    /// Whether it admits only peers with its token.
+    /// Whether it has a token.
     token: bool,
     /// Left unparsed, so that a later form of it costs only the same-host path.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -126,7 +126,7 @@ impl Descriptor {
         descriptor
     }
 
-    /// For a metadata service, which the token does not guard.
+    /// For a metadata service, whose readers need not have the token.
     pub(crate) fn public(mut self) -> Self {
         if let Some(ours) = self.kvferry.as_mut().filter(|ours| ours.token) {
             ours.same_host = None;
@@ -152,6 +152,10 @@ impl Descriptor {
         self.kvferry.is_some()
     }
 
+    pub(crate) fn has_token(&self) -> bool {
+        self.kvferry.as_ref().is_some_and(|it| it.token)
+    }
+
     pub(crate) fn has_desk(&self) -> bool {
         self.kvferry.as_ref().is_some_and(|it| it.desk_versions.contains(&native::DESK_VERSION))
     }
@@ -166,7 +170,7 @@ impl Descriptor {
     }
 
     /// The best protocol that both ends speak. Only our own can follow a token's handshake.
-    pub(crate) fn dialect(&self, has_token: bool, force_mooncake_v1: bool) -> Result<Dialect> {
+    pub(crate) fn dialect(&self, force_mooncake_v1: bool) -> Result<Dialect> {
         let unsupported = |message| Err(Error::new(ErrorKind::Unsupported, message));
         match &self.kvferry {
             None if self.protocol == "rdma" => unsupported(
@@ -186,16 +190,15 @@ impl Descriptor {
             _ if self.tcp_data_port == 0 => {
                 unsupported("the peer names no data port; it needs Mooncake 0.3.5 or later".into())
             }
-            Some(ours) if ours.token && !has_token => {
-                Err(denied("the peer has a KVFERRY_TOKEN, and this engine needs it too"))
-            }
             Some(ours)
                 if ours.versions.contains(&native::VERSION)
-                    && (has_token || !force_mooncake_v1) =>
+                    && (ours.token || !force_mooncake_v1) =>
             {
                 Ok(Dialect::Native { instance: ours.instance })
             }
-            _ if has_token => unsupported("the peer lacks our version of the protocol".into()),
+            _ if self.has_token() => unsupported(
+                "the peer has another version of the protocol; run one release at both ends".into(),
+            ),
             _ if self.tcp_proto_version >= 2 && !force_mooncake_v1 => Ok(Dialect::MooncakeV2),
             _ => Ok(Dialect::MooncakeV1 { readable: self.first_buffer() }),
         }
@@ -212,7 +215,7 @@ mod tests {
 
     fn dialect(more_fields: &str) -> Result<Dialect> {
         let json = format!(r#"{{"protocol":"tcp","tcp_data_port":1{more_fields}}}"#);
-        serde_json::from_str::<Descriptor>(&json).unwrap().dialect(false, false)
+        serde_json::from_str::<Descriptor>(&json).unwrap().dialect(false)
     }
 
     #[test]

@@ -7,6 +7,7 @@ use crate::{
     Error, ErrorKind, Result,
     access::{self, Pass},
     fabric,
+    listen::Arrival,
     node::Node,
     runtime,
 };
@@ -15,7 +16,7 @@ use kvferry_hal_tcp::socket::Stream;
 use serde::de::IgnoredAny;
 use serde_json::json;
 use std::{
-    net::{SocketAddr, TcpStream},
+    net::TcpStream,
     sync::{Arc, atomic::Ordering},
     time::Duration,
 };
@@ -23,8 +24,12 @@ use std::{
 pub(crate) const CONNECTION_COUNT_MAX: usize = 1024;
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(crate) async fn serve(node: Arc<Node>, stream: Stream, peer: SocketAddr) {
-    let Some(pass) = access::admit(&node, &stream, peer, Purpose::Control).await else { return };
+pub(crate) async fn serve(node: Arc<Node>, stream: Stream, arrival: Arrival) {
+    let (peer, access) = (arrival.peer, node.config.access());
+    let open = async |origin| access::admit(&stream, &access, origin, Purpose::Control).await;
+    let Some(pass) = arrival.admit((&stream, &access), EXCHANGE_TIMEOUT, open).await else {
+        return;
+    };
     match runtime::within(EXCHANGE_TIMEOUT, exchange(&node, &stream, &pass)).await {
         Some(Ok(())) => {}
         Some(Err(error)) => log::info!("dropped the control connection of {peer}: {error}"),

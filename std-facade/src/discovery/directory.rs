@@ -46,7 +46,7 @@ impl Directory {
         }
         let cluster = config.service.cluster.clone();
         Ok(Self {
-            service: Service::open(place, &config.service, us.instance)?,
+            service: Service::open(place, config, us.instance)?,
             own_keys: Keys::new(cluster.as_deref(), &us.name),
             loss_count: AtomicU64::new(0),
             publisher: Publisher::default(),

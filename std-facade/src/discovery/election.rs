@@ -36,7 +36,7 @@ impl Election {
         let cluster = cluster.unwrap_or(CLUSTER_DEFAULT).trim().trim_end_matches('/');
         let instance = access::random()?;
         Ok(Self {
-            service: Service::open(place, &config.service, instance)?,
+            service: Service::open(place, config, instance)?,
             leader_key: format!("mooncake-store/{cluster}/master_view"),
             epoch_key: format!("mooncake-store/{cluster}/kvferry_epoch"),
             instance,

@@ -14,7 +14,7 @@ mod redis;
 #[cfg(feature = "_service")]
 mod setup;
 
-use crate::{Error, ErrorKind, Result, config::ServiceSettings};
+use crate::{Config, Error, ErrorKind, Result};
 use kvferry_core::metadata::{self, ServiceKind};
 use std::{fmt, pin::Pin, time::Duration};
 
@@ -70,11 +70,11 @@ impl Service {
     /// Does not connect yet. `instance` tells this engine's records from those of others.
     pub(super) fn open(
         place: metadata::Service<'_>,
-        settings: &ServiceSettings,
+        config: &Config,
         instance: u64,
     ) -> Result<Self> {
         let servers: Vec<_> = place.servers().map(|server| server.to_string()).collect();
-        let client = start_client(place, settings, instance)?;
+        let client = start_client(place, config, instance)?;
         Ok(Self { client, kind: place.kind, servers: servers.join(",") })
     }
 
@@ -110,16 +110,16 @@ impl fmt::Display for Service {
 #[cfg_attr(not(feature = "_service"), allow(unused_variables))]
 fn start_client(
     place: metadata::Service<'_>,
-    settings: &ServiceSettings,
+    config: &Config,
     instance: u64,
 ) -> Result<Box<dyn Client>> {
     match place.kind {
         #[cfg(feature = "etcd")]
-        ServiceKind::Etcd => driver::start::<etcd::Etcd>(place, settings, instance),
+        ServiceKind::Etcd => driver::start::<etcd::Etcd>(place, config, instance),
         #[cfg(feature = "redis")]
-        ServiceKind::Redis => driver::start::<redis::Redis>(place, settings, instance),
+        ServiceKind::Redis => driver::start::<redis::Redis>(place, config, instance),
         #[cfg(feature = "http")]
-        ServiceKind::Http => driver::start::<http::Http>(place, settings, instance),
+        ServiceKind::Http => driver::start::<http::Http>(place, config, instance),
         kind => {
             let message = format!("this build lacks the cargo feature {:?}", feature(kind));
             Err(Error::new(ErrorKind::Unsupported, message))

@@ -70,7 +70,6 @@ pub(super) fn start(mut config: Config) -> Result<Arc<Node>> {
         core_count,
         backlog: Default::default(),
         refusals: Default::default(),
-        denials: Default::default(),
         slow_peer_warning: Once::new(),
     });
     let count_max = control::server::CONNECTION_COUNT_MAX;

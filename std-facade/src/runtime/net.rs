@@ -1,12 +1,12 @@
 //! Sockets and name lookup for tasks.
 
-use super::{aside, until, within};
+use super::{aside, sleep, until, within, yield_now};
 use crate::{Error, ErrorKind, Result};
 use kvferry_hal::Wait;
 use kvferry_hal_tcp::socket::{self, Stream};
 use std::{
     io::{self, Read, Write},
-    net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs},
+    net::{IpAddr, Shutdown, SocketAddr, TcpStream, ToSocketAddrs},
     os::fd::AsRawFd,
     time::Duration,
 };
@@ -70,6 +70,39 @@ pub(crate) async fn read_array<const N: usize>(stream: &TcpStream) -> io::Result
     let mut bytes = Vec::with_capacity(N);
     read(stream, N as u64, &mut bytes).await?;
     Ok(std::array::from_fn(|at| bytes[at]))
+}
+
+/// The next `N` bytes, which stay to be read.
+pub(crate) async fn peek_array<const N: usize>(stream: &TcpStream) -> io::Result<[u8; N]> {
+    /// A socket that holds a part of them is always readable, so there is no event for the rest.
+    const PAUSE: Duration = Duration::from_millis(5);
+    let mut bytes = [0; N];
+    loop {
+        // Asked first, since the rest may come just before the end.
+        let has_ended = socket::has_ended(stream);
+        match stream.peek(&mut bytes) {
+            Ok(len) if len == N => return Ok(bytes),
+            Ok(_) if has_ended => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok(_) => sleep(PAUSE).await,
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
+            Err(_) => until(Wait::readable(stream.as_raw_fd())).await,
+        }
+    }
+}
+
+/// Stops sending, and discards what comes until the peer closes. To close with unread bytes would
+/// reset the connection, and could lose what we have sent.
+pub(crate) async fn drain(mut stream: &TcpStream) {
+    let _ = stream.shutdown(Shutdown::Write);
+    loop {
+        match stream.read(&mut [0; 4096]) {
+            Ok(1..) => yield_now().await,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                until(Wait::readable(stream.as_raw_fd())).await;
+            }
+            Ok(0) | Err(_) => return,
+        }
+    }
 }
 
 /// Appends the next `len` bytes. Memory is taken as they arrive, and not on the peer's word.

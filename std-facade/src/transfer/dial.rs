@@ -42,8 +42,7 @@ async fn open_best(
     if shares_fabric && !descriptor.is_of_kvferry() {
         return Ok((fabric::open(node, peer, contact, descriptor, None).await?, None));
     }
-    let dialect =
-        descriptor.dialect(config.token.is_some(), config.force_mooncake_v1 && !shares_fabric)?;
+    let dialect = descriptor.dialect(config.force_mooncake_v1 && !shares_fabric)?;
     let open = |address| async move {
         log::debug!("connecting to {peer:?} at {address} in {dialect:?}");
         let route = Route { address, dialect };
@@ -75,9 +74,12 @@ async fn open_route(config: &Config, route: Route) -> Result<BoxedLane> {
 }
 
 async fn open_tcp(config: &Config, route: Route) -> Result<BoxedLane> {
-    let stream = net::connect(route.address).await?;
-    if let Dialect::Native { instance } = route.dialect {
-        access::enter(&stream, config.token.as_ref(), Purpose::Data { instance }).await?;
+    let (stream, access) = (net::connect(route.address).await?, config.access());
+    match route.dialect {
+        Dialect::Native { instance } => {
+            access::enter(&stream, &access, Purpose::Data { instance }).await?;
+        }
+        _ => access.check_target(route.address.ip())?,
     }
     let mut lane = TcpLane::over(stream, &route);
     until_idle(&mut lane).await?;

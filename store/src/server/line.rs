@@ -6,13 +6,15 @@ use crate::{
     master::{LineId, Order},
     protocol::{Refusal, Reply, Request, encoder},
 };
-use kvferry::internal::{Channel, as_long_as};
+use kvferry::internal::{Channel, as_long_as, within};
 use std::{
     sync::Arc,
     time::{Duration, Instant},
 };
 
 const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+/// A client whose idle line is closed opens another.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
 /// Tells the office when it is dropped.
 pub(super) struct Line {
@@ -37,7 +39,7 @@ impl Line {
     /// Answers one request or passes on some orders. `None` ends the line.
     async fn step(&mut self, channel: &mut Channel) -> Option<()> {
         let request = match self.is_holders || self.is_waiting {
-            false => Some(channel.receive().await),
+            false => Some(within(IDLE_TIMEOUT, channel.receive()).await?),
             true => self.while_orders(<[Order]>::is_empty, channel.receive()).await,
         };
         let Some(request) = request else { return self.obey(channel).await };

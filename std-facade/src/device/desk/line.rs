@@ -170,7 +170,7 @@ impl Line {
     ) -> Result<std::convert::Infallible> {
         let connect = async |address| {
             let stream = net::connect(address).await?;
-            access::enter(&stream, node.config.token.as_ref(), Purpose::Data { instance }).await?;
+            access::enter(&stream, &node.config.access(), Purpose::Data { instance }).await?;
             Ok(stream)
         };
         let stream =

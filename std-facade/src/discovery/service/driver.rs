@@ -2,8 +2,7 @@
 
 use super::{Client, Reply, Request, setup::Setup};
 use crate::{
-    Error, ErrorKind, Result,
-    config::ServiceSettings,
+    Config, Error, ErrorKind, Result,
     sync::{Mutex, Unpoisoned},
 };
 use futures_util::{FutureExt, future::select_ok};
@@ -58,11 +57,11 @@ struct Link<C> {
 
 pub(super) fn start<C: Connection>(
     place: metadata::Service<'_>,
-    settings: &ServiceSettings,
+    config: &Config,
     instance: u64,
 ) -> Result<Box<dyn Client>> {
     let link = Link::<C> {
-        setup: Setup::new(place, settings, instance)?,
+        setup: Setup::new(place, config, instance)?,
         current: None.into(),
         reads: Semaphore::new(READ_COUNT_MAX),
         last_answer: Mutex::new(Instant::now()),

@@ -5,18 +5,31 @@ use super::{
     driver::{Connection, Outcome},
     setup::Setup,
 };
+use crate::{
+    Token,
+    access::http::{CHALLENGE_HEADER, PROOF_HEADER, prove},
+    sync::{Mutex, Unpoisoned},
+};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use reqwest::{Certificate, Client, Identity, Method, Response, StatusCode, header, redirect};
+use reqwest::{
+    Certificate, Client, Identity, Method, Response, StatusCode, Url,
+    header::{self, HeaderValue},
+    redirect,
+};
 
 /// The store's master does not decode a key, so it must be spelt just as Mooncake spells it.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const IDLE_CONNECTION_COUNT_MAX: usize = 2;
+const REASON_LEN_MAX: usize = 256;
 
 pub(super) struct Http {
     client: Client,
     /// All of a request's URL but the key.
     url: String,
     login: Option<(String, Option<String>)>,
+    token: Option<Token>,
+    /// The server's latest, if it is kvferry's and has a token.
+    challenge: Mutex<Option<HeaderValue>>,
 }
 
 impl Connection for Http {
@@ -46,6 +59,8 @@ impl Connection for Http {
             client: builder.build()?,
             url: format!("{}{}{glue}key=", setup.origin(server), setup.path),
             login: has_login.then_some(login),
+            token: setup.token.clone(),
+            challenge: Mutex::default(),
         })
     }
 
@@ -78,15 +93,37 @@ impl Http {
     }
 
     async fn send(&self, method: Method, key: &str, value: &[u8]) -> Outcome<Response> {
-        let url = format!("{}{}", self.url, utf8_percent_encode(key, ESCAPED));
+        let response = self.send_once(method.clone(), key, value).await?;
+        // We had no challenge yet, or an old one.
+        let may_prove = self.token.is_some() && response.headers().contains_key(CHALLENGE_HEADER);
+        if may_prove && response.status() == StatusCode::FORBIDDEN {
+            return self.send_once(method, key, value).await;
+        }
+        Ok(response)
+    }
+
+    async fn send_once(&self, method: Method, key: &str, value: &[u8]) -> Outcome<Response> {
+        let url = Url::parse(&format!("{}{}", self.url, utf8_percent_encode(key, ESCAPED)))?;
+        let challenge = self.challenge.lock().unpoisoned().clone();
+        // An empty proof asks for a challenge.
+        let proof = self.token.as_ref().map(|token| {
+            let answer =
+                |it: HeaderValue| prove(token, it.as_bytes(), method.as_str(), url.query()?);
+            challenge.and_then(answer).unwrap_or_default()
+        });
         let mut request = self.client.request(method, url);
+        if let Some(proof) = proof {
+            request = request.header(PROOF_HEADER, proof);
+        }
         if !value.is_empty() {
             request = request.header(header::CONTENT_TYPE, "application/json").body(value.to_vec());
         }
         if let Some((username, password)) = &self.login {
             request = request.basic_auth(username, password.as_ref());
         }
-        Ok(request.send().await.map_err(reqwest::Error::without_url)?)
+        let response = request.send().await.map_err(reqwest::Error::without_url)?;
+        *self.challenge.lock().unpoisoned() = response.headers().get(CHALLENGE_HEADER).cloned();
+        Ok(response)
     }
 }
 
@@ -96,6 +133,11 @@ async fn body(mut response: Response) -> Outcome<Vec<u8>> {
         status @ (StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED) => {
             let remedy = "check the path, usually /metadata, and for etcd use etcd://";
             Err(format!("it answers {status}; {remedy}"))?
+        }
+        status @ StatusCode::FORBIDDEN => {
+            let reason = response.chunk().await.ok().flatten().unwrap_or_default();
+            let reason = String::from_utf8_lossy(&reason[..reason.len().min(REASON_LEN_MAX)]);
+            Err(format!("it answers {status}: {}", reason.trim()))?
         }
         status => Err(format!("it answers {status}"))?,
     }

@@ -1,6 +1,6 @@
 //! What it takes to connect to a service, gathered from its URL and the settings.
 
-use crate::{Error, Result, config::ServiceSettings};
+use crate::{Config, Error, Result, Token, config::ServiceSettings};
 use kvferry_core::{
     host::{HostName, Port},
     metadata::{Service, ServiceKind},
@@ -15,6 +15,8 @@ pub(super) struct Setup {
     pub(super) path: String,
     pub(super) username: Option<String>,
     pub(super) password: Option<String>,
+    /// For an HTTP server of ours.
+    pub(super) token: Option<Token>,
     pub(super) redis_database: u32,
     pub(super) tls: Option<Tls>,
     pub(super) instance: u64,
@@ -29,11 +31,8 @@ pub(super) struct Tls {
 }
 
 impl Setup {
-    pub(super) fn new(
-        place: Service<'_>,
-        settings: &ServiceSettings,
-        instance: u64,
-    ) -> Result<Self> {
+    pub(super) fn new(place: Service<'_>, config: &Config, instance: u64) -> Result<Self> {
+        let settings = &config.service;
         let is_redis = place.kind == ServiceKind::Redis;
         let choose = |in_url: &str, ours: &Option<String>, for_redis: &Option<String>| {
             let in_url = percent_decode_str(in_url).decode_utf8_lossy().into_owned();
@@ -64,6 +63,7 @@ impl Setup {
             path: place.path.into(),
             username: choose(place.username, &settings.username, &settings.redis_username),
             password: choose(place.password, &settings.password, &settings.redis_password),
+            token: config.token.clone(),
             redis_database,
             tls: is_tls.then(|| Tls::read(settings)).transpose()?,
             instance,
