@@ -157,9 +157,9 @@ impl Rdma {
         self.memory.listings(start, count_max)
     }
 
-    /// The ranges of the region at `start`.
-    pub fn listings_of(&self, start: LocalAddr) -> Vec<Listing> {
-        self.memory.listings_of(start.0)
+    /// The ranges of the region that holds `address`.
+    pub fn listings_of(&self, address: LocalAddr) -> Vec<Listing> {
+        self.memory.listings_of(address.0)
     }
 
     /// The target's side of a handshake. It replaces any earlier one of `name` on `nic`. It blocks

@@ -122,6 +122,13 @@ impl Pinned {
     }
 }
 
+impl State {
+    fn region_at(&self, address: u64) -> Option<&Pinned> {
+        let (_, region) = self.regions.range(..=address).next_back()?;
+        region.span.contains(Span::new(address, 1)).then_some(region)
+    }
+}
+
 impl Memory {
     pub(crate) fn add(&self, pinned: Pinned) {
         let keyed = |(span, each): &(Span, Vec<Registration>)| Keyed {
@@ -165,13 +172,11 @@ impl Memory {
     }
 
     pub(crate) fn is_on_gpu(&self, address: u64) -> bool {
-        let state = self.read();
-        let region = state.regions.range(..=address).next_back();
-        region.is_some_and(|(_, it)| it.is_on_gpu && it.span.contains(Span::new(address, 1)))
+        self.read().region_at(address).is_some_and(|it| it.is_on_gpu)
     }
 
-    pub(crate) fn listings_of(&self, start: u64) -> Vec<Listing> {
-        self.read().regions.get(&start).into_iter().flat_map(Pinned::listings).collect()
+    pub(crate) fn listings_of(&self, address: u64) -> Vec<Listing> {
+        self.read().region_at(address).into_iter().flat_map(Pinned::listings).collect()
     }
 
     fn read(&self) -> RwLockReadGuard<'_, State> {

@@ -19,7 +19,7 @@ use std::{
 };
 
 /// Changes with the layout or the meaning of anything in a [`Board`].
-pub(crate) const VERSION: u64 = 1;
+pub(crate) const VERSION: u64 = 2;
 pub(crate) const LEN: u64 = size_of::<Board>() as u64;
 pub(crate) const REGION_COUNT_MAX: usize = 1 << 20;
 /// The most regions that one copy touches.

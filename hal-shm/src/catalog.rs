@@ -4,6 +4,7 @@
 
 use crate::sync::{AtomicU32, AtomicU64, Ordering, fence};
 use kvferry_core::address::Span;
+use kvferry_hal::RegionFile;
 
 /// Holds `SLOT_COUNT` regions, and remembers where the latest `RECENT_COUNT` went.
 #[repr(C)]
@@ -23,8 +24,10 @@ pub(crate) struct Slot {
     id: AtomicU64,
     start: AtomicU64,
     len: AtomicU64,
-    /// One more than the descriptor, or zero.
-    file: AtomicU32,
+    /// Zero if the region has no file.
+    file_id: AtomicU64,
+    file_start: AtomicU64,
+    file_descriptor: AtomicU32,
 }
 
 /// A region, as it was once listed.
@@ -33,19 +36,22 @@ pub(crate) struct Listing {
     pub(crate) slot: u32,
     pub(crate) id: u64,
     pub(crate) span: Span,
-    pub(crate) file: Option<i32>,
+    pub(crate) file: Option<RegionFile>,
 }
 
 impl<const SLOT_COUNT: usize, const RECENT_COUNT: usize> Catalog<SLOT_COUNT, RECENT_COUNT> {
     /// Fills an empty slot. One thread at a time may list.
-    pub(crate) fn list(&self, slot: u32, span: Span, file: Option<i32>) {
+    pub(crate) fn list(&self, slot: u32, span: Span, file: Option<RegionFile>) {
         let id = self.last_id.load(Ordering::Relaxed).wrapping_add(1);
         let place = &self.slots[slot as usize];
         // Pairs with the fence in `read`: who sees a new field sees that the old id is gone.
         fence(Ordering::Release);
         place.start.store(span.start, Ordering::Relaxed);
         place.len.store(span.len, Ordering::Relaxed);
-        place.file.store(file.map_or(0, |file| file.cast_unsigned() + 1), Ordering::Relaxed);
+        let file = file.unwrap_or(RegionFile { descriptor: 0, id: 0, start: 0 });
+        place.file_id.store(file.id, Ordering::Relaxed);
+        place.file_start.store(file.start, Ordering::Relaxed);
+        place.file_descriptor.store(file.descriptor.cast_unsigned(), Ordering::Relaxed);
         place.id.store(id, Ordering::Release);
         self.slot_count.fetch_max(slot + 1, Ordering::Relaxed);
         self.recent(id).store(slot, Ordering::Release);
@@ -84,7 +90,10 @@ impl<const SLOT_COUNT: usize, const RECENT_COUNT: usize> Catalog<SLOT_COUNT, REC
         let id = place.id.load(Ordering::Acquire);
         let span =
             Span::new(place.start.load(Ordering::Relaxed), place.len.load(Ordering::Relaxed));
-        let file = place.file.load(Ordering::Relaxed).checked_sub(1).map(u32::cast_signed);
+        let file = Some(place.file_id.load(Ordering::Relaxed)).filter(|&id| id > 0).map(|id| {
+            let descriptor = place.file_descriptor.load(Ordering::Relaxed).cast_signed();
+            RegionFile { descriptor, id, start: place.file_start.load(Ordering::Relaxed) }
+        });
         fence(Ordering::Acquire);
         Some(Listing { slot, id, span, file }).filter(|listing| id > 0 && self.is_listed(listing))
     }

@@ -5,11 +5,11 @@ use crate::{
     mapping::READ_WRITE,
     offer::Offer,
 };
-use kvferry_core::address::Span;
-use kvferry_core::address::word;
-use kvferry_hal::{Fault, FaultKind};
+use kvferry_core::address::{Span, word};
+use kvferry_hal::{Fault, FaultKind, RegionFile};
+use kvferry_os::fork::{Private, without_forks};
 use nix::{
-    fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl},
+    fcntl::{FcntlArg, SealFlag, fcntl},
     libc,
     sys::{
         memfd::{MFdFlags, memfd_create},
@@ -27,61 +27,61 @@ use std::{
         unix::fs::{MetadataExt, OpenOptionsExt},
     },
     path::Path,
+    sync::atomic::{AtomicU64, Ordering},
 };
 
 pub(crate) fn board_name(secret: u64) -> String {
     format!("kvferry-{secret:x}")
 }
 
-pub(crate) fn region_name(secret: u64, start: u64) -> String {
-    format!("kvferry-{secret:x}-{start:x}")
+pub(crate) fn memory_name(secret: u64, id: u64) -> String {
+    format!("kvferry-{secret:x}-{id:x}")
 }
 
-/// The file behind some memory that peers can map. It takes pages only where it is used.
+/// A file of `len` bytes, which takes pages only where it is used.
+pub(crate) fn create(name: &str, len: u64) -> Result<Private<File>, Fault> {
+    // A file past this limit would kill the process with SIGXFSZ.
+    if getrlimit(Resource::RLIMIT_FSIZE).is_ok_and(|(limit, _)| limit != RLIM_INFINITY) {
+        return Err(unsupported("shared memory needs `ulimit -f unlimited`"));
+    }
+    let flags = MFdFlags::MFD_ALLOW_SEALING | MFdFlags::MFD_CLOEXEC;
+    let file = without_forks(|| memfd_create(name, flags).map(File::from).map(Private::new));
+    let file = file.map_err(no_memory)?;
+    file.set_len(len).map_err(no_memory)?;
+    let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
+    fcntl(&*file, FcntlArg::F_ADD_SEALS(seals)).map_err(no_memory)?;
+    Ok(file)
+}
+
+/// The file behind some memory that peers can map.
 #[derive(Debug)]
 pub struct MemoryFile {
-    pub(crate) file: File,
-    len: u64,
+    _file: Private<File>,
+    listing: RegionFile,
 }
 
 impl MemoryFile {
-    pub(crate) fn create(name: &str, len: u64) -> Result<Self, Fault> {
-        // A file past this limit would kill the process with SIGXFSZ.
-        if getrlimit(Resource::RLIMIT_FSIZE).is_ok_and(|(limit, _)| limit != RLIM_INFINITY) {
-            return Err(unsupported("shared memory needs `ulimit -f unlimited`"));
-        }
-        let flags = MFdFlags::MFD_ALLOW_SEALING | MFdFlags::MFD_CLOEXEC;
-        let file = File::from(memfd_create(name, flags).map_err(no_memory)?);
-        file.set_len(len).map_err(no_memory)?;
-        let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
-        fcntl(&file, FcntlArg::F_ADD_SEALS(seals)).map_err(no_memory)?;
-        Ok(Self { file, len })
-    }
-
     /// # Safety
     /// As for [`Shm::share`](crate::Shm::share).
-    pub(crate) unsafe fn map_over(&self, span: Span) -> Result<(), Fault> {
+    pub(crate) unsafe fn map_over(span: Span, secret: u64) -> Result<Self, Fault> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        let file = create(&memory_name(secret, id), span.len)?;
         let len = NonZero::new(word(span.len)).ok_or(unsupported("the memory is empty"))?;
         let (start, flags) = (word(span.start), MapFlags::MAP_SHARED | MapFlags::MAP_FIXED);
         // SAFETY: the caller owns the range, and gives up its contents.
-        let result = unsafe { mmap(NonZero::new(start), len, READ_WRITE, flags, &self.file, 0) };
+        let start = unsafe { mmap(NonZero::new(start), len, READ_WRITE, flags, &*file, 0) };
         // A core dump would fill every unused page first, and peers would go on copying meanwhile.
         // SAFETY: the range was just mapped.
-        let result =
-            result.and_then(|at| unsafe { madvise(at, len.get(), MmapAdvise::MADV_DONTDUMP) });
-        result.map_err(no_memory)
+        let advise = |at| unsafe { madvise(at, len.get(), MmapAdvise::MADV_DONTDUMP) };
+        start.and_then(advise).map_err(no_memory)?;
+        let listing = RegionFile { descriptor: file.as_raw_fd(), id, start: span.start };
+        Ok(Self { _file: file, listing })
     }
 
     /// For [`Region::file`](kvferry_hal::Region::file).
-    pub fn descriptor(&self) -> RawFd {
-        self.file.as_raw_fd()
-    }
-
-    /// Frees its pages now, although peers may still have them mapped.
-    pub fn discard(self) {
-        let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-        // If this fails, they are freed when the peers let go.
-        let _ = fallocate(&self.file, flags, 0, self.len.cast_signed());
+    pub fn listing(&self) -> RegionFile {
+        self.listing
     }
 }
 

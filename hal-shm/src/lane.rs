@@ -119,9 +119,8 @@ impl Plan {
                 Some(_) if !PLAUSIBLE_ADDRESSES.contains(piece.local_span()) => {
                     return Err(Fault::new(FaultKind::BadLocalMemory, "a local buffer is invalid"));
                 }
-                Some(mapping) => {
-                    let offset = span.start - known.listing.span.start;
-                    piece.remote.0 = LocalAddr::of(mapping.start()).0 + offset;
+                Some(start) => {
+                    piece.remote.0 = start.0 + (span.start - known.listing.span.start);
                     self.mapped.push(piece);
                 }
                 None => {
@@ -137,13 +136,13 @@ impl Plan {
 
     fn word(&self, peer: &Peer, permit: Permit) -> Result<&AtomicU64, Fault> {
         let [known] = &self.regions[..] else { return Err(Fault::REVOKED) };
-        let (region, mapping) = (known.listing.span, peer.map(known)?.ok_or(Fault::REVOKED)?);
-        let offset = permit.word.0.wrapping_sub(region.start);
-        if !region.contains(Span::new(permit.word.0, 8)) || !offset.is_multiple_of(8) {
+        let (region, start) = (known.listing.span, peer.map(known)?.ok_or(Fault::REVOKED)?);
+        let address = start.0.wrapping_add(permit.word.0.wrapping_sub(region.start));
+        if !region.contains(Span::new(permit.word.0, 8)) || !address.is_multiple_of(8) {
             return Err(Fault::REVOKED);
         }
         // SAFETY: the word is aligned, and inside a mapping that `regions` keeps.
-        Ok(unsafe { AtomicU64::from_ptr(mapping.start().add(word(offset)).cast()) })
+        Ok(unsafe { AtomicU64::from_ptr(pointer(address)) })
     }
 
     /// # Safety

@@ -56,16 +56,14 @@ impl Shm {
         &self.target.offer
     }
 
-    /// Replaces the memory of `span` by zeroed memory that peers map, once it is exposed with the
-    /// file's descriptor. A forked child shares it too.
+    /// Replaces the memory of `span` by zeroed memory that peers map, once some of it is exposed
+    /// with the file's [`listing`](MemoryFile::listing).
     ///
     /// # Safety
     /// `span` must be a whole mapping of the caller's, which nothing uses yet.
     pub unsafe fn share(&self, span: Span) -> Result<MemoryFile, Fault> {
-        let name = file::region_name(self.offer().secret, span.start);
-        let file = MemoryFile::create(&name, span.len)?;
         // SAFETY: the caller's duty is the same.
-        unsafe { file.map_over(span) }.map(|()| file)
+        unsafe { MemoryFile::map_over(span, self.offer().secret) }
     }
 
     /// The bytes that peers have moved, in their `direction`.

@@ -50,6 +50,10 @@ impl Mapping {
         Ok(mapping)
     }
 
+    pub(crate) fn len(&self) -> u64 {
+        self.len as u64
+    }
+
     pub(crate) fn start(&self) -> *mut u8 {
         self.start.as_ptr().cast()
     }

@@ -2,6 +2,7 @@
 
 use crate::{
     board::{self, Board, SeatLock},
+    catalog::Listing,
     cross_memory::CrossMemory,
     fault::IMPOSTOR,
     file,
@@ -10,7 +11,7 @@ use crate::{
     view::{Known, View},
 };
 use kvferry_core::address::{Block, Direction, LocalAddr, RemoteAddr, Span};
-use kvferry_hal::Fault;
+use kvferry_hal::{Fault, RegionFile};
 use kvferry_os::{fork::without_forks, panic::Unpoisoned};
 use std::{
     collections::HashMap,
@@ -26,6 +27,8 @@ pub(crate) struct Peer {
     pub(crate) offer: Offer,
     board: Mapping,
     view: RwLock<View>,
+    /// By the id of the file. The regions of one file share a mapping.
+    mappings: Mutex<HashMap<u64, Weak<Mapping>>>,
 }
 
 impl Peers {
@@ -34,8 +37,9 @@ impl Peers {
         if let Some(peer) = peers.get(offer).and_then(Weak::upgrade) {
             return Ok(peer);
         }
-        let board = Mapping::new(&open_board(offer)?, board::LEN)?;
-        let peer = Arc::new(Peer { offer: offer.clone(), board, view: RwLock::default() });
+        let board = without_forks(|| Mapping::new(&open_board(offer)?, board::LEN))?;
+        let (view, mappings) = Default::default();
+        let peer = Arc::new(Peer { offer: offer.clone(), board, view, mappings });
         peers.retain(|_, peer| peer.strong_count() > 0);
         peers.insert(offer.clone(), Arc::downgrade(&peer));
         Ok(peer)
@@ -57,7 +61,7 @@ impl Peer {
     pub(crate) fn sit_down(&self) -> Result<SeatLock, Fault> {
         let board = self.board();
         board.admits()?;
-        // The owner's children have its descriptor, and may map its board too.
+        // Another process may have opened the board, and offer it as its own.
         if board.owner_pid.load(SeqCst) != u64::from(self.offer.pid) {
             return Err(IMPOSTOR);
         }
@@ -104,15 +108,38 @@ impl Peer {
         })
     }
 
-    /// Our mapping of the region, if it is shared memory.
-    pub(crate) fn map<'a>(&self, known: &'a Known) -> Result<Option<&'a Mapping>, Fault> {
-        let Some(descriptor) = known.listing.file else { return Ok(None) };
-        if known.mapping.get().is_none() {
-            let span = known.listing.span;
-            let name = file::region_name(self.offer.secret, span.start);
-            let file = file::open_remote(&self.offer, descriptor, &name)?;
-            let _ = known.mapping.set(Mapping::new(&file, span.len)?);
+    /// Where this process has the region, if it is shared memory. `known` keeps it there.
+    pub(crate) fn map(&self, known: &Known) -> Result<Option<LocalAddr>, Fault> {
+        let Listing { span, file: Some(file), .. } = known.listing else { return Ok(None) };
+        let mapping = match known.mapping.get() {
+            Some(mapping) => mapping,
+            None => {
+                let mapping = self.map_file(file)?;
+                if !Span::new(file.start, mapping.len()).contains(span) {
+                    return Err(IMPOSTOR);
+                }
+                known.mapping.get_or_init(|| mapping)
+            }
+        };
+        Ok(Some(LocalAddr(LocalAddr::of(mapping.start()).0 + (span.start - file.start))))
+    }
+
+    fn map_file(
+        &self,
+        RegionFile { descriptor, id, .. }: RegionFile,
+    ) -> Result<Arc<Mapping>, Fault> {
+        let mut mappings = self.mappings.lock().unpoisoned();
+        if let Some(mapping) = mappings.get(&id).and_then(Weak::upgrade) {
+            return Ok(mapping);
         }
-        Ok(known.mapping.get())
+        let name = file::memory_name(self.offer.secret, id);
+        // A child that had the open file would keep the memory after the peer's death.
+        let mapping = Arc::new(without_forks(|| {
+            let file = file::open_remote(&self.offer, descriptor, &name)?;
+            Mapping::new(&file, file.metadata().map_err(|_| IMPOSTOR)?.len())
+        })?);
+        mappings.retain(|_, mapping| mapping.strong_count() > 0);
+        mappings.insert(id, Arc::downgrade(&mapping));
+        Ok(mapping)
     }
 }

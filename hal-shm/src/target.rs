@@ -2,7 +2,7 @@
 
 use crate::{
     board::{self, Board, CLOSED, HOLD_COUNT_MAX, OVERFULL, PAUSED, REGION_COUNT_MAX},
-    file::{self, MemoryFile},
+    file,
     mapping::Mapping,
     offer::Offer,
     pulse::Keeper,
@@ -10,10 +10,15 @@ use crate::{
 };
 use kvferry_core::address::{Direction, Span};
 use kvferry_hal::{Fault, FaultKind, Region};
-use kvferry_os::panic::Unpoisoned;
+use kvferry_os::{
+    fork::{Private, without_forks},
+    panic::Unpoisoned,
+};
 use std::{
     collections::HashMap,
+    fs::File,
     hash::{BuildHasher, RandomState},
+    os::fd::AsRawFd,
     sync::{Mutex, MutexGuard, atomic::Ordering::Relaxed},
 };
 
@@ -29,7 +34,7 @@ pub(crate) struct Target {
     // Fields drop in order, so the keeper ends before the board is unmapped.
     state: Mutex<State>,
     mapping: Mapping,
-    file: MemoryFile,
+    file: Private<File>,
 }
 
 /// Kept out of the board, since peers can write that.
@@ -41,12 +46,12 @@ struct State {
 
 impl Target {
     pub(crate) fn new(secret: u64) -> Result<Self, Fault> {
-        let file = MemoryFile::create(&file::board_name(secret), board::LEN)?;
+        let file = file::create(&file::board_name(secret), board::LEN)?;
         let address =
             LONELY_ADDRESSES.start + RandomState::new().hash_one(secret) % LONELY_ADDRESSES.len;
-        let mapping = Mapping::near(address, &file.file, board::LEN)?;
+        let mapping = without_forks(|| Mapping::near(address, &file, board::LEN))?;
         let state = State { keeper: None, slot_by_start: HashMap::new(), free_slots: Vec::new() };
-        let offer = Offer::of_this_process(file.descriptor(), secret)?;
+        let offer = Offer::of_this_process(file.as_raw_fd(), secret)?;
         let target = Self { offer, state: Mutex::new(state), mapping, file };
         target.board().address.store(target.mapping.start().addr() as u64, Relaxed);
         target.board().owner_pid.store(target.offer.pid.into(), Relaxed);
@@ -109,7 +114,7 @@ impl Target {
         seat::before_looking();
         let board = self.board();
         let mut holders = board.used_seats().filter(|&index| is_busy(board.seat(index)));
-        let is_busy = holders.any(|index| board::is_taken(&self.file.file, index));
+        let is_busy = holders.any(|index| board::is_taken(&self.file, index));
         if is_busy { Err(BUSY) } else { Ok(()) }
     }
 

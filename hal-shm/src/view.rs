@@ -22,8 +22,8 @@ pub(crate) struct View {
 
 pub(crate) struct Known {
     pub(crate) listing: Listing,
-    /// Made on first use.
-    pub(crate) mapping: OnceLock<Mapping>,
+    /// That of its file, found on first use.
+    pub(crate) mapping: OnceLock<Arc<Mapping>>,
 }
 
 impl View {

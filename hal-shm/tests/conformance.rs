@@ -44,7 +44,7 @@ impl Rig for Neighbours {
         // SAFETY: the mapping has room, and is never unmapped.
         unsafe { start.copy_from(bytes.as_ptr(), bytes.len()) };
         let mut region = Region::new(span, Memory::Host);
-        region.file = file.as_ref().map(MemoryFile::descriptor);
+        region.file = file.as_ref().map(MemoryFile::listing);
         self.target.expose(&region).unwrap();
         self.regions.insert(RemoteAddr(span.start), (region, start, file));
         RemoteAddr(span.start)

@@ -20,5 +20,5 @@ pub use device::{
     Binding, COPY_ALIGNMENT, Context, CopyKind, DeviceCopy, DeviceMemory, Export, NicAccess,
 };
 pub use fault::{Fault, FaultKind};
-pub use region::{Memory, Region, RegionSource};
+pub use region::{Memory, Region, RegionFile, RegionSource};
 pub use transport::{Lane, LaneLimits, Op, Step, Transport, Wait};

@@ -24,11 +24,22 @@ pub struct Region {
     pub span: Span,
     /// Where it lives.
     pub memory: Memory,
-    /// The descriptor of a memory file that holds exactly this region, if peers may map one.
-    pub file: Option<i32>,
+    /// The memory file that holds it, if peers may map one.
+    pub file: Option<RegionFile>,
     /// Held while this process copies or lends the memory for a peer. One-sided transports stop
     /// access in `withdraw` instead.
     pub gate: Gate,
+}
+
+/// A memory file that holds one or more regions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RegionFile {
+    /// Its descriptor in the process that has the regions.
+    pub descriptor: i32,
+    /// Above zero, and never used for another file of that process.
+    pub id: u64,
+    /// The address at which that process has its first byte.
+    pub start: u64,
 }
 
 impl Region {

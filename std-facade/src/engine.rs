@@ -138,8 +138,8 @@ impl Engine {
         self.node.registry.devices.locate(address.0).is_some()
     }
 
-    /// Allocates registered memory. Buffers of up to 256 MiB share regions of 2 GiB, or with RDMA
-    /// of 256 MiB, all of which peers can reach.
+    /// Allocates registered memory, and takes its pages at once. Fails with
+    /// [`ErrorKind::Exhausted`] if the host or the process's cgroup has too few left.
     pub fn allocate(&self, len: usize) -> Result<Buffer> {
         let buffer = self.change_regions(|node| Buffer::allocate(&node.heap, len));
         buffer.map_err(|error| error.during(format!("allocate {len} bytes")))

@@ -2,8 +2,9 @@
 
 mod buffer;
 mod heap;
+mod mapping;
 mod permits;
-mod prefault;
+mod populate;
 mod registry;
 mod segment;
 

@@ -3,6 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
+import cgroups
 import devices
 import hosts
 import kvferry
@@ -46,6 +47,23 @@ def start_peer():
 @pytest.fixture
 def peer(start_peer):
     return start_peer()
+
+
+@pytest.fixture
+def start_limited_peer():
+    with ExitStack() as stack:
+
+        def start(limit, count=1):
+            """A cgroup with a memory limit, and `count` peers in it."""
+            cgroup = cgroups.Cgroup(limit)
+            stack.callback(cgroup.delete)
+            peers = [Peer(nbytes=MIB) for _ in range(count)]
+            for peer in peers:
+                stack.callback(peer.kill)
+                cgroup.add(peer.process)
+            return cgroup, *peers
+
+        yield start
 
 
 @pytest.fixture

@@ -87,6 +87,10 @@ class Peer:
     def thread_count(self):
         return len(os.listdir(f"/proc/{self.process.pid}/task"))
 
+    def resident_bytes(self):
+        pages = Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]
+        return int(pages) * mmap.PAGESIZE
+
     def descriptor_count(self):
         return len(os.listdir(f"/proc/{self.process.pid}/fd"))
 

@@ -42,20 +42,21 @@ def test_sglangs_calls_move_bytes_through_etcd(start_service, start_peer):
     assert peer.call("transfer_sync_read", "host_1f3a", peer.base, address(local), KIB) == -1
 
 
-def test_arena_is_the_first_buffer_from_the_start(peer):
+def test_first_buffer_is_the_earliest_allocation(peer):
     name = f"{HOST}:{free_port()}"
     engine = start(name)
-    arena = peer.call("get_first_buffer_address", name)
-    assert engine.getFirstBufferAddress(name) == arena == engine.allocateManagedBuffer(5)
-    assert engine.writeBytesToBuffer(arena, b"hello", 5) == 0
-    assert peer.call("transfer_sync_read", name, peer.base, arena, 5) == 0
-    assert bytes(peer.memory[:5]) == engine.readBytesFromBuffer(arena, 5) == b"hello"
+    buffer = engine.allocateManagedBuffer(5)
+    assert engine.getFirstBufferAddress(name) == buffer
+    assert peer.call("get_first_buffer_address", name) == buffer
+    assert engine.writeBytesToBuffer(buffer, b"hello", 5) == 0
+    assert peer.call("transfer_sync_read", name, peer.base, buffer, 5) == 0
+    assert bytes(peer.memory[:5]) == engine.readBytesFromBuffer(buffer, 5) == b"hello"
     assert engine.getFirstBufferAddress(f"{HOST}:{free_port()}") == 0
 
 
 def test_name_without_a_port_takes_the_default_one():
     first, second = start("127.0.0.77"), start("127.0.0.77")
-    assert second.getFirstBufferAddress("127.0.0.77:12001") == first.allocateManagedBuffer(1)
+    assert first.allocateManagedBuffer(1) == second.getFirstBufferAddress("127.0.0.77:12001")
 
 
 @pytest.mark.parametrize("nbytes", [128 * MIB + 1, 256 * MIB])

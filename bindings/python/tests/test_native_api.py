@@ -2,6 +2,7 @@
 
 import array
 import asyncio
+import ctypes
 import gc
 import json
 import subprocess
@@ -35,6 +36,10 @@ def test_any_contiguous_buffer_will_do(engine, peer, make):
     assert astuple(engine.stats()) == (16, 32, 0, 0)
 
 
+class Record(ctypes.Structure):
+    _fields_ = ("count", ctypes.c_int), ("name", ctypes.c_char_p)
+
+
 @pytest.mark.parametrize(
     ("buffer", "cause"),
     [
@@ -46,6 +51,10 @@ def test_any_contiguous_buffer_will_do(engine, peer, make):
         (np.int64(0), "read-only"),
         (np.array([None]), "Python objects"),
         (memoryview(np.array([None])), "Python objects"),
+        ((ctypes.py_object * 2)(), "Python objects"),
+        (memoryview((ctypes.py_object * 2)()).cast("B"), "Python objects"),
+        (np.frombuffer((ctypes.py_object * 2)(), np.uint8), "Python objects"),
+        ((Record * 2 * 2)(), "pointers"),
     ],
 )
 def test_unfit_buffer_is_refused(engine, buffer, cause):

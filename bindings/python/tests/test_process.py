@@ -102,10 +102,15 @@ def test_forked_child_gets_errors_and_spares_its_parent(start_peer):
 
 
 @on_each_path
-def test_orphaned_child_keeps_no_socket_of_its_parent(engine, peer):
+@pytest.mark.parametrize("has_spare_descriptors", [True, False])
+def test_orphaned_child_keeps_no_socket_of_its_parent(engine, peer, has_spare_descriptors):
     engine.write(peer.name, b"x", peer.base)
-    child = peer.run("""
-        import time
+    child = peer.run(f"""
+        import contextlib, resource, time
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        with contextlib.suppress(OSError):
+            while not {has_spare_descriptors}:
+                os.dup(0)
         if (result := os.fork()) == 0:
             memory[-1] = 1
             time.sleep(60)

@@ -79,8 +79,7 @@ def test_buffer_is_freed_without_waiting_for_a_frozen_initiator(engine, peer):
         assert time.monotonic() - started < 10, "it took the timeout to free the buffer"
         peer.thaw()
         assert peer.result(), "the peer never failed"
-    engine.allocate(257 * MIB)
-    assert wire.descriptor_of(int(engine.name.rpartition(":")[2]))["buffers"] == []
+    eventually(lambda: wire.descriptor_of(int(engine.name.rpartition(":")[2]))["buffers"] == [])
 
 
 @pytest.mark.parametrize("local", [0, 8, (1 << 64) - 9])

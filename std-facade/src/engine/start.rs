@@ -11,16 +11,20 @@ use crate::{
     memory::{Heap, Registry},
     node::Node,
     owner::Owner,
-    runtime::{Callers, Workers},
+    runtime::{self, Callers, Workers},
     same_host::SameHost,
     target,
 };
 use kvferry_core::metadata::Metadata;
-use std::sync::{Arc, Once};
+use std::{
+    sync::{Arc, Once},
+    time::Duration,
+};
 
 /// With two, one can stay with a busy connection while the other listens.
 const WORKER_COUNT_MIN: usize = 2;
 const WORKER_COUNT_MAX: usize = 8;
+const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 
 pub(super) fn start(mut config: Config) -> Result<Arc<Node>> {
     if config.timeout.is_zero() {
@@ -80,8 +84,16 @@ pub(super) fn start(mut config: Config) -> Result<Arc<Node>> {
         target::serve,
     ));
     node.workers.spawn(node.pool.clone().sweep_forever());
+    node.workers.spawn(sweep_forever(node.heap.clone()));
     if node.directory.is_some() {
         node.workers.spawn(node.same_host.clone().beat_forever());
     }
     Ok(node)
+}
+
+async fn sweep_forever(heap: Arc<Heap>) {
+    loop {
+        runtime::sleep(SWEEP_PERIOD).await;
+        heap.sweep();
+    }
 }

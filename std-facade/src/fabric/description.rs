@@ -9,6 +9,7 @@ use crate::{
 use kvferry_hal_rdma::Listing;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+use std::collections::HashSet;
 
 /// The JSON of a buffer's location, and of the names of its two lists of keys.
 const LABELS_LEN_MAX: u64 = 36;
@@ -46,9 +47,12 @@ pub(crate) fn describe(
     let mut listings: Vec<_> = match from {
         Some(start) => rdma.listings(start, count_max + 1),
         None => {
-            let regions = registry.oldest(count_max + 1);
-            regions
+            // The blocks of an arena have one listing between them.
+            let mut listed = HashSet::new();
+            registry
+                .oldest(usize::MAX)
                 .flat_map(|span| rdma.listings_of(LocalAddr(span.start)))
+                .filter(|listing| listed.insert(listing.span.start))
                 .take(count_max + 1)
                 .collect()
         }

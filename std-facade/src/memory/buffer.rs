@@ -1,14 +1,15 @@
 //! The owner of one allocation.
 
-use super::Heap;
-use crate::{Error, ErrorKind, LocalAddr, Result};
+use super::{Heap, mapping::Inherit};
+use crate::{Error, LocalAddr, Result, Span};
 use kvferry_core::address::pointer;
-use std::{fmt, ptr, sync::Arc};
+use std::{fmt, mem, ptr, sync::Arc};
 
 /// Registered memory from [`Engine::allocate`](crate::Engine::allocate), freed on drop.
 ///
 /// A peer may write it at any time, so it is never lent as a slice. Its first contents are
-/// unspecified. It stays valid after its engine is closed. A forked child may share it.
+/// unspecified. It stays valid after its engine is closed. What a forked child writes there, the
+/// parent does not see.
 pub struct Buffer {
     heap: Arc<Heap>,
     start: LocalAddr,
@@ -17,16 +18,11 @@ pub struct Buffer {
 
 impl Buffer {
     pub(crate) fn allocate(heap: &Arc<Heap>, len: usize) -> Result<Self> {
-        Ok(Self { start: heap.allocate(len)?, heap: heap.clone(), len })
+        Self::allocate_as(heap, len, Inherit::Copy)
     }
 
-    /// One that is a region of its own, however short.
-    pub(super) fn allocate_region(
-        heap: &Arc<Heap>,
-        len: usize,
-        prepare: impl FnOnce(LocalAddr),
-    ) -> Result<Self> {
-        Ok(Self { start: heap.allocate_region(len, prepare)?, heap: heap.clone(), len })
+    pub(super) fn allocate_as(heap: &Arc<Heap>, len: usize, inherit: Inherit) -> Result<Self> {
+        Ok(Self { start: heap.allocate(len, inherit)?, heap: heap.clone(), len })
     }
 
     /// Where it starts. Peers use the same number as a [`RemoteAddr`](crate::RemoteAddr).
@@ -71,11 +67,10 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        match self.heap.free(self.start, self.len) {
-            Err(error) if error.kind() != ErrorKind::Closed => {
-                log::warn!("leaked {self:?}: {error}")
-            }
-            _ => {}
+        match self.heap.owner.check() {
+            Ok(()) => self.heap.free(Span::new(self.start.0, self.len as u64)),
+            // A forked child lacks some of the heap's mappings, and may have others in their place.
+            Err(_) => mem::forget(self.heap.clone()),
         }
     }
 }

@@ -1,23 +1,28 @@
 //! Allocating memory that is already registered.
+//!
+//! Each allocation is a region of exactly its length, so peers reach nothing else. The short ones
+//! are blocks of an *arena*, which saves a file and a mapping for each. NICs are given whole arenas,
+//! since a Mooncake peer keeps the keys that it has once read.
 
-use super::{Holder, Registry};
+use super::{
+    Holder, Registry,
+    mapping::{Inherit, Mapping, page_len},
+};
 use crate::{
-    Error, ErrorKind, LocalAddr, Result, Span,
+    LocalAddr, Result, Span,
     owner::Owner,
-    same_host::{MemoryFile, SameHost},
+    same_host::SameHost,
     sync::{Mutex, Unpoisoned},
 };
 use kvferry_core::buddy::Buddy;
-use kvferry_hal::{Memory, Region};
-use memmap2::{Advice, MmapOptions, MmapRaw};
 use std::{collections::HashMap, mem, sync::Arc, time::Duration};
 
-// Mooncake's sizes. An arena takes memory only where it is used.
+// Mooncake's sizes.
+const BLOCK_LEN_MIN: usize = 8 << 10;
 const ARENA_LEN: usize = 2 << 30;
 /// RDMA pins all of an arena at once.
 const PINNED_ARENA_LEN: usize = BLOCK_LEN_MAX;
-const BLOCK_LEN_MIN: usize = 8 << 10;
-/// A longer buffer is a region of its own.
+/// A longer allocation is a mapping of its own.
 const BLOCK_LEN_MAX: usize = 256 << 20;
 /// How long a free waits for a peer's copy. It runs in a drop, perhaps under Python's lock.
 const FREE_PATIENCE: Duration = Duration::from_millis(20);
@@ -25,28 +30,22 @@ const FREE_PATIENCE: Duration = Duration::from_millis(20);
 pub(crate) struct Heap {
     registry: Arc<Registry>,
     same_host: Arc<SameHost>,
-    owner: Owner,
+    pub(super) owner: Owner,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
     arenas: Vec<Arena>,
-    large: HashMap<LocalAddr, Map>,
-    /// Those of `large` that are freed, but that a frozen peer was still copying.
-    lingering: Vec<LocalAddr>,
+    /// The mapping of each allocation, by its start.
+    homes: HashMap<u64, (Arc<Mapping>, Holder)>,
+    /// Allocations that are freed, but that a frozen peer was still copying.
+    lingering: Vec<Span>,
 }
 
 struct Arena {
-    map: Map,
+    mapping: Arc<Mapping>,
     buddy: Buddy<Vec<u8>>,
-}
-
-struct Map {
-    span: Span,
-    /// With one, peers of this host use their own mapping, so ours can go while they copy.
-    file: Option<MemoryFile>,
-    _pages: MmapRaw,
 }
 
 impl Heap {
@@ -55,76 +54,105 @@ impl Heap {
         Self { registry, same_host, owner: Owner::this_process(), state: Mutex::default() }
     }
 
-    pub(super) fn allocate(&self, len: usize) -> Result<LocalAddr> {
-        if len > BLOCK_LEN_MAX {
-            return self.allocate_region(len, drop);
+    pub(super) fn allocate(&self, len: usize, inherit: Inherit) -> Result<LocalAddr> {
+        let (start, mapping, holder) = if len > BLOCK_LEN_MAX || inherit == Inherit::Nothing {
+            let mapping = Mapping::new(&self.same_host, len, inherit)?;
+            (mapping.span.start, Arc::new(mapping), Holder::Heap)
+        } else {
+            let (start, mapping) = self.take_block(len)?;
+            (start, mapping, Holder::Arena)
+        };
+        let span = Span::new(start, len as u64);
+        self.state.lock().unpoisoned().homes.insert(start, (mapping.clone(), holder));
+        if len > 0 {
+            // SAFETY: the span was free. The heap keeps its mapping until it is unregistered or no
+            // session is left, and `Buffer` makes no reference into it.
+            let registered = unsafe {
+                let register = |()| self.registry.register(vec![mapping.region(span)], holder);
+                // First, since RDMA keeps the pages as it finds them.
+                mapping.populate(span).and_then(register)
+            };
+            registered.inspect_err(|_| self.release(span))?;
         }
-        let mut state = self.state.lock().unpoisoned();
+        Ok(LocalAddr(start))
+    }
+
+    /// `span` is an allocation of this process's that is not yet freed.
+    pub(super) fn free(&self, span: Span) {
+        self.withdraw(span, FREE_PATIENCE);
+    }
+
+    /// Tries again to free what a peer was copying.
+    pub(crate) fn sweep(&self) {
+        let lingering = mem::take(&mut self.state.lock().unpoisoned().lingering);
+        lingering.into_iter().for_each(|span| self.withdraw(span, Duration::ZERO));
+    }
+
+    fn withdraw(&self, span: Span, patience: Duration) {
+        let holder = self.state.lock().unpoisoned().homes[&span.start].1;
+        let start = LocalAddr(span.start);
+        if span.len == 0 || self.registry.unregister(&[start], holder, patience).is_ok() {
+            self.release(span);
+        } else {
+            self.state.lock().unpoisoned().lingering.push(span);
+        }
+    }
+
+    /// Gives back an allocation that is not registered.
+    fn release(&self, span: Span) {
+        let home = self.state.lock().unpoisoned().homes.remove(&span.start);
+        let (mapping, holder) = home.expect("an allocation is freed once");
+        // SAFETY: its owner and all peers have let go of it, and it is not yet handed out again.
+        unsafe {
+            match holder {
+                // The NICs would go on reaching the old pages, and miss the new ones.
+                Holder::Arena if self.registry.fabric.is_on() => mapping.clear(span),
+                _ => mapping.discard(span),
+            }
+        }
+        if holder == Holder::Arena {
+            self.return_block(&mapping, span);
+        }
+    }
+
+    fn take_block(&self, len: usize) -> Result<(u64, Arc<Mapping>)> {
+        let arenas = &mut self.state.lock().unpoisoned().arenas;
         loop {
-            for arena in &mut state.arenas {
-                if let Ok(offset) = arena.buddy.allocate(len as u64) {
-                    return Ok(LocalAddr(arena.map.span.start + offset));
+            for Arena { mapping, buddy } in arenas.iter_mut() {
+                if let Ok(offset) = buddy.allocate(len as u64) {
+                    return Ok((mapping.span.start + offset, mapping.clone()));
                 }
             }
-            let arena_len = if self.registry.fabric.is_on() { PINNED_ARENA_LEN } else { ARENA_LEN };
-            let map = self.map(MmapOptions::new().len(arena_len).no_reserve_swap(), drop)?;
-            let buddy = Buddy::new(vec![0; 2 * arena_len / BLOCK_LEN_MIN], BLOCK_LEN_MIN as u64);
-            state.arenas.push(Arena { map, buddy });
+            arenas.push(self.new_arena()?);
         }
     }
 
-    /// `prepare` comes before the registration, after which RDMA keeps the pages as they are.
-    pub(super) fn allocate_region(
-        &self,
-        len: usize,
-        prepare: impl FnOnce(LocalAddr),
-    ) -> Result<LocalAddr> {
-        self.release_lingering();
-        let map = self.map(MmapOptions::new().len(len), prepare)?;
-        let start = LocalAddr(map.span.start);
-        self.state.lock().unpoisoned().large.insert(start, map);
-        Ok(start)
-    }
-
-    pub(super) fn free(&self, start: LocalAddr, len: usize) -> Result<()> {
-        self.owner.check()?;
-        if self.state.lock().unpoisoned().large.contains_key(&start) {
-            self.state.lock().unpoisoned().lingering.push(start);
-            self.release_lingering();
-            return Ok(());
+    fn new_arena(&self) -> Result<Arena> {
+        let fabric = &self.registry.fabric;
+        let len = if fabric.is_on() { PINNED_ARENA_LEN } else { ARENA_LEN };
+        let mapping = Mapping::new(&self.same_host, len, Inherit::Copy)?;
+        if fabric.is_on() {
+            // SAFETY: the mapping is new.
+            unsafe { mapping.populate(mapping.span) }?;
+            fabric.pin(mapping.span)?.into_iter().for_each(|pinned| fabric.expose(pinned));
         }
-        let arenas = &mut self.state.lock().unpoisoned().arenas;
-        let home = arenas.iter_mut().find(|arena| arena.map.span.contains(Span::new(start.0, 1)));
-        let arena = home.ok_or_else(|| Error::invalid("the buffer is in no arena"))?;
-        arena.buddy.free(start.0 - arena.map.span.start, len as u64).map_err(Error::invalid)
+        // Two blocks that shared a page could not be discarded one by one.
+        let block_len_min = BLOCK_LEN_MIN.max(page_len());
+        let buddy = Buddy::new(vec![0; 2 * len / block_len_min], block_len_min as u64);
+        Ok(Arena { mapping: Arc::new(mapping), buddy })
     }
 
-    fn release_lingering(&self) {
-        let starts = mem::take(&mut self.state.lock().unpoisoned().lingering);
-        for start in starts {
-            if self.registry.unregister(&[start], Holder::Heap, FREE_PATIENCE).is_ok() {
-                let map = self.state.lock().unpoisoned().large.remove(&start);
-                map.and_then(|map| map.file).into_iter().for_each(MemoryFile::discard);
-            } else {
-                self.state.lock().unpoisoned().lingering.push(start);
-            }
+    /// The first arena stays when it is empty, so that a loop does not make one in each turn.
+    fn return_block(&self, mapping: &Mapping, block: Span) {
+        let (arena, arenas) = (mapping.span, &mut self.state.lock().unpoisoned().arenas);
+        let index = arenas.iter().position(|it| it.mapping.span == arena);
+        let index = index.expect("an arena outlives its blocks");
+        let buddy = &mut arenas[index].buddy;
+        buddy.free(block.start - arena.start, block.len).expect("the block was taken");
+        if index > 0 && buddy.largest_free() == arena.len {
+            self.registry.fabric.remove(LocalAddr(arena.start));
+            // SAFETY: it has no block, and no NIC reaches it any more.
+            unsafe { arenas.remove(index).mapping.discard(arena) };
         }
-    }
-
-    fn map(&self, options: &MmapOptions, prepare: impl FnOnce(LocalAddr)) -> Result<Map> {
-        let pages = options.map_anon().map(MmapRaw::from);
-        let pages = pages.map_err(|e| Error::os(ErrorKind::Exhausted, "mmap failed", e))?;
-        let span = Span::new(LocalAddr::of(pages.as_mut_ptr()).0, pages.len() as u64);
-        // SAFETY: the mapping was just made.
-        let file = unsafe { self.same_host.share(span) }?;
-        // Huge pages speed up copies, but nothing depends on them.
-        let _ = pages.advise(Advice::HugePage);
-        prepare(LocalAddr(span.start));
-        let mut region = Region::new(span, Memory::Host);
-        region.file = file.as_ref().map(MemoryFile::descriptor);
-        // SAFETY: the heap keeps the mapping until it is unregistered or no session is left, and
-        // `Buffer` makes no reference into it.
-        unsafe { self.registry.register(vec![region], Holder::Heap) }?;
-        Ok(Map { span, file, _pages: pages })
     }
 }

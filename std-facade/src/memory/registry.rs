@@ -29,7 +29,10 @@ const DRAIN_PAUSE_MAX: Duration = Duration::from_millis(10);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Holder {
     Caller,
+    /// The heap, for a mapping of its own.
     Heap,
+    /// The heap, for a block of an arena that the NICs already have.
+    Arena,
     #[cfg(feature = "_device")]
     Window,
 }
@@ -83,6 +86,7 @@ impl Registry {
         regions.iter().try_for_each(check).map_err(unfit)?;
         let pin = |region: &Arc<Region>| match region.memory {
             Memory::Device(index) => self.devices.pin(index, region.span),
+            _ if holder == Holder::Arena => Ok(None),
             _ => self.fabric.pin(region.span),
         };
         let pinned: Vec<_> =
@@ -94,7 +98,7 @@ impl Registry {
                 for added in &regions[..index] {
                     state.table.remove(added.span.start);
                     // The first error is the one to report.
-                    let _ = self.withdraw(added);
+                    let _ = self.withdraw(added, holder);
                 }
                 return Err(error);
             }
@@ -134,9 +138,9 @@ impl Registry {
         let deadline = Instant::now() + timeout;
         let closed: Vec<_> = starts.iter().map(|&start| self.close(start, holder)).collect();
         self.announce(closed.iter().flatten());
-        let errors = closed
-            .into_iter()
-            .filter_map(|region| region.and_then(|region| self.remove(&region, deadline)).err());
+        let errors = closed.into_iter().filter_map(|region| {
+            region.and_then(|region| self.remove(&region, holder, deadline)).err()
+        });
         // No other error may hide the one that says to keep the memory.
         errors.min_by_key(|error| error.kind() != ErrorKind::TimedOut).map_or(Ok(()), Err)
     }
@@ -148,18 +152,19 @@ impl Registry {
             return Err(Error::new(ErrorKind::NotRegistered, message));
         };
         // If it is still in use, `remove` waits.
-        let _ = self.withdraw(&entry.region);
+        let _ = self.withdraw(&entry.region, holder);
         Ok(entry.region.clone())
     }
 
     /// The region stays in the table until it has drained, so that a failed call can be repeated.
-    fn remove(&self, region: &Arc<Region>, deadline: Instant) -> Result<()> {
+    fn remove(&self, region: &Arc<Region>, holder: Holder, deadline: Instant) -> Result<()> {
         let attempt = || {
             let State { table, removed_count, .. } = &mut *self.state.write().unpoisoned();
             // Another thread may have removed it meanwhile, and even registered the range anew.
             let entry = table.get(region.span.start);
             if entry.is_some_and(|entry| Arc::ptr_eq(&entry.region, region)) {
-                self.withdraw(region).map_err(|fault| fault.with_span(Some(region.span)))?;
+                self.withdraw(region, holder)
+                    .map_err(|fault| fault.with_span(Some(region.span)))?;
                 table.remove(region.span.start);
                 *removed_count += 1;
             }
@@ -168,9 +173,11 @@ impl Registry {
         drain(deadline, attempt)
     }
 
-    fn withdraw(&self, region: &Region) -> std::result::Result<(), Fault> {
+    fn withdraw(&self, region: &Region, holder: Holder) -> std::result::Result<(), Fault> {
         region.gate.close();
-        self.fabric.remove(LocalAddr(region.span.start));
+        if holder != Holder::Arena {
+            self.fabric.remove(LocalAddr(region.span.start));
+        }
         self.tcp.withdraw(region).and(self.same_host.withdraw(region))?;
         check_drained(region)
     }
@@ -207,10 +214,9 @@ impl Registry {
     /// one peer's alone, and is left out.
     pub(crate) fn oldest(&self, count_max: usize) -> impl Iterator<Item = Span> {
         let state = self.state.read().unpoisoned();
-        let listed = state
-            .table
-            .iter()
-            .filter(|(_, entry)| matches!(entry.holder, Holder::Caller | Holder::Heap));
+        let listed = state.table.iter().filter(|(_, entry)| {
+            matches!(entry.holder, Holder::Caller | Holder::Heap | Holder::Arena)
+        });
         let mut regions: Vec<_> = listed.map(|(span, entry)| (entry.order, *span)).collect();
         drop(state);
         regions.sort_unstable_by_key(|&(order, _)| order);

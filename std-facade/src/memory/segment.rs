@@ -1,10 +1,6 @@
 //! Memory that is lent to a store.
 
-use super::{
-    Buffer,
-    permits::WORD_LEN,
-    prefault::{HUGE_PAGE_LEN, prefault},
-};
+use super::{Buffer, mapping::Inherit, permits::WORD_LEN, populate::HUGE_PAGE_LEN};
 use crate::{Engine, Error, ErrorKind, Result, Span, access, node::Node};
 use std::{ops::Range, sync::Arc};
 
@@ -17,7 +13,7 @@ pub struct Segment {
 }
 
 impl Segment {
-    /// Takes all its memory now.
+    /// Takes all its memory now. A forked child gets none of it.
     pub fn allocate(engine: &Engine, len: u64, slot_count: u32) -> Result<Self> {
         let too_long = || Error::new(ErrorKind::Exhausted, "no machine has that much memory");
         let table_offset = Some(len).filter(|&len| len < 1 << 56).ok_or_else(too_long)?;
@@ -27,9 +23,8 @@ impl Segment {
         let total = total.next_multiple_of(HUGE_PAGE_LEN);
 
         let node = engine.node()?.clone();
-        let fill = |start| prefault(start, total, node.core_count);
-        let buffer =
-            engine.change_regions(|node| Buffer::allocate_region(&node.heap, total, fill))?;
+        let buffer = engine
+            .change_regions(|node| Buffer::allocate_as(&node.heap, total, Inherit::Nothing))?;
         let payload = Span::new(buffer.address().0, len);
         let table = Span::new(payload.start + table_offset, table_len);
         // SAFETY: the table is in `buffer`, which goes after our drop has removed it.

@@ -1,7 +1,7 @@
 //! What takes the place of `same_host.rs` without the `shm` feature: the path is always off.
 
 use crate::{Config, Direction, Span, transfer::Link};
-use kvferry_hal::{Fault, Region};
+use kvferry_hal::{Fault, Region, RegionFile};
 use kvferry_hal_tcp::Route;
 use serde_json::Value;
 use std::sync::Arc;
@@ -11,11 +11,9 @@ pub(crate) struct SameHost;
 pub(crate) enum MemoryFile {}
 
 impl MemoryFile {
-    pub(crate) fn descriptor(&self) -> i32 {
+    pub(crate) fn listing(&self) -> RegionFile {
         match *self {}
     }
-
-    pub(crate) fn discard(self) {}
 }
 
 impl SameHost {

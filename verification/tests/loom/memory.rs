@@ -20,6 +20,7 @@ use heap::Heap;
 use kvferry_core::address::{Permit, RemoteAddr};
 use kvferry_hal::{Memory, Region, RegionSource};
 use loom::{future::block_on, thread};
+use mapping::Inherit;
 use permits::Permits;
 use registry::{Exposed, Holder, Registry};
 use std::{
@@ -28,6 +29,46 @@ use std::{
     sync::{Arc, atomic::AtomicU64},
     time::Duration,
 };
+
+/// Addresses with no memory behind them.
+mod mapping {
+    use crate::{Result, Span, same_host::SameHost};
+    use kvferry_hal::{Memory, Region};
+    use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+    #[derive(Clone, Copy, PartialEq, Eq)]
+    pub(super) enum Inherit {
+        Copy,
+        Nothing,
+    }
+
+    pub(super) fn page_len() -> usize {
+        4096
+    }
+
+    pub(super) struct Mapping {
+        pub(super) span: Span,
+    }
+
+    impl Mapping {
+        pub(super) fn new(_: &SameHost, len: usize, _: Inherit) -> Result<Self> {
+            static NEXT: AtomicU64 = AtomicU64::new(1 << 20);
+            Ok(Self { span: Span::new(NEXT.fetch_add(len as u64, Relaxed), len as u64) })
+        }
+
+        pub(super) fn region(&self, part: Span) -> Region {
+            Region::new(part, Memory::Host)
+        }
+
+        pub(super) unsafe fn populate(&self, _: Span) -> Result<()> {
+            Ok(())
+        }
+
+        pub(super) unsafe fn discard(&self, _: Span) {}
+
+        pub(super) unsafe fn clear(&self, _: Span) {}
+    }
+}
 
 const HOUR: Duration = Duration::from_secs(3600);
 const SPAN: Span = Span::new(4096, 8);
@@ -98,10 +139,11 @@ fn first_allocations_share_one_arena() {
         let registry = registry(Arc::default());
         let heap = Rc::new(Heap::new(registry.clone(), Arc::default()));
         let theirs = heap.clone();
-        let other = thread::spawn(move || theirs.allocate(1).unwrap());
-        heap.free(heap.allocate(1 << 30).unwrap(), 1 << 30).unwrap();
-        assert_ne!(heap.allocate(1).unwrap(), other.join().unwrap());
-        assert_eq!(registry.revision_and_count(), (3, 1));
+        let other = thread::spawn(move || theirs.allocate(1, Inherit::Copy).unwrap());
+        heap.free(Span::new(heap.allocate(1 << 30, Inherit::Copy).unwrap().0, 1 << 30));
+        let (ours, theirs) = (heap.allocate(1, Inherit::Copy).unwrap(), other.join().unwrap());
+        assert!((1..1 << 20).contains(&ours.0.abs_diff(theirs.0)));
+        assert_eq!(registry.revision_and_count(), (4, 2));
     });
 }
 

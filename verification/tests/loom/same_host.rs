@@ -6,7 +6,7 @@ use crate::{
     seat::{Seat, before_looking, is_permitted},
 };
 use kvferry_core::address::Span;
-use kvferry_hal::{Fault, Region};
+use kvferry_hal::{Fault, Region, RegionFile};
 use loom::{
     sync::atomic::{
         AtomicU64,
@@ -21,8 +21,6 @@ use std::{array, rc::Rc};
 #[derive(Default)]
 pub(crate) struct SameHost(pub(crate) std::sync::Mutex<Vec<Span>>);
 
-pub(crate) enum MemoryFile {}
-
 impl SameHost {
     pub(crate) fn expose(&self, region: &Region) {
         self.0.lock().unwrap().push(region.span);
@@ -31,18 +29,6 @@ impl SameHost {
     pub(crate) fn withdraw(&self, _: &Region) -> Result<(), Fault> {
         Ok(())
     }
-
-    pub(crate) unsafe fn share(&self, _: Span) -> crate::Result<Option<MemoryFile>> {
-        Ok(None)
-    }
-}
-
-impl MemoryFile {
-    pub(crate) fn descriptor(&self) -> i32 {
-        match *self {}
-    }
-
-    pub(crate) fn discard(self) {}
 }
 
 fn catalog<const SLOTS: usize, const RECENT: usize>() -> Catalog<SLOTS, RECENT> {
@@ -110,16 +96,17 @@ fn no_lane_touches_a_region_after_it_is_withdrawn() {
 
 #[test]
 fn reader_never_mixes_two_regions_of_one_slot() {
+    const FILE: RegionFile = RegionFile { descriptor: 3, id: 4, start: 5 };
     loom::model(|| {
         let catalog = Rc::new(catalog::<1, 4>());
         catalog.list(0, span(1), None);
         let theirs = catalog.clone();
         let target = thread::spawn(move || {
             theirs.unlist(0);
-            theirs.list(0, span(2), Some(0));
+            theirs.list(0, span(2), Some(FILE));
         });
         catalog.catch_up(0, |Listing { id, span: found, file, .. }| {
-            assert_eq!((found, file), (span(id), (id == 2).then_some(0)));
+            assert_eq!((found, file), (span(id), (id == 2).then_some(FILE)));
         });
         target.join().unwrap();
     });

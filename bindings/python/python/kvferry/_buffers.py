@@ -1,6 +1,7 @@
 """Finding the memory behind a tensor, an array or any other buffer."""
 
 import ctypes
+import functools
 import sys
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ _get_buffer = ctypes.pythonapi["PyObject_GetBuffer"]
 _release_buffer = ctypes.pythonapi["PyBuffer_Release"]
 # NCHW, NHWC, ND and NCDHW.
 _PLAIN_FORMATS = 0, 1, 2, 30
+_POINTER_TYPES = ctypes.py_object, ctypes.c_char_p, ctypes.c_wchar_p, ctypes._Pointer
 
 
 class Memory(NamedTuple):
@@ -40,8 +42,7 @@ def memory_of(buffer: Any, *, writable: bool, engine: _native.Engine | None = No
     if hasattr(buffer, "__array_interface__"):
         return _array_memory(buffer, writable=writable)
     view = memoryview(buffer)
-    if view.format == "O":
-        raise InvalidInputError("an array of Python objects cannot be transferred")
+    _check_plain(view.obj)
     _check(is_contiguous=view.c_contiguous, is_read_only=view.readonly, writable=writable)
     return Memory(_view_address(view), view.nbytes, view)
 
@@ -80,8 +81,7 @@ def _prepare_device(tensor: Any, engine: _native.Engine | None) -> None:
 
 def _array_memory(array: Any, *, writable: bool) -> Memory:
     # Unlike the buffer protocol, this interface takes every dtype, bfloat16 included.
-    if array.dtype.hasobject:
-        raise InvalidInputError("an array of Python objects cannot be transferred")
+    _check_plain(array)
     interface = array.__array_interface__
     address, is_read_only = interface["data"]
     # A scalar is described by a copy, which only the interface keeps alive.
@@ -89,6 +89,29 @@ def _array_memory(array: Any, *, writable: bool) -> Memory:
     is_contiguous = interface.get("strides") is None
     _check(is_contiguous=is_contiguous, is_read_only=is_read_only, writable=writable)
     return Memory(address, array.nbytes, (array, interface))
+
+
+def _check_plain(owner: Any) -> None:
+    """Refuses memory that holds addresses, which Python would follow after a peer's write."""
+    while owner is not None:
+        dtype = getattr(owner, "dtype", None)
+        if getattr(dtype, "hasobject", False) or _has_pointers(type(owner)):
+            raise InvalidInputError("an array of Python objects or pointers cannot be transferred")
+        # A view may have been cast to bytes, and so hide what its base holds.
+        if isinstance(owner, memoryview):
+            owner = owner.obj
+        else:
+            owner = getattr(owner, "base", None) if dtype is not None else None
+
+
+@functools.lru_cache
+def _has_pointers(kind: type[Any]) -> bool:
+    if issubclass(kind, ctypes.Array):
+        return _has_pointers(vars(kind).get("_type_") or kind.__mro__[1])
+    if issubclass(kind, ctypes.Structure | ctypes.Union):
+        fields = (field for base in kind.__mro__ for field in vars(base).get("_fields_", ()))
+        return any(_has_pointers(field[1]) for field in fields)
+    return issubclass(kind, _POINTER_TYPES)
 
 
 def _check(*, is_contiguous: bool, is_read_only: bool, writable: bool) -> None:

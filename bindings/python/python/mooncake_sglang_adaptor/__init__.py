@@ -28,12 +28,9 @@ class _Engine(_current.TransferEngine):
     def _start(self, name: str, metadata: str, protocol: str, devices: str) -> _native.Engine:
         if protocol.strip().lower() not in ("tcp", "rdma"):
             raise kvferry.InvalidInputError(f'unknown protocol {protocol!r}; use "tcp" or "rdma"')
-        native = _native.Engine(
+        return _native.Engine(
             name, metadata, protocol, devices=devices, preferred_port=_DEFAULT_PORT
         )
-        # That registers the first arena, which peers expect to be the first buffer.
-        native.allocate(0)
-        return native
 
 
 class TransferEngine:

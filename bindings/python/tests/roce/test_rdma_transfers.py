@@ -147,3 +147,15 @@ def test_gid_is_the_routable_one_unless_another_is_set(start_rdma, monkeypatch, 
 def test_topology_lists_the_nics_that_were_asked_for():
     matrix = json.loads(TransferEngine().get_local_topology(" rxe3, rxe1"))
     assert sorted(name for names in matrix["cpu:0"] for name in names) == ["rxe1", "rxe3"]
+
+
+def test_freed_buffer_is_cleared_and_its_neighbour_stays_reachable(engine, memory, start_engine):
+    target = start_engine(HOST, protocol="rdma", devices=nics(THEIRS))
+    freed, kept = target.allocate(KIB), target.allocate(KIB)
+    starts, freed[:], kept[:] = [*map(kvferry.address_of, (freed, kept))], b"f" * KIB, b"k" * KIB
+    del freed
+    assert len(descriptor_of(int(target.name.rpartition(":")[2]))["buffers"]) == 1
+    for start, expected in zip(starts, b"\0k", strict=True):
+        memory[:KIB] = 255
+        assert engine.read(target.name, memory[:KIB], start) == "rdma"
+        assert (memory[:KIB] == expected).all()
