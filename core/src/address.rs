@@ -55,6 +55,19 @@ impl Span {
     }
 }
 
+/// Whether a span of `these` shares a byte with one of `those`. Each list is in order of start.
+pub fn overlap(mut these: &[Span], mut those: &[Span]) -> bool {
+    let precedes = |a: &Span, b: &Span| a.len == 0 || a.start.saturating_add(a.len) <= b.start;
+    while let ([this, more_of_these @ ..], [that, more_of_those @ ..]) = (these, those) {
+        match (precedes(this, that), precedes(that, this)) {
+            (true, _) => these = more_of_these,
+            (_, true) => those = more_of_those,
+            _ => return true,
+        }
+    }
+    false
+}
+
 impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} bytes at {:#x}", self.len, self.start)
@@ -123,6 +136,16 @@ pub fn total_len(blocks: &[Block]) -> Result<u64, BlockOverflow> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn spans_overlap_only_if_they_share_a_byte() {
+        let spans =
+            |ranges: [(u64, u64); 2]| ranges.map(|(start, end)| Span::new(start, end - start));
+        assert!(!overlap(&spans([(0, 2), (4, 6)]), &spans([(2, 4), (6, 9)])));
+        assert!(!overlap(&spans([(0, 2), (4, 6)]), &spans([(1, 1), (5, 5)])));
+        assert!(overlap(&spans([(0, 2), (4, 6)]), &spans([(2, 4), (5, 6)])));
+        assert!(overlap(&spans([(0, 9), (1, 2)]), &spans([(8, 9), (9, 10)])));
+    }
 
     #[test]
     fn span_contains_neither_empty_nor_wrapping_spans() {

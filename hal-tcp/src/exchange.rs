@@ -1,13 +1,13 @@
 //! One operation, written out in a dialect: the bytes to send and the bytes to expect.
 
-use crate::segments::Segments;
+use crate::{Grant, segments::Segments};
 use kvferry_core::{
     access::Denial,
     address::{Block, Direction, Permit, RemoteAddr, Span},
     frame::{
         HEAD_LEN, STATUS_LEN,
         mooncake::{self, Version},
-        native,
+        native::{self, Amendment, Welcome},
     },
 };
 use kvferry_hal::{Fault, FaultKind};
@@ -48,25 +48,50 @@ pub(crate) struct Exchange {
     /// For each status, how many bytes have come in when it is whole.
     status_ends: Vec<u64>,
     checked_count: usize,
+    /// For a write that has an expiry.
+    pub(crate) grant: Option<Grant>,
+    /// The target's time, if it has said since this was last taken that the write is expiring.
+    pub(crate) expiring_at: Option<u64>,
 }
 
 impl Exchange {
     pub(crate) fn hello(instance: u64) -> Self {
         let hello = native::Hello { version: native::VERSION, instance };
-        let mut exchange = Self::new(Statuses::Native, hello.encode().into(), 1, Vec::new());
+        let mut exchange = Self::new(Statuses::Native, hello.encode().into(), 3, Vec::new());
+        exchange.send_heads(0, HEAD_LEN);
+        exchange.expect_status(0);
+        exchange
+            .incoming
+            .push_raw(exchange.replies.as_mut_ptr().wrapping_add(1).cast(), Welcome::LEN);
+        exchange
+    }
+
+    /// That of a hello that is received.
+    pub(crate) fn welcome(&self) -> Option<Welcome> {
+        self.replies[1..].as_flattened().first_chunk().map(Welcome::decode)
+    }
+
+    pub(crate) fn amendment(amendment: Amendment) -> Self {
+        let mut exchange = Self::new(Statuses::Native, amendment.encode().into(), 1, Vec::new());
         exchange.send_heads(0, HEAD_LEN);
         exchange.expect_status(0);
         exchange
     }
 
-    pub(crate) fn native(direction: Direction, blocks: Vec<Block>, permit: Option<Permit>) -> Self {
+    pub(crate) fn native(
+        direction: Direction,
+        blocks: Vec<Block>,
+        permit: Option<Permit>,
+        grant: Option<Grant>,
+    ) -> Self {
         let (first, more) = (blocks[0].remote_span(), &blocks[1..]);
-        let has_permit = permit.is_some();
-        let mut heads =
-            Vec::from(native::Request { direction, first, more: more.len(), has_permit }.encode());
+        let (has_permit, expiry) = (permit.is_some(), grant.map(|grant| grant.expiry));
+        let mut heads = Vec::from(
+            native::Request { direction, first, more: more.len(), has_permit, expiry }.encode(),
+        );
         heads.extend(permit.into_iter().flat_map(native::encode_permit));
         heads.extend(more.iter().flat_map(|block| native::encode_span(block.remote_span())));
-        let mut exchange = Self::new(Statuses::Native, heads, 1, blocks);
+        let mut exchange = Self { grant, ..Self::new(Statuses::Native, heads, 1, blocks) };
         exchange.send_heads(0, exchange.heads.len());
         exchange.expect_status(0);
         for index in 0..exchange.blocks.len() {
@@ -120,6 +145,8 @@ impl Exchange {
             statuses,
             status_ends: Vec::new(),
             checked_count: 0,
+            grant: None,
+            expiring_at: None,
         }
     }
 
@@ -148,6 +175,15 @@ impl Exchange {
         self.outgoing.is_done()
     }
 
+    pub(crate) fn has_sent_any(&self) -> bool {
+        self.outgoing.moved() > 0
+    }
+
+    /// The bytes sent and received so far.
+    pub(crate) fn moved(&self) -> u64 {
+        self.outgoing.moved() + self.incoming.moved()
+    }
+
     pub(crate) fn has_received_any(&self) -> bool {
         self.incoming.moved() > 0
     }
@@ -172,6 +208,16 @@ impl Exchange {
         let progressed = unsafe { self.incoming.receive(socket) }?;
         while self.status_ends.get(self.checked_count).is_some_and(|&e| e <= self.incoming.moved())
         {
+            if let Ok(native::Status::Expiring(time)) = native::Status::decode(&self.replies[0])
+                && self.grant.is_some()
+            {
+                // A write expects nothing but its status, and that is still to come.
+                self.expiring_at = Some(time);
+                self.incoming.clear();
+                self.status_ends.clear();
+                self.expect_status(0);
+                break;
+            }
             self.check_status(self.checked_count)?;
             self.checked_count += 1;
         }

@@ -1,7 +1,7 @@
 //! The initiator's end of a data connection.
 
 use crate::{
-    Dialect, Route,
+    Dialect, Grantor, Route,
     exchange::Exchange,
     fault::{CLOSED, fault, unless_blocked},
     socket::{self, Stream},
@@ -9,12 +9,18 @@ use crate::{
 use kvferry_core::{
     address::{Block, Direction},
     batch::Ticket,
-    frame::native::SPAN_COUNT_MAX,
+    frame::native::{Amendment, SPAN_COUNT_MAX},
     slice::SliceLimits,
 };
 use kvferry_hal::{Fault, FaultKind, Lane, LaneLimits, Op, Step, Wait};
 use nix::poll::PollFlags;
-use std::{collections::VecDeque, io::Read, net::Shutdown, os::fd::AsRawFd};
+use std::{
+    collections::VecDeque,
+    io::{Read, Write},
+    net::Shutdown,
+    os::fd::AsRawFd,
+    time::{Duration, Instant},
+};
 
 /// With several operations queued, the wire is busy while a status travels back.
 const PIPELINED: LaneLimits = LaneLimits {
@@ -29,7 +35,14 @@ const TURNED_AWAY: Fault = Fault::new(
     "the peer closed the connection at once: it is exiting, has too many connections, or does not admit this host",
 );
 
+/// For a lane that is given no deadline.
+const FAR_OFF: Duration = Duration::from_secs(365 * 24 * 3600);
+
 /// A data connection to one peer.
+///
+/// Its writes to a kvferry peer [expire](Grantor), unless they have a permit. Its owner is to deliver
+/// each [`extension`](TcpLane::extension), and to ask for the [`abort`](TcpLane::abort) before it
+/// drops the lane.
 pub struct TcpLane {
     route: Route,
     socket: Stream,
@@ -38,6 +51,12 @@ pub struct TcpLane {
     is_one_shot: bool,
     /// Oldest first. The greeting has no ticket.
     queue: VecDeque<(Option<Ticket>, Exchange)>,
+    /// From a kvferry peer's welcome: its number for this connection, and its clock.
+    session: Option<(u64, Grantor)>,
+    request_count: u64,
+    deadline: Instant,
+    /// The bytes of the exchanges that are over.
+    finished_len: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,6 +85,63 @@ impl TcpLane {
             link: Link::Connecting,
             is_one_shot: route.dialect == Dialect::MooncakeV1 { readable: None },
             queue: greeting.map(|exchange| (None, exchange)).into_iter().collect(),
+            session: None,
+            request_count: 0,
+            deadline: Instant::now() + FAR_OFF,
+            finished_len: 0,
+        }
+    }
+
+    /// As [`over`](Self::over), to a kvferry peer. It is idle once that has acted on `amendment`.
+    pub fn amending(socket: Stream, route: &Route, amendment: Amendment) -> Self {
+        let mut lane = Self::over(socket, route);
+        lane.queue.push_back((None, Exchange::amendment(amendment)));
+        lane
+    }
+
+    /// No write is granted time beyond this from now on.
+    pub fn set_deadline(&mut self, deadline: Instant) {
+        self.deadline = deadline;
+    }
+
+    /// Whether the peer has asked for an [`extension`](Self::extension).
+    pub fn is_expiring(&self) -> bool {
+        self.queue.front().is_some_and(|(_, oldest)| oldest.expiring_at.is_some())
+    }
+
+    /// Grants more time to the writes under way, if the peer has asked and the deadline allows it.
+    pub fn extension(&mut self) -> Option<Amendment> {
+        let ((session, grantor), now) = (self.session.as_mut()?, Instant::now());
+        let (_, oldest) = self.queue.front_mut()?;
+        grantor.note_expiring(oldest.expiring_at.take()?, now);
+        let longer = grantor.grant(now, self.deadline);
+        if longer.expiry <= oldest.grant?.expiry {
+            return None;
+        }
+        for grant in self.queue.iter_mut().filter_map(|(_, exchange)| exchange.grant.as_mut()) {
+            grant.end = grant.end.max(longer.end);
+        }
+        let (session, request_count) = (*session, self.request_count);
+        Some(Amendment { session, request_count, expiry: Some(longer.expiry) })
+    }
+
+    /// If the peer may yet copy a write that has not completed: the amendment that stops it, and
+    /// when it stops anyway.
+    pub fn abort(&self) -> Option<(Amendment, Instant)> {
+        let sent = self.queue.iter().filter(|(_, exchange)| exchange.has_sent_any());
+        let end = sent.filter_map(|(_, exchange)| exchange.grant).map(|grant| grant.end).max()?;
+        let (session, request_count) = (self.session?.0, self.request_count);
+        Some((Amendment { session, request_count, expiry: None }, end))
+    }
+
+    /// Tells a kvferry peer that this lane, which is idle, is still wanted.
+    pub fn keep_alive(&mut self) {
+        let bytes = Amendment::KEEP_ALIVE.encode();
+        if self.session.is_some()
+            && self.queue.is_empty()
+            && (&*self.socket).write(&bytes).ok() != Some(bytes.len())
+        {
+            socket::reset(&self.socket);
         }
     }
 
@@ -95,8 +171,21 @@ impl TcpLane {
         if self.is_one_shot && !self.finish_connection()? {
             return Ok(Step::Blocked(Wait::readable(wait.handle)));
         }
-        let ticket = self.queue.pop_front().and_then(|(ticket, _)| ticket);
-        Ok(ticket.map_or(Step::Progress, Step::Completed))
+        Ok(self.finish_oldest().map_or(Step::Progress, Step::Completed))
+    }
+
+    fn finish_oldest(&mut self) -> Option<Ticket> {
+        let (ticket, exchange) = self.queue.pop_front()?;
+        self.finished_len += exchange.moved();
+        match (&mut self.session, exchange.grant) {
+            (Some((_, grantor)), Some(grant)) => grantor.note_success(grant.start.elapsed()),
+            (None, _) if matches!(self.route.dialect, Dialect::Native { .. }) => {
+                let welcome = exchange.welcome()?;
+                self.session = Some((welcome.session, Grantor::new(welcome.time, Instant::now())));
+            }
+            _ => {}
+        }
+        ticket
     }
 
     /// A peer that refuses a write may close before we have sent it all. Its status says more than
@@ -158,7 +247,14 @@ impl Lane for TcpLane {
     unsafe fn submit(&mut self, op: Op<'_>) {
         let blocks: Vec<Block> = op.pieces.collect();
         let exchange = match self.route.dialect {
-            Dialect::Native { .. } => Exchange::native(op.direction, blocks, op.permit),
+            Dialect::Native { .. } => {
+                // A permit's owner revokes it before the range is used again.
+                let expires = op.direction == Direction::Write && op.permit.is_none();
+                let grantor = self.session.filter(|_| expires).map(|(_, grantor)| grantor);
+                let grant = grantor.map(|grantor| grantor.grant(Instant::now(), self.deadline));
+                self.request_count += 1;
+                Exchange::native(op.direction, blocks, op.permit, grant)
+            }
             _ if op.permit.is_some() => return self.link = Link::Unfit,
             Dialect::MooncakeV2 => Exchange::mooncake_v2(op.direction, blocks),
             Dialect::MooncakeV1 { .. } => {
@@ -186,10 +282,20 @@ impl Lane for TcpLane {
             Link::Connecting => return Ok(Step::Blocked(Wait::writable(self.socket.as_raw_fd()))),
             Link::Open => match self.exchange() {
                 Err(fault) if fault.cause == CLOSED.cause => self.handle_close(fault)?,
+                Err(fault) if matches!(fault.kind, FaultKind::Refused | FaultKind::Device) => {
+                    // The peer has said that it takes nothing more on this connection.
+                    self.session = None;
+                    return Err(fault);
+                }
                 result => return result,
             },
         }
         Ok(Step::Progress)
+    }
+
+    fn moved_len(&self) -> u64 {
+        let queued: u64 = self.queue.iter().map(|(_, exchange)| exchange.moved()).sum();
+        (self.finished_len + queued).saturating_sub(socket::unacknowledged_len(&self.socket))
     }
 
     /// A one-shot lane has no connection by which to notice that its peer has restarted.
@@ -201,7 +307,7 @@ impl Lane for TcpLane {
 impl Drop for TcpLane {
     fn drop(&mut self) {
         if !self.queue.is_empty() {
-            // An abandoned write must not land later, over the bytes of a newer one.
+            // So that the kernel sends no more of an abandoned write.
             socket::reset(&self.socket);
         }
     }

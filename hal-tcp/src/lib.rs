@@ -5,12 +5,16 @@
 //! between two calls.
 
 mod exchange;
+mod expiries;
 mod fault;
+mod grant;
 mod lane;
 mod segments;
 mod session;
 pub mod socket;
 
+pub use expiries::{Barred, Enrolment, Expiries, Running};
+pub use grant::{Grant, Grantor};
 pub use lane::TcpLane;
 pub use session::{Activity, Session};
 

@@ -1,8 +1,10 @@
 //! The target's end of a data connection.
 
+mod expiry;
 mod relaying;
 
 use crate::{
+    Enrolment,
     fault::{CLOSED, fault, unless_blocked},
     segments::Segments,
     socket::{self, Stream},
@@ -12,13 +14,12 @@ use kvferry_core::{
     frame::{
         HEAD_LEN, STATUS_LEN,
         mooncake::{self, Version},
-        native::{self, SPAN_LEN, Status},
+        native::{self, Amendment, SPAN_LEN, Status, Welcome},
     },
     gate::Gate,
 };
 use kvferry_hal::{Fault, FaultKind, Memory, RegionSource, Wait};
-use nix::poll::PollFlags;
-use std::{io::Read, net::Shutdown, os::fd::AsRawFd};
+use std::{io::Read, net::Shutdown, ops::ControlFlow, os::fd::AsRawFd, time::Duration};
 
 const MEMORY_GONE: Fault =
     Fault::new(FaultKind::BadLocalMemory, "the memory was unregistered during the transfer");
@@ -38,6 +39,12 @@ pub struct Session<R: RegionSource> {
     /// The regions that hold the request's spans.
     held: Vec<R::Handle>,
     permit: Option<Permit>,
+    enrolment: Enrolment,
+    /// How many requests have come, with the current one.
+    request_count: u64,
+    /// For a write that has an expiry.
+    term: Option<expiry::Term>,
+    moved_len: u64,
     /// What the phase moves: ranges inside `held`, and `status`.
     segments: Segments,
     status: Vec<u8>,
@@ -52,10 +59,14 @@ enum Phase {
     Receive,
     /// Sending a read's status and its payload of this length.
     Send(u64),
+    /// Some of a relayed write has come, and its owner is yet to copy it on.
+    Received,
     /// Waiting for its owner to relay more, or to conclude.
     Relay,
     /// Its owner has concluded that all went well.
     Relayed,
+    /// Waiting for this to take effect.
+    Amend(Amendment),
     Acknowledge,
     Refuse,
     /// Closing with unread bytes would reset the connection, and could lose the refusal.
@@ -80,13 +91,15 @@ pub enum Activity {
     Idle(Wait),
     /// It waits in the middle of a request, which needs a deadline.
     Blocked(Wait),
+    /// As `Blocked`, with no event to wait for: poll again after this long.
+    Paused(Duration),
     /// The connection is over.
     Closed,
 }
 
 impl<R: RegionSource> Session<R> {
     /// Serves `regions` on a socket from [`socket::accept`], as the engine numbered `instance`.
-    pub fn new(socket: Stream, regions: R, instance: u64) -> Self {
+    pub fn new(socket: Stream, regions: R, instance: u64, enrolment: Enrolment) -> Self {
         Self {
             socket: Socket(Some(socket)),
             regions,
@@ -97,8 +110,12 @@ impl<R: RegionSource> Session<R> {
             filled: 0,
             held: Vec::new(),
             permit: None,
+            enrolment,
+            request_count: 0,
+            term: None,
+            moved_len: 0,
             segments: Segments::default(),
-            status: vec![0; STATUS_LEN],
+            status: vec![0; STATUS_LEN + Welcome::LEN],
             relayed: None,
         }
     }
@@ -108,13 +125,25 @@ impl<R: RegionSource> Session<R> {
         self.socket.0.take().expect(TAKEN)
     }
 
+    /// Whether the peer has said hello, and so is kvferry.
+    pub fn is_native(&self) -> bool {
+        self.mooncake.is_none()
+    }
+
+    /// How many bytes of payload and of statuses it has moved.
+    pub fn moved_len(&self) -> u64 {
+        self.moved_len
+    }
+
     /// Does a bounded amount of work, without blocking. Drop the session after a fault.
     pub fn poll(&mut self) -> Result<Activity, Fault> {
         match self.phase {
             Phase::Request => self.read_request(),
             Phase::Receive => self.receive(),
             Phase::Send(_) | Phase::Acknowledge | Phase::Refuse => self.send(),
+            Phase::Received => self.pass_on(),
             Phase::Relay => Ok(Activity::Relay),
+            Phase::Amend(amendment) => Ok(self.confirm(amendment)),
             Phase::Relayed => Ok(self.finish_relayed()),
             Phase::Drain => self.drain(),
             Phase::Closed => Ok(Activity::Closed),
@@ -140,7 +169,10 @@ impl<R: RegionSource> Session<R> {
 
     fn handle_request(&mut self, bytes: &mut Vec<u8>) -> Result<Activity, Fault> {
         let (head, table) = bytes.split_first_chunk().ok_or(MALFORMED)?;
-        let activity = if self.mooncake.is_none() {
+        let amendment = Amendment::decode(head).filter(|_| self.is_native());
+        let activity = if let Some(amendment) = amendment {
+            self.amend(amendment)
+        } else if self.is_native() {
             let request = native::Request::decode(head).map_err(|_| MALFORMED)?;
             let permit_count = usize::from(request.has_permit);
             let table_len = (permit_count + request.more) * SPAN_LEN;
@@ -150,6 +182,9 @@ impl<R: RegionSource> Session<R> {
             }
             let (permit, more) = table.as_chunks().0.split_at(permit_count);
             self.permit = permit.first().map(native::decode_permit);
+            self.request_count += 1;
+            let time = || self.enrolment.expiries().time();
+            self.term = request.expiry.map(|expiry| expiry::Term::new(expiry, time()));
             let more = more.iter().map(native::decode_span);
             self.admit(request.direction, std::iter::once(request.first).chain(more))
         } else if let Some(hello) = native::Hello::decode(head) {
@@ -176,6 +211,11 @@ impl<R: RegionSource> Session<R> {
         } else {
             Status::Ok
         });
+        if self.phase == Phase::Acknowledge {
+            let (session, time) = (self.enrolment.session, self.enrolment.expiries().time());
+            self.status[STATUS_LEN..].copy_from_slice(&Welcome { session, time }.encode());
+            self.segments.push_raw(self.status.as_mut_ptr().wrapping_add(STATUS_LEN), Welcome::LEN);
+        }
         Activity::Progress
     }
 
@@ -213,16 +253,15 @@ impl<R: RegionSource> Session<R> {
     }
 
     fn receive(&mut self) -> Result<Activity, Fault> {
-        // The kernel still delivers what came before a reset. But the peer gave that write up, and
-        // may since have written the same range over another connection.
-        if socket::has_event(&self.socket, PollFlags::empty()) {
-            return Err(CLOSED);
-        }
+        let _running = match self.start_copy()? {
+            ControlFlow::Continue(running) => running,
+            ControlFlow::Break(activity) => return Ok(activity),
+        };
         // SAFETY: the segments lie in what is relayed or in the regions of `held`, whose gates are held.
         match self.copy(|segments, socket| unsafe { segments.receive(socket) }) {
             Ok(false) => return Ok(Activity::Blocked(self.until_readable())),
             Ok(true) if self.segments.is_done() && self.relayed.is_some() => {
-                self.phase = Phase::Relay
+                self.phase = Phase::Received
             }
             Ok(true) if self.segments.is_done() => {
                 let served = Activity::Served(Direction::Write, self.segments.moved());
@@ -268,6 +307,7 @@ impl<R: RegionSource> Session<R> {
         &mut self,
         copy: impl FnOnce(&mut Segments, &Stream) -> Result<bool, Fault>,
     ) -> Result<bool, Fault> {
+        let moved_before = self.segments.moved();
         let copy = || copy(&mut self.segments, &self.socket);
         let permitted = || match self.permit {
             Some(permit) => {
@@ -276,7 +316,9 @@ impl<R: RegionSource> Session<R> {
             None => copy(),
         };
         let gates = self.held.iter().map(|region| &region.gate);
-        Gate::while_open(gates, permitted).unwrap_or(Err(MEMORY_GONE))
+        let result = Gate::while_open(gates, permitted).unwrap_or(Err(MEMORY_GONE));
+        self.moved_len += self.segments.moved() - moved_before;
+        result
     }
 
     fn drain(&mut self) -> Result<Activity, Fault> {
@@ -308,7 +350,7 @@ impl<R: RegionSource> Session<R> {
             Some(Version::V2) if status == Status::Ok => mooncake::Status::Ok.encode(),
             Some(Version::V2) => mooncake::Status::Refused.encode(),
         };
-        self.status.copy_from_slice(&bytes);
+        self.status[..STATUS_LEN].copy_from_slice(&bytes);
         self.segments.push_raw(self.status.as_mut_ptr(), STATUS_LEN);
     }
 

@@ -81,6 +81,14 @@ pub fn has_ended(stream: &TcpStream) -> bool {
     has_event(stream, PollFlags::from_bits_retain(libc::POLLRDHUP))
 }
 
+/// How many of the bytes that were sent the other host has yet to acknowledge.
+pub(crate) fn unacknowledged_len(stream: &TcpStream) -> u64 {
+    let mut len: libc::c_int = 0;
+    // SAFETY: this request writes one `int`.
+    unsafe { libc::ioctl(stream.as_raw_fd(), libc::TIOCOUTQ, &raw mut len) };
+    len.unsigned_abs().into()
+}
+
 /// Whether the connection is broken, or one of `events` has happened on it.
 pub(crate) fn has_event(stream: &TcpStream, events: PollFlags) -> bool {
     loop {

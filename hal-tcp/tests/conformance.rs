@@ -5,7 +5,7 @@ use kvferry_hal::{
     FaultKind, Memory, Region, RegionSource, Transport, Wait,
     conformance::{Rig, check_all},
 };
-use kvferry_hal_tcp::{Activity, Dialect, Route, Session, Tcp, TcpLane, socket};
+use kvferry_hal_tcp::{Activity, Dialect, Expiries, Route, Session, Tcp, TcpLane, socket};
 use nix::poll::{PollFd, PollFlags, poll};
 use std::{
     net::TcpListener,
@@ -52,15 +52,17 @@ impl Loopback {
 }
 
 fn serve(listener: &TcpListener, regions: &Regions, request_count_max: usize) {
+    let expiries = Arc::<Expiries>::default();
     while happens(Wait::readable(listener.as_raw_fd())) {
-        let mut session =
-            Session::new(socket::accept(listener).unwrap().0, regions.clone(), INSTANCE);
+        let socket = socket::accept(listener).unwrap().0;
+        let mut session = Session::new(socket, regions.clone(), INSTANCE, expiries.enrol());
         let mut served = 0;
         while served < request_count_max {
             match session.poll() {
                 Ok(Activity::Served(..)) => served += 1,
                 Ok(Activity::Idle(wait) | Activity::Blocked(wait)) => assert!(happens(wait)),
                 Ok(Activity::Progress | Activity::Refused(_)) => {}
+                Ok(Activity::Paused(time)) => thread::sleep(time),
                 Ok(Activity::Relay | Activity::Desk) => unreachable!("there is no device"),
                 Ok(Activity::Closed) | Err(_) => break,
             }

@@ -48,6 +48,12 @@ pub trait Lane {
     /// Does a bounded amount of work, without blocking.
     fn poll(&mut self) -> Result<Step, Fault>;
 
+    /// A count that grows by each byte that reaches its other host. It tells a slow peer from a dead
+    /// one while no operation completes, so a lane whose operations are quick needs none.
+    fn moved_len(&self) -> u64 {
+        0
+    }
+
     /// Whether an idle lane is fit for more work, as far as can be told without waiting.
     fn is_reusable(&self) -> bool;
 }

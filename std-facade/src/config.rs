@@ -22,7 +22,8 @@ use std::{fmt, ops::RangeInclusive, time::Duration};
 
 const PORT_MIN: u16 = 15000;
 const PORT_MAX: u16 = 17000;
-const TIMEOUT_DEFAULT: Duration = Duration::from_secs(30);
+/// The nanosecond tells it from 30 s that a user has set.
+const TIMEOUT_DEFAULT: Duration = Duration::new(30, 1);
 /// Mooncake raises a lower `MC_TRANSFER_TIMEOUT` to this, and deployments may rely on that.
 const MOONCAKE_TIMEOUT_MIN: Duration = Duration::from_secs(5);
 pub(crate) const TIMEOUT_MAX: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -59,7 +60,8 @@ pub struct Config {
     /// Whether to let every process of this user trace this one, for the rest of its life. Under
     /// Yama, the same-host path needs that from all but the initiator's descendants. Off by default.
     pub allow_ptrace: bool,
-    /// How long a call may take. A transfer gets a nanosecond more for each byte.
+    /// How long a call may take. A transfer gets a nanosecond more for each byte. If this is left at
+    /// its default of 30 s, a transfer fails only once it has made no progress for that long.
     pub timeout: Duration,
     /// Asked every 50 ms on a thread that waits in the engine. If it returns true, the call is
     /// cancelled. This is how a binding honours Ctrl-C.
@@ -95,6 +97,11 @@ impl Config {
     #[doc(hidden)]
     pub fn access(&self) -> Access {
         Access { token: self.token.clone(), trusted_networks: self.trusted_networks.clone() }
+    }
+
+    /// Whether `timeout` limits a whole transfer, and not its time without progress.
+    pub(crate) fn is_timeout_set(&self) -> bool {
+        self.timeout != TIMEOUT_DEFAULT
     }
 
     fn with_environment(name: String, env: Environment<'_>) -> Result<Self> {

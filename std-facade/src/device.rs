@@ -24,6 +24,7 @@ use crate::{
     Block, Config, Error, ErrorKind, Result, Span,
     fabric::{Fabric, Pinned},
     memory::Registry,
+    runtime::{self, Callers},
     sync::{Mutex, Unpoisoned},
 };
 use driver::Driver;
@@ -112,7 +113,10 @@ impl Devices {
                  the open kernel modules or load nvidia-peermem: {error}"
             ));
         };
-        Ok(pinning.wait()?.and_then(|pinned| pinned.map_err(report).ok()))
+        let stuck = || Err(Error::new(ErrorKind::TimedOut, "the device is stuck in earlier work"));
+        let pinned =
+            async { runtime::within(self.timeout, pinning.get()).await.unwrap_or_else(stuck) };
+        Ok(Callers::new(None)?.block_on(pinned)?.and_then(|pinned| pinned.map_err(report).ok()))
     }
 
     /// A device's threads end when the last transfer has let go of it.

@@ -35,6 +35,7 @@ mod memory;
 mod node;
 mod owner;
 mod per_process;
+mod progress;
 mod runtime;
 #[cfg_attr(not(feature = "shm"), path = "same_host/absent.rs")]
 mod same_host;

@@ -14,6 +14,7 @@ use crate::{
     traffic::TrafficTable,
     transfer::{Backlog, Pool},
 };
+use kvferry_hal_tcp::Expiries;
 use std::sync::{
     Arc, Once,
     atomic::{AtomicBool, Ordering},
@@ -25,11 +26,14 @@ pub(crate) struct Node {
     pub(crate) directory: Option<Arc<Directory>>,
     /// While another engine has our name, we serve nobody, so that peers go and find that one.
     pub(crate) is_displaced: AtomicBool,
+    /// Whether an admitted Mooncake process of this host has asked for our descriptor.
+    pub(crate) has_local_mooncake: AtomicBool,
     pub(crate) owner: Owner,
     pub(crate) same_host: Arc<SameHost>,
     pub(crate) fabric: Arc<Fabric>,
     pub(crate) registry: Arc<Registry>,
     pub(crate) heap: Arc<Heap>,
+    pub(crate) expiries: Arc<Expiries>,
     pub(crate) pool: Pool,
     pub(crate) inbox: Inbox,
     pub(crate) counters: Counters,

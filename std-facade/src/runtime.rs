@@ -72,6 +72,12 @@ pub(crate) async fn until(event: Wait) {
     suspend(Wish { event: Some(event).filter(|&it| it != Wait::NOTHING), ..Wish::NONE }).await;
 }
 
+/// Suspends until `event` or `deadline`.
+pub(crate) async fn until_either(event: Wait, deadline: Instant) {
+    let event = Some(event).filter(|&it| it != Wait::NOTHING);
+    suspend(Wish { event, deadline: Some(deadline), at_once: false }).await;
+}
+
 /// What wakes the task that asks.
 pub(crate) async fn waker() -> Waker {
     poll_fn(|context| Poll::Ready(context.waker().clone())).await
@@ -100,11 +106,17 @@ pub async fn as_long_as<T>(
     mut goes_on: impl FnMut(&Waker) -> bool,
     work: impl Future<Output = T>,
 ) -> Option<T> {
+    with_moving_deadline(|waker| goes_on(waker).then_some(deadline), work).await
+}
+
+/// As [`as_long_as`], where `goes_on` gives the next deadline in place of true.
+pub(crate) async fn with_moving_deadline<T>(
+    mut goes_on: impl FnMut(&Waker) -> Option<Instant>,
+    work: impl Future<Output = T>,
+) -> Option<T> {
     let mut work = pin!(work);
     poll_fn(|context| {
-        if !goes_on(context.waker()) {
-            return Poll::Ready(None);
-        }
+        let Some(deadline) = goes_on(context.waker()) else { return Poll::Ready(None) };
         let poll = work.as_mut().poll(context);
         let wish = WISH.get();
         WISH.set(Wish {

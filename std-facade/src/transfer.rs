@@ -5,14 +5,17 @@ mod background;
 mod carrier;
 mod completion;
 mod dial;
+mod hold;
 mod job;
 mod link;
 mod pool;
+mod tcp_link;
 
 pub(crate) use background::Backlog;
 pub(crate) use carrier::connect;
 #[cfg(feature = "rdma")]
 pub(crate) use dial::until_idle;
+pub(crate) use hold::hold;
 pub(crate) use job::Job;
 pub use job::Terms;
 pub(crate) use link::Link;
@@ -99,8 +102,9 @@ impl Transfer {
         }
     }
 
-    /// Stops it, and returns once it has an outcome. That needs nothing from the peer. If it had
-    /// finished, its outcome stands; otherwise its destination is left undefined.
+    /// Stops it, and returns once it has an outcome. If it had finished, its outcome stands;
+    /// otherwise its destination is left undefined. A write to a peer that does not answer takes
+    /// until it has expired there: 1 s, or up to 8 s on a slow link.
     pub fn cancel(&self) {
         if self.owner.check().is_ok() {
             self.job.completion.stop(Failure::Cancelled);

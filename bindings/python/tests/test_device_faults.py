@@ -154,6 +154,10 @@ def test_write_that_was_given_up_does_not_land_over_its_retry(start_pair):
     initiator.run(f"transfer = native.submit({target.name!r}, True, {blocks}, None)")
     eventually(lambda: target.counts()["waiting"])
     initiator.run("transfer.cancel()")
+    # A first retry, which waits behind that copy and is given up too.
+    initiator.memory[:KIB] = 3
+    initiator.run(f"transfer = native.submit({target.name!r}, True, {blocks}, None)")
+    initiator.run("__import__('time').sleep(0.1); transfer.cancel()")
     initiator.memory[:KIB] = 2
     target.run("__import__('threading').Timer(0.3, card.set, ['']).start()")
     assert initiator.move(target, True, [(initiator.base, target.device, KIB)]) == "tcp"
@@ -393,7 +397,7 @@ def open_desk(peer):
     """Returns the connection, and a function that sends a request's fields and gives the reply."""
     connection = wire.connect_data(peer.port)
     instance = wire.descriptor_of(peer.port)["kvferry"]["instance"]
-    connection.sendall(b"kvferry\xff" + struct.pack("<QQ", 1 << 32 | 1, instance))
+    connection.sendall(b"kvferry\xff" + struct.pack("<QQ", 1 << 32 | 2, instance))
 
     def ask(*fields):
         body = b"".join(map(varint, fields))
@@ -409,14 +413,15 @@ def test_desk_checks_what_it_is_asked(start_pair):
     connection, ask = open_desk(target)
     with connection:
         assert b"may not inspect" in ask(1, 1, target.device, 12345, 1, 0)
-        assert b"no sense" in ask(4, 1, 0, 1, target.device, 8)
+        assert b"no sense" in ask(4, 1, 0, 1, target.device, 8, 0)
         assert b"no region" in ask(3, 99)
         assert ask(3, 1)[0] == 2
-        assert ask(4, 0, 7, 1, target.device, 8) == b"\3"
+        assert ask(4, 0, 7, 1, target.device, 8, 0) == b"\3"
+        assert ask(4, 1, 7, 1, target.device, 8, 1, 1)[0] == 8, "it had expired"
         for start, nbytes in (target.device - 1, 8), (target.base, 8), (2**64 - 1, 8):
-            assert b"not inside" in ask(4, 1, 0, 1, start, nbytes)
+            assert b"not inside" in ask(4, 1, 0, 1, start, nbytes, 0)
         for fields in (8, 1, target.device, 8), (0, 0), (0, 1, target.device, 2 * MIB + 1):
-            assert b"do not fit" in ask(4, 1, *fields)
+            assert b"do not fit" in ask(4, 1, *fields, 0)
         assert ask(9) == b""
     for seed in range(20):
         with open_desk(target)[0] as connection:

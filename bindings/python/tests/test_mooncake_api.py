@@ -213,8 +213,8 @@ def test_managed_buffer_is_whole_reachable_and_freed_once(length, peer):
     assert abs(first - second) >= max(length, 1)
     peer.memory[0], last = 7, first + max(length - 1, 0)
     name = f"{HOST}:{engine.get_rpc_port()}"
-    assert peer.call("transfer_sync_write", name, peer.base, last, 1) == 0
-    assert engine.read_bytes_from_buffer(last, 1) == b"\7"
+    assert peer.call("transfer_sync_write", name, peer.base, last, 1) == (0 if length else -1)
+    assert engine.read_bytes_from_buffer(last, 1) == (b"\7" if length else b"\0")
     assert engine.free_managed_buffer(first, length + 1) == -1
     assert [engine.free_managed_buffer(first, length) for _ in range(2)] == [0, -1]
     assert len({second, *(engine.allocate_managed_buffer(length) for _ in range(2))}) == 3

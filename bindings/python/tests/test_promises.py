@@ -309,3 +309,22 @@ def test_engine_reaches_itself(engine):
     engine.register(destination)
     engine.write(engine.name, source, address(destination))
     assert np.array_equal(source, destination)
+
+
+@on_each_path
+@pytest.mark.parametrize("is_managed", [False, True])
+def test_transfer_to_oneself_must_not_overlap(engine, start_engine, is_managed):
+    memory = np.asarray(engine.allocate(8 * MIB)) if is_managed else np.zeros(8 * MIB, np.uint8)
+    if not is_managed:
+        engine.register(memory)
+    start, memory[:] = kvferry.address_of(memory), noise(8 * MIB)
+    swap = [(0, MIB, MIB), (MIB, 0, MIB)]
+    for initiator in engine, start_engine(HOST):
+        for move in initiator.write, initiator.read:
+            for arguments in (memory[:-1], start + 1), (memory[1:], start), (memory, start, swap):
+                with pytest.raises(kvferry.InvalidInputError, match="overlaps"):
+                    move(engine.name, *arguments)
+            move(engine.name, memory, start)
+    assert np.array_equal(memory, noise(8 * MIB))
+    engine.write(engine.name, memory[:MIB], start + MIB)
+    assert np.array_equal(memory[MIB : 2 * MIB], memory[:MIB])

@@ -126,7 +126,7 @@ def assert_falls_back(engine, peer, claims):
         ({"boot_id": "another host's"}, None),
         ({"pid": "a later release's"}, None),
         ({"pid_namespace": 1}, "another pid namespace"),
-        ({"version": 2}, "another version"),
+        ({"version": 99}, "another version"),
         ({"pid": 1 << 30}, "not to be seen"),
         ({"secret": 1}, "is not the peer"),
         ({"descriptor": 0}, "is not the peer"),
@@ -163,7 +163,8 @@ def test_root_does_not_trust_another_users_board(start_peer, capfd):
     assert capfd.readouterr().err.count("another user's") == is_root
 
 
-def test_process_that_may_not_trace_uses_tcp(start_peer, capfd):
+def test_process_that_may_not_trace_uses_tcp(start_peer, capfd, monkeypatch):
+    monkeypatch.setenv("KVFERRY_TOKEN", "for another user")
     initiator, target = start_peer(), start_peer()
     target.run("set_dumpable = 4; ctypes.CDLL(None).prctl(set_dumpable, ctypes.c_ulong(0))")
     initiator.run("if os.getuid() == 0: os.setuid(65534)")

@@ -245,6 +245,6 @@ def test_token_guards_the_master(start_service, start_engine, monkeypatch):
     for target in "/get_all_keys", "/query_key?key=secret", "/batch_query_keys?keys=secret":
         assert master.ask("GET", target)[0] == 403
     monkeypatch.delenv("KVFERRY_TOKEN")
-    for token, cause in (None, "this process has none"), ("theirs", "differs"):
+    for token, cause in (None, "none was proved"), ("theirs", "differs"):
         with pytest.raises(kvferry.DeniedError, match=cause):
             kvferry.Store(master.address, engine=start_engine(HOST, token=token))

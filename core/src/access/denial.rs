@@ -9,12 +9,15 @@ pub const REMEDIES: &str = "give both ends the same KVFERRY_TOKEN, or list its a
 pub enum Denial {
     /// The target has no token, and the peer is on another host.
     OtherHost = 1,
-    /// The target has no token, and the peer is not known to be a process of its user or of root.
+    /// The target has no token, and the peer is a process of neither its user nor root.
     OtherUser = 2,
     /// The target has a token, and the peer did not offer to prove it.
     NoToken = 3,
     /// The target is a sidecar, which takes no token, and the peer is in none of its networks.
     Unlisted = 4,
+    /// The target has no token, and the peer was a process of its host that has closed its socket,
+    /// which then has no user.
+    Closed = 5,
 }
 
 impl Denial {
@@ -27,7 +30,7 @@ impl Denial {
 
     /// Reads a denial, unless the bytes are another reply.
     pub fn decode(bytes: &[u8; 8]) -> Option<Self> {
-        [Self::OtherHost, Self::OtherUser, Self::NoToken, Self::Unlisted]
+        [Self::OtherHost, Self::OtherUser, Self::NoToken, Self::Unlisted, Self::Closed]
             .into_iter()
             .find(|it| it.encode() == *bytes)
     }
@@ -45,7 +48,9 @@ impl Denial {
         }
         match self {
             Self::OtherHost => with_remedies!("the peer admits only processes of its own host"),
-            Self::OtherUser => with_remedies!("the peer admits only processes of its own user"),
+            Self::OtherUser | Self::Closed => {
+                with_remedies!("the peer admits only processes of its own user")
+            }
             Self::NoToken => with_remedies!("the peer has a KVFERRY_TOKEN, and none was proved"),
             Self::Unlisted => "the peer is a sidecar; list this host's address in its NETWORKS",
         }
@@ -55,7 +60,8 @@ impl Denial {
     pub fn for_target(self) -> &'static str {
         match self {
             Self::OtherHost => "it is on another host",
-            Self::OtherUser => "it is another user's, or closed before the kernel could tell",
+            Self::OtherUser => "it is another user's",
+            Self::Closed => "it closed before the kernel could tell its user",
             Self::NoToken => "it has no KVFERRY_TOKEN",
             Self::Unlisted => "it is in none of the networks",
         }

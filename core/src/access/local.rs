@@ -33,12 +33,12 @@ pub fn check(
     // With no connection of these addresses, the kernel gives a listener on the first.
     match find(theirs, ours).filter(|socket| socket.state != TCP_LISTEN) {
         // A socket that its process has closed may show as root's.
-        Some(Socket { user: ROOT, inode: 0, .. }) => Err(Denial::OtherUser),
+        Some(Socket { user: ROOT, inode: 0, .. }) => Err(Denial::Closed),
         Some(socket) if [user, ROOT].contains(&socket.user) => Ok(()),
         Some(_) => Err(Denial::OtherUser),
         None if !has_local_address => Err(Denial::OtherHost),
         // Our own listener shows whether the kernel can tell at all.
-        None if find(ours, SocketAddr::new(ours.ip(), 0)).is_some() => Err(Denial::OtherUser),
+        None if find(ours, SocketAddr::new(ours.ip(), 0)).is_some() => Err(Denial::Closed),
         None => Ok(()),
     }
 }
@@ -108,8 +108,8 @@ mod tests {
             (reply(ESTABLISHED, 1000, 7), Ok(())),
             (reply(ESTABLISHED, ROOT, 7), Ok(())),
             (reply(ESTABLISHED, 1001, 7), Err(Denial::OtherUser)),
-            (reply(ESTABLISHED, ROOT, 0), Err(Denial::OtherUser)),
-            (reply(TCP_LISTEN, 1000, 7), Err(Denial::OtherUser)),
+            (reply(ESTABLISHED, ROOT, 0), Err(Denial::Closed)),
+            (reply(TCP_LISTEN, 1000, 7), Err(Denial::Closed)),
         ] {
             assert_eq!(check_from([127, 0, 0, 1], Some(answer)), expected);
         }

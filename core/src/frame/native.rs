@@ -1,25 +1,32 @@
 //! kvferry's own data protocol: many blocks in one request, with one status.
 //!
 //! It shares a port with Mooncake's, and a connection chooses it by opening with a [`Hello`].
+//!
+//! A write may have an *expiry*: a time on the target's clock, in milliseconds, from which on the
+//! target copies none of it. An [`Amendment`], sent on another connection, moves that time.
 
 use super::{HEAD_LEN, Malformed, STATUS_LEN, decode_head, decode_words, encode_head};
 use crate::address::{Direction, Permit, RemoteAddr, Span};
 
 /// The version that this release speaks.
-pub const VERSION: u64 = 1;
-/// In a [`Hello`], it opens version 1 of the protocol for device memory instead.
-pub const DESK_VERSION: u64 = 1 << 32 | 1;
+pub const VERSION: u64 = 2;
+/// In a [`Hello`], it opens version 2 of the protocol for device memory instead.
+pub const DESK_VERSION: u64 = 1 << 32 | 2;
 /// The most spans in one request.
 pub const SPAN_COUNT_MAX: usize = 1024;
 /// The length of one entry in a request's table of spans.
 pub const SPAN_LEN: usize = 16;
+/// The latest time that fits a frame: 34 years after its engine has started.
+pub const TIME_MAX: u64 = (1 << 40) - 1;
 
 /// Stands where a Mooncake request has its length, and is above any length that could be served.
 pub const HELLO_MAGIC: u64 = u64::from_le_bytes(*b"kvferry\xff");
 const HAS_PERMIT: u64 = 2;
+const AMEND: u64 = 4;
 const STATUS_MAGIC: [u8; 5] = *b"kvfer";
 
-/// The first message of a connection. The target answers with a [`Status`].
+/// The first message of a connection. The target answers with a [`Status`], and after
+/// `Ok` with a [`Welcome`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Hello {
     /// The version that the initiator will speak.
@@ -41,6 +48,69 @@ impl Hello {
     }
 }
 
+/// What a target says of a connection that it accepts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Welcome {
+    /// Names the connection in an [`Amendment`]. Above zero.
+    pub session: u64,
+    /// On the target's clock.
+    pub time: u64,
+}
+
+impl Welcome {
+    /// Its length in bytes.
+    pub const LEN: usize = 16;
+
+    /// Its bytes.
+    pub fn encode(self) -> [u8; Self::LEN] {
+        encode_span(Span::new(self.time, self.session))
+    }
+
+    /// The inverse of [`encode`](Self::encode).
+    pub fn decode(bytes: &[u8; Self::LEN]) -> Self {
+        let [session, time] = decode_words(bytes);
+        Self { session, time }
+    }
+}
+
+/// Changes the expiry of writes on another connection, whose own stream is full of their payload.
+/// It stands in place of a [`Request`], and is answered with a [`Status`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Amendment {
+    /// From that connection's [`Welcome`].
+    pub session: u64,
+    /// It holds for this many requests, counted from that connection's first.
+    pub request_count: u64,
+    /// Their new expiry. `None` aborts the connection: after the answer, no byte of it lands.
+    pub expiry: Option<u64>,
+}
+
+impl Amendment {
+    /// It changes nothing and gets no answer, but keeps its own connection from being idle.
+    pub const KEEP_ALIVE: Self = Self { session: 0, request_count: 0, expiry: None };
+
+    /// Its bytes.
+    pub fn encode(self) -> [u8; HEAD_LEN] {
+        encode_head([self.session, self.request_count, encode_expiry(self.expiry) | AMEND])
+    }
+
+    /// Reads an amendment, unless the bytes are something else.
+    pub fn decode(bytes: &[u8; HEAD_LEN]) -> Option<Self> {
+        let [session, request_count, last] = decode_words(bytes);
+        let expiry = decode_expiry(last);
+        (last == encode_expiry(expiry) | AMEND).then_some(Self { session, request_count, expiry })
+    }
+}
+
+/// The top 40 bits of a head's last word, where zero means none.
+fn encode_expiry(expiry: Option<u64>) -> u64 {
+    expiry.map_or(0, |time| time.clamp(1, TIME_MAX) << 24)
+}
+
+fn decode_expiry(word: u64) -> Option<u64> {
+    Some(word >> 24).filter(|&time| time > 0)
+}
+
 /// The head of a request. Any permit follows it, then the other spans, and then a write's payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request {
@@ -52,6 +122,8 @@ pub struct Request {
     pub more: usize,
     /// Whether a permit follows, which takes as much room as a span.
     pub has_permit: bool,
+    /// For a write: from 1 to [`TIME_MAX`].
+    pub expiry: Option<u64>,
 }
 
 impl Request {
@@ -59,7 +131,8 @@ impl Request {
     pub fn encode(self) -> [u8; HEAD_LEN] {
         let flags = if self.has_permit { HAS_PERMIT } else { 0 };
         let opcode = flags | u64::from(self.direction == Direction::Write);
-        encode_head([self.first.len, self.first.start, (self.more as u64) << 8 | opcode])
+        let last = encode_expiry(self.expiry) | (self.more as u64) << 8 | opcode;
+        encode_head([self.first.len, self.first.start, last])
     }
 
     /// Reads a request's head.
@@ -70,12 +143,13 @@ impl Request {
             1 => Direction::Write,
             _ => return Err(Malformed),
         };
-        let more = usize::try_from(last >> 8).ok().filter(|&more| more < SPAN_COUNT_MAX);
+        let more = usize::try_from(last >> 8 & 0xffff).ok().filter(|&more| more < SPAN_COUNT_MAX);
         Ok(Self {
             direction,
             first,
             more: more.ok_or(Malformed)?,
             has_permit: last & HAS_PERMIT > 0,
+            expiry: decode_expiry(last),
         })
     }
 }
@@ -102,7 +176,7 @@ pub fn decode_permit(bytes: &[u8; SPAN_LEN]) -> Permit {
     Permit { word: RemoteAddr(word), value }
 }
 
-/// A target's answer. Any but `Ok` ends the connection.
+/// A target's answer. Any but `Ok` and `Expiring` ends the connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Status {
@@ -120,6 +194,9 @@ pub enum Status {
     Revoked,
     /// A copy to or from the target's device failed.
     DeviceFailed,
+    /// The write is near its expiry or past it, at this time on the target's clock. Its last status
+    /// is yet to come.
+    Expiring(u64),
 }
 
 impl Status {
@@ -133,6 +210,7 @@ impl Status {
             Self::WrongVersion => (4, 0),
             Self::Revoked => (5, 0),
             Self::DeviceFailed => (6, 0),
+            Self::Expiring(time) => return (encode_expiry(Some(time)) | 7).to_le_bytes(),
         };
         let mut bytes = [code; STATUS_LEN];
         bytes[1..3].copy_from_slice(&index.to_le_bytes());
@@ -151,6 +229,7 @@ impl Status {
             Self::WrongVersion,
             Self::Revoked,
             Self::DeviceFailed,
+            Self::Expiring(u64::from_le_bytes(*bytes) >> 24),
         ]
         .into_iter()
         .find(|status| status.encode() == *bytes)
@@ -165,31 +244,37 @@ mod tests {
     use super::*;
 
     #[test]
-    fn version_1_keeps_its_bytes() {
-        let hello = Hello { version: 1, instance: 7 };
-        assert_eq!(hello.encode(), *b"kvferry\xff\x01\0\0\0\0\0\0\0\x07\0\0\0\0\0\0\0");
+    fn version_2_keeps_its_bytes() {
+        let hello = Hello { version: 2, instance: 7 };
+        assert_eq!(hello.encode(), *b"kvferry\xff\x02\0\0\0\0\0\0\0\x07\0\0\0\0\0\0\0");
         let request = Request {
             direction: Direction::Write,
             first: Span::new(2, 3),
             more: 258,
             has_permit: false,
+            expiry: Some(9),
         };
         assert_eq!(
             request.encode(),
-            *b"\x03\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0\x01\x02\x01\0\0\0\0\0"
+            *b"\x03\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0\x01\x02\x01\x09\0\0\0\0"
         );
         assert_eq!(encode_span(request.first), request.encode()[..SPAN_LEN]);
         assert_eq!(Request { has_permit: true, ..request }.encode()[16], 3);
         let permit = Permit { word: RemoteAddr(2), value: 3 };
         assert_eq!(encode_permit(permit), encode_span(request.first));
         assert_eq!(Status::OutOfRange(258).encode(), *b"\x01\x02\x01kvfer");
+        assert_eq!(Status::Expiring(258).encode(), [7, 0, 0, 2, 1, 0, 0, 0]);
+        assert_eq!(Welcome { session: 3, time: 2 }.encode(), encode_span(request.first));
+        let amendment = Amendment { session: 3, request_count: 2, expiry: Some(9) }.encode();
+        assert_eq!(amendment[..SPAN_LEN], encode_span(request.first));
+        assert_eq!(amendment[SPAN_LEN..], [4, 0, 0, 9, 0, 0, 0, 0]);
     }
 
     #[test]
     fn request_with_too_many_spans_is_refused() {
-        let first = Span::new(1, 1);
+        let (direction, first) = (Direction::Read, Span::new(1, 1));
         let request =
-            Request { direction: Direction::Read, first, more: SPAN_COUNT_MAX, has_permit: false };
+            Request { direction, first, more: SPAN_COUNT_MAX, has_permit: false, expiry: None };
         assert_eq!(Request::decode(&request.encode()), Err(Malformed));
     }
 
@@ -197,7 +282,7 @@ mod tests {
     fn desk_keeps_its_hello() {
         assert_eq!(
             Hello { version: DESK_VERSION, instance: 0 }.encode()[8..16],
-            [1, 0, 0, 0, 1, 0, 0, 0]
+            [2, 0, 0, 0, 1, 0, 0, 0]
         );
     }
 }

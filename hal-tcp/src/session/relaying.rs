@@ -2,11 +2,13 @@
 //! piece which host memory the payload passes through.
 
 use super::{Activity, Phase, Session};
+use crate::Running;
 use kvferry_core::{
     address::{Direction, Span},
     frame::native::Status,
 };
 use kvferry_hal::{Fault, FaultKind, RegionSource};
+use std::ops::ControlFlow;
 
 pub(super) struct Relayed<H> {
     direction: Direction,
@@ -15,6 +17,8 @@ pub(super) struct Relayed<H> {
     spans: Option<Vec<(Span, H)>>,
     /// Whether a read's status has gone ahead of its payload.
     has_answered: bool,
+    /// Until the owner takes it.
+    running: Option<Running>,
 }
 
 /// A request's direction, and each of its ranges with the region that holds it.
@@ -39,7 +43,7 @@ impl<R: RegionSource> Session<R> {
             (span, self.held[at].clone())
         };
         let spans = Some(spans.map(pair).collect());
-        self.relayed = Some(Relayed { direction, len, spans, has_answered: false });
+        self.relayed = Some(Relayed { direction, len, spans, has_answered: false, running: None });
         self.phase = Phase::Relay;
         Activity::Progress
     }
@@ -47,6 +51,23 @@ impl<R: RegionSource> Session<R> {
     /// At a request's first [`Activity::Relay`], what it asks for.
     pub fn take_request(&mut self) -> Option<Request<R::Handle>> {
         self.relayed.as_mut().and_then(|it| Some((it.direction, it.spans.take()?)))
+    }
+
+    /// The owner's copy to the device is bound by the write's expiry too.
+    pub(super) fn pass_on(&mut self) -> Result<Activity, Fault> {
+        match (self.start_copy()?, &mut self.relayed) {
+            (ControlFlow::Break(activity), _) => return Ok(activity),
+            (ControlFlow::Continue(running), Some(relayed)) => relayed.running = Some(running),
+            (ControlFlow::Continue(_), None) => {}
+        }
+        self.phase = Phase::Relay;
+        Ok(Activity::Relay)
+    }
+
+    /// At an [`Activity::Relay`] that follows some of a write's payload: to be kept until the copy of
+    /// that has its place in the device's queue.
+    pub fn take_running(&mut self) -> Option<Running> {
+        self.relayed.as_mut()?.running.take()
     }
 
     /// Answers [`Activity::Relay`]: the next bytes of payload go to, or come from, `spans`.

@@ -1,15 +1,21 @@
 //! The segment descriptor, by which an engine says how to reach its memory.
 
-use crate::{Error, ErrorKind, RemoteAddr, Result, Span, fabric, memory::Registry};
+use crate::{
+    Error, ErrorKind, RemoteAddr, Result, Span, fabric, memory::Registry, per_process::PerProcess,
+};
 use kvferry_core::frame::native;
 use kvferry_hal_tcp::Dialect;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use std::hash::{BuildHasher, RandomState};
 
 /// Room for all of a descriptor but its buffers. Names have at most 512 bytes.
 const FIXED_PART_LEN_MAX: u64 = 4096;
 /// The JSON of one buffer, less its name and its keys.
 pub(crate) const BUFFER_LEN_MAX: u64 = 72;
+
+static PROCESS: PerProcess<u64> =
+    PerProcess::new(|| RandomState::new().hash_one(std::process::id()));
 
 /// What an engine says of itself.
 pub(crate) struct Identity {
@@ -64,6 +70,8 @@ pub(crate) struct Extension {
     /// The versions of our data protocol that the engine serves.
     versions: Vec<u64>,
     pub(crate) instance: u64,
+    /// Random, and the same for all engines of one process.
+    process: u64,
     /// Whether it has a token.
     token: bool,
     /// Left unparsed, so that a later form of it costs only the same-host path.
@@ -100,6 +108,7 @@ impl Descriptor {
             kvferry: Some(Extension {
                 versions: vec![native::VERSION],
                 instance: identity.instance,
+                process: *PROCESS,
                 token: identity.has_token,
                 same_host: identity.same_host.clone(),
                 desk_versions: Vec::from_iter(
@@ -150,6 +159,10 @@ impl Descriptor {
 
     pub(crate) fn is_of_kvferry(&self) -> bool {
         self.kvferry.is_some()
+    }
+
+    pub(crate) fn is_of_this_process(&self) -> bool {
+        self.kvferry.as_ref().is_some_and(|it| it.process == *PROCESS)
     }
 
     pub(crate) fn has_token(&self) -> bool {
@@ -225,7 +238,7 @@ mod tests {
             (r#","buffers":[{"addr":18446744073709551614}]"#, Dialect::MooncakeV1 { readable }),
             (r#","tcp_proto_version":3,"unknown":[]"#, Dialect::MooncakeV2),
             (r#","tcp_proto_version":2,"kvferry":{"versions":[9]}"#, Dialect::MooncakeV2),
-            (r#","kvferry":{"versions":[1,9],"instance":7}"#, Dialect::Native { instance: 7 }),
+            (r#","kvferry":{"versions":[2,9],"instance":7}"#, Dialect::Native { instance: 7 }),
         ] {
             assert_eq!(dialect(fields), Ok(expected), "{fields}");
         }

@@ -47,6 +47,8 @@ enum Request {
         is_write: bool,
         slot: u8,
         ranges: Vec<Range>,
+        /// For a write, on the target's clock.
+        expiry: Option<u64>,
     },
 }
 
@@ -60,6 +62,8 @@ pub(super) enum Reply {
     },
     Window {
         start: u64,
+        /// On the target's clock.
+        time: u64,
     },
     Copied,
     Refused(String),
@@ -69,6 +73,10 @@ pub(super) enum Reply {
     /// A notice: the region is being unregistered.
     Recall {
         loan: u64,
+    },
+    /// The copy was not made, since it could not start before its expiry. It may be asked for again.
+    Expired {
+        time: u64,
     },
 }
 
@@ -103,29 +111,30 @@ mod tests {
     use super::*;
 
     #[test]
-    fn version_1_keeps_its_bytes() {
+    fn version_2_keeps_its_bytes() {
         let requests = [
             Request::Survey,
             Request::Borrow { loan: 1, start: 2, secret: 3, importer: Some(2) },
             Request::Return { loan: 5 },
             Request::OpenWindow { device: 6 },
-            Request::Copy { is_write: true, slot: 7, ranges: vec![(8, 9)] },
+            Request::Copy { is_write: true, slot: 7, ranges: vec![(8, 9)], expiry: Some(2) },
         ];
-        let bytes = [0, 1, 1, 2, 3, 1, 4, 2, 5, 3, 6, 4, 1, 7, 1, 8, 9];
+        let bytes = [0, 1, 1, 2, 3, 1, 4, 2, 5, 3, 6, 4, 1, 7, 1, 8, 9, 1, 2];
         assert_eq!(postcard::to_allocvec(&requests).unwrap(), bytes);
         let regions = vec![FarRegion { start: 1, len: 2, device: 3, is_direct: true }];
         let replies = [
             Reply::Survey(Survey { regions, driver: "a".into(), proof: Some((4, 5)) }),
             Reply::Lent { region: (1, 2), export: Some((vec![3], (4, 5))) },
-            Reply::Window { start: 6 },
+            Reply::Window { start: 6, time: 7 },
             Reply::Copied,
             Reply::Refused(String::new()),
             Reply::Failed(String::new()),
             Reply::Changed,
             Reply::Recall { loan: 9 },
+            Reply::Expired { time: 1 },
         ];
         let bytes = b"\0\x01\x01\x02\x03\x01\x01a\x01\x04\x05\x01\x01\x02\x01\x01\x03\x04\x05\
-                      \x02\x06\x03\x04\0\x05\0\x06\x07\x09";
+                      \x02\x06\x07\x03\x04\0\x05\0\x06\x07\x09\x08\x01";
         assert_eq!(postcard::to_allocvec(&replies).unwrap(), bytes);
     }
 }

@@ -75,6 +75,7 @@ struct DeviceLink {
 }
 
 struct JobState {
+    handle: Weak<Job>,
     waker: Waker,
     /// `None` if operations pass straight through.
     limits: Option<LaneLimits>,
@@ -119,6 +120,7 @@ pub(crate) fn wrap(
             && route.is_some_and(|it| listen::is_our_ip(it.address.ip())),
         route,
         job: JobState {
+            handle: Weak::new(),
             waker: Waker::noop().clone(),
             limits: None,
             may_resurvey: false,
@@ -149,7 +151,8 @@ impl DeviceLink {
     fn advance(&mut self) -> Result<bool> {
         let closed = || Error::new(ErrorKind::Cancelled, "the engine was closed");
         let (node, lane) = self.node.upgrade().zip(self.lane.as_mut()).ok_or_else(closed)?;
-        let Self { desk, job: JobState { waker, uses_gpu_direct, .. }, transport, .. } = self;
+        let Self { desk, job: JobState { handle, waker, uses_gpu_direct, .. }, transport, .. } =
+            self;
         if desk
             .as_mut()
             .map_or(Poll::Ready(Ok(())), |desk| desk.poll_survey(&node, waker))?
@@ -168,8 +171,9 @@ impl DeviceLink {
             self.loads.extend(loads);
             order.blocks.clear();
         }
+        let job = (&*waker, handle.upgrade().ok_or_else(closed)?.deadline());
         let mut trip =
-            Trip::new(&mut **lane, desk.as_mut(), &self.loads, &mut self.ticket_count, waker);
+            Trip::new(&mut **lane, desk.as_mut(), &self.loads, &mut self.ticket_count, job);
         let moved =
             self.loads.iter_mut().try_fold(false, |any, load| Ok(load.advance(&mut trip)? || any));
         if let Some(cause) = trip.window_error {
@@ -234,14 +238,19 @@ impl Lane for DeviceLink {
         if self.job.limits.is_some() { self.step() } else { self.poll_lane() }
     }
 
+    fn moved_len(&self) -> u64 {
+        self.lane.as_ref().map_or(0, |lane| lane.moved_len())
+    }
+
     fn is_reusable(&self) -> bool {
         self.lane.as_ref().is_some_and(|lane| lane.is_reusable())
     }
 }
 
 impl Link for DeviceLink {
-    fn begin(&mut self, job: &Job, waker: &Waker) {
+    fn begin(&mut self, job: &Arc<Job>, waker: &Waker) {
         self.lane.iter_mut().for_each(|lane| lane.begin(job, waker));
+        self.job.handle = Arc::downgrade(job);
         self.job.waker.clone_from(waker);
         self.detour = None;
         // What has a permit is a store's, and lies in host memory.

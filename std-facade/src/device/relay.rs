@@ -41,6 +41,11 @@ impl Relay {
                 ..Self::default()
             };
         }
+        let running = session.take_running();
+        if let Some(part) = self.on_socket.take().filter(|_| self.is_write) {
+            self.copy(part);
+        }
+        drop(running);
         let timeout = node.config.timeout;
         let stuck = || Err(Error::new(ErrorKind::Device, "a copy is stuck in the device"));
         let next = runtime::within(timeout, self.next(node)).await.unwrap_or_else(stuck);
@@ -62,9 +67,7 @@ impl Relay {
 
     /// `None` when all of the request is in its destination.
     async fn next(&mut self, node: &Node) -> Result<Option<Part>> {
-        let moved = self.on_socket.take();
         if self.is_write {
-            moved.into_iter().for_each(|part| self.copy(part));
             loop {
                 if let Some(part) = self.cut(node).await? {
                     return Ok(Some(part));
@@ -74,7 +77,6 @@ impl Relay {
                 }
             }
         }
-        drop(moved);
         while let Some(part) = self.cut(node).await? {
             self.copy(part);
         }

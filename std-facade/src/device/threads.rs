@@ -1,6 +1,10 @@
 //! The threads that have a device's context, and make every call that needs it.
 
-use super::{Driver, pending::Pending, writes::Writes};
+use super::{
+    Driver,
+    pending::Pending,
+    writes::{Turn, Writes},
+};
 use crate::{
     Error, ErrorKind, Result,
     error::from_fault,
@@ -10,9 +14,10 @@ use kvferry_core::gate::Gate;
 use kvferry_hal::{Binding, CopyKind, DeviceCopy, Fault, Region};
 use kvferry_os::panic;
 use std::{
+    convert::Infallible,
     sync::{
         Arc,
-        mpsc::{self, Receiver, Sender},
+        mpsc::{self, Receiver, RecvTimeoutError, Sender},
     },
     thread::JoinHandle,
     time::Duration,
@@ -23,18 +28,24 @@ const THREAD_COUNT: usize = 2;
 
 type Task = Box<dyn FnOnce(std::result::Result<&mut Binding, Fault>) + Send>;
 
-/// Dropping it waits for the tasks that are queued.
+/// Dropping it waits for the tasks that are queued, but no longer than its patience.
 pub(super) struct Device {
     pub(super) driver: Driver,
     pub(super) index: u32,
     patience: Duration,
-    writes: Arc<Writes>,
+    /// Locked from taking a turn until its task is queued, so that both have one order.
+    writes: Mutex<Arc<Writes>>,
     // Fields drop in order, so the queue ends before the threads are joined.
     tasks: Sender<Task>,
     _threads: Threads,
 }
 
-struct Threads(Vec<JoinHandle<()>>);
+struct Threads {
+    handles: Vec<JoinHandle<()>>,
+    /// Disconnected once all have ended.
+    running: Mutex<Receiver<Infallible>>,
+    patience: Duration,
+}
 
 /// Copies to be made together. Neighbours stay apart, since no copy may span two allocations.
 #[derive(Default)]
@@ -61,9 +72,14 @@ impl Device {
     pub(super) fn start(driver: Driver, index: u32, patience: Duration) -> Result<Arc<Self>> {
         let (context, (tasks, queue)) = (driver.context(index), mpsc::channel());
         let queue = Arc::new(Mutex::new(queue));
+        let (is_running, running) = mpsc::channel();
         let spawn = |_| {
+            let is_running = is_running.clone();
             let (queue, name) = (queue.clone(), format!("kvferry-{}{index}", driver.name()));
-            panic::spawn(name, move || work(driver, context, &queue))
+            panic::spawn(name, move || {
+                work(driver, context, &queue);
+                drop(is_running);
+            })
         };
         let threads = (0..THREAD_COUNT).map(spawn).collect::<std::io::Result<_>>();
         let threads = threads.map_err(|e| Error::os(ErrorKind::Exhausted, "no threads", e))?;
@@ -71,9 +87,9 @@ impl Device {
             driver,
             index,
             patience,
-            writes: Arc::default(),
+            writes: Mutex::default(),
             tasks,
-            _threads: Threads(threads),
+            _threads: Threads { handles: threads, running: Mutex::new(running), patience },
         }))
     }
 
@@ -114,9 +130,10 @@ impl Device {
     ) -> Pending<()> {
         let (patience, name, index) = (self.patience, self.driver.name(), self.index);
         let is_peers_write = matches!(kind, CopyKind::ToDevice { .. }) && !regions.is_empty();
-        let writes = is_peers_write.then(|| self.writes.clone());
+        let writes = is_peers_write.then(|| self.writes.lock().unpoisoned());
+        let turn = writes.as_ref().map(|writes| writes.take_turn(&copies));
         self.run(move |driver, binding| {
-            let _turn = writes.as_ref().map(|writes| writes.wait_for_turn(&copies));
+            turn.iter().for_each(Turn::wait);
             // SAFETY: the gates are held, and the rest is the caller's duty.
             let copy = || unsafe { driver.copy(binding, kind, &copies, patience) };
             let gates = regions.iter().map(|region| &region.gate);
@@ -141,8 +158,14 @@ fn work(driver: Driver, context: kvferry_hal::Context, queue: &Mutex<Receiver<Ta
 impl Drop for Threads {
     fn drop(&mut self) {
         // A task may hold the last reference, and the other thread may be waiting for its own.
-        if !self.0.iter().any(is_this_thread) {
-            self.0.drain(..).for_each(|it| _ = it.join());
+        if self.handles.iter().any(is_this_thread) {
+            return;
+        }
+        match self.running.lock().unpoisoned().recv_timeout(self.patience) {
+            Err(RecvTimeoutError::Timeout) => {
+                log::warn!("left behind a thread that is stuck in a device")
+            }
+            _ => self.handles.drain(..).for_each(|it| _ = it.join()),
         }
     }
 }

@@ -1,60 +1,51 @@
-//! Keeping peers' writes to the same bytes in order. A peer that has given a write up may send it
-//! again, and the old copy must not land over the new one.
+//! Keeping peers' writes to the same bytes in the order of their arrival. A peer that has given a
+//! write up may send a newer one, and the old copy must not land over that.
 
 use crate::sync::{Condvar, Mutex, Unpoisoned};
+use kvferry_core::address::{Span, overlap};
 use kvferry_hal::DeviceCopy;
 use std::sync::Arc;
 
-/// Starts and ends, in order of their starts.
-type Ranges = Arc<[(u64, u64)]>;
+/// In order of their starts.
+type Destinations = Arc<[Span]>;
 
-/// The destinations of the copies that are running.
+/// The copies that are queued or running.
 #[derive(Default)]
 pub(super) struct Writes {
-    running: Mutex<Vec<Ranges>>,
+    /// The earliest first.
+    queue: Mutex<Vec<Destinations>>,
     has_ended: Condvar,
 }
 
-pub(super) struct Turn<'a>(&'a Writes, Ranges);
+/// A place in the queue, given up on drop.
+pub(super) struct Turn(Arc<Writes>, Destinations);
 
 impl Writes {
-    pub(super) fn wait_for_turn(&self, copies: &[DeviceCopy]) -> Turn<'_> {
-        let mut ranges: Vec<_> = copies.iter().map(|it| (it.to, it.to + it.len)).collect();
-        ranges.sort_unstable();
-        let ours = Ranges::from(ranges);
-        let is_blocked = |running: &mut Vec<Ranges>| running.iter().any(|it| overlap(it, &ours));
-        let running = self.has_ended.wait_while(self.running.lock().unpoisoned(), is_blocked);
-        running.unpoisoned().push(ours.clone());
-        Turn(self, ours)
+    /// Turns must reach the device's threads in this order, or those could all wait for one that is
+    /// still queued.
+    pub(super) fn take_turn(self: &Arc<Self>, copies: &[DeviceCopy]) -> Turn {
+        let mut spans: Vec<_> = copies.iter().map(|it| Span::new(it.to, it.len)).collect();
+        spans.sort_unstable_by_key(|span| span.start);
+        let ours = Destinations::from(spans);
+        self.queue.lock().unpoisoned().push(ours.clone());
+        Turn(self.clone(), ours)
     }
 }
 
-impl Drop for Turn<'_> {
+impl Turn {
+    /// Returns once no earlier write to the same bytes is left.
+    pub(super) fn wait(&self) {
+        let Self(writes, ours) = self;
+        let is_blocked = |queue: &mut Vec<Destinations>| {
+            queue.iter().take_while(|it| !Arc::ptr_eq(it, ours)).any(|it| overlap(it, ours))
+        };
+        drop(writes.has_ended.wait_while(writes.queue.lock().unpoisoned(), is_blocked));
+    }
+}
+
+impl Drop for Turn {
     fn drop(&mut self) {
-        self.0.running.lock().unpoisoned().retain(|it| !Arc::ptr_eq(it, &self.1));
+        self.0.queue.lock().unpoisoned().retain(|it| !Arc::ptr_eq(it, &self.1));
         self.0.has_ended.notify_all();
-    }
-}
-
-fn overlap(mut these: &[(u64, u64)], mut those: &[(u64, u64)]) -> bool {
-    while let ([this, more_of_these @ ..], [that, more_of_those @ ..]) = (these, those) {
-        match (this.1 <= that.0, that.1 <= this.0) {
-            (true, _) => these = more_of_these,
-            (_, true) => those = more_of_those,
-            _ => return true,
-        }
-    }
-    false
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn ranges_overlap_only_if_they_share_a_byte() {
-        assert!(!overlap(&[(0, 2), (4, 6)], &[(2, 4), (6, 9)]));
-        assert!(overlap(&[(0, 2), (4, 6)], &[(2, 4), (5, 6)]));
-        assert!(overlap(&[(0, 9), (1, 2)], &[(8, 9)]));
     }
 }

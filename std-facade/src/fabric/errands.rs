@@ -12,7 +12,7 @@ use crate::{
     discovery::{self, Contact, Currency},
     error::from_fault,
     node::Node,
-    runtime,
+    runtime::{self, Answer},
     sync::{Mutex, Unpoisoned},
     transfer::until_idle,
 };
@@ -47,7 +47,7 @@ pub(super) enum News {
 }
 
 pub(super) struct Errands {
-    node: Weak<Node>,
+    pub(super) node: Weak<Node>,
     shared: Arc<Shared>,
     pub(super) peer: String,
     is_kvferry: bool,
@@ -96,7 +96,14 @@ impl Errands {
         });
     }
 
-    pub(super) fn leave(self: &Arc<Self>, rail: Rail, profile: Arc<Profile>, peer: Arc<Contact>) {
+    /// The answer is whether the peer has confirmed it.
+    pub(super) fn leave(
+        self: &Arc<Self>,
+        rail: Rail,
+        profile: Arc<Profile>,
+        peer: Arc<Contact>,
+    ) -> Answer<bool> {
+        let (tell, has_left) = Answer::expect();
         self.run(move |us, node| async move {
             let unconfirmed =
                 || Error::new(ErrorKind::Unreachable, "a rail was lost, and the peer is silent");
@@ -104,8 +111,10 @@ impl Errands {
             let paths = us.paths(&node, rail, &profile);
             let leaving = handshake::leave(&node.config, (&peer, instance), paths);
             let result = runtime::within(LEAVING_TIMEOUT, leaving).await;
+            tell(matches!(result, Some(Ok(()))));
             News::Left(result.unwrap_or_else(|| Err(unconfirmed())))
         });
+        has_left
     }
 
     pub(super) fn set_alarm(self: &Arc<Self>, time: Duration) {
@@ -136,7 +145,7 @@ impl Errands {
     where
         F: Future<Output = News> + Send + 'static,
     {
-        let Some(node) = self.node.upgrade() else { return };
+        let Some(node) = self.node.upgrade().filter(|it| it.owner.check().is_ok()) else { return };
         let (us, errand) = (self.clone(), errand(self.clone(), node.clone()));
         node.workers.spawn(async move {
             let item = errand.await;

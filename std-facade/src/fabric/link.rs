@@ -13,23 +13,23 @@ use super::{
     view::View,
 };
 use crate::{
-    Block, Error, ErrorKind, LocalAddr, Path, Result,
+    Block, Direction, Error, ErrorKind, LocalAddr, Path, Result,
     control::Descriptor,
     discovery::Contact,
     error::from_fault,
     node::Node,
-    runtime::{self, SPIN},
-    transfer::{Job, Link},
+    runtime::{self, Answer, SPIN},
+    transfer::{Job, Link, hold},
 };
 use kvferry_core::rdma::{
     Affinity,
-    rails::{Choice, Rails},
+    rails::{Choice, Rail, Rails},
 };
 use kvferry_hal::{Fault, FaultKind, Lane, LaneLimits, Op, Step};
 use kvferry_hal_rdma::RdmaLane;
 use std::{
     collections::VecDeque,
-    sync::Arc,
+    sync::{Arc, Weak},
     task::Waker,
     time::{Duration, Instant},
 };
@@ -39,6 +39,8 @@ const SHARE_BLOCK_COUNT_MIN: u64 = 32_768;
 const SHARE_LEN_MIN: u64 = 1 << 30;
 /// Queue pairs are slow to make, and cheap to keep.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long an abandoned write's packets are given to land, if the peer cannot be told to refuse them.
+const PACKET_LIFETIME: Duration = Duration::from_millis(250);
 
 struct RdmaLink {
     tracks: Tracks,
@@ -69,6 +71,7 @@ struct RdmaLink {
     last_loss: Option<Error>,
     /// What the link's last fault stands for.
     error: Option<Error>,
+    job: Weak<Job>,
     may_stage: bool,
     is_viewing: bool,
     is_on_tcp: bool,
@@ -113,6 +116,7 @@ pub(crate) async fn open(
         path: Path::Rdma,
         last_loss: None,
         error: None,
+        job: Weak::new(),
         may_stage: false,
         is_viewing: false,
         is_on_tcp: false,
@@ -190,12 +194,32 @@ impl RdmaLink {
 
     /// Lets go of every slice. The rails that have none stay.
     fn abandon(&mut self) {
-        self.tracks.close(false).into_iter().for_each(|(rail, _)| self.rails.closed(rail));
+        for (rail, parcels) in self.tracks.close(false) {
+            self.rails.closed(rail);
+            if parcels[0].direction == Direction::Write && parcels[0].permit.is_none() {
+                let has_left = self.leave(rail);
+                let end = Instant::now() + PACKET_LIFETIME;
+                hold((&self.errands.node, &self.job), end, |_| async move { has_left.get().await });
+            }
+        }
         if !self.tcp_parcels.is_empty() {
             (self.tcp, self.is_spent) = (None, true);
         }
         self.tcp_parcels.clear();
         self.waiting.clear();
+    }
+
+    /// Has the peer destroy its end of a rail whose packets may only be held up, and must not land
+    /// later. Nothing is sent meanwhile. The answer is whether it has.
+    fn leave(&mut self, rail: Rail) -> Answer<bool> {
+        self.leaving_count += 1;
+        self.errands.leave(rail, self.view.profile.clone(), self.contact.clone())
+    }
+}
+
+impl Drop for RdmaLink {
+    fn drop(&mut self) {
+        self.abandon();
     }
 }
 
@@ -225,6 +249,10 @@ impl Lane for RdmaLink {
         })
     }
 
+    fn moved_len(&self) -> u64 {
+        self.tcp.as_ref().map_or(0, |tcp| tcp.moved_len())
+    }
+
     fn is_reusable(&self) -> bool {
         !self.is_spent && self.tcp.as_ref().is_none_or(|tcp| tcp.is_reusable())
     }
@@ -251,8 +279,9 @@ impl Link for RdmaLink {
         self.is_reusable()
     }
 
-    fn begin(&mut self, job: &Job, _: &Waker) {
-        self.may_stage = job.may_stage;
+    fn begin(&mut self, job: &Arc<Job>, waker: &Waker) {
+        (self.job, self.may_stage) = (Arc::downgrade(job), job.may_stage);
+        self.tcp.iter_mut().for_each(|tcp| tcp.begin(job, waker));
     }
 
     fn explain(&mut self, fault: Fault) -> Error {

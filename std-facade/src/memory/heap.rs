@@ -105,6 +105,7 @@ impl Heap {
         // SAFETY: its owner and all peers have let go of it, and it is not yet handed out again.
         unsafe {
             match holder {
+                _ if span.len == 0 => {}
                 // The NICs would go on reaching the old pages, and miss the new ones.
                 Holder::Arena if self.registry.fabric.is_on() => mapping.clear(span),
                 _ => mapping.discard(span),

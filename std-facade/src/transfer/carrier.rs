@@ -9,6 +9,7 @@ use crate::{
     control::client,
     discovery::{self, Currency},
     node::Node,
+    progress::PROGRESS_LEN_MIN,
     runtime,
 };
 use kvferry_core::{
@@ -16,18 +17,29 @@ use kvferry_core::{
     slice::Slice,
 };
 use kvferry_hal::{FaultKind, Op, Step};
-use std::{mem, sync::Arc};
+use std::{
+    mem,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 const CARRIER_COUNT_MAX: usize = 4;
 /// With this share each, no carrier is refused a slice while some are left.
 const CARRIER_TICKET_COUNT_MAX: usize = IN_FLIGHT_MAX / CARRIER_COUNT_MAX;
 const COMPLETIONS_PER_TURN: u64 = 32;
+/// To ask a lane how much it has moved takes a system call.
+const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
 
 /// Returns when the job has failed, or the rest of it is in the hands of helpers.
 pub(super) async fn lead(node: &Arc<Node>, job: &Arc<Job>) {
+    let latest_progress = || node.pool.latest_progress(&job.peer);
+    let Some(mut lease) = job.while_queued(latest_progress, node.pool.lease(&job.peer)).await
+    else {
+        return;
+    };
     job.while_running(async {
-        let mut lease = node.pool.lease(&job.peer).await;
-        match ensure_lane(node, &mut lease).await {
+        let opened = ensure_lane(node, &mut lease).await;
+        match opened.and_then(|()| if lease.is_own { job.check_no_overlap() } else { Ok(()) }) {
             Ok(()) => {
                 begin(job, &mut lease).await;
                 lease.lane.iter().for_each(|lane| call_helpers(node, job, &**lane));
@@ -78,22 +90,22 @@ pub(crate) async fn connect(node: &Arc<Node>, peer: &str) -> Result<()> {
 async fn ensure_lane(node: &Arc<Node>, lease: &mut Lease) -> Result<()> {
     if lease.lane.is_none() {
         // Boxed, so that the many transfers that need no new lane do not carry its state.
-        let lane = Box::pin(dial::open_lane(node, lease.peer())).await?;
+        let (lane, is_own) = Box::pin(dial::open_lane(node, lease.peer())).await?;
         if lane.limits().slice.piece_count_max == 1 {
             let (peer, cause) = (lease.peer(), "takes a connection for each block, which is slow");
             node.slow_peer_warning.call_once(|| log::warn!("{peer:?} {cause}; upgrade it"));
         }
-        lease.adopt(lane);
+        lease.adopt(lane, is_own);
     }
     Ok(())
 }
 
-async fn begin(job: &Job, lease: &mut Lease) {
+async fn begin(job: &Arc<Job>, lease: &mut Lease) {
     let waker = runtime::waker().await;
     lease.lane.iter_mut().for_each(|lane| lane.begin(job, &waker));
 }
 
-async fn carry(node: &Arc<Node>, job: &Job, lease: Lease) {
+async fn carry(node: &Arc<Node>, job: &Arc<Job>, lease: Lease) {
     let mut carrier = Carrier { job, lease, held: Vec::new(), has_faulted: false };
     if let Err(error) = carrier.run(node).await {
         job.completion.stop(Failure::Error(error));
@@ -101,7 +113,7 @@ async fn carry(node: &Arc<Node>, job: &Job, lease: Lease) {
 }
 
 struct Carrier<'a> {
-    job: &'a Job,
+    job: &'a Arc<Job>,
     lease: Lease,
     /// The slices on the lane.
     held: Vec<(Ticket, Slice)>,
@@ -112,7 +124,9 @@ struct Carrier<'a> {
 impl Carrier<'_> {
     async fn run(&mut self, node: &Arc<Node>) -> Result<()> {
         let Self { job, held, lease, has_faulted } = self;
-        let Some(lane) = &mut lease.lane else { return Ok(()) };
+        let Lease { lane: Some(lane), progress: peers_progress, .. } = lease else { return Ok(()) };
+        let note_progress = |time| [&job.progress, peers_progress].map(|it| it.note(time));
+        let mut sampler = Sampler { due: Instant::now() + SAMPLE_PERIOD, moved_len: None };
         let (mut detour_cause, mut first_choice, mut completed_count) = (None, None, 0u64);
         loop {
             let limits = lane.limits();
@@ -138,6 +152,7 @@ impl Carrier<'_> {
                     log::debug!("{job}: {len} bytes by {path}");
                     node.counters.initiated.add(job.direction, len);
                     job.note(path);
+                    note_progress(Instant::now());
                     job.note_retries(lane.take_retry_count());
                     // A lane that never has to wait would otherwise outrun the deadline.
                     completed_count += 1;
@@ -147,7 +162,10 @@ impl Carrier<'_> {
                     }
                 }
                 Ok(Step::Progress) => runtime::yield_now().await,
-                Ok(Step::Blocked(event)) => runtime::until(event).await,
+                Ok(Step::Blocked(event)) => {
+                    sampler.find_progress(&**lane).map(note_progress);
+                    runtime::until_either(event, sampler.due).await;
+                }
                 Ok(Step::Idle) => {
                     return Err(Error::new(ErrorKind::Protocol, "the lane lost a slice"));
                 }
@@ -172,6 +190,27 @@ impl Carrier<'_> {
                 }
             }
         }
+    }
+}
+
+/// Finds progress on a lane whose slices are slow to complete.
+struct Sampler {
+    due: Instant,
+    /// The lane's count at its last progress, or at the first sample.
+    moved_len: Option<u64>,
+}
+
+impl Sampler {
+    /// The time, if a sample is due and shows some.
+    fn find_progress(&mut self, lane: &dyn Link) -> Option<Instant> {
+        let now = Some(Instant::now()).filter(|&now| self.due <= now)?;
+        self.due = now + SAMPLE_PERIOD;
+        let moved_len = lane.moved_len();
+        // After a detour the lane is another, whose count is lower.
+        let earlier = self.moved_len.map_or(moved_len, |earlier| earlier.min(moved_len));
+        let has_progressed = moved_len - earlier >= PROGRESS_LEN_MIN;
+        self.moved_len = Some(if has_progressed { moved_len } else { earlier });
+        has_progressed.then_some(now)
     }
 }
 

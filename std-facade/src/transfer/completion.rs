@@ -24,11 +24,19 @@ struct State<E> {
     /// Woken when it has an outcome.
     watchers: Vec<Waker>,
     has_sleeper: bool,
+    /// While this is above zero, the batch's outcome is kept back.
+    hold_count: usize,
 }
 
 impl<E: Clone> Completion<E> {
     pub(crate) fn new(batch: Batch<E>) -> Self {
-        let state = State { batch, carriers: Vec::new(), watchers: Vec::new(), has_sleeper: false };
+        let state = State {
+            batch,
+            carriers: Vec::new(),
+            watchers: Vec::new(),
+            has_sleeper: false,
+            hold_count: 0,
+        };
         Self { state: Mutex::new(state), is_final: Condvar::new() }
     }
 
@@ -47,6 +55,18 @@ impl<E: Clone> Completion<E> {
 
     pub(crate) fn stop(&self, failure: Failure<E>) {
         self.update(|state| state.batch.stop(failure));
+    }
+
+    /// Keeps the outcome back until `release`. False if there is one already.
+    pub(crate) fn hold(&self) -> bool {
+        let mut state = self.state.lock().unpoisoned();
+        let is_in_time = !state.is_final();
+        state.hold_count += usize::from(is_in_time);
+        is_in_time
+    }
+
+    pub(crate) fn release(&self) {
+        self.update(|state| state.hold_count -= 1);
     }
 
     /// Whether a carrier should go on at the time `now`. If so, it is woken when the batch fails.
@@ -74,7 +94,7 @@ impl<E: Clone> Completion<E> {
     /// The outcome, after sleeping for it for at most `timeout`.
     pub(crate) fn wait(&self, timeout: Duration) -> Option<Outcome<E>> {
         let mut state = self.state.lock().unpoisoned();
-        if state.batch.outcome().is_none() {
+        if !state.is_final() {
             state.has_sleeper = true;
             state = self.is_final.wait_timeout(state, timeout).unpoisoned().0;
         }
@@ -88,7 +108,7 @@ impl<E: Clone> Completion<E> {
         if !state.batch.is_running() && !matches!(state.batch.outcome(), Some(Ok(()))) {
             wakers.append(&mut state.carriers);
         }
-        if state.batch.outcome().is_some() {
+        if state.is_final() {
             wakers.append(&mut state.watchers);
             if mem::take(&mut state.has_sleeper) {
                 self.is_final.notify_all();
@@ -102,8 +122,13 @@ impl<E: Clone> Completion<E> {
 }
 
 impl<E: Clone> State<E> {
+    fn is_final(&self) -> bool {
+        self.hold_count == 0 && self.batch.outcome().is_some()
+    }
+
     fn outcome(&self) -> Option<Outcome<E>> {
-        self.batch.outcome().map(|outcome| outcome.map_err(Failure::clone))
+        let outcome = self.batch.outcome().filter(|_| self.hold_count == 0);
+        outcome.map(|outcome| outcome.map_err(Failure::clone))
     }
 }
 

@@ -4,17 +4,21 @@ use super::{
     Path,
     completion::{Completion, Outcome},
 };
-use crate::{Block, Direction, Error, ErrorKind, Result, node::Node, runtime, traffic::Sample};
+use crate::{
+    Block, Direction, Error, ErrorKind, Result, config::TIMEOUT_MAX, node::Node,
+    progress::Progress, runtime, traffic::Sample,
+};
 use kvferry_core::{
-    address::{Permit, total_len},
+    address::{Permit, Span, overlap, total_len},
     batch::{Batch, Failure},
 };
 use std::{
-    fmt,
+    fmt, mem,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering},
     },
+    task::Waker,
     time::{Duration, Instant},
 };
 
@@ -50,8 +54,11 @@ pub(crate) struct Job {
     paths: AtomicU8,
     retry_count: AtomicU64,
     is_counted: AtomicBool,
-    started: Instant,
+    pub(super) progress: Progress,
+    /// For the whole of it.
     timeout: Duration,
+    /// For its next progress.
+    patience: Duration,
 }
 
 impl Job {
@@ -66,7 +73,13 @@ impl Job {
         node: &Node,
     ) -> Result<Self> {
         let len = total_len(&blocks).map_err(Error::invalid)?;
-        let timeout = patience.min(node.config.timeout + Duration::from_nanos(len));
+        let (timeout, patience) = match node.config.timeout {
+            set if node.config.is_timeout_set() => {
+                let timeout = patience.min(set + Duration::from_nanos(len));
+                (timeout, timeout)
+            }
+            default => (patience.min(TIMEOUT_MAX), default),
+        };
         let completion = Completion::new(Batch::new(&blocks, timeout));
         Ok(Self {
             peer: peer.into(),
@@ -80,8 +93,9 @@ impl Job {
             paths: AtomicU8::new(0),
             retry_count: AtomicU64::new(0),
             is_counted: AtomicBool::new(false),
-            started: Instant::now(),
+            progress: Progress::default(),
             timeout,
+            patience,
         })
     }
 
@@ -107,7 +121,7 @@ impl Job {
                     direction: self.direction,
                     byte_count: outcome.ok().map(|()| self.len),
                     retry_count: self.retry_count.load(Ordering::Relaxed),
-                    latency: self.started.elapsed(),
+                    latency: self.started().elapsed(),
                 })
             });
         }
@@ -126,14 +140,68 @@ impl Job {
         }
     }
 
-    pub(super) fn is_overdue(&self) -> bool {
-        self.started.elapsed() >= self.timeout
+    /// For a peer in this process, whose ranges may be the job's own. No order of copying would be
+    /// right for all such batches.
+    pub(super) fn check_no_overlap(&self) -> Result<()> {
+        let sorted = |span: fn(&Block) -> Span| {
+            let moving = self.blocks.iter().filter(|block| block.local.0 != block.remote.0);
+            let mut spans: Vec<_> = moving.map(span).collect();
+            spans.sort_unstable_by_key(|span| span.start);
+            spans
+        };
+        if overlap(&sorted(|it| it.local_span()), &sorted(|it| it.remote_span())) {
+            let cause = "the peer is in this process, and the source overlaps the destination";
+            return Err(Error::invalid(cause).with_hint("copy the source first"));
+        }
+        Ok(())
     }
 
-    /// The output of `work`, unless the job ends first. Its deadline is enforced here.
+    pub(super) fn started(&self) -> Instant {
+        self.progress.start
+    }
+
+    /// When it fails, unless it makes progress first.
+    pub(crate) fn deadline(&self) -> Instant {
+        (self.started() + self.timeout).min(self.progress.latest() + self.patience)
+    }
+
+    pub(super) fn is_overdue(&self) -> bool {
+        self.deadline() <= Instant::now()
+    }
+
+    /// The output of `work`, unless the job ends first.
     pub(super) async fn while_running<T>(&self, work: impl Future<Output = T>) -> Option<T> {
-        let is_running = |waker: &_| self.completion.is_running(self.started.elapsed(), waker);
-        runtime::as_long_as(self.started + self.timeout, is_running, work).await
+        runtime::with_moving_deadline(|waker| self.enforce_deadline(waker), work).await
+    }
+
+    /// The same while it waits for a lane, when the progress of the jobs before it counts as its own.
+    pub(super) async fn while_queued<T>(
+        &self,
+        latest_progress: impl Fn() -> Option<Instant>,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        let mut has_waited = false;
+        let goes_on = |waker: &_| {
+            if mem::replace(&mut has_waited, true) {
+                latest_progress().inspect(|&time| self.progress.note(time));
+            }
+            self.enforce_deadline(waker)
+        };
+        runtime::with_moving_deadline(goes_on, work).await
+    }
+
+    /// Gives the deadline if the job is still running. `carrier` is woken when it fails.
+    fn enforce_deadline(&self, carrier: &Waker) -> Option<Instant> {
+        let (now, deadline) = (Instant::now(), self.deadline());
+        if !self.completion.is_running(now - self.started(), carrier) {
+            return None;
+        }
+        if deadline <= now {
+            let cause = format!("timed out, having made no progress for {:.0?}", self.patience);
+            self.completion.stop(Failure::Error(Error::new(ErrorKind::TimedOut, cause)));
+            return None;
+        }
+        Some(deadline)
     }
 
     pub(super) fn explain(&self, outcome: Outcome<Error>) -> Result<()> {

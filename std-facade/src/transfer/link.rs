@@ -3,16 +3,8 @@
 use super::Job;
 use crate::{Error, error::from_fault};
 use kvferry_hal::{Fault, Lane};
-use kvferry_hal_tcp::{Route, TcpLane};
-use std::{
-    fmt,
-    task::Waker,
-    time::{Duration, Instant},
-};
-
-/// Below this much for each carrier, a helper costs more than it brings.
-const TCP_SHARE_LEN_MIN: u64 = 4 << 20;
-const TCP_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+use kvferry_hal_tcp::Route;
+use std::{fmt, sync::Arc, task::Waker, time::Instant};
 
 /// How the bytes of a transfer moved. If they took several paths, this is the slowest of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -90,24 +82,10 @@ pub(crate) trait Link: Lane + Send {
     }
 
     /// The operations to come are `job`'s, and `waker` is that of the task that polls it.
-    fn begin(&mut self, _job: &Job, _waker: &Waker) {}
+    fn begin(&mut self, _job: &Arc<Job>, _waker: &Waker) {}
 
     /// The error for the fault that it has just given.
     fn explain(&mut self, fault: Fault) -> Error {
         from_fault(fault)
-    }
-}
-
-impl Link for TcpLane {
-    fn path(&self) -> Path {
-        Path::Tcp
-    }
-
-    fn share_count(&self, len: u64, _: u64) -> u64 {
-        len / TCP_SHARE_LEN_MIN
-    }
-
-    fn is_stale(&self, since: Instant) -> bool {
-        since.elapsed() >= TCP_IDLE_TIMEOUT
     }
 }

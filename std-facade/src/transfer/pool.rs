@@ -2,6 +2,7 @@
 
 use super::Link;
 use crate::{
+    progress::Progress,
     runtime,
     sync::{Mutex, Unpoisoned},
 };
@@ -42,6 +43,10 @@ struct Peer {
     lease_count: usize,
     /// Whether a lane was opened, and none has failed since.
     is_reached: bool,
+    /// Whether the last lane that was opened leads to an engine of this process.
+    is_own: bool,
+    /// That of any transfer to it.
+    progress: Arc<Progress>,
     waiters: BTreeMap<u64, Waker>,
 }
 
@@ -50,6 +55,10 @@ pub(super) struct Lease {
     pool: Pool,
     peer: Arc<str>,
     pub(super) lane: Option<BoxedLane>,
+    /// Whether the peer is an engine of this process.
+    pub(super) is_own: bool,
+    /// That of any transfer to the peer.
+    pub(super) progress: Arc<Progress>,
 }
 
 impl Pool {
@@ -79,14 +88,18 @@ impl Pool {
         self.0.lock().unpoisoned().peers.get(peer).is_some_and(|peer| peer.is_reached)
     }
 
+    pub(super) fn latest_progress(&self, peer: &str) -> Option<Instant> {
+        self.0.lock().unpoisoned().peers.get(peer).map(|peer| peer.progress.latest())
+    }
+
     fn lease_if(&self, name: &Arc<str>, may: impl FnOnce(&mut Peer) -> bool) -> Option<Lease> {
-        let lane = self.change(name, |peer| {
+        let (lane, is_own, progress) = self.change(name, |peer| {
             may(peer).then(|| {
                 peer.lease_count += 1;
-                peer.idle.pop().map(|(_, lane)| lane)
+                (peer.idle.pop().map(|(_, lane)| lane), peer.is_own, peer.progress.clone())
             })
         })?;
-        let mut lease = Lease { pool: self.clone(), peer: name.clone(), lane };
+        let mut lease = Lease { pool: self.clone(), peer: name.clone(), lane, is_own, progress };
         if lease.lane.take_if(|lane| !lane.is_reusable()).is_some() {
             lease.close_idle_lanes();
         }
@@ -166,9 +179,9 @@ impl Lease {
         &self.peer
     }
 
-    pub(super) fn adopt(&mut self, lane: BoxedLane) {
-        self.lane = Some(lane);
-        self.pool.change(&self.peer, |peer| peer.is_reached = true);
+    pub(super) fn adopt(&mut self, lane: BoxedLane, is_own: bool) {
+        (self.lane, self.is_own) = (Some(lane), is_own);
+        self.pool.change(&self.peer, |peer| (peer.is_reached, peer.is_own) = (true, is_own));
     }
 
     pub(super) fn close_idle_lanes(&self) {
@@ -212,9 +225,42 @@ impl Drop for Waiter<'_> {
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
-    use kvferry_hal::Transport;
-    use kvferry_hal_tcp::{Dialect, Route, Tcp, socket};
+    use crate::Path;
+    use kvferry_hal::{Fault, Lane, LaneLimits, Op, Step};
     use std::{pin::pin, task::Context};
+
+    /// A lane that is only ever kept.
+    struct Unused;
+
+    impl Lane for Unused {
+        fn limits(&self) -> LaneLimits {
+            unreachable!()
+        }
+
+        unsafe fn submit(&mut self, _: Op<'_>) {}
+
+        fn poll(&mut self) -> Result<Step, Fault> {
+            Ok(Step::Idle)
+        }
+
+        fn is_reusable(&self) -> bool {
+            true
+        }
+    }
+
+    impl Link for Unused {
+        fn path(&self) -> Path {
+            Path::Tcp
+        }
+
+        fn share_count(&self, _: u64, _: u64) -> u64 {
+            1
+        }
+
+        fn is_stale(&self, _: Instant) -> bool {
+            false
+        }
+    }
 
     #[test]
     fn waiters_are_served_in_order() {
@@ -234,12 +280,10 @@ mod tests {
 
     #[test]
     fn longest_idle_lane_makes_room() {
-        let listener = socket::listen("127.0.0.1:0".parse().unwrap()).unwrap();
-        let route = Route { address: listener.local_addr().unwrap(), dialect: Dialect::MooncakeV2 };
         let pool = Pool::default();
         for peer in 0..=IDLE_LANE_COUNT_MAX {
             let mut lease = pool.try_lease(&peer.to_string().into(), 1).unwrap();
-            lease.lane = Some(Box::new(Tcp::default().open(&route).unwrap()));
+            lease.lane = Some(Box::new(Unused));
         }
         let state = pool.0.lock().unwrap();
         assert_eq!(

@@ -119,3 +119,19 @@ fn failure_or_deadline_wakes_a_carrier_whose_peer_is_silent() {
         });
     }
 }
+
+#[test]
+fn held_outcome_comes_only_after_the_release() {
+    loom::model(|| {
+        let job = Job::new();
+        let (ticket, _) = job.completion.claim(BLOCKS, ONE_BYTE).unwrap();
+        assert!(job.completion.hold());
+        job.spawn(|job| {
+            job.bytes[0].set(1);
+            job.completion.release();
+        });
+        job.completion.complete(ticket, Err(Failure::Cancelled));
+        while job.completion.wait(DEADLINE).is_none() {}
+        assert_eq!((job.bytes[0].get(), job.completion.hold()), (1, false));
+    });
+}

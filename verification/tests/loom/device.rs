@@ -11,7 +11,7 @@ use crate::{ErrorKind, Memory, Result, Span};
 use kvferry_hal::DeviceCopy;
 use loom::{future::block_on, thread};
 use pending::Pending;
-use std::{future::poll_fn, rc::Rc, task::Poll};
+use std::{future::poll_fn, rc::Rc, sync::Arc, task::Poll};
 use writes::Writes;
 
 /// Has no driver.
@@ -91,19 +91,22 @@ fn work_that_is_dropped_fails_its_waiter() {
     });
 }
 
+/// One slow copy and two retries. Each stores its own number, so the order shows.
 #[test]
-fn writes_to_the_same_bytes_take_turns() {
-    loom::model(|| {
-        let shared = Rc::new((Writes::default(), [(); 3].map(|()| Memory::default())));
-        let writers = [0..2, 1..3, 2..3].map(|range: std::ops::Range<usize>| {
-            let shared = shared.clone();
+fn writes_to_the_same_bytes_land_in_order_of_arrival() {
+    crate::bounded_model(3, || {
+        let (writes, bytes) =
+            (Arc::<Writes>::default(), Rc::new([(); 3].map(|()| Memory::default())));
+        let writers = [(1, 0..3), (2, 0..2), (3, 1..2)].map(|(number, range)| {
+            let range: std::ops::Range<usize> = range;
+            let copy = DeviceCopy { from: 0, to: range.start as u64, len: range.len() as u64 };
+            let (turn, bytes) = (writes.take_turn(&[copy]), bytes.clone());
             thread::spawn(move || {
-                let copy = DeviceCopy { from: 0, to: range.start as u64, len: range.len() as u64 };
-                let _turn = shared.0.wait_for_turn(&[copy]);
-                shared.1[range].iter().for_each(|byte| byte.set(byte.get() + 1));
+                turn.wait();
+                bytes[range].iter().for_each(|byte| byte.set(number));
             })
         });
         writers.into_iter().for_each(|writer| writer.join().unwrap());
-        assert_eq!(shared.1.each_ref().map(Memory::get), [1, 2, 2]);
+        assert_eq!(bytes.each_ref().map(Memory::get), [2, 3, 1]);
     });
 }

@@ -15,6 +15,8 @@ mod completion;
 mod error;
 #[path = "../../../core/src/gate.rs"]
 mod gate;
+#[path = "../../../std-facade/src/progress.rs"]
+mod progress;
 #[path = "../../../hal-shm/src/seat.rs"]
 mod seat;
 

@@ -74,7 +74,7 @@ fn lane_that_comes_back_during_close_is_dropped() {
     loom::model(|| {
         let (pool, lane) = (Pool::default(), Arc::new(()));
         let mut lease = pool.try_lease(&"peer".into(), 1).unwrap();
-        lease.adopt(Box::new(lane.clone()));
+        lease.adopt(Box::new(lane.clone()), false);
         let carrier = thread::spawn(move || drop(lease));
         pool.close();
         carrier.join().unwrap();

@@ -29,12 +29,15 @@ proptest! {
     }
 
     #[test]
-    fn native_frames_come_back(first in span(), direction in direction(), index in 0..2000u16, has_permit: bool) {
-        let request = native::Request { direction, first, more: index.into(), has_permit };
+    fn native_frames_come_back(first in span(), direction in direction(), index in 0..2000u16, has_permit: bool, expiry in proptest::option::of(1..=native::TIME_MAX)) {
+        let request = native::Request { direction, first, more: index.into(), has_permit, expiry };
+        let amendment = native::Amendment { session: first.start, request_count: first.len, expiry };
+        prop_assert_eq!(native::Amendment::decode(&amendment.encode()), Some(amendment));
+        prop_assert_eq!(native::Amendment::decode(&request.encode()), None);
         let expected = Some(request).filter(|request| request.more < native::SPAN_COUNT_MAX);
         prop_assert_eq!(native::Request::decode(&request.encode()).ok(), expected);
         prop_assert_eq!(native::decode_span(&native::encode_span(first)), first);
-        let status = native::Status::OutOfRange(index);
+        let status = expiry.map_or(native::Status::OutOfRange(index), native::Status::Expiring);
         prop_assert_eq!(native::Status::decode(&status.encode()), Ok(status));
         let hello = native::Hello { version: first.start, instance: first.len };
         prop_assert_eq!(native::Hello::decode(&hello.encode()), Some(hello));

@@ -4,7 +4,7 @@ import pytest
 from links import OURS, THEIRS, carried, nics, set_links
 
 from devices import TCP_ONLY, check_blocks, check_both_ways, check_conformance
-from peers import KIB, MIB
+from peers import KIB, MIB, eventually
 
 
 @pytest.fixture
@@ -53,3 +53,16 @@ def test_gpu_direct_needs_no_copy_until_its_rails_are_lost(start_pair, capfd):
     assert initiator.move(target, True, mixed) == "tcp"
     assert check_blocks(ends, [end.device for end in ends], True, 32 * KIB, 8) == "tcp"
     assert copy_count(initiator) > 0
+
+
+def test_register_does_not_wait_for_ever_for_a_stuck_device(start_device_peer):
+    options = {"nbytes": MIB, "env": TCP_ONLY | {"KVFERRY_TIMEOUT": "2"}}
+    end = start_device_peer("cuda", "", nics=nics(OURS[:1]), **options)
+    spare = end.eval(f"card.allocate({MIB})")
+    end.set("stall")
+    # One copy for each of the device's threads.
+    blocks = f"kvferry._native.Blocks([{end.device}], [base], [{KIB}])"
+    end.run(f"stuck = [native.submit({end.name!r}, True, {blocks}, None) for _ in range(2)]")
+    eventually(lambda: end.counts()["waiting"] == 2)
+    assert "stuck" in end.eval(f"cards.attempt(lambda: native.register([{spare}], [{MIB}], '*'))")
+    end.set("")

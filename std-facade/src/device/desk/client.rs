@@ -12,10 +12,12 @@ use crate::{
     device::{Device, pending::Pending},
     node::Node,
 };
+use kvferry_hal_tcp::{Grant, Grantor};
 use std::{
     net::SocketAddr,
     sync::Arc,
     task::{Poll, Waker, ready},
+    time::Instant,
 };
 
 /// Dropping it gives up its copies, its window and its loans.
@@ -25,7 +27,8 @@ pub(crate) struct Desk {
     lender: Option<SocketAddr>,
     survey: Option<(Survey, Option<Trust>)>,
     surveying: Option<Pending<Reply>>,
-    window: Option<u64>,
+    /// Where it starts, and what gives expiries to the writes through it.
+    window: Option<(u64, Grantor)>,
     opening_window: Option<Pending<Reply>>,
 }
 
@@ -90,18 +93,40 @@ impl Desk {
 
     /// Where the window starts.
     pub(crate) fn poll_window(&mut self, device: u32, waker: &Waker) -> Poll<Result<u64>> {
-        if let Some(start) = self.window {
+        if let Some((start, _)) = self.window {
             return Poll::Ready(Ok(start));
         }
         let open = || self.line.ask(&Request::OpenWindow { device });
         let reply = ready!(self.opening_window.get_or_insert_with(open).poll(waker))?;
-        let Reply::Window { start } = reply else { return Poll::Ready(Err(garbled())) };
-        // Offsets are added to it.
-        Poll::Ready(if start < 1 << 63 { Ok(*self.window.insert(start)) } else { Err(garbled()) })
+        // Offsets are added to the start, so it must leave room for them.
+        let Reply::Window { start: start @ ..=0x7fff_ffff_ffff_ffff, time } = reply else {
+            return Poll::Ready(Err(garbled()));
+        };
+        self.window = Some((start, Grantor::new(time, Instant::now())));
+        Poll::Ready(Ok(start))
     }
 
-    pub(crate) fn copy(&self, is_write: bool, slot: u8, ranges: Vec<Range>) -> Pending<Reply> {
-        self.line.ask(&Request::Copy { is_write, slot, ranges })
+    /// The window must be open. A write is granted time, up to `deadline`.
+    pub(crate) fn copy(
+        &self,
+        is_write: bool,
+        (slot, ranges): (u8, Vec<Range>),
+        deadline: Instant,
+    ) -> (Pending<Reply>, Option<Grant>) {
+        let grantor = self.window.filter(|_| is_write).map(|(_, grantor)| grantor);
+        let grant = grantor.map(|grantor| grantor.grant(Instant::now(), deadline));
+        let expiry = grant.map(|grant| grant.expiry);
+        (self.line.ask(&Request::Copy { is_write, slot, ranges, expiry }), grant)
+    }
+
+    /// Whether the copy that got `reply` was made. If not, it is to be asked for again.
+    pub(crate) fn is_copied(&mut self, reply: &Reply, grant: Option<Grant>) -> bool {
+        let Some(((_, grantor), grant)) = self.window.as_mut().zip(grant) else { return true };
+        match *reply {
+            Reply::Expired { time } => grantor.note_expiring(time, Instant::now()),
+            _ => grantor.note_success(grant.start.elapsed()),
+        }
+        !matches!(reply, Reply::Expired { .. })
     }
 
     /// The region as `device` reaches it, if it does.

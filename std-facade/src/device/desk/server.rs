@@ -11,7 +11,7 @@ use crate::{
     Error, ErrorKind, Result, Span, device::pending::Pending, listen, node::Node, runtime,
 };
 use kvferry_hal::{Memory, Region};
-use kvferry_hal_tcp::socket::Stream;
+use kvferry_hal_tcp::{Enrolment, socket::Stream};
 use std::{
     collections::{HashMap, VecDeque},
     net::SocketAddr,
@@ -40,6 +40,7 @@ struct Server<'a> {
     /// Each with whether it was recalled.
     loans: HashMap<u64, (Arc<Lent>, bool)>,
     window: Option<Arc<OnceLock<Window>>>,
+    enrolment: Enrolment,
 }
 
 enum Owed {
@@ -62,6 +63,7 @@ pub(crate) async fn serve(node: &Arc<Node>, stream: Stream, peer: SocketAddr) {
         owed: VecDeque::new(),
         loans: HashMap::new(),
         window: None,
+        enrolment: node.expiries.enrol(),
     };
     if let Err(error) = server.run(&waker).await {
         log::info!("dropped {peer}: {error}");
@@ -136,7 +138,13 @@ impl Server<'_> {
                 Owed::Reply(self.lend(loan, start, secret)?.export(importer))
             }
             Request::OpenWindow { device } => Owed::Reply(self.open_window(device)?),
-            Request::Copy { is_write, slot, ranges } => {
+            Request::Copy { is_write, slot, ranges, expiry } => {
+                // Kept until the copy has its place in the device's queue.
+                let running = is_write.then(|| self.enrolment.start_copy(0, expiry));
+                if matches!(running, Some(Err(_))) {
+                    let time = self.node.expiries.time();
+                    return Ok(Some(ready(Ok(Reply::Expired { time }))));
+                }
                 let window = self.window.as_ref().and_then(|it| it.get()).ok_or_else(garbled)?;
                 Owed::Copy(window.copy(is_write, slot, &ranges)?)
             }
@@ -188,9 +196,10 @@ impl Server<'_> {
         }
         let stock = registry.devices.stock(index)?;
         let (device, place) = (stock.device.clone(), self.window.insert(Arc::default()).clone());
+        let expiries = self.node.expiries.clone();
         Ok(stock.device.run(move |_, binding| {
             let window = Window::open(registry, device, binding)?;
-            Ok(Reply::Window { start: place.get_or_init(|| window).start() })
+            Ok(Reply::Window { start: place.get_or_init(|| window).start(), time: expiries.time() })
         }))
     }
 }

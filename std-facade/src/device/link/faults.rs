@@ -1,7 +1,7 @@
 //! What a link does when something fails, and when it is dropped.
 
 use super::{DeviceLink, STAGED, load::Load};
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, transfer::hold};
 use kvferry_hal::{Fault, FaultKind, Step};
 use std::mem;
 
@@ -44,6 +44,9 @@ impl DeviceLink {
     /// Lets go of every operation. That waits for the copies that have started.
     pub(super) fn abandon(&mut self, keeps_lane: bool) {
         self.lane.take_if(|_| !keeps_lane);
+        if let Some(end) = self.loads.iter().filter_map(Load::granted_until).max() {
+            hold((&self.node, &self.job.handle), end, |_| async { false });
+        }
         // The peer may yet use the window on behalf of these loads.
         self.desk.take_if(|desk| desk.has_window() && !self.loads.is_empty());
         self.loads.iter_mut().for_each(Load::call_off);

@@ -13,9 +13,11 @@ use crate::{
 };
 use kvferry_core::{address::Permit, batch::Ticket, slice::Cursor};
 use kvferry_hal::{CopyKind, Op};
+use kvferry_hal_tcp::Grant;
 use std::{
     sync::Arc,
     task::{Poll, Waker, ready},
+    time::Instant,
 };
 
 /// Dropping it waits for a copy that has started. The lane must have let go of it before.
@@ -53,7 +55,7 @@ enum State {
     BetweenLegs,
     TakingSlot(Pending<Arc<Slot>>),
     Copying(Pending<()>),
-    Asking(Pending<Reply>),
+    Asking(Pending<Reply>, Option<Grant>),
     OnLane { blocks: Vec<Block>, unsent: Cursor, tickets: Vec<Ticket> },
 }
 
@@ -63,6 +65,8 @@ pub(super) struct Trip<'a> {
     desk: Option<&'a mut Desk>,
     ticket_count: &'a mut u64,
     waker: &'a Waker,
+    /// That of the job.
+    deadline: Instant,
     lane_op_count: usize,
     /// A bit for each seat that is taken.
     seats: u32,
@@ -78,7 +82,7 @@ impl<'a> Trip<'a> {
         desk: Option<&'a mut Desk>,
         loads: &[Load],
         ticket_count: &'a mut u64,
-        waker: &'a Waker,
+        (waker, deadline): (&'a Waker, Instant),
     ) -> Self {
         let lane_op_count = loads.iter().map(|load| load.tickets().len()).sum();
         let seats = loads.iter().filter_map(|load| load.seat).map(|(at, _)| 1 << at).sum();
@@ -87,6 +91,7 @@ impl<'a> Trip<'a> {
             desk,
             ticket_count,
             waker,
+            deadline,
             lane_op_count,
             seats,
             is_seating_over: false,
@@ -190,6 +195,11 @@ impl Load {
         tickets.extract_if(.., |it| *it == ticket).count() > 0
     }
 
+    /// Until when the peer may yet start a write of this load's into its device.
+    pub(super) fn granted_until(&self) -> Option<Instant> {
+        if let State::Asking(_, grant) = &self.state { grant.map(|it| it.end) } else { None }
+    }
+
     /// Keeps its copy from starting while we wait for those of other loads.
     pub(super) fn call_off(&mut self) {
         if let State::Copying(copy) = &self.state {
@@ -247,7 +257,9 @@ impl Load {
             },
             Leg::Far => {
                 let ranges = self.blocks.iter().map(|block| (block.remote.0, block.len)).collect();
-                State::Asking(trip.desk()?.copy(is_write, self.seat.map_or(0, |it| it.0), ranges))
+                let (slot, deadline) = (self.seat.map_or(0, |it| it.0), trip.deadline);
+                let (reply, grant) = trip.desk()?.copy(is_write, (slot, ranges), deadline);
+                State::Asking(reply, grant)
             }
             Leg::Direct(batch, loans) => {
                 // SAFETY: the loans keep the peer's memory, and ours is kept as for `Near`.
@@ -264,7 +276,12 @@ impl Load {
             State::BetweenLegs => {}
             State::TakingSlot(slot) => self.slot = Some(ready!(slot.poll(trip.waker))?),
             State::Copying(copy) => ready!(copy.poll(trip.waker))?,
-            State::Asking(reply) => _ = ready!(reply.poll(trip.waker))?,
+            State::Asking(reply, grant) => {
+                let (reply, grant) = (ready!(reply.poll(trip.waker)), *grant);
+                if !trip.desk()?.is_copied(&reply?, grant) {
+                    self.legs.push(Leg::Far);
+                }
+            }
             State::OnLane { blocks, unsent, tickets } => {
                 let (limits, direction, permit) = (trip.lane.limits(), self.direction, self.permit);
                 while unsent.seek_byte(blocks) && trip.lane_op_count < limits.op_count_max {

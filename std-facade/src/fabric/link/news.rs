@@ -87,10 +87,8 @@ impl RdmaLink {
             let (name, peer, cause) = (self.name(rail), &self.errands.peer, from_fault(fault));
             self.shared.losses.warn(format_args!("lost {name} of {peer:?}: {cause}"));
             self.note_loss(rail, &cause);
-            // Its packets may only be held up, and must not land once the transfer has succeeded.
             if parcels[0].direction == Direction::Write {
-                self.leaving_count += 1;
-                self.errands.leave(rail, self.view.profile.clone(), self.contact.clone());
+                self.leave(rail);
             }
             if self.tracks.wreck_count >= WRECK_COUNT_MAX {
                 self.shunned_at = Some(Instant::now());

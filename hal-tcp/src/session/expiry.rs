@@ -1,0 +1,93 @@
+//! Keeping a write to its expiry, and asking its initiator for more time.
+
+use super::{Activity, Phase, Session};
+use crate::{
+    Barred, Running,
+    fault::{CLOSED, unless_blocked},
+    socket,
+};
+use kvferry_core::frame::{
+    STATUS_LEN,
+    native::{Amendment, Status},
+};
+use kvferry_hal::{Fault, FaultKind, RegionSource};
+use nix::poll::PollFlags;
+use std::{io::Write, ops::ControlFlow, time::Duration};
+
+/// In milliseconds. An extension can be lost, so the question is repeated.
+const ASK_PERIOD: u64 = 1000;
+const PAUSE_MIN: Duration = Duration::from_millis(1);
+/// An expired write looks for its extension after this part of the time that it has waited.
+const PAUSE_RATIO: u64 = 8;
+const PAUSE_MAX: Duration = Duration::from_millis(250);
+
+const ABORTED: Fault = Fault::new(FaultKind::Disconnected, "the peer has given its write up");
+
+/// The times of the current write, on the engine's clock.
+#[derive(Clone, Copy)]
+pub(super) struct Term {
+    /// As last amended.
+    expiry: u64,
+    /// When to ask for an extension.
+    ask_at: u64,
+}
+
+impl Term {
+    /// It asks when half of what is left has gone, so that the answer comes before it must stop.
+    pub(super) fn new(expiry: u64, time: u64) -> Self {
+        Self { expiry, ask_at: expiry.midpoint(time).min(expiry) }
+    }
+}
+
+impl<R: RegionSource> Session<R> {
+    /// The right to one copy of the current write, or else what to wait for.
+    pub(super) fn start_copy(&mut self) -> Result<ControlFlow<Activity, Running>, Fault> {
+        // The kernel still delivers what came before a reset, but the peer has given that write up.
+        if socket::has_event(&self.socket, PollFlags::empty()) {
+            return Err(CLOSED);
+        }
+        let time = self.enrolment.expiries().time();
+        if self.term.is_some_and(|term| term.ask_at <= time) {
+            self.ask(time)?;
+        }
+        let expiry = self.term.map(|term| term.expiry);
+        let pause = match self.enrolment.start_copy(self.request_count, expiry) {
+            Ok(running) => {
+                if expiry.is_some_and(|expiry| expiry < running.expiry) {
+                    self.term = Some(Term::new(running.expiry, time));
+                }
+                return Ok(ControlFlow::Continue(running));
+            }
+            Err(Barred::Aborted) => return Err(ABORTED),
+            Err(Barred::Behind) => 0,
+            Err(Barred::Expired) => time.saturating_sub(expiry.unwrap_or(time)) / PAUSE_RATIO,
+        };
+        let pause = Duration::from_millis(pause).clamp(PAUSE_MIN, PAUSE_MAX);
+        Ok(ControlFlow::Break(Activity::Paused(pause)))
+    }
+
+    fn ask(&mut self, time: u64) -> Result<(), Fault> {
+        self.term.iter_mut().for_each(|term| term.ask_at = time + ASK_PERIOD);
+        match unless_blocked((&**self.socket).write(&Status::Expiring(time).encode()))? {
+            None | Some(STATUS_LEN) => Ok(()),
+            Some(_) => Err(Fault::new(FaultKind::Protocol, "the peer does not read its statuses")),
+        }
+    }
+
+    pub(super) fn amend(&mut self, amendment: Amendment) -> Activity {
+        if amendment != Amendment::KEEP_ALIVE {
+            self.enrolment.expiries().amend(amendment);
+            self.phase = Phase::Amend(amendment);
+        }
+        Activity::Progress
+    }
+
+    /// An abort is confirmed only once the copy that it came too late for is over.
+    pub(super) fn confirm(&mut self, Amendment { session, expiry, .. }: Amendment) -> Activity {
+        if expiry.is_none() && self.enrolment.expiries().is_copying(session) {
+            return Activity::Paused(PAUSE_MIN);
+        }
+        self.answer(Status::Ok);
+        Activity::Progress
+    }
+}
