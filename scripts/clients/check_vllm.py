@@ -4,12 +4,14 @@ Right answers alone prove nothing, since a server can compute the cache by itsel
 moved are counted too. The argument is a folder that has Mooncake's own package.
 """
 
+import functools
 import json
 import random
+import secrets
 import sys
 import tempfile
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -18,6 +20,8 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 from servers import HOST, fetch, free_port, is_listening, moved, pool, program
+
+from hosts import Network
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # 30 layers of keys and values, with 3 heads of 64 four-byte numbers.
@@ -32,7 +36,6 @@ ENVIRONMENT = {
     "PYTHONHASHSEED": "0",
     "PYTHONPATH": str(STAND_IN),
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_HOST_IP": HOST,
     "VLLM_NO_USAGE_STATS": "1",
 }
 
@@ -47,28 +50,41 @@ class Server:
         return moved(fetch(f"http://{self.metrics}/metrics"), direction, name)
 
 
+@dataclass
+class Setup:
+    connector: dict[str, Any] | None
+    env: dict[str, str]
+    address: str = HOST
+    # The command under which the server runs.
+    wrapper: Sequence[str] = ()
+
+
+@functools.cache
+def model() -> str:
+    return str(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+
+
 @contextmanager
-def vllm(*servers: tuple[dict[str, Any] | None, dict[str, str]]) -> Iterator[list[Server]]:
-    """Starts them all at once, each with its connector and its further environment."""
-    model = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+def vllm(*setups: Setup) -> Iterator[list[Server]]:
+    """Starts them all at once."""
     # In bfloat16, even one server's answer depends on where it splits the prompt.
-    common = ["serve", model, "--dtype", "float32", "--enforce-eager", "--max-model-len", "4096"]
+    common = ["serve", model(), "--dtype", "float32", "--enforce-eager", "--max-model-len", "4096"]
     common += ["--kv-cache-memory-bytes", str(1 << 30), "--gpu-memory-utilization", "0.1"]
-    common += ["--served-model-name", MODEL, "--host", HOST]
+    common += ["--served-model-name", MODEL]
     with ExitStack() as stack:
         started = []
-        for connector, env in servers:
-            port = free_port()
-            server = Server(f"http://{HOST}:{port}", free_port(), f"{HOST}:{free_port()}")
-            env = ENVIRONMENT | env | {"KVFERRY_METRICS": server.metrics}
-            env["VLLM_MOONCAKE_BOOTSTRAP_PORT"] = str(server.bootstrap_port)
-            flags = ["--kv-transfer-config", json.dumps(connector)] if connector else []
-            started.append(
-                (
-                    server,
-                    stack.enter_context(program("vllm", *common, "--port", port, *flags, **env)),
-                )
+        for setup in setups:
+            host, port = setup.address, free_port()
+            server = Server(f"http://{host}:{port}", free_port(), f"{host}:{free_port()}")
+            env = (
+                ENVIRONMENT | setup.env | {"KVFERRY_METRICS": server.metrics, "VLLM_HOST_IP": host}
             )
+            env["VLLM_MOONCAKE_BOOTSTRAP_PORT"] = str(server.bootstrap_port)
+            flags = [*common, "--host", host, "--port", str(port)]
+            if setup.connector:
+                flags += ["--kv-transfer-config", json.dumps(setup.connector)]
+            running = program("vllm", *flags, wrapper=setup.wrapper, **env)
+            started.append((server, stack.enter_context(running)))
         for server, wait_until in started:
             wait_until(lambda url=server.url: fetch(f"{url}/v1/models"))  # type: ignore[misc]
         yield [server for server, _ in started]
@@ -112,22 +128,32 @@ def report(case: str, expected: list[Any], actual: list[Any], nbytes: int, neede
         raise SystemExit("failed")
 
 
+def connector_for(role: str) -> dict[str, Any]:
+    connector = {"kv_connector": "MooncakeConnector", "kv_role": role, "engine_id": role}
+    return connector | {"kv_connector_extra_config": {"mooncake_protocol": "tcp"}}
+
+
+def routed_answers(prefill: Server, decode: Server) -> list[Any]:
+    port = free_port()
+    flags = ["--vllm-pd-disaggregation", "--kv-connector", "mooncake", "--host", HOST]
+    flags += ["--prefill", prefill.url, str(prefill.bootstrap_port), "--decode", decode.url]
+    flags += ["--prometheus-host", HOST, "--prometheus-port", str(free_port())]
+    with program("vllm-router", *flags, "--port", port, wrapper=(), **ENVIRONMENT) as wait_until:
+        wait_until(lambda: fetch(f"http://{HOST}:{port}/health") is not None)
+        return answers(f"http://{HOST}:{port}")
+
+
+def prompt_bytes(expected: list[Any]) -> int:
+    return BYTES_PER_TOKEN * sum(int(it["usage"]["prompt_tokens"]) - 1 for it in expected)
+
+
 def check_split(expected: list[Any], mooncake_role: str | None) -> None:
-    def side(role: str) -> tuple[dict[str, Any], dict[str, str]]:
-        connector = {"kv_connector": "MooncakeConnector", "kv_role": role, "engine_id": role}
-        extra = {"kv_connector_extra_config": {"mooncake_protocol": "tcp"}}
-        return connector | extra, {
-            "PYTHONPATH": f"{STAND_IN}:{sys.argv[1]}"
-        } if role == mooncake_role else {}
+    def side(role: str) -> Setup:
+        env = {"PYTHONPATH": f"{STAND_IN}:{sys.argv[1]}"} if role == mooncake_role else {}
+        return Setup(connector_for(role), env)
 
     with vllm(side("kv_producer"), side("kv_consumer")) as (prefill, decode):
-        port = free_port()
-        flags = ["--vllm-pd-disaggregation", "--kv-connector", "mooncake", "--host", HOST]
-        flags += ["--prefill", prefill.url, str(prefill.bootstrap_port), "--decode", decode.url]
-        flags += ["--prometheus-host", HOST, "--prometheus-port", str(free_port())]
-        with program("vllm-router", *flags, "--port", port, **ENVIRONMENT) as wait_until:
-            wait_until(lambda: fetch(f"http://{HOST}:{port}/health") is not None)
-            actual = answers(f"http://{HOST}:{port}")
+        actual = routed_answers(prefill, decode)
         nbytes = (
             decode.moved("write", "served")
             if mooncake_role == "kv_producer"
@@ -136,9 +162,26 @@ def check_split(expected: list[Any], mooncake_role: str | None) -> None:
         # Mooncake's side serves no metrics, which shows that it is Mooncake.
         for role, server in ("kv_producer", prefill), ("kv_consumer", decode):
             assert is_listening(int(server.metrics.partition(":")[2])) == (role != mooncake_role)
-    needed = BYTES_PER_TOKEN * sum(answer["usage"]["prompt_tokens"] - 1 for answer in expected)
     case = f"prefill/decode with Mooncake as {mooncake_role}" if mooncake_role else "prefill/decode"
-    report(case, expected, actual, nbytes, needed)
+    report(case, expected, actual, nbytes, prompt_bytes(expected))
+
+
+def check_two_hosts(expected: list[Any]) -> None:
+    """Each server has a network and pids of its own, as on another host, and only the token set."""
+    network, env = Network(), {"KVFERRY_TOKEN": secrets.token_hex(32)}
+
+    def side(role: str) -> Setup:
+        host = network.add_host()
+        wrapper = "ip", "netns", "exec", host.name, "unshare", "--pid", "--fork", "--mount-proc"
+        return Setup(connector_for(role), env, host.address, wrapper)
+
+    with ExitStack() as stack:
+        stack.callback(network.delete)
+        stack.enter_context(network.add_host().entered())
+        prefill, decode = stack.enter_context(vllm(side("kv_producer"), side("kv_consumer")))
+        actual, nbytes = routed_answers(prefill, decode), prefill.moved("write")
+        assert 'path="tcp"' in fetch(f"http://{prefill.metrics}/metrics")
+    report("prefill/decode on two hosts", expected, actual, nbytes, prompt_bytes(expected))
 
 
 def check_store(expected: list[Any]) -> None:
@@ -146,10 +189,10 @@ def check_store(expected: list[Any]) -> None:
         json.dump(settings | {"global_segment_size": "512MB"}, file)
         file.flush()
 
-        def side() -> tuple[dict[str, Any], dict[str, str]]:
+        def side() -> Setup:
             connector = {"kv_connector": "MooncakeStoreConnector", "kv_role": "kv_both"}
             extra = {"kv_connector_extra_config": {"lookup_rpc_port": free_port()}}
-            return connector | extra, {"MOONCAKE_CONFIG_PATH": file.name}
+            return Setup(connector | extra, {"MOONCAKE_CONFIG_PATH": file.name})
 
         with vllm(side(), side()) as (first, second):
             answers(first.url)
@@ -165,11 +208,12 @@ def check_store(expected: list[Any]) -> None:
 
 
 def main() -> None:
-    with vllm((None, {})) as [single]:
+    with vllm(Setup(None, {})) as [single]:
         expected = answers(single.url)
     check_store(expected)
     for mooncake_role in None, "kv_producer", "kv_consumer":
         check_split(expected, mooncake_role)
+    check_two_hosts(expected)
 
 
 if __name__ == "__main__":

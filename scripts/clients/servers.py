@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -35,9 +35,11 @@ def is_listening(port: int) -> bool:
 
 
 @contextmanager
-def program(*words: object, **env: str) -> Iterator[Callable[[Callable[[], object]], None]]:
+def program(
+    *words: object, wrapper: Sequence[str] = (), **env: str
+) -> Iterator[Callable[[Callable[[], object]], None]]:
     """Runs one of this environment's. Gives what waits until a condition holds without an error."""
-    command = [str(Path(sys.executable).with_name(str(words[0]))), *map(str, words[1:])]
+    command = [*wrapper, str(Path(sys.executable).with_name(str(words[0]))), *map(str, words[1:])]
     with tempfile.NamedTemporaryFile(prefix=f"{words[0]}-", suffix=".log", delete=False) as log:
         process = subprocess.Popen(
             command, env=os.environ | env, stdout=log, stderr=log, start_new_session=True

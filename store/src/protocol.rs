@@ -17,7 +17,7 @@ use serde_bytes::Bytes;
 use std::time::Duration;
 
 pub(crate) const MASTER: Service =
-    Service { name: "master", mark: *b"kvstor", version: 2, message_len_max: 64 << 20 };
+    Service { name: "master", mark: *b"kvstor", version: 3, message_len_max: 64 << 20 };
 /// An operation has a *slot*, and each segment has a permit for each slot.
 pub(crate) const SLOT_COUNT: u32 = 1 << 16;
 pub(crate) const KEY_LEN_MAX: usize = 1 << 20;

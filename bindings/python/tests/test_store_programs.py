@@ -13,7 +13,7 @@ from peers import HOST, KIB, MIB, eventually, noise
 from pools import PROGRAMS, put
 from services import free_port
 
-GREETING = b"kvstor\x02\x00"
+GREETING = b"kvstor\x03\x00"
 
 
 def kvferry(*arguments):

@@ -95,7 +95,8 @@ def _check_plain(owner: Any) -> None:
     """Refuses memory that holds addresses, which Python would follow after a peer's write."""
     while owner is not None:
         dtype = getattr(owner, "dtype", None)
-        if getattr(dtype, "hasobject", False) or _has_pointers(type(owner)):
+        kind: Any = type(owner)
+        if getattr(dtype, "hasobject", False) or _has_pointers(kind):
             raise InvalidInputError("an array of Python objects or pointers cannot be transferred")
         # A view may have been cast to bytes, and so hide what its base holds.
         if isinstance(owner, memoryview):

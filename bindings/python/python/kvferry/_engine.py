@@ -33,8 +33,9 @@ class Engine:
 
     `name` is the host by which peers reach it, with a port if it must have a certain one. If
     `metadata` is the URL of an etcd, Redis or HTTP service, any text is a name. With a `token`,
-    which replaces `KVFERRY_TOKEN`, it deals only with peers that have the same. `timeout` is the
-    seconds that a call may take.
+    which replaces `KVFERRY_TOKEN`, it deals only with peers that have the same. With none it admits
+    only this user's processes on this host. `timeout` is the seconds that a call may take. By
+    default a transfer goes on for as long as it makes progress.
 
     With the `protocol` "rdma" it uses the NICs in `devices`, such as "mlx5_0,mlx5_1", or else all.
     Then the local buffer of a transfer must be registered too.

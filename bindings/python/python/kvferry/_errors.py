@@ -34,7 +34,7 @@ class ServiceError(UnreachableError):
 
 
 class DeniedError(Error):
-    """The two engines do not have the same token."""
+    """One end does not admit the other: see `KVFERRY_TOKEN` and `KVFERRY_TRUSTED_NETWORKS`."""
 
 
 class RefusedError(Error):
