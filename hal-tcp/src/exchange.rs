@@ -66,7 +66,7 @@ impl Exchange {
         exchange
     }
 
-    /// That of a hello that is received.
+    /// What a hello got in reply, once that has come whole.
     pub(crate) fn welcome(&self) -> Option<Welcome> {
         self.replies[1..].as_flattened().first_chunk().map(Welcome::decode)
     }

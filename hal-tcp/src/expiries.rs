@@ -20,24 +20,33 @@ struct State {
     last_session: u64,
     /// Every session, with its latest amendment.
     sessions: HashMap<u64, Option<Amendment>>,
-    /// The session and the expiry of each copy that is running.
+    /// For each copy that is running: its session, and the time from which others wait for it.
     running: Vec<(u64, u64)>,
 }
 
 /// One session's entry in the [`Expiries`].
 #[derive(Debug)]
 pub struct Enrolment {
-    expiries: Arc<Expiries>,
+    pub(crate) expiries: Arc<Expiries>,
     pub(crate) session: u64,
+}
+
+/// One write of a session, for whoever makes its copies.
+#[derive(Clone, Debug)]
+pub struct Expiry {
+    expiries: Arc<Expiries>,
+    session: u64,
+    /// How many requests the session had made, with this one.
+    request_count: u64,
+    /// What the request itself says.
+    time: u64,
 }
 
 /// Marks a copy as running until it is dropped.
 #[derive(Debug)]
 pub struct Running {
     expiries: Arc<Expiries>,
-    session: u64,
-    /// As amended.
-    pub(crate) expiry: u64,
+    entry: (u64, u64),
 }
 
 /// Why a copy may not start.
@@ -45,7 +54,7 @@ pub struct Running {
 pub enum Barred {
     /// The write's expiry has passed, though its initiator may yet extend it.
     Expired,
-    /// Its initiator has given it up.
+    /// Its initiator has given it up, or its session has ended.
     Aborted,
     /// Another session's copy has outlasted its expiry. That write may have been reported as failed
     /// and repeated as this one, so it must end first.
@@ -91,31 +100,59 @@ impl Expiries {
 }
 
 impl Enrolment {
-    /// Those that it is in.
-    pub fn expiries(&self) -> &Expiries {
-        &self.expiries
+    /// For the write that is the session's request number `request_count`, from 1 on. With no `time`
+    /// it never expires.
+    pub fn expiry(&self, request_count: u64, time: Option<u64>) -> Expiry {
+        let Self { expiries, session } = self;
+        let time = time.unwrap_or(u64::MAX);
+        Expiry { expiries: expiries.clone(), session: *session, request_count, time }
+    }
+}
+
+impl Expiry {
+    /// When the write expires, with its extensions so far.
+    pub(crate) fn time(&self) -> Result<u64, Barred> {
+        self.time_in(&self.expiries.state())
     }
 
-    /// To be called just before each copy of a write. `request_count` counts the session's requests
-    /// up to and with that write.
-    pub fn start_copy(&self, request_count: u64, expiry: Option<u64>) -> Result<Running, Barred> {
-        let (Self { expiries, session }, mut state) = (self, self.expiries.state());
-        let mut expiry = expiry.unwrap_or(u64::MAX);
-        if let Some(amendment) = state.sessions[session] {
-            let extended = amendment.expiry.ok_or(Barred::Aborted)?;
-            if request_count <= amendment.request_count {
-                expiry = expiry.max(extended);
-            }
-        }
-        let time = expiries.time();
-        if expiry <= time {
+    /// To be called just before each copy into host memory.
+    pub(crate) fn start_copy(&self) -> Result<Running, Barred> {
+        let state = &mut *self.expiries.state();
+        let (expiry, now) = (self.time_in(state)?, self.expiries.time());
+        if expiry <= now {
             return Err(Barred::Expired);
         }
-        if state.running.iter().any(|running| running.1 <= time) {
+        if state.running.iter().any(|running| running.1 <= now) {
             return Err(Barred::Behind);
         }
-        state.running.push((*session, expiry));
-        Ok(Running { expiries: expiries.clone(), session: *session, expiry })
+        Ok(self.run(state, expiry))
+    }
+
+    /// To be called just before each copy into a device. The device's own queue must keep those in
+    /// order: one that is stuck would otherwise hold up every write of the engine.
+    pub fn start_device_copy(&self) -> Result<Running, Barred> {
+        let state = &mut *self.expiries.state();
+        if self.time_in(state)? <= self.expiries.time() {
+            return Err(Barred::Expired);
+        }
+        Ok(self.run(state, u64::MAX))
+    }
+
+    fn time_in(&self, state: &State) -> Result<u64, Barred> {
+        match state.sessions.get(&self.session) {
+            None | Some(Some(Amendment { expiry: None, .. })) => Err(Barred::Aborted),
+            Some(Some(Amendment { expiry: Some(extended), request_count, .. }))
+                if self.request_count <= *request_count =>
+            {
+                Ok(self.time.max(*extended))
+            }
+            Some(_) => Ok(self.time),
+        }
+    }
+
+    fn run(&self, state: &mut State, overdue_at: u64) -> Running {
+        let entry = *state.running.push_mut((self.session, overdue_at));
+        Running { expiries: self.expiries.clone(), entry }
     }
 }
 
@@ -127,7 +164,10 @@ impl Drop for Enrolment {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.expiries.state().running.retain(|running| running.0 != self.session);
+        let running = &mut self.expiries.state().running;
+        if let Some(at) = running.iter().position(|entry| *entry == self.entry) {
+            running.swap_remove(at);
+        }
     }
 }
 
@@ -145,7 +185,8 @@ mod tests {
         let amend = |expiry| {
             expiries.amend(Amendment { session: enrolment.session, request_count: 2, expiry });
         };
-        let barred = |request_count, expiry| enrolment.start_copy(request_count, expiry).err();
+        let barred =
+            |request_count, expiry| enrolment.expiry(request_count, expiry).start_copy().err();
         assert_eq!(barred(2, Some(1)), Some(Barred::Expired));
         amend(Some(FAR));
         assert_eq!([barred(2, Some(1)), barred(3, Some(1))], [None, Some(Barred::Expired)]);
@@ -158,11 +199,11 @@ mod tests {
     fn later_write_waits_for_a_copy_that_has_outlasted_its_expiry() {
         let expiries = Arc::<Expiries>::default();
         let (old, new) = (expiries.enrol(), expiries.enrol());
-        let start = || old.start_copy(1, Some(expiries.time() + 5)).ok();
+        let start = || old.expiry(1, Some(expiries.time() + 5)).start_copy().ok();
         let running = std::iter::repeat_with(start).flatten().next().unwrap();
         thread::sleep(Duration::from_millis(6));
-        assert_eq!(new.start_copy(1, None).err(), Some(Barred::Behind));
+        assert_eq!(new.expiry(1, None).start_copy().err(), Some(Barred::Behind));
         drop(running);
-        assert!(new.start_copy(1, None).is_ok());
+        assert!(new.expiry(1, None).start_copy().is_ok());
     }
 }

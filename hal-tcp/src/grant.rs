@@ -7,7 +7,7 @@
 use std::time::{Duration, Instant};
 
 const TERM_MIN: Duration = Duration::from_secs(1);
-const TERM_MAX: Duration = Duration::from_secs(8);
+const TERM_MAX: Duration = Duration::from_secs(30);
 /// A term is this many times as long as the last write took, so that few need extending.
 const LATENCY_FACTOR: u32 = 4;
 /// The target's clock may run slower than ours by one part in this many. NTP keeps each within
@@ -86,14 +86,14 @@ mod tests {
     fn term_follows_the_link_within_its_bounds() {
         let (now, mut terms) = (Instant::now(), Vec::new());
         let (mut grantor, never) = (Grantor::new(1, now), now + 999 * SECOND);
-        for latency in [None, None, None, None, Some(SECOND), Some(Duration::ZERO)] {
+        for latency in [None, None, None, None, None, Some(SECOND), Some(Duration::ZERO)] {
             match latency {
                 Some(latency) => grantor.note_success(latency),
                 None => grantor.note_expiring(1, now),
             }
             terms.push((grantor.grant(now, never).end - now).as_secs());
         }
-        assert_eq!(terms, [2, 4, 8, 8, 4, 1]);
+        assert_eq!(terms, [2, 4, 8, 16, 30, 4, 1]);
     }
 
     #[test]

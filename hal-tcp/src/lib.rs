@@ -13,7 +13,7 @@ mod segments;
 mod session;
 pub mod socket;
 
-pub use expiries::{Barred, Enrolment, Expiries, Running};
+pub use expiries::{Barred, Enrolment, Expiries, Expiry, Running};
 pub use grant::{Grant, Grantor};
 pub use lane::TcpLane;
 pub use session::{Activity, Session};

@@ -59,8 +59,8 @@ enum Phase {
     Receive,
     /// Sending a read's status and its payload of this length.
     Send(u64),
-    /// Some of a relayed write has come, and its owner is yet to copy it on.
-    Received,
+    /// A relayed write waits for an extension, so that its owner can copy it on.
+    Expired,
     /// Waiting for its owner to relay more, or to conclude.
     Relay,
     /// Its owner has concluded that all went well.
@@ -141,7 +141,7 @@ impl<R: RegionSource> Session<R> {
             Phase::Request => self.read_request(),
             Phase::Receive => self.receive(),
             Phase::Send(_) | Phase::Acknowledge | Phase::Refuse => self.send(),
-            Phase::Received => self.pass_on(),
+            Phase::Expired => self.resume_relay(),
             Phase::Relay => Ok(Activity::Relay),
             Phase::Amend(amendment) => Ok(self.confirm(amendment)),
             Phase::Relayed => Ok(self.finish_relayed()),
@@ -183,7 +183,7 @@ impl<R: RegionSource> Session<R> {
             let (permit, more) = table.as_chunks().0.split_at(permit_count);
             self.permit = permit.first().map(native::decode_permit);
             self.request_count += 1;
-            let time = || self.enrolment.expiries().time();
+            let time = || self.enrolment.expiries.time();
             self.term = request.expiry.map(|expiry| expiry::Term::new(expiry, time()));
             let more = more.iter().map(native::decode_span);
             self.admit(request.direction, std::iter::once(request.first).chain(more))
@@ -212,7 +212,7 @@ impl<R: RegionSource> Session<R> {
             Status::Ok
         });
         if self.phase == Phase::Acknowledge {
-            let (session, time) = (self.enrolment.session, self.enrolment.expiries().time());
+            let (session, time) = (self.enrolment.session, self.enrolment.expiries.time());
             self.status[STATUS_LEN..].copy_from_slice(&Welcome { session, time }.encode());
             self.segments.push_raw(self.status.as_mut_ptr().wrapping_add(STATUS_LEN), Welcome::LEN);
         }
@@ -261,7 +261,7 @@ impl<R: RegionSource> Session<R> {
         match self.copy(|segments, socket| unsafe { segments.receive(socket) }) {
             Ok(false) => return Ok(Activity::Blocked(self.until_readable())),
             Ok(true) if self.segments.is_done() && self.relayed.is_some() => {
-                self.phase = Phase::Received
+                self.phase = Phase::Relay
             }
             Ok(true) if self.segments.is_done() => {
                 let served = Activity::Served(Direction::Write, self.segments.moved());

@@ -89,7 +89,8 @@ impl<D: AsFd> Deref for Private<D> {
 impl<D: AsFd> Drop for Private<D> {
     fn drop(&mut self) {
         let number = self.0.as_fd().as_raw_fd();
-        // A child may have a copy of a socket after all: forked before `new`, or yet to exec.
+        // A child has a copy of a socket after all if it was forked before `new`, or by a `vfork`,
+        // which runs no handlers.
         // SAFETY: it takes no pointer, and does nothing to a descriptor that is no socket.
         unsafe { libc::shutdown(number, libc::SHUT_RDWR) };
         mark(number, false);
@@ -153,12 +154,14 @@ extern "C" fn enter_child() {
 fn remap_privately((span, file): (Span, RawFd)) {
     let (start, len) = (pointer(span.start), word(span.len));
     let flags = libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE;
-    // In two steps, since strict overcommit may refuse a writable mapping. A write then ends the
-    // child, and still spares the parent.
+    // Mapped for reading first, since strict overcommit may refuse a writable mapping. If a step
+    // fails, the child crashes when it uses the range, and still spares the parent.
     // SAFETY: the range is a mapping of this very file, so it holds the same bytes afterwards.
     unsafe {
-        libc::mmap(start, len, libc::PROT_READ, flags, file, 0);
-        libc::mprotect(start, len, libc::PROT_READ | libc::PROT_WRITE);
+        let has_failed =
+            libc::mmap(start, len, libc::PROT_READ, flags, file, 0) == libc::MAP_FAILED;
+        let access = if has_failed { libc::PROT_NONE } else { libc::PROT_READ | libc::PROT_WRITE };
+        libc::mprotect(start, len, access);
         libc::madvise(start, len, libc::MADV_DONTDUMP);
     }
 }

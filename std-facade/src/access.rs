@@ -22,7 +22,7 @@ use std::{
 pub struct Access {
     /// As in [`Config`](crate::Config).
     pub token: Option<Token>,
-    /// Likewise.
+    /// As in [`Config`](crate::Config).
     pub trusted_networks: Networks,
 }
 

@@ -26,8 +26,9 @@ pub(crate) struct Node {
     pub(crate) directory: Option<Arc<Directory>>,
     /// While another engine has our name, we serve nobody, so that peers go and find that one.
     pub(crate) is_displaced: AtomicBool,
-    /// Whether an admitted Mooncake process of this host has asked for our descriptor.
-    pub(crate) has_local_mooncake: AtomicBool,
+    /// Whether an admitted process of this host that speaks only version 1 of Mooncake's protocol
+    /// has asked for our descriptor.
+    pub(crate) has_old_local_mooncake: AtomicBool,
     pub(crate) owner: Owner,
     pub(crate) same_host: Arc<SameHost>,
     pub(crate) fabric: Arc<Fabric>,

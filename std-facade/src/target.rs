@@ -23,7 +23,7 @@ pub(crate) async fn serve(node: Arc<Node>, stream: Stream, arrival: Arrival) {
         // In version 1 of its protocol, Mooncake closes as soon as it has sent a write, and would
         // never learn that we had refused it.
         let is_excused =
-            origin == Err(Denial::Closed) && node.has_local_mooncake.load(Ordering::Relaxed);
+            origin == Err(Denial::Closed) && node.has_old_local_mooncake.load(Ordering::Relaxed);
         let origin = if is_excused { Ok(()) } else { origin };
         access::admit(&stream, &access, origin, Purpose::Data { instance }).await
     };
@@ -105,14 +105,14 @@ impl Watchdog {
         }
     }
 
-    /// For the next request. `None` if it has passed.
+    /// When the next request must have begun. `None` if that has passed.
     fn idle_deadline(&mut self) -> Option<Instant> {
         let now = Instant::now();
         self.progress = None;
         Some(*self.idle_since.get_or_insert(now) + IDLE_TIMEOUT).filter(|&deadline| now < deadline)
     }
 
-    /// For the current request's next progress. `None` if it has passed.
+    /// When the current request must have made progress. `None` if that has passed.
     fn deadline(&mut self, moved_len: u64, patience: Duration) -> Option<Instant> {
         let now = Instant::now();
         self.progress.take_if(|(_, earlier_len)| moved_len - *earlier_len >= PROGRESS_LEN_MIN);

@@ -104,7 +104,7 @@ impl Transfer {
 
     /// Stops it, and returns once it has an outcome. If it had finished, its outcome stands;
     /// otherwise its destination is left undefined. A write to a peer that does not answer takes
-    /// until it has expired there: 1 s, or up to 8 s on a slow link.
+    /// until it has expired there: 1 s, or longer on a slow link.
     pub fn cancel(&self) {
         if self.owner.check().is_ok() {
             self.job.completion.stop(Failure::Cancelled);

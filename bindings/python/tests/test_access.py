@@ -251,6 +251,19 @@ def test_another_user_of_this_host_gets_nothing(start_peer, host, capfd):
     assert not peer.memory[0]
 
 
+@pytest.mark.parametrize(("version", "lands"), [({}, True), ({"tcp_proto_version": 2}, False)])
+def test_closed_socket_is_excused_only_beside_an_old_mooncake(peer, version, lands, capfd):
+    theirs = json.dumps({"name": "mooncake", "protocol": "tcp"} | version).encode()
+    data_port = wire.ask(peer.port, wire.frame(wire.METADATA, theirs))[1]["tcp_data_port"]
+    peer.freeze()
+    with wire.connect(data_port) as connection:
+        connection.sendall(wire.head(wire.WRITE_V1, peer.base, 1) + b"x")
+    time.sleep(0.1)
+    peer.thaw()
+    eventually(lambda: peer.memory[0] or "turned" in capfd.readouterr().err)
+    assert bool(peer.memory[0]) == lands
+
+
 def test_users_own_processes_and_roots_need_no_setting(peer):
     name = peer.run(f"""
         import kvferry

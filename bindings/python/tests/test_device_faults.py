@@ -462,3 +462,25 @@ def test_simulator_notices_misuse(start_device_peer, tmp_path, misuse, violation
     peer.finish()
     assert violation in (tmp_path / "violations").read_text()
     (tmp_path / "violations").unlink()
+
+
+@pytest.mark.parametrize("env", [TCP_ONLY, {}], ids=["tcp", "same-host"])
+@pytest.mark.parametrize("is_wanted", [True, False])
+@pytest.mark.parametrize("vendor", ["cuda"])
+def test_write_that_expires_in_the_devices_queue_lands_only_if_still_wanted(
+    start_pair, env, is_wanted
+):
+    initiator, target = ends = start_pair(env=env)
+    check_both_ways(ends, [initiator.base, target.device])
+    target.put(target.device, np.zeros(3 * KIB))
+    target.set("stall")
+    initiator.memory[:KIB] = 1
+    # The first two take both of the device's threads.
+    for index in range(3):
+        blocks = f"kvferry._native.Blocks([base], [{target.device + index * KIB}], [{KIB}])"
+        initiator.run(f"write{index} = native.submit({target.name!r}, True, {blocks}, None)")
+        eventually(lambda index=index: target.counts()["waiting"] == min(index + 1, 2))
+    initiator.run("__import__('time').sleep(1.2)" if is_wanted else "write2.cancel()")
+    target.set("")
+    initiator.run("write0.wait(), write1.wait()" + ", write2.wait()" * is_wanted)
+    assert list(target.get(target.device, 3 * KIB)[::KIB]) == [1, 1, is_wanted]

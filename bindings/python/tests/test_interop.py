@@ -58,7 +58,9 @@ def test_mooncake_reads_and_writes_us(version, pooled, start_peer, mooncake_pyth
         "MC_TCP_ENABLE_CONNECTION_POOL": pooled,
         "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
     }
-    peers = start_peer(mooncake_python, env=env), start_peer()
+    # Forced to version 1 with no pool, it closes each socket before its user can be told.
+    trust = {"KVFERRY_TRUSTED_NETWORKS": HOST} if (version, pooled) == ("1", "0") else {}
+    peers = start_peer(mooncake_python, env=env), start_peer(env=trust)
     for memory, expected in exchange(*peers, lambda: capfd.readouterr().err):
         if version == "1":
             # Mooncake does not wait for its version 1 writes to land.

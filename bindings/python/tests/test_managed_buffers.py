@@ -152,3 +152,17 @@ def test_file_cache_does_not_count_against_a_buffer(start_limited_peer, tmp_path
     """)
     assert allocate(peer, 200 * MIB) != 0
     assert allocate(peer, 200 * MIB) == 0
+
+
+def test_many_short_buffers_meet_the_limit_too(start_limited_peer):
+    _, peer = start_limited_peer(200 * MIB)
+    starts = peer.eval(f"[engine.allocate_managed_buffer({128 * KIB}) for _ in range(1800)]")
+    assert all(starts[:1000]) and not any(starts[-100:])
+
+
+def test_locked_memory_is_refused_and_given_back_as_any_other(start_limited_peer):
+    cgroup, peer = start_limited_peer(300 * MIB)
+    peer.run("future, on_fault = 2, 4; assert ctypes.CDLL(None).mlockall(future | on_fault) == 0")
+    assert allocate(peer, 1024 * MIB) == 0
+    assert peer.call("free_managed_buffer", allocate(peer, 100 * MIB), 100 * MIB) == 0
+    eventually(lambda: cgroup.shared_bytes() < 4 * MIB)

@@ -55,6 +55,7 @@ class Record(ctypes.Structure):
         (memoryview((ctypes.py_object * 2)()).cast("B"), "Python objects"),
         (np.frombuffer((ctypes.py_object * 2)(), np.uint8), "Python objects"),
         ((Record * 2 * 2)(), "pointers"),
+        ((ctypes.CFUNCTYPE(None) * 2)(), "pointers"),
     ],
 )
 def test_unfit_buffer_is_refused(engine, buffer, cause):

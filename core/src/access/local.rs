@@ -30,7 +30,7 @@ pub fn check(
     let mut find = |own, other| ask(&request(own, other)).and_then(Socket::decode);
     let peer_ip = theirs.ip().to_canonical();
     let has_local_address = peer_ip.is_loopback() || peer_ip == ours.ip().to_canonical();
-    // With no connection of these addresses, the kernel gives a listener on the first.
+    // If there is no such connection, the kernel gives any listener at `theirs` in its place.
     match find(theirs, ours).filter(|socket| socket.state != TCP_LISTEN) {
         // A socket that its process has closed may show as root's.
         Some(Socket { user: ROOT, inode: 0, .. }) => Err(Denial::Closed),

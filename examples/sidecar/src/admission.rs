@@ -10,6 +10,7 @@ use kvferry_core::{
     address::{LocalAddr, Span},
 };
 use kvferry_hal::{Fault, FaultKind};
+use rustix::io::Errno;
 
 const MALFORMED: Fault = Fault::new(
     FaultKind::Unsupported,
@@ -42,8 +43,14 @@ impl<'a> Admission<'a> {
         if networks.any(|network| network.contains(peer.ip())) {
             return true;
         }
-        let ask = |request: &_| self.netlink.as_ref()?.ask(request);
-        let Err(denial) = local::check(ends, shim::user(), ask) else { return true };
+        let mut is_short = false;
+        let verdict = local::check(ends, shim::user(), |request| {
+            let reply = self.netlink.as_ref()?.ask(request);
+            is_short |= matches!(reply, Err(Errno::NOBUFS | Errno::NOMEM));
+            reply.ok()
+        });
+        // A kernel that is short of memory must not be taken for one that cannot tell users.
+        let Err(denial) = verdict else { return !is_short };
         // On the data port, a peer could take it for the payload of its read.
         if port == Port::Control {
             let bytes = Denial::Unlisted.encode();

@@ -94,9 +94,9 @@ impl Netlink {
             .map(Self)
     }
 
-    pub(crate) fn ask(&self, request: &local::Request) -> Option<local::Reply> {
+    pub(crate) fn ask(&self, request: &local::Request) -> Result<local::Reply, Errno> {
         let mut reply: local::Reply = [0; _];
-        io::write(&self.0, request).and_then(|_| io::read(&self.0, &mut reply)).ok().map(|_| reply)
+        io::write(&self.0, request).and_then(|_| io::read(&self.0, &mut reply)).map(|_| reply)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::{Activity, Phase, Session};
 use crate::{
-    Barred, Running,
+    Barred, Expiry, Running,
     fault::{CLOSED, unless_blocked},
     socket,
 };
@@ -26,7 +26,7 @@ const ABORTED: Fault = Fault::new(FaultKind::Disconnected, "the peer has given i
 /// The times of the current write, on the engine's clock.
 #[derive(Clone, Copy)]
 pub(super) struct Term {
-    /// As last amended.
+    /// With the extensions that were seen so far.
     expiry: u64,
     /// When to ask for an extension.
     ask_at: u64,
@@ -46,24 +46,30 @@ impl<R: RegionSource> Session<R> {
         if socket::has_event(&self.socket, PollFlags::empty()) {
             return Err(CLOSED);
         }
-        let time = self.enrolment.expiries().time();
-        if self.term.is_some_and(|term| term.ask_at <= time) {
-            self.ask(time)?;
-        }
-        let expiry = self.term.map(|term| term.expiry);
-        let pause = match self.enrolment.start_copy(self.request_count, expiry) {
-            Ok(running) => {
-                if expiry.is_some_and(|expiry| expiry < running.expiry) {
-                    self.term = Some(Term::new(running.expiry, time));
+        let (expiry, time) = (self.expiry(), self.enrolment.expiries.time());
+        if let Some(term) = self.term.filter(|term| term.ask_at <= time) {
+            match expiry.time() {
+                Ok(extended) if term.expiry < extended => {
+                    self.term = Some(Term::new(extended, time))
                 }
-                return Ok(ControlFlow::Continue(running));
+                _ => self.ask(time)?,
             }
+        }
+        let pause = match expiry.start_copy() {
+            Ok(running) => return Ok(ControlFlow::Continue(running)),
             Err(Barred::Aborted) => return Err(ABORTED),
             Err(Barred::Behind) => 0,
-            Err(Barred::Expired) => time.saturating_sub(expiry.unwrap_or(time)) / PAUSE_RATIO,
+            Err(Barred::Expired) => {
+                self.term.map_or(0, |term| time.saturating_sub(term.expiry)) / PAUSE_RATIO
+            }
         };
         let pause = Duration::from_millis(pause).clamp(PAUSE_MIN, PAUSE_MAX);
         Ok(ControlFlow::Break(Activity::Paused(pause)))
+    }
+
+    /// That of the current write.
+    pub fn expiry(&self) -> Expiry {
+        self.enrolment.expiry(self.request_count, self.term.map(|term| term.expiry))
     }
 
     fn ask(&mut self, time: u64) -> Result<(), Fault> {
@@ -76,7 +82,7 @@ impl<R: RegionSource> Session<R> {
 
     pub(super) fn amend(&mut self, amendment: Amendment) -> Activity {
         if amendment != Amendment::KEEP_ALIVE {
-            self.enrolment.expiries().amend(amendment);
+            self.enrolment.expiries.amend(amendment);
             self.phase = Phase::Amend(amendment);
         }
         Activity::Progress
@@ -84,7 +90,7 @@ impl<R: RegionSource> Session<R> {
 
     /// An abort is confirmed only once the copy that it came too late for is over.
     pub(super) fn confirm(&mut self, Amendment { session, expiry, .. }: Amendment) -> Activity {
-        if expiry.is_none() && self.enrolment.expiries().is_copying(session) {
+        if expiry.is_none() && self.enrolment.expiries.is_copying(session) {
             return Activity::Paused(PAUSE_MIN);
         }
         self.answer(Status::Ok);

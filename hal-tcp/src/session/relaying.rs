@@ -2,7 +2,6 @@
 //! piece which host memory the payload passes through.
 
 use super::{Activity, Phase, Session};
-use crate::Running;
 use kvferry_core::{
     address::{Direction, Span},
     frame::native::Status,
@@ -17,8 +16,6 @@ pub(super) struct Relayed<H> {
     spans: Option<Vec<(Span, H)>>,
     /// Whether a read's status has gone ahead of its payload.
     has_answered: bool,
-    /// Until the owner takes it.
-    running: Option<Running>,
 }
 
 /// A request's direction, and each of its ranges with the region that holds it.
@@ -32,7 +29,7 @@ impl<R: RegionSource> Session<R> {
         spans: impl Iterator<Item = Span>,
         len: u64,
     ) -> Activity {
-        // Its revocation could not wait for a device.
+        // To revoke a permit waits for the copies under it, and a device's could take any time.
         if self.permit.is_some() {
             self.answer(Status::Revoked);
             return Activity::Progress;
@@ -43,7 +40,7 @@ impl<R: RegionSource> Session<R> {
             (span, self.held[at].clone())
         };
         let spans = Some(spans.map(pair).collect());
-        self.relayed = Some(Relayed { direction, len, spans, has_answered: false, running: None });
+        self.relayed = Some(Relayed { direction, len, spans, has_answered: false });
         self.phase = Phase::Relay;
         Activity::Progress
     }
@@ -53,21 +50,18 @@ impl<R: RegionSource> Session<R> {
         self.relayed.as_mut().and_then(|it| Some((it.direction, it.spans.take()?)))
     }
 
-    /// The owner's copy to the device is bound by the write's expiry too.
-    pub(super) fn pass_on(&mut self) -> Result<Activity, Fault> {
-        match (self.start_copy()?, &mut self.relayed) {
-            (ControlFlow::Break(activity), _) => return Ok(activity),
-            (ControlFlow::Continue(running), Some(relayed)) => relayed.running = Some(running),
-            (ControlFlow::Continue(_), None) => {}
+    /// Answers [`Activity::Relay`]: a copy into the device found the write [expired](Self::expiry).
+    /// The next `Relay` comes once it is extended.
+    pub fn await_extension(&mut self) {
+        self.phase = Phase::Expired;
+    }
+
+    pub(super) fn resume_relay(&mut self) -> Result<Activity, Fault> {
+        if let ControlFlow::Break(activity) = self.start_copy()? {
+            return Ok(activity);
         }
         self.phase = Phase::Relay;
         Ok(Activity::Relay)
-    }
-
-    /// At an [`Activity::Relay`] that follows some of a write's payload: to be kept until the copy of
-    /// that has its place in the device's queue.
-    pub fn take_running(&mut self) -> Option<Running> {
-        self.relayed.as_mut()?.running.take()
     }
 
     /// Answers [`Activity::Relay`]: the next bytes of payload go to, or come from, `spans`.

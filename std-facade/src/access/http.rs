@@ -29,7 +29,7 @@ pub struct Verifier {
     token: Token,
     name: Challenge,
     started: Instant,
-    /// The clients' numbers that were taken, each after the time of its challenge.
+    /// Of each proof that was accepted: the time of its challenge, and the client's random number.
     used: Mutex<BTreeSet<(u64, Challenge)>>,
 }
 

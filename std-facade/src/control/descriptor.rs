@@ -161,6 +161,11 @@ impl Descriptor {
         self.kvferry.is_some()
     }
 
+    /// Whether its engine speaks only version 1 over TCP.
+    pub(crate) fn is_of_old_mooncake(&self) -> bool {
+        self.protocol == "tcp" && self.tcp_proto_version < 2
+    }
+
     pub(crate) fn is_of_this_process(&self) -> bool {
         self.kvferry.as_ref().is_some_and(|it| it.process == *PROCESS)
     }

@@ -39,12 +39,12 @@ pub(crate) async fn serve(node: Arc<Node>, stream: Stream, arrival: Arrival) {
 
 async fn exchange(node: &Node, stream: &TcpStream, pass: &Pass) -> Result<()> {
     let (kind, request) = receive(stream, pass, node.config.frame_len_max).await?;
-    // Only Mooncake sends its own descriptor as it asks for ours.
+    // Mooncake sends its own descriptor as it asks for ours.
     if kind == Kind::Metadata
-        && parse(&request).is_ok_and(|theirs: Descriptor| !theirs.name.is_empty())
+        && parse(&request).is_ok_and(|theirs: Descriptor| theirs.is_of_old_mooncake())
         && stream.peer_addr().is_ok_and(|peer| listen::is_our_ip(peer.ip()))
     {
-        node.has_local_mooncake.store(true, Ordering::Relaxed);
+        node.has_old_local_mooncake.store(true, Ordering::Relaxed);
     }
     pass.send(stream, reply(node, kind, &request).await?).await.map_err(broken)
 }

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{Direction, Error, ErrorKind, Result, Span, memory::Exposed, node::Node, runtime};
 use kvferry_hal::{Fault, FaultKind, Memory, Region};
-use kvferry_hal_tcp::Session;
+use kvferry_hal_tcp::{Expiry, Session};
 use std::{collections::VecDeque, sync::Arc};
 
 /// Requests are served one by one, and have about a slot's length. Cut into parts, they keep the
@@ -16,10 +16,11 @@ const PART_LEN_MAX: u64 = SLOT_LEN / 4;
 
 #[derive(Default)]
 pub(crate) struct Relay {
-    is_write: bool,
+    /// `None` for a read.
+    expiry: Option<Expiry>,
     /// What is left of the request.
     spans: VecDeque<(Span, Arc<Region>)>,
-    /// The part that the session is moving.
+    /// The part that the session is moving, or whose copy waits for an extension.
     on_socket: Option<Part>,
     /// Oldest first.
     on_device: VecDeque<(Pending<()>, Part)>,
@@ -35,17 +36,9 @@ impl Relay {
     /// Gives `session`, which has asked for it, its next piece of work.
     pub(crate) async fn step(&mut self, node: &Node, session: &mut Session<Exposed>) {
         if let Some((direction, spans)) = session.take_request() {
-            *self = Self {
-                is_write: direction == Direction::Write,
-                spans: spans.into(),
-                ..Self::default()
-            };
+            let expiry = (direction == Direction::Write).then(|| session.expiry());
+            *self = Self { expiry, spans: spans.into(), ..Self::default() };
         }
-        let running = session.take_running();
-        if let Some(part) = self.on_socket.take().filter(|_| self.is_write) {
-            self.copy(part);
-        }
-        drop(running);
         let timeout = node.config.timeout;
         let stuck = || Err(Error::new(ErrorKind::Device, "a copy is stuck in the device"));
         let next = runtime::within(timeout, self.next(node)).await.unwrap_or_else(stuck);
@@ -54,6 +47,9 @@ impl Relay {
             // holds the regions of the rest.
             Ok(Some(part)) => return unsafe { session.relay(&self.on_socket.insert(part).spans) },
             Ok(None) => session.conclude(Ok(())),
+            Err(error) if error.kind() == ErrorKind::TimedOut && self.on_socket.is_some() => {
+                return session.await_extension();
+            }
             Err(error) if error.kind() == ErrorKind::Refused => {
                 session.conclude(Err(Fault::MEMORY_GONE))
             }
@@ -67,7 +63,9 @@ impl Relay {
 
     /// `None` when all of the request is in its destination.
     async fn next(&mut self, node: &Node) -> Result<Option<Part>> {
-        if self.is_write {
+        let moved = self.on_socket.take();
+        if self.expiry.is_some() {
+            moved.into_iter().for_each(|part| self.copy(part));
             loop {
                 if let Some(part) = self.cut(node).await? {
                     return Ok(Some(part));
@@ -77,6 +75,7 @@ impl Relay {
                 }
             }
         }
+        drop(moved);
         while let Some(part) = self.cut(node).await? {
             self.copy(part);
         }
@@ -85,15 +84,20 @@ impl Relay {
 
     async fn oldest(&mut self) -> Result<Option<Part>> {
         let Some((copy, part)) = self.on_device.pop_front() else { return Ok(None) };
-        copy.get().await.map(|()| Some(part))
+        if let Err(error) = copy.get().await {
+            // If it has only expired, the next step copies it again.
+            self.on_socket = Some(part);
+            return Err(error);
+        }
+        Ok(Some(part))
     }
 
-    fn copy(&mut self, mut part: Part) {
-        let copy = match &mut part.staged {
+    fn copy(&mut self, part: Part) {
+        let copy = match &part.staged {
             Some((stock, slot, batch)) => {
-                let kind = slot.copy_kind(&stock.device, self.is_write);
+                let kind = slot.copy_kind(&stock.device, self.expiry.is_some());
                 // SAFETY: `cut` paired places in the slot with ranges of the batch's regions.
-                unsafe { stock.device.copy(kind, std::mem::take(batch), slot.clone()) }
+                unsafe { stock.device.copy(kind, batch.clone(), slot.clone()) }
             }
             None => Pending::ready(Ok(())),
         };
@@ -113,11 +117,13 @@ impl Relay {
         }
         let (slot, mut packer) = (stock.take().get().await?, Packer::new(PART_LEN_MAX));
         let (mut spans, mut batch) = (Vec::new(), Batch::default());
+        batch.expiry.clone_from(&self.expiry);
         while let Some((span, region)) = self.spans.front_mut().filter(|it| it.1.memory == memory)
             && let Some((offset, len)) = packer.fit(span.len)
         {
             let place = slot.span.start + offset;
-            let (from, to) = if self.is_write { (place, span.start) } else { (span.start, place) };
+            let (from, to) =
+                if self.expiry.is_some() { (place, span.start) } else { (span.start, place) };
             batch.push(from, to, len);
             batch.guard(region);
             spans.push(Span::new(place, len));

@@ -12,6 +12,7 @@ use crate::{
 };
 use kvferry_core::gate::Gate;
 use kvferry_hal::{Binding, CopyKind, DeviceCopy, Fault, Region};
+use kvferry_hal_tcp::Expiry;
 use kvferry_os::panic;
 use std::{
     convert::Infallible,
@@ -48,11 +49,13 @@ struct Threads {
 }
 
 /// Copies to be made together. Neighbours stay apart, since no copy may span two allocations.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Batch {
     copies: Vec<DeviceCopy>,
     /// Their gates are held meanwhile. If one is closed, nothing is copied.
     regions: Vec<Arc<Region>>,
+    /// For a peer's write. Past it nothing is copied, and the error is [`ErrorKind::TimedOut`].
+    pub(super) expiry: Option<Expiry>,
 }
 
 impl Batch {
@@ -125,15 +128,17 @@ impl Device {
     pub(super) unsafe fn copy(
         &self,
         kind: CopyKind,
-        Batch { copies, regions }: Batch,
+        Batch { copies, regions, expiry }: Batch,
         owner: impl Send + 'static,
     ) -> Pending<()> {
         let (patience, name, index) = (self.patience, self.driver.name(), self.index);
-        let is_peers_write = matches!(kind, CopyKind::ToDevice { .. }) && !regions.is_empty();
-        let writes = is_peers_write.then(|| self.writes.lock().unpoisoned());
+        let writes = expiry.is_some().then(|| self.writes.lock().unpoisoned());
         let turn = writes.as_ref().map(|writes| writes.take_turn(&copies));
         self.run(move |driver, binding| {
             turn.iter().for_each(Turn::wait);
+            let running = expiry.as_ref().map(Expiry::start_device_copy).transpose();
+            let _running =
+                running.map_err(|_| Error::new(ErrorKind::TimedOut, "it has expired"))?;
             // SAFETY: the gates are held, and the rest is the caller's duty.
             let copy = || unsafe { driver.copy(binding, kind, &copies, patience) };
             let gates = regions.iter().map(|region| &region.gate);

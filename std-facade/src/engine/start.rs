@@ -60,7 +60,7 @@ pub(super) fn start(mut config: Config) -> Result<Arc<Node>> {
         identity,
         directory,
         is_displaced: Default::default(),
-        has_local_mooncake: Default::default(),
+        has_old_local_mooncake: Default::default(),
         owner: Owner::this_process(),
         heap: Arc::new(Heap::new(registry.clone(), same_host.clone())),
         same_host,

@@ -64,6 +64,8 @@ struct RdmaLink {
     shunned_at: Option<Instant>,
     /// How many broken rails the peer is being told of.
     leaving_count: usize,
+    /// Whether it has confirmed each. They are kept until the count is zero.
+    leaving: Vec<Answer<bool>>,
     retry_count: usize,
     /// That of the slice that completed last.
     path: Path,
@@ -112,6 +114,7 @@ pub(crate) async fn open(
         stalled_at: None,
         shunned_at: None,
         leaving_count: 0,
+        leaving: Vec::new(),
         retry_count: 0,
         path: Path::Rdma,
         last_loss: None,
@@ -197,8 +200,14 @@ impl RdmaLink {
         for (rail, parcels) in self.tracks.close(false) {
             self.rails.closed(rail);
             if parcels[0].direction == Direction::Write && parcels[0].permit.is_none() {
-                let has_left = self.leave(rail);
-                let end = Instant::now() + PACKET_LIFETIME;
+                self.leave(rail);
+            }
+        }
+        // A put that fails is fenced by its holder.
+        if self.job.upgrade().is_some_and(|job| job.permit.is_none()) {
+            let end = Instant::now() + PACKET_LIFETIME;
+            for has_left in &self.leaving {
+                let has_left = has_left.clone();
                 hold((&self.errands.node, &self.job), end, |_| async move { has_left.get().await });
             }
         }
@@ -210,10 +219,14 @@ impl RdmaLink {
     }
 
     /// Has the peer destroy its end of a rail whose packets may only be held up, and must not land
-    /// later. Nothing is sent meanwhile. The answer is whether it has.
-    fn leave(&mut self, rail: Rail) -> Answer<bool> {
+    /// later. Nothing is sent meanwhile.
+    fn leave(&mut self, rail: Rail) {
         self.leaving_count += 1;
-        self.errands.leave(rail, self.view.profile.clone(), self.contact.clone())
+        self.leaving.push(self.errands.leave(
+            rail,
+            self.view.profile.clone(),
+            self.contact.clone(),
+        ));
     }
 }
 

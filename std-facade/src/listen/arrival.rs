@@ -20,7 +20,8 @@ use std::{
 
 const PROOF_TIMEOUT: Duration = Duration::from_secs(5);
 const COUNT_MAX: usize = 256;
-/// No connection makes room before it has had this long, so a burst of real peers only waits.
+/// No connection is closed for a newer one before it has had this long, so a burst of real peers
+/// only waits.
 const GRACE: Duration = Duration::from_millis(250);
 const FULL_PAUSE: Duration = Duration::from_millis(1);
 
@@ -104,7 +105,7 @@ impl Arrival {
         admitted
     }
 
-    /// If it has, `waker` is called when it loses it.
+    /// Whether it is yet to be closed for a newer one. `waker` is called when that happens.
     fn has_place(&self, waker: &Waker) -> bool {
         let waiting = &mut self.unproved.state.lock().unpoisoned().waiting;
         waiting.get_mut(&self.number).map(|(_, known)| known.clone_from(waker)).is_some()

@@ -9,7 +9,7 @@ use std::{fmt, mem, ptr, sync::Arc};
 ///
 /// A peer may write it at any time, so it is never lent as a slice. Its first contents are
 /// unspecified. It stays valid after its engine is closed. What a forked child writes there, the
-/// parent does not see.
+/// parent does not see, but the child may see the parent's later writes.
 pub struct Buffer {
     heap: Arc<Heap>,
     start: LocalAddr,

@@ -1,8 +1,8 @@
 //! Allocating memory that is already registered.
 //!
-//! Each allocation is a region of exactly its length, so peers reach nothing else. The short ones
-//! are blocks of an *arena*, which saves a file and a mapping for each. NICs are given whole arenas,
-//! since a Mooncake peer keeps the keys that it has once read.
+//! Each allocation is a region of exactly its length, and peers reach only regions. The short
+//! ones are blocks of an *arena*, which saves a file and a mapping for each. RDMA is the exception:
+//! NICs are given whole arenas, since a Mooncake peer keeps the keys that it has once read.
 
 use super::{
     Holder, Registry,
@@ -69,10 +69,16 @@ impl Heap {
             // session is left, and `Buffer` makes no reference into it.
             let registered = unsafe {
                 let register = |()| self.registry.register(vec![mapping.region(span)], holder);
-                // First, since RDMA keeps the pages as it finds them.
-                mapping.populate(span).and_then(register)
+                if self.is_pinned(holder) {
+                    // It has its pages, but a peer may have written them while it was free.
+                    mapping.clear(span);
+                    register(())
+                } else {
+                    // First, since RDMA keeps the pages as it finds them.
+                    mapping.populate(span).and_then(register)
+                }
             };
-            registered.inspect_err(|_| self.release(span))?;
+            registered.inspect_err(|_| self.release(span, false))?;
         }
         Ok(LocalAddr(start))
     }
@@ -92,23 +98,29 @@ impl Heap {
         let holder = self.state.lock().unpoisoned().homes[&span.start].1;
         let start = LocalAddr(span.start);
         if span.len == 0 || self.registry.unregister(&[start], holder, patience).is_ok() {
-            self.release(span);
+            self.release(span, true);
         } else {
             self.state.lock().unpoisoned().lingering.push(span);
         }
     }
 
-    /// Gives back an allocation that is not registered.
-    fn release(&self, span: Span) {
+    /// Whether an allocation lies in an arena that the NICs have.
+    fn is_pinned(&self, holder: Holder) -> bool {
+        holder == Holder::Arena && self.registry.fabric.is_on()
+    }
+
+    /// Gives back an allocation that is not registered. Only one that `was_used` holds any bytes.
+    fn release(&self, span: Span, was_used: bool) {
         let home = self.state.lock().unpoisoned().homes.remove(&span.start);
         let (mapping, holder) = home.expect("an allocation is freed once");
-        // SAFETY: its owner and all peers have let go of it, and it is not yet handed out again.
-        unsafe {
-            match holder {
-                _ if span.len == 0 => {}
-                // The NICs would go on reaching the old pages, and miss the new ones.
-                Holder::Arena if self.registry.fabric.is_on() => mapping.clear(span),
-                _ => mapping.discard(span),
+        if span.len > 0 {
+            // SAFETY: its owner and all peers have let go of it, and it is not yet handed out again.
+            unsafe {
+                // If pinned pages were discarded, the NICs would keep them, and miss the new ones.
+                let is_discarded = !self.is_pinned(holder) && mapping.discard(span);
+                if was_used && !is_discarded {
+                    mapping.clear(span);
+                }
             }
         }
         if holder == Holder::Arena {

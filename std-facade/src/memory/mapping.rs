@@ -25,7 +25,7 @@ pub(super) enum Inherit {
 pub(super) struct Mapping {
     // Fields drop in order, and this one refers to the other two.
     _copy_on_write: Option<CopyOnWrite>,
-    /// With one, peers of this host use their own mapping, so ours can go while they copy.
+    /// What peers of this host map. `None` if the same-host path is off.
     file: Option<MemoryFile>,
     _pages: MmapRaw,
     pub(super) span: Span,
@@ -69,19 +69,19 @@ impl Mapping {
         unsafe { populate(part) }
     }
 
-    /// Gives the pages of `part` back, even those that a peer has mapped.
+    /// Gives the pages of `part` back, even those that a peer has mapped. False if a sandbox refuses.
     ///
     /// # Safety
     /// As for [`populate`](Self::populate).
-    pub(super) unsafe fn discard(&self, part: Span) {
+    pub(super) unsafe fn discard(&self, part: Span) -> bool {
         assert!(self.span.contains(part));
+        let (start, len) = (pointer(part.start), word(part.len));
         let advice = if self.file.is_some() { libc::MADV_REMOVE } else { libc::MADV_DONTNEED };
         // SAFETY: it is mapped, and the caller gives up its contents.
         unsafe {
-            // The kernel refuses if the process has locked its memory.
-            if libc::madvise(pointer(part.start), word(part.len), advice) != 0 {
-                self.clear(part);
-            }
+            // The kernel keeps pages that are locked, as after `mlockall`.
+            libc::madvise(start, len, advice) == 0
+                || libc::munlock(start, len) == 0 && libc::madvise(start, len, advice) == 0
         }
     }
 

@@ -5,7 +5,10 @@
 
 use crate::{Error, ErrorKind, Result, Span};
 use kvferry_core::address::{pointer, word};
-use kvferry_os::{memory::Limits, panic::spawn};
+use kvferry_os::{
+    memory::{Available, Limits},
+    panic::spawn,
+};
 use nix::{errno::Errno, libc};
 use std::{
     sync::{
@@ -17,10 +20,13 @@ use std::{
 
 pub(super) const HUGE_PAGE_LEN: usize = 2 << 20;
 const PAGE_LEN_MIN: usize = 4096;
-/// To read the limits takes longer than to populate this much.
-const CHECKED_LEN_MIN: u64 = 1 << 20;
+/// To read the limits takes longer than to populate this much, so short spans share a reading.
+const UNCHECKED_LEN_MAX: u64 = 1 << 20;
 /// The limits are read before each step, since other processes may be taking memory too.
-const STEP_LEN: u64 = 8 << 20;
+const STEP_LEN: u64 = 4 << 20;
+/// With less than this available, one thread goes on alone. The steps that many threads of many
+/// processes have checked but not yet taken could exceed the reserve.
+const PARALLEL_AVAILABLE_MIN: u64 = 2 << 30;
 /// What must be left afterwards, besides the page tables.
 const RESERVE_LEN: u64 = 32 << 20;
 /// Page tables take less than one part in this many, with those of a few peers.
@@ -41,39 +47,50 @@ struct Work {
 /// # Safety
 /// `span` must start at a page, be mapped, and hold nothing yet.
 pub(super) unsafe fn populate(span: Span) -> Result<()> {
-    if span.len < CHECKED_LEN_MIN {
+    /// Since the limits last allowed anything.
+    static UNCHECKED_LEN: AtomicU64 = AtomicU64::new(0);
+    let len = span.len.next_multiple_of(PAGE_LEN_MIN as u64).min(UNCHECKED_LEN_MAX);
+    if UNCHECKED_LEN.fetch_add(len, Relaxed) + len < UNCHECKED_LEN_MAX {
         // SAFETY: the caller's duty is the same.
         return unsafe { fill(span) };
     }
     let work = Arc::new(Work { span, limits: Limits::find(), next: AtomicU64::new(0) });
-    let core_count = thread::available_parallelism().map_or(1, usize::from) as u64;
-    let thread_count = (span.len / THREAD_LEN_MIN).min(core_count).min(THREAD_COUNT_MAX);
+    let core_count = || thread::available_parallelism().map_or(1, usize::from) as u64;
+    let wanted = (span.len / THREAD_LEN_MIN).min(THREAD_COUNT_MAX);
+    let thread_count = if wanted > 1 { wanted.min(core_count()) } else { 1 };
     // A scope would leave a handle behind on a thread that C has started.
     let helpers: Vec<_> = (1..thread_count)
         .map(|_| work.clone())
-        .filter_map(|work| spawn("kvferry-fill", move || work.run()).ok())
+        .filter_map(|work| spawn("kvferry-fill", move || work.run(PARALLEL_AVAILABLE_MIN)).ok())
         .collect();
-    let ours = work.run();
-    helpers.into_iter().filter_map(|helper| helper.join().ok()).fold(ours, Result::and)
+    let ours = work.run(0);
+    let results = helpers.into_iter().filter_map(|helper| helper.join().ok());
+    results.fold(ours, Result::and).inspect(|()| UNCHECKED_LEN.store(0, Relaxed))
 }
 
 impl Work {
-    fn run(&self) -> Result<()> {
+    /// Takes steps until none is left, or less than `available_min` is available.
+    fn run(&self, available_min: u64) -> Result<()> {
         let Span { start, len } = self.span;
-        loop {
+        while self.next.load(Relaxed) < len {
+            let available = self.limits.available();
+            if available.is_some_and(|available| available.len < available_min) {
+                break;
+            }
             let offset = self.next.fetch_add(STEP_LEN, Relaxed);
             if offset >= len {
-                return Ok(());
+                break;
             }
             let step = Span::new(start + offset, STEP_LEN.min(len - offset));
+            let fits = available.map_or(Ok(()), |available| self.check_room(available, offset));
             // SAFETY: `populate` waits for this, and its caller answers for the span.
-            let result = self.check_room(offset).and_then(|()| unsafe { fill(step) });
+            let result = fits.and_then(|()| unsafe { fill(step) });
             result.inspect_err(|_| self.next.store(len, Relaxed))?;
         }
+        Ok(())
     }
 
-    fn check_room(&self, done_len: u64) -> Result<()> {
-        let Some(available) = self.limits.available() else { return Ok(()) };
+    fn check_room(&self, available: Available, done_len: u64) -> Result<()> {
         let usable = available.len.saturating_sub(RESERVE_LEN + available.len / PAGE_TABLE_RATIO);
         if self.span.len - done_len <= usable {
             return Ok(());

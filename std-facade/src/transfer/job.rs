@@ -55,10 +55,10 @@ pub(crate) struct Job {
     retry_count: AtomicU64,
     is_counted: AtomicBool,
     pub(super) progress: Progress,
-    /// For the whole of it.
+    /// How long it may take in all.
     timeout: Duration,
-    /// For its next progress.
-    patience: Duration,
+    /// How long it may go without progress.
+    stall_max: Duration,
 }
 
 impl Job {
@@ -73,7 +73,7 @@ impl Job {
         node: &Node,
     ) -> Result<Self> {
         let len = total_len(&blocks).map_err(Error::invalid)?;
-        let (timeout, patience) = match node.config.timeout {
+        let (timeout, stall_max) = match node.config.timeout {
             set if node.config.is_timeout_set() => {
                 let timeout = patience.min(set + Duration::from_nanos(len));
                 (timeout, timeout)
@@ -95,7 +95,7 @@ impl Job {
             is_counted: AtomicBool::new(false),
             progress: Progress::default(),
             timeout,
-            patience,
+            stall_max,
         })
     }
 
@@ -162,7 +162,7 @@ impl Job {
 
     /// When it fails, unless it makes progress first.
     pub(crate) fn deadline(&self) -> Instant {
-        (self.started() + self.timeout).min(self.progress.latest() + self.patience)
+        (self.started() + self.timeout).min(self.progress.latest() + self.stall_max)
     }
 
     pub(super) fn is_overdue(&self) -> bool {
@@ -197,7 +197,7 @@ impl Job {
             return None;
         }
         if deadline <= now {
-            let cause = format!("timed out, having made no progress for {:.0?}", self.patience);
+            let cause = format!("timed out, having made no progress for {:.0?}", self.stall_max);
             self.completion.stop(Failure::Error(Error::new(ErrorKind::TimedOut, cause)));
             return None;
         }

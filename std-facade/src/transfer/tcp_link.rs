@@ -55,7 +55,7 @@ async fn deliver(node: Arc<Node>, route: Route, amendment: Amendment) -> Result<
         let stream = dial::connect(&node.config, route).await?;
         dial::until_idle(&mut TcpLane::amending(stream, &route, amendment)).await
     };
-    let timeout = node.config.connect_timeout;
+    let timeout = node.config.timeout;
     let result = runtime::within(timeout, delivery).await;
     let result = result.unwrap_or_else(|| Err(crate::Error::timed_out(timeout)));
     log::debug!("sent {amendment:?} to {}: {result:?}", route.address);
@@ -107,7 +107,8 @@ impl Link for TcpLink {
 
     fn begin(&mut self, job: &Arc<Job>, _: &Waker) {
         self.job = Arc::downgrade(job);
-        // Beside RDMA it carries nothing until the rails fail, and the peer would close it as idle.
+        // An RDMA link's TCP lane carries nothing until the rails fail, and the peer would close it
+        // as idle.
         if job.started() >= self.kept_alive_at + IDLE_TIMEOUT {
             self.kept_alive_at = job.started();
             self.lane.keep_alive();
@@ -119,8 +120,8 @@ impl Drop for TcpLink {
     fn drop(&mut self) {
         let (Some((abort, end)), route) = (self.lane.abort(), self.route) else { return };
         hold((&self.node, &self.job), end, |node| async move {
-            // A port that is closed has no engine behind it any more.
-            deliver(node, route, abort).await.err().is_none_or(|error| error.is_port_closed)
+            // A port that refuses proves nothing, since a firewall may be what refuses.
+            deliver(node, route, abort).await.is_ok()
         });
     }
 }

@@ -64,7 +64,9 @@ mod mapping {
             Ok(())
         }
 
-        pub(super) unsafe fn discard(&self, _: Span) {}
+        pub(super) unsafe fn discard(&self, _: Span) -> bool {
+            true
+        }
 
         pub(super) unsafe fn clear(&self, _: Span) {}
     }

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import sys
+from _ctypes import CFuncPtr
 from typing import Any, NamedTuple
 
 from . import _native
@@ -13,7 +14,7 @@ _get_buffer = ctypes.pythonapi["PyObject_GetBuffer"]
 _release_buffer = ctypes.pythonapi["PyBuffer_Release"]
 # NCHW, NHWC, ND and NCDHW.
 _PLAIN_FORMATS = 0, 1, 2, 30
-_POINTER_TYPES = ctypes.py_object, ctypes.c_char_p, ctypes.c_wchar_p, ctypes._Pointer
+_POINTER_TYPES = ctypes.py_object, ctypes.c_char_p, ctypes.c_wchar_p, ctypes._Pointer, CFuncPtr
 
 
 class Memory(NamedTuple):

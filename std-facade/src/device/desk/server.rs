@@ -113,7 +113,12 @@ impl Server<'_> {
     fn send_replies(&mut self, waker: &Waker) {
         let poll = |owed: &mut Owed| match owed {
             Owed::Reply(reply) => reply.poll(waker),
-            Owed::Copy(copy) => copy.poll(waker).map_ok(|()| Reply::Copied),
+            Owed::Copy(copy) => copy.poll(waker).map(|result| match result {
+                Err(error) if error.kind() == ErrorKind::TimedOut => {
+                    Ok(Reply::Expired { time: self.node.expiries.time() })
+                }
+                result => result.map(|()| Reply::Copied),
+            }),
         };
         while let Some(Poll::Ready(result)) = self.owed.front_mut().map(poll) {
             self.owed.pop_front();
@@ -139,14 +144,9 @@ impl Server<'_> {
             }
             Request::OpenWindow { device } => Owed::Reply(self.open_window(device)?),
             Request::Copy { is_write, slot, ranges, expiry } => {
-                // Kept until the copy has its place in the device's queue.
-                let running = is_write.then(|| self.enrolment.start_copy(0, expiry));
-                if matches!(running, Some(Err(_))) {
-                    let time = self.node.expiries.time();
-                    return Ok(Some(ready(Ok(Reply::Expired { time }))));
-                }
+                let expiry = is_write.then(|| self.enrolment.expiry(1, expiry));
                 let window = self.window.as_ref().and_then(|it| it.get()).ok_or_else(garbled)?;
-                Owed::Copy(window.copy(is_write, slot, &ranges)?)
+                Owed::Copy(window.copy(expiry, slot, &ranges)?)
             }
         }))
     }

@@ -13,6 +13,7 @@ use crate::{
     memory::{Holder, Registry},
 };
 use kvferry_hal::{Binding, Memory, Region};
+use kvferry_hal_tcp::Expiry;
 use std::{
     sync::{Arc, atomic::Ordering},
     time::Duration,
@@ -55,12 +56,19 @@ impl Window {
         self.memory.as_ref().map_or(0, |memory| memory.span.start)
     }
 
-    /// Checks every range before any byte moves.
-    pub(super) fn copy(&self, is_write: bool, slot: u8, ranges: &[Range]) -> Result<Pending<()>> {
+    /// Checks every range before any byte moves. It is a write if it has an `expiry`.
+    pub(super) fn copy(
+        &self,
+        expiry: Option<Expiry>,
+        slot: u8,
+        ranges: &[Range],
+    ) -> Result<Pending<()>> {
         let unfit = || Error::new(ErrorKind::Protocol, "the ranges do not fit a slot");
         let memory =
             self.memory.clone().filter(|_| usize::from(slot) < RING_LEN).ok_or_else(unfit)?;
         let (mut packer, mut batch) = (Packer::new(SLOT_LEN), Batch::default());
+        let is_write = expiry.is_some();
+        batch.expiry = expiry;
         let mut last: Option<Arc<Region>> = None;
         for &(start, len) in ranges {
             let (offset, _) =

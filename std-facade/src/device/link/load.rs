@@ -277,8 +277,13 @@ impl Load {
             State::TakingSlot(slot) => self.slot = Some(ready!(slot.poll(trip.waker))?),
             State::Copying(copy) => ready!(copy.poll(trip.waker))?,
             State::Asking(reply, grant) => {
-                let (reply, grant) = (ready!(reply.poll(trip.waker)), *grant);
-                if !trip.desk()?.is_copied(&reply?, grant) {
+                let reply = ready!(reply.poll(trip.waker)).inspect_err(|error| {
+                    // These are the peer's own answers, so it is done with the copy.
+                    grant.take_if(|_| {
+                        matches!(error.kind(), ErrorKind::Refused | ErrorKind::Device)
+                    });
+                })?;
+                if !trip.desk()?.is_copied(&reply, *grant) {
                     self.legs.push(Leg::Far);
                 }
             }

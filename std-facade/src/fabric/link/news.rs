@@ -40,6 +40,9 @@ impl RdmaLink {
             }
             News::Left(result) => {
                 self.leaving_count -= 1;
+                if self.leaving_count == 0 {
+                    self.leaving.clear();
+                }
                 // A put that fails is fenced by its holder, and so cannot spoil a later object.
                 if self.waiting.iter().any(|parcel| parcel.permit.is_some()) {
                     result?;
