@@ -10,8 +10,8 @@ const TERM_MIN: Duration = Duration::from_secs(1);
 const TERM_MAX: Duration = Duration::from_secs(30);
 /// A term is this many times as long as the last write took, so that few need extending.
 const LATENCY_FACTOR: u32 = 4;
-/// The target's clock may run slower than ours by one part in this many. NTP keeps each within
-/// half of that.
+/// The target's clock may run slower than ours by one part in this many. NTP keeps each clock
+/// within 500 ppm.
 const DRIFT_RATIO: u64 = 1000;
 
 /// Chooses the expiries of the writes to one target.

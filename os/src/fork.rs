@@ -29,12 +29,12 @@ static GENERATION: AtomicU32 = AtomicU32::new(0);
 static mut FORK_LOCK: libc::pthread_mutex_t = libc::PTHREAD_MUTEX_INITIALIZER;
 
 thread_local! {
-    /// How often this thread holds `FORK_LOCK`. A recursive mutex would not know its owner in the
+    /// How deeply this thread has nested `FORK_LOCK`. A recursive mutex would not know its owner in the
     /// child.
     static DEPTH: Cell<u32> = const { Cell::new(0) };
 }
 
-/// By descriptor, up to the kernel's usual ceiling. Only the pages in use take memory.
+/// Indexed by descriptor, up to the default `fs.nr_open`. Only the pages in use take memory.
 static IS_PRIVATE: [AtomicBool; 1 << 20] = [const { AtomicBool::new(false) }; _];
 static DESCRIPTOR_MAX: AtomicI32 = AtomicI32::new(-1);
 

@@ -1,4 +1,4 @@
-//! What the transports and the engine share of Linux.
+//! Linux helpers for the transports and the engine.
 
 pub mod fork;
 pub mod memory;

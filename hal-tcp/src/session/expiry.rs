@@ -17,7 +17,7 @@ use std::{io::Write, ops::ControlFlow, time::Duration};
 /// In milliseconds. An extension can be lost, so the question is repeated.
 const ASK_PERIOD: u64 = 1000;
 const PAUSE_MIN: Duration = Duration::from_millis(1);
-/// An expired write looks for its extension after this part of the time that it has waited.
+/// An expired write polls for its extension after the time since its expiry, divided by this.
 const PAUSE_RATIO: u64 = 8;
 const PAUSE_MAX: Duration = Duration::from_millis(250);
 
@@ -67,7 +67,7 @@ impl<R: RegionSource> Session<R> {
         Ok(ControlFlow::Break(Activity::Paused(pause)))
     }
 
-    /// That of the current write.
+    /// The current write's expiry.
     pub fn expiry(&self) -> Expiry {
         self.enrolment.expiry(self.request_count, self.term.map(|term| term.expiry))
     }
@@ -88,7 +88,7 @@ impl<R: RegionSource> Session<R> {
         Activity::Progress
     }
 
-    /// An abort is confirmed only once the copy that it came too late for is over.
+    /// Confirms an abort only after any running copy of that session has ended.
     pub(super) fn confirm(&mut self, Amendment { session, expiry, .. }: Amendment) -> Activity {
         if expiry.is_none() && self.enrolment.expiries.is_copying(session) {
             return Activity::Paused(PAUSE_MIN);

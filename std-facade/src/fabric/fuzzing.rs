@@ -8,8 +8,8 @@ pub fn read_descriptor(json: &[u8]) {
     let _ = parse::<Message>(json).and_then(|message| message.endpoint());
     let Ok(descriptor) = parse::<Descriptor>(json) else { return };
     let kept = descriptor.clone().public().abridged();
-    for (has_token, is_v1) in [(false, false), (false, true), (true, false)] {
-        assert_eq!(kept.dialect(has_token, is_v1), descriptor.dialect(has_token, is_v1));
+    for is_v1 in [false, true] {
+        assert_eq!(kept.dialect(is_v1), descriptor.dialect(is_v1));
     }
     let Ok(view) = View::read(descriptor.clone(), None) else { return };
     let ends = descriptor.buffers.iter().flat_map(|it| [it.addr, it.addr.wrapping_add(it.length)]);

@@ -74,7 +74,7 @@ impl Heap {
                     mapping.clear(span);
                     register(())
                 } else {
-                    // First, since RDMA keeps the pages as it finds them.
+                    // Before the registration, which pins the pages as they are.
                     mapping.populate(span).and_then(register)
                 }
             };
@@ -155,7 +155,7 @@ impl Heap {
         Ok(Arena { mapping: Arc::new(mapping), buddy })
     }
 
-    /// The first arena stays when it is empty, so that a loop does not make one in each turn.
+    /// The first arena stays when it is empty, so that to allocate and free in a loop is cheap.
     fn return_block(&self, mapping: &Mapping, block: Span) {
         let (arena, arenas) = (mapping.span, &mut self.state.lock().unpoisoned().arenas);
         let index = arenas.iter().position(|it| it.mapping.span == arena);

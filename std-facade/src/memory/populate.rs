@@ -47,7 +47,7 @@ struct Work {
 /// # Safety
 /// `span` must start at a page, be mapped, and hold nothing yet.
 pub(super) unsafe fn populate(span: Span) -> Result<()> {
-    /// Since the limits last allowed anything.
+    /// The bytes populated since the limits were last found to have room.
     static UNCHECKED_LEN: AtomicU64 = AtomicU64::new(0);
     let len = span.len.next_multiple_of(PAGE_LEN_MIN as u64).min(UNCHECKED_LEN_MAX);
     if UNCHECKED_LEN.fetch_add(len, Relaxed) + len < UNCHECKED_LEN_MAX {
@@ -58,7 +58,7 @@ pub(super) unsafe fn populate(span: Span) -> Result<()> {
     let core_count = || thread::available_parallelism().map_or(1, usize::from) as u64;
     let wanted = (span.len / THREAD_LEN_MIN).min(THREAD_COUNT_MAX);
     let thread_count = if wanted > 1 { wanted.min(core_count()) } else { 1 };
-    // A scope would leave a handle behind on a thread that C has started.
+    // Not `thread::scope`, which leaks a handle on a thread that C has started.
     let helpers: Vec<_> = (1..thread_count)
         .map(|_| work.clone())
         .filter_map(|work| spawn("kvferry-fill", move || work.run(PARALLEL_AVAILABLE_MIN)).ok())

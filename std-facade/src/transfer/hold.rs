@@ -54,7 +54,7 @@ impl Hold {
 impl Drop for Hold {
     fn drop(&mut self) {
         if let Some(release) = self.0.take() {
-            // With no thread to be had, this one does the waiting.
+            // If the spawn fails, `release` drops here, and blocks this thread.
             let _ = spawn("kvferry-hold", move || drop(release));
         }
     }
