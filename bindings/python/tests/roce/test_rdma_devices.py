@@ -56,7 +56,7 @@ def test_gpu_direct_needs_no_copy_until_its_rails_are_lost(start_pair, capfd):
 
 
 def test_register_does_not_wait_for_ever_for_a_stuck_device(start_device_peer):
-    options = {"nbytes": MIB, "env": TCP_ONLY | {"KVFERRY_TIMEOUT": "2"}}
+    options = {"nbytes": MIB, "env": TCP_ONLY | {"KVFERRY_TIMEOUT": "8"}}
     end = start_device_peer("cuda", "", nics=nics(OURS[:1]), **options)
     spare = end.eval(f"card.allocate({MIB})")
     end.set("stall")

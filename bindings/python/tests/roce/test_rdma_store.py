@@ -30,6 +30,9 @@ def holder(master, engine):
 def client(master, holder, peer):
     pools.join(peer, master, transport=("rdma", nics(THEIRS)))
     assert peer.eval("store.register_buffer(base, len(memory))") == 0
+    # In a busy VM, to open the rails can take longer than a lease.
+    eventually(lambda: peer.eval(f"store.put_from('first', base, {KIB})") == 0)
+    holder.remove("first", force=True)
     yield peer
     peer.run("store.close()")
 
