@@ -5,6 +5,7 @@ mod bench;
 mod counted;
 mod daemon;
 mod doctor;
+mod drain;
 mod exporter;
 mod gflags;
 mod http;
@@ -39,6 +40,8 @@ enum Command {
     Bench(bench::Arguments),
     /// Check this machine, and a peer, a master or a config file, and name what to change
     Doctor(doctor::Arguments),
+    /// Move the objects of a store's segments to its other holders
+    Drain(drain::Arguments),
     /// Keep a store's map of keys, and place its objects
     Master(master::Arguments),
     /// Serve the HTTP metadata service through which engines find each other
@@ -47,7 +50,7 @@ enum Command {
     Node(node::Arguments),
     /// Play a trace of requests against a store, and report the hit ratio
     Replay(replay::Arguments),
-    /// Show a store's segments, fill, hit ratio and evictions
+    /// Show a store's segments, fill, hit ratio, evictions and losses
     Status(status::Arguments),
 }
 
@@ -77,6 +80,7 @@ fn try_run(launcher: &[OsString], mut arguments: Vec<OsString>) -> Result<()> {
     match Command::try_parse_from(arguments)? {
         Command::Bench(arguments) => bench::run(launcher, &arguments),
         Command::Doctor(arguments) => doctor::run(launcher, arguments),
+        Command::Drain(arguments) => drain::run(&arguments),
         Command::Status(arguments) => status::run(&arguments),
         Command::Master(arguments) => master::run(&arguments),
         Command::MetadataServer(arguments) => metadata_server::run(&arguments),

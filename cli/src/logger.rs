@@ -9,7 +9,7 @@ struct Stderr;
 pub fn log_to_stderr() -> kvferry::Result<()> {
     // This fails only if a logger is installed already, which then stays.
     let _ = log::set_logger(&Stderr);
-    let level = kvferry::internal::log_level();
+    let level = kvferry::internal::log_level(log::LevelFilter::Warn);
     log::set_max_level(*level.as_ref().unwrap_or(&log::LevelFilter::Warn));
     level.map(drop)
 }

@@ -1,5 +1,6 @@
 //! `kvferry master`.
 
+mod drain_jobs;
 mod metrics;
 mod routes;
 
@@ -13,7 +14,7 @@ use anyhow::{Result, ensure};
 use clap::{ArgAction::Set, builder::BoolishValueParser};
 use kvferry::ByteSize;
 use kvferry_store::{Master, MasterConfig, Policy, Watermark};
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 const HIGH_WATERMARK_DEFAULT: f64 = 0.9;
 const EVICTION_RATIO_DEFAULT: f64 = 0.05;
@@ -49,6 +50,10 @@ pub(crate) struct Arguments {
     /// The pool's name there [default: MC_STORE_CLUSTER_ID, or mooncake_cluster]
     #[arg(long, value_name = "NAME")]
     cluster_id: Option<String>,
+
+    /// Where a master without etcd keeps its state [default: ~/.local/state/kvferry/master-PORT]
+    #[arg(long, value_name = "FOLDER")]
+    state_dir: Option<PathBuf>,
 
     /// The address of the HTTP endpoints and metrics
     #[arg(long, default_value = "0.0.0.0")]
@@ -92,15 +97,16 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "SHARE", value_parser = share)]
     eviction_high_watermark_ratio: Option<f64>,
 
-    /// How far below that watermark to go; with only one of the two, they are 0.9 and 0.05
+    /// How far below that watermark to go; with only one of the two, they are 0.9 and 0.05, and 1.0
+    /// and 0.0 turn eviction off
     #[arg(long, value_name = "SHARE", value_parser = share)]
     eviction_ratio: Option<f64>,
 
-    /// When a silent holder or master is given up, in s or with a unit [default: 10s]
+    /// When a silent holder's objects count as lost, in s or with a unit [default: 10s]
     #[arg(long, alias = "client_live_ttl_sec", value_name = "TIME", value_parser = seconds)]
     client_ttl: Option<Duration>,
 
-    /// When an unfinished put is cut off, likewise [default: 30s]
+    /// When the put of a silent client is cut off, likewise [default: 30s]
     #[arg(long, value_name = "TIME", value_parser = seconds)]
     put_start_discard_timeout_sec: Option<Duration>,
 
@@ -111,10 +117,13 @@ pub(crate) struct Arguments {
 
 /// Serves until SIGINT or SIGTERM.
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
+    // Joins, departures and failovers are what its operator reads the log for.
+    log::set_max_level(kvferry::internal::log_level(log::LevelFilter::Info)?);
     let daemon = Daemon::start()?;
     let port = if arguments.rpc_port > 0 { arguments.rpc_port } else { arguments.port };
     let mut config = MasterConfig::new(daemon::address(&arguments.rpc_address, port)?)?;
     arguments.apply_to(&mut config.policy);
+    config.state_dir.clone_from(&arguments.state_dir);
     if arguments.enable_ha {
         ensure!(!arguments.etcd_endpoints.trim().is_empty(), "--enable_ha needs --etcd_endpoints");
         let servers = arguments.etcd_endpoints.trim();
@@ -157,6 +166,7 @@ impl Arguments {
         policy.rebuild_rate = self.rebuild_rate.map_or(policy.rebuild_rate, |rate| rate.0);
         policy.evicts_soft_pinned = self.allow_evict_soft_pinned_objects;
         let (high, ratio) = (self.eviction_high_watermark_ratio, self.eviction_ratio);
+        policy.evicts = (high, ratio) != (Some(1.0), Some(0.0));
         policy.watermark = high.or(ratio).map(|_| {
             let high = high.unwrap_or(HIGH_WATERMARK_DEFAULT);
             Watermark { high, low: high - ratio.unwrap_or(EVICTION_RATIO_DEFAULT) }

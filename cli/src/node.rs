@@ -49,7 +49,7 @@ pub(crate) struct Arguments {
     tenant_id: Option<String>,
 }
 
-/// Serves until SIGINT or SIGTERM.
+/// Serves until SIGINT or SIGTERM, and then drains its segment.
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let (daemon, master) = (Daemon::start()?, &arguments.master_server_address);
     let name = HostName::parse(&arguments.host).context("--host is malformed")?;
@@ -76,5 +76,11 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         arguments.global_segment_size,
         store.name()
     ))?;
-    daemon.wait()
+    daemon.wait()?;
+    match store.drain() {
+        Ok(0) => {}
+        Ok(count) => log::warn!("no other holder has room for {count} objects, which are lost"),
+        Err(error) => log::warn!("cannot drain the segment: {error}"),
+    }
+    Ok(())
 }

@@ -26,9 +26,13 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn ask(master: &str) -> Result<Summary> {
+    Ok(connect(master)?.summary()?)
+}
+
+pub(crate) fn connect(master: &str) -> Result<Store> {
     let mut config = Config::new("127.0.0.1")?;
     (config.timeout, config.same_host) = (TIMEOUT, false);
-    Ok(Store::connect(Engine::start(config)?, StoreConfig::new(master))?.summary()?)
+    Ok(Store::connect(Engine::start(config)?, StoreConfig::new(master))?)
 }
 
 /// The bytes in use, and all.
@@ -56,10 +60,15 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     writeln!(out, "Reads     {}", hits(pool.read_hits, pool.reads))?;
     let (count, len) = (HumanCount(pool.evicted_objects), HumanBytes(pool.evicted_bytes));
     writeln!(out, "Evicted   {count} objects, {len}")?;
+    let losses =
+        pool.lost_objects.by_cause().map(|(cause, count)| format!("{} {cause}", HumanCount(count)));
+    writeln!(out, "Lost      {}", losses.join(", "))?;
     writeln!(out, "Segments  {} that answer, {} silent", pool.segments.len(), pool.absent_holders)?;
     for segment in &pool.segments {
         let (name, fill) = (plain(&segment.name), fill(segment.used_bytes, segment.capacity_bytes));
-        writeln!(out, "  {name:<24} {fill}")?;
+        let drain =
+            segment.drain.map_or("", |it| if it.is_over { ", drained" } else { ", draining" });
+        writeln!(out, "  {name:<24} {fill}{drain}")?;
     }
     Ok(())
 }

@@ -16,7 +16,7 @@ use std::{
 /// No bytes move, so none of these is real.
 const PARTS: [Span; 2] = [Span::new(1 << 20, 100), Span::new(2 << 20, 28)];
 const SEGMENT: Span = Span::new(64, 1 << 16);
-const EPOCH_REPLY: [u8; 2] = [0, 1];
+const PING_REPLY: [u8; 3] = [0x82, 0, 0x80];
 
 #[derive(Clone, Default)]
 struct Machine(Arc<Mutex<State>>);
@@ -39,13 +39,21 @@ struct Line(Machine, Vec<u8>);
 pub fn replies(input: &[u8]) {
     let Some((&call, input)) = input.split_first() else { return };
     let (machine, call) = (Machine::default(), call % 8);
-    let script = [(2, &EPOCH_REPLY[..])].into_iter().chain(messages(input));
+    let script = [(2, &PING_REPLY[..])].into_iter().chain(messages(input));
     machine.state().script = script.map(|(tag, message)| (tag, message.to_vec())).collect();
     let host = Arc::new(machine.clone());
-    let [master, name, engine] = ["m:1", "h:1", "h:2"].map(String::from);
-    let timeout = Duration::from_secs(30);
-    let parts =
-        Parts { host: host.clone(), background: host.clone(), master, name, engine, timeout };
+    let [master, name, engine, address] = ["m:1", "h:1", "h:2", "h:2"].map(String::from);
+    let (timeout, is_loopback_only) = (Duration::from_secs(30), false);
+    let parts = Parts {
+        host: host.clone(),
+        background: host.clone(),
+        master,
+        name,
+        engine,
+        address,
+        is_loopback_only,
+        timeout,
+    };
     let memory = || Ok((call == 0).then_some(host as Arc<dyn Memory>));
     let Ok(store) = Store::assemble(parts, memory) else { return };
     let (keys, entries) = (["a", "b"], [Entry::new(b"a", &PARTS), Entry::new(b"b", &PARTS[..1])]);
@@ -121,12 +129,18 @@ impl Host for Machine {
         Ok(Box::new(Line(self.clone(), Vec::new())))
     }
 
+    fn reaches(&self, _: &str, _: Duration) -> bool {
+        true
+    }
+
     unsafe fn transfer(
         &self,
         _: Direction,
         shipments: Vec<Shipment<'_>>,
         _: Duration,
+        tick: &mut dyn FnMut() -> bool,
     ) -> Result<Vec<Option<Error>>> {
+        tick();
         let State { allowed, failing, .. } = *self.state();
         for block in shipments.iter().flat_map(|it| &it.blocks).filter(|block| block.len > 0) {
             let holds = |spans: &[Span]| spans.iter().any(|it| it.contains(block.local_span()));
@@ -163,7 +177,7 @@ impl Wire for Line {
         Ok(())
     }
 
-    fn finish(self: Box<Self>) {}
+    fn finish(self: Box<Self>, _: &dyn Fn(Vec<u8>) -> Vec<u8>) {}
 }
 
 impl Memory for Machine {
@@ -189,5 +203,9 @@ impl Memory for Machine {
 
     fn is_served(&self) -> bool {
         true
+    }
+
+    fn is_displaced(&self) -> bool {
+        false
     }
 }

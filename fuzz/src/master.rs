@@ -3,15 +3,16 @@
 use crate::messages;
 use kvferry_store::{
     Policy,
-    internal::{LineId, Lineage, Office},
+    internal::{Inheritance, LineId, Office},
 };
-use serde::Serialize;
+use minicbor::{Encode, bytes::ByteSlice};
 use std::time::Duration;
 
 const MOUNT: u8 = 9;
 const INVENTORY: u8 = 10;
 const BEAT: u8 = 11;
 const PAGE: u8 = 7;
+const LEAVE: u8 = 15;
 const EPOCH: u64 = 2;
 const HOLDER_COUNT: usize = 3;
 
@@ -26,39 +27,38 @@ struct Rig {
 }
 
 pub fn requests(input: &[u8]) {
-    let mut rig = Rig::new(Lineage::First);
+    let mut rig = Rig::new(Inheritance::none(EPOCH));
     for holder in 0..HOLDER_COUNT {
         rig.mount(holder, None::<()>);
-        rig.send(holder, (INVENTORY, 0u8, true));
+        rig.send(holder, (INVENTORY, ([0u8; 0], true)));
     }
     rig.play(messages(input));
 }
 
 /// The first three messages are the inventories of the last master's holders.
 pub fn records(input: &[u8]) {
-    let (mut rig, mut messages) = (Rig::new(Lineage::Heir), messages(input));
-    let roster: Vec<Stamp> = (1..=HOLDER_COUNT as u64).map(|member| (EPOCH - 1, member)).collect();
+    let (mut rig, mut messages) = (Rig::new(Inheritance::unknown(EPOCH)), messages(input));
     for (holder, (_, inventory)) in (0..HOLDER_COUNT).zip(&mut messages) {
-        let (stamp, timeout) = ((EPOCH - 1, 9u64), Duration::from_secs(10));
-        rig.mount(holder, Some((roster[holder], stamp, &roster, timeout, true, true)));
-        rig.send_bytes(holder, &[&[INVENTORY], inventory].concat());
+        rig.mount(holder, Some(((EPOCH - 1, holder), (EPOCH - 1, 9), 0, true)));
+        rig.send_bytes(holder, &[&[0x82, INVENTORY], inventory].concat());
     }
     rig.play(messages);
 }
 
 impl Rig {
-    fn new(lineage: Lineage) -> Self {
+    fn new(inheritance: Inheritance) -> Self {
         let mut policy = Policy::default();
         (policy.lease, policy.put_timeout) = (Duration::from_secs(1), Duration::from_secs(2));
         let mut office = Office::new(policy);
-        office.begin_term(Duration::ZERO, EPOCH, lineage, Duration::MAX);
+        office.begin_term(Duration::ZERO, inheritance, Duration::MAX);
         let lines = [(); _].map(|()| office.open_line());
         Self { office, now: Duration::ZERO, lines, page_counts: [0; _] }
     }
 
-    fn mount(&mut self, holder: usize, past: Option<impl Serialize>) {
+    fn mount(&mut self, holder: usize, past: Option<impl Encode<()>>) {
         let name = format!("h:{holder}");
-        self.send(holder, (MOUNT, &name, &name, 1u64 << 30, 1u64 << 14, 1u64 << 20, 0u64, past));
+        let mount = (&name, &name, &name, 1 << 30, 1 << 14, 1 << 20, 0, false, false, past);
+        self.send(holder, (MOUNT, (mount,)));
     }
 
     /// A tag's low bits choose the line, and the others what else happens.
@@ -77,7 +77,17 @@ impl Rig {
             let segments = self.office.status(self.now).segments;
             assert!(segments.iter().all(|segment| segment.used <= segment.len));
         }
-        (0..self.lines.len()).for_each(|line| self.close(line));
+        for line in 0..self.lines.len() {
+            self.send(line, (LEAVE, ()));
+            self.close(line);
+        }
+        // Those whose lines closed earlier are given up once some holder is present.
+        self.mount(0, None::<()>);
+        for _ in 0..60 {
+            self.wait(0);
+            self.beat();
+        }
+        self.send(0, (LEAVE, ()));
         let status = self.office.status(self.now);
         assert_eq!((status.segments.len(), status.object_count, status.operation_count), (0, 0, 0));
     }
@@ -92,12 +102,12 @@ impl Rig {
 
     fn beat(&mut self) {
         for holder in 0..HOLDER_COUNT {
-            self.send(holder, (BEAT, self.now, self.page_counts[holder], 0u8));
+            self.send(holder, (BEAT, ((self.now, self.page_counts[holder], [0u8; 0], false),)));
         }
     }
 
-    fn send(&mut self, line: usize, request: impl Serialize) {
-        self.send_bytes(line, &postcard::to_allocvec(&request).unwrap());
+    fn send(&mut self, line: usize, request: impl Encode<()>) {
+        self.send_bytes(line, &minicbor::to_vec(&request).unwrap());
     }
 
     fn send_bytes(&mut self, line: usize, request: &[u8]) {
@@ -115,9 +125,9 @@ impl Rig {
         for (id, order) in self.office.take_bytes() {
             let Some(line) = self.lines.iter().position(|&other| other == id) else { continue };
             match order.as_deref() {
-                Some([PAGE, page @ ..]) => {
-                    let page: (Stamp, Option<Duration>, &[u8]) =
-                        postcard::from_bytes(page).unwrap();
+                Some([0x82, PAGE, 0x81, page @ ..]) => {
+                    let page: (Stamp, Option<Duration>, &ByteSlice) =
+                        minicbor::decode(page).unwrap();
                     self.page_counts[line] += u64::from(!page.2.is_empty());
                 }
                 Some(_) => {}

@@ -2,7 +2,7 @@
 
 mod server;
 
-pub use server::Server;
+pub use server::{Server, Spawner};
 
 use crate::{
     Error, ErrorKind, Result,
@@ -78,6 +78,14 @@ async fn receive_greeting(stream: &Stream) -> Result<[u8; 8]> {
         let cause = "it closed without a greeting: it is exiting, or is not kvferry";
         Error::new(ErrorKind::Unreachable, cause)
     })
+}
+
+/// Whether the host answers within `timeout` that nothing listens on the port.
+pub async fn is_port_closed(host: &str, port: u16, timeout: Duration) -> bool {
+    let connect = async {
+        net::first_to_answer(net::resolve(host, port).await?, timeout, net::connect).await
+    };
+    matches!(runtime::within(timeout, connect).await, Some(Err(error)) if error.is_port_closed)
 }
 
 impl Channel {

@@ -178,14 +178,14 @@ pub fn metrics_address() -> Result<Option<(String, u16)>> {
 /// The level that `KVFERRY_LOG`, or else `MC_LOG_LEVEL`, asks for; warnings by default.
 ///
 /// The engine logs through the `log` crate, and leaves it to the program to install a logger.
-pub fn log_level() -> Result<LevelFilter> {
+pub fn log_level(default: LevelFilter) -> Result<LevelFilter> {
     let level = |name| {
         let expected = "off, error, warning, info, debug or trace";
         Environment::PROCESS.get(name, expected, parse_level)
     };
     // Mooncake ignores a level that it does not know, so deployments may have one.
     let mooncake_level = level("MC_LOG_LEVEL").ok().flatten();
-    Ok(level("KVFERRY_LOG")?.or(mooncake_level).unwrap_or(LevelFilter::Warn))
+    Ok(level("KVFERRY_LOG")?.or(mooncake_level).unwrap_or(default))
 }
 
 fn parse_level(text: &str) -> Option<LevelFilter> {

@@ -14,9 +14,16 @@ pub use election::Election;
 pub(crate) use publisher::Publisher;
 pub(crate) use records::label;
 
-use crate::{Config, Error, Result, control::Descriptor, node::Node};
+use crate::{
+    Config, Error, Result,
+    control::{Descriptor, Identity},
+    node::Node,
+};
 use kvferry_core::host::{HostName, Port};
-use std::sync::Arc;
+use std::{
+    net::Ipv4Addr,
+    sync::{Arc, atomic::Ordering},
+};
 
 /// Where a peer is.
 pub(crate) struct Contact {
@@ -27,6 +34,8 @@ pub(crate) struct Contact {
     pub(crate) name: Option<String>,
     /// What it published there.
     pub(crate) descriptor: Option<Descriptor>,
+    /// Whether it is this very engine, whose data port is at `host` whatever its descriptor says.
+    pub(crate) is_self: bool,
 }
 
 impl Contact {
@@ -43,7 +52,7 @@ impl Contact {
             Port::Absent => config.peer_port_default,
             Port::Malformed => return Err(Error::invalid("the port must be a number below 65536")),
         };
-        Ok(Self { host: name.host.into(), port, name: None, descriptor: None })
+        Ok(Self { host: name.host.into(), port, name: None, descriptor: None, is_self: false })
     }
 }
 
@@ -63,6 +72,14 @@ pub(crate) async fn reach<T, F: Future<Output = Result<T>>>(
     currency: Currency,
     attempt: impl Fn(Arc<Contact>) -> F,
 ) -> Result<T> {
+    let Identity { name, control_port: port, is_behind_nat, .. } = &node.identity;
+    if *is_behind_nat && peer == name && !node.is_displaced.load(Ordering::Relaxed) {
+        let host = Ipv4Addr::LOCALHOST.to_string();
+        return attempt(
+            Contact { host, port: *port, name: None, descriptor: None, is_self: true }.into(),
+        )
+        .await;
+    }
     match &node.directory {
         Some(directory) => directory.reach(&node.workers, label(peer)?, currency, attempt).await,
         None => attempt(Contact::at(peer, &node.config)?.into()).await,

@@ -156,7 +156,7 @@ impl Engine {
         let len = destination.len() as u64;
         let block = Block { local: LocalAddr::of(destination.as_mut_ptr()), remote: source, len };
         // SAFETY: `destination` is borrowed mutably for the whole call.
-        unsafe { self.transfer_under(Terms::STAGED, peer, Direction::Read, vec![block]) }
+        unsafe { self.transfer_under(Terms::STAGED, peer, Direction::Read, vec![block], None) }
     }
 
     /// Copies `source` into the peer's memory at `destination`. Over RDMA that takes one more copy,
@@ -170,7 +170,7 @@ impl Engine {
         let len = source.len() as u64;
         let block = Block { local: LocalAddr::of(source.as_ptr()), remote: destination, len };
         // SAFETY: `source` is borrowed for the whole call, and a write only reads it.
-        unsafe { self.transfer_under(Terms::STAGED, peer, Direction::Write, vec![block]) }
+        unsafe { self.transfer_under(Terms::STAGED, peer, Direction::Write, vec![block], None) }
     }
 
     /// Moves `blocks`, in no particular order. Success means that every byte is in the
@@ -188,9 +188,11 @@ impl Engine {
         blocks: impl Into<Vec<Block>>,
     ) -> Result<Option<Path>> {
         // SAFETY: the caller's duty is the same.
-        unsafe { self.transfer_under(Terms::USUAL, peer, direction, blocks.into()) }
+        unsafe { self.transfer_under(Terms::USUAL, peer, direction, blocks.into(), None) }
     }
 
+    /// `tick` is as for [`Transfer::wait_with`].
+    ///
     /// # Safety
     /// As for [`transfer`](Engine::transfer).
     #[doc(hidden)]
@@ -200,10 +202,11 @@ impl Engine {
         peer: &str,
         direction: Direction,
         blocks: Vec<Block>,
+        tick: Option<&mut dyn FnMut() -> bool>,
     ) -> Result<Option<Path>> {
         // SAFETY: `run` returns only once the job has an outcome.
         let job = unsafe { self.job(peer, direction, blocks, terms) };
-        Transfer::run(&self.node, job.map_err(|e| e.during(Job::operation(peer, direction)))?)
+        Transfer::run(&self.node, job.map_err(|e| e.during(Job::operation(peer, direction)))?, tick)
     }
 
     /// Starts a [`transfer`](Engine::transfer) in the background.
@@ -264,6 +267,22 @@ impl Engine {
     /// Transfers connect by themselves when they must.
     pub fn connect(&self, peer: &str) -> Result<()> {
         self.ask("connect to", peer, crate::transfer::connect(&self.node, peer))
+    }
+
+    /// [`connect`](Engine::connect), for the caller's own executor and deadline.
+    #[doc(hidden)]
+    pub async fn connecting(&self, peer: &str) -> Result<()> {
+        crate::transfer::connect(self.node()?, peer).await
+    }
+
+    /// The host and port that peers dial, or nothing if it has no one host.
+    #[doc(hidden)]
+    pub fn control_address(&self) -> String {
+        match (&*self.node.identity.data_host, self.node.identity.control_port) {
+            ("", _) => String::new(),
+            (host, port) if host.contains(':') => format!("[{host}]:{port}"),
+            (host, port) => format!("{host}:{port}"),
+        }
     }
 
     /// Checks that the peer answers.

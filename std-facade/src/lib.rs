@@ -69,7 +69,7 @@ pub mod internal {
     pub use crate::fabric::fuzzing::read_descriptor;
     pub use crate::{
         access::Access,
-        channel::{Channel, Server, Service},
+        channel::{Channel, Server, Service, Spawner, is_port_closed},
         config::{access, log_level, metrics_address},
         diagnosis::{Machine, Nic, Route, route, survey},
         discovery::Election,

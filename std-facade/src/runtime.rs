@@ -16,7 +16,7 @@ mod workers;
 pub(crate) use answer::Answer;
 pub(crate) use aside::aside;
 pub use callers::Callers;
-pub(crate) use callers::{INTERRUPT_PERIOD, interrupted};
+pub(crate) use callers::{INTERRUPT_PERIOD, Tick, interrupted};
 pub(crate) use workers::Workers;
 
 use kvferry_hal::Wait;

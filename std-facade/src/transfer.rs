@@ -26,7 +26,7 @@ use crate::{
     Result,
     node::Node,
     owner::Owner,
-    runtime::{INTERRUPT_PERIOD, interrupted},
+    runtime::{INTERRUPT_PERIOD, Tick, interrupted},
 };
 use kvferry_core::batch::Failure;
 use std::{
@@ -50,16 +50,22 @@ pub struct Transfer {
 
 impl Transfer {
     /// Carries `job` on this thread.
-    pub(crate) fn run(node: &Arc<Node>, job: Job) -> Result<Option<Path>> {
+    pub(crate) fn run(
+        node: &Arc<Node>,
+        job: Job,
+        mut tick: Option<Tick<'_>>,
+    ) -> Result<Option<Path>> {
         let transfer = Self::new(node, job);
         let lead = async {
             carrier::lead(node, &transfer.job).await;
             Ok(())
         };
-        if let Err(error) = node.callers.block_on(lead) {
+        if let Err(error) =
+            node.callers.block_on_with(lead, tick.as_deref_mut().map(|it| it as Tick<'_>))
+        {
             transfer.job.completion.stop(Failure::Error(error));
         }
-        let outcome = transfer.wait();
+        let outcome = transfer.wait_with(tick.unwrap_or(&mut || true));
         node.owner.check()?;
         transfer.job.count(node);
         outcome.map(|()| transfer.job.path())
@@ -90,13 +96,21 @@ impl Transfer {
 
     /// Blocks until it has an outcome, which is by its deadline at the latest.
     pub fn wait(&self) -> Result<()> {
+        self.wait_with(&mut || true)
+    }
+
+    /// The same, where `tick` is called some twenty times a second, and gives false to cancel.
+    #[doc(hidden)]
+    pub fn wait_with(&self, tick: &mut dyn FnMut() -> bool) -> Result<()> {
         loop {
             // Checked each time round, since the interrupt hook may fork.
             self.owner.check()?;
             if let Some(outcome) = self.job.completion.wait(INTERRUPT_PERIOD) {
                 return self.job.explain(outcome);
             }
-            if self.interrupt.is_some_and(|is_interrupted| is_interrupted()) {
+            if self.interrupt.is_some_and(|is_interrupted| is_interrupted())
+                || self.owner.check().is_ok() && !tick()
+            {
                 self.job.completion.stop(Failure::Error(interrupted()));
             }
         }

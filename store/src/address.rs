@@ -34,35 +34,48 @@ pub(crate) fn split(address: &str, port_default: u16) -> Result<(String, u16)> {
 /// The address from which this machine reaches `master`, or its etcd, and so a good name for an
 /// engine whose peers are that master's other clients. Nothing is sent.
 pub fn address_towards(master: &str) -> Result<IpAddr> {
+    route_to_any(&servers_of(master)?)
+}
+
+/// Whether `address` names only this host, although `master`, or its etcd, is on another.
+pub(crate) fn is_loopback_only(address: &str, master: &str) -> bool {
+    let is_remote =
+        |server: &_| route_to(server).is_ok_and(|(from, to)| from != to && !to.is_loopback());
+    address.to_socket_addrs().is_ok_and(|mut all| all.all(|it| it.ip().is_loopback()))
+        && servers_of(master).is_ok_and(|servers| servers.iter().all(is_remote))
+}
+
+fn servers_of(master: &str) -> Result<Vec<(String, u16)>> {
     match election(master, &Config::new("")?)? {
         Some(election) => {
             election.close();
-            route_to_any(election.servers())
+            Ok(election.servers().into())
         }
-        None => route_to(&split(master, MASTER_PORT_DEFAULT)?),
+        None => Ok(vec![split(master, MASTER_PORT_DEFAULT)?]),
     }
 }
 
 /// One that other hosts can use, if there is any. A server that is down may have no name either.
 pub(crate) fn route_to_any(servers: &[(String, u16)]) -> Result<IpAddr> {
-    let routes = servers.iter().map(route_to);
+    let routes = servers.iter().map(|server| route_to(server).map(|route| route.0));
     let best = routes.min_by_key(|route| route.as_ref().map_or(2, |it| u8::from(it.is_loopback())));
     best.unwrap_or_else(|| Err(Error::invalid("the address of etcd names no server")))
 }
 
-fn route_to((host, port): &(String, u16)) -> Result<IpAddr> {
+/// Our address, and the server's.
+fn route_to((host, port): &(String, u16)) -> Result<(IpAddr, IpAddr)> {
     let route = || {
         let to = (host.as_str(), *port).to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6);
         let to = to.ok_or(io::ErrorKind::NotFound)?;
         let any =
             if to.is_ipv6() { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
         let socket = UdpSocket::bind(SocketAddr::new(any, 0))?;
-        socket.connect(to).and_then(|()| socket.local_addr())
+        socket.connect(to).and_then(|()| Ok((socket.local_addr()?.ip(), to.ip())))
     };
     let kind = ErrorKind::Master(kvferry::ErrorKind::UnknownHost);
     let no_route =
         |error| Error::new(kind, format!("no route to port {port} of {host:?}: {error}"));
-    route().map(|local| local.ip()).map_err(no_route)
+    route().map_err(no_route)
 }
 
 pub(crate) fn without_login(url: &str) -> String {

@@ -9,6 +9,7 @@ mod moves;
 mod object;
 mod put;
 mod reading;
+mod shunned;
 
 pub use object::{Location, Object};
 pub use put::Entry;
@@ -18,20 +19,24 @@ use crate::{
     Error, ErrorKind, PutOptions, Result, address,
     host::{Host, Memory, Task},
     machine::{self, Machine},
-    protocol::{Key, Reply, Request, Stamp, Summary},
+    protocol::{Key, Mount, Presence, Refusal, Reply, Request, Scope, Stamp, Summary},
 };
+use copier::Source;
 use holder::Holder;
 use kvferry::{Engine, LocalAddr, Span, internal::Owner};
 use kvferry_core::address::word;
 use kvferry_os::panic::Unpoisoned;
 use line::Dialer;
 use lines::Lines;
-use serde_bytes::Bytes;
+use shunned::Shunned;
 use std::{
     fmt, mem,
     sync::{Arc, Mutex},
     time::Duration,
 };
+
+/// How long `close` may move objects. Kubernetes kills a pod 30 s after it has asked it to end.
+const DRAIN_LIMIT: Duration = Duration::from_secs(25);
 
 /// How to join a pool.
 #[derive(Clone)]
@@ -69,13 +74,14 @@ impl fmt::Debug for StoreConfig {
 /// takes one or two round trips to the master, and one transfer to each holder, all at once.
 pub struct Store {
     shared: Arc<Shared>,
-    /// Waits for the holder's thread.
-    holder: Mutex<Option<Task>>,
+    /// What drains its segment, and what waits for the holder's thread.
+    holder: Mutex<Option<(Arc<Source>, Task)>>,
     owner: Owner,
 }
 
 struct Shared {
     lines: Lines,
+    shunned: Shunned,
     name: String,
 }
 
@@ -91,6 +97,10 @@ pub struct Parts {
     pub name: String,
     /// What transfers call it.
     pub engine: String,
+    /// The host and control port of that engine, or nothing.
+    pub address: String,
+    /// Whether only this host can use that address, although the master is on another.
+    pub is_loopback_only: bool,
     /// How long a call may take.
     pub timeout: Duration,
 }
@@ -100,8 +110,12 @@ impl Store {
     /// start.
     pub fn connect(engine: impl Into<Arc<Engine>>, config: StoreConfig) -> Result<Self> {
         let engine = engine.into();
-        let host = Machine::new(engine.clone(), &config.master)?;
+        let mut host = Machine::new(engine.clone(), &config.master)?;
+        let address = engine.control_address();
         let parts = Parts {
+            is_loopback_only: config.segment_len > 0
+                && address::is_loopback_only(&address, &config.master),
+            address,
             background: Arc::new(host.for_background()?),
             master: host.master_name(),
             host: Arc::new(host),
@@ -116,15 +130,18 @@ impl Store {
     /// Asks for its `memory` once the master has answered.
     #[doc(hidden)]
     pub fn assemble(
-        Parts { host, background, master, name, engine, timeout }: Parts,
+        Parts { host, background, master, name, engine, address, is_loopback_only, timeout }: Parts,
         memory: impl FnOnce() -> Result<Option<Arc<dyn Memory>>>,
     ) -> Result<Self> {
         let dialer = Dialer { host, master: master.into(), timeout };
         let background = Dialer { host: background, ..dialer.clone() };
-        let shared = Shared { lines: Lines::open(dialer, background.clone())?, name: name.clone() };
+        let (lines, shunned) =
+            (Lines::open(dialer, background.clone())?, Shunned::new(background.host.clone()));
+        let shared = Shared { lines, shunned, name: name.clone() };
         let mut store =
             Self { shared: shared.into(), holder: None.into(), owner: Owner::this_process() };
-        let lend = |memory| Holder::start(background, memory, name, engine);
+        let mount = Mount { name, engine, address, is_loopback_only, ..Mount::default() };
+        let lend = |memory| Holder::start(background, memory, mount);
         store.holder = memory()?.map(lend).transpose()?.into();
         Ok(store)
     }
@@ -136,7 +153,7 @@ impl Store {
 
     /// Checks that the master answers.
     pub fn ping(&self) -> Result<()> {
-        self.ask(&Request::Ping, |reply| matches!(reply, Reply::Epoch(_)).then_some(()))
+        self.ask(&Request::Ping, |reply| (reply == Reply::Done).then_some(()))
     }
 
     /// What the master says of its pool.
@@ -146,6 +163,19 @@ impl Store {
             &Request::Summarize,
             |it| if let Reply::Summary(it) = it { Some(it) } else { None },
         )
+    }
+
+    /// Has the holders of `segments` move their objects away, to `targets` first. With
+    /// `is_cancelled` they stop, and take objects again. The summary tells how far they are.
+    #[doc(hidden)]
+    pub fn order_drain(
+        &self,
+        segments: &[String],
+        targets: &[String],
+        is_cancelled: bool,
+    ) -> Result<()> {
+        let request = Request::drain(segments, targets, is_cancelled);
+        self.ask(&request, |reply| (reply == Reply::Done).then_some(()))
     }
 
     /// Stores `value`, unless `key` has one.
@@ -198,7 +228,7 @@ impl Store {
     /// # Safety
     /// As for [`Reading::read`].
     pub unsafe fn get_many(&self, entries: &[Entry<'_>]) -> Result<Vec<Result<u64>>> {
-        let keys = entries.iter().map(|entry| Bytes::new(entry.key)).collect();
+        let keys = entries.iter().map(|entry| entry.key.into()).collect();
         // SAFETY: the caller's duty is the same.
         unsafe { Reading::open(&self.shared, keys)?.read_whole(entries) }
     }
@@ -225,16 +255,26 @@ impl Store {
     }
 
     /// Which keys have an object. Each that has is leased: it stays until the lease ends, unless it
-    /// is removed by force or its holders leave. Once leases cover 80% of a full pool, objects that
-    /// have none count as absent.
+    /// is removed by force or its holders leave. Fails if a holder that may have one is silent.
     pub fn exists(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<bool>> {
+        self.look_up(keys)?.into_iter().collect()
+    }
+
+    /// As [`exists`](Self::exists), where a silent holder fails only the keys that it may have.
+    pub fn look_up(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Result<bool>>> {
+        let answer = |presence| match presence {
+            Presence::Unavailable => Err(Refusal::Unavailable.into()),
+            presence => Ok(presence == Presence::Leased),
+        };
         self.ask(&Request::Exists(wire_keys(keys)), |reply| match reply {
-            Reply::Found(answers) if answers.len() == keys.len() => Some(answers),
+            Reply::Found(all) if all.len() == keys.len() => {
+                Some(all.into_iter().map(answer).collect())
+            }
             _ => None,
         })
     }
 
-    /// How long the objects are, and where. They are leased as far as `exists` would lease them.
+    /// How long the objects are, and where. They are leased as by `exists`.
     pub fn describe(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Result<Object>>> {
         self.ask(&Request::Describe(wire_keys(keys)), |reply| match reply {
             Reply::Placed(placement) if placement.is_sound(keys.len()) => {
@@ -245,18 +285,14 @@ impl Store {
     }
 
     /// Removes objects; leased ones only by `force`. Reads that have begun still finish. This waits
-    /// until their holders have recorded it, or the master has given those up.
+    /// until their holders have recorded it, and for a silent one at most 2 s.
     pub fn remove(&self, keys: &[impl AsRef<[u8]>], force: bool) -> Result<Vec<Result<()>>> {
-        let first_epoch = self.shared.lines.first_epoch;
-        self.ask(
-            &Request::Remove { keys: wire_keys(keys), force, first_epoch },
-            |reply| match reply {
-                Reply::Outcomes(outcomes) if outcomes.len() == keys.len() => {
-                    Some(outcomes.into_iter().map(|it| it.map_err(Error::from)).collect())
-                }
-                _ => None,
-            },
-        )
+        self.ask(&Request::Remove { keys: wire_keys(keys), force }, |reply| match reply {
+            Reply::Outcomes(outcomes) if outcomes.len() == keys.len() => {
+                Some(outcomes.into_iter().map(|it| it.map_err(Error::from)).collect())
+            }
+            _ => None,
+        })
     }
 
     /// Removes the objects in whose keys a regular expression finds a match, or with none all of
@@ -264,8 +300,7 @@ impl Store {
     pub fn remove_matching(&self, pattern: Option<&str>, force: bool) -> Result<u64> {
         let (mut total, mut step) = (0u64, Some(Stamp::default()));
         while let Some(from) = step {
-            let first_epoch = self.shared.lines.first_epoch;
-            let request = Request::Sweep { pattern, force, from, first_epoch };
+            let request = Request::Sweep { pattern, force, from };
             let goes_on = |next: Stamp| next.epoch != from.epoch || next > from;
             let count;
             (count, step) = self.ask(&request, |reply| match reply {
@@ -277,15 +312,32 @@ impl Store {
         Ok(total)
     }
 
-    /// Leaves the pool, and takes its segment's objects with it. Dropping it does the same. The
+    /// Moves the objects that only its segment has to other holders, the pinned ones first, for up
+    /// to 25 s. From then on the segment takes no objects. Gives how many found no room.
+    pub fn drain(&self) -> Result<u64> {
+        self.shared.lines.dialer.host.check_open()?;
+        let source = self.holder.lock().unpoisoned().as_ref().map(|it| it.0.clone());
+        source.map_or(Ok(0), |source| source.drain(Scope::All, DRAIN_LIMIT))
+    }
+
+    /// Leaves the pool. Of its segment's objects, those that may not be evicted first move to other
+    /// holders, as in [`drain`](Self::drain); the rest go with it. Dropping it does the same. The
     /// engine stays open for its other owners.
     pub fn close(&self) {
-        if self.owner.check().is_ok() {
-            // Held throughout, so that a second caller also returns only once the segment has left.
-            let mut holder = self.holder.lock().unpoisoned();
-            self.shared.lines.close();
-            holder.take().into_iter().for_each(|join| join());
+        if self.owner.check().is_err() {
+            return;
         }
+        // Held throughout, so that a second caller also returns only once the segment has left.
+        let mut holder = self.holder.lock().unpoisoned();
+        self.shared.lines.dialer.host.close();
+        if let Some((source, _)) = holder.as_ref().filter(|it| it.0.must_drain())
+            && let Err(error) = source.drain(Scope::Durable, DRAIN_LIMIT)
+        {
+            log::warn!("cannot drain the segment {:?}: {error}", self.name());
+        }
+        self.shared.lines.close();
+        self.shared.shunned.close();
+        holder.take().into_iter().for_each(|(_, join)| join());
     }
 
     fn ask<T>(&self, request: &Request<'_>, read: impl FnOnce(Reply) -> Option<T>) -> Result<T> {
@@ -312,5 +364,5 @@ impl fmt::Debug for Store {
 }
 
 fn wire_keys(keys: &[impl AsRef<[u8]>]) -> Vec<Key<'_>> {
-    keys.iter().map(|key| Bytes::new(key.as_ref())).collect()
+    keys.iter().map(|key| key.as_ref().into()).collect()
 }

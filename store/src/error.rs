@@ -31,7 +31,7 @@ pub enum ErrorKind {
     LeaseExpired,
     /// No segment has room, and nothing can be evicted to make it.
     NoSpace,
-    /// The bytes could not be moved to or from their holder.
+    /// The bytes could not be moved to or from their holder, or that holder does not answer.
     Transfer,
     /// The master failed in this way. The store finds it again by itself.
     Master(kvferry::ErrorKind),
@@ -93,18 +93,22 @@ impl From<Refusal> for Error {
             }
             Refusal::NoSpace => (
                 ErrorKind::NoSpace,
-                "pinned, leased or unfinished objects leave no long enough room",
+                "pinned, leased or unfinished objects leave no room, or eviction is off",
             ),
-            Refusal::Lost => {
-                (ErrorKind::Transfer, "the put took too long, or its holder left meanwhile")
+            Refusal::Unavailable => {
+                (ErrorKind::Transfer, "a holder that may have this key does not answer; call again")
             }
+            Refusal::Lost => (
+                ErrorKind::Transfer,
+                "its writer was silent for too long, or its holder or key went meanwhile",
+            ),
             Refusal::Busy => (
                 ErrorKind::Master(kvferry::ErrorKind::Exhausted),
                 "the master has 65,536 reads and puts under way",
             ),
             Refusal::NotYet => (
                 ErrorKind::Master(kvferry::ErrorKind::TimedOut),
-                "a holder is silent, and the master has yet to give it up; call again",
+                "the master still waits for a holder, or cannot save its state; call again",
             ),
             Refusal::Standby => {
                 (ErrorKind::Master(kvferry::ErrorKind::Unreachable), "it is not the leader")

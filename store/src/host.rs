@@ -36,8 +36,12 @@ pub trait Host: Clock {
     /// Connects to a master.
     fn dial(&self, address: &str, timeout: Duration) -> std::result::Result<Box<dyn Wire>, NoLine>;
 
-    /// Runs all shipments at once, and gives the failure of each. None is waited for beyond
-    /// `patience`. Fails as a whole if our own engine does.
+    /// Whether transfers to `engine` could start within `timeout`.
+    fn reaches(&self, engine: &str, timeout: Duration) -> bool;
+
+    /// Runs all shipments at once, and gives the failure of each. One fails once its holder has made
+    /// no progress for `patience`. Calls `tick` some twenty times a second. Fails as a whole if that
+    /// gives false, or our own engine fails.
     ///
     /// # Safety
     /// As for [`kvferry::Engine::transfer`].
@@ -46,6 +50,7 @@ pub trait Host: Clock {
         direction: Direction,
         shipments: Vec<Shipment<'_>>,
         patience: Duration,
+        tick: &mut dyn FnMut() -> bool,
     ) -> Result<Vec<Option<Error>>>;
 }
 
@@ -78,8 +83,9 @@ pub trait Wire: Send + Sync {
     /// Has it break once the other host has acknowledged nothing for `timeout`.
     fn expect_delivery_within(&self, timeout: Duration) -> Result<()>;
 
-    /// Closes it, and waits a moment for the master to have seen that.
-    fn finish(self: Box<Self>);
+    /// Sends a last message, and waits a moment for the master to have seen it. This works when the
+    /// host is closed, too.
+    fn finish(self: Box<Self>, encode: &dyn Fn(Vec<u8>) -> Vec<u8>);
 }
 
 /// Lent memory and its permits, as in [`kvferry::internal::Segment`].
@@ -99,8 +105,20 @@ pub trait Memory: Send + Sync {
     /// Whether no write goes on under the revoked permits of `slots`.
     fn is_cut_off(&self, slots: Range<u32>) -> bool;
 
-    /// Whether peers can still reach it.
+    /// Whether its engine is still open.
     fn is_served(&self) -> bool;
+
+    /// Whether another engine has taken the name of its own, so that no peer finds it.
+    fn is_displaced(&self) -> bool;
+}
+
+/// Where a master keeps its state, as named blobs.
+pub trait Storage {
+    /// `None` if there is none of that name.
+    fn read(&self, name: &str) -> Result<Option<Vec<u8>>>;
+
+    /// Replaces a blob as a whole, or deletes it. On success that outlasts a power cut.
+    fn write(&self, name: &str, blob: Option<&[u8]>) -> Result<()>;
 }
 
 /// etcd, as a master sees it. The calls are those of [`kvferry::internal::Election`].
@@ -116,6 +134,15 @@ pub trait Registry: Clock {
 
     /// Whether our claim stands, for a whole lifetime from this call on.
     fn renew(&self, epoch: u64) -> Result<bool>;
+
+    /// As [`Storage::read`].
+    fn read(&self, name: &str) -> Result<Option<Vec<u8>>>;
+
+    /// As [`Storage::write`]. Fails unless our claim stands.
+    fn write(&self, epoch: u64, name: &str, blob: Option<&[u8]>) -> Result<()>;
+
+    /// As `sleep`, but it ends early once the master has something to save.
+    fn pause(&self, time: Duration) -> Result<()>;
 
     /// Ends our claim, if etcd can be reached at once. This works when closed, too.
     fn resign(&self, epoch: u64);

@@ -34,7 +34,7 @@ mod sync;
 pub use client::{Entry, Fragment, Location, Object, Reading, Store, StoreConfig};
 pub use error::{Error, ErrorKind, Result};
 pub use master::{Counters, Policy, SegmentStatus, Status, Watermark};
-pub use protocol::{PutOptions, SoftPin};
+pub use protocol::{Losses, PutOptions, SoftPin};
 pub use server::{Master, MasterConfig};
 
 /// What the program, the bindings and the simulation are built on. It is no part of the API, and
@@ -43,12 +43,12 @@ pub use server::{Master, MasterConfig};
 pub mod internal {
     pub use crate::{
         address::address_towards,
-        candidate::{Seat, campaign},
+        candidate::{Seat, campaign, save_once},
         client::Parts,
-        host::{Clock, Host, Memory, NoLine, Registry, Shipment, Task, Wire},
+        host::{Clock, Host, Memory, NoLine, Registry, Shipment, Storage, Task, Wire},
         machine::Machine,
-        master::{Call, CallCounts, LineId, Lineage, Office},
+        master::{Call, CallCounts, Inheritance, LineId, Office, Probe, Save},
         node::{Directions, Signpost},
-        protocol::{SegmentSummary, Summary},
+        protocol::{DrainSummary, SegmentSummary, Summary},
     };
 }

@@ -1,6 +1,7 @@
 //! The real machine, behind the traits of [`host`](crate::host).
 
 mod etcd;
+mod folder;
 mod memory;
 mod wire;
 
@@ -11,6 +12,7 @@ use crate::{
     protocol::MASTER,
 };
 pub(crate) use etcd::Etcd;
+pub(crate) use folder::Folder;
 use kvferry::{
     Direction, Engine,
     ErrorKind::{Cancelled, Closed, Exhausted, TimedOut},
@@ -30,6 +32,8 @@ pub struct Machine {
     engine: Arc<Engine>,
     master: Whereabouts,
     waits: Waits,
+    /// False if another shares the election, and is closed later.
+    closes_election: bool,
 }
 
 #[derive(Clone)]
@@ -64,15 +68,21 @@ impl Machine {
             None => address::split(master, MASTER_PORT_DEFAULT)
                 .map(|_| Whereabouts::At(master.into()))?,
         };
-        Ok(Self { waits: Waits::new(engine.config().interrupt)?, engine, master })
+        Ok(Self {
+            waits: Waits::new(engine.config().interrupt)?,
+            engine,
+            master,
+            closes_election: true,
+        })
     }
 
-    /// The same for threads of our own, which Ctrl-C does not concern.
-    pub(crate) fn for_background(&self) -> Result<Self> {
+    /// The same for threads of our own, which Ctrl-C does not concern. It is to be closed last.
+    pub(crate) fn for_background(&mut self) -> Result<Self> {
         Ok(Self {
             engine: self.engine.clone(),
             master: self.master.clone(),
             waits: Waits::new(None)?,
+            closes_election: std::mem::take(&mut self.closes_election),
         })
     }
 
@@ -96,7 +106,7 @@ impl Clock for Machine {
 
     fn close(&self) {
         self.waits.callers.close();
-        if let Whereabouts::Elected(election) = &self.master {
+        if let (Whereabouts::Elected(election), true) = (&self.master, self.closes_election) {
             election.close();
         }
     }
@@ -135,11 +145,16 @@ impl Host for Machine {
         }
     }
 
+    fn reaches(&self, engine: &str, timeout: Duration) -> bool {
+        self.waits.in_time(timeout, "it", self.engine.connecting(engine)).is_ok()
+    }
+
     unsafe fn transfer(
         &self,
         direction: Direction,
         mut shipments: Vec<Shipment<'_>>,
         patience: Duration,
+        tick: &mut dyn FnMut() -> bool,
     ) -> Result<Vec<Option<Error>>> {
         let terms = |(word, value)| {
             let permit = Some(Permit { word: RemoteAddr(word), value });
@@ -154,11 +169,13 @@ impl Host for Machine {
         // The last runs on this thread, which for most calls saves every thread switch.
         let ours = last.map(|Shipment { engine, permit, blocks }| {
             // SAFETY: the caller's duty is the same.
-            unsafe { self.engine.transfer_under(terms(permit), engine, direction, blocks) }
-                .map(drop)
+            unsafe {
+                self.engine.transfer_under(terms(permit), engine, direction, blocks, Some(tick))
+            }
+            .map(drop)
         });
         let ours = ours.map(failure_of).transpose()?;
-        let others = others.into_iter().map(|it| failure_of(it.and_then(|it| it.wait())));
+        let others = others.into_iter().map(|it| failure_of(it.and_then(|it| it.wait_with(tick))));
         others.chain(ours.map(Ok)).collect()
     }
 }

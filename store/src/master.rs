@@ -5,10 +5,13 @@
 //! object can always be removed at once.
 
 mod commit;
+mod copies;
+mod drain;
 mod eviction;
 mod history;
 mod journal;
 mod keeping;
+mod loading;
 mod lookup;
 mod members;
 mod objects;
@@ -19,7 +22,10 @@ mod policy;
 mod pool;
 mod rebuild;
 mod recovery;
+mod removals;
 mod reserve;
+mod roster;
+mod saved;
 mod status;
 mod table;
 #[cfg(test)]
@@ -27,11 +33,13 @@ mod tests;
 mod waits;
 mod window;
 
-pub use office::{Lineage, Office};
+pub use office::Office;
 pub use policy::{Policy, Watermark};
+pub use roster::Probe;
+pub use saved::{Inheritance, Save};
 pub use status::{Call, CallCounts, Counters, SegmentStatus, Status};
 
-use crate::protocol::{KEY_COUNT_MAX, Refusal, Reply, Request, Stamp};
+use crate::protocol::{Outcome, Refusal, Reply, Request, Stamp};
 use history::History;
 use keeping::Keeping;
 use members::Members;
@@ -41,6 +49,9 @@ use placement::Turns;
 use pool::Pool;
 use rebuild::Rebuilding;
 use recovery::Recovery;
+use removals::Log;
+use roster::Roster;
+use saved::Saving;
 use std::time::Duration;
 use waits::{Gate, Waits};
 
@@ -66,6 +77,9 @@ pub(crate) struct State {
     history: History,
     operations: Operations,
     members: Members,
+    roster: Roster,
+    log: Log,
+    saving: Saving,
     recovery: Recovery,
     rebuilding: Rebuilding,
     waits: Waits,
@@ -73,7 +87,7 @@ pub(crate) struct State {
     /// The latest that was given out.
     stamp: Stamp,
     /// Whether the pool is on its way down from the high watermark.
-    is_draining: bool,
+    is_above_watermark: bool,
     /// Of the searches for windows in the current put.
     futile_step_count: usize,
     orders: Vec<(LineId, Order)>,
@@ -81,13 +95,16 @@ pub(crate) struct State {
 }
 
 impl State {
-    pub(crate) fn new(policy: Policy, epoch: u64, lineage: Lineage) -> Self {
-        let mut state = Self { policy, stamp: Stamp { epoch, sequence: 0 }, ..Self::default() };
-        state.begin_recovery(lineage);
+    pub(crate) fn new(policy: Policy, inheritance: Inheritance) -> Self {
+        let saving = Saving::new(&inheritance);
+        let Inheritance { epoch, earlier_epoch, roster, log, .. } = inheritance;
+        let stamp = Stamp { epoch, sequence: 0 };
+        let mut state = Self { policy, stamp, log, saving, ..Self::default() };
+        state.begin_recovery(earlier_epoch, roster);
         state
     }
 
-    /// A reply that has to wait for holders follows as an order.
+    /// A reply that has to wait for holders, or for the storage, follows as an order.
     pub(crate) fn handle(
         &mut self,
         now: Time,
@@ -95,63 +112,68 @@ impl State {
         request: Request<'_>,
     ) -> Option<Reply> {
         self.advance(now);
-        let (call, key_count) = (Call::of(&request), request.key_count());
-        if key_count > KEY_COUNT_MAX {
-            return Some(invalid("the batch has too many keys").into());
+        if let Err(refusal) = request.check_size().and_then(|()| self.check_recovered(&request)) {
+            return Some(refusal.into());
         }
-        if let Request::Reserve { first_epoch, .. }
-        | Request::Remove { first_epoch, .. }
-        | Request::Sweep { first_epoch, .. } = request
-        {
-            self.note_client(first_epoch);
-        }
-        if removes(&request) && !self.conclude_recovery() {
-            return Some(Refusal::NotYet.into());
-        }
-        let gate = self.gate_of(line, &request);
-        let reply = self.perform(line, request).unwrap_or_else(|refusal| Some(refusal.into()))?;
-        call.into_iter().for_each(|call| self.counters.note(call, &reply));
-        let is_refused = matches!(reply, Reply::Refused(_));
-        self.pass(if is_refused { Gate::Open } else { gate }, line, reply)
+        let call = Call::of(&request);
+        let answer = self.perform(line, request).transpose()?;
+        self.answer(line, call, answer)
     }
 
-    fn perform(&mut self, line: LineId, request: Request<'_>) -> Result<Option<Reply>, Refusal> {
-        Ok(Some(match request {
-            Request::Ping => Reply::Epoch(self.stamp.epoch),
-            Request::Exists(keys) => Reply::Found(self.exists(&keys)),
-            Request::Describe(keys) => Reply::Placed(self.describe(&keys)),
-            Request::Open(keys) => Reply::Placed(self.open(line, &keys)?),
-            Request::Reserve { items, options, writer, shunned, .. } => {
+    fn perform(&mut self, line: LineId, request: Request<'_>) -> Outcome<Option<(Reply, Gate)>> {
+        let open = |reply| Ok(Some((reply, Gate::Open)));
+        match request {
+            Request::Ping => return open(Reply::Done),
+            Request::Exists(keys) => return open(Reply::Found(self.exists(&keys))),
+            Request::Describe(keys) => return open(Reply::Placed(self.describe(&keys))),
+            Request::Open(keys) => return open(Reply::Placed(self.open(line, &keys)?)),
+            Request::Reserve { items, options, writer, shunned } => {
                 let wish = self.wish(&options, writer, &shunned)?;
-                Reply::Placed(self.reserve(line, &items, &options, wish)?)
+                return self.reserve(line, &items, &options, wish).map(Some);
             }
-            Request::Commit { failed } => Reply::Outcomes(self.commit(line, &failed)?),
-            Request::Remove { keys, force, .. } => {
-                Reply::Outcomes(keys.iter().map(|key| self.remove(key, force)).collect())
+            Request::Commit { failed } => return self.commit(line, &failed),
+            Request::Remove { keys, force } => return Ok(Some(self.remove_keys(&keys, force))),
+            Request::Sweep { pattern, force, from } => {
+                return self.sweep(pattern, force, from).map(Some);
             }
-            Request::Sweep { pattern, force, from, .. } => self.sweep(pattern, force, from)?,
-            Request::Mount(mount) => Reply::Mounted(self.mount(line, mount)?),
-            Request::Summarize => Reply::Summary(self.summarize()),
-            Request::Rebuild(member) => self.start_rebuild(line, member)?,
-            Request::Release { failed } => {
-                self.release(line, &failed);
-                return Ok(None);
+            Request::Mount(mount) => return open(Reply::Mounted(self.mount(line, mount)?)),
+            Request::Summarize => return open(Reply::Summary(self.summarize())),
+            Request::Copy { member, drain, shunned } => {
+                return self.start_copies(line, member, drain, &shunned).map(Some);
             }
-            Request::Inventory { records, is_last } => {
-                self.take_inventory(line, &records, is_last);
-                return Ok(None);
+            Request::Drain { segments, is_cancelled: true, .. } => {
+                self.cancel_drains(&segments);
+                return open(Reply::Done);
             }
-            Request::Beat(beat) => {
-                self.beat(line, &beat);
-                return Ok(None);
+            Request::Drain { segments, targets, .. } => {
+                return self.order_drains(&segments, &targets).and_then(|()| open(Reply::Done));
             }
-        }))
+            Request::Release { failed } => self.release(line, &failed),
+            Request::Renew => self.operations.renew(line, self.now),
+            Request::Inventory { records, is_last } => self.take_inventory(line, &records, is_last),
+            Request::Beat(beat) => self.beat(line, &beat),
+            Request::Leave => self.leave(line),
+        }
+        Ok(None)
+    }
+
+    /// Counts the call, and gives its reply unless that has to wait.
+    fn answer(
+        &mut self,
+        line: LineId,
+        call: Option<Call>,
+        answer: Outcome<(Reply, Gate)>,
+    ) -> Option<Reply> {
+        let (reply, gate) = answer.unwrap_or_else(|refusal| (refusal.into(), Gate::Open));
+        call.into_iter().for_each(|call| self.counters.note(call, &reply));
+        self.pass(gate, line, reply)
     }
 
     pub(crate) fn handle_close(&mut self, now: Time, line: LineId) {
         self.advance(now);
+        self.waits.forget(line);
         self.abandon(line);
-        self.unmount(line, "its connection closed");
+        self.disconnect(line);
     }
 
     /// To be called some twenty times a second. Returns whether it has more to do at once.
@@ -160,9 +182,12 @@ impl State {
         for line in self.operations.overdue(now) {
             self.abandon(line);
         }
-        self.review_recovery();
         self.review_members();
+        self.review_roster();
+        self.trim_log();
+        self.review_waits();
         self.order_rebuild();
+        self.remind_drains();
         self.send_due_pages();
         self.reassure_waiting();
         self.evict_to_watermark()
@@ -180,15 +205,6 @@ impl State {
     fn next_stamp(&mut self) -> Stamp {
         self.stamp.sequence += 1;
         self.stamp
-    }
-}
-
-/// Whether its success promises that some value is gone for good.
-fn removes(request: &Request<'_>) -> bool {
-    match request {
-        Request::Remove { .. } | Request::Sweep { .. } => true,
-        Request::Reserve { options, .. } => options.replaces,
-        _ => false,
     }
 }
 

@@ -9,23 +9,26 @@ use kvferry::{
     Config,
     internal::{Access, Callers, Channel, Server, Service, within},
 };
-use serde::{Deserialize, Serialize};
+use minicbor::{Decode, Encode};
 use std::{net::SocketAddr, time::Duration};
 
 const NODE: Service =
-    Service { name: "node", mark: *b"kvnode", version: 1, message_len_max: 64 << 10 };
+    Service { name: "node", mark: *b"kvnode", version: 2, message_len_max: 64 << 10 };
 const PORT_DEFAULT: u16 = 50052;
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What a process needs to join the pool of a holder.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 #[non_exhaustive]
 pub struct Directions {
     /// The master's address or its etcd, without a login.
+    #[n(0)]
     pub master: String,
     /// As in [`Config::metadata`], without a login.
+    #[n(1)]
     pub metadata: String,
     /// The name of the holder's transport.
+    #[n(2)]
     pub protocol: String,
 }
 
@@ -45,7 +48,7 @@ impl Directions {
         let exchange = async {
             let access = config.access();
             let mut channel = Channel::connect(NODE, (&host, port), &access, TIMEOUT).await?;
-            Ok(postcard::from_bytes(channel.receive().await?).ok())
+            Ok(minicbor::decode(channel.receive().await?).ok())
         };
         let timed = async { within(2 * TIMEOUT, exchange).await.unwrap_or(Ok(None)) };
         let failed = |kind, cause: &dyn std::fmt::Display| {

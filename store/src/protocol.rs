@@ -1,232 +1,275 @@
-//! The messages between a client and the master, in postcard's encoding.
+//! The messages between a client and the master, in CBOR.
 //!
 //! A connection is a *line*. It has at most one *operation*, a read or a put whose bytes are
-//! moving, or else it has mounted a segment. When it closes, the master abandons the one or
-//! unmounts the other.
+//! moving, or else it has mounted a segment. When it closes, the master abandons the operation.
+//!
+//! Fields and variants go by their numbers. A reader skips fields that it does not know, and takes a
+//! missing `Option` as `None`. So a later release may add optional fields, notes and kinds of
+//! [`Place`] without a new version.
 
 mod journal;
+mod options;
 mod summary;
 
-pub(crate) use journal::{Admission, Beat, Note, Page, Past, Record, Stamp};
-pub use summary::{SegmentSummary, Summary};
+pub(crate) use journal::{Admission, Beat, Note, Page, Past, Record, Stamp, notes_in};
+pub use options::{PutOptions, SoftPin};
+pub use summary::{DrainSummary, Losses, SegmentSummary, Summary};
 
 use kvferry::internal::Service;
 use kvferry_core::host::HostName;
-use serde::{Deserialize, Serialize};
-use serde_bytes::Bytes;
+use minicbor::{Decode, Encode, bytes::ByteSlice};
 use std::time::Duration;
 
 pub(crate) const MASTER: Service =
-    Service { name: "master", mark: *b"kvstor", version: 3, message_len_max: 64 << 20 };
+    Service { name: "master", mark: *b"kvstor", version: 4, message_len_max: 64 << 20 };
 /// An operation has a *slot*, and each segment has a permit for each slot.
 pub(crate) const SLOT_COUNT: u32 = 1 << 16;
 pub(crate) const KEY_LEN_MAX: usize = 1 << 20;
 pub(crate) const KEY_COUNT_MAX: usize = 1 << 18;
 pub(crate) const PREFERENCE_COUNT_MAX: usize = 256;
 pub(crate) const REPLICA_COUNT_MAX: usize = 16;
+/// A master acknowledges no removal behind a holder's back until it has not heard that holder for
+/// this long. A holder that was never out of touch for as long has therefore missed none.
+pub(crate) const SILENCE_MAX: Duration = Duration::from_secs(2);
 
-pub(crate) type Key<'a> = &'a Bytes;
+pub(crate) type Key<'a> = &'a ByteSlice;
 pub(crate) type Outcome<T> = Result<T, Refusal>;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[rustfmt::skip]
+#[derive(Debug, Encode, Decode)]
 pub(crate) enum Request<'a> {
-    /// Gives the epoch. Puts and removals repeat the first that their client was given.
-    Ping,
+    #[n(0)] Ping,
     /// Leases the objects that it finds.
-    Exists(#[serde(borrow)] Vec<Key<'a>>),
-    /// The same, as far as leases are to be had, and tells where they are.
-    Describe(#[serde(borrow)] Vec<Key<'a>>),
+    #[n(1)] Exists(#[b(0)] Vec<Key<'a>>),
+    /// The same, and tells where they are.
+    #[n(2)] Describe(#[b(0)] Vec<Key<'a>>),
     /// Starts a read.
-    Open(#[serde(borrow)] Vec<Key<'a>>),
+    #[n(3)] Open(#[b(0)] Vec<Key<'a>>),
     /// Ends a read, in which the holders at the positions `failed` failed. It has no reply.
-    Release {
-        failed: Vec<u32>,
-    },
-    /// Starts a put. `writer` is the name of the client's segment, even if it lends none.
-    Reserve {
-        items: Vec<Item<'a>>,
-        options: PutOptions,
-        writer: &'a str,
+    #[n(4)] Release { #[n(0)] failed: Vec<u32> },
+    /// Starts a put.
+    #[n(5)] Reserve {
+        #[b(0)] items: Vec<Item<'a>>,
+        #[n(1)] options: PutOptions,
+        /// The name of the client's segment, even if it lends none.
+        #[b(2)] writer: &'a str,
         /// The engines of holders that are not to be used.
-        shunned: Vec<&'a str>,
-        first_epoch: u64,
+        #[b(3)] shunned: Vec<&'a str>,
     },
     /// Ends a put. The holders at the positions `failed` did not get all their bytes.
-    Commit {
-        failed: Vec<u32>,
-    },
-    Remove {
-        keys: Vec<Key<'a>>,
-        force: bool,
-        first_epoch: u64,
-    },
+    #[n(6)] Commit { #[n(0)] failed: Vec<u32> },
+    #[n(7)] Remove { #[b(0)] keys: Vec<Key<'a>>, #[n(1)] force: bool },
     /// Removes the keys in which a regular expression finds a match, or all.
-    Sweep {
-        pattern: Option<&'a str>,
-        force: bool,
+    #[n(8)] Sweep {
+        #[b(0)] pattern: Option<&'a str>,
+        #[n(1)] force: bool,
         /// Where the last step ended. With another master's epoch, the sweep starts afresh.
-        from: Stamp,
-        first_epoch: u64,
+        #[n(2)] from: Stamp,
     },
-    Mount(Mount),
-    /// A part of the ledger that the master has agreed to take, by rising offset. It has no reply.
-    Inventory {
-        records: Vec<Record<'a>>,
-        is_last: bool,
-    },
+    #[n(9)] Mount(#[n(0)] Mount),
+    /// A part of the holder's ledger, by rising offset. It has no reply.
+    #[n(10)] Inventory { #[b(0)] records: Vec<Record<'a>>, #[n(1)] is_last: bool },
     /// It has no reply.
-    Beat(Beat),
-    /// Starts a put that copies objects out of this member's segment.
-    Rebuild(Stamp),
-    Summarize,
-}
-
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Reply {
-    Epoch(u64),
-    Refused(Refusal),
-    Found(Vec<bool>),
-    Placed(Placement),
-    Outcomes(Vec<Outcome<()>>),
-    Swept {
-        count: u64,
-        next: Option<Stamp>,
+    #[n(11)] Beat(#[n(0)] Beat),
+    /// Starts a put that copies objects out of a member's segment.
+    #[n(12)] Copy {
+        #[n(0)] member: Stamp,
+        /// Starts a drain, unless one is under way.
+        #[n(1)] drain: Option<Scope>,
+        /// As in `Reserve`.
+        #[b(2)] shunned: Vec<&'a str>,
     },
-    Mounted(Admission),
+    #[n(13)] Summarize,
+    /// The bytes of the line's operation are still moving. It has no reply.
+    #[n(14)] Renew,
+    /// The holder has forgotten its ledger, and goes for good. It has no reply.
+    #[n(15)] Leave,
+    /// Has the holders of some segments move their objects away, or stop that.
+    #[n(16)] Drain {
+        #[b(0)] segments: Vec<&'a str>,
+        /// The segments to try first.
+        #[b(1)] targets: Vec<&'a str>,
+        #[n(2)] is_cancelled: bool,
+    },
+}
+
+#[rustfmt::skip]
+#[derive(Debug, PartialEq, Encode, Decode)]
+pub(crate) enum Reply {
+    #[n(0)] Done,
+    #[n(1)] Refused(#[n(0)] Refusal),
+    #[n(2)] Found(#[n(0)] Vec<Presence>),
+    #[n(3)] Placed(#[n(0)] Placement),
+    #[n(4)] Outcomes(#[n(0)] Vec<Outcome<()>>),
+    #[n(5)] Swept { #[n(0)] count: u64, #[n(1)] next: Option<Stamp> },
+    #[n(6)] Mounted(#[n(0)] Admission),
     /// Sent to a holder at any time.
-    Page(Page),
+    #[n(7)] Page(#[n(0)] Page),
     /// The reply waits for a holder, and follows.
-    Waiting,
-    /// Where the copies go, and for each the address of its source.
-    Copies(Placement, Vec<u64>),
-    Summary(Summary),
+    #[n(8)] Waiting,
+    #[n(9)] Copies {
+        #[n(0)] placement: Placement,
+        /// One for each of the placement's objects.
+        #[n(1)] sources: Vec<Place>,
+        /// Whether to ask for more at once.
+        #[n(2)] is_draining: bool,
+    },
+    #[n(10)] Summary(#[n(0)] Summary),
+    /// A drain is over, and has left this many objects that no other holder has.
+    #[n(11)] Drained { #[n(0)] left_count: u64 },
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[rustfmt::skip]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
+pub(crate) enum Presence {
+    #[n(0)] Missing,
+    #[n(1)] Leased,
+    #[n(2)] Unavailable,
+}
+
+/// Which objects a drain moves.
+#[rustfmt::skip]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
+pub(crate) enum Scope {
+    /// Those that may not be evicted.
+    #[n(0)] Durable,
+    #[n(1)] All,
+}
+
+#[rustfmt::skip]
+#[derive(Debug, Encode, Decode)]
 pub(crate) struct Item<'a> {
-    #[serde(borrow)]
-    pub(crate) key: Key<'a>,
-    pub(crate) len: u64,
+    #[b(0)] pub(crate) key: Key<'a>,
+    #[n(1)] pub(crate) len: u64,
     /// Empty for none.
-    pub(crate) group: Key<'a>,
+    #[b(2)] pub(crate) group: Key<'a>,
 }
 
-/// How a put places and keeps its objects. Its serde form, like that of [`SoftPin`], belongs to the
-/// master's protocol and is no part of the API.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct PutOptions {
-    /// How many segments are to have a copy. With fewer that have room, or beyond 16, there are
-    /// fewer copies. One by default.
-    pub replica_count: usize,
-    /// The names of up to 256 segments to try first. An unknown name counts for nothing.
-    pub preferred_segments: Vec<String>,
-    /// Whether to try the writer's own segment next, and then the others of its host.
-    pub prefers_same_host: bool,
-    /// Whether the objects are evicted only when no others can be.
-    pub soft_pin: SoftPin,
-    /// Whether they are never evicted.
-    pub is_hard_pinned: bool,
-    /// Whether they take the place of objects with their keys, and take over their pins and leases.
-    /// The old value serves until the new is whole, unless there is no room for both.
-    /// Otherwise the first value of a key stays, and a later put of it succeeds and does nothing.
-    pub replaces: bool,
-}
-
-impl Default for PutOptions {
-    fn default() -> Self {
-        Self {
-            replica_count: 1,
-            preferred_segments: Vec::new(),
-            prefers_same_host: false,
-            soft_pin: SoftPin::Inherited,
-            is_hard_pinned: false,
-            replaces: false,
-        }
-    }
-}
-
-/// Whether an object is evicted last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum SoftPin {
-    /// Only as long as the object that it replaces would have been. This is the default.
-    Inherited,
-    /// No.
-    Off,
-    /// For this long, or for the master's default.
-    On(Option<Duration>),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[rustfmt::skip]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub(crate) struct Mount {
-    pub(crate) name: String,
+    #[n(0)] pub(crate) name: String,
     /// What transfers call the holder.
-    pub(crate) engine: String,
-    pub(crate) start: u64,
-    pub(crate) len: u64,
+    #[n(1)] pub(crate) engine: String,
+    /// The host and control port of that engine.
+    #[n(2)] pub(crate) address: String,
+    #[n(3)] pub(crate) start: u64,
+    #[n(4)] pub(crate) len: u64,
     /// Where the permit of slot 0 is.
-    pub(crate) table_start: u64,
+    #[n(5)] pub(crate) table_start: u64,
     /// What every permit is now.
-    pub(crate) permit_value: u64,
+    #[n(6)] pub(crate) permit_value: u64,
+    /// Whether a write that an earlier mount allowed may still be going on.
+    #[n(7)] pub(crate) has_old_writer: bool,
+    /// Whether its engine listens on loopback, although the master is on another host.
+    #[n(8)] pub(crate) is_loopback_only: bool,
     /// Unless this is its first mount.
-    pub(crate) past: Option<Past>,
+    #[n(9)] pub(crate) past: Option<Past>,
 }
 
-#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+#[rustfmt::skip]
+#[derive(Debug, Default, PartialEq, Encode, Decode)]
 pub(crate) struct Placement {
-    pub(crate) holders: Vec<Holder>,
+    #[n(0)] pub(crate) holders: Vec<Holder>,
     /// One for each key. In a put, one with no replicas is there already.
-    pub(crate) objects: Vec<Outcome<Placed>>,
-    /// How long the operation may take.
-    pub(crate) lease: Duration,
+    #[n(1)] pub(crate) objects: Vec<Outcome<Placed>>,
+    /// How long the operation lasts, from now and from each renewal.
+    #[n(2)] pub(crate) lease: Duration,
     /// Whether the pool has holders besides these.
-    pub(crate) has_others: bool,
+    #[n(3)] pub(crate) has_others: bool,
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[rustfmt::skip]
+#[derive(Debug, PartialEq, Encode, Decode)]
 pub(crate) struct Holder {
-    pub(crate) segment: String,
-    pub(crate) engine: String,
+    #[n(0)] pub(crate) segment: String,
+    #[n(1)] pub(crate) engine: String,
     /// The address and the value of the operation's permit there.
-    pub(crate) permit: (u64, u64),
+    #[n(2)] pub(crate) permit: (u64, u64),
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[rustfmt::skip]
+#[derive(Debug, PartialEq, Encode, Decode)]
 pub(crate) struct Placed {
-    pub(crate) len: u64,
-    /// Each a position among the holders, and an address there.
-    pub(crate) replicas: Vec<(u32, u64)>,
+    #[n(0)] pub(crate) len: u64,
+    #[n(1)] pub(crate) replicas: Vec<Replica>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[rustfmt::skip]
+#[derive(Debug, PartialEq, Encode, Decode)]
+pub(crate) struct Replica {
+    /// A position among the placement's holders.
+    #[n(0)] pub(crate) holder: u32,
+    /// `None` for a kind that this release does not know.
+    #[n(1)] pub(crate) place: Option<Place>,
+}
+
+/// Where a holder has the bytes of a replica.
+#[rustfmt::skip]
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub(crate) enum Place {
+    /// In memory, from this address on.
+    #[n(0)] Run(#[n(0)] u64),
+    /// In memory, in these ranges one after another, each an address and a length.
+    #[n(1)] Pieces(#[n(0)] Vec<(u64, u64)>),
+}
+
+#[rustfmt::skip]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub(crate) enum Refusal {
-    Invalid(String),
-    Missing,
-    Unfinished,
-    Leased,
-    NoSegment,
-    NoSpace,
-    Lost,
-    Busy,
+    #[n(0)] Invalid(#[n(0)] String),
+    #[n(1)] Missing,
+    #[n(2)] Unfinished,
+    #[n(3)] Leased,
+    #[n(4)] NoSegment,
+    #[n(5)] NoSpace,
+    #[n(6)] Lost,
+    #[n(7)] Busy,
     /// Nothing was done, and the request is to be repeated after a pause.
-    NotYet,
+    #[n(8)] NotYet,
     /// This master does not lead, or did not when the line was opened.
-    Standby,
+    #[n(9)] Standby,
+    /// A holder that has the key, or may have it, does not answer.
+    #[n(10)] Unavailable,
 }
 
-impl Request<'_> {
-    pub(crate) fn has_reply(&self) -> bool {
-        !matches!(self, Self::Release { .. } | Self::Inventory { .. } | Self::Beat(_))
+impl<'a> Request<'a> {
+    pub(crate) fn drain(segments: &'a [String], targets: &'a [String], is_cancelled: bool) -> Self {
+        let [segments, targets] =
+            [segments, targets].map(|it| it.iter().map(String::as_str).collect());
+        Self::Drain { segments, targets, is_cancelled }
     }
 
-    pub(crate) fn key_count(&self) -> usize {
-        match self {
-            Self::Exists(keys) | Self::Describe(keys) | Self::Open(keys) => keys.len(),
-            Self::Remove { keys, .. } => keys.len(),
-            Self::Reserve { items, .. } => items.len(),
-            _ => 0,
+    pub(crate) fn has_reply(&self) -> bool {
+        use Request::{Beat, Inventory, Leave, Release, Renew};
+        !matches!(self, Release { .. } | Inventory { .. } | Beat(_) | Renew | Leave)
+    }
+
+    /// The keys that it names.
+    pub(crate) fn keys(&self) -> impl Iterator<Item = Key<'a>> {
+        let (keys, items): (&[_], &[Item<'a>]) = match self {
+            Self::Exists(keys) | Self::Describe(keys) | Self::Open(keys) => (keys, &[]),
+            Self::Remove { keys, .. } => (keys, &[]),
+            Self::Reserve { items, .. } => (&[], items),
+            _ => (&[], &[]),
+        };
+        keys.iter().copied().chain(items.iter().map(|item| item.key))
+    }
+
+    /// Fails if it is beyond the limits of a batch. That takes no memory, as to encode it would.
+    pub(crate) fn check_size(&self) -> Outcome<()> {
+        let groups = if let Self::Reserve { items, .. } = self { &items[..] } else { &[] };
+        let len: usize =
+            self.keys().chain(groups.iter().map(|it| it.group)).map(|it| it.len()).sum();
+        if self.keys().count() > KEY_COUNT_MAX || len > MASTER.message_len_max as usize {
+            let cause = format!(
+                "a batch may have {KEY_COUNT_MAX} keys at most, and 64 MiB of them; split the batch"
+            );
+            return Err(Refusal::Invalid(cause));
         }
+        Ok(())
     }
 }
 
@@ -239,11 +282,68 @@ impl Placement {
     /// Whether it has `key_count` objects, each inside the addresses of a holder that it lists.
     pub(crate) fn is_sound(&self, key_count: usize) -> bool {
         let is_sound = |object: &Placed| {
-            object.replicas.iter().all(|&(holder, start)| {
-                (holder as usize) < self.holders.len() && start.checked_add(object.len).is_some()
+            object.replicas.iter().all(|Replica { holder, place }| {
+                (*holder as usize) < self.holders.len()
+                    && place.as_ref().is_none_or(|place| place.holds(object.len))
             })
         };
         self.objects.len() == key_count && self.objects.iter().flatten().all(is_sound)
+    }
+}
+
+impl Placed {
+    /// Whether this release knows the kind of each of its places, as a writer must.
+    pub(crate) fn is_known(&self) -> bool {
+        self.replicas.iter().all(|it| it.place.is_some())
+    }
+
+    /// The replicas of the kinds that this release knows, each with the position of its holder.
+    pub(crate) fn places(&self) -> impl Iterator<Item = (usize, &Place)> + Clone {
+        self.replicas.iter().filter_map(|it| Some((it.holder as usize, it.place.as_ref()?)))
+    }
+}
+
+impl Place {
+    /// Whether it has room for `len` bytes, at addresses that exist.
+    pub(crate) fn holds(&self, len: u64) -> bool {
+        match self {
+            Self::Run(start) => start.checked_add(len).is_some(),
+            Self::Pieces(pieces) => {
+                let add = |sum: u64, &(start, len): &(u64, u64)| {
+                    start.checked_add(len).and(sum.checked_add(len))
+                };
+                pieces.iter().try_fold(0, add).is_some_and(|sum| len <= sum)
+            }
+        }
+    }
+
+    /// Gives `visit` the address and length of each range that has some of the `len` bytes at
+    /// `offset`, in order. It must [hold](Self::holds) them.
+    pub(crate) fn visit(&self, mut offset: u64, mut len: u64, mut visit: impl FnMut(u64, u64)) {
+        match self {
+            Self::Run(start) => visit(start + offset, len),
+            Self::Pieces(pieces) => {
+                for &(start, piece_len) in pieces {
+                    let skipped = offset.min(piece_len);
+                    let taken = len.min(piece_len - skipped);
+                    (offset, len) = (offset - skipped, len - taken);
+                    if taken > 0 {
+                        visit(start + skipped, taken);
+                    }
+                    if len == 0 {
+                        break;
+                    }
+                }
+            }
+        }
+    }
+
+    /// The address of its first byte.
+    pub(crate) fn start(&self) -> u64 {
+        match self {
+            Self::Run(start) => *start,
+            Self::Pieces(pieces) => pieces.first().map_or(0, |piece| piece.0),
+        }
     }
 }
 
@@ -253,8 +353,11 @@ pub(crate) fn host_of(name: &str) -> &str {
 }
 
 /// Appends `message` to the bytes that it is given.
-pub(crate) fn encoder(message: &impl Serialize) -> impl Fn(Vec<u8>) -> Vec<u8> {
-    |bytes| postcard::to_extend(message, bytes).expect("a vector takes any message")
+pub(crate) fn encoder(message: &impl Encode<()>) -> impl Fn(Vec<u8>) -> Vec<u8> {
+    move |mut bytes| {
+        minicbor::encode(message, &mut bytes).expect("a vector takes any message");
+        bytes
+    }
 }
 
 #[cfg(test)]
@@ -262,38 +365,44 @@ mod tests {
     use super::*;
 
     #[test]
-    fn version_2_keeps_its_bytes() {
-        let items = vec![Item { key: Bytes::new(b"k"), len: 300, group: Bytes::new(b"") }];
+    fn version_4_keeps_its_bytes() {
+        let items = vec![Item { key: b"k"[..].into(), len: 300, group: b""[..].into() }];
         let options = PutOptions::default();
-        let request =
-            Request::Reserve { items, options, writer: "w", shunned: vec!["e"], first_epoch: 9 };
+        let request = Request::Reserve { items, options, writer: "w", shunned: vec!["e"] };
         assert_eq!(
             encoder(&request)(Vec::new()),
-            b"\x05\x01\x01k\xac\x02\0\x01\0\0\0\0\0\x01w\x01\x01e\x09"
+            b"\x82\x05\x84\x81\x83\x41k\x19\x01\x2c\x40\x86\x01\x80\xf4\x82\0\x80\xf4\xf4\x61w\x81\x61e"
         );
+        let replicas = vec![Replica { holder: 0, place: Some(Place::Run(6)) }];
         let placement = Placement {
             holders: vec![Holder { segment: "s".into(), engine: "e".into(), permit: (8, 9) }],
-            objects: vec![Ok(Placed { len: 5, replicas: vec![(0, 6)] }), Err(Refusal::Busy)],
+            objects: vec![Ok(Placed { len: 5, replicas }), Err(Refusal::Busy)],
             lease: Duration::from_secs(7),
             has_others: true,
         };
         assert_eq!(
             encoder(&Reply::Placed(placement))(Vec::new()),
-            b"\x03\x01\x01s\x01e\x08\x09\x02\0\x05\x01\0\x06\x01\x07\x07\0\x01"
+            b"\x82\x03\x81\x84\x81\x83\x61s\x61e\x82\x08\x09\
+              \x82\x82\0\x82\x05\x81\x82\0\x82\0\x81\x06\x82\x01\x82\x07\x80\x82\x07\0\xf5"
         );
-        let record = Record {
-            offset: 8,
-            len: 5,
-            key: Bytes::new(b"k"),
-            group: Bytes::new(b"g"),
-            version: Stamp { epoch: 2, sequence: 3 },
-            replica_count: 4,
-            is_hard_pinned: true,
-            soft_pin: Duration::from_secs(6),
-        };
-        assert_eq!(
-            encoder(&Note::Stored(record))(Vec::new()),
-            b"\0\x08\x05\x01k\x01g\x02\x03\x04\x01\x06\0"
-        );
+    }
+
+    #[test]
+    fn later_fields_notes_and_kinds_of_place_are_skipped() {
+        // Two replicas, one in a place of kind 9, and then a third field.
+        let later = b"\x83\x05\x82\x82\0\x82\x09\x81\x61d\x83\x01\x82\0\x81\x06\xf5\x63new";
+        let placed: Placed = minicbor::decode(later).unwrap();
+        assert_eq!(placed.places().collect::<Vec<_>>(), [(1, &Place::Run(6))]);
+
+        let notes = encoder(&Note::Check)(b"\x82\x17\x81\x61x".into());
+        assert_eq!(notes_in(&notes).map(Result::unwrap).collect::<Vec<_>>(), [Note::Check]);
+    }
+
+    #[test]
+    fn range_is_found_among_pieces() {
+        let (place, mut ranges) = (Place::Pieces(vec![(100, 8), (200, 8), (300, 8)]), Vec::new());
+        place.visit(10, 7, |start, len| ranges.push((start, len)));
+        assert_eq!(ranges, [(202, 6), (300, 1)]);
+        assert!(place.holds(24) && !place.holds(25));
     }
 }

@@ -2,35 +2,38 @@
 
 mod hall;
 mod line;
+mod saver;
 
 use crate::{
     Error, Object, Policy, Result, Status,
-    address::route_to_any,
-    candidate::{CLAIM_LIFETIME, Seat, campaign},
+    address::{self, route_to_any},
+    candidate::{Seat, campaign},
     host::{Clock, Task},
-    machine::{self, Etcd},
-    master::{Lineage, Office},
-    protocol::{MASTER, Refusal},
+    machine::Etcd,
+    master::{LineId, Office, Probe},
+    protocol::{MASTER, Refusal, Reply, Request, Summary},
 };
 use hall::Hall;
 use kvferry::{
     Config, Networks, Token,
-    internal::{self, Access, Election, Owner, Server},
+    internal::{self, Access, Election, Owner, Server, Spawner},
 };
 use line::Line;
-use serde_bytes::Bytes;
+use saver::Saver;
 use std::{
     fmt, mem,
     net::SocketAddr,
+    path::PathBuf,
     sync::{Arc, Mutex},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 const TICK: Duration = Duration::from_millis(50);
 /// They read, parse and write side by side, and take turns at the state.
 const THREAD_COUNT_MAX: usize = 8;
-/// What a failover takes beyond the lifetime of a claim, as a holder counts it.
-const FAILOVER_MARGIN: Duration = Duration::from_secs(3);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a master that is dropped waits for its holders to record the latest puts.
+const WIND_DOWN_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// How to start a [`Master`].
 #[derive(Clone)]
@@ -49,14 +52,19 @@ pub struct MasterConfig {
     pub etcd: Option<String>,
     /// Which pool of that etcd it is for. By default `MC_STORE_CLUSTER_ID`, or `mooncake_cluster`.
     pub cluster: Option<String>,
+    /// Where a master without `etcd` keeps what its successor needs. By default
+    /// `kvferry/master-PORT` in `XDG_STATE_HOME` or `~/.local/state`, and with port 0 nowhere.
+    pub state_dir: Option<PathBuf>,
 }
 
 /// Keeps a pool's map of keys, on threads of its own, until it is dropped.
 pub struct Master {
     server: Server,
     hall: Arc<Hall>,
-    /// With what waits for its thread.
-    candidate: Mutex<Option<(Arc<Etcd>, Task)>>,
+    etcd: Option<Arc<Etcd>>,
+    saver: Arc<Saver>,
+    /// Waits for the saver's thread, which also stands for election.
+    join: Mutex<Option<Task>>,
     owner: Owner,
 }
 
@@ -71,22 +79,17 @@ impl MasterConfig {
             policy: Policy::default(),
             etcd: None,
             cluster: None,
+            state_dir: None,
         })
     }
 
     fn check(&self) -> Result<()> {
         let Policy { put_timeout, holder_timeout, watermark, .. } = self.policy;
-        let least = CLAIM_LIFETIME + FAILOVER_MARGIN;
         if put_timeout.is_zero() || holder_timeout.is_zero() {
             Err(Error::invalid("the timeouts must be above zero"))
         } else if watermark.is_some_and(|it| !(0.0 < it.low && it.low <= it.high)) {
             Err(Error::invalid("eviction must stop above zero, and below the high watermark"))
         } else {
-            if self.etcd.is_some() && holder_timeout < least {
-                log::warn!(
-                    "with a holders' timeout below {least:?}, a failover can lose the cache"
-                );
-            }
             Ok(())
         }
     }
@@ -107,34 +110,38 @@ impl Master {
     /// earlier master had at that address, or in that cluster.
     pub fn start(config: MasterConfig) -> Result<Self> {
         config.check()?;
-        let MasterConfig { address, token, trusted_networks, policy, etcd, cluster } = config;
+        let MasterConfig { address, token, trusted_networks, policy, etcd, cluster, state_dir } =
+            config;
         let access = Access { token, trusted_networks };
         let open =
             |etcd: String| Etcd::new(Election::open(&etcd, cluster.as_deref(), &Config::new("")?)?);
-        let etcd = etcd.map(open).transpose()?;
-        let hall = Arc::new(Hall::new(Office::new(policy)));
-        if etcd.is_none() {
-            let lineage = if address.port() == 0 { Lineage::First } else { Lineage::Unknown };
-            hall.tell(|office, now| {
-                office.begin_term(now, hall.fresh_epoch(), lineage, Duration::MAX)
-            });
-        }
+        let etcd = etcd.map(open).transpose()?.map(Arc::new);
+        let (hall, saver) = (Arc::new(Hall::new(Office::new(policy))), Arc::<Saver>::default());
         let core_count = std::thread::available_parallelism().map_or(1, usize::from);
-        let for_lines = hall.clone();
+        let for_lines = (hall.clone(), saver.clone());
         let serve = move |channel| Line::open(for_lines.clone()).serve(channel);
+        // First, so that a master that cannot have the port leaves the state alone.
         let server =
             Server::start(MASTER, address, access, core_count.clamp(2, THREAD_COUNT_MAX), serve)?;
-        server.spawn(tick_forever(hall.clone()));
-        let mut master =
-            Self { server, hall, candidate: None.into(), owner: Owner::this_process() };
-        match etcd {
-            Some(etcd) => master.candidate = Some(master.stand(etcd.into())?).into(),
-            None => master.hall.note_leader(Some(master.address().to_string())),
+        server.spawner().spawn(tick_forever(hall.clone(), saver.clone(), server.spawner()));
+        let (join, owner) = (None.into(), Owner::this_process());
+        let mut master = Self { server, hall, etcd, saver, join, owner };
+        master.join = match master.etcd.clone() {
+            Some(etcd) => Some(master.stand(etcd)?),
+            None => master.lead_alone(state_dir, address.port())?,
         }
+        .into();
         Ok(master)
     }
 
-    fn stand(&self, etcd: Arc<Etcd>) -> Result<(Arc<Etcd>, Task)> {
+    fn lead_alone(&self, state_dir: Option<PathBuf>, port: u16) -> Result<Option<Task>> {
+        let (folder, inheritance) = saver::inherit(state_dir, port, self.hall.fresh_epoch())?;
+        self.hall.tell(|office, now| office.begin_term(now, inheritance, Duration::MAX));
+        self.hall.note_leader(Some(self.address().to_string()));
+        folder.map(|folder| self.saver.save_to(folder, self.hall.clone())).transpose()
+    }
+
+    fn stand(&self, etcd: Arc<Etcd>) -> Result<Task> {
         let mut address = self.address();
         if address.ip().is_unspecified() {
             address.set_ip(route_to_any(etcd.election.servers())?);
@@ -142,9 +149,8 @@ impl Master {
                 log::warn!("other hosts cannot reach {address}; for them, set --rpc_address");
             }
         }
-        let (hall, registry) = (self.hall.clone(), etcd.clone());
-        let run = move || campaign(&*registry, &*hall, &address.to_string());
-        Ok((etcd, machine::spawn("kvferry-election", Box::new(run))?))
+        let hall = self.hall.clone();
+        self.saver.spawn("kvferry-election", move || campaign(&*etcd, &*hall, &address.to_string()))
     }
 
     /// Where it listens.
@@ -171,26 +177,51 @@ impl Master {
         });
     }
 
+    /// What it tells `kvferry status`.
+    #[doc(hidden)]
+    pub fn summary(&self) -> Result<Summary> {
+        Ok(self
+            .hall
+            .tell(|office, now| Some(office.state(now)?.summarize()))
+            .ok_or(Refusal::Standby)?)
+    }
+
+    /// As [`Store::order_drain`](crate::Store::order_drain).
+    #[doc(hidden)]
+    pub fn order_drain(
+        &self,
+        segments: &[String],
+        targets: &[String],
+        is_cancelled: bool,
+    ) -> Result<()> {
+        let request = Request::drain(segments, targets, is_cancelled);
+        match self.hall.tell(|office, now| office.handle(now, LineId::MAX, request)) {
+            Some(Reply::Refused(refusal)) => Err(refusal.into()),
+            _ => Ok(()),
+        }
+    }
+
     /// Where the object of `key` is. This grants no lease.
     pub fn locate(&self, key: &[u8]) -> Result<Object> {
-        let found =
-            self.hall.tell(|office, now| Some(office.state(now)?.locate(&[Bytes::new(key)])));
+        let found = self.hall.tell(|office, now| Some(office.state(now)?.locate(&[key.into()])));
         Object::all_of(found.ok_or(Refusal::Standby)?).pop().ok_or(Refusal::Missing)?
     }
 }
 
 impl Drop for Master {
     fn drop(&mut self) {
-        let candidate = self.candidate.get_mut().ok().and_then(Option::take);
+        let join = self.join.get_mut().ok().and_then(Option::take);
         // A forked child has none of the threads, and may have inherited a lock that is held.
         if self.owner.check().is_err() {
-            return mem::forget(candidate);
+            return mem::forget((join, self.etcd.take()));
         }
-        if let Some((etcd, join)) = candidate {
-            etcd.close();
-            join();
+        let deadline = Instant::now() + WIND_DOWN_TIMEOUT;
+        while !self.hall.tell(Office::wind_down) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
         }
-        // Otherwise the closing of the holders' lines would count as their deaths.
+        self.etcd.iter().for_each(|etcd| etcd.close());
+        self.saver.close();
+        join.into_iter().for_each(|join| join());
         self.hall.tell(|office, _| office.end_term());
     }
 }
@@ -201,9 +232,22 @@ impl fmt::Debug for Master {
     }
 }
 
-async fn tick_forever(hall: Arc<Hall>) {
+async fn tick_forever(hall: Arc<Hall>, saver: Arc<Saver>, spawner: Spawner) {
     loop {
-        let has_more = hall.tell(Office::handle_time);
+        let (has_more, probes) = hall.tell(|office, now| {
+            let result = (office.handle_time(now), office.take_probes(now));
+            saver.review(office);
+            result
+        });
+        probes.into_iter().for_each(|probe| spawner.spawn(send_probe(hall.clone(), probe)));
         internal::sleep(if has_more { Duration::from_millis(1) } else { TICK }).await;
+    }
+}
+
+async fn send_probe(hall: Arc<Hall>, probe: Probe) {
+    if let Ok((host, port)) = address::split(&probe.address, 0)
+        && internal::is_port_closed(&host, port, PROBE_TIMEOUT).await
+    {
+        hall.tell(|office, now| office.handle_refusal(now, &probe));
     }
 }

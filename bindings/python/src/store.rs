@@ -85,6 +85,11 @@ impl Store {
         Ok(call_store(py, || self.0.exists(&keys.0))?.into_iter().map(i64::from).collect())
     }
 
+    fn look_up(&self, py: Python<'_>, keys: Many<Key>) -> Outcomes {
+        let answers = call_store(py, || self.0.look_up(&keys.0))?;
+        outcomes(py, answers.into_iter().map(|answer| answer.map(u8::from)))
+    }
+
     /// Each object's length, and the engine and the address of each replica.
     fn describe(&self, py: Python<'_>, keys: Many<Key>) -> Outcomes {
         let plain = |object: Object| -> (_, Vec<_>) {
@@ -152,6 +157,10 @@ impl Store {
 
     fn remove_matching(&self, py: Python<'_>, pattern: Option<&str>, force: bool) -> PyResult<u64> {
         call_store(py, || self.0.remove_matching(pattern, force))
+    }
+
+    fn drain(&self, py: Python<'_>) -> PyResult<u64> {
+        call_store(py, || self.0.drain())
     }
 
     fn close(&self, py: Python<'_>) {

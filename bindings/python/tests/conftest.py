@@ -14,6 +14,11 @@ from mooncake.store import MooncakeDistributedStore
 from peers import HOST, MIB, Peer
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _state_home(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(autouse=True)
 def _settings(monkeypatch):
     # So that the same-host path is taken under Yama too.

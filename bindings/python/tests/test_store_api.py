@@ -5,6 +5,7 @@ import json
 import os
 import socket
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import pools
 from mooncake import store as module
 from mooncake.mooncake_config import MooncakeConfig
 from mooncake.store import MooncakeDistributedStore, MooncakeHostMemAllocator
-from peers import HOST, KIB, MIB, address, eventually, noise, on_each_path, run_python
+from peers import HOST, KIB, MIB, address, noise, on_each_path, run_python
 from pools import holds, join, put, setup_arguments
 from services import Etcd, Http, MooncakeMaster, free_port
 from store_calls import config
@@ -184,9 +185,10 @@ def test_session_reads_one_value_until_its_lease_ends(start_service, start_store
     def read():
         return store.batch_get_into_multi_buffer_ranges(["k"], [[address(out)]], [[3]], [[0]])
 
-    assert store.put("k", b"old") == 0 and store.batch_get_session_start(["k"]) == [0]
+    assert store.upsert("k", b"old") == 0 and store.batch_get_session_start(["k"]) == [0]
     assert store.upsert("k", b"new") == 0 and read() == [3] and out.tobytes() == b"old"
-    eventually(lambda: read() == [-707], pause=0.05)
+    time.sleep(1.2)
+    assert read() == [-707]
 
 
 def test_thread_is_bound_to_a_numa_node(capfd):

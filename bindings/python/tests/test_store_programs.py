@@ -13,7 +13,7 @@ from peers import HOST, KIB, MIB, eventually, noise
 from pools import PROGRAMS, put
 from services import free_port
 
-GREETING = b"kvstor\x03\x00"
+GREETING = b"kvstor\x04\x00"
 
 
 def kvferry(*arguments):
@@ -111,7 +111,7 @@ def test_master_drops_a_client_that_talks_nonsense(master, store):
         b"kvstor\x01\x00",
         GREETING + b"\xff\xff\xff\xff",
         GREETING + b"\x01\0\0\0\x63",
-        GREETING + b"\x06\0\0\0\x01\xff\xff\xff\xff\x0f",
+        GREETING + b"\x08\0\0\0\x82\x01\x81\x9a\xff\xff\xff\xff",
     ]:
         with socket.create_connection((HOST, master.rpc_port), 20) as line:
             line.sendall(words)

@@ -132,8 +132,7 @@ def test_readers_writers_and_eviction_race(start_service, start_peer, start_stor
 def test_full_pool_takes_puts_and_keeps_its_promises(store):
     value = noise(MIB)
     assert [put(store, f"old{n}", value) for n in range(100)] == [0] * 100
-    answers = store.batch_is_exist([f"old{n}" for n in range(100)])
-    assert answers == [0] * 36 + [1] * 52 + [0] * 12
+    assert store.batch_is_exist([f"old{n}" for n in range(88)]) == [0] * 36 + [1] * 52
     assert [put(store, f"new{n}", value) for n in range(100)] == [0] * 100
     assert all(holds(store, f"old{n}", value) for n in range(36, 88))
     pinned = [put(store, f"hard{n}", value, with_hard_pin=True) for n in range(13)]
@@ -183,7 +182,7 @@ def test_read_moves_to_the_replica_that_answers(
     eventually(lambda: store.batch_is_exist(["one", "both", "late"]) == [0, 1, 1])
 
 
-def test_silent_holder_is_dropped_and_rejoins_empty(start_service, peer, start_store):
+def test_silent_holder_is_given_up_and_rejoins_with_its_objects(start_service, peer, start_store):
     master = start_service(pools.Master, "--client_ttl=0.6")
     name, store = join(peer, master, MIB), start_store(master)
     assert store.put("k", b"old") == 0
@@ -191,11 +190,12 @@ def test_silent_holder_is_dropped_and_rejoins_empty(start_service, peer, start_s
     time.sleep(1)
     master.thaw()
     assert store.get("k") == b"old", "the master's own pause counted against the holder"
+    start_store(master, MIB)
     peer.freeze()
-    eventually(lambda: master.segments() == [])
+    eventually(lambda: store.is_exist("k") == 0)
     peer.thaw()
-    eventually(lambda: master.segments() == [name])
-    assert store.is_exist("k") == store.put("k", b"new") == 0 and store.get("k") == b"new"
+    eventually(lambda: name in master.segments())
+    assert store.get("k") == b"old"
 
 
 @on_each_path

@@ -50,7 +50,7 @@ def test_put_goes_around_a_frozen_holder_whose_values_return(master, start_peer,
     fill(store, preferred_segment=names[0])
     holders[0].freeze()
     assert put(store, "new", value, preferred_segment=names[0]) == 0
-    assert store.batch_is_exist(["key0", "new"]) == [0, 1]
+    assert store.batch_is_exist(["key0", "new"]) == [-800, 1]
     holders[0].thaw()
     eventually(lambda: master.segments() == names)
     assert is_whole(store) and holds(store, "new", value)

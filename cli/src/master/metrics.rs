@@ -3,7 +3,7 @@
 use crate::counted::{family, histogram};
 use kvferry_store::{Counters, Status, internal::Call};
 use prometheus::{
-    GaugeVec, IntCounter, Opts, Registry, Result, TextEncoder,
+    GaugeVec, IntCounter, IntCounterVec, Opts, Registry, Result, TextEncoder,
     proto::{MetricFamily, MetricType},
 };
 
@@ -80,8 +80,14 @@ fn add_counters(registry: &Registry, counters: &Counters) -> Result<()> {
     )?;
     count("evicted_key_count", "Evicted objects", counters.evicted_count)?;
     count("evicted_size_bytes", "Bytes of evicted objects", counters.evicted_len)?;
-    count("recovered_replicas_total", "Taken over from a predecessor", counters.recovered_count)?;
+    count("recovered_replicas_total", "Brought back by holders", counters.recovered_count)?;
     count("rebuilt_replicas_total", "Made in place of lost ones", counters.rebuilt_count)?;
+    let lost = Opts::new("master_lost_objects_total", "Objects that went with their holders");
+    let lost = IntCounterVec::new(lost, &["cause"])?;
+    for (cause, count) in counters.losses.by_cause() {
+        lost.with_label_values(&[cause]).inc_by(count);
+    }
+    registry.register(Box::new(lost))?;
     for (call, name, has_batches) in CALLS {
         for is_batch in [false, true].into_iter().take(1 + usize::from(has_batches)) {
             let counts = counters.calls(call, is_batch);

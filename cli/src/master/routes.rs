@@ -1,6 +1,6 @@
 //! The HTTP endpoints of Mooncake's master.
 
-use super::metrics;
+use super::{drain_jobs, metrics};
 use crate::{http::Guard, text::plain};
 use axum::{
     Router,
@@ -18,7 +18,8 @@ type Parameters = Query<HashMap<String, String>>;
 type Answer = Result<Response, (StatusCode, String)>;
 
 pub(super) fn router(master: Master, guard: &Arc<Guard>) -> Router {
-    let private = Router::new()
+    let master = Arc::new(master);
+    let private = drain_jobs::router(master.clone())
         .route("/get_all_keys", get(all_keys))
         .route("/query_key", get(key))
         .route("/batch_query_keys", get(keys));
@@ -30,7 +31,7 @@ pub(super) fn router(master: Master, guard: &Arc<Guard>) -> Router {
         .route("/metrics/summary", get(summary))
         .route("/get_all_segments", get(all_segments))
         .route("/query_segment", get(segment))
-        .with_state(Arc::new(master))
+        .with_state(master)
 }
 
 async fn health(State(master): Shared) -> Response {
@@ -115,6 +116,7 @@ async fn keys(State(master): Shared, parameters: Parameters) -> Answer {
 fn locate(master: &Master, key: &str) -> Result<Vec<Value>, (i32, &'static str)> {
     let object = master.locate(key.as_bytes()).map_err(|error| match error.kind() {
         ErrorKind::Unfinished => (-703, "REPLICA_IS_NOT_READY"),
+        ErrorKind::Transfer => (-800, "TRANSFER_FAIL"),
         _ => (-704, "OBJECT_NOT_FOUND"),
     })?;
     let replicas = object.replicas.iter().map(|replica| {
@@ -133,7 +135,7 @@ fn parameter<'a>(parameters: &'a Parameters, name: &str) -> Result<&'a str, (Sta
     parameters.get(name).map(String::as_str).ok_or_else(missing)
 }
 
-fn as_json(body: &Value) -> Response {
+pub(super) fn as_json(body: &Value) -> Response {
     ([(header::CONTENT_TYPE, "application/json")], body.to_string()).into_response()
 }
 

@@ -22,6 +22,9 @@ pub struct Server {
     owner: Owner,
 }
 
+/// Starts tasks on the threads of a [`Server`].
+pub struct Spawner(Arc<Workers>);
+
 struct Shared<H> {
     workers: Arc<Workers>,
     service: Service,
@@ -54,9 +57,16 @@ impl Server {
         self.address
     }
 
-    /// Runs one more task on its threads.
+    /// For more tasks on its threads.
+    pub fn spawner(&self) -> Spawner {
+        Spawner(self.workers.clone())
+    }
+}
+
+impl Spawner {
+    /// Runs `task` until it ends, or the server is dropped.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.workers.spawn(task);
+        self.0.spawn(task);
     }
 }
 

@@ -28,7 +28,7 @@ pub(crate) async fn describe(
         }
     };
     let host = match descriptor.tcp_data_host.trim_matches(['[', ']']) {
-        "" => &peer.host,
+        host if host.is_empty() || peer.is_self => &peer.host,
         host => host,
     };
     let addresses = match dialled.filter(|_| host == peer.host) {

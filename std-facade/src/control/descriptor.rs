@@ -23,6 +23,8 @@ pub(crate) struct Identity {
     pub(crate) control_port: u16,
     /// Empty if peers should use the host that they dialled.
     pub(crate) data_host: String,
+    /// Whether that is none of this host's addresses, and so may not lead back here.
+    pub(crate) is_behind_nat: bool,
     pub(crate) data_port: u16,
     /// Random, so that it tells this engine from any that has its ports later.
     pub(crate) instance: u64,

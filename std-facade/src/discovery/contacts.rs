@@ -84,7 +84,13 @@ mod tests {
     #[test]
     fn earliest_contacts_make_room() {
         let contacts = Contacts::default();
-        let contact = Arc::new(Contact { host: "h".into(), port: 1, name: None, descriptor: None });
+        let contact = Arc::new(Contact {
+            host: "h".into(),
+            port: 1,
+            name: None,
+            descriptor: None,
+            is_self: false,
+        });
         (0..=COUNT_MAX).for_each(|name| contacts.remember(&name.to_string(), contact.clone(), 0));
         assert!(contacts.0.lock().unwrap().len() <= COUNT_MAX / 2);
         assert!(contacts.get("0").is_none() && contacts.get(&COUNT_MAX.to_string()).is_some());

@@ -6,15 +6,22 @@ use kvferry_core::{
     host::Port,
     metadata::{Metadata, ServiceKind},
 };
-use std::{fmt, time::Duration};
+use std::{
+    fmt,
+    sync::atomic::{AtomicU64, Ordering},
+    time::Duration,
+};
 
 const CLUSTER_DEFAULT: &str = "mooncake_cluster";
 
-/// One key names the leader while its lease runs. Another keeps the latest leader's epoch.
+/// One key names the leader while its lease runs. Another keeps the latest leader's epoch, and
+/// the rest are its state.
 pub struct Election {
     service: Service,
     leader_key: String,
     epoch_key: String,
+    state_prefix: String,
+    write_count: AtomicU64,
     instance: u64,
     servers: Vec<(String, u16)>,
 }
@@ -39,6 +46,8 @@ impl Election {
             service: Service::open(place, config, instance)?,
             leader_key: format!("mooncake-store/{cluster}/master_view"),
             epoch_key: format!("mooncake-store/{cluster}/kvferry_epoch"),
+            state_prefix: format!("mooncake-store/{cluster}/kvferry_state/"),
+            write_count: AtomicU64::new(0),
             instance,
             servers,
         })
@@ -76,6 +85,7 @@ impl Election {
             office: (self.leader_key.clone(), address.into()),
             counter: (self.epoch_key.clone(), epoch.to_string()),
             counter_was: last.map(|last| last.to_string()),
+            serial_key: self.serial_key(),
             lifetime,
         };
         self.cast(epoch, claim).await
@@ -84,6 +94,26 @@ impl Election {
     /// Whether our claim of `epoch` stands, for a whole lifetime from this call on.
     pub async fn renew(&self, epoch: u64) -> Result<bool> {
         self.cast(epoch, Ballot::Keep(self.leader_key.clone())).await
+    }
+
+    /// A blob of the masters' state.
+    pub async fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        self.service.get(&format!("{}{name}", self.state_prefix)).await
+    }
+
+    /// Replaces or deletes one. Fails unless our claim of `epoch` stands.
+    pub async fn write(&self, epoch: u64, name: &str, blob: Option<&[u8]>) -> Result<()> {
+        let write = Ballot::Write {
+            office_key: self.leader_key.clone(),
+            serial: (self.serial_key(), self.write_count.fetch_add(1, Ordering::Relaxed)),
+            entry: (format!("{}{name}", self.state_prefix), blob.map(Vec::from)),
+        };
+        let deposed = || Error::new(ErrorKind::Service, "this master's claim in etcd is gone");
+        self.cast(epoch, write).await?.then_some(()).ok_or_else(deposed)
+    }
+
+    fn serial_key(&self) -> String {
+        format!("{}serial", self.state_prefix)
     }
 
     /// Ends our claim of `epoch`.

@@ -47,7 +47,7 @@ pub(super) struct Address {
 impl Address {
     pub(super) fn contact(&self, name: &str) -> Contact {
         let host = self.host.trim_matches(['[', ']']).into();
-        Contact { host, port: self.port, name: Some(name.into()), descriptor: None }
+        Contact { host, port: self.port, name: Some(name.into()), descriptor: None, is_self: false }
     }
 }
 

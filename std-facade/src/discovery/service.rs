@@ -41,7 +41,16 @@ pub(super) enum Ballot {
         office: (String, String),
         counter: (String, String),
         counter_was: Option<String>,
+        /// The serial of `Write`, which starts anew.
+        serial_key: String,
         lifetime: Duration,
+    },
+    /// Writes or deletes `entry`, if the key of the office hangs on the lease.
+    Write {
+        office_key: String,
+        /// A key, and a number that rises. A write that comes after a later one does nothing.
+        serial: (String, u64),
+        entry: (String, Option<Vec<u8>>),
     },
     /// Starts the lease anew, and succeeds if this key still hangs on it.
     Keep(String),

@@ -70,6 +70,8 @@ impl Ports {
             name: name(control.port),
             control_port: control.port,
             data_host: host.into(),
+            is_behind_nat: address.ip().is_unspecified()
+                && !(host.is_empty() || host.parse().is_ok_and(listen::is_our_ip)),
             data_port: data.port,
             instance: access::random()?,
             has_token: config.token.is_some(),

@@ -2,7 +2,10 @@
 
 use super::{Buffer, mapping::Inherit, permits::WORD_LEN, populate::HUGE_PAGE_LEN};
 use crate::{Engine, Error, ErrorKind, Result, Span, access, node::Node};
-use std::{ops::Range, sync::Arc};
+use std::{
+    ops::Range,
+    sync::{Arc, atomic::Ordering},
+};
 
 /// A region of payload, and behind it a table of permits, one for each *slot*.
 pub struct Segment {
@@ -68,6 +71,11 @@ impl Segment {
     /// Whether its engine is still open.
     pub fn is_served(&self) -> bool {
         !self.node.callers.is_closed()
+    }
+
+    /// Whether another engine has taken the name of its own.
+    pub fn is_displaced(&self) -> bool {
+        self.node.is_displaced.load(Ordering::Relaxed)
     }
 
     fn words(&self, slots: Range<u32>) -> Span {

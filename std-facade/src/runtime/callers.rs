@@ -16,6 +16,9 @@ use std::{
 pub(crate) const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
 const SPARE_BELL_COUNT_MAX: usize = 64;
 
+/// Work for a blocking call to do now and then. It gives false to cancel the call.
+pub(crate) type Tick<'a> = &'a mut dyn FnMut() -> bool;
+
 pub(crate) fn interrupted() -> Error {
     Error::new(ErrorKind::Cancelled, "interrupted")
 }
@@ -58,10 +61,19 @@ impl Callers {
 
     /// Runs `task` to its end, or drops it when the caller is interrupted or we close.
     pub fn block_on<T>(&self, task: impl Future<Output = Result<T>>) -> Result<T> {
+        self.block_on_with(task, None)
+    }
+
+    /// The same, where `tick` is called as often as the interrupt hook.
+    pub(crate) fn block_on_with<T>(
+        &self,
+        task: impl Future<Output = Result<T>>,
+        tick: Option<Tick<'_>>,
+    ) -> Result<T> {
         let spare = self.spare_bells.lock().unpoisoned().pop();
         let bell = spare.map_or_else(Bell::new, Ok)?;
         self.active_count.fetch_add(1, Ordering::Relaxed);
-        let result = self.run(task, &bell);
+        let result = self.run(task, &bell, tick);
         self.active_count.fetch_sub(1, Ordering::Relaxed);
         let mut spare_bells = self.spare_bells.lock().unpoisoned();
         if spare_bells.len() < SPARE_BELL_COUNT_MAX {
@@ -70,9 +82,15 @@ impl Callers {
         result
     }
 
-    fn run<T>(&self, task: impl Future<Output = Result<T>>, bell: &Arc<Bell>) -> Result<T> {
+    fn run<T>(
+        &self,
+        task: impl Future<Output = Result<T>>,
+        bell: &Arc<Bell>,
+        mut tick: Option<Tick<'_>>,
+    ) -> Result<T> {
         let (mut task, waker) = (pin!(task), Waker::from(bell.clone()));
-        let mut next_check = self.interrupt.map(|_| Instant::now() + INTERRUPT_PERIOD);
+        let is_checked = self.interrupt.is_some() || tick.is_some();
+        let mut next_check = is_checked.then(|| Instant::now() + INTERRUPT_PERIOD);
         loop {
             if self.is_closed() {
                 return Err(Error::new(ErrorKind::Cancelled, "the engine was closed"));
@@ -92,6 +110,9 @@ impl Callers {
                 }
                 // The hook may have forked.
                 self.owner.check()?;
+                if tick.as_mut().is_some_and(|goes_on| !goes_on()) {
+                    return Err(interrupted());
+                }
                 next_check = Some(Instant::now() + INTERRUPT_PERIOD);
             }
         }

@@ -37,6 +37,7 @@ pub(super) async fn lead(node: &Arc<Node>, job: &Arc<Job>) {
     else {
         return;
     };
+    _ = job.peers_progress.set(lease.progress.clone());
     job.while_running(async {
         let opened = ensure_lane(node, &mut lease).await;
         match opened.and_then(|()| if lease.is_own { job.check_no_overlap() } else { Ok(()) }) {

@@ -15,7 +15,7 @@ use kvferry_core::{
 use std::{
     fmt, mem,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering},
     },
     task::Waker,
@@ -27,7 +27,7 @@ use std::{
 pub struct Terms {
     /// It fails unless this holds throughout.
     pub permit: Option<Permit>,
-    /// It takes no longer than this.
+    /// It fails once no transfer to its peer has made progress for this long.
     pub patience: Duration,
     /// Whether local memory that a lane cannot reach is copied, instead of refused.
     pub may_stage: bool,
@@ -59,6 +59,10 @@ pub(crate) struct Job {
     timeout: Duration,
     /// How long it may go without progress.
     stall_max: Duration,
+    /// The same, where the progress of any transfer to the peer counts.
+    patience: Duration,
+    /// That progress, once it has a lane.
+    pub(super) peers_progress: OnceLock<Arc<Progress>>,
 }
 
 impl Job {
@@ -75,10 +79,10 @@ impl Job {
         let len = total_len(&blocks).map_err(Error::invalid)?;
         let (timeout, stall_max) = match node.config.timeout {
             set if node.config.is_timeout_set() => {
-                let timeout = patience.min(set + Duration::from_nanos(len));
+                let timeout = set + Duration::from_nanos(len);
                 (timeout, timeout)
             }
-            default => (patience.min(TIMEOUT_MAX), default),
+            default => (TIMEOUT_MAX, default),
         };
         let completion = Completion::new(Batch::new(&blocks, timeout));
         Ok(Self {
@@ -96,6 +100,8 @@ impl Job {
             progress: Progress::default(),
             timeout,
             stall_max,
+            patience: patience.min(stall_max),
+            peers_progress: OnceLock::new(),
         })
     }
 
@@ -162,7 +168,9 @@ impl Job {
 
     /// When it fails, unless it makes progress first.
     pub(crate) fn deadline(&self) -> Instant {
-        (self.started() + self.timeout).min(self.progress.latest() + self.stall_max)
+        let own = self.progress.latest();
+        let peers = self.peers_progress.get().map_or(own, |it| own.max(it.latest()));
+        (self.started() + self.timeout).min(own + self.stall_max).min(peers + self.patience)
     }
 
     pub(super) fn is_overdue(&self) -> bool {
@@ -197,7 +205,7 @@ impl Job {
             return None;
         }
         if deadline <= now {
-            let cause = format!("timed out, having made no progress for {:.0?}", self.stall_max);
+            let cause = format!("timed out, having made no progress for {:.0?}", self.patience);
             self.completion.stop(Failure::Error(Error::new(ErrorKind::TimedOut, cause)));
             return None;
         }

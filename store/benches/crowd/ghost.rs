@@ -20,6 +20,8 @@ pub(crate) fn join(engine: &Arc<Engine>, master: &str, number: usize, len: u64) 
         master: master.into(),
         engine: name.clone(),
         name,
+        address: String::new(),
+        is_loopback_only: false,
         timeout: engine.config().timeout,
     };
     Store::assemble(parts, || Ok((len > 0).then(|| Arc::new(Room(len)) as _)))
@@ -60,11 +62,16 @@ impl Host for Ghost {
         self.0.dial(address, timeout)
     }
 
+    fn reaches(&self, _: &str, _: Duration) -> bool {
+        true
+    }
+
     unsafe fn transfer(
         &self,
         _: Direction,
         shipments: Vec<Shipment<'_>>,
         _: Duration,
+        _: &mut dyn FnMut() -> bool,
     ) -> Result<Vec<Option<Error>>> {
         Ok(vec![None; shipments.len()])
     }
@@ -91,5 +98,9 @@ impl Memory for Room {
 
     fn is_served(&self) -> bool {
         true
+    }
+
+    fn is_displaced(&self) -> bool {
+        false
     }
 }

@@ -1,47 +1,89 @@
-//! Copying objects out of our segment, in place of replicas that were lost.
+//! Copying objects out of our segment: in place of replicas that were lost, or to drain it.
 
 use super::{
-    line::Dialer,
-    moves::{Moves, positions},
-    put::patience_for,
+    line::{Dialer, Line},
+    lines::RETRY_PAUSE,
+    moves::{Moves, Operation, PATIENCE, positions},
 };
 use crate::{
-    Result,
+    Error, ErrorKind, Result,
     host::{Memory, Task},
-    protocol::{Reply, Request, Stamp},
+    protocol::{Place, Placement, Refusal, Reply, Request, Scope, Stamp},
 };
 use kvferry::{Direction, Span};
-use std::sync::Arc;
+use kvferry_os::panic::Unpoisoned;
+use std::{
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+/// A holder that is to leave waits no longer than this for a master that fails.
+const OUTAGE_MAX: Duration = Duration::from_secs(2);
+/// Between requests while a drain waits for readers and writers.
+const POLL_PAUSE: Duration = Duration::from_millis(10);
 
 /// When it is dropped it waits for its thread, which keeps the engine open.
 pub(super) struct Copier {
-    source: Arc<Source>,
-    join: Option<Task>,
+    pub(super) source: Arc<Source>,
+    /// What waits for its thread, and a token that the thread drops as it ends.
+    thread: Option<(Task, Arc<()>)>,
 }
 
-struct Source {
+pub(super) struct Source {
     dialer: Dialer,
     memory: Arc<dyn Memory>,
+    /// What the master calls us.
+    pub(super) member: Mutex<Stamp>,
+    /// Whether the segment has objects that may not be evicted.
+    pub(super) has_durable: AtomicBool,
+    /// Whether a drain has had its time since the segment last gained an object.
+    pub(super) was_drained: AtomicBool,
+    /// Two batches at once would copy the same objects.
+    is_copying: AtomicBool,
+}
+
+/// A run of batches.
+#[derive(Default)]
+struct Run {
+    drain: Option<Scope>,
+    deadline: Option<Duration>,
+    line: Option<Line>,
+    /// The engines that have failed it.
+    shunned: Vec<String>,
 }
 
 impl Copier {
     pub(super) fn new(dialer: Dialer, memory: Arc<dyn Memory>) -> Self {
-        Self { source: Arc::new(Source { dialer, memory }), join: None }
-    }
-
-    /// Copies one batch on a thread of its own, unless one is under way.
-    pub(super) fn start(&mut self, member: Stamp) {
-        let report = |error| log::debug!("cannot rebuild replicas: {error}");
-        if Arc::strong_count(&self.source) == 1 {
-            self.wait();
-            let source = self.source.clone();
-            let copy = Box::new(move || source.copy_batch(member).unwrap_or_else(report));
-            self.join = self.source.dialer.host.spawn("kvferry-copier", copy).map_err(report).ok();
+        let (member, has_durable, was_drained, is_copying) = Default::default();
+        Self {
+            source: Source { dialer, memory, member, has_durable, was_drained, is_copying }.into(),
+            thread: None,
         }
     }
 
+    /// Copies what the master asks for, on a thread of its own, unless that is under way.
+    pub(super) fn start(&mut self) {
+        if self.thread.as_ref().is_some_and(|it| Arc::strong_count(&it.1) > 1) {
+            return;
+        }
+        self.wait();
+        let report = |error| log::debug!("cannot copy replicas: {error}");
+        let (source, token) = (self.source.clone(), Arc::new(()));
+        let running = token.clone();
+        let copy = Box::new(move || {
+            let mut run = Run::default();
+            while source.copy_batch(&mut run).map_err(report) == Ok(None) {}
+            drop(running);
+        });
+        let join = self.source.dialer.host.spawn("kvferry-copier", copy).map_err(report);
+        self.thread = join.ok().map(|join| (join, token));
+    }
+
     fn wait(&mut self) {
-        self.join.take().into_iter().for_each(|join| join());
+        self.thread.take().into_iter().for_each(|(join, _)| join());
     }
 }
 
@@ -52,30 +94,105 @@ impl Drop for Copier {
 }
 
 impl Source {
-    fn copy_batch(&self, member: Stamp) -> Result<()> {
-        let (dialer, timeout) = (&self.dialer, self.dialer.reply_timeout());
-        let mut line = dialer.dial().map_err(|it| it.error)?;
-        let reply = dialer.exchange(&mut line, &Request::Rebuild(member), timeout)?;
-        let (placement, starts) = dialer.interpret(reply, |reply| match reply {
-            Reply::Copies(it, starts) if it.is_sound(starts.len()) => Some((it, starts)),
+    /// Whether it has objects that may not be evicted, and no drain has had its time for them.
+    pub(super) fn must_drain(&self) -> bool {
+        self.has_durable.load(Ordering::Relaxed) && !self.was_drained.load(Ordering::Relaxed)
+    }
+
+    /// Moves objects to other holders for up to `limit`. Gives how many found no room.
+    pub(super) fn drain(&self, scope: Scope, limit: Duration) -> Result<u64> {
+        let host = &self.dialer.host;
+        let (mut worked_at, deadline) = (host.now(), host.now().saturating_add(limit));
+        let mut run = Run { drain: Some(scope), deadline: Some(deadline), ..Run::default() };
+        while self.memory.is_served() && host.now() < deadline {
+            host.check_open()?;
+            match self.copy_batch(&mut run) {
+                Ok(Some(left_count)) => {
+                    self.was_drained.store(true, Ordering::Relaxed);
+                    return Ok(left_count);
+                }
+                Ok(None) => worked_at = host.now(),
+                Err(_) if deadline <= host.now() => break,
+                Err(error) if host.now() > worked_at + OUTAGE_MAX => return Err(error),
+                Err(_) => host.sleep(RETRY_PAUSE)?,
+            }
+        }
+        self.was_drained.store(true, Ordering::Relaxed);
+        let kind = ErrorKind::Engine(kvferry::ErrorKind::TimedOut);
+        Err(Error::new(kind, format!("it did not end within {limit:?}, or its engine closed")))
+    }
+
+    /// `None` if there is more to do. Otherwise gives how many objects a drain has left.
+    fn copy_batch(&self, run: &mut Run) -> Result<Option<u64>> {
+        if self.is_copying.swap(true, Ordering::Acquire) {
+            return self.dialer.host.sleep(POLL_PAUSE).map(|()| None);
+        }
+        let result = self.copy_alone(run);
+        self.is_copying.store(false, Ordering::Release);
+        result
+    }
+
+    fn copy_alone(&self, run: &mut Run) -> Result<Option<u64>> {
+        let (dialer, member) = (&self.dialer, *self.member.lock().unpoisoned());
+        let mut line = run.line.take().map_or_else(|| dialer.dial().map_err(|it| it.error), Ok)?;
+        let shunned = run.shunned.iter().map(String::as_str).collect();
+        let request = Request::Copy { member, drain: run.drain, shunned };
+        let reply = match dialer.exchange(&mut line, &request, dialer.reply_timeout())? {
+            Reply::Drained { left_count } => return Ok(Some(left_count)),
+            Reply::Refused(Refusal::NotYet) => return dialer.host.sleep(POLL_PAUSE).map(|()| None),
+            reply => reply,
+        };
+        let (placement, sources, is_draining) = dialer.interpret(reply, |reply| match reply {
+            Reply::Copies { placement, sources, is_draining }
+                if placement.is_sound(sources.len()) =>
+            {
+                Some((placement, sources, is_draining))
+            }
             _ => None,
         })?;
-        if !placement.has_bytes_to_move() {
-            return Ok(());
+        if placement.has_bytes_to_move() {
+            line = self.write(line, &placement, &sources, run)?;
+        } else if is_draining {
+            dialer.host.sleep(POLL_PAUSE)?;
         }
-        let mut moves = Moves::new(&placement.holders);
-        for (copy, start) in placement.objects.iter().flatten().zip(starts) {
-            let source = Span::new(start, copy.len);
-            if !self.memory.payload().contains(source) {
-                return Err(dialer.garbled());
-            }
-            copy.replicas.iter().for_each(|&replica| moves.add(replica, 0, source));
+        run.line = Some(line);
+        Ok((!is_draining).then_some(0))
+    }
+
+    fn write(
+        &self,
+        line: Line,
+        placement: &Placement,
+        sources: &[Place],
+        run: &mut Run,
+    ) -> Result<Line> {
+        let (dialer, holders) = (&self.dialer, &placement.holders);
+        let (mut moves, mut is_ours) = (Moves::new(holders), true);
+        for (copy, source) in placement.objects.iter().zip(sources) {
+            let copy = copy.as_ref().ok().filter(|it| it.is_known() && source.holds(it.len));
+            let (copy, mut offset) = (copy.ok_or_else(|| dialer.garbled())?, 0);
+            source.visit(0, copy.len, |start, len| {
+                is_ours &= self.memory.payload().contains(Span::new(start, len));
+                copy.places().for_each(|replica| moves.add(replica, offset, Span::new(start, len)));
+                offset += len;
+            });
         }
-        let patience = patience_for(&placement, moves.len(), true);
+        is_ours.then_some(()).ok_or_else(|| dialer.garbled())?;
+        let mut operation = Operation::new(line, placement.lease, dialer.host.now());
+        let mut tick = || {
+            operation.renew(dialer);
+            dialer.host.check_open().is_ok() && run.deadline.is_none_or(|it| dialer.host.now() < it)
+        };
         // SAFETY: each source is in our segment, which `self` keeps.
         let failures =
-            unsafe { moves.run(dialer, Direction::Write, &placement.holders, patience) }?;
-        let commit = Request::Commit { failed: positions(&failures).collect() };
-        dialer.exchange(&mut line, &commit, timeout).map(drop)
+            unsafe { moves.run(dialer, Direction::Write, holders, PATIENCE, &mut tick) }?;
+        let failed: Vec<_> = positions(&failures).collect();
+        run.shunned.extend(failed.iter().map(|&at| holders[at as usize].engine.clone()));
+        dialer.exchange(
+            &mut operation.line,
+            &Request::Commit { failed },
+            dialer.reply_timeout(),
+        )?;
+        Ok(operation.line)
     }
 }

@@ -1,92 +1,68 @@
-//! What a holder knows of its segment, and whether a later master may believe it.
+//! What a holder knows of its segment, and whether it has kept in touch.
 //!
-//! A master removes values without this holder only after it has not heard from it for its timeout,
-//! or has ruled that long without it. So the ledger is good while the holder can account for every
-//! stretch of that length: its master heard it, or there was no master.
+//! No master acknowledges a removal behind the back of a holder that it has heard in the last
+//! [`SILENCE_MAX`], or in its own first [`SILENCE_MAX`]. So the ledger has missed none while the
+//! holder can account for every stretch of that length: its master heard it, or there was no master.
 
-use crate::protocol::{Admission, Note, Past, Record, Stamp, encoder};
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use crate::protocol::{Note, Past, Record, SILENCE_MAX, Stamp, encoder};
+use std::{collections::BTreeMap, time::Duration};
 
 /// In bytes of records, of which a part has at least one.
 const PART_LEN: usize = 256 << 10;
 
+#[derive(Default)]
 pub(super) struct Ledger {
-    member: Stamp,
-    stamp: Stamp,
-    roster: BTreeSet<Stamp>,
-    /// By offset, each encoded and with the time when it came.
-    records: BTreeMap<u64, (Box<[u8]>, Duration)>,
-    timeout: Duration,
-    /// The latest time that it can account for.
-    assured_at: Duration,
-    is_enrolled: bool,
-    has_kept_watch: bool,
+    pub(super) member: Stamp,
+    /// That of the latest page.
+    pub(super) stamp: Stamp,
+    /// By offset.
+    records: BTreeMap<u64, Entry>,
+    hard_pinned_count: usize,
+    /// The latest time that it can account for, unless there is an earlier one that it cannot.
+    assured_at: Option<Duration>,
+}
+
+struct Entry {
+    encoded: Box<[u8]>,
+    noted_at: Duration,
+    is_hard_pinned: bool,
 }
 
 impl Ledger {
-    /// Keeps the records of `earlier` if the master takes them. We asked at `asked_at`.
-    pub(super) fn open(admission: Admission, earlier: Option<Self>, asked_at: Duration) -> Self {
-        let Admission { member, stamp, roster, timeout } = admission;
-        let kept = earlier.filter(|it| it.member == member);
-        Self {
-            member,
-            stamp,
-            roster: roster.into_iter().collect(),
-            is_enrolled: kept.is_some(),
-            records: kept.map(|it| it.records).unwrap_or_default(),
-            timeout,
-            assured_at: asked_at,
-            has_kept_watch: true,
-        }
+    pub(super) fn new(member: Stamp) -> Self {
+        Self { member, stamp: member, ..Self::default() }
     }
 
-    pub(super) fn member(&self) -> Stamp {
-        self.member
+    pub(super) fn len(&self) -> usize {
+        self.records.len()
     }
 
-    pub(super) fn timeout(&self) -> Duration {
-        self.timeout
+    pub(super) fn has_hard_pinned(&self) -> bool {
+        self.hard_pinned_count > 0
     }
 
-    pub(super) fn record(&mut self, stamp: Stamp, note: &Note<'_>, now: Duration) {
-        self.stamp = stamp;
-        match *note {
-            Note::Stored(ref record) => {
-                self.records.insert(record.offset, (encoder(record)(Vec::new()).into(), now));
+    pub(super) fn record(&mut self, note: &Note<'_>, now: Duration) {
+        let old = match note {
+            Note::Stored(record @ Record { is_hard_pinned, .. }) => {
+                self.hard_pinned_count += usize::from(*is_hard_pinned);
+                let encoded = encoder(record)(Vec::new()).into();
+                let entry = Entry { encoded, noted_at: now, is_hard_pinned: *is_hard_pinned };
+                self.records.insert(record.room.0, entry)
             }
-            Note::Dropped(offset) => _ = self.records.remove(&offset),
-            Note::Joined(member) => _ = self.roster.insert(member),
-            Note::Left(member) => _ = self.roster.remove(&member),
-            Note::Enrolled => self.is_enrolled = true,
-            Note::Revoke(_) | Note::Check | Note::Rebuild => {}
-        }
+            Note::Dropped(offset) => self.records.remove(offset),
+            Note::Revoke(_) | Note::Check | Note::Copy => None,
+        };
+        self.hard_pinned_count -= usize::from(old.is_some_and(|it| it.is_hard_pinned));
     }
 
-    /// Our master has heard a beat that we sent at `sent_at`.
-    pub(super) fn note_echo(&mut self, sent_at: Duration) {
-        self.assured_at = self.assured_at.max(sent_at);
-    }
-
-    /// Our master has hung up or was deposed. If that is late, it may have given us up before.
-    pub(super) fn note_parting(&mut self, now: Duration) {
-        if self.is_overdue(now) {
-            self.void();
-        }
+    /// Our master heard us at `time` or later, and we have recorded all its notes up to then.
+    pub(super) fn note_echo(&mut self, time: Duration) {
+        self.assured_at = Some(time);
     }
 
     /// At some moment since `asked_at` there was no master.
     pub(super) fn note_vacancy(&mut self, asked_at: Duration, now: Duration) {
-        self.has_kept_watch &= !self.is_overdue(now);
-        self.assured_at = asked_at;
-    }
-
-    /// No master is to take it.
-    pub(super) fn void(&mut self) {
-        self.is_enrolled = false;
-        self.records.clear();
+        self.assured_at = self.has_kept_in_touch(now).then_some(asked_at);
     }
 
     /// For a master that we have reached by `now`.
@@ -94,10 +70,8 @@ impl Ledger {
         Past {
             member: self.member,
             stamp: self.stamp,
-            roster: self.roster.iter().copied().collect(),
-            timeout: self.timeout,
-            has_ledger: self.is_enrolled,
-            has_kept_watch: self.has_kept_watch && !self.is_overdue(now),
+            record_count: self.records.len() as u64,
+            has_kept_in_touch: self.has_kept_in_touch(now),
         }
     }
 
@@ -106,18 +80,18 @@ impl Ledger {
         let mut rest = self.records.values();
         std::iter::from_fn(move || {
             let (mut part, mut len) = (Vec::new(), 0);
-            while let Some((bytes, noted_at)) = (len < PART_LEN).then(|| rest.next()).flatten() {
-                let record: Record<'_> = postcard::from_bytes(bytes).expect("we encoded it");
-                let soft_pin = record.soft_pin.saturating_sub(now - *noted_at);
+            while let Some(entry) = (len < PART_LEN).then(|| rest.next()).flatten() {
+                let record: Record<'_> = minicbor::decode(&entry.encoded).expect("we encoded it");
+                let soft_pin = record.soft_pin.saturating_sub(now - entry.noted_at);
                 part.push(Record { soft_pin, ..record });
-                len += bytes.len();
+                len += entry.encoded.len();
             }
             Some(part).filter(|part| !part.is_empty())
         })
     }
 
-    /// A little early, in case the master's clock is faster than ours.
-    fn is_overdue(&self, now: Duration) -> bool {
-        now.saturating_sub(self.assured_at) >= self.timeout - self.timeout / 32
+    /// It ends a little early, in case the master's clock is faster than ours.
+    fn has_kept_in_touch(&self, now: Duration) -> bool {
+        self.assured_at.is_some_and(|it| now.saturating_sub(it) < SILENCE_MAX - SILENCE_MAX / 32)
     }
 }

@@ -49,13 +49,11 @@ impl Dialer {
         }
     }
 
-    /// A line on which a leader has answered, and its epoch.
-    pub(super) fn reach(&self) -> Result<(Line, u64)> {
+    /// A line on which a leader has answered.
+    pub(super) fn reach(&self) -> Result<Line> {
         let mut line = self.dial().map_err(|it| it.error)?;
         let reply = self.exchange(&mut line, &Request::Ping, self.reply_timeout())?;
-        self.interpret(reply, |reply| {
-            if let Reply::Epoch(epoch) = reply { Some((line, epoch)) } else { None }
-        })
+        self.interpret(reply, |reply| (reply == Reply::Done).then_some(line))
     }
 
     /// The master may be silent for `patience`. Gives [`Reply::Waiting`] if it has said nothing else
@@ -98,7 +96,7 @@ impl Dialer {
 
     pub(super) fn receive(&self, line: &mut Line, timeout: Duration) -> Result<Option<Reply>> {
         let message = line.wire.receive(timeout).map_err(|error| self.blame(error))?;
-        match message.map(postcard::from_bytes).transpose().map_err(|_| self.garbled())? {
+        match message.map(minicbor::decode).transpose().map_err(|_| self.garbled())? {
             Some(Reply::Refused(Refusal::Standby)) => Err(self.blame(Refusal::Standby.into())),
             reply => Ok(reply),
         }

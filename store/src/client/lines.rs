@@ -7,7 +7,7 @@ use super::line::{Dialer, Line};
 use crate::{
     Error, ErrorKind, Result,
     host::Task,
-    protocol::{KEY_COUNT_MAX, Refusal, Reply, Request},
+    protocol::{Refusal, Reply, Request},
 };
 use kvferry::ErrorKind::{UnknownHost, Unreachable};
 use kvferry_os::panic::Unpoisoned;
@@ -28,8 +28,6 @@ pub(super) struct Lines {
     pub(super) dialer: Dialer,
     /// For threads of our own.
     pub(super) background: Dialer,
-    /// That of the first master that answered.
-    pub(super) first_epoch: u64,
     state: Arc<Mutex<State>>,
 }
 
@@ -44,7 +42,7 @@ struct State {
 impl Lines {
     /// Waits for the master to start.
     pub(super) fn open(dialer: Dialer, background: Dialer) -> Result<Self> {
-        let mut lines = Self { dialer, background, first_epoch: 0, state: Arc::default() };
+        let lines = Self { dialer, background, state: Arc::default() };
         let host = lines.dialer.host.clone();
         let deadline = host.now() + lines.dialer.timeout.min(START_PATIENCE);
         let may_pass = |error: &Error| match error.kind() {
@@ -53,9 +51,8 @@ impl Lines {
         };
         loop {
             match lines.dialer.reach() {
-                Ok((line, epoch)) => {
+                Ok(line) => {
                     lines.put_back(line);
-                    lines.first_epoch = epoch;
                     return Ok(lines);
                 }
                 Err(error) if may_pass(&error) && host.now() < deadline => {
@@ -72,9 +69,7 @@ impl Lines {
         request: &Request<'_>,
         read: impl FnOnce(Reply) -> Option<T>,
     ) -> Result<(Line, T)> {
-        if request.key_count() > KEY_COUNT_MAX {
-            return Err(Error::invalid(format!("a batch may have {KEY_COUNT_MAX} keys at most")));
-        }
+        request.check_size()?;
         let host = &self.dialer.host;
         host.check_open()?;
         let deadline = host.now() + self.dialer.timeout;
@@ -87,7 +82,7 @@ impl Lines {
             match self.watch(|| self.ask_once(idle, request))? {
                 (line, Reply::Refused(Refusal::NotYet)) if host.now() < deadline => {
                     self.put_back(line);
-                    host.sleep(RETRY_PAUSE)?;
+                    host.sleep(RETRY_PAUSE / 2)?;
                 }
                 (line, reply) => return Ok((line, self.dialer.interpret(reply, read)?)),
             }

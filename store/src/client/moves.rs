@@ -1,9 +1,23 @@
 //! Moving an operation's bytes: one transfer for each holder, all at once.
 
-use super::line::Dialer;
-use crate::{Error, ErrorKind, Result, host::Shipment, protocol::Holder};
+use super::line::{Dialer, Line};
+use crate::{
+    Error, ErrorKind, Result,
+    host::Shipment,
+    protocol::{Holder, Place, Request},
+};
 use kvferry::{Block, Direction, LocalAddr, RemoteAddr, Span};
 use std::time::Duration;
+
+/// How long a holder may make no progress, where another could take its place.
+pub(super) const PATIENCE: Duration = Duration::from_secs(3);
+
+/// The line of an operation, which keeps its room for as long as it is renewed.
+pub(super) struct Operation {
+    pub(super) line: Line,
+    lease: Duration,
+    renewed_at: Duration,
+}
 
 /// The blocks for each holder of a placement.
 pub(super) struct Moves(Vec<Vec<Block>>);
@@ -16,28 +30,45 @@ pub(super) fn check_local(local: Span) -> Result<()> {
     Ok(())
 }
 
+impl Operation {
+    /// For one that was asked for at `asked_at`.
+    pub(super) fn new(line: Line, lease: Duration, asked_at: Duration) -> Self {
+        Self { line, lease, renewed_at: asked_at }
+    }
+
+    pub(super) fn is_expired(&self, now: Duration) -> bool {
+        now.saturating_sub(self.renewed_at) > self.lease
+    }
+
+    /// To be called often while its bytes move.
+    pub(super) fn renew(&mut self, dialer: &Dialer) {
+        let now = dialer.host.now();
+        // If the line has failed, the master ends the operation, and its holders cut it off.
+        if now.saturating_sub(self.renewed_at) > self.lease / 4
+            && !self.is_expired(now)
+            && dialer.send(&mut self.line, &Request::Renew, PATIENCE).is_ok()
+        {
+            self.renewed_at = now;
+        }
+    }
+}
+
 impl Moves {
     pub(super) fn new(holders: &[Holder]) -> Self {
         Self(vec![Vec::new(); holders.len()])
     }
 
     /// Moves `local` to or from the bytes at `offset` in a replica.
-    pub(super) fn add(&mut self, (holder, start): (u32, u64), offset: u64, local: Span) {
-        let remote = RemoteAddr(start + offset);
-        self.0[holder as usize].push(Block {
-            local: LocalAddr(local.start),
-            remote,
-            len: local.len,
+    pub(super) fn add(&mut self, (holder, place): (usize, &Place), offset: u64, local: Span) {
+        let mut next = local.start;
+        place.visit(offset, local.len, |remote, len| {
+            self.0[holder].push(Block { local: LocalAddr(next), remote: RemoteAddr(remote), len });
+            next += len;
         });
     }
 
-    /// In bytes.
-    pub(super) fn len(&self) -> u64 {
-        self.0.iter().flatten().map(|block| block.len).fold(0, u64::saturating_add)
-    }
-
     /// Gives each holder's failure, if it has one. Fails as a whole if our own engine does.
-    /// No holder is waited for beyond `patience`, or the engine's own timeout.
+    /// `patience` and `tick` are as for [`Host::transfer`](crate::host::Host::transfer).
     ///
     /// # Safety
     /// As for [`kvferry::Engine::transfer`].
@@ -47,6 +78,7 @@ impl Moves {
         direction: Direction,
         holders: &[Holder],
         patience: Duration,
+        tick: &mut dyn FnMut() -> bool,
     ) -> Result<Vec<Option<Error>>> {
         let (mut places, mut shipments) = (Vec::new(), Vec::new());
         for (at, blocks) in self.0.into_iter().enumerate().filter(|it| !it.1.is_empty()) {
@@ -58,7 +90,7 @@ impl Moves {
             });
         }
         // SAFETY: the caller's duty is the same.
-        let results = unsafe { dialer.host.transfer(direction, shipments, patience) }?;
+        let results = unsafe { dialer.host.transfer(direction, shipments, patience, tick) }?;
         let mut failures = vec![None; holders.len()];
         places.into_iter().zip(results).for_each(|(at, failure)| failures[at] = failure);
         Ok(failures)

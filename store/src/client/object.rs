@@ -2,7 +2,7 @@
 
 use crate::{
     Result,
-    protocol::{Placed, Placement},
+    protocol::{Place, Placed, Placement},
 };
 use kvferry::RemoteAddr;
 
@@ -24,21 +24,19 @@ pub struct Location {
     pub segment: String,
     /// The name of its holder's engine.
     pub engine: String,
-    /// Where it starts there.
+    /// Where it starts there. Only in a pool with no long enough hole does it go on elsewhere.
     pub address: RemoteAddr,
 }
 
 impl Object {
     pub(crate) fn all_of(Placement { holders, objects, .. }: Placement) -> Vec<Result<Self>> {
-        let locate = |(holder, address): (u32, u64)| {
-            let holder = &holders[holder as usize];
+        let locate = |(holder, place): (usize, &Place)| {
+            let holder = &holders[holder];
             let (segment, engine) = (holder.segment.clone(), holder.engine.clone());
-            Location { segment, engine, address: RemoteAddr(address) }
+            Location { segment, engine, address: RemoteAddr(place.start()) }
         };
-        let describe = |Placed { len, replicas }| Self {
-            len,
-            replicas: replicas.into_iter().map(locate).collect(),
-        };
+        let describe =
+            |it: Placed| Self { len: it.len, replicas: it.places().map(locate).collect() };
         objects.into_iter().map(|object| Ok(describe(object?))).collect()
     }
 }

@@ -3,7 +3,7 @@
 use super::{
     Shared,
     line::Line,
-    moves::{Moves, check_local, positions, transfer_error},
+    moves::{Moves, Operation, PATIENCE, check_local, positions, transfer_error},
 };
 use crate::{
     Error, PutOptions, Result,
@@ -11,13 +11,9 @@ use crate::{
 };
 use hashbrown::{HashMap, HashSet};
 use kvferry::{Direction, Span};
-use serde_bytes::Bytes;
 use std::time::Duration;
 
 const ATTEMPT_COUNT_MAX: usize = 3;
-/// How long a write may take where another holder could have it, besides its time at 100 MB/s.
-const PATIENCE: Duration = Duration::from_secs(3);
-const NANOS_PER_BYTE: u64 = 10;
 
 /// A key, and the memory that its object is put from or read into.
 #[derive(Clone, Copy, Debug)]
@@ -50,6 +46,8 @@ struct Put<'a> {
     options: &'a PutOptions,
     results: Vec<Result<()>>,
     /// The engines of the holders that have failed it.
+    failed: Vec<String>,
+    /// Those that have failed earlier calls. They are used only if no other has room.
     shunned: Vec<String>,
 }
 
@@ -66,7 +64,10 @@ pub(super) unsafe fn put(
     let mut pending = Vec::new();
     let measure = |(at, entry): (_, &Entry<'_>)| entry.len().map(|len| pending.push((at, len)));
     let results = entries.iter().enumerate().map(measure).collect();
-    let mut put = Put { shared, entries, options, results, shunned: Vec::new() };
+    // First, since a forked child may have inherited a lock that is held.
+    shared.lines.dialer.host.check_open()?;
+    let (failed, shunned) = (Vec::new(), shared.shunned.engines());
+    let mut put = Put { shared, entries, options, results, failed, shunned };
     for left_count in (0..ATTEMPT_COUNT_MAX).rev() {
         // SAFETY: the caller's duty is the same.
         let lost = unsafe { put.attempt(&pending, left_count > 0) }?;
@@ -78,17 +79,6 @@ pub(super) unsafe fn put(
     Ok(put.results)
 }
 
-/// How long to wait for the holders of a write of `len` bytes.
-pub(super) fn patience_for(placement: &Placement, len: u64, may_go_elsewhere: bool) -> Duration {
-    // A silent holder must leave time to commit what the others have.
-    let most = placement.lease / 5 * 4;
-    match placement.holders.len() {
-        1 if !(may_go_elsewhere && placement.has_others) => Duration::MAX,
-        _ if !may_go_elsewhere => most,
-        _ => most.min(PATIENCE + Duration::from_nanos(len.saturating_mul(NANOS_PER_BYTE))),
-    }
-}
-
 impl<'a> Put<'a> {
     /// Gives the keys that another holder might take.
     ///
@@ -96,16 +86,32 @@ impl<'a> Put<'a> {
     /// As for `put`.
     unsafe fn attempt(&mut self, sent: &[Sent], may_repeat: bool) -> Result<HashSet<&'a [u8]>> {
         let (line, placement) = self.reserve(sent)?;
-        let (moves, written) = self.plan(sent, &placement);
-        if written.is_empty() {
-            self.shared.lines.put_back(line);
-            return Ok(HashSet::new());
-        }
         let (dialer, holders) = (&self.shared.lines.dialer, &placement.holders);
-        let patience = patience_for(&placement, moves.len(), may_repeat);
+        let mut operation = Operation::new(line, placement.lease, dialer.host.now());
+        let (moves, written) = self.plan(sent, &placement);
+        let lacks_room = |(object, _): &(&Outcome<Placed>, _)| {
+            !self.shunned.is_empty() && matches!(object, Err(Refusal::NoSpace | Refusal::NoSegment))
+        };
+        let roomless = placement.objects.iter().zip(sent).filter(lacks_room);
+        let roomless: HashSet<_> = roomless.map(|(_, &(at, _))| self.entries[at].key).collect();
+        if !roomless.is_empty() {
+            self.shunned.clear();
+        }
+        if written.is_empty() {
+            self.shared.lines.put_back(operation.line);
+            return Ok(roomless);
+        }
+        let has_choice = may_repeat && (placement.has_others || holders.len() > 1);
+        let patience = if has_choice { PATIENCE } else { Duration::MAX };
+        let mut tick = || {
+            operation.renew(dialer);
+            true
+        };
         // SAFETY: the caller's duty is the same.
-        let failures = unsafe { moves.run(dialer, Direction::Write, holders, patience) }?;
-        let outcomes = self.commit(line, positions(&failures).collect(), written.len())?;
+        let failures =
+            unsafe { moves.run(dialer, Direction::Write, holders, patience, &mut tick) }?;
+        let outcomes =
+            self.commit(operation.line, positions(&failures).collect(), written.len())?;
         let is_in_time = outcomes.is_some();
         let outcomes = outcomes.unwrap_or_else(|| vec![Err(Refusal::Lost); written.len()]);
 
@@ -122,25 +128,29 @@ impl<'a> Put<'a> {
                 .into_iter()
                 .for_each(|it| self.results[at] = Err(it.clone()));
         }
-        self.shunned.extend(positions(&failures).map(|at| holders[at as usize].engine.clone()));
-        self.shunned.truncate(PREFERENCE_COUNT_MAX);
-        Ok(lost.into_keys().filter(|_| is_in_time).collect())
+        for (holder, error) in
+            holders.iter().zip(&failures).filter_map(|it| Some(it.0).zip(it.1.as_ref()))
+        {
+            self.failed.push(holder.engine.clone());
+            self.shared.shunned.note_failure(&holder.engine, error);
+        }
+        Ok(lost.into_keys().filter(|_| is_in_time).chain(roomless).collect())
     }
 
     fn reserve(&self, sent: &[Sent]) -> Result<(Line, Placement)> {
         let item = |&(at, len): &Sent| {
             let Entry { key, group, .. } = self.entries[at];
-            Item { key: Bytes::new(key), len, group: Bytes::new(group) }
+            Item { key: key.into(), len, group: group.into() }
         };
+        let avoided = self.failed.iter().chain(&self.shunned);
         let request = Request::Reserve {
             items: sent.iter().map(item).collect(),
             options: self.options.clone(),
             writer: &self.shared.name,
-            shunned: self.shunned.iter().map(String::as_str).collect(),
-            first_epoch: self.shared.lines.first_epoch,
+            shunned: avoided.take(PREFERENCE_COUNT_MAX).map(String::as_str).collect(),
         };
         let has_its_len = |(object, sent): (&Outcome<Placed>, &Sent)| {
-            object.iter().all(|object| object.len == sent.1)
+            object.iter().all(|it| it.len == sent.1 && it.is_known())
         };
         self.shared.lines.ask(&request, |reply| match reply {
             Reply::Placed(it)
@@ -157,13 +167,13 @@ impl<'a> Put<'a> {
         let (mut moves, mut written) = (Moves::new(&placement.holders), Vec::new());
         for (object, &(at, _)) in placement.objects.iter().zip(sent) {
             match object {
-                Ok(Placed { replicas, .. }) => {
+                Ok(object) => {
                     let mut offset = 0;
                     for &part in self.entries[at].parts {
-                        replicas.iter().for_each(|&replica| moves.add(replica, offset, part));
+                        object.places().for_each(|replica| moves.add(replica, offset, part));
                         offset += part.len;
                     }
-                    written.extend(replicas.first().map(|&(holder, _)| (at, holder as usize)));
+                    written.extend(object.places().next().map(|(holder, _)| (at, holder)));
                     self.results[at] = Ok(());
                 }
                 // A holder's failure says more than that no other has room.

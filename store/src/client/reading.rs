@@ -2,33 +2,32 @@
 
 use super::{
     Entry, Shared,
-    line::Line,
-    moves::{Moves, check_local, positions, transfer_error},
+    moves::{Moves, Operation, PATIENCE, check_local, transfer_error},
 };
 use crate::{
     Error, ErrorKind, Result,
-    protocol::{Key, Placed, Placement, Reply, Request, host_of},
+    protocol::{Holder, Key, Placed, Placement, Reply, Request, host_of},
 };
 use kvferry::{Direction, Span};
+use kvferry_os::panic::Unpoisoned;
 use std::{
     fmt, mem,
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering},
     },
     time::Duration,
 };
 
 /// Objects whose bytes stay in place until this is dropped or its lease ends, even if they are
-/// removed or replaced. It knows each by the position of its key in [`Store::open`].
+/// removed or replaced. The lease is renewed during a read. It knows each by the position of its key in [`Store::open`].
 ///
 /// [`Store::open`]: crate::Store::open
 pub struct Reading {
     shared: Arc<Shared>,
     /// None if no object was found.
-    line: Option<Line>,
+    operation: Option<Mutex<Operation>>,
     placement: Placement,
-    opened_at: Duration,
     /// For each holder, whether it has failed a read. The master checks on those.
     has_failed: Vec<AtomicBool>,
 }
@@ -54,7 +53,7 @@ impl Fragment {
 
 impl Reading {
     pub(super) fn open(shared: &Arc<Shared>, keys: Vec<Key<'_>>) -> Result<Self> {
-        let (key_count, opened_at) = (keys.len(), shared.lines.dialer.host.now());
+        let key_count = keys.len();
         let (line, placement) = shared.lines.ask(&Request::Open(keys), |reply| match reply {
             Reply::Placed(placement) if placement.is_sound(key_count) => Some(placement),
             _ => None,
@@ -64,7 +63,9 @@ impl Reading {
             .into_iter()
             .for_each(|it| shared.lines.put_back(it));
         let has_failed = placement.holders.iter().map(|_| AtomicBool::new(false)).collect();
-        Ok(Self { shared: shared.clone(), line, placement, opened_at, has_failed })
+        let now = shared.lines.dialer.host.now();
+        let operation = line.map(|line| Operation::new(line, placement.lease, now).into());
+        Ok(Self { shared: shared.clone(), operation, placement, has_failed })
     }
 
     /// The length of an object, or why its key has none.
@@ -74,7 +75,10 @@ impl Reading {
 
     /// Whether its lease is over, after which its holders cut it off.
     pub fn is_expired(&self) -> bool {
-        self.shared.lines.dialer.host.now() - self.opened_at > self.placement.lease
+        let host = &self.shared.lines.dialer.host;
+        // A forked child may have inherited the lock while it was held.
+        host.check_open().is_err()
+            || self.operation.iter().any(|it| it.lock().unpoisoned().is_expired(host.now()))
     }
 
     /// Fills each fragment's destination from the nearest replica that works. That of a fragment
@@ -88,33 +92,43 @@ impl Reading {
         let mut results: Vec<_> = fragments.iter().map(|it| self.check(it)).collect();
         let mut pending: Vec<_> = (0..fragments.len()).filter(|&at| results[at].is_ok()).collect();
         // A holder that has failed has no distance.
-        let mut distances: Vec<_> =
-            holders.iter().map(|it| Some(self.distance(&it.segment))).collect();
+        let shunned = self.shared.shunned.engines();
+        let distance =
+            |it: &Holder| Some((shunned.contains(&it.engine), self.distance(&it.segment)));
+        let mut distances: Vec<_> = holders.iter().map(distance).collect();
+        let mut tick = || {
+            self.operation.iter().for_each(|it| it.lock().unpoisoned().renew(dialer));
+            true
+        };
+        tick();
         while !pending.is_empty() {
             let (mut moves, mut tried) = (Moves::new(holders), Vec::with_capacity(pending.len()));
             let mut patience = Duration::MAX;
             for at in mem::take(&mut pending) {
                 let Fragment { object, offset, destination } = fragments[at];
-                let distance =
-                    |&replica: &(u32, u64)| Some((distances[replica.0 as usize]?, replica));
-                let usable = self.object(object)?.replicas.iter().filter_map(distance);
-                // A silent holder must leave time for the next.
+                let places = self.object(object)?.places();
+                let usable = places.filter_map(|replica| Some((distances[replica.0]?, replica)));
                 if usable.clone().nth(1).is_some() {
-                    patience = self.placement.lease / 3;
+                    patience = PATIENCE;
                 }
                 match usable.min_by_key(|it| it.0) {
                     Some((_, replica)) => {
                         moves.add(replica, offset, destination);
-                        tried.push((at, replica.0 as usize));
+                        tried.push((at, replica.0));
                     }
                     None if results[at].is_ok() => results[at] = Err(dialer.garbled()),
                     None => {}
                 }
             }
             // SAFETY: the caller's duty is the same.
-            let failures = unsafe { moves.run(dialer, Direction::Read, holders, patience) }?;
-            positions(&failures)
-                .for_each(|at| self.has_failed[at as usize].store(true, Ordering::Relaxed));
+            let failures =
+                unsafe { moves.run(dialer, Direction::Read, holders, patience, &mut tick) }?;
+            for (at, error) in
+                failures.iter().enumerate().filter_map(|it| Some(it.0).zip(it.1.as_ref()))
+            {
+                self.has_failed[at].store(true, Ordering::Relaxed);
+                self.shared.shunned.note_failure(&holders[at].engine, error);
+            }
             for (at, holder) in tried {
                 results[at] = failures[holder].as_ref().map_or(Ok(()), |it| Err(self.explain(it)));
                 if results[at].is_err() {
@@ -192,7 +206,7 @@ impl Drop for Reading {
         let failed = (0..).zip(&self.has_failed).filter(|it| it.1.load(Ordering::Relaxed));
         let release = Request::Release { failed: failed.map(|it| it.0).collect() };
         // If this fails, the line closes, which ends the read too.
-        if let Some(mut line) = self.line.take()
+        if let Some(Ok(Operation { mut line, .. })) = self.operation.take().map(Mutex::into_inner)
             && lines.dialer.send(&mut line, &release, lines.dialer.timeout).is_ok()
         {
             lines.put_back(line);

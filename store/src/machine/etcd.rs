@@ -58,6 +58,20 @@ impl Registry for Etcd {
         self.waits.in_time(TIMEOUT, "etcd", self.election.renew(epoch))
     }
 
+    fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        self.waits.in_time(TIMEOUT, "etcd", self.election.read(name))
+    }
+
+    fn write(&self, epoch: u64, name: &str, blob: Option<&[u8]>) -> Result<()> {
+        self.waits.in_time(TIMEOUT, "etcd", self.election.write(epoch, name, blob))
+    }
+
+    /// The server unparks the thread that saves.
+    fn pause(&self, time: Duration) -> Result<()> {
+        std::thread::park_timeout(time);
+        self.check_open()
+    }
+
     fn resign(&self, epoch: u64) {
         let resign =
             |waits: Waits| waits.in_time(RESIGN_TIMEOUT, "etcd", self.election.resign(epoch));

@@ -38,4 +38,8 @@ impl Memory for Segment {
     fn is_served(&self) -> bool {
         Self::is_served(self)
     }
+
+    fn is_displaced(&self) -> bool {
+        Self::is_displaced(self)
+    }
 }

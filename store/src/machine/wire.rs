@@ -26,8 +26,13 @@ impl Wire for Socket {
         Ok(self.channel.expect_delivery_within(timeout)?)
     }
 
-    fn finish(self: Box<Self>) {
+    fn finish(mut self: Box<Self>, encode: &dyn Fn(Vec<u8>) -> Vec<u8>) {
+        let goodbye = async {
+            if self.channel.send(encode).await.is_ok() {
+                self.channel.finish().await;
+            }
+        };
         // Our own waits are closed by now.
-        let _ = Waits::new(None).map(|it| it.run(within(GOODBYE_TIMEOUT, self.channel.finish())));
+        let _ = Waits::new(None).map(|it| it.run(within(GOODBYE_TIMEOUT, goodbye)));
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Objects go in the order of their worth. With mixed sizes that alone would empty much of a
 //! segment before a long hole appears. So once a little of it is free, a window of neighbours goes
-//! instead.
+//! instead. Where leases and pins leave no window, the new object is stored in pieces.
 
 use super::{
     State,
@@ -28,12 +28,13 @@ pub(super) struct Worth {
 }
 
 impl State {
-    /// Makes a hole in whichever of `segments` gives up the least for it.
+    /// Makes room in whichever of `segments` gives up the least for it.
     pub(super) fn evict_among(
         &mut self,
         segments: &[SegmentId],
         need: Need<'_>,
     ) -> Option<SegmentId> {
+        need.may_evict.then_some(())?;
         let victims = self.victims(segments.iter().copied(), need.preferred);
         self.counters.eviction_attempt_count += 1;
         let makes_room = |&(worth, id): &(Worth, _)| self.make_room(id, need, worth.is_soft_pinned);
@@ -70,20 +71,20 @@ impl State {
     pub(super) fn evict_to_watermark(&mut self) -> bool {
         let Some(watermark) = self.policy.watermark else { return false };
         let fill = |state: &Self| state.pool.used() as f64 / state.pool.capacity().max(1) as f64;
-        self.is_draining |= fill(self) > watermark.high;
+        self.is_above_watermark |= fill(self) > watermark.high;
         for _ in 0..WATERMARK_STEP_COUNT {
-            let must_evict = self.is_draining && fill(self) > watermark.low;
-            let victim = must_evict.then(|| self.next_to_drain()).flatten();
+            let must_evict = self.is_above_watermark && fill(self) > watermark.low;
+            let victim = must_evict.then(|| self.next_to_evict()).flatten();
             let Some((worth, replica)) = victim else {
-                self.is_draining = false;
+                self.is_above_watermark = false;
                 break;
             };
             self.evict(&[replica], worth.is_soft_pinned, None);
         }
-        self.is_draining
+        self.is_above_watermark
     }
 
-    fn next_to_drain(&mut self) -> Option<(Worth, ReplicaId)> {
+    fn next_to_evict(&mut self) -> Option<(Worth, ReplicaId)> {
         let offer =
             |state: &Self, id| state.cheapest(id, false).or_else(|| state.cheapest(id, true));
         let sample = self.sample(|state, id| offer(state, id).is_some());
@@ -101,7 +102,7 @@ impl State {
             yield_bits: expected.to_bits(),
             youth: Reverse(self.history.age(last)),
         };
-        (!is_soft_pinned || self.policy.evicts_soft_pinned).then_some(worth)
+        (self.policy.evicts && (!is_soft_pinned || self.policy.evicts_soft_pinned)).then_some(worth)
     }
 
     /// The least worth among the longest unused replicas of each rank.
@@ -111,11 +112,11 @@ impl State {
         oldest.filter_map(|id| Some((self.worth(id)?, id))).min()
     }
 
-    /// Evicts nothing unless a window shows that it can succeed.
+    /// Evicts nothing unless it can succeed.
     fn make_room(&mut self, id: SegmentId, need: Need<'_>, takes_soft_pinned: bool) -> bool {
         let mut window = self.best_window(id, need.len, takes_soft_pinned);
         let is_in_order = match window.as_deref() {
-            None => return false,
+            None => return self.make_pieces(id, need, takes_soft_pinned),
             Some(replicas) => replicas == self.cheapest(id, false).map(|it| it.1).as_slice(),
         };
         while self.pool.segment(id).ranges.largest_free() < need.len {
@@ -130,10 +131,27 @@ impl State {
             }
             match window.take().or_else(|| self.best_window(id, need.len, takes_soft_pinned)) {
                 Some(replicas) => self.evict(&replicas, takes_soft_pinned, need.group),
-                None => return false,
+                None => return self.make_pieces(id, need, takes_soft_pinned),
             }
         }
         true
+    }
+
+    /// The same, with no regard to where the holes are.
+    fn make_pieces(&mut self, id: SegmentId, need: Need<'_>, takes_soft_pinned: bool) -> bool {
+        let ranks = Rank::all(false).chain(Rank::all(true).filter(|_| takes_soft_pinned));
+        let mut len = self.pool.segment(id).free_len();
+        let is_enough = len >= need.len
+            || ranks.flat_map(|rank| self.pool.queue(id, rank)).any(|replica| {
+                len += self.pool.room_len(id, replica);
+                len >= need.len
+            });
+        while is_enough && self.pool.segment(id).free_len() < need.len {
+            let next = self.cheapest(id, false).or_else(|| self.cheapest(id, true));
+            let Some((worth, replica)) = next else { return false };
+            self.evict(&[replica], worth.is_soft_pinned, need.group);
+        }
+        is_enough
     }
 
     /// Evicts their objects, and what can go of their groups.

@@ -4,16 +4,12 @@ use super::{
     State, Time,
     history::Use,
     objects::{Object, ObjectId},
-    pool::{Rank, ReplicaId, SegmentId, padded},
+    pool::{Rank, ReplicaId, SegmentId},
 };
 use std::{
     cmp::Reverse,
     collections::{BTreeSet, BinaryHeap},
 };
-
-/// In tenths, with hard-pinned objects left out.
-const FULL_TENTHS: u128 = 9;
-const LEASED_TENTHS_MAX: u128 = 8;
 
 #[derive(Default)]
 pub(super) struct Keeping {
@@ -28,9 +24,6 @@ pub(super) struct Keeping {
 pub(super) struct Totals {
     pub(super) count: u64,
     pub(super) soft_pinned_count: u64,
-    pub(super) hard_pinned_len: u64,
-    /// Of those without a hard pin.
-    pub(super) leased_len: u64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -40,16 +33,11 @@ enum Tally {
 }
 
 impl Totals {
-    fn count(&mut self, object: &Object, replica_count: usize, way: Tally) {
+    fn count(&mut self, object: &Object, way: Tally) {
         let apply = if way == Tally::In { u64::wrapping_add } else { u64::wrapping_sub };
-        let len = padded(object.len) * replica_count as u64;
-        let count = |total: &mut u64, amount, counts| {
-            *total = apply(*total, if object.is_stored && counts { amount } else { 0 });
-        };
-        count(&mut self.count, 1, true);
-        count(&mut self.soft_pinned_count, 1, object.soft_pin_end > 0);
-        count(&mut self.hard_pinned_len, len, object.is_hard_pinned);
-        count(&mut self.leased_len, len, !object.is_hard_pinned && object.lease_end > 0);
+        self.count = apply(self.count, object.is_stored.into());
+        let is_soft_pinned = object.is_stored && object.soft_pin_end > 0;
+        self.soft_pinned_count = apply(self.soft_pinned_count, is_soft_pinned.into());
     }
 }
 
@@ -116,30 +104,18 @@ impl State {
         self.pool.requeue(id, rank);
     }
 
-    /// Keeps it until `end`, unless that would leave a full pool too little to evict.
-    pub(super) fn lease(&mut self, id: ObjectId, end: Time) -> bool {
-        let object = &mut self.objects.all[id];
-        if object.lease_end > 0 {
+    /// Keeps it until `end`.
+    pub(super) fn lease(&mut self, id: ObjectId, end: Time) {
+        match &mut self.objects.all[id].lease_end {
+            0 => self.change(id, |object| object.lease_end = end),
             // Its timer finds the new end when the old one comes.
-            object.lease_end = object.lease_end.max(end);
-            return true;
+            lease_end => *lease_end = end.max(*lease_end),
         }
-        let len = padded(object.len);
-        let may_lease = object.is_hard_pinned || !self.is_leased_out(len);
-        if may_lease {
-            self.change(id, |object| object.lease_end = end);
-        }
-        may_lease
     }
 
-    /// A pool is also full if it has no hole for another object of `len` bytes.
-    fn is_leased_out(&self, len: u64) -> bool {
-        let Totals { hard_pinned_len, leased_len, .. } = self.keeping.totals;
-        let [room, used] =
-            [self.pool.capacity(), self.pool.used()].map(|it| u128::from(it - hard_pinned_len));
-        10 * u128::from(leased_len) >= LEASED_TENTHS_MAX * used
-            && (10 * used >= FULL_TENTHS * room
-                || self.pool.segments().all(|(_, it)| it.ranges.largest_free() < len))
+    /// Whether it is never evicted.
+    pub(super) fn is_durable(&self, id: ObjectId) -> bool {
+        self.objects.all[id].is_hard_pinned || !self.policy.evicts
     }
 
     pub(super) fn end_leases_and_pins(&mut self) {
@@ -210,7 +186,7 @@ impl State {
     fn tally(&mut self, id: ObjectId, way: Tally) {
         let object = &self.objects.all[id];
         let replica_count = self.pool.chain(object.first_replica).count();
-        self.keeping.totals.count(object, replica_count, way);
+        self.keeping.totals.count(object, way);
         if object.is_stored
             && replica_count < object.replica_count.into()
             && let Some(home) = object.first_replica.and_then(|it| self.pool.replicas[it].segment)

@@ -5,32 +5,41 @@ use super::{
     objects::{GroupId, Object, ObjectId},
     operations::Draft,
     pool::ReplicaId,
+    removals::Removal,
     table::Id,
+    waits::Gate,
 };
-use crate::protocol::{Key, Outcome, Placed, Placement, Refusal, Reply, Stamp};
+use crate::protocol::{Key, Outcome, Placed, Placement, Presence, Refusal, Reply, Stamp};
 use hashbrown::HashSet;
-use regex_lite::RegexBuilder;
+use regex_lite::{Regex, RegexBuilder};
+use std::cell::LazyCell;
 
 /// Matching takes time for each state of a pattern, of which this allows some hundreds.
 const PATTERN_SIZE_MAX: usize = 32 << 10;
 /// In objects, and bytes of keys that are matched.
 const SWEEP_EFFORT_MAX: usize = 16 << 10;
 
+pub(super) fn compile(pattern: &str) -> Outcome<Regex> {
+    let compiled = RegexBuilder::new(pattern).size_limit(PATTERN_SIZE_MAX).build();
+    compiled.map_err(|error| invalid(format!("the pattern is unusable: {error}")))
+}
+
 impl State {
-    pub(super) fn exists(&mut self, keys: &[Key<'_>]) -> Vec<bool> {
-        let found: Vec<_> = self.want(keys).into_iter().map(Result::ok).collect();
-        let end = later(self.now, self.policy.lease);
+    pub(super) fn exists(&mut self, keys: &[Key<'_>]) -> Vec<Presence> {
+        let (found, end) = (self.want(keys), later(self.now, self.policy.lease));
         // A prefix's later blocks are of no use without the earlier, so their leases end first.
-        let ends = (1..=found.len() as u64).rev().map(|rank| end.saturating_add(rank));
-        let answers: Vec<_> = found
-            .iter()
-            .zip(ends)
-            .map(|(id, end)| id.is_some_and(|id| self.lease(id, end)))
-            .collect();
-        for member in self.group_members(found.into_iter().flatten()) {
+        for (id, rank) in found.iter().zip((1..=found.len() as u64).rev()) {
+            id.iter().for_each(|&id| self.lease(id, end.saturating_add(rank)));
+        }
+        for member in self.group_members(found.iter().flatten().copied()) {
             self.lease(member, end.saturating_add(1));
         }
-        answers
+        let presence = |found| match found {
+            Ok(_) => Presence::Leased,
+            Err(Refusal::Unavailable) => Presence::Unavailable,
+            Err(_) => Presence::Missing,
+        };
+        found.into_iter().map(presence).collect()
     }
 
     pub(super) fn describe(&mut self, keys: &[Key<'_>]) -> Placement {
@@ -63,6 +72,18 @@ impl State {
         Ok(self.start(line, draft, timeout.unwrap_or(self.policy.put_timeout)))
     }
 
+    pub(super) fn remove_keys(&mut self, keys: &[Key<'_>], force: bool) -> (Reply, Gate) {
+        let stamp = self.next_stamp();
+        let outcomes: Vec<_> = keys.iter().map(|key| self.remove(key, force)).collect();
+        // To be told that there is no value promises as much as to have removed it.
+        let gone = keys.iter().zip(&outcomes).filter(|it| *it.1 != Err(Refusal::Leased));
+        let removals = gone.map(|(key, _)| (self.objects.hash(key), Removal::of_key(key, stamp)));
+        let gate = Gate::Keys(removals.collect());
+        let named = LazyCell::new(|| keys.iter().map(|key| &key[..]).collect::<HashSet<_>>());
+        self.overtake_sealed(|key| named.contains(key));
+        (Reply::Outcomes(outcomes), gate)
+    }
+
     pub(super) fn remove(&mut self, key: &[u8], force: bool) -> Outcome<()> {
         let id = self.find_stored(key)?;
         if self.objects.all[id].lease_end > 0 && !force {
@@ -78,32 +99,34 @@ impl State {
         pattern: Option<&str>,
         force: bool,
         from: Stamp,
-    ) -> Outcome<Reply> {
-        let compile = |pattern| RegexBuilder::new(pattern).size_limit(PATTERN_SIZE_MAX).build();
-        let unusable = |error| invalid(format!("the pattern is unusable: {error}"));
-        let pattern = pattern.map(compile).transpose().map_err(unusable)?;
+    ) -> Outcome<(Reply, Gate)> {
+        let (text, pattern) = (pattern, pattern.map(compile).transpose()?);
+        let matches = |key: &[u8]| {
+            pattern.as_ref().is_none_or(|it| it.is_match(&String::from_utf8_lossy(key)))
+        };
         let (mut count, mut effort) = (0, 0);
-        let epoch = self.stamp.epoch;
-        let first = u32::try_from(from.sequence).ok().filter(|_| from.epoch == epoch);
+        // A holder that returns may bring objects to places that the sweep has passed.
+        let (epoch, start) = (self.stamp.epoch, u64::from(self.recovery.load_count) << u32::BITS);
+        let first = from.sequence.checked_sub(start).filter(|_| from.epoch == epoch);
+        let first = first.and_then(|first| u32::try_from(first).ok());
         for number in first.unwrap_or(0)..self.objects.all.number_end() {
             if effort > SWEEP_EFFORT_MAX {
-                return Ok(Reply::Swept {
-                    count,
-                    next: Some(Stamp { epoch, sequence: number.into() }),
-                });
+                let next = Some(Stamp { epoch, sequence: start + u64::from(number) });
+                return Ok((Reply::Swept { count, next }, Gate::Open));
             }
             effort += 1;
             let id = Id::from_number(number);
             let is_loose = |it: &&Object| it.is_stored && (force || it.lease_end == 0);
             let Some(object) = self.objects.all.get(id).filter(is_loose) else { continue };
             effort += pattern.as_ref().map_or(0, |_| object.key.len());
-            if pattern.as_ref().is_none_or(|it| it.is_match(&String::from_utf8_lossy(&object.key)))
-            {
+            if matches(&object.key) {
                 self.delete(id);
                 count += 1;
             }
         }
-        Ok(Reply::Swept { count, next: None })
+        self.overtake_sealed(matches);
+        let removal = Removal::of_sweep(text, self.next_stamp());
+        Ok((Reply::Swept { count, next: None }, Gate::Sweep(removal)))
     }
 
     pub(crate) fn keys(&self) -> impl Iterator<Item = &[u8]> {
@@ -134,11 +157,14 @@ impl State {
     }
 
     fn find(&self, key: &[u8]) -> Outcome<ObjectId> {
-        let id = self.find_stored(key)?;
-        if self.is_hidden(id) { Err(Refusal::Missing) } else { Ok(id) }
+        match self.find_stored(key) {
+            Ok(id) if self.is_hidden(id) => Err(Refusal::Unavailable),
+            Err(_) if self.roster.awaited_count() > 0 => Err(Refusal::Unavailable),
+            found => found,
+        }
     }
 
-    fn find_stored(&self, key: &[u8]) -> Outcome<ObjectId> {
+    pub(super) fn find_stored(&self, key: &[u8]) -> Outcome<ObjectId> {
         let id = self.objects.find(key).ok_or(Refusal::Missing)?;
         if self.objects.all[id].is_stored { Ok(id) } else { Err(Refusal::Unfinished) }
     }

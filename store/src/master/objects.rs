@@ -23,7 +23,7 @@ pub(super) struct Object {
     pub(super) len: u64,
     pub(super) first_replica: Option<ReplicaId>,
     pub(super) group: Option<GroupId>,
-    /// Given when it is stored. Replicas of one version have the same bytes.
+    /// Replicas of one version have the same bytes. Until it is sealed, this names its put.
     pub(super) version: Stamp,
     /// How many it is to have.
     pub(super) replica_count: u8,
@@ -35,6 +35,10 @@ pub(super) struct Object {
     /// Its position among the members of its group.
     member_number: u16,
     pub(super) is_hard_pinned: bool,
+    /// Whether it has its version and its pins, and so can be recorded.
+    pub(super) is_sealed: bool,
+    /// Whether its key was removed after it was sealed. The log may then cover its version.
+    pub(super) is_overtaken: bool,
     /// Whether its put has finished.
     pub(super) is_stored: bool,
 }
@@ -77,6 +81,14 @@ impl Objects {
         self.shards[shard].insert_unique(spread(tag), (tag, id), |&(tag, _)| spread(tag));
     }
 
+    /// Leaves its key with no object, if it is that key's.
+    pub(super) fn unlist(&mut self, id: ObjectId) {
+        let (shard, tag) = self.place(&self.all[id].key);
+        if let Ok(entry) = self.shards[shard].find_entry(spread(tag), |entry| entry.1 == id) {
+            entry.remove();
+        }
+    }
+
     pub(super) fn group(&self, name: &[u8]) -> Option<GroupId> {
         self.group_by_name.get(name).copied()
     }
@@ -104,11 +116,8 @@ impl Objects {
     }
 
     pub(super) fn remove(&mut self, id: ObjectId) -> Object {
+        self.unlist(id);
         let object = self.all.remove(id);
-        let (shard, tag) = self.place(&object.key);
-        if let Ok(entry) = self.shards[shard].find_entry(spread(tag), |entry| entry.1 == id) {
-            entry.remove();
-        }
         if let Some(group) = object.group {
             let (members, number) = (&mut self.groups[group].members, object.member_number);
             members.swap_remove(number.into());

@@ -1,22 +1,14 @@
-//! Whether this master leads, and the state of its present *term*, which starts empty.
+//! Whether this master leads, and the state of its present *term*.
 
-use super::{LineId, Order, Policy, State, Time, later};
-use crate::protocol::{Refusal, Reply, Request, encoder};
+use super::{Inheritance, LineId, Order, Policy, Probe, Save, State, Time, later};
+use crate::{
+    Result,
+    protocol::{Refusal, Reply, Request, encoder},
+};
 use std::time::Duration;
 
 /// A term's clock skips the rest of a longer pause of its master, which could hear nobody in it.
 const CLOCK_STEP_MAX: Duration = Duration::from_millis(200);
-
-/// Whether there was a master before this one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lineage {
-    /// No.
-    First,
-    /// Only a holder that comes with a ledger can tell.
-    Unknown,
-    /// Yes.
-    Heir,
-}
 
 /// All of a master but its I/O. Its times are those of a clock that runs on while it is frozen.
 pub struct Office {
@@ -32,6 +24,8 @@ struct Term {
     first_line: LineId,
     /// Another master may lead from then on.
     end: Duration,
+    /// Whether it is about to end, and so answers no more requests.
+    is_ending: bool,
     /// The time of the state, and when that was.
     clock: (Time, Duration),
 }
@@ -43,10 +37,16 @@ impl Office {
     }
 
     /// Leads from `now` to `end`.
-    pub fn begin_term(&mut self, now: Duration, epoch: u64, lineage: Lineage, end: Duration) {
+    pub fn begin_term(&mut self, now: Duration, inheritance: Inheritance, end: Duration) {
         self.end_term();
-        let state = State::new(self.policy.clone(), epoch, lineage);
-        self.term = Some(Term { state, first_line: self.line_count, end, clock: (0, now) });
+        let (epoch, count) = (inheritance.epoch, inheritance.roster.members.len());
+        match inheritance.earlier_epoch {
+            0 => log::info!("leads, in epoch {epoch}, with no state of an earlier master"),
+            _ => log::info!("leads, in epoch {epoch}, and takes over {count} holders"),
+        }
+        let state = State::new(self.policy.clone(), inheritance);
+        let first_line = self.line_count;
+        self.term = Some(Term { state, first_line, end, is_ending: false, clock: (0, now) });
     }
 
     /// Fails if the term is over.
@@ -63,6 +63,42 @@ impl Office {
         }
     }
 
+    /// Stops serving, and sends the holders all their notes. Gives whether the term could now end
+    /// with nothing lost.
+    pub fn wind_down(&mut self, now: Duration) -> bool {
+        self.term_at(now).is_none_or(|term| {
+            term.is_ending = true;
+            term.state.flush()
+        })
+    }
+
+    /// Whether `take_save` would give something.
+    pub fn wants_save(&self) -> bool {
+        self.term.as_ref().is_some_and(|term| term.state.wants_save())
+    }
+
+    /// What to write to the storage now. The result must go to `handle_save`, in the same term.
+    pub fn take_save(&mut self, now: Duration) -> Option<Save> {
+        self.term_at(now)?.state.take_save()
+    }
+
+    /// How the latest save has ended.
+    pub fn handle_save(&mut self, now: Duration, result: Result<()>) {
+        if let Some(term) = self.term_at(now) {
+            term.state.handle_save(result);
+        }
+    }
+
+    /// The addresses to connect to now. A refusal goes to `handle_refusal`.
+    pub fn take_probes(&mut self, now: Duration) -> Vec<Probe> {
+        self.term_at(now).map(|term| term.state.take_probes()).unwrap_or_default()
+    }
+
+    /// Nothing listens at the probe's address.
+    pub fn handle_refusal(&mut self, now: Duration, probe: &Probe) {
+        self.term_at(now).into_iter().for_each(|term| term.state.handle_refusal(probe));
+    }
+
     /// Names a new connection.
     pub fn open_line(&mut self) -> LineId {
         self.line_count += 1;
@@ -75,7 +111,9 @@ impl Office {
         line: LineId,
         request: Request<'_>,
     ) -> Option<Reply> {
-        match self.term_at(now).filter(|term| term.first_line <= line) {
+        let serves =
+            |it: &&mut Term| it.first_line <= line && !(it.is_ending && request.has_reply());
+        match self.term_at(now).filter(serves) {
             Some(term) => term.state.handle(term.clock.0, line, request),
             None => request.has_reply().then_some(Refusal::Standby.into()),
         }
@@ -98,7 +136,7 @@ impl Office {
 
     /// For a server that deals in bytes. Its reply joins the orders.
     pub fn handle_bytes(&mut self, now: Duration, line: LineId, request: &[u8]) {
-        let order = match postcard::from_bytes(request) {
+        let order = match minicbor::decode(request) {
             Ok(request) => self.handle(now, line, request).map(Order::Send),
             Err(_) => Some(Order::Close),
         };

@@ -10,7 +10,7 @@ use super::{
     pool::{ReplicaId, SegmentId},
     table::{Id, Table},
 };
-use crate::protocol::{Holder, Note, Outcome, Placed, Placement, Refusal, SLOT_COUNT};
+use crate::protocol::{Holder, Note, Outcome, Placed, Placement, Refusal, Replica, SLOT_COUNT};
 use hashbrown::{HashMap, HashSet};
 use std::{mem, time::Duration};
 
@@ -18,6 +18,8 @@ use std::{mem, time::Duration};
 #[derive(Default)]
 pub(super) struct Operation {
     deadline: Time,
+    /// How far a renewal moves the deadline.
+    lease: Duration,
     pub(super) held: Vec<ReplicaId>,
     /// In the order of its placement, with none for one that was unmounted since.
     holders: Vec<Option<SegmentId>>,
@@ -30,7 +32,7 @@ pub(super) enum Purpose {
     Read,
     Put(Put),
     /// It holds pairs: a source, and its copy.
-    Rebuild,
+    Copy,
     /// It is abandoned, and its holders are those that have yet to cut it off. What it holds is in
     /// the order of the segments.
     CutOff,
@@ -74,13 +76,23 @@ impl Operations {
         }
     }
 
+    pub(super) fn of(&self, line: LineId) -> Option<&Operation> {
+        self.by_line.get(&line).map(|&id| &self.all[id])
+    }
+
+    pub(super) fn renew(&mut self, line: LineId, now: Time) {
+        if let Some(operation) = self.by_line.get(&line).map(|&id| &mut self.all[id]) {
+            operation.deadline = later(now, operation.lease);
+        }
+    }
+
     pub(super) fn holders_of(&self, line: LineId) -> impl Iterator<Item = SegmentId> {
-        self.by_line.get(&line).into_iter().flat_map(|&id| &self.all[id].holders).flatten().copied()
+        self.of(line).into_iter().flat_map(|it| &it.holders).flatten().copied()
     }
 
     /// The hashes of the keys whose values the line's put replaces.
     pub(super) fn replaced_by(&self, line: LineId) -> &[u64] {
-        match self.by_line.get(&line).map(|&id| &self.all[id].purpose) {
+        match self.of(line).map(|it| &it.purpose) {
             Some(Purpose::Put(put)) => &put.replaced,
             _ => &[],
         }
@@ -122,7 +134,7 @@ impl State {
                 holders.push(Some(id));
                 u32::try_from(holders.len() - 1).unwrap_or(u32::MAX)
             });
-            Some((position, self.pool.address(id, replica)))
+            Some(Replica { holder: position, place: Some(self.pool.place(id, replica)) })
         };
         Placed { len, replicas: replicas.filter_map(locate).collect() }
     }
@@ -145,13 +157,11 @@ impl State {
     }
 
     /// Makes the draft the line's operation, if it has bytes to move.
-    pub(super) fn start(&mut self, line: LineId, mut draft: Draft, timeout: Duration) -> Placement {
-        let lens = draft.placement.objects.iter().flatten();
-        let lens = lens.map(|object| object.len.saturating_mul(object.replicas.len() as u64));
-        let lease = timeout.saturating_add(Duration::from_nanos(lens.fold(0, u64::saturating_add)));
+    pub(super) fn start(&mut self, line: LineId, mut draft: Draft, lease: Duration) -> Placement {
         let placement = self.name_holders(&mut draft, Some(self.operations.all.next_id().number()));
         if placement.has_bytes_to_move() {
-            let operation = Operation { deadline: later(self.now, lease), ..draft.operation };
+            let operation =
+                Operation { deadline: later(self.now, lease), lease, ..draft.operation };
             self.operations.by_line.insert(line, self.operations.all.insert(operation));
         }
         Placement { lease, ..placement }
@@ -159,21 +169,18 @@ impl State {
 
     /// Ends a read whose client is done with it.
     pub(super) fn release(&mut self, line: LineId, failed: &[u32]) {
+        self.check_on_failed(line, failed);
         if let Some((id, operation)) = self.operations.take(line) {
-            self.check_on_failed(&operation, failed);
             let is_write = !matches!(operation.purpose, Purpose::Read);
             self.settle(id, operation, |_| is_write);
         }
     }
 
     /// Gives the segments at the positions `failed`.
-    pub(super) fn check_on_failed(
-        &mut self,
-        operation: &Operation,
-        failed: &[u32],
-    ) -> HashSet<SegmentId> {
-        let holders = failed.iter().filter_map(|&at| *operation.holders.get(at as usize)?);
-        holders.inspect(|&segment| self.check_on(segment)).collect()
+    pub(super) fn check_on_failed(&mut self, line: LineId, failed: &[u32]) -> HashSet<SegmentId> {
+        let holder = |&at: &u32| *self.operations.of(line)?.holders.get(at as usize)?;
+        let holders: Vec<_> = failed.iter().filter_map(holder).collect();
+        holders.into_iter().inspect(|&segment| self.check_on(segment)).collect()
     }
 
     pub(super) fn abandon(&mut self, line: LineId) {

@@ -2,11 +2,10 @@
 
 use super::{
     State, invalid,
-    objects::{GroupId, ObjectId},
-    pool::{Replica, ReplicaId, SegmentId, in_turn, padded},
+    objects::GroupId,
+    pool::{ReplicaId, SegmentId, in_turn, padded},
 };
 use crate::protocol::{Outcome, PREFERENCE_COUNT_MAX, PutOptions, REPLICA_COUNT_MAX, Refusal};
-use kvferry_core::ranges::Side;
 
 /// How many segments are compared for an eviction, so that a large pool is no slower.
 const SAMPLE_COUNT: usize = 8;
@@ -58,6 +57,7 @@ pub(super) struct Need<'a> {
     pub(super) taken: &'a [SegmentId],
     /// The object's own, which is not evicted as a whole.
     pub(super) group: Option<GroupId>,
+    pub(super) may_evict: bool,
 }
 
 /// Where the objects of one put are to go.
@@ -65,14 +65,10 @@ pub(super) struct Wish {
     preferred: Vec<SegmentId>,
     shunned: Vec<SegmentId>,
     replica_count: usize,
+    /// False if the writer has named segments for several replicas, which may share a host.
+    spreads: bool,
     /// By the number of replicas that an object had by then, the least that found no room.
     refused_lens: [u64; REPLICA_COUNT_MAX],
-}
-
-impl Wish {
-    pub(super) fn forget_refusals(&mut self) {
-        self.refused_lens = [u64::MAX; _];
-    }
 }
 
 impl State {
@@ -90,25 +86,28 @@ impl State {
                 "a put may prefer {PREFERENCE_COUNT_MAX} segments at most"
             )));
         }
-        let served_by =
-            |&engine| self.pool.segments().filter(move |it| it.1.mount.engine == engine);
         Ok(Wish {
             preferred: self.preferred_segments(options, writer),
-            shunned: shunned.iter().flat_map(served_by).map(|it| it.0).collect(),
+            shunned: self.served_by(shunned),
+            spreads: options.preferred_segments.len() < 2,
             replica_count: options.replica_count.min(REPLICA_COUNT_MAX),
             refused_lens: [u64::MAX; _],
         })
     }
 
+    pub(super) fn served_by(&self, engines: &[&str]) -> Vec<SegmentId> {
+        let served_by =
+            |&engine| self.pool.segments().filter(move |it| it.1.mount.engine == engine);
+        engines.iter().take(PREFERENCE_COUNT_MAX).flat_map(served_by).map(|it| it.0).collect()
+    }
+
     fn preferred_segments(&self, options: &PutOptions, writer: &str) -> Vec<SegmentId> {
         let names = options.preferred_segments.iter().map(String::as_str);
         let near = Some(writer).filter(|_| options.prefers_same_host);
-        let named = names.chain(near).flat_map(|name| {
-            let neighbours = self.pool.neighbours_of(name).iter();
-            neighbours.filter(move |&&id| self.pool.segment(id).mount.name == name)
-        });
+        let named = names.chain(near).flat_map(|name| self.pool.named(name));
         let mut preferred = Vec::new();
-        for &id in named.chain(near.into_iter().flat_map(|name| self.pool.neighbours_of(name))) {
+        for id in named.chain(near.into_iter().flat_map(|it| self.pool.neighbours_of(it)).copied())
+        {
             preferred.extend(Some(id).filter(|id| !preferred.contains(id)));
         }
         preferred
@@ -122,8 +121,25 @@ impl State {
         }
     }
 
-    /// A segment that now has a hole for the need.
-    pub(super) fn find_room(&mut self, need: Need<'_>) -> Option<SegmentId> {
+    /// A new replica, on another host than those of `siblings` if one has room.
+    pub(super) fn allocate_apart(
+        &mut self,
+        need: Need<'_>,
+        siblings: &[SegmentId],
+    ) -> Option<ReplicaId> {
+        let mut segment = None;
+        if !siblings.is_empty() && self.pool.host_count() > 1 {
+            let hosts = |&id| self.pool.neighbours_of(&self.pool.segment(id).mount.name);
+            let taken: Vec<_> =
+                siblings.iter().flat_map(hosts).chain(need.taken).copied().collect();
+            segment = self.find_room(Need { taken: &taken, ..need });
+        }
+        let segment = segment.or_else(|| self.find_room(need))?;
+        self.pool.allocate(segment, need.len)
+    }
+
+    /// A segment that now has room for the need.
+    fn find_room(&mut self, need: Need<'_>) -> Option<SegmentId> {
         let need = Need { len: padded(need.len), ..need };
         self.turns.count += 1;
         if self.pool.present_count() > SAMPLE_COUNT {
@@ -143,7 +159,7 @@ impl State {
 
     fn may_use(&self, id: SegmentId, need: Need<'_>) -> bool {
         let segment = self.pool.segment(id);
-        segment.is_present() && segment.mount.len >= need.len && !need.taken.contains(&id)
+        segment.takes_objects() && segment.mount.len >= need.len && !need.taken.contains(&id)
     }
 
     fn has_turn(&self, id: SegmentId) -> bool {
@@ -197,25 +213,10 @@ impl State {
         let was_sampled = all.len() <= SAMPLE_COUNT;
         self.hole_among(&all, need)
             .or_else(|| (!was_sampled).then(|| self.evict_among(&all, need))?)
+            .or_else(|| all.into_iter().find(|&id| self.pool.segment(id).free_len() >= need.len))
     }
 
-    /// Whether to delete the object would leave a hole for `len` bytes.
-    pub(super) fn would_free(&self, id: ObjectId, len: u64, wish: &Wish) -> bool {
-        let need = Need { len: padded(len), preferred: &[], taken: &wish.shunned, group: None };
-        self.pool.chain(self.objects.all[id].first_replica).any(|replica| {
-            let Replica { segment: Some(segment), range, hold_count: 0, .. } =
-                self.pool.replicas[replica]
-            else {
-                return false;
-            };
-            let ranges = &self.pool.segment(segment).ranges;
-            let sides = [Side::Below, Side::Above].map(|side| ranges.neighbour(range, side));
-            let holes = sides.into_iter().flatten().filter(|&it| ranges.owner(it).is_none());
-            let room: u64 = holes.chain([range]).map(|it| ranges.span(it).len).sum();
-            self.may_use(segment, need) && room >= need.len
-        })
-    }
-
+    /// Replicas with `len` bytes of room each.
     pub(super) fn allocate_replicas(
         &mut self,
         len: u64,
@@ -224,10 +225,12 @@ impl State {
     ) -> Outcome<Vec<ReplicaId>> {
         let (mut replicas, mut taken) = (Vec::new(), wish.shunned.clone());
         while replicas.len() < wish.replica_count && len < wish.refused_lens[replicas.len()] {
-            match self.find_room(Need { len, preferred: &wish.preferred, taken: &taken, group }) {
-                Some(segment) => {
-                    replicas.extend(self.pool.allocate(segment, len));
-                    taken.push(segment);
+            let (preferred, siblings) = (&wish.preferred, &taken[wish.shunned.len()..]);
+            let need = Need { len, preferred, taken: &taken, group, may_evict: true };
+            match self.allocate_apart(need, if wish.spreads { siblings } else { &[] }) {
+                Some(replica) => {
+                    replicas.push(replica);
+                    taken.extend(self.pool.replicas[replica].segment);
                 }
                 None => wish.refused_lens[replicas.len()] = len,
             }
@@ -236,6 +239,9 @@ impl State {
         match replicas.is_empty() {
             false => Ok(replicas),
             true if self.pool.present_after(None).any(is_long_enough) => Err(Refusal::NoSpace),
+            true if self.pool.present_count() == 0 && self.absent_count() > 0 => {
+                Err(Refusal::Unavailable)
+            }
             true => Err(Refusal::NoSegment),
         }
     }

@@ -6,18 +6,20 @@ use std::time::Duration;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Policy {
-    /// How long a lookup's promise holds, and how long a read may take besides a nanosecond for
-    /// each byte. 10 s by default. With zero, a read has as long as a put.
+    /// How long a lookup's promise holds, and how long a read keeps its objects in place while it
+    /// moves no bytes. 10 s by default. With zero, a read has as long as a put.
     pub lease: Duration,
-    /// How long a put may take besides a nanosecond for each byte. 30 s by default.
+    /// How long a put keeps its room while its client is silent. 30 s by default.
     pub put_timeout: Duration,
-    /// How long a silent holder may come back with its objects, and so how long their removal may
-    /// have to wait. Also how long a master may be silent before it is replaced. 10 s by default.
+    /// How long a silent holder's objects count as unavailable, before they count as lost and are
+    /// rebuilt from other replicas. They still return if it does. 10 s by default.
     pub holder_timeout: Duration,
     /// How long a soft pin lasts unless the put says otherwise. 30 min by default.
     pub soft_pin: Duration,
     /// The most that a put may ask for. 24 h by default.
     pub soft_pin_max: Duration,
+    /// Whether objects are evicted at all. If not, a put into a full pool fails. On by default.
+    pub evicts: bool,
     /// Whether soft-pinned objects go when nothing else can. On by default.
     pub evicts_soft_pinned: bool,
     /// The most bytes a second that are copied to replace lost replicas. 256 MiB by default.
@@ -43,6 +45,7 @@ impl Default for Policy {
             holder_timeout: Duration::from_secs(10),
             soft_pin: Duration::from_secs(30 * 60),
             soft_pin_max: Duration::from_secs(24 * 3600),
+            evicts: true,
             evicts_soft_pinned: true,
             rebuild_rate: 256 << 20,
             watermark: None,

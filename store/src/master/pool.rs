@@ -2,15 +2,16 @@
 
 use super::{
     LineId,
+    drain::Drain,
     history::{CLASS_COUNT, Use},
     journal::Journal,
+    loading::Loading,
     members::Pulse,
     objects::ObjectId,
     rebuild::Progress,
-    recovery::Loading,
     table::{Id, Table},
 };
-use crate::protocol::{Mount, Stamp, host_of};
+use crate::protocol::{Mount, Place, Stamp, host_of};
 use hashbrown::HashMap;
 use kvferry_core::ranges::{HoleKey, Node, RangeId, Ranges};
 use std::{
@@ -20,6 +21,8 @@ use std::{
 };
 
 const ALIGNMENT: u64 = 8;
+/// So that a replica's place is a small part of a message.
+const PIECE_COUNT_MAX: usize = 1 << 16;
 const OLD: usize = 0;
 const NEW: usize = 1;
 
@@ -32,12 +35,14 @@ pub(super) struct Rank(pub(super) u8);
 
 pub(super) struct Segment {
     pub(super) mount: Mount,
-    pub(super) line: LineId,
+    /// None once it has closed.
+    pub(super) line: Option<LineId>,
     pub(super) member: Stamp,
     pub(super) journal: Journal,
     pub(super) pulse: Pulse,
     pub(super) loading: Option<Loading>,
     pub(super) progress: Progress,
+    pub(super) drain: Option<Drain>,
     /// For one that joined a full pool and is not full yet, the first turn that it may take.
     pub(super) next_turn: Option<u64>,
     is_present: bool,
@@ -56,6 +61,7 @@ type Links = [Option<ReplicaId>; 2];
 pub(super) struct Replica {
     /// Gone if the segment was unmounted while an operation held this.
     pub(super) segment: Option<SegmentId>,
+    /// Its room, or the first piece of that.
     pub(super) range: RangeId,
     /// Gone likewise.
     pub(super) object: Option<ObjectId>,
@@ -74,6 +80,8 @@ pub(super) struct Replica {
 #[derive(Default)]
 pub(super) struct Pool {
     pub(super) replicas: Table<Replica>,
+    /// For the few replicas that found no long enough hole, the other pieces by rising offset.
+    more_ranges: HashMap<ReplicaId, Vec<RangeId>>,
     segments: Table<Segment>,
     present: BTreeSet<SegmentId>,
     /// All but those that were found full, and have had nothing freed since.
@@ -109,9 +117,18 @@ pub(super) fn in_turn(
 }
 
 impl Segment {
-    /// Whether its objects are shown, and it gets new ones.
+    /// Whether its objects are shown.
     pub(super) fn is_present(&self) -> bool {
         self.is_present
+    }
+
+    pub(super) fn takes_objects(&self) -> bool {
+        self.is_present && self.drain.is_none() && !self.mount.has_old_writer
+    }
+
+    /// The bytes of all its holes.
+    pub(super) fn free_len(&self) -> u64 {
+        (self.mount.len - self.used) / ALIGNMENT * ALIGNMENT
     }
 }
 
@@ -168,6 +185,15 @@ impl Pool {
         self.by_host.get(host_of(name)).map_or(&[], Vec::as_slice)
     }
 
+    pub(super) fn host_count(&self) -> usize {
+        self.by_host.len()
+    }
+
+    pub(super) fn named(&self, name: &str) -> impl Iterator<Item = SegmentId> {
+        let neighbours = self.neighbours_of(name).iter().copied();
+        neighbours.filter(move |&id| self.segments[id].mount.name == name)
+    }
+
     /// It is not yet present.
     pub(super) fn mount(&mut self, mount: Mount, member: Stamp, line: LineId) -> SegmentId {
         let id = self.segments.next_id();
@@ -177,12 +203,13 @@ impl Pool {
         self.segments.insert(Segment {
             ranges: Ranges::new(mount.len),
             mount,
-            line,
+            line: Some(line),
             member,
             journal: Journal::default(),
             pulse: Pulse::default(),
             loading: None,
             progress: Progress::default(),
+            drain: None,
             next_turn: None,
             is_present: false,
             used: 0,
@@ -195,6 +222,7 @@ impl Pool {
     pub(super) fn unmount(&mut self, id: SegmentId) -> Segment {
         for held in self.replicas_in(id) {
             self.replicas[held].segment = None;
+            self.more_ranges.remove(&held);
         }
         self.present.remove(&id);
         self.roomy.remove(&id);
@@ -214,26 +242,47 @@ impl Pool {
         self.segments[segment].ranges.span(self.replicas[id].range).start
     }
 
-    pub(super) fn address(&self, segment: SegmentId, id: ReplicaId) -> u64 {
-        self.segments[segment].mount.start + self.offset(segment, id)
+    /// The offset and the length of each piece of a replica.
+    pub(super) fn room(
+        &self,
+        segment: SegmentId,
+        id: ReplicaId,
+    ) -> impl Iterator<Item = (u64, u64)> {
+        let more = self.more_ranges.get(&id).into_iter().flatten();
+        let ranges = iter::once(&self.replicas[id].range).chain(more);
+        ranges.map(move |&it| self.segments[segment].ranges.span(it)).map(|it| (it.start, it.len))
+    }
+
+    pub(super) fn room_len(&self, segment: SegmentId, id: ReplicaId) -> u64 {
+        self.room(segment, id).map(|piece| piece.1).sum()
+    }
+
+    pub(super) fn place(&self, segment: SegmentId, id: ReplicaId) -> Place {
+        let start = self.segments[segment].mount.start;
+        match self.more_ranges.contains_key(&id) {
+            false => Place::Run(start + self.offset(segment, id)),
+            true => Place::Pieces(self.room(segment, id).map(|it| (start + it.0, it.1)).collect()),
+        }
     }
 
     pub(super) fn is_present(&self, id: ReplicaId) -> bool {
         self.replicas[id].segment.is_some_and(|segment| self.segments[segment].is_present)
     }
 
+    /// Each once.
     pub(super) fn replicas_in(&self, id: SegmentId) -> Vec<ReplicaId> {
-        self.segments[id].ranges.owners().map(Id::from_number).collect()
+        let mut replicas: Vec<_> = self.segments[id].ranges.owners().map(Id::from_number).collect();
+        replicas.sort_unstable();
+        replicas.dedup();
+        replicas
     }
 
-    /// A replica with no object, which the caller holds.
-    pub(super) fn allocate(&mut self, id: SegmentId, len: u64) -> Option<ReplicaId> {
-        let (segment, len) = (&mut self.segments[id], padded(len));
-        let range = segment.ranges.allocate(len, self.replicas.next_id().number()).ok()?;
-        segment.used += len;
-        self.used += len;
+    /// A replica with no object, which the caller holds. It has pieces if no hole is long enough.
+    pub(super) fn allocate(&mut self, segment: SegmentId, len: u64) -> Option<ReplicaId> {
+        let (id, len) = (self.replicas.next_id(), padded(len));
+        let range = self.take(segment, len, id).or_else(|| self.take_pieces(segment, len, id))?;
         Some(self.replicas.insert(Replica {
-            segment: Some(id),
+            segment: Some(segment),
             range,
             object: None,
             next_of_object: None,
@@ -244,6 +293,39 @@ impl Pool {
             used_at: 0,
             links: [None; 2],
         }))
+    }
+
+    /// Gives the replica one more piece, which must come to lie above its others.
+    pub(super) fn extend(&mut self, segment: SegmentId, id: ReplicaId, len: u64) {
+        let range = self.take(segment, len, id);
+        self.more_ranges.entry(id).or_default().extend(range);
+    }
+
+    fn take(&mut self, segment: SegmentId, len: u64, owner: ReplicaId) -> Option<RangeId> {
+        let range = self.segments[segment].ranges.allocate(len, owner.number()).ok()?;
+        self.segments[segment].used += len;
+        self.used += len;
+        Some(range)
+    }
+
+    /// Takes the longest holes, and gives the lowest of them.
+    fn take_pieces(&mut self, segment: SegmentId, mut len: u64, id: ReplicaId) -> Option<RangeId> {
+        let mut pieces = Vec::new();
+        while len > 0 {
+            let hole = self.segments[segment].ranges.largest_free() / ALIGNMENT * ALIGNMENT;
+            let may_go_on = hole > 0 && pieces.len() < PIECE_COUNT_MAX;
+            let Some(piece) = may_go_on.then(|| self.take(segment, len.min(hole), id)).flatten()
+            else {
+                pieces.into_iter().for_each(|piece| self.free(segment, piece));
+                return None;
+            };
+            pieces.push(piece);
+            len -= len.min(hole);
+        }
+        pieces.sort_unstable_by_key(|&piece| self.segments[segment].ranges.span(piece).start);
+        let (&first, more) = pieces.split_first()?;
+        self.more_ranges.insert(id, more.into());
+        Some(first)
     }
 
     /// `first` and the later replicas of its object.
@@ -265,11 +347,18 @@ impl Pool {
             && self.replicas[id].hold_count == 0
             && let Replica { segment: Some(segment), range, .. } = self.replicas.remove(id)
         {
-            let len = self.segments[segment].ranges.free(range).map_or(0, |span| span.len);
-            self.segments[segment].used -= len;
-            self.used -= len;
-            self.roomy.insert(segment);
+            let more = (!self.more_ranges.is_empty()).then(|| self.more_ranges.remove(&id));
+            iter::once(range).chain(more.flatten().into_iter().flatten()).for_each(|range| {
+                self.free(segment, range);
+            });
         }
+    }
+
+    fn free(&mut self, segment: SegmentId, range: RangeId) {
+        let len = self.segments[segment].ranges.free(range).map_or(0, |span| span.len);
+        self.segments[segment].used -= len;
+        self.used -= len;
+        self.roomy.insert(segment);
     }
 
     /// The segment's replicas of `rank`, the longest unused first.

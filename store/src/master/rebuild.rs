@@ -1,19 +1,17 @@
-//! Replacing lost replicas. A holder of the object writes the new one, as in a put.
+//! Replacing lost replicas, at the policy's rate.
 
 use super::{
-    LineId, State, Time, later,
+    State, Time,
+    copies::{COPY_COUNT_MAX, Copies},
+    later,
     objects::ObjectId,
-    operations::{Draft, Purpose},
-    placement::Need,
-    pool::{ReplicaId, SegmentId},
+    pool::SegmentId,
     table::Id,
 };
-use crate::protocol::{Note, Outcome, Refusal, Reply, Stamp};
-use hashbrown::HashSet;
+use crate::protocol::Note;
 use std::{collections::BTreeSet, time::Duration};
 
 const BATCHES_PER_SECOND: u64 = 10;
-const BATCH_COUNT_MAX: usize = 1024;
 /// A batch ends once this many objects have found no room.
 const FAILURE_COUNT_MAX: usize = 8;
 /// For a segment whose objects found none.
@@ -42,92 +40,54 @@ impl State {
             return;
         }
         let is_ready = |&id: &SegmentId| {
-            self.pool.segment(id).progress.next_at <= self.now
+            let segment = self.pool.segment(id);
+            (segment.progress.next_at <= self.now && segment.drain.is_none())
                 && self.wanting_in(id, 0).next().is_some()
         };
         let next = self.pool.present_after(self.rebuilding.last_asked).find(is_ready);
         self.rebuilding.last_asked = next;
-        next.into_iter().for_each(|segment| self.note_at_once(segment, &Note::Rebuild));
+        next.into_iter().for_each(|segment| self.note_at_once(segment, &Note::Copy));
     }
 
-    pub(super) fn start_rebuild(&mut self, line: LineId, member: Stamp) -> Outcome<Reply> {
-        let mut draft = self.start_draft(line)?;
-        let source = self.members.segment_of(member).filter(|_| self.may_rebuild());
-        let source = source.ok_or(Refusal::Lost)?;
-        let from = self.pool.segment(source).progress.next_number;
-        let earlier = self.wanting_in(source, 0).take_while(|id| id.number() < from);
+    pub(super) fn plan_rebuild(&mut self, copies: &mut Copies) {
+        if !self.may_rebuild() {
+            return;
+        }
+        let segment = copies.segment;
+        let from = self.pool.segment(segment).progress.next_number;
+        let earlier = self.wanting_in(segment, 0).take_while(|id| id.number() < from);
         let batch: Vec<_> =
-            self.wanting_in(source, from).chain(earlier).take(BATCH_COUNT_MAX).collect();
+            self.wanting_in(segment, from).chain(earlier).take(COPY_COUNT_MAX).collect();
 
-        let (mut starts, mut len, mut failure_count) = (Vec::new(), 0, 0);
+        let mut failure_count = 0;
         for id in batch {
             // An earlier one may have evicted it.
-            if !self.rebuilding.wanting.contains(&(source, id)) {
+            if !self.rebuilding.wanting.contains(&(segment, id)) {
                 continue;
             }
-            self.pool.segment_mut(source).progress.next_number = id.number() + 1;
-            len += self.objects.all[id].len;
-            match self.plan_copy(&mut draft, id, source) {
-                Some(start) => starts.push(start),
-                None => failure_count += 1,
-            }
-            if len >= self.policy.rebuild_rate / BATCHES_PER_SECOND
+            self.pool.segment_mut(segment).progress.next_number = id.number() + 1;
+            let source = self.objects.all[id].first_replica;
+            failure_count +=
+                usize::from(!source.is_some_and(|it| self.plan_copy(copies, it, true)));
+            if copies.len >= self.policy.rebuild_rate / BATCHES_PER_SECOND
                 || failure_count == FAILURE_COUNT_MAX
             {
                 break;
             }
         }
-        if starts.is_empty() {
-            self.pool.segment_mut(source).progress.next_at = later(self.now, RETRY_PAUSE);
+        if copies.sources.is_empty() {
+            self.pool.segment_mut(segment).progress.next_at = later(self.now, RETRY_PAUSE);
         } else {
-            let pause = Duration::try_from_secs_f64(len as f64 / self.policy.rebuild_rate as f64);
-            self.rebuilding.next_at = later(self.now, pause.unwrap_or(Duration::MAX));
+            let seconds = copies.len as f64 / self.policy.rebuild_rate as f64;
+            let pause = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
+            self.rebuilding.next_at = later(self.now, pause);
         }
-        draft.operation.purpose = Purpose::Rebuild;
-        Ok(Reply::Copies(self.start(line, draft, self.policy.put_timeout), starts))
-    }
-
-    /// Has the operation hold the source and then the copy. Gives the address of the source.
-    fn plan_copy(&mut self, draft: &mut Draft, id: ObjectId, segment: SegmentId) -> Option<u64> {
-        let (object, taken) = (&self.objects.all[id], self.places_of(id));
-        let need = Need { len: object.len, preferred: &[], taken: &taken, group: object.group };
-        let source = object.first_replica?;
-        self.hold(source);
-        let copy = self.find_room(need).and_then(|room| self.pool.allocate(room, need.len));
-        let Some(copy) = copy else {
-            self.let_go(source);
-            return None;
-        };
-        draft.operation.held.extend([source, copy]);
-        let placed = self.place_in(draft, need.len, [copy].into_iter());
-        draft.placement.objects.push(Ok(placed));
-        Some(self.pool.address(segment, source))
-    }
-
-    pub(super) fn keep_copies(
-        &mut self,
-        held: &[ReplicaId],
-        failed: &HashSet<SegmentId>,
-    ) -> Vec<Outcome<()>> {
-        let keep = |&[source, copy]: &[ReplicaId; 2]| {
-            // Only then did the source keep its bytes throughout.
-            let id = self.pool.replicas[source].object?;
-            let segment = self.pool.replicas[copy].segment.filter(|it| !failed.contains(it))?;
-            let places = self.places_of(id);
-            let is_wanted = places.len() < self.objects.all[id].replica_count.into();
-            (is_wanted && !places.contains(&segment)).then(|| {
-                self.add_replica(id, copy);
-                self.note_stored(copy);
-                self.counters.rebuilt_count += 1;
-            })
-        };
-        held.as_chunks().0.iter().map(keep).map(|kept| kept.ok_or(Refusal::Lost)).collect()
     }
 
     /// During a recovery the other replica may yet come.
     fn may_rebuild(&self) -> bool {
         (self.policy.rebuild_rate > 0 && self.rebuilding.next_at <= self.now)
-            && (self.pool.present_count() > 1 && self.recovery.pending_count() == 0)
+            && (self.pool.present_count() > 1 && !self.is_recovering())
     }
 
     fn wanting_in(&self, segment: SegmentId, from: u32) -> impl Iterator<Item = ObjectId> {

@@ -1,235 +1,126 @@
-//! Rebuilding the map from the ledgers of an earlier master's holders.
+//! Whose ledger a master takes, and what waits while ledgers are still coming.
 //!
-//! A ledger that comes late could bring back a value that was removed meanwhile. So nothing is
-//! removed until every holder on the latest roster has come, or has been away so long that it
-//! distrusts its own ledger. From then on no ledger is taken.
+//! It takes a member's, less what the log covers. A master whose state is lost has no members. It
+//! still takes the ledger of a holder that has *kept in touch*, as long as it has itself removed
+//! nothing: no removal is acknowledged behind the back of a holder that was heard in the last
+//! [`SILENCE_MAX`]. Any other ledger could bring a removed value back, and is dropped.
 
-use super::{
-    LineId, Lineage, State, Time,
-    history::Use,
-    later,
-    objects::{Object, ObjectId},
-    pool::{ReplicaId, SegmentId, padded},
-};
-use crate::protocol::{KEY_LEN_MAX, Past, REPLICA_COUNT_MAX, Record, Stamp};
-use std::{collections::BTreeSet, mem, time::Duration};
+use super::{State, Time, later, pool::Segment, roster::Roster, saved};
+use crate::protocol::{Key, Outcome, Past, Refusal, Request, SILENCE_MAX, Stamp};
+use std::time::Duration;
 
-/// A master to which no ledger has come by then takes its pool to be new. Holders dial five times
-/// as often.
-const FOUNDING_DELAY: Duration = Duration::from_millis(500);
+/// A master with no state takes its pool to be whole once no ledger has come for this long. Holders
+/// dial five times as often.
+const ARRIVAL_GAP: Duration = Duration::from_millis(500);
+/// How long a holder whose line has closed is expected back at once.
+const REDIAL_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Recovery {
-    is_open: bool,
-    /// When it is to take the pool for a new one, unless it learns better.
-    founding_at: Option<Time>,
-    /// By then, every holder that has not come distrusts its ledger.
-    end: Time,
-    /// The latest that a ledger has shown, with its stamp.
-    roster: Option<(Stamp, BTreeSet<Stamp>)>,
-    arrived: BTreeSet<Stamp>,
-    awaited: BTreeSet<Stamp>,
-    /// The members whose ledgers were taken.
-    trusted: Vec<Stamp>,
-    loading_count: usize,
-}
-
-/// An inventory that is on its way.
-#[derive(Default)]
-pub(super) struct Loading {
-    /// All that is below `end`, gaps too. So the segment has one hole, where the next range goes.
-    held: Vec<ReplicaId>,
-    end: u64,
-    is_distrusted: bool,
-}
-
-impl Recovery {
-    /// How many holders have yet to come, or to finish their inventories.
-    pub(super) fn pending_count(&self) -> usize {
-        self.awaited.len() + self.loading_count
-    }
+    /// That of the master whose state this one has.
+    earlier_epoch: u64,
+    /// Those that this term has had before its present one.
+    own_epochs: Vec<u64>,
+    /// Until then, holders that the roster lacks are expected.
+    arrivals_end: Time,
+    /// Whether this term has acknowledged a removal, or may be about to.
+    pub(super) has_removed: bool,
+    /// How many inventories are on their way, and how many have begun in this term.
+    pub(super) loading_count: usize,
+    pub(super) load_count: u32,
 }
 
 impl State {
-    pub(super) fn begin_recovery(&mut self, lineage: Lineage) {
-        if lineage != Lineage::First {
-            self.recovery.is_open = true;
-            self.recovery.end = later(0, self.policy.holder_timeout);
-            self.recovery.founding_at =
-                (lineage == Lineage::Unknown).then(|| later(0, FOUNDING_DELAY));
-            self.await_members([Stamp::STRANGERS].into());
-        }
+    pub(super) fn begin_recovery(&mut self, earlier_epoch: u64, roster: saved::Roster) {
+        self.recovery.earlier_epoch = earlier_epoch;
+        self.recovery.arrivals_end = if roster.is_open { later(0, ARRIVAL_GAP) } else { 0 };
+        self.roster = Roster::inherit(roster, self.log.numbers.end);
     }
 
-    /// A client that has known another master shows that the pool is not new.
-    pub(super) fn note_client(&mut self, first_epoch: u64) {
-        if self.recovery.is_open
-            && self.recovery.roster.is_none()
-            && first_epoch != self.stamp.epoch
-        {
-            self.recovery.founding_at = None;
-            self.await_members([Stamp::STRANGERS].into());
+    /// Whether to take the ledger of the segment `name`.
+    pub(super) fn weigh(&mut self, past: &Past, name: &str) -> bool {
+        let (epoch, Recovery { earlier_epoch, own_epochs, .. }) =
+            (past.stamp.epoch, &self.recovery);
+        let is_known =
+            epoch <= *earlier_epoch || epoch == self.stamp.epoch || own_epochs.contains(&epoch);
+        // An inventory that broke off leaves a member whose ledger is still of another's epoch.
+        if !is_known && self.roster.revision_of(past.member) == 0 {
+            self.write_off_inherited();
         }
-    }
-
-    /// Whether objects may be removed. If so, no more ledgers are taken.
-    pub(super) fn conclude_recovery(&mut self) -> bool {
-        let is_complete = self.recovery.pending_count() == 0;
-        self.recovery.is_open &= !is_complete;
-        is_complete
-    }
-
-    pub(super) fn review_recovery(&mut self) {
-        let is_founded = self.recovery.founding_at.take_if(|time| *time <= self.now).is_some();
-        self.recovery.is_open &= self.now <= self.recovery.end;
-        if is_founded || !self.recovery.is_open {
-            self.await_members(BTreeSet::new());
+        if self.roster.contains(past.member) {
+            return true;
         }
-    }
-
-    /// Gives the holder's old name, if its ledger is to be taken.
-    pub(super) fn weigh(&mut self, past: Past) -> Option<Stamp> {
-        let (member, epoch) = (past.member, self.stamp.epoch);
-        if !self.recovery.is_open {
-            return None;
-        }
-        // Only elected masters have epochs that follow each other.
-        let has_missed_none = past.has_kept_watch || past.stamp.epoch.wrapping_add(1) == epoch;
-        let is_sound = past.has_ledger && has_missed_none && past.stamp.epoch != epoch;
-        self.recovery.arrived.insert(member);
-        let was_awaited = self.recovery.awaited.remove(&member);
-        if is_sound && self.recovery.roster.as_ref().is_none_or(|it| it.0 < past.stamp) {
-            self.recovery.end = self.recovery.end.max(later(0, past.timeout));
-            self.adopt_roster(past.stamp, past.roster.into_iter().collect());
-        }
-        if is_sound && self.recovery.roster.as_ref().is_some_and(|it| admits(&it.1, member)) {
-            self.recovery.trusted.push(member);
-            return Some(member);
-        }
-        if was_awaited {
-            self.take_off_roster(member);
-        }
-        None
-    }
-
-    fn adopt_roster(&mut self, stamp: Stamp, roster: BTreeSet<Stamp>) {
-        self.await_members(&roster - &self.recovery.arrived);
-        // A holder that was given up can be misled, if a firewall refuses its connections.
-        let outcasts = self.recovery.trusted.extract_if(.., |&mut member| !admits(&roster, member));
-        for segment in outcasts.filter_map(|it| self.members.segment_of(it)).collect::<Vec<_>>() {
-            self.pool.replicas_in(segment).into_iter().for_each(|it| self.drop_replica(it));
-            let loading = &mut self.pool.segment_mut(segment).loading;
-            loading.iter_mut().for_each(|loading| loading.is_distrusted = true);
-        }
-        (self.recovery.roster, self.recovery.founding_at) = (Some((stamp, roster)), None);
-    }
-
-    fn await_members(&mut self, awaited: BTreeSet<Stamp>) {
-        let earlier = mem::take(&mut self.recovery.awaited);
-        earlier.difference(&awaited).for_each(|&member| self.take_off_roster(member));
-        awaited.difference(&earlier).for_each(|&member| self.add_to_roster(member));
-        self.recovery.awaited = awaited;
-    }
-
-    pub(super) fn start_loading(&mut self, segment: SegmentId) {
-        self.pool.segment_mut(segment).loading = Some(Loading::default());
-        self.recovery.loading_count += 1;
-    }
-
-    pub(super) fn take_inventory(&mut self, line: LineId, records: &[Record<'_>], is_last: bool) {
-        let Some(segment) = self.hear(line) else { return };
-        for record in records {
-            if self.load(segment, record).is_none() {
-                self.strike(segment, record.offset, self.objects.hash(record.key));
+        if !past.has_kept_in_touch || self.recovery.has_removed {
+            if past.record_count > 0 {
+                log::warn!(
+                    "dropped the {} objects of the segment {name:?}: the master's state does not \
+                     tell what was removed while that was away",
+                    past.record_count
+                );
             }
+            let count = &mut self.counters.losses.unverified;
+            *count = count.saturating_add(past.record_count);
+            return false;
         }
-        if is_last {
-            self.end_loading(segment);
-            self.judge(segment);
+        self.recovery.arrivals_end = later(self.now, ARRIVAL_GAP);
+        // Our clock may be behind that of its master, and our versions must be above the ledger's.
+        let latest = epoch.max(past.member.epoch);
+        if past.record_count > 0 && latest >= self.stamp.epoch {
+            self.recovery.own_epochs.push(self.stamp.epoch);
+            self.stamp = Stamp { epoch: latest.saturating_add(1), sequence: 0 };
+            self.roster.safe_revision = self.saving.note_change();
         }
+        true
     }
 
-    /// Fails if the record is impossible, or its key has a later value.
-    fn load(&mut self, segment: SegmentId, record: &Record<'_>) -> Option<()> {
-        let replica = self.claim_room(segment, record)?;
-        let id = match self.objects.find(record.key) {
-            None => None,
-            Some(id) if self.is_copy_of(id, record, segment) => Some(id),
-            Some(id) => {
-                let Object { version, is_stored, .. } = self.objects.all[id];
-                // What was put under this master is later, whatever its clock says of the epochs.
-                (is_stored && version.epoch != self.stamp.epoch && version < record.version)
-                    .then(|| self.delete(id))?;
-                None
+    /// Fails if the answer is about to change, or would be unsafe yet.
+    pub(super) fn check_recovered(&self, request: &Request<'_>) -> Outcome<()> {
+        let may_answer = match request {
+            Request::Remove { keys, .. } => {
+                self.may_remove(keys.iter().map(|key| self.objects.hash(key)))
             }
+            Request::Sweep { .. } => self.has_all_ledgers() && self.roster.is_quiet(self.now),
+            _ if self.pool.is_all_present() && !self.expects_arrivals() => true,
+            _ => !request.keys().any(|key| self.is_expected(key)),
         };
-        let id = id.unwrap_or_else(|| self.revive(record));
-        self.pool.replicas[replica].is_noted = true;
-        self.add_replica(id, replica);
-        self.counters.recovered_count += 1;
-        Some(())
+        may_answer.then_some(()).ok_or(Refusal::NotYet)
     }
 
-    fn claim_room(&mut self, id: SegmentId, record: &Record<'_>) -> Option<ReplicaId> {
-        let segment = self.pool.segment(id);
-        let loading = segment.loading.as_ref().filter(|it| !it.is_distrusted)?;
-        let gap = record.offset.checked_sub(loading.end)?;
-        let end = record.offset.checked_add(padded(record.len))?;
-        let is_possible = (gap == padded(gap) && record.len > 0 && end <= segment.mount.len)
-            && (1..=KEY_LEN_MAX).contains(&record.key.len())
-            && record.group.len() <= KEY_LEN_MAX;
-        is_possible.then_some(())?;
-        let gap = (gap > 0).then(|| self.pool.allocate(id, gap)).flatten();
-        let replica = self.pool.allocate(id, record.len);
-        let loading = self.pool.segment_mut(id).loading.as_mut()?;
-        loading.held.extend(gap.into_iter().chain(replica));
-        loading.end = end;
-        replica
+    pub(super) fn may_remove(&self, mut key_hashes: impl ExactSizeIterator<Item = u64>) -> bool {
+        key_hashes.len() == 0
+            || self.has_all_ledgers()
+                && (self.roster.is_quiet(self.now)
+                    || !key_hashes.any(|it| self.roster.may_list(it)))
     }
 
-    fn is_copy_of(&self, id: ObjectId, record: &Record<'_>, segment: SegmentId) -> bool {
-        let Object { version, len, is_stored, .. } = self.objects.all[id];
-        (is_stored && version == record.version && len == record.len) && {
-            let places = self.places_of(id);
-            places.len() < REPLICA_COUNT_MAX && !places.contains(&segment)
-        }
+    /// Whether objects that lack a replica may yet get it back.
+    pub(super) fn is_recovering(&self) -> bool {
+        !self.has_all_ledgers() || self.roster.awaited_count() > 0
     }
 
-    fn revive(&mut self, record: &Record<'_>) -> ObjectId {
-        let id = self.objects.all.insert(Object::new(record.key, record.len));
-        self.objects.list(id);
-        if !record.group.is_empty() {
-            self.objects.join_named(id, record.group);
-        }
-        let soft_pin_end =
-            if record.soft_pin.is_zero() { 0 } else { later(self.now, record.soft_pin) };
-        self.change(id, |object| {
-            (object.version, object.replica_count) = (record.version, record.replica_count);
-            (object.is_hard_pinned, object.soft_pin_end) = (record.is_hard_pinned, soft_pin_end);
-            object.is_stored = true;
-        });
-        id
+    fn has_all_ledgers(&self) -> bool {
+        !self.roster.is_open() && self.recovery.loading_count == 0
     }
 
-    /// Ledgers know nothing of uses, so the objects are as old as their puts.
-    pub(super) fn end_loading(&mut self, segment: SegmentId) {
-        let Some(Loading { mut held, .. }) = self.pool.segment_mut(segment).loading.take() else {
-            return;
+    pub(super) fn expects_arrivals(&self) -> bool {
+        self.now < self.recovery.arrivals_end
+            || self.roster.awaited_count() > 0 && self.now < later(0, SILENCE_MAX)
+    }
+
+    /// Whether nobody can read the key now, but a holder that may have it is about to be back.
+    fn is_expected(&self, key: Key<'_>) -> bool {
+        let is_loaded =
+            || self.recovery.loading_count > 0 && self.roster.may_list(self.objects.hash(key));
+        let is_redialing = |Segment { pulse, .. }: &Segment| {
+            pulse.closed_at.is_some_and(|time| self.now < later(time, REDIAL_TIME))
         };
-        self.recovery.loading_count -= 1;
-        let object_of = |state: &Self, replica: ReplicaId| state.pool.replicas[replica].object;
-        held.sort_by_cached_key(|&it| object_of(self, it).map(|id| self.objects.all[id].version));
-        let mut at = self.history.now(0).at.wrapping_sub(self.pool.segment(segment).used);
-        for replica in held {
-            if let Some(id) = object_of(self, replica) {
-                at = at.wrapping_add(self.objects.all[id].len);
-                self.set_last_use(id, Use { class: 0, at });
+        match self.find_stored(key) {
+            Ok(id) if self.is_hidden(id) => {
+                is_loaded()
+                    || self.places_of(id).iter().any(|&it| is_redialing(self.pool.segment(it)))
             }
-            self.let_go(replica);
+            Ok(_) => false,
+            Err(_) => self.expects_arrivals() || is_loaded(),
         }
     }
-}
-
-fn admits(roster: &BTreeSet<Stamp>, member: Stamp) -> bool {
-    roster.contains(&member) || roster.contains(&Stamp::STRANGERS)
 }

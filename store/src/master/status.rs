@@ -1,7 +1,7 @@
 //! What the master counts, and what it tells of itself.
 
 use super::State;
-use crate::protocol::{Reply, Request, SegmentSummary, Summary};
+use crate::protocol::{Losses, Presence, Reply, Request, SegmentSummary, Summary};
 
 /// The bounds of the buckets of [`Counters::value_counts`].
 const VALUE_LEN_BOUNDS: [u64; 8] =
@@ -95,7 +95,9 @@ pub struct Counters {
     pub evicted_len: u64,
     /// The bytes of all objects that were stored.
     pub stored_len: u64,
-    /// Replicas that were taken over from an earlier master.
+    /// Objects that went with their holders.
+    pub losses: Losses,
+    /// Replicas that holders brought back, to a new master or after an outage.
     pub recovered_count: u64,
     /// Replicas that were made in place of lost ones.
     pub rebuilt_count: u64,
@@ -119,7 +121,10 @@ impl Call {
             | Request::Inventory { .. }
             | Request::Beat(_)
             | Request::Summarize
-            | Request::Rebuild(_) => return None,
+            | Request::Copy { .. }
+            | Request::Renew
+            | Request::Leave
+            | Request::Drain { .. } => return None,
         })
     }
 }
@@ -141,7 +146,9 @@ impl Counters {
     pub(super) fn note(&mut self, call: Call, reply: &Reply) {
         let (items, good) = match reply {
             Reply::Refused(_) => (1, 0),
-            Reply::Found(answers) => (answers.len(), answers.iter().filter(|&&it| it).count()),
+            Reply::Found(answers) => {
+                (answers.len(), answers.iter().filter(|&&it| it == Presence::Leased).count())
+            }
             Reply::Placed(it) => (it.objects.len(), it.objects.iter().flatten().count()),
             Reply::Outcomes(outcomes) => (outcomes.len(), outcomes.iter().flatten().count()),
             _ => (1, 1),
@@ -170,13 +177,14 @@ impl Counters {
 }
 
 impl State {
-    pub(super) fn summarize(&self) -> Summary {
+    pub(crate) fn summarize(&self) -> Summary {
         let segments = self.pool.present_after(None).map(|id| self.pool.segment(id));
         let segments = segments.map(|it| SegmentSummary {
             name: it.mount.name.clone(),
             engine: it.mount.engine.clone(),
             capacity_bytes: it.mount.len,
             used_bytes: it.used,
+            drain: it.drain.as_ref().map(|drain| drain.summary),
         });
         let [(lookups, lookup_hits), (reads, read_hits)] =
             [Call::Exists, Call::Locate].map(|call| {
@@ -186,7 +194,7 @@ impl State {
             });
         Summary {
             segments: segments.collect(),
-            absent_holders: (self.members.count() - self.pool.present_count()) as u64,
+            absent_holders: self.absent_count() as u64,
             objects: self.keeping.totals.count,
             under_replicated_objects: self.rebuilding.wanting.len() as u64,
             lookups,
@@ -195,6 +203,8 @@ impl State {
             read_hits,
             evicted_objects: self.counters.evicted_count,
             evicted_bytes: self.counters.evicted_len,
+            lost_objects: self.counters.losses,
+            recovered_replicas: self.counters.recovered_count,
         }
     }
 
@@ -208,7 +218,7 @@ impl State {
         Status {
             epoch: Some(self.stamp.epoch),
             segments: segments.collect(),
-            absent_count: self.members.count() - self.pool.present_count(),
+            absent_count: self.absent_count(),
             wanting_count: self.rebuilding.wanting.len() as u64,
             object_count: self.keeping.totals.count,
             soft_pinned_count: self.keeping.totals.soft_pinned_count,

@@ -1,5 +1,6 @@
 //! The master's decisions, on a virtual clock.
 
+mod drain;
 mod eviction;
 mod hits;
 mod holders;
@@ -7,12 +8,15 @@ mod random;
 mod recovery;
 mod semantics;
 
-use super::{LineId, Lineage, Order, Policy, State, Time, later};
-use crate::protocol::{
-    Beat, Item, Mount, Note, Outcome, Past, Placement, PutOptions, Refusal, Reply, Request, Stamp,
+use super::{Inheritance, LineId, Order, Policy, State, Time, later};
+use crate::{
+    host::Storage,
+    protocol::{
+        Admission, Beat, Item, Key, Mount, Note, Outcome, Past, Place, Placement, Presence,
+        PutOptions, Refusal, Reply, Request, Stamp, notes_in,
+    },
 };
-use serde_bytes::Bytes;
-use std::{collections::BTreeMap, time::Duration};
+use std::{cell::RefCell, collections::BTreeMap, time::Duration};
 
 const CLIENT: LineId = 1000;
 const MIB: u64 = 1 << 20;
@@ -27,10 +31,26 @@ struct Rig {
     page_counts: BTreeMap<LineId, u64>,
     /// What they were told to revoke, and have not.
     revoked: Vec<(LineId, u32)>,
-    /// Those that were told that they are enrolled.
-    enrolled: Vec<LineId>,
+    disk: Disk,
+    /// Whether the state's saves wait.
+    is_disk_stuck: bool,
     /// The orders that no holder has taken.
     mail: Vec<(LineId, Order)>,
+}
+
+#[derive(Clone, Default)]
+struct Disk(RefCell<BTreeMap<String, Vec<u8>>>);
+
+impl Storage for Disk {
+    fn read(&self, name: &str) -> crate::Result<Option<Vec<u8>>> {
+        Ok(self.0.borrow().get(name).cloned())
+    }
+
+    fn write(&self, name: &str, blob: Option<&[u8]>) -> crate::Result<()> {
+        self.0.borrow_mut().remove(name);
+        self.0.borrow_mut().extend(blob.map(|blob| (name.into(), blob.into())));
+        Ok(())
+    }
 }
 
 impl Rig {
@@ -39,7 +59,7 @@ impl Rig {
     }
 
     fn with(policy: Policy, segment_lens: &[u64]) -> Self {
-        let mut rig = Self::around(State::new(policy, 1, Lineage::First));
+        let mut rig = Self::around(State::new(policy, Inheritance::none(1)));
         (0..).zip(segment_lens).for_each(|(line, &len)| rig.mount(line, len));
         rig
     }
@@ -52,14 +72,14 @@ impl Rig {
         self.mount_with(line, len, None);
     }
 
-    /// Gives the holder's name as a member.
-    fn mount_with(&mut self, line: LineId, len: u64, past: Option<Past>) -> Stamp {
+    fn mount_with(&mut self, line: LineId, len: u64, past: Option<Past>) -> Admission {
         let (name, engine, start) = (format!("host-{line}:1"), line.to_string(), line * STRIDE);
-        let mount = Mount { name, engine, start, len, table_start: 0, permit_value: 0, past };
+        let mount =
+            Mount { address: name.clone(), name, engine, start, len, past, ..Mount::default() };
         self.page_counts.insert(line, 0);
         let reply = self.send(line, Request::Mount(mount));
         let Some(Reply::Mounted(admission)) = reply else { panic!("{reply:?}") };
-        admission.member
+        admission
     }
 
     /// The holder answers nothing until the result is given to `thaw`.
@@ -75,8 +95,7 @@ impl Rig {
     }
 
     fn remove(&mut self, key: &str) -> Option<Reply> {
-        let (keys, first_epoch) = (vec![Bytes::new(key.as_bytes())], self.state.stamp.epoch);
-        self.send(CLIENT, Request::Remove { keys, force: true, first_epoch })
+        self.send(CLIENT, Request::Remove { keys: vec![wire(key)], force: true })
     }
 
     /// Gives the reply, once the holders that answer have done so.
@@ -96,17 +115,17 @@ impl Rig {
     }
 
     fn deliver(&mut self) {
-        while let Some(orders) = Some(self.state.take_orders()).filter(|it| !it.is_empty()) {
+        while let Some(orders) = self.next_orders() {
             for (line, order) in orders {
                 match (order, self.page_counts.get_mut(&line)) {
                     (Order::Send(Reply::Page(page)), Some(_)) if page.notes.is_empty() => {}
                     (Order::Send(Reply::Page(page)), Some(count)) => {
                         *count += 1;
-                        notes(&page.notes).for_each(|note| match note {
-                            Note::Revoke(slot) => self.revoked.push((line, slot)),
-                            Note::Enrolled => self.enrolled.push(line),
-                            _ => {}
-                        });
+                        for note in notes_in(&page.notes) {
+                            if let Note::Revoke(slot) = note.unwrap() {
+                                self.revoked.push((line, slot));
+                            }
+                        }
                         self.beat(line, Vec::new());
                     }
                     (order, _) => self.mail.push((line, order)),
@@ -115,8 +134,24 @@ impl Rig {
         }
     }
 
+    fn next_orders(&mut self) -> Option<Vec<(LineId, Order)>> {
+        while !self.is_disk_stuck
+            && let Some(save) = self.state.take_save()
+        {
+            self.state.handle_save(save.perform(&self.disk));
+        }
+        Some(self.state.take_orders()).filter(|it| !it.is_empty())
+    }
+
+    /// The holder's line closes, and its port refuses connections.
+    fn kill(&mut self, line: LineId) {
+        self.page_counts.remove(&line);
+        self.state.handle_close(self.now, line);
+        self.state.take_probes().iter().for_each(|probe| self.state.handle_refusal(probe));
+    }
+
     fn beat(&mut self, line: LineId, cut_off: Vec<u32>) {
-        let page_count = self.page_counts[&line];
+        let Some(&page_count) = self.page_counts.get(&line) else { return };
         self.state.handle(
             self.now,
             line,
@@ -145,21 +180,24 @@ impl Rig {
 
     /// A key's group is what stands before its slash.
     fn reserve(&mut self, line: LineId, items: &[(&str, u64)], options: &PutOptions) -> Placement {
+        placed(self.ask_for_room(line, items, options))
+    }
+
+    fn ask_for_room(
+        &mut self,
+        line: LineId,
+        items: &[(&str, u64)],
+        options: &PutOptions,
+    ) -> Option<Reply> {
         let items = items.iter().map(|&(key, len)| {
             let group = key.split_once('/').map_or("", |it| it.0);
-            Item { key: Bytes::new(key.as_bytes()), len, group: Bytes::new(group.as_bytes()) }
+            Item { key: wire(key), len, group: wire(group) }
         });
         let (items, options) = (items.collect(), options.clone());
-        placed(self.send(
+        self.send(
             line,
-            Request::Reserve {
-                items,
-                options,
-                writer: "host-1:7",
-                shunned: Vec::new(),
-                first_epoch: self.state.stamp.epoch,
-            },
-        ))
+            Request::Reserve { items, options, writer: "host-1:7", shunned: Vec::new() },
+        )
     }
 
     fn put_with(&mut self, key: &str, len: u64, options: &PutOptions) -> Outcome<()> {
@@ -176,19 +214,22 @@ impl Rig {
     }
 
     fn open(&mut self, line: LineId, key: &str) -> Placement {
-        placed(self.send(line, Request::Open(vec![Bytes::new(key.as_bytes())])))
+        placed(self.send(line, Request::Open(vec![wire(key)])))
     }
 
     fn exists(&mut self, key: &str) -> bool {
-        let reply = self.send(CLIENT, Request::Exists(vec![Bytes::new(key.as_bytes())]));
-        reply == Some(Reply::Found(vec![true]))
+        self.look_up(key) == Some(Reply::Found(vec![Presence::Leased]))
+    }
+
+    fn look_up(&mut self, key: &str) -> Option<Reply> {
+        self.send(CLIENT, Request::Exists(vec![wire(key)]))
     }
 
     /// The lines of the segments that have `key`. This counts as no use of it.
     fn places(&self, key: &str) -> Vec<LineId> {
-        let placement = self.state.locate(&[Bytes::new(key.as_bytes())]);
-        let replicas = placement.objects.iter().flatten().flat_map(|object| &object.replicas);
-        replicas.map(|replica| replica.1 / STRIDE).collect()
+        let placement = self.state.locate(&[wire(key)]);
+        let replicas = placement.objects.iter().flatten().flat_map(|object| object.places());
+        replicas.map(|replica| replica.1.start() / STRIDE).collect()
     }
 
     fn keys(&self) -> Vec<String> {
@@ -206,12 +247,20 @@ impl Rig {
     }
 }
 
-fn notes(mut bytes: &[u8]) -> impl Iterator<Item = Note<'_>> {
-    std::iter::from_fn(move || {
-        let note;
-        (note, bytes) = postcard::take_from_bytes(bytes).ok()?;
-        Some(note)
-    })
+fn wire(key: &str) -> Key<'_> {
+    key.as_bytes().into()
+}
+
+fn on(line: LineId) -> PutOptions {
+    options(|it| it.preferred_segments = vec![format!("host-{line}:1")])
+}
+
+fn pinned() -> PutOptions {
+    options(|it| it.is_hard_pinned = true)
+}
+
+fn unavailable() -> Option<Reply> {
+    Some(Reply::Found(vec![Presence::Unavailable]))
 }
 
 fn placed(reply: Option<Reply>) -> Placement {

@@ -1,136 +1,234 @@
-//! What has to wait until holders have recorded their notes.
+//! What has to wait until holders have recorded their notes, or the master has saved its state.
 //!
-//! A later master believes the ledgers. So nobody may write over a replica that a ledger still
-//! lists, and no removal succeeds while a ledger still lists the value.
+//! A later master believes the ledgers, less what the log of removals covers. So nobody may write
+//! over a replica that a ledger still lists, and a removal succeeds only once no ledger lists the
+//! value, or the log has it.
 
-use super::{
-    LineId, Order, State, Time, later,
-    pool::SegmentId,
-    table::{Id, Table},
-};
-use crate::protocol::{Note, Refusal, Reply, Request, Stamp};
+use super::{LineId, Order, State, Time, later, pool::SegmentId, removals::Removal};
+use crate::protocol::{Refusal, Reply, SILENCE_MAX};
 use hashbrown::HashSet;
-use std::time::Duration;
+use std::{collections::BTreeMap, mem, time::Duration};
 
 /// How often a waiting client hears that the master lives.
 const REASSURANCE_PERIOD: Duration = Duration::from_millis(500);
 
-pub(super) type WaitId = Id<Wait>;
+/// None is used twice.
+pub(super) type WaitId = u64;
 
 /// What a request's reply waits for.
 pub(super) enum Gate {
     Open,
-    /// The drops in the segments that the line's operation is to write.
-    Room,
-    /// The drops of the keys with these hashes.
-    Keys(HashSet<u64>),
-    AllDrops,
+    /// The drops in the segments that the line's operation is to write, and the notes of these.
+    Room(Vec<SegmentId>),
+    /// The notes of these segments.
+    Records(Vec<SegmentId>),
+    /// The removals of keys, each with the key's hash.
+    Keys(Vec<(u64, Removal)>),
+    Sweep(Removal),
 }
 
-pub(super) struct Wait {
+struct Wait {
+    line: LineId,
     holder_count: usize,
+    /// Of the master's state, which must be saved.
+    revision: u64,
     sequel: Sequel,
 }
 
-pub(super) enum Sequel {
-    Nothing,
-    Reply { line: LineId, reply: Reply, is_for_room: bool },
-    Enrol(Stamp),
+enum Sequel {
+    /// If one of its holders falls silent, the put starts afresh.
+    Placement(Reply),
+    Reply(Reply),
+    /// With the holders that have failed the put, or fell silent before they recorded it.
+    Commit(HashSet<SegmentId>),
+    /// If its holders have not all answered by `due`, the `unconfirmed` go into the log.
+    Removal {
+        reply: Reply,
+        unconfirmed: Vec<Removal>,
+        due: Time,
+    },
 }
 
 #[derive(Default)]
 pub(super) struct Waits {
-    all: Table<Wait>,
+    all: BTreeMap<WaitId, Wait>,
+    count: u64,
     reassured_at: Time,
 }
 
 impl Waits {
     pub(super) fn lines(&self) -> impl Iterator<Item = LineId> {
-        self.all.iter().filter_map(|(_, wait)| match wait.sequel {
-            Sequel::Reply { line, .. } => Some(line),
-            _ => None,
-        })
+        self.all.values().map(|wait| wait.line)
+    }
+
+    /// Those whose puts are sealed, and not yet stored.
+    pub(super) fn committing(&self) -> impl Iterator<Item = LineId> {
+        self.all.values().filter(|it| matches!(it.sequel, Sequel::Commit(_))).map(|it| it.line)
+    }
+
+    pub(super) fn forget(&mut self, line: LineId) {
+        self.all.retain(|_, wait| wait.line != line);
     }
 }
 
 impl State {
-    /// To be asked before the request is performed.
-    pub(super) fn gate_of(&self, line: LineId, request: &Request<'_>) -> Gate {
-        match request {
-            Request::Reserve { .. } | Request::Rebuild(_) => Gate::Room,
-            Request::Commit { .. } => match self.operations.replaced_by(line) {
-                [] => Gate::Open,
-                hashes => Gate::Keys(hashes.iter().copied().collect()),
-            },
-            Request::Remove { keys, .. } => {
-                Gate::Keys(keys.iter().map(|key| self.objects.hash(key)).collect())
-            }
-            Request::Sweep { .. } => Gate::AllDrops,
-            _ => Gate::Open,
-        }
-    }
-
     /// Gives the reply back, unless it has to wait.
     pub(super) fn pass(&mut self, gate: Gate, line: LineId, reply: Reply) -> Option<Reply> {
         let lagging = || self.pool.segments().filter(|it| it.1.journal.lags());
-        let awaited: Vec<_> = match &gate {
-            Gate::Open => Vec::new(),
-            Gate::Room => {
-                let holders = self.operations.holders_of(line);
-                holders.filter(|&id| self.pool.segment(id).journal.lags()).collect()
+        let (awaited, revision, sequel) = match gate {
+            Gate::Open => return Some(reply),
+            Gate::Room(mut awaited) => {
+                let (revision, holders) =
+                    (self.enrolment_of(&awaited), self.operations.holders_of(line));
+                awaited.extend(holders.filter(|&id| self.pool.segment(id).journal.lags()));
+                (self.unrecorded(awaited), revision, Sequel::Placement(reply))
             }
-            Gate::Keys(hashes) => {
-                lagging().filter(|it| it.1.journal.lags_on(hashes)).map(|it| it.0).collect()
+            Gate::Records(segments) => {
+                let revision = self.enrolment_of(&segments);
+                (self.unrecorded(segments), revision, Sequel::Reply(reply))
             }
-            Gate::AllDrops => lagging().map(|it| it.0).collect(),
+            Gate::Keys(removals) => {
+                let hashes: HashSet<_> = removals.iter().map(|it| it.0).collect();
+                let awaited = lagging().filter(|it| it.1.journal.lags_on(&hashes));
+                let awaited = awaited.map(|it| it.0).collect();
+                let (logged, rest): (Vec<_>, Vec<_>) =
+                    removals.into_iter().partition(|it| self.roster.may_list(it.0));
+                let [logged, rest] =
+                    [logged, rest].map(|it| it.into_iter().map(|it| it.1).collect());
+                self.plan_removal(awaited, logged, rest, reply)
+            }
+            Gate::Sweep(removal) => {
+                let awaited = lagging().map(|it| it.0).collect();
+                match self.roster.has_away() {
+                    true => self.plan_removal(awaited, vec![removal], Vec::new(), reply),
+                    false => self.plan_removal(awaited, Vec::new(), vec![removal], reply),
+                }
+            }
         };
-        if awaited.is_empty() {
-            return Some(reply);
+        match sequel {
+            Sequel::Placement(reply) | Sequel::Reply(reply) | Sequel::Removal { reply, .. }
+                if awaited.is_empty() && self.saving.has_saved(revision) =>
+            {
+                return Some(reply);
+            }
+            sequel => self.wait_for(&awaited, Wait { line, holder_count: 0, revision, sequel }),
         }
-        let is_for_room = matches!(gate, Gate::Room);
-        self.wait_for(&awaited, Sequel::Reply { line, reply, is_for_room });
-        awaited.into_iter().for_each(|segment| self.press(segment));
         None
     }
 
-    /// `sequel` follows once each holder has recorded its notes so far, or is unmounted.
-    pub(super) fn wait_for(&mut self, segments: &[SegmentId], sequel: Sequel) {
-        let id = self.waits.all.insert(Wait { holder_count: 1, sequel });
+    /// A holder that is away may list the `logged`, and only the `awaited` may list the others.
+    fn plan_removal(
+        &mut self,
+        awaited: Vec<SegmentId>,
+        logged: Vec<Removal>,
+        unconfirmed: Vec<Removal>,
+        reply: Reply,
+    ) -> (Vec<SegmentId>, u64, Sequel) {
+        self.recovery.has_removed = true;
+        let heard_at = awaited.iter().map(|&id| self.pool.segment(id).pulse.heard_at).max();
+        let due = later(heard_at.unwrap_or(0), SILENCE_MAX);
+        (awaited, self.log_removals(logged), Sequel::Removal { reply, unconfirmed, due })
+    }
+
+    /// Goes on with the line's put once its holders have recorded it.
+    pub(super) fn commit_once_recorded(&mut self, line: LineId, mut failed: HashSet<SegmentId>) {
+        let holders = self.operations.holders_of(line).filter(|id| !failed.contains(id));
+        let (awaited, absent): (Vec<_>, Vec<_>) =
+            holders.partition(|&id| self.pool.segment(id).is_present());
+        failed.extend(absent);
+        let (revision, sequel) = (self.enrolment_of(&awaited), Sequel::Commit(failed));
+        self.wait_for(&self.unrecorded(awaited), Wait { line, holder_count: 0, revision, sequel });
+    }
+
+    /// The revision from which a later master takes the ledgers of `segments`.
+    fn enrolment_of(&self, segments: &[SegmentId]) -> u64 {
+        let revision = |&id| self.roster.revision_of(self.pool.segment(id).member);
+        segments.iter().map(revision).max().map_or(0, |it| it.max(self.roster.safe_revision))
+    }
+
+    /// Those that are present and have notes to record, each once.
+    fn unrecorded(&self, mut segments: Vec<SegmentId>) -> Vec<SegmentId> {
+        segments.sort_unstable();
+        segments.dedup();
+        segments.retain(|&id| {
+            self.pool.segment(id).is_present() && !self.pool.segment(id).journal.is_recorded()
+        });
+        segments
+    }
+
+    fn wait_for(&mut self, segments: &[SegmentId], wait: Wait) {
+        let id = self.waits.count;
+        self.waits.count += 1;
+        self.waits.all.insert(id, Wait { holder_count: segments.len(), ..wait });
         for &segment in segments {
             let journal = &mut self.pool.segment_mut(segment).journal;
-            if journal.recorded_count < journal.last_page() {
-                journal.waiters.push_back((journal.last_page(), id));
-                self.waits.all[id].holder_count += 1;
-            }
+            journal.waiters.push_back((journal.last_page(), id));
+            self.send_page(segment);
         }
-        self.count_down(id);
+        self.review_wait(id);
     }
 
+    /// One of its holders has recorded what it waits for.
     pub(super) fn count_down(&mut self, id: WaitId) {
-        self.waits.all[id].holder_count -= 1;
-        if self.waits.all[id].holder_count > 0 {
+        if let Some(wait) = self.waits.all.get_mut(&id) {
+            wait.holder_count = wait.holder_count.saturating_sub(1);
+            self.review_wait(id);
+        }
+    }
+
+    pub(super) fn review_waits(&mut self) {
+        let ids: Vec<_> = self.waits.all.keys().copied().collect();
+        ids.into_iter().for_each(|id| self.review_wait(id));
+    }
+
+    fn review_wait(&mut self, id: WaitId) {
+        let Some(mut wait) = self.waits.all.remove(&id) else { return };
+        if let Sequel::Removal { unconfirmed, due, .. } = &mut wait.sequel
+            && (wait.holder_count > 0 && *due <= self.now)
+        {
+            (wait.holder_count, wait.revision) =
+                (0, wait.revision.max(self.log_removals(mem::take(unconfirmed))));
+        }
+        let Wait { line, holder_count, revision, .. } = wait;
+        let may_go_on = !matches!(wait.sequel, Sequel::Commit(_))
+            || self.may_remove(self.operations.replaced_by(line).iter().copied());
+        if holder_count > 0 || !self.saving.has_saved(revision) || !may_go_on {
+            self.waits.all.insert(id, wait);
             return;
         }
-        match self.waits.all.remove(id).sequel {
-            Sequel::Nothing => {}
-            Sequel::Reply { line, reply, .. } => self.orders.push((line, Order::Send(reply))),
-            Sequel::Enrol(member) => {
-                if let Some(segment) = self.members.segment_of(member) {
-                    self.note_at_once(segment, &Note::Enrolled);
-                }
+        let reply = match wait.sequel {
+            Sequel::Placement(reply) | Sequel::Reply(reply) | Sequel::Removal { reply, .. } => {
+                Some(reply)
             }
-        }
+            Sequel::Commit(failed) => self.resume_commit(line, &failed),
+        };
+        self.orders.extend(reply.map(|reply| (line, Order::Send(reply))));
     }
 
-    /// The puts that wait for room in a segment that is absent or gone start afresh.
-    pub(super) fn redirect_puts(&mut self, segment: SegmentId) {
-        let waiters = self.pool.segment(segment).journal.waiters.iter();
-        for id in waiters.map(|it| it.1).collect::<Vec<_>>() {
-            let sequel = &mut self.waits.all[id].sequel;
-            if let Sequel::Reply { line, is_for_room: true, .. } = *sequel {
-                *sequel = Sequel::Nothing;
-                self.abandon(line);
-                self.orders.push((line, Order::Send(Refusal::NotYet.into())));
+    /// Its holder is absent or gone. Only removals still wait for it, until they are due.
+    pub(super) fn stop_waiting_for(&mut self, segment: SegmentId) {
+        // The removals stay in place, since what follows may add later waiters behind them.
+        let waiters = &mut self.pool.segment_mut(segment).journal.waiters;
+        let is_removal = |(_, id): &(u64, WaitId)| {
+            self.waits.all.get(id).is_some_and(|it| matches!(it.sequel, Sequel::Removal { .. }))
+        };
+        let others;
+        (*waiters, others) = mem::take(waiters).into_iter().partition(is_removal);
+        for (_, id) in others {
+            let Some(wait) = self.waits.all.get_mut(&id) else { continue };
+            match &mut wait.sequel {
+                Sequel::Removal { .. } => {}
+                Sequel::Placement(_) => {
+                    let line = wait.line;
+                    self.waits.all.remove(&id);
+                    self.abandon(line);
+                    self.orders.push((line, Order::Send(Refusal::NotYet.into())));
+                }
+                Sequel::Commit(failed) => {
+                    failed.insert(segment);
+                    self.count_down(id);
+                }
+                Sequel::Reply(_) => self.count_down(id),
             }
         }
     }

@@ -13,7 +13,7 @@ use kvferry_core::ranges::{RangeId, Side};
 const WINDOW_COUNT: usize = 4;
 /// Once one put has passed this many objects in runs that are too short, each of its searches ends
 /// at the first such run.
-const FUTILE_STEP_COUNT_MAX: usize = 200_000;
+const FUTILE_STEP_COUNT_MAX: usize = 16_384;
 
 struct Window {
     replicas: Vec<ReplicaId>,

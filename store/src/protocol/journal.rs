@@ -1,100 +1,114 @@
-//! What passes between the master and a holder, so that the holder can tell a later master what
+//! What passes between the master and a holder, so that the holder can later tell any master what
 //! its segment holds.
 //!
 //! The master writes *notes*, and sends them in *pages*. The holder records them in its *ledger*.
 
 use super::Key;
-use serde::{Deserialize, Serialize};
-use serde_bytes::ByteBuf;
-use std::time::Duration;
+use minicbor::{Decode, Decoder, Encode, bytes::ByteVec, decode};
+use std::{iter, time::Duration};
 
 /// A moment in the life of a pool. It names an object's version, and a holder as a *member*.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[rustfmt::skip]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
 pub(crate) struct Stamp {
-    /// Each master has its own.
-    pub(crate) epoch: u64,
-    pub(crate) sequence: u64,
-}
-
-impl Stamp {
-    /// On a roster, it stands for holders of an earlier master whose names are not known.
-    pub(crate) const STRANGERS: Self = Self { epoch: 0, sequence: 0 };
+    /// Each master has a higher one than those before it.
+    #[n(0)] pub(crate) epoch: u64,
+    #[n(1)] pub(crate) sequence: u64,
 }
 
 /// One whole replica.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[rustfmt::skip]
+#[derive(Debug, PartialEq, Encode, Decode)]
 pub(crate) struct Record<'a> {
-    pub(crate) offset: u64,
-    pub(crate) len: u64,
-    #[serde(borrow)]
-    pub(crate) key: Key<'a>,
-    pub(crate) group: Key<'a>,
-    pub(crate) version: Stamp,
+    /// The offset and the length of its room, or of the first piece of that.
+    #[n(0)] pub(crate) room: (u64, u64),
+    /// The same for its other pieces, by rising offset.
+    #[n(1)] pub(crate) more_room: Vec<(u64, u64)>,
+    #[n(2)] pub(crate) len: u64,
+    #[b(3)] pub(crate) key: Key<'a>,
+    #[b(4)] pub(crate) group: Key<'a>,
+    #[n(5)] pub(crate) version: Stamp,
     /// How many its object is to have.
-    pub(crate) replica_count: u8,
-    pub(crate) is_hard_pinned: bool,
+    #[n(6)] pub(crate) replica_count: u8,
+    #[n(7)] pub(crate) is_hard_pinned: bool,
     /// What is left of it.
-    pub(crate) soft_pin: Duration,
+    #[n(8)] pub(crate) soft_pin: Duration,
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[rustfmt::skip]
+#[derive(Debug, PartialEq, Encode, Decode)]
 pub(crate) enum Note<'a> {
-    Stored(#[serde(borrow)] Record<'a>),
+    #[n(0)] Stored(#[b(0)] Record<'a>),
     /// The replica at this offset is no more.
-    Dropped(u64),
-    /// The *roster*, the members of the pool, has gained one.
-    Joined(Stamp),
-    Left(Stamp),
-    /// Every other member has this holder on its roster.
-    Enrolled,
+    #[n(1)] Dropped(#[n(0)] u64),
     /// The permit of this slot is to be revoked.
-    Revoke(u32),
+    #[n(2)] Revoke(#[n(0)] u32),
     /// Asks only for an answer.
-    Check,
-    /// The segment has objects that lack a replica.
-    Rebuild,
+    #[n(3)] Check,
+    /// The segment has objects that are to be copied to others.
+    #[n(4)] Copy,
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[rustfmt::skip]
+#[derive(Debug, PartialEq, Encode, Decode)]
 pub(crate) struct Page {
-    pub(crate) stamp: Stamp,
-    /// The `sent_at` of the latest beat that the master has heard, if that is news.
-    pub(crate) echo: Option<Duration>,
+    /// The holder has been sent every note up to this.
+    #[n(0)] pub(crate) stamp: Stamp,
+    /// The `sent_at` of the latest beat that the master has heard, or zero. `None` until the
+    /// master's saved roster lists the holder.
+    #[n(1)] pub(crate) echo: Option<Duration>,
     /// Encoded one after another. A page that has any is answered with a beat.
-    pub(crate) notes: ByteBuf,
+    #[n(2)] pub(crate) notes: ByteVec,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[rustfmt::skip]
+#[derive(Debug, Default, Encode, Decode)]
 pub(crate) struct Beat {
     /// On the holder's clock.
-    pub(crate) sent_at: Duration,
+    #[n(0)] pub(crate) sent_at: Duration,
     /// How many pages with notes it has recorded from this line.
-    pub(crate) page_count: u64,
+    #[n(1)] pub(crate) page_count: u64,
     /// Nothing goes on under the revoked permits of these slots.
-    pub(crate) cut_off: Vec<u32>,
+    #[n(2)] pub(crate) cut_off: Vec<u32>,
+    /// As in its mount.
+    #[n(3)] pub(crate) has_old_writer: bool,
 }
 
 /// What a holder was under an earlier mount.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[rustfmt::skip]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub(crate) struct Past {
-    pub(crate) member: Stamp,
+    #[n(0)] pub(crate) member: Stamp,
     /// That of the last page that it recorded.
-    pub(crate) stamp: Stamp,
-    pub(crate) roster: Vec<Stamp>,
-    /// As in its [`Admission`].
-    pub(crate) timeout: Duration,
-    /// Whether it is enrolled, and its master cannot have given it up.
-    pub(crate) has_ledger: bool,
-    /// Whether no master can have ruled for a whole `timeout` since then, unseen by it.
-    pub(crate) has_kept_watch: bool,
+    #[n(1)] pub(crate) stamp: Stamp,
+    #[n(2)] pub(crate) record_count: u64,
+    /// Whether no master can have led for [`SILENCE_MAX`](super::SILENCE_MAX) without hearing it.
+    /// Only a master that has lost its state asks for this.
+    #[n(3)] pub(crate) has_kept_in_touch: bool,
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[rustfmt::skip]
+#[derive(Debug, PartialEq, Encode, Decode)]
 pub(crate) struct Admission {
     /// If it is that of the holder's past, the master takes its ledger. Otherwise that is void.
-    pub(crate) member: Stamp,
-    pub(crate) stamp: Stamp,
-    pub(crate) roster: Vec<Stamp>,
+    #[n(0)] pub(crate) member: Stamp,
+    /// The notes of its last mount that it may have missed. It records them before its inventory.
+    #[n(1)] pub(crate) backlog: ByteVec,
     /// The master gives the holder up no sooner than this after it last heard from it.
-    pub(crate) timeout: Duration,
+    #[n(2)] pub(crate) timeout: Duration,
+    /// Whether the pool evicts at all.
+    #[n(3)] pub(crate) evicts: bool,
+}
+
+/// The notes in `bytes`, less those of kinds that this release does not know.
+pub(crate) fn notes_in(bytes: &[u8]) -> impl Iterator<Item = Result<Note<'_>, decode::Error>> {
+    let mut decoder = Decoder::new(bytes);
+    let next = move || {
+        let start = Some(decoder.position()).filter(|&start| start < bytes.len())?;
+        Some(decoder.decode().map(Some).or_else(|error: decode::Error| {
+            decoder.set_position(start);
+            if error.is_unknown_variant() { decoder.skip().map(|()| None) } else { Err(error) }
+        }))
+    };
+    iter::from_fn(next).filter_map(Result::transpose)
 }

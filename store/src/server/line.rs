@@ -1,6 +1,6 @@
 //! Serving one connection.
 
-use super::hall::Hall;
+use super::{hall::Hall, saver::Saver};
 use crate::{
     candidate::Seat,
     master::{LineId, Order},
@@ -19,6 +19,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 /// Tells the office when it is dropped.
 pub(super) struct Line {
     hall: Arc<Hall>,
+    saver: Arc<Saver>,
     id: LineId,
     is_holders: bool,
     /// Whether the reply to its request is to come as an order.
@@ -26,8 +27,8 @@ pub(super) struct Line {
 }
 
 impl Line {
-    pub(super) fn open(hall: Arc<Hall>) -> Self {
-        Self { id: hall.open_line(), hall, is_holders: false, is_waiting: false }
+    pub(super) fn open((hall, saver): (Arc<Hall>, Arc<Saver>)) -> Self {
+        Self { id: hall.open_line(), hall, saver, is_holders: false, is_waiting: false }
     }
 
     pub(super) async fn serve(mut self, mut channel: Channel) {
@@ -43,14 +44,18 @@ impl Line {
             true => self.while_orders(<[Order]>::is_empty, channel.receive()).await,
         };
         let Some(request) = request else { return self.obey(channel).await };
-        let request: Request<'_> = postcard::from_bytes(request.ok()?).ok()?;
+        let request: Request<'_> = minicbor::decode(request.ok()?).ok()?;
         let has_reply = request.has_reply();
-        let reply = self.hall.tell(|office, now| office.handle(now, self.id, request));
+        let reply = self.hall.tell(|office, now| {
+            let reply = office.handle(now, self.id, request);
+            self.saver.review(office);
+            reply
+        });
         self.is_waiting = has_reply && reply.is_none();
         let Some(reply) = reply else { return Some(()) };
         if let Reply::Mounted(admission) = &reply {
             self.is_holders = true;
-            // Otherwise the kernel could give a holder up while that still trusts its ledger.
+            // It is for the master to give a holder up, and not for the kernel.
             channel.expect_delivery_within(admission.timeout.saturating_mul(2)).ok()?;
         }
         send(channel, &reply).await

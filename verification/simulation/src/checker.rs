@@ -56,11 +56,11 @@ impl World {
         self.count("read", 1);
     }
 
-    /// A call that began at `began_at` has removed or replaced the value of `key`, or of all keys.
-    pub(crate) fn note_removal(&mut self, key: Option<&str>, began_at: Duration) {
+    /// A call that began at `began_at` has removed or replaced the values of some keys.
+    pub(crate) fn note_removal(&mut self, is_among: impl Fn(&str) -> bool, began_at: Duration) {
         let is_hit = |value: &&mut Value| {
             value.known_at.is_some_and(|known_at| known_at < began_at)
-                && (value.gone_at.is_none() && key.is_none_or(|key| key == value.key))
+                && (value.gone_at.is_none() && is_among(&value.key))
         };
         self.checker.values.iter_mut().filter(is_hit).for_each(|it| it.gone_at = Some(self.now));
     }

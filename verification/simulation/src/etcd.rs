@@ -3,7 +3,7 @@
 use crate::{
     host::Machine,
     network::cross,
-    tasks::{sleep, spawn},
+    tasks::{park, sleep, spawn},
     world::{Node, Pid, World, failure, ms, now, random, world},
 };
 use kvferry::ErrorKind::TimedOut;
@@ -23,6 +23,8 @@ struct Claim {
     owner: (Pid, u64),
     lifetime: Duration,
     end: Duration,
+    /// When the latest write was sent. An earlier one that comes now does nothing.
+    serial: Duration,
 }
 
 impl World {
@@ -68,7 +70,13 @@ impl Registry for Machine {
         ask(self.0, TIMEOUT, move |it| {
             let is_free = it.claim().is_none() && it.etcd.epoch == epochs.0;
             if is_free {
-                let claim = Claim { address, owner, lifetime, end: it.now + lifetime };
+                let claim = Claim {
+                    address,
+                    owner,
+                    lifetime,
+                    end: it.now + lifetime,
+                    serial: Duration::ZERO,
+                };
                 it.etcd = Etcd { claim: Some(claim), epoch: Some(epochs.1) };
             }
             is_free
@@ -83,6 +91,28 @@ impl Registry for Machine {
             let ours = it.claim().as_mut().filter(|claim| claim.owner == owner);
             ours.map(|claim| claim.end = start + claim.lifetime).is_some()
         })
+    }
+
+    fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        let name = String::from(name);
+        ask(self.0, TIMEOUT, move |it| it.read_state(&name))
+    }
+
+    fn write(&self, epoch: u64, name: &str, blob: Option<&[u8]>) -> Result<()> {
+        let (owner, name, blob) = ((self.0, epoch), String::from(name), blob.map(Vec::from));
+        let serial = now();
+        let write = move |it: &mut World| {
+            let ours = it.claim().as_mut().filter(|it| it.owner == owner && it.serial <= serial);
+            ours?.serial = serial;
+            it.write_state(&name, blob.as_deref());
+            Some(())
+        };
+        ask(self.0, TIMEOUT, write)?.ok_or(failure(kvferry::ErrorKind::Service, "it is deposed"))
+    }
+
+    fn pause(&self, time: Duration) -> Result<()> {
+        park(now() + time + Duration::from_micros(1));
+        Ok(())
     }
 
     fn resign(&self, epoch: u64) {

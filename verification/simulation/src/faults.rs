@@ -1,6 +1,7 @@
 //! The processes of a pool, and what befalls them.
 
 use crate::{
+    durability,
     host::join,
     master::Master,
     memory::Lent,
@@ -11,9 +12,12 @@ use crate::{
 use kvferry_store::Policy;
 use std::{cell::RefCell, collections::BTreeSet, rc::Rc, sync::Arc, time::Duration};
 
+pub(crate) const OUTAGE_MAX_MS: u64 = 200_000;
+
 pub(crate) struct Cluster {
     pub(crate) nodes: Vec<Node>,
     pub(crate) policy: Policy,
+    pub(crate) loses_state: bool,
     /// The clients stop then.
     pub(crate) storm_end: Duration,
     pub(crate) masters: RefCell<Vec<Rc<Master>>>,
@@ -30,6 +34,14 @@ pub(crate) enum Fault {
     Isolation,
     /// It loses some of its links.
     Partition,
+    /// It loses some of them in one direction.
+    OneWayCut,
+    /// Its connections break.
+    Reset,
+    /// The next master finds no state. If this befalls a master, that crashes too.
+    StateLoss,
+    /// A holder drains its segment, ends, and is started again.
+    Restart,
 }
 
 impl Cluster {
@@ -38,21 +50,27 @@ impl Cluster {
             return self.masters.borrow_mut().push(Master::start(node, self.policy.clone()));
         }
         let (pid, end) = (world(|it| it.start_process(node)), self.storm_end);
-        let timeout = self.policy.holder_timeout;
         spawn(pid, move || {
             let memory = matches!(node, Node::Holder(_)).then(|| Arc::new(Lent::new(pid)) as _);
-            let (is_latecomer, store) = (!now().is_zero(), join(pid, memory));
-            // A lone master that hears only from new processes takes its pool to be new.
-            let is_careful = is_latecomer && !world(|it| it.has_elections);
-            let first_removal = if is_careful { now() + timeout } else { now() };
+            let (store, mut own_keys) = (join(pid, memory), Vec::new());
             // A removal may have to wait, so some clients make none, and keep busy meanwhile.
             let (removes, pause_max) = (node != Node::Client(0), random(|it| it.u64(50..600)));
             while matches!(node, Node::Client(_)) && now() < end {
                 world(|it| it.processes[pid].is_calling = true);
-                workload::call(&store, removes && first_removal <= now());
+                match random(|it| it.u8(..8)) {
+                    0 => durability::call(&store, &mut own_keys),
+                    _ => workload::call(&store, removes),
+                }
                 world(|it| it.processes[pid].is_calling = false);
                 sleep(ms(random(|it| it.u64(..pause_max))));
             }
+            while now() < end + ms(1000) && !world(|it| it.processes[pid].is_stopping) {
+                sleep(ms(500));
+            }
+            if world(|it| it.processes[pid].is_stopping) && store.drain() == Ok(0) {
+                world(|it| it.note_drained(pid));
+            }
+            world(|it| it.processes[pid].is_stopping = false);
             sleep(ms(1 << 30));
         });
     }
@@ -67,18 +85,23 @@ impl Cluster {
 
     /// Starts a random fault, which ends by itself.
     pub(crate) fn afflict_one(self: &Rc<Self>) {
-        use Fault::{Crash, Freeze, HostLoss, Isolation, Partition};
+        use Fault::*;
         let leader = self.leader().map(|master| world(|it| it.node_of(master.pid)));
         let (node, fault, time) = random(|rng| {
             let node = leader
                 .filter(|_| rng.u8(..3) == 0)
                 .unwrap_or(self.nodes[rng.usize(..self.nodes.len())]);
             let faults = match node {
-                Node::Etcd => &[Isolation, Partition][..],
-                Node::Master(_) => &[Crash, Crash, Crash, HostLoss, Freeze, Isolation, Partition],
-                _ => &[Crash, HostLoss, Freeze, Freeze, Isolation, Partition],
+                Node::Etcd => &[][..],
+                Node::Master(_) => &[Crash, Crash, Crash, HostLoss, Freeze, Reset],
+                Node::Holder(_) => &[Crash, HostLoss, Freeze, Freeze, Reset, Restart],
+                _ => &[Crash, HostLoss, Freeze, Freeze, Reset],
             };
+            let has_state = self.loses_state && matches!(node, Node::Etcd | Node::Master(_));
+            let more: &[_] = if has_state { &[StateLoss, StateLoss] } else { &[] };
+            let faults = [faults, &[Isolation, Partition, OneWayCut], more].concat();
             let time_max = [100, 1000, 5000, 16_000][rng.usize(..4)];
+            let time_max = if rng.u8(..50) == 0 { OUTAGE_MAX_MS } else { time_max };
             (node, faults[rng.usize(..faults.len())], ms(rng.u64(..time_max)))
         });
         self.afflict(node, fault, time);
@@ -91,29 +114,43 @@ impl Cluster {
         world(|it| {
             it.checker.faults.push(format!("{:.3?}: {fault:?} of {node:?} for {time:?}", it.now))
         });
-        let is_cut = |_: &&Node| match fault {
-            Fault::HostLoss | Fault::Isolation => true,
-            Fault::Partition => random(|it| it.bool()),
-            Fault::Crash | Fault::Freeze => false,
+        let ways = |&other: &Node| match fault {
+            Fault::HostLoss | Fault::Isolation => vec![[node, other], [other, node]],
+            Fault::Partition if random(|it| it.bool()) => vec![[node, other], [other, node]],
+            Fault::OneWayCut => {
+                random(|it| it.choice([[node, other], [other, node], [Node::Outside; 2]]))
+                    .into_iter()
+                    .collect()
+            }
+            _ => Vec::new(),
         };
-        let mut cuts: Vec<_> =
-            self.nodes.iter().filter(is_cut).map(|&it| [it.min(node), it.max(node)]).collect();
-        world(|it| cuts.retain(|&cut| it.network.cuts.insert(cut)));
-        let (pid, dies) = (
-            world(|it| it.running.get(&node).copied()),
-            matches!(fault, Fault::Crash | Fault::HostLoss),
-        );
-        match pid {
-            Some(pid) if dies => kill(pid),
-            Some(pid) if fault == Fault::Freeze => world(|it| it.processes[pid].is_frozen = true),
+        let mut cuts: Vec<_> = self.nodes.iter().flat_map(ways).collect();
+        world(|it| cuts.retain(|&cut| cut != [Node::Outside; 2] && it.network.cuts.insert(cut)));
+        let pid = world(|it| it.running.get(&node).copied());
+        let dies =
+            pid.is_some() && matches!(fault, Fault::Crash | Fault::HostLoss | Fault::StateLoss);
+        pid.into_iter().filter(|_| dies).for_each(kill);
+        world(|it| match (fault, pid) {
+            (Fault::Freeze, Some(pid)) => it.processes[pid].is_frozen = true,
+            (Fault::Restart, Some(pid)) => it.processes[pid].is_stopping = true,
+            (Fault::Reset, _) => it.reset_connections(node),
+            (Fault::StateLoss, _) => (it.loses_state, it.debts.was_state_lost) = (true, true),
             _ => {}
-        }
+        });
         let cluster = self.clone();
         spawn(0, move || {
+            if let Some(pid) = pid.filter(|_| fault == Fault::Restart) {
+                // As Kubernetes does.
+                let deadline = now() + ms(30_000);
+                while world(|it| it.processes[pid].is_stopping) && now() < deadline {
+                    sleep(ms(100));
+                }
+                kill(pid);
+            }
             sleep(time);
             world(|it| it.network.cuts.retain(|cut| !cuts.contains(cut)));
             pid.into_iter().for_each(|pid| world(|it| it.thaw(pid)));
-            dies.then(|| cluster.start(node));
+            (dies || fault == Fault::Restart).then(|| cluster.start(node));
             cluster.afflicted.borrow_mut().remove(&node);
         });
     }

@@ -2,9 +2,9 @@
 
 use crate::{
     etcd, memory,
-    network::Socket,
+    network::{Socket, cross},
     tasks::{sleep, spawn},
-    world::{Node, Pid, World, ms, world},
+    world::{Node, Pid, World, ms, now, world},
 };
 use kvferry::Direction;
 use kvferry_store::{
@@ -26,6 +26,8 @@ pub(crate) fn join(pid: Pid, memory: Option<Arc<dyn Memory>>) -> Store {
             master: "the master".into(),
             name: name.clone(),
             engine: name.clone(),
+            address: pid.to_string(),
+            is_loopback_only: false,
             timeout: ms(15_000),
         };
         match Store::assemble(parts, || Ok(memory.clone())) {
@@ -74,13 +76,20 @@ impl Host for Machine {
         Ok(Box::new(Socket::dial(self.0, Node::named(address), timeout)?))
     }
 
+    fn reaches(&self, engine: &str, timeout: Duration) -> bool {
+        let node = Node::named(engine);
+        cross(self.0, node, now() + timeout)
+            && world(|it| it.running.get(&node).is_some_and(|&pid| !it.processes[pid].is_frozen))
+    }
+
     unsafe fn transfer(
         &self,
         direction: Direction,
         shipments: Vec<Shipment<'_>>,
         patience: Duration,
+        tick: &mut dyn FnMut() -> bool,
     ) -> Result<Vec<Option<Error>>> {
         // SAFETY: the caller's duty is the same.
-        Ok(unsafe { memory::transfer(self.0, direction, &shipments, patience.min(ms(15_000))) })
+        unsafe { memory::transfer(self.0, direction, &shipments, patience.min(ms(15_000)), tick) }
     }
 }

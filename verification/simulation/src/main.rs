@@ -1,8 +1,10 @@
 //! The store's masters, holders and clients, on a simulated network, clock and etcd.
 //!
-//! A seed decides everything. `SEEDS=17` runs one, and `SEEDS=0..100000` many.
+//! A seed decides everything. `SEEDS=17` runs one and shows its log, and `SEEDS=0..100000` many.
 
 mod checker;
+mod disk;
+mod durability;
 mod etcd;
 mod faults;
 mod host;
@@ -16,6 +18,20 @@ mod world;
 
 use checker::Tally;
 use std::{ops::Range, panic, thread};
+
+struct Printer;
+
+impl log::Log for Printer {
+    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record<'_>) {
+        println!("{:.3?}: {}", world::now(), record.args());
+    }
+
+    fn flush(&self) {}
+}
 
 fn seeds() -> Range<u64> {
     let text = std::env::var("SEEDS").unwrap_or("0..1000".into());
@@ -35,6 +51,9 @@ fn run(seed: u64) -> Option<Tally> {
 
 #[test]
 fn promises_hold_under_every_seed() {
+    if seeds().count() == 1 && log::set_logger(&Printer).is_ok() {
+        log::set_max_level(log::LevelFilter::Info);
+    }
     let thread_count = thread::available_parallelism().map_or(1, usize::from);
     let share =
         |first| move || seeds().skip(first).step_by(thread_count).map(|it| (it, run(it))).collect();
@@ -49,9 +68,15 @@ fn promises_hold_under_every_seed() {
     }
     println!("{total:#?}");
     // A simulation in which these never happen proves nothing.
-    for event in ["evicted", "read", "read, failed", "rebuilt", "recovered", "removed", "upsert"] {
+    let common =
+        ["evicted", "kept", "read", "read, failed", "rebuilt", "recovered", "removed", "upsert"];
+    let rare = ["drained", "dropped ledger", "log saved"];
+    for (event, share) in common.map(|it| (it, 1)).into_iter().chain(rare.map(|it| (it, 20))) {
         let count = total.get(event).copied().unwrap_or(0);
-        assert!(seeds().count() < 100 || count > seeds().count() as u64, "{event}: {count}");
+        assert!(
+            seeds().count() < 1000 || count * share > seeds().count() as u64,
+            "{event}: {count}"
+        );
     }
 }
 

@@ -1,21 +1,32 @@
 //! A master's process: the store's office and candidate, on simulated sockets.
 
 use crate::{
+    disk::Disk,
     host::Machine,
-    network::{Listener, Socket},
-    tasks::{park, spawn},
+    network::{Listener, Socket, cross},
+    tasks::{TaskId, park, spawn},
     world::{Node, Pid, ms, now, world},
 };
 use kvferry_store::{
     Policy, Status,
-    internal::{Clock, LineId, Lineage, Office, Seat, campaign},
+    internal::{Clock, Inheritance, LineId, Office, Probe, Seat, campaign, save_once},
 };
-use std::{cell::RefCell, collections::BTreeMap, rc::Rc, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    rc::Rc,
+    time::Duration,
+};
+
+/// How that request begins.
+const MOUNT: &[u8] = &[0x82, 9];
 
 pub(crate) struct Master {
     pub(crate) pid: Pid,
     office: RefCell<Office>,
     lines: RefCell<BTreeMap<LineId, Socket>>,
+    /// The task that saves its state.
+    saver: Cell<Option<TaskId>>,
 }
 
 /// Closes the lines when the process dies, although the scenario still has the master.
@@ -24,17 +35,19 @@ struct Serving(Rc<Master>);
 impl Master {
     pub(crate) fn start(node: Node, policy: Policy) -> Rc<Self> {
         let pid = world(|it| it.start_process(node));
-        let master =
-            Rc::new(Self { pid, office: Office::new(policy).into(), lines: RefCell::default() });
-        let (serving, candidate) = (Serving(master.clone()), master.clone());
-        spawn(pid, move || { serving }.0.serve());
-        if world(|it| it.has_elections) {
-            spawn(pid, move || campaign(&Machine(pid), &*candidate, &node.name()));
+        let master = Rc::new(Self {
+            pid,
+            office: Office::new(policy).into(),
+            lines: RefCell::default(),
+            saver: None.into(),
+        });
+        let saver = master.clone();
+        master.saver.set(Some(if world(|it| it.has_elections) {
+            master.listen();
+            spawn(pid, move || campaign(&Machine(pid), &*saver, &node.name()))
         } else {
-            let epoch = master.fresh_epoch();
-            master
-                .tell(|office, now| office.begin_term(now, epoch, Lineage::Unknown, Duration::MAX));
-        }
+            spawn(pid, move || saver.lead_alone())
+        }));
         master
     }
 
@@ -42,7 +55,52 @@ impl Master {
         self.tell(Office::status)
     }
 
-    fn serve(&self) {
+    /// It listens once it has its state.
+    fn lead_alone(self: Rc<Self>) {
+        let inheritance = loop {
+            if let Ok(inheritance) = Inheritance::take_over(&Disk, self.fresh_epoch()) {
+                break inheritance;
+            }
+        };
+        self.tell(|office, now| office.begin_term(now, inheritance, Duration::MAX));
+        self.note_leader(Some(world(|it| it.node_of(self.pid).name())));
+        self.listen();
+        loop {
+            if !save_once(&*self, &Disk) {
+                park(Duration::MAX);
+            }
+        }
+    }
+
+    fn listen(self: &Rc<Self>) {
+        let serving = Serving(self.clone());
+        spawn(self.pid, move || { serving }.0.serve());
+    }
+
+    /// A holder's address is the number of its process.
+    fn send_probe(&self, probe: &Probe) {
+        let holder: Pid = probe.address.parse().unwrap();
+        let (node, deadline) = (world(|it| it.node_of(holder)), now() + ms(1000));
+        let is_refused =
+            cross(self.pid, node, deadline) && world(|it| it.processes[holder].is_dead);
+        if is_refused && cross(self.pid, node, deadline) {
+            self.tell(|office, now| office.handle_refusal(now, probe));
+        }
+    }
+
+    /// Tells the checker whose ledger the master says that it has dropped.
+    fn handle(&self, line: LineId, request: &[u8]) {
+        let dropped =
+            || request.starts_with(MOUNT).then(|| self.status().counters.losses.unverified);
+        let (before, peer) = (dropped(), self.lines.borrow().get(&line).map(Socket::peer));
+        self.tell(|office, now| office.handle_bytes(now, line, request));
+        if let Some(peer) = peer.filter(|_| dropped() > before) {
+            world(|it| it.debts.dropped_at.insert(peer, it.now));
+            world(|it| it.count("dropped ledger", 1));
+        }
+    }
+
+    fn serve(self: &Rc<Self>) {
         let (listener, mut next_tick) = (Listener::open(self.pid), now());
         loop {
             for socket in listener.accept() {
@@ -51,6 +109,10 @@ impl Master {
             }
             if next_tick <= now() {
                 self.tell(Office::handle_time);
+                for probe in self.tell(Office::take_probes) {
+                    let master = self.clone();
+                    spawn(self.pid, move || master.send_probe(&probe));
+                }
                 next_tick = now() + ms(50);
             }
             // Threads take their turns at the office in any order.
@@ -65,9 +127,7 @@ impl Master {
         loop {
             let event = self.lines.borrow().get(&line).map_or(Err(Duration::MAX), Socket::poll);
             match event {
-                Ok(Some(request)) => {
-                    self.tell(|office, now| office.handle_bytes(now, line, &request))
-                }
+                Ok(Some(request)) => self.handle(line, &request),
                 Ok(None) => self.close(line),
                 Err(next) => return next,
             }
@@ -84,6 +144,9 @@ impl Master {
 impl Seat for Master {
     fn tell<T>(&self, change: impl FnOnce(&mut Office, Duration) -> T) -> T {
         let result = change(&mut self.office.borrow_mut(), Machine(self.pid).now());
+        if let Some(saver) = self.saver.get().filter(|_| self.office.borrow().wants_save()) {
+            world(|it| it.scheduler.wake(saver, it.now));
+        }
         let orders = self.office.borrow_mut().take_bytes();
         for (line, order) in orders {
             match order {
@@ -94,7 +157,13 @@ impl Seat for Master {
         result
     }
 
-    fn note_leader(&self, _: Option<String>) {}
+    fn note_leader(&self, address: Option<String>) {
+        world(|it| {
+            if address == Some(it.node_of(self.pid).name()) {
+                it.debts.term_began_at = it.now;
+            }
+        });
+    }
 
     /// The wall clocks of the masters differ by seconds.
     fn fresh_epoch(&self) -> u64 {

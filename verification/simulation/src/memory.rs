@@ -1,13 +1,13 @@
 //! The holders' segments, and transfers that reach them piece by piece under a permit.
 
 use crate::{
-    network::{RESEND_PERIOD, cross},
+    network::cross,
     tasks::{sleep, spawn},
     world::{Node, Pid, World, ms, now, random, world},
 };
 use kvferry::{
     Block, Direction,
-    ErrorKind::{Refused, TimedOut, Unreachable},
+    ErrorKind::{Cancelled, Refused, TimedOut, Unreachable},
     Span,
 };
 use kvferry_store::{
@@ -17,6 +17,7 @@ use kvferry_store::{
 use std::{cell::Cell, collections::BTreeMap, ops::Range, ptr, time::Duration};
 
 pub(crate) const SEGMENT_LEN: usize = 4096;
+const TICK: Duration = Duration::from_millis(50);
 
 /// It outlives its process, so that no address is used twice.
 pub(crate) struct Segment {
@@ -35,6 +36,8 @@ struct Flight {
     permit: (u64, u64),
     pieces: Vec<Block>,
     failure: Option<kvferry::ErrorKind>,
+    /// When its latest piece has crossed the link, which is progress until then.
+    ready_at: Duration,
 }
 
 impl Segment {
@@ -45,6 +48,15 @@ impl Segment {
     fn allows(&self, (word, value): (u64, u64)) -> bool {
         let count = self.revocation_counts.get(&word).copied().unwrap_or(0);
         self.permit_value.wrapping_add(count) == value
+    }
+
+    /// Goes by the value's second word, which is random, and whole even if the value is in pieces.
+    pub(crate) fn has(&self, value: &[u8]) -> bool {
+        self.bytes.chunks(8).any(|word| word.iter().map(Cell::get).eq(value[8..16].iter().copied()))
+    }
+
+    pub(crate) fn wipe(&self) {
+        self.bytes.iter().for_each(|cell| cell.set(0));
     }
 
     fn cells(&self, piece: Block) -> &[Cell<u8>] {
@@ -100,6 +112,10 @@ impl Memory for Lent {
     fn is_served(&self) -> bool {
         true
     }
+
+    fn is_displaced(&self) -> bool {
+        false
+    }
 }
 
 /// # Safety
@@ -109,28 +125,29 @@ pub(crate) unsafe fn transfer(
     direction: Direction,
     shipments: &[Shipment<'_>],
     patience: Duration,
-) -> Vec<Option<Error>> {
-    let (mut flights, deadline) =
-        (shipments.iter().map(Flight::of).collect::<Vec<_>>(), now() + patience);
-    while flights.iter().any(Flight::is_under_way) && now() < deadline {
-        let mut pause = RESEND_PERIOD;
+    tick: &mut dyn FnMut() -> bool,
+) -> kvferry_store::Result<Vec<Option<Error>>> {
+    let error = |kind| Error::new(ErrorKind::Engine(kind), "the transfer failed");
+    let mut flights: Vec<_> = shipments.iter().map(Flight::of).collect();
+    while flights.iter().any(Flight::is_under_way) {
+        let (mut pause, goes_on) = (TICK, tick());
         for flight in flights.iter_mut().filter(|it| it.is_under_way()) {
             // SAFETY: the caller's duty is the same.
-            if unsafe { flight.advance(pid, direction) } {
-                pause = world(World::delay);
+            if goes_on && (now() < flight.ready_at || unsafe { flight.advance(pid, direction) }) {
+                pause = pause.min(flight.ready_at.saturating_sub(now()));
+            } else if !goes_on || flight.ready_at + patience < now() {
+                flight.failure = Some(TimedOut);
+                let is_sent = direction == Direction::Write && !world(|it| it.shares_memory);
+                if let Some(&piece) = flight.pieces.first().filter(|_| is_sent) {
+                    // SAFETY: the caller's duty is the same.
+                    flight.land_late(pid, unsafe { local_bytes(piece) });
+                }
             }
         }
+        goes_on.then_some(()).ok_or_else(|| error(Cancelled))?;
         sleep(pause);
     }
-    for flight in flights.iter_mut().filter(|it| it.is_under_way()) {
-        flight.failure = Some(TimedOut);
-        if direction == Direction::Write && !world(|it| it.shares_memory) {
-            // SAFETY: the caller's duty is the same.
-            flight.land_late(pid, unsafe { local_bytes(flight.pieces[0]) });
-        }
-    }
-    let error = |kind| Error::new(ErrorKind::Engine(kind), "the transfer failed");
-    flights.into_iter().map(|flight| flight.failure.map(error)).collect()
+    Ok(flights.into_iter().map(|flight| flight.failure.map(error)).collect())
 }
 
 impl Flight {
@@ -143,11 +160,17 @@ impl Flight {
         };
         let mut pieces: Vec<_> = shipment.blocks.iter().flat_map(halves).collect();
         random(|it| it.shuffle(&mut pieces));
-        Self { node: Node::named(shipment.engine), permit: shipment.permit, pieces, failure: None }
+        Self {
+            node: Node::named(shipment.engine),
+            permit: shipment.permit,
+            pieces,
+            failure: None,
+            ready_at: now(),
+        }
     }
 
     fn is_under_way(&self) -> bool {
-        self.failure.is_none() && !self.pieces.is_empty()
+        self.failure.is_none() && (!self.pieces.is_empty() || now() < self.ready_at)
     }
 
     /// Moves one piece or fails, unless the holder is out of reach.
@@ -169,6 +192,7 @@ impl Flight {
             return true;
         };
         let (piece, seat) = (self.pieces.remove(0), (pid, self.permit.0));
+        self.ready_at = world(|it| it.send_payload(self.node, piece.len));
         let is_seated = is_direct && direction == Direction::Write;
         if is_direct {
             // It may be frozen here, past its check of the permit.

@@ -15,11 +15,16 @@ use std::{
 };
 
 /// How often a packet is sent again across a link that is cut.
-pub(crate) const RESEND_PERIOD: Duration = Duration::from_millis(200);
+const RESEND_PERIOD: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 pub(crate) struct Network {
+    /// Each from one node to another.
     pub(crate) cuts: BTreeSet<[Node; 2]>,
+    /// How long a holder's link takes for a byte of payload.
+    pub(crate) byte_time: Duration,
+    /// Until when each holder's link is busy.
+    busy_until: BTreeMap<Node, Duration>,
     /// The longest delay of an unlucky message.
     pub(crate) delay_max: Duration,
     /// The two ends of a connection differ in the last bit of their positions.
@@ -42,8 +47,27 @@ pub(crate) struct Socket {
 }
 
 impl World {
+    /// Whether packets pass both ways.
     pub(crate) fn reaches(&self, from: Node, to: Node) -> bool {
-        !self.network.cuts.contains(&[from.min(to), from.max(to)])
+        !self.network.cuts.contains(&[from, to]) && !self.network.cuts.contains(&[to, from])
+    }
+
+    /// Gives when it has crossed the holder's link, behind what is there already.
+    pub(crate) fn send_payload(&mut self, holder: Node, len: u64) -> Duration {
+        let (time, delay) = (self.network.byte_time.mul_f64(len as f64), self.delay());
+        let end = self.network.busy_until.entry(holder).or_default();
+        *end = self.now.max(*end) + time;
+        *end + delay
+    }
+
+    /// Breaks every connection of `node`, with whatever is on its way.
+    pub(crate) fn reset_connections(&mut self, node: Node) {
+        for at in 0..self.network.ends.len() {
+            if [at, at ^ 1].iter().any(|&it| self.node_of(self.network.ends[it].pid) == node) {
+                self.network.ends[at].incoming.clear();
+                self.post(at ^ 1, None);
+            }
+        }
     }
 
     pub(crate) fn delay(&mut self) -> Duration {
@@ -59,20 +83,21 @@ impl World {
         end.reader.into_iter().for_each(|task| self.scheduler.wake(task, arrival));
     }
 
+    /// Whether packets come to `end`.
     fn is_linked(&self, end: usize) -> bool {
-        let [ours, theirs] = [end, end ^ 1].map(|it| self.node_of(self.network.ends[it].pid));
-        self.reaches(ours, theirs)
+        let way = [end ^ 1, end].map(|it| self.node_of(self.network.ends[it].pid));
+        !self.network.cuts.contains(&way)
     }
 
     /// The next message, or when to look again.
     fn fetch(&mut self, at: usize) -> std::result::Result<Option<Vec<u8>>, Duration> {
-        let is_linked = self.is_linked(at);
+        let (is_linked, can_send) = (self.is_linked(at), self.is_linked(at ^ 1));
         let first_stuck = self.network.ends[at ^ 1].incoming.front().map(|it| it.0);
         let end = &mut self.network.ends[at];
         end.reader = Some(self.scheduler.current);
         let limit = first_stuck.zip(end.delivery_timeout).map(|(since, timeout)| since + timeout);
         match end.incoming.front() {
-            _ if !is_linked && limit.is_some_and(|limit| limit < self.now) => Ok(None),
+            _ if !can_send && limit.is_some_and(|limit| limit < self.now) => Ok(None),
             None => Err(Duration::MAX),
             Some(_) if !is_linked => Err(self.now + RESEND_PERIOD),
             Some(&(arrival, _)) if arrival > self.now => Err(arrival),
@@ -115,6 +140,11 @@ impl Socket {
     /// The next message, nothing once the line has closed, or else when to look again.
     pub(crate) fn poll(&self) -> std::result::Result<Option<Vec<u8>>, Duration> {
         world(|it| it.fetch(self.end))
+    }
+
+    /// The process at the other end.
+    pub(crate) fn peer(&self) -> Pid {
+        world(|it| it.network.ends[self.end ^ 1].pid)
     }
 
     pub(crate) fn post(&self, message: Vec<u8>) {
@@ -165,7 +195,9 @@ impl Wire for Socket {
         Ok(())
     }
 
-    fn finish(self: Box<Self>) {}
+    fn finish(self: Box<Self>, encode: &dyn Fn(Vec<u8>) -> Vec<u8>) {
+        self.post(encode(Vec::new()));
+    }
 }
 
 impl Drop for Socket {

@@ -2,10 +2,11 @@
 
 use crate::{
     checker::Tally,
-    faults::{Cluster, Fault},
+    durability::check_that_nothing_is_lost,
+    faults::{Cluster, Fault, OUTAGE_MAX_MS},
     host::join,
     tasks::{run_until_end_of, sleep, spawn},
-    workload::{all_keys, clear, put, read},
+    workload::{all_keys, clear, put, put_values, read},
     world::{Node, World, ms, now, random, world},
 };
 use fastrand::Rng;
@@ -22,8 +23,11 @@ pub(crate) fn run(seed: u64) -> Tally {
     nodes.extend((0..rng.u8(1..5)).map(Node::Holder).chain((0..3).map(Node::Client)));
     let mut policy = Policy::default();
     (policy.lease, policy.put_timeout) = (ms(rng.u64(300..3000)), ms(rng.u64(300..6000)));
+    (policy.evicts, policy.evicts_soft_pinned) = (rng.u8(..10) > 0, false);
+    let loses_state = rng.u8(..3) == 0;
     let (masters, afflicted) = (RefCell::default(), RefCell::default());
-    let cluster = Rc::new(Cluster { nodes, policy, storm_end: STORM, masters, afflicted });
+    let cluster =
+        Rc::new(Cluster { nodes, policy, loses_state, storm_end: STORM, masters, afflicted });
 
     world(|it| *it = World { rng, has_elections, shares_memory, ..World::default() });
     let outside = world(|it| it.start_process(Node::Outside));
@@ -31,6 +35,7 @@ pub(crate) fn run(seed: u64) -> Tally {
         storm(&cluster);
         let store = join(outside, None);
         check_that_no_room_leaks(&cluster, &store);
+        check_that_slow_is_not_dead(&store);
         check_that_the_master_may_die(&cluster, &store);
         check_that_a_holder_may_die(&cluster, &store);
         for master in cluster.masters.borrow().iter() {
@@ -46,14 +51,15 @@ pub(crate) fn run(seed: u64) -> Tally {
 fn storm(cluster: &Rc<Cluster>) {
     cluster.nodes.iter().filter(|&&it| it != Node::Etcd).for_each(|&node| cluster.start(node));
     let (delay_max, pause_max) = random(|it| ([5, 100, 1500][it.usize(..3)], it.u64(500..6000)));
-    world(|it| it.network.delay_max = ms(delay_max));
+    let byte_time = Duration::from_micros(random(|it| [0, 0, 100, 1000][it.usize(..4)]));
+    world(|it| (it.network.delay_max, it.network.byte_time) = (ms(delay_max), byte_time));
     while now() < STORM {
         sleep(ms(random(|it| it.u64(..pause_max))));
         cluster.afflict_one();
     }
-    world(|it| it.network.delay_max = Duration::ZERO);
-    within(ms(17_000), "the faults end", || cluster.afflicted.borrow().is_empty());
-    within(ms(30_000), "every call returns", || {
+    world(|it| (it.network.delay_max, it.network.byte_time) = Default::default());
+    within(ms(OUTAGE_MAX_MS + 31_000), "the faults end", || cluster.afflicted.borrow().is_empty());
+    within(ms(60_000), "every call returns", || {
         world(|it| it.processes.iter().all(|it| it.is_dead || !it.is_calling))
     });
 }
@@ -69,17 +75,26 @@ fn check_that_no_room_leaks(cluster: &Cluster, store: &Store) {
         calm_since = if is_calm { calm_since } else { now() };
         now() - calm_since > ms(6000)
     });
-    let objects = store.describe(&all_keys()).expect("the master answers");
+    check_that_nothing_is_lost(store);
+    let keys = [all_keys(), world(|it| it.debts.keys.clone())].concat();
+    let objects = store.describe(&keys).expect("the master answers");
     let len =
         objects.iter().flatten().map(|it| it.len.next_multiple_of(8) * it.replicas.len() as u64);
     assert_eq!(used(&status(cluster)), len.sum::<u64>(), "room belongs to no object");
-    assert_eq!(
-        read(store, &all_keys()),
-        objects.iter().flatten().count(),
-        "an object is unreadable"
-    );
-    assert!(clear(store));
+    assert_eq!(read(store, &keys), objects.iter().flatten().count(), "an object is unreadable");
+    assert!(clear(store, None));
     within(ms(1000), "the pool is empty", || used(&status(cluster)) == 0);
+}
+
+/// Each transfer takes longer than any lease or timeout.
+fn check_that_slow_is_not_dead(store: &Store) {
+    let (keys, mut options) = (&all_keys()[..4], PutOptions::default());
+    options.replica_count = 2;
+    let values: Vec<_> = keys.iter().map(|key| world(|it| it.new_value(key, 800))).collect();
+    world(|it| it.network.byte_time = ms(3));
+    assert_eq!((put_values(store, keys, &values, &options), read(store, keys)), (4, 4));
+    world(|it| it.network.byte_time = Duration::ZERO);
+    assert!(clear(store, None));
 }
 
 fn check_that_the_master_may_die(cluster: &Rc<Cluster>, store: &Store) {
@@ -88,17 +103,17 @@ fn check_that_the_master_may_die(cluster: &Rc<Cluster>, store: &Store) {
     assert_eq!(put(store, &all_keys(), &options, 80), all_keys().len());
     sleep(ms(1000));
 
+    world(|it| it.loses_state = false);
     let leader = cluster.leader().expect("there is a leader").pid;
     let (node, has_elections) = world(|it| (it.node_of(leader), it.has_elections));
     let faults = [Fault::Crash, Fault::HostLoss, Fault::Freeze, Fault::Isolation];
     let (fault, outage) =
         random(|rng| match faults[rng.usize(..if has_elections { 4 } else { 2 })] {
-            Fault::Crash if !has_elections => (Fault::Crash, ms(rng.u64(..25_000))),
-            fault if !has_elections => (fault, ms(rng.u64(..7000))),
+            fault if !has_elections => (fault, ms(rng.u64(..25_000))),
             fault => (fault, ms(9000)),
         });
     cluster.afflict(node, fault, outage);
-    let limit = if has_elections { ms(8000) } else { outage + ms(5000) };
+    let limit = if has_elections { ms(8000) } else { outage + ms(6000) };
     within(limit, "every key is back", || {
         let is_new = cluster.leader().is_some_and(|it| it.pid != leader);
         is_new

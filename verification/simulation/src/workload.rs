@@ -18,13 +18,17 @@ pub(crate) fn call(store: &Store, removes: bool) {
     let mut keys = all_keys();
     random(|it| it.shuffle(&mut keys));
     keys.truncate(random(|it| it.usize(1..4)));
+    if random(|it| it.u8(..20) == 0) {
+        read(store, &world(|it| it.debts.keys.clone()));
+        return;
+    }
     match random(|it| it.u8(..if removes { 100 } else { 75 })) {
         0..42 => _ = read(store, &keys),
         42..45 => _ = store.exists(&keys),
         45..75 => _ = put(store, &keys, &random_options(false), 1000),
         75..87 => _ = put(store, &keys, &random_options(true), 1000),
         87..99 => remove(store, &keys),
-        _ => _ = clear(store),
+        _ => _ = clear(store, Some("k")),
     }
 }
 
@@ -47,7 +51,16 @@ pub(crate) fn put(store: &Store, keys: &[String], options: &PutOptions, len_max:
             it.new_value(key, len)
         })
     };
-    let (values, began_at) = (keys.iter().map(new_value).collect::<Vec<_>>(), now());
+    put_values(store, keys, &keys.iter().map(new_value).collect::<Vec<_>>(), options)
+}
+
+pub(crate) fn put_values(
+    store: &Store,
+    keys: &[String],
+    values: &[Vec<u8>],
+    options: &PutOptions,
+) -> usize {
+    let began_at = now();
     let span = |value: &Vec<u8>| [Span::new(LocalAddr::of(value.as_ptr()).0, value.len() as u64)];
     let (spans, is_grouped) =
         (values.iter().map(span).collect::<Vec<_>>(), random(|it| it.u8(..8) == 0));
@@ -56,10 +69,10 @@ pub(crate) fn put(store: &Store, keys: &[String], options: &PutOptions, len_max:
     entries.iter_mut().filter(|_| is_grouped).for_each(|entry| entry.group = b"group");
     // SAFETY: `values` outlives the call.
     let results = unsafe { store.put_many(&entries, options) }.unwrap_or_default();
-    let stored = keys.iter().zip(&values).zip(results).filter(|it| it.1.is_ok());
+    let stored = keys.iter().zip(values).zip(results).filter(|it| it.1.is_ok());
     let note = |((key, value), _): ((&String, &Vec<u8>), _)| {
         world(|it| {
-            options.replaces.then(|| it.note_removal(Some(key), began_at));
+            options.replaces.then(|| it.note_removal(|it| it == key, began_at));
             it.note_put(key, value);
             it.count(if options.replaces { "upsert" } else { "put" }, 1);
         });
@@ -92,18 +105,22 @@ pub(crate) fn read(store: &Store, keys: &[String]) -> usize {
     results.iter().flatten().count()
 }
 
-fn remove(store: &Store, keys: &[String]) {
+pub(crate) fn remove(store: &Store, keys: &[String]) {
     let (began_at, force) = (now(), random(|it| it.bool()));
     for (key, result) in keys.iter().zip(store.remove(keys, force).unwrap_or_default()) {
         // To be told that there is no value promises as much.
         if result.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Missing) {
-            world(|it| it.note_removal(Some(key), began_at));
+            world(|it| it.note_removal(|it| it == key, began_at));
             world(|it| it.count("removed", result.is_ok().into()));
         }
     }
 }
 
-pub(crate) fn clear(store: &Store) -> bool {
-    let began_at = now();
-    store.remove_matching(None, true).map(|_| world(|it| it.note_removal(None, began_at))).is_ok()
+/// Removes the keys that have `text` in them, or all.
+pub(crate) fn clear(store: &Store, text: Option<&str>) -> bool {
+    let (began_at, matches) = (now(), |key: &str| key.contains(text.unwrap_or_default()));
+    store
+        .remove_matching(text, true)
+        .map(|_| world(|it| it.note_removal(matches, began_at)))
+        .is_ok()
 }

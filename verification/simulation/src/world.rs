@@ -1,6 +1,9 @@
 //! All that is simulated. One thread has one world.
 
-use crate::{checker::Checker, etcd::Etcd, memory::Segment, network::Network, tasks::Scheduler};
+use crate::{
+    checker::Checker, disk::Blobs, durability::Debts, etcd::Etcd, memory::Segment,
+    network::Network, tasks::Scheduler,
+};
 use fastrand::Rng;
 use kvferry_store::{Error, ErrorKind};
 use std::{cell::RefCell, collections::BTreeMap, time::Duration};
@@ -24,6 +27,8 @@ pub(crate) struct Process {
     pub(crate) is_frozen: bool,
     /// Whether it is a client in the middle of a call.
     pub(crate) is_calling: bool,
+    /// Whether it is a holder that is to drain its segment.
+    pub(crate) is_stopping: bool,
     /// How fast its clock runs.
     pub(crate) pace: f64,
 }
@@ -41,7 +46,12 @@ pub(crate) struct World {
     pub(crate) scheduler: Scheduler,
     pub(crate) network: Network,
     pub(crate) etcd: Etcd,
+    /// The masters' state: in etcd, or on the lone master's disk.
+    pub(crate) state: Blobs,
+    /// Whether that is gone when it is next read.
+    pub(crate) loses_state: bool,
     pub(crate) checker: Checker,
+    pub(crate) debts: Debts,
 }
 
 thread_local!(static WORLD: RefCell<World> = RefCell::default());
@@ -75,6 +85,7 @@ impl World {
             is_dead: false,
             is_frozen: false,
             is_calling: false,
+            is_stopping: false,
             pace,
         });
         self.running.insert(node, self.processes.len() - 1);

@@ -28,8 +28,12 @@ pub extern "C" fn mooncake_store_batch_is_exist(
             (list(keys, count, "list of keys")?, room(results_out, count, "list of results")?)
         };
         let keys = keys.iter().map(|key| key.bytes("key")).collect::<Result<Vec<_>>>()?;
-        match Member::of(store)?.store.exists(&keys) {
-            Ok(answers) => fill(results, answers.into_iter().map(c_int::from)),
+        match Member::of(store)?.store.look_up(&keys) {
+            Ok(answers) => {
+                let failure = answers.iter().find_map(|it| it.clone().err());
+                let code = failure.map_or(0, |error| Failure::from(error).report());
+                fill(results, answers.into_iter().map(|it| it.map_or(code, c_int::from)));
+            }
             Err(error) => fill(results, iter::repeat(Failure::from(error).report())),
         }
         Ok(())

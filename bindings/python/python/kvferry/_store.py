@@ -120,7 +120,7 @@ class Store:
     def exists(self, key: Key) -> bool:
         """True is a promise: the object is not evicted during the master's lease, 10 s by default.
 
-        Once such promises cover 80% of a full pool, other objects count as absent.
+        While a holder that may have the key is silent, this raises `TransferError`.
         """
         return self.exists_many([key])[0]
 
@@ -135,8 +135,18 @@ class Store:
         """Removes the whole pool's objects, promised ones only by `force`, and counts them."""
         return self._native.remove_matching(None, force)
 
+    def drain(self) -> int:
+        """Moves its segment's objects to other holders, and counts those that found no room.
+
+        It takes up to 25 s. From then on the segment takes no objects.
+        """
+        return self._native.drain()
+
     def close(self) -> None:
-        """Leaves the pool, with the objects in its segment, and ends whatever it started."""
+        """Leaves the pool, and ends whatever it started.
+
+        Objects that may not be evicted first move to other holders. The rest go with its segment.
+        """
         self._close()
 
     def __enter__(self) -> Store:

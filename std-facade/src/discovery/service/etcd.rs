@@ -7,7 +7,10 @@ use super::{
 };
 use etcdrs::{
     Client, GetErrorKind, GrantLeaseErrorKind, LeaseId, OperationError, PutErrorKind,
-    client::{Get, Put, TransactionCheck as Check, TransactionCheckOp::Equal},
+    client::{
+        Delete, Get, Put, TransactionCheck as Check,
+        TransactionCheckOp::{Equal, Less},
+    },
 };
 use futures_util::StreamExt;
 use std::{error::Error, time::Duration};
@@ -79,7 +82,7 @@ impl Etcd {
 
     async fn elect(&self, lease: LeaseId, ballot: &Ballot) -> Outcome<bool> {
         match ballot {
-            Ballot::Claim { office, counter, counter_was, lifetime } => {
+            Ballot::Claim { office, counter, counter_was, serial_key, lifetime } => {
                 self.grant(lease, *lifetime).await?;
                 let is_unchanged = match counter_was {
                     Some(value) => Check::value(&counter.0, Equal, value.as_str()),
@@ -88,10 +91,23 @@ impl Etcd {
                 let claim = self.client.transaction();
                 let claim = (claim.when([Check::not_present(&office.0), is_unchanged]))
                     .and_then_do(Put::new(&office.0).value(office.1.as_str()).lease(lease))
-                    .and_then_do(Put::new(&counter.0).value(counter.1.as_str()));
+                    .and_then_do(Put::new(&counter.0).value(counter.1.as_str()))
+                    .and_then_do(Put::new(serial_key).value(&*padded(0)));
                 // It may be a repeat of one whose reply was lost.
                 Ok(claim.commit().await.map_err(plain)?.succeeded()
                     || self.holds(lease, &office.0).await?)
+            }
+            Ballot::Write { office_key, serial: (serial_key, serial), entry: (key, value) } => {
+                let write = self.client.transaction().when([
+                    Check::lease(office_key, Equal, Some(lease)),
+                    Check::value(serial_key, Less, &*padded(serial + 1)),
+                ]);
+                let write = write.and_then_do(Put::new(serial_key).value(&*padded(*serial)));
+                let write = match value {
+                    Some(value) => write.and_then_do(Put::new(key).value(&**value)),
+                    None => write.and_then_do(Delete::new(key)),
+                };
+                Ok(write.commit().await.map_err(plain)?.succeeded())
             }
             Ballot::Keep(key) => Ok(self.renew(lease).await? && self.holds(lease, key).await?),
             Ballot::Resign => self.client.revoke_lease(lease).await.map(|_| true).map_err(plain),
@@ -103,6 +119,11 @@ impl Etcd {
         // With nothing to do, a member would answer from its own copy, and ask no quorum.
         Ok(check.and_then_do(Get::new(key)).commit().await.map_err(plain)?.succeeded())
     }
+}
+
+/// etcd compares values as text.
+fn padded(number: u64) -> String {
+    format!("{number:020}")
 }
 
 fn lease_of(number: u64) -> Outcome<LeaseId> {

@@ -20,7 +20,7 @@ fn prefix_loses_its_last_block_first() {
         rig.reserve(7, &[("1", MIB), ("2", MIB), ("3", MIB)], &PutOptions::default());
         rig.commit(7, &[]);
         if is_looked_up {
-            rig.send(7, Request::Exists([b"1", b"2", b"3"].map(|key| Bytes::new(key)).into()));
+            rig.send(7, Request::Exists(["1", "2", "3"].map(wire).into()));
             rig.wait(11);
         }
         ["x", "y"].iter().for_each(|key| rig.put(key, MIB).unwrap());
@@ -54,11 +54,47 @@ fn hopeless_put_evicts_nothing() {
     {
         rig.put_with(key, MIB, &options(|it| it.is_hard_pinned = is_hard_pinned)).unwrap();
     }
-    assert_eq!(rig.put("long", 3 * MIB), Err(Refusal::NoSpace));
+    assert_eq!(rig.put("long", 4 * MIB + 8), Err(Refusal::NoSpace));
     assert_eq!(rig.put("huge", u64::MAX), Err(Refusal::NoSegment));
     assert_eq!(rig.keys().len(), 5);
     rig.put("pair", 2 * MIB).unwrap();
     assert_eq!(rig.keys(), ["c", "d", "e", "pair"]);
+}
+
+#[test]
+fn put_needs_room_and_not_a_run() {
+    for evicts in [true, false] {
+        let mut rig = Rig::with(Policy { evicts, ..Policy::default() }, &[64 * MIB]);
+        let keys: Vec<_> = (0..1024).map(|n| n.to_string()).collect();
+        keys.iter().for_each(|key| rig.put(key, 64 << 10).unwrap());
+        keys.iter().step_by(30).for_each(|key| assert!(rig.exists(key)));
+        if !evicts {
+            keys.iter().skip(1).step_by(30).for_each(|key| assert_eq!(rig.remove(key), success()));
+        }
+        rig.put("long", 2 * MIB).unwrap();
+        let placement = rig.open(7, "long");
+        let (_, place) = placement.objects[0].as_ref().unwrap().places().next().unwrap();
+        assert!(matches!(place, Place::Pieces(_)) && place.holds(2 * MIB));
+        assert_eq!(rig.state.counters.evicted_count, if evicts { 32 } else { 0 });
+        rig.release(7);
+        let used = rig.state.pool.used();
+        rig.remove("long");
+        assert_eq!(rig.state.pool.used(), used - 2 * MIB);
+    }
+}
+
+#[test]
+fn pool_that_does_not_evict_refuses_puts_when_full() {
+    let mut rig = Rig::with(Policy { evicts: false, ..Policy::default() }, &[4 * MIB]);
+    (0..4).for_each(|n| rig.put(&n.to_string(), MIB).unwrap());
+    assert_eq!((rig.put("more", 8), rig.keys().len()), (Err(Refusal::NoSpace), 4));
+}
+
+#[test]
+fn long_keys_take_room() {
+    let mut rig = Rig::new(&[MIB]);
+    (0..100).for_each(|n| rig.put(&("k".repeat(65_534) + &format!("{n:02}")), 1).unwrap());
+    assert_eq!(rig.keys().len(), 16);
 }
 
 #[test]

@@ -53,9 +53,15 @@ impl World {
         self.abandon(line);
         let mut reaches = Vec::new();
         for (key, object) in keys.iter().zip(&placement.objects) {
-            for (len, &(position, start)) in
-                object.iter().flat_map(|it| it.replicas.iter().map(|at| (it.len, at)))
-            {
+            let mut ranges = Vec::new();
+            for object in object.iter() {
+                for (position, place) in object.places() {
+                    place.visit(0, object.len, |start, len| {
+                        ranges.push((position.try_into().unwrap(), start, len))
+                    });
+                }
+            }
+            for (position, start, len) in ranges {
                 let permit = placement.holders[position as usize].permit;
                 let reach = Reach { key: key.clone(), start, len, permit, position };
                 assert!(self.holds(&reach), "{reach:?} starts with a void permit");
@@ -102,7 +108,7 @@ impl World {
         let line = rng.u64(LINES);
         let key = |_| format!("{}{}", ["", "g/"][rng.usize(0..2)], rng.u8(0..12));
         let keys: Vec<_> = (0..3).map(key).collect();
-        let wire_keys = || keys.iter().map(|key| Bytes::new(key.as_bytes())).collect();
+        let wire_keys = || keys.iter().map(|key| wire(key)).collect();
         match rng.u8(0..100) {
             0..25 => {
                 let items: Vec<_> = keys.iter().map(|key| (&**key, rng.u64(1..1500))).collect();
@@ -119,10 +125,9 @@ impl World {
             }
             40..70 => self.finish(rig, line, rng),
             70..73 => drop(rig.send(line, Request::Exists(wire_keys()))),
-            73..77 => drop(rig.send(
-                line,
-                Request::Remove { keys: wire_keys(), force: rng.bool(), first_epoch: 1 },
-            )),
+            73..77 => {
+                drop(rig.send(line, Request::Remove { keys: wire_keys(), force: rng.bool() }))
+            }
             77..79 => {
                 rig.state.handle_close(rig.now, line);
                 self.abandon(line);
@@ -130,7 +135,8 @@ impl World {
             79..82 => rig.wait(rng.u64(0..20)),
             82 => {
                 let (at, fresh) = (rng.usize(..self.holders.len()), self.fresh_line() + 2000);
-                rig.state.handle_close(rig.now, std::mem::replace(&mut self.holders[at], fresh));
+                rig.kill(std::mem::replace(&mut self.holders[at], fresh));
+                rig.wait(2);
                 rig.mount(fresh, SEGMENT_LEN);
             }
             _ if rig.revoked.is_empty() => {}
@@ -158,10 +164,7 @@ fn no_room_is_shared_and_none_leaks() {
         }
         rig.wait(31);
         rig.cut_off();
-        rig.send(
-            CLIENT,
-            Request::Sweep { pattern: None, force: true, from: Stamp::default(), first_epoch: 1 },
-        );
+        rig.send(CLIENT, Request::Sweep { pattern: None, force: true, from: Stamp::default() });
         let State { pool, objects, operations, keeping, .. } = &rig.state;
         assert_eq!(
             (pool.used(), pool.replicas.len(), objects.all.len(), operations.len()),

@@ -3,14 +3,37 @@
 use super::*;
 
 #[test]
-fn unfinished_put_is_invisible_and_keeps_its_key() {
+fn unfinished_put_is_invisible_and_the_first_to_finish_has_the_key() {
+    for (first, second, len) in [(7, 8, 100), (8, 7, 200)] {
+        let mut rig = Rig::new(&[MIB]);
+        rig.reserve(7, &[("a", 100), ("a", 300)], &PutOptions::default());
+        assert!(!rig.exists("a"));
+        assert_eq!(rig.state.remove(b"a", true), Err(Refusal::Unfinished));
+        rig.reserve(8, &[("a", 200)], &PutOptions::default());
+        assert_eq!([first, second].map(|line| rig.commit(line, &[])), [success(), success()]);
+        assert_eq!(rig.open(9, "a").objects[0].as_ref().unwrap().len, len);
+        assert_eq!(rig.state.pool.used(), len.next_multiple_of(8));
+    }
+}
+
+#[test]
+fn put_that_succeeds_does_not_depend_on_another_writer() {
     let mut rig = Rig::new(&[MIB]);
     rig.reserve(7, &[("a", 100)], &PutOptions::default());
-    assert!(!rig.exists("a"));
-    assert_eq!(rig.state.remove(b"a", true), Err(Refusal::Unfinished));
-    assert!(!rig.reserve(8, &[("a", 200)], &PutOptions::default()).has_bytes_to_move());
-    rig.commit(7, &[]);
-    assert_eq!(rig.open(8, "a").objects[0].as_ref().unwrap().len, 100);
+    rig.put("a", 200).unwrap();
+    rig.state.handle_close(rig.now, 7);
+    assert!(rig.exists("a"));
+}
+
+#[test]
+fn operation_keeps_its_room_while_it_is_renewed() {
+    let mut rig = Rig::new(&[MIB]);
+    rig.reserve(7, &[("a", 8)], &PutOptions::default());
+    for _ in 0..5 {
+        rig.wait(20);
+        rig.send(7, Request::Renew);
+    }
+    assert_eq!(rig.commit(7, &[]), success());
 }
 
 #[test]
@@ -62,7 +85,9 @@ fn replacement_takes_over_lease_and_pins_and_is_invisible_until_whole() {
     rig.commit(7, &[]);
     assert_eq!(rig.open(9, "a").objects[0].as_ref().unwrap().len, 24);
     assert_eq!(rig.state.remove(b"a", false), Err(Refusal::Leased));
-    assert_eq!(rig.state.keeping.totals.hard_pinned_len, 24);
+    rig.wait(11);
+    rig.cut_off();
+    assert_eq!(rig.put("b", MIB), Err(Refusal::NoSpace));
 }
 
 #[test]
@@ -79,20 +104,10 @@ fn lease_runs_from_the_latest_lookup() {
 }
 
 #[test]
-fn leases_stop_at_four_fifths_of_a_full_pool() {
-    for (hard_count, count, leased_count) in [(0, 100, 80), (0, 85, 85), (50, 50, 40)] {
-        let mut rig = Rig::new(&[100 * MIB]);
-        for n in 0..hard_count {
-            rig.put_with(&format!("h{n}"), MIB, &options(|it| it.is_hard_pinned = true)).unwrap();
-        }
-        let keys: Vec<_> = (0..count).map(|n| n.to_string()).collect();
-        keys.iter().for_each(|key| rig.put(key, MIB).unwrap());
-        let promised: Vec<_> = keys.iter().filter(|key| rig.exists(key)).collect();
-        assert_eq!(promised.len(), leased_count);
-        (0..200).for_each(|n| rig.put(&format!("new{n}"), MIB).unwrap());
-        assert!(promised.iter().all(|key| rig.exists(key)));
-        assert!((0..hard_count).all(|n| rig.exists(&format!("h{n}"))));
-    }
+fn lookup_and_read_agree_in_a_full_pool() {
+    let (mut rig, keys) = (Rig::new(&[100 * MIB]), (0..100).map(|n| n.to_string()));
+    keys.clone().for_each(|key| rig.put(&key, MIB).unwrap());
+    assert_eq!(keys.filter(|key| rig.exists(key)).count(), 100);
 }
 
 #[test]
@@ -109,24 +124,14 @@ fn preferred_segments_come_first_and_the_rest_take_turns() {
 }
 
 #[test]
-fn pool_of_few_large_objects_is_full_when_no_other_fits() {
-    let mut rig = Rig::new(&[16 * MIB; 4]);
-    (0..8).for_each(|n| rig.put(&n.to_string(), 5_898_240).unwrap());
-    assert_eq!((0..8).filter(|n| rig.exists(&n.to_string())).count(), 7);
-    assert_eq!(rig.put("new", 5_898_240), Ok(()));
-}
-
-#[test]
-fn replacement_takes_the_old_room_only_if_it_must_and_can() {
-    let (mut rig, replacing) = (Rig::new(&[64 * MIB]), options(|it| it.replaces = true));
-    rig.put_with("g/a", 40 * MIB, &options(|it| it.is_hard_pinned = true)).unwrap();
-    rig.open(7, "g/a");
-    assert_eq!(rig.put_with("g/a", 50 * MIB, &replacing), Err(Refusal::NoSpace));
-    rig.release(7);
-    assert_eq!(rig.put_with("g/a", 65 * MIB, &replacing), Err(Refusal::NoSegment));
-    assert_eq!(rig.keys(), ["g/a"]);
-    assert_eq!(rig.put_with("g/a", 50 * MIB, &replacing), Ok(()));
-    assert_eq!(rig.state.keeping.totals.hard_pinned_len, 50 * MIB);
+fn upsert_that_finds_no_room_leaves_the_old_value() {
+    let mut rig = Rig::new(&[64 * MIB]);
+    rig.put("a", 40 * MIB).unwrap();
+    assert_eq!(
+        rig.put_with("a", 40 * MIB, &options(|it| it.replaces = true)),
+        Err(Refusal::NoSpace)
+    );
+    assert_eq!(rig.keys(), ["a"]);
 }
 
 #[test]
@@ -135,8 +140,7 @@ fn sweep_goes_in_steps_and_starts_afresh_under_a_new_master() {
     (0..10_000).for_each(|n| rig.put(&format!("key-{n}"), 8).unwrap());
     let (mut counts, mut step) = (Vec::new(), Some(Stamp { epoch: 9, sequence: 5000 }));
     while let Some(from) = step {
-        let reply =
-            rig.send(7, Request::Sweep { pattern: Some("7$"), force: false, from, first_epoch: 1 });
+        let reply = rig.send(7, Request::Sweep { pattern: Some("7$"), force: false, from });
         let Some(Reply::Swept { count, next }) = reply else { panic!("{reply:?}") };
         counts.push(count);
         step = next;

@@ -19,7 +19,11 @@ class MooncakeDistributedStore(Puts, Gets, Ranges):
     def batch_is_exist(self, keys: Keys) -> list[int]:
         """A 1 holds for the master's lease."""
         try:
-            return self._joined.store.exists(keys)
+            try:
+                return self._joined.store.exists(keys)
+            except kvferry.TransferError:
+                # Slower, but it fails only the keys that a silent holder may have.
+                return codes_of(self._joined.store.look_up(keys))
         except kvferry.Error as error:
             return [code_of(error)] * len(keys)
 

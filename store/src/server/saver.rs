@@ -1,0 +1,95 @@
+//! The thread that writes the master's state, so that no request waits for a disk under the lock.
+
+use super::hall::Hall;
+use crate::{
+    Error, ErrorKind, Result,
+    candidate::save_once,
+    host::Task,
+    machine::{self, Folder},
+    master::{Inheritance, Office},
+};
+use std::{
+    path::PathBuf,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread::{self, Thread},
+};
+
+#[derive(Default)]
+pub(super) struct Saver {
+    thread: OnceLock<Thread>,
+    is_closed: AtomicBool,
+}
+
+/// The folder of a lone master on `port`, and what it has. Only the default one may be unusable.
+pub(super) fn inherit(
+    named: Option<PathBuf>,
+    port: u16,
+    epoch: u64,
+) -> Result<(Option<Folder>, Inheritance)> {
+    let take_over = |path: PathBuf| {
+        let folder = Folder::open(&path)?;
+        Inheritance::take_over(&folder, epoch).map(|inheritance| (Some(folder), inheritance))
+    };
+    match named {
+        Some(path) => take_over(path),
+        // No holder can have known it, or can find its successor.
+        None if port == 0 => Ok((None, Inheritance::none(epoch))),
+        None => Folder::default_path(port).and_then(take_over).or_else(|error: Error| {
+            if error.kind() == ErrorKind::InvalidInput {
+                return Err(error);
+            }
+            // A successor must not trust a state that lacks this master's removals.
+            let _ = Folder::default_path(port)
+                .and_then(|path| Inheritance::void(&Folder::open(&path)?));
+            log::warn!("{error}; a restart may lose objects, so name a folder with --state_dir");
+            Ok((None, Inheritance::unknown(epoch)))
+        }),
+    }
+}
+
+impl Saver {
+    /// Runs `work`, which parks whenever it has nothing to save.
+    pub(super) fn spawn(
+        self: &Arc<Self>,
+        name: &str,
+        work: impl FnOnce() + Send + 'static,
+    ) -> Result<Task> {
+        let saver = self.clone();
+        let run = move || {
+            _ = saver.thread.set(thread::current());
+            work();
+        };
+        machine::spawn(name, Box::new(run))
+    }
+
+    pub(super) fn save_to(self: &Arc<Self>, folder: Folder, hall: Arc<Hall>) -> Result<Task> {
+        let saver = self.clone();
+        self.spawn("kvferry-saver", move || {
+            while !saver.is_closed.load(Ordering::SeqCst) {
+                if !save_once(&*hall, &folder) {
+                    // With a timeout, since it may have been woken before it was known.
+                    thread::park_timeout(super::TICK * 10);
+                }
+            }
+        })
+    }
+
+    /// To be called after anything that may have changed the state.
+    pub(super) fn review(&self, office: &Office) {
+        if office.wants_save() {
+            self.wake();
+        }
+    }
+
+    pub(super) fn close(&self) {
+        self.is_closed.store(true, Ordering::SeqCst);
+        self.wake();
+    }
+
+    fn wake(&self) {
+        self.thread.get().into_iter().for_each(Thread::unpark);
+    }
+}
