@@ -87,7 +87,14 @@ def seconds_to_recover(store: kvferry.Store, count: int, start: float) -> float:
 def lose_holder(pool: Pool, how: signal.Signals) -> float:
     pool.master(port := free_port())
     node, store = pool.node(f"{HOST}:{port}"), pool.client(f"{HOST}:{port}", BATCH)
-    return seconds_until(lambda: not store.exists(key(0)), hit(node, how))
+
+    def is_gone() -> bool:
+        try:
+            return not store.exists(key(0))
+        except kvferry.TransferError:
+            return how == signal.SIGSTOP
+
+    return seconds_until(is_gone, hit(node, how))
 
 
 def restart(pool: Pool, count: int) -> float:
@@ -127,7 +134,7 @@ def slowest_call_in_outage(pool: Pool, how: signal.Signals) -> float:
 
 ROWS: dict[str, Callable[[Pool], float]] = {
     "a killed holder's keys are gone": lambda it: lose_holder(it, signal.SIGKILL),
-    "a frozen holder's keys are hidden": lambda it: lose_holder(it, signal.SIGSTOP),
+    "a frozen holder's keys are unavailable": lambda it: lose_holder(it, signal.SIGSTOP),
     "restart, 10,000 keys": lambda it: restart(it, BATCH),
     "restart, a million keys": lambda it: restart(it, KEY_COUNT),
     "failover, SIGTERM": lambda it: fail_over(it, signal.SIGTERM, BATCH),

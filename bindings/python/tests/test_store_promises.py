@@ -80,6 +80,25 @@ def test_frozen_writer_on_shared_memory_keeps_its_room(hasty, holder, engine, pe
     assert holder.get("new") == value.tobytes()
 
 
+def test_holder_serves_a_new_master_while_a_writer_is_frozen_in_a_copy(master, engine, peer):
+    join(peer, master)
+    with kvferry.Store(master.address, segment=LEN + MIB, engine=engine) as holder:
+        holder.put("old", b"value", pin="hard")
+        for number in range(20):
+            freeze_during(f"put_from('w', base, {LEN})", peer, engine, master)
+            master.kill()
+            master.start()
+            assert holder.get("old") == b"value"
+            is_in_a_copy = holder.put_many([str(number)], [b"x"]) == [False]
+            peer.thaw()
+            peer.result()
+            if is_in_a_copy:
+                break
+        else:
+            pytest.fail("the peer never froze in a copy")
+        eventually(lambda: holder.put_many(["new"], [b"x"]) == [True])
+
+
 @on_each_path
 def test_reader_frozen_past_its_lease_gets_no_recycled_bytes(hasty, holder, engine, peer):
     join(peer, hasty)

@@ -49,7 +49,6 @@ impl State {
             }
         }
         self.note_filled(&held, &failed);
-        self.operations.renew(line, self.now);
         self.commit_once_recorded(line, failed);
         Ok(None)
     }

@@ -193,6 +193,8 @@ impl State {
         let may_go_on = !matches!(wait.sequel, Sequel::Commit(_))
             || self.may_remove(self.operations.replaced_by(line).iter().copied());
         if holder_count > 0 || !self.saving.has_saved(revision) || !may_go_on {
+            // Its client waits for us, and so cannot renew it.
+            self.operations.renew(line, self.now);
             self.waits.all.insert(id, wait);
             return;
         }
