@@ -1,8 +1,8 @@
 //! What a holder knows of its segment, and whether it has kept in touch.
 //!
-//! No master acknowledges a removal behind the back of a holder that it has heard in the last
-//! [`SILENCE_MAX`], or in its own first [`SILENCE_MAX`]. So the ledger has missed none while the
-//! holder can account for every stretch of that length: its master heard it, or there was no master.
+//! A master acknowledges a removal that a holder has not recorded only once it has led for
+//! [`SILENCE_MAX`] without hearing that holder. So the ledger has missed none while the holder can
+//! account for every stretch of that length: its master heard it, or there was no master.
 
 use crate::protocol::{Note, Past, Record, SILENCE_MAX, Stamp, encoder};
 use std::{collections::BTreeMap, time::Duration};

@@ -81,7 +81,7 @@ impl State {
                 .filter(|&it| Some(it) != old_name)
                 .unwrap_or_else(|| self.next_stamp())
         });
-        // From here, a loopback address is another host's.
+        // The holder's loopback address would lead to the master's own host, so it is not probed.
         let address = if mount.is_loopback_only { "" } else { &mount.address };
         self.enrol(member, address, returning.is_some());
         let (name, len) = (&mount.name, mount.len);

@@ -23,13 +23,13 @@ pub(super) struct Roster {
     away: BTreeMap<Stamp, Away>,
     /// For each hash of a key, how often the members that are away have it.
     away_keys: HashMap<u64, u32>,
-    /// How many of those are from an earlier master, so that their keys are unknown.
+    /// How many away members are from an earlier master, so that their keys are unknown.
     unknown_count: usize,
-    /// How many of these are not yet given up.
+    /// How many of an earlier master's members have not come, and are not given up.
     awaited_count: usize,
     /// From then on, none that is away has been heard for [`SILENCE_MAX`].
     quiet_at: Time,
-    /// That of the latest write-off or new epoch. Nothing that a successor must honour is
+    /// The revision of the latest write-off or new epoch. Nothing that a successor must honour is
     /// acknowledged until it is saved.
     pub(super) safe_revision: u64,
     /// For members whose lines are closed: when each is next probed, and the pause after that.
@@ -40,7 +40,7 @@ struct Member {
     address: String,
     /// The number of the first entry of the log that it may need.
     needs_from: u64,
-    /// The first that has it.
+    /// The first revision whose roster lists it, or zero if it was inherited.
     revision: u64,
     is_awaited: bool,
 }

@@ -18,7 +18,8 @@ pub(super) type WaitId = u64;
 /// What a request's reply waits for.
 pub(super) enum Gate {
     Open,
-    /// The drops in the segments that the line's operation is to write, and the notes of these.
+    /// The drops in the segments that the line's operation is to write, and all the notes of the
+    /// segments that are listed.
     Room(Vec<SegmentId>),
     /// The notes of these segments.
     Records(Vec<SegmentId>),
