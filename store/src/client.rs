@@ -257,7 +257,11 @@ impl Store {
     /// Which keys have an object. Each that has is leased: it stays until the lease ends, unless it
     /// is removed by force or its holders leave. Fails if a holder that may have one is silent.
     pub fn exists(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<bool>> {
-        self.look_up(keys)?.into_iter().collect()
+        let all = self.presences(keys)?;
+        if all.contains(&Presence::Unavailable) {
+            return Err(Refusal::Unavailable.into());
+        }
+        Ok(all.into_iter().map(|it| it == Presence::Leased).collect())
     }
 
     /// As [`exists`](Self::exists), where a silent holder fails only the keys that it may have.
@@ -266,10 +270,12 @@ impl Store {
             Presence::Unavailable => Err(Refusal::Unavailable.into()),
             presence => Ok(presence == Presence::Leased),
         };
+        Ok(self.presences(keys)?.into_iter().map(answer).collect())
+    }
+
+    fn presences(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Presence>> {
         self.ask(&Request::Exists(wire_keys(keys)), |reply| match reply {
-            Reply::Found(all) if all.len() == keys.len() => {
-                Some(all.into_iter().map(answer).collect())
-            }
+            Reply::Found(all) if all.len() == keys.len() => Some(all),
             _ => None,
         })
     }

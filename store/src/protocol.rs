@@ -98,7 +98,7 @@ pub(crate) enum Request<'a> {
 pub(crate) enum Reply {
     #[n(0)] Done,
     #[n(1)] Refused(#[n(0)] Refusal),
-    #[n(2)] Found(#[n(0)] Vec<Presence>),
+    #[n(2)] Found(#[n(0)] #[cbor(with = "presences")] Vec<Presence>),
     #[n(3)] Placed(#[n(0)] Placement),
     #[n(4)] Outcomes(#[n(0)] Vec<Outcome<()>>),
     #[n(5)] Swept { #[n(0)] count: u64, #[n(1)] next: Option<Stamp> },
@@ -119,13 +119,41 @@ pub(crate) enum Reply {
     #[n(11)] Drained { #[n(0)] left_count: u64 },
 }
 
-#[rustfmt::skip]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
-#[cbor(index_only)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Presence {
-    #[n(0)] Missing,
-    #[n(1)] Leased,
-    #[n(2)] Unavailable,
+    Missing,
+    Leased,
+    Unavailable,
+}
+
+/// As one string of bytes, which is several times as fast as an array.
+mod presences {
+    use super::Presence;
+    use minicbor::{
+        Decoder, Encoder,
+        decode::Error as DecodeError,
+        encode::{Error, Write},
+    };
+
+    pub(super) fn encode<C, W: Write>(
+        all: &[Presence],
+        encoder: &mut Encoder<W>,
+        _: &mut C,
+    ) -> Result<(), Error<W::Error>> {
+        encoder.bytes(&all.iter().map(|&it| it as u8).collect::<Vec<_>>())?.ok()
+    }
+
+    pub(super) fn decode<C>(
+        decoder: &mut Decoder<'_>,
+        _: &mut C,
+    ) -> Result<Vec<Presence>, DecodeError> {
+        let presence = |byte: &u8| match byte {
+            0 => Presence::Missing,
+            1 => Presence::Leased,
+            _ => Presence::Unavailable,
+        };
+        Ok(decoder.bytes()?.iter().map(presence).collect())
+    }
 }
 
 /// Which objects a drain moves.
@@ -260,10 +288,17 @@ impl<'a> Request<'a> {
 
     /// Fails if it is beyond the limits of a batch. That takes no memory, as to encode it would.
     pub(crate) fn check_size(&self) -> Outcome<()> {
-        let groups = if let Self::Reserve { items, .. } = self { &items[..] } else { &[] };
-        let len: usize =
-            self.keys().chain(groups.iter().map(|it| it.group)).map(|it| it.len()).sum();
-        if self.keys().count() > KEY_COUNT_MAX || len > MASTER.message_len_max as usize {
+        let (count, len): (_, usize) = match self {
+            Self::Reserve { items, .. } => {
+                (items.len(), items.iter().map(|it| it.key.len() + it.group.len()).sum())
+            }
+            Self::Exists(keys)
+            | Self::Describe(keys)
+            | Self::Open(keys)
+            | Self::Remove { keys, .. } => (keys.len(), keys.iter().map(|key| key.len()).sum()),
+            _ => (0, 0),
+        };
+        if count > KEY_COUNT_MAX || len > MASTER.message_len_max as usize {
             let cause = format!(
                 "a batch may have {KEY_COUNT_MAX} keys at most, and 64 MiB of them; split the batch"
             );

@@ -184,6 +184,9 @@ impl Reading {
 
     fn distance(&self, segment: &str) -> u8 {
         let ours = &*self.shared.name;
+        if self.placement.holders.len() == 1 {
+            return 0;
+        }
         u8::from(segment != ours) + u8::from(host_of(segment) != host_of(ours))
     }
 

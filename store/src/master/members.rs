@@ -249,11 +249,8 @@ impl State {
             Departure::Remounted => return,
         };
         *total += lost_count;
-        let is_amiss = lost_count > 0 || departure != Departure::Left;
-        let (level, name) = (
-            if is_amiss { log::Level::Warn } else { log::Level::Info },
-            &self.pool.segment(id).mount.name,
-        );
+        let level = if departure == Departure::Left { log::Level::Info } else { log::Level::Warn };
+        let name = &self.pool.segment(id).mount.name;
         log::log!(level, "the segment {name:?} is gone, and {lost_count} objects with it: {cause}");
     }
 }

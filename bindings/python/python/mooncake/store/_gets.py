@@ -15,7 +15,14 @@ class Gets(Session):
 
     def get(self, key: Key, /) -> bytes:
         """`b""` on every failure."""
-        return self.get_batch([key])[0]
+        try:
+            [value] = self._joined.store.get([key], self._staging_len)
+        except kvferry.Error as error:
+            value = error
+        if isinstance(value, bytes):
+            return value
+        log_first_error([value])
+        return b""
 
     def get_batch(self, keys: Keys, /) -> list[bytes]:
         try:

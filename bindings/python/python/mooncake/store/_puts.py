@@ -24,10 +24,10 @@ class Puts(Session):
     """Each gives 0 for success, also if the key has an object already."""
 
     def put(self, key: Key, value: object, config: ReplicateConfig = _PLAIN) -> int:
-        return self._put_buffers([key], [[value]], config)
+        return self._put_buffer(key, value, config)
 
     def upsert(self, key: Key, value: object, config: ReplicateConfig = _PLAIN) -> int:
-        return self._put_buffers([key], [[value]], config, replaces=True)
+        return self._put_buffer(key, value, config, replaces=True)
 
     def put_parts(self, key: Key, *parts: object, config: ReplicateConfig = _PLAIN) -> int:
         return self._put_buffers([key], [parts], config) if _has_bytes(parts) else 0
@@ -122,15 +122,29 @@ class Puts(Session):
         try:
             memories = [[_memory_of(part) for part in parts] for parts in values]
             lens = [[each.nbytes for each in parts] for parts in memories]
-            totals = [sum(each) for each in lens]
-            if 0 in totals or len(keys) != len(values):
-                raise kvferry.InvalidInputError("each key needs one value that is not empty")
-            if self._joined and sum(totals) > self._staging_len:
-                raise self._excess(sum(totals))
+            self._check_lens(len(keys), [sum(each) for each in lens])
         except kvferry.Error as error:
             return code_of(error)
         starts = [[each.address for each in parts] for parts in memories]
         return min(self._put(keys, starts, lens, config, replaces, is_raw=False), default=0)
+
+    def _put_buffer(
+        self, key: Key, value: object, config: ReplicateConfig, replaces: bool = False
+    ) -> int:
+        """The same for one, without a batch's lists, which a small put would notice."""
+        try:
+            memory = _memory_of(value)
+            self._check_lens(1, [memory.nbytes])
+        except kvferry.Error as error:
+            return code_of(error)
+        starts, lens = [[memory.address]], [[memory.nbytes]]
+        return self._put([key], starts, lens, config, replaces, is_raw=False)[0]
+
+    def _check_lens(self, key_count: int, lens: list[int]) -> None:
+        if 0 in lens or key_count != len(lens):
+            raise kvferry.InvalidInputError("each key needs one value that is not empty")
+        if self._joined and sum(lens) > self._staging_len:
+            raise self._excess(sum(lens))
 
 
 def each_alone(items: Sequence[Any]) -> list[list[Any]]:
