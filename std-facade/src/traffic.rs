@@ -5,7 +5,7 @@ use crate::{
     sync::{Mutex, Unpoisoned},
 };
 use kvferry_core::host::NAME_LEN_MAX;
-use std::{collections::HashMap, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 /// Later peers share the rows of one with an empty name.
 const PEER_COUNT_MAX: usize = 1024;
@@ -50,7 +50,7 @@ pub(crate) struct Sample<'a> {
 }
 
 #[derive(Default)]
-pub(crate) struct TrafficTable(Mutex<HashMap<String, Vec<Traffic>>>);
+pub(crate) struct TrafficTable(Mutex<BTreeMap<String, Vec<Traffic>>>);
 
 impl Traffic {
     /// Rising times, each with the number of transfers that took no longer.

@@ -31,7 +31,7 @@ use crate::{
 use kvferry_core::batch::Failure;
 use std::{
     fmt,
-    pin::Pin,
+    pin::{Pin, pin},
     sync::Arc,
     task::{Context, Poll},
 };
@@ -56,13 +56,15 @@ impl Transfer {
         mut tick: Option<Tick<'_>>,
     ) -> Result<Option<Path>> {
         let transfer = Self::new(node, job);
-        let lead = async {
-            carrier::lead(node, &transfer.job).await;
-            Ok(())
-        };
-        if let Err(error) =
+        // In a block, since the job has no outcome until an interrupted carrier is dropped.
+        let led = {
+            let lead = pin!(async {
+                carrier::lead(node, &transfer.job).await;
+                Ok(())
+            });
             node.callers.block_on_with(lead, tick.as_deref_mut().map(|it| it as Tick<'_>))
-        {
+        };
+        if let Err(error) = led {
             transfer.job.completion.stop(Failure::Error(error));
         }
         let outcome = transfer.wait_with(tick.unwrap_or(&mut || true));

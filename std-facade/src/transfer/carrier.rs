@@ -3,7 +3,10 @@
 //! A job's lead carrier could do it all alone. For a large job it calls helpers, each with a lane
 //! of its own, and all claim slices until none is left.
 
-use super::{Job, Link, dial, pool::Lease};
+use super::{
+    Job, Link, dial,
+    pool::{Lease, PEER_LANE_COUNT_MAX},
+};
 use crate::{
     Error, ErrorKind, Result,
     control::client,
@@ -19,6 +22,7 @@ use kvferry_core::{
 use kvferry_hal::{FaultKind, Op, Step};
 use std::{
     mem,
+    pin::pin,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -33,12 +37,14 @@ const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
 /// Returns when the job has failed, or the rest of it is in the hands of helpers.
 pub(super) async fn lead(node: &Arc<Node>, job: &Arc<Job>) {
     let latest_progress = || node.pool.latest_progress(&job.peer);
-    let Some(mut lease) = job.while_queued(latest_progress, node.pool.lease(&job.peer)).await
-    else {
-        return;
+    let lease = match node.pool.try_lease(&job.peer, PEER_LANE_COUNT_MAX) {
+        None => Box::pin(job.while_queued(latest_progress, node.pool.lease(&job.peer))).await,
+        lease => lease,
     };
-    _ = job.peers_progress.set(lease.progress.clone());
-    job.while_running(async {
+    let Some(mut lease) = lease else { return };
+    job.follow(&lease.progress);
+    // Pinned here, since each future that takes another by value copies it, and this one is large.
+    let work = pin!(async {
         let opened = ensure_lane(node, &mut lease).await;
         match opened.and_then(|()| if lease.is_own { job.check_no_overlap() } else { Ok(()) }) {
             Ok(()) => {
@@ -48,8 +54,8 @@ pub(super) async fn lead(node: &Arc<Node>, job: &Arc<Job>) {
             }
             Err(error) => job.completion.stop(Failure::Error(error)),
         }
-    })
-    .await;
+    });
+    job.while_running(work).await;
 }
 
 fn call_helpers(node: &Arc<Node>, job: &Arc<Job>, lane: &dyn Link) {
@@ -127,7 +133,7 @@ impl Carrier<'_> {
         let Self { job, held, lease, has_faulted } = self;
         let Lease { lane: Some(lane), progress: peers_progress, .. } = lease else { return Ok(()) };
         let note_progress = |time| [&job.progress, peers_progress].map(|it| it.note(time));
-        let mut sampler = Sampler { due: Instant::now() + SAMPLE_PERIOD, moved_len: None };
+        let mut sampler = Sampler { due: job.started() + SAMPLE_PERIOD, moved_len: None };
         let (mut detour_cause, mut first_choice, mut completed_count) = (None, None, 0u64);
         loop {
             let limits = lane.limits();

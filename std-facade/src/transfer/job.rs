@@ -62,7 +62,7 @@ pub(crate) struct Job {
     /// The same, where the progress of any transfer to the peer counts.
     patience: Duration,
     /// That progress, once it has a lane.
-    pub(super) peers_progress: OnceLock<Arc<Progress>>,
+    peers_progress: OnceLock<Arc<Progress>>,
 }
 
 impl Job {
@@ -166,11 +166,21 @@ impl Job {
         self.progress.start
     }
 
+    /// Has the progress of its peer count towards its patience.
+    pub(super) fn follow(&self, peers_progress: &Arc<Progress>) {
+        if self.patience < self.stall_max {
+            _ = self.peers_progress.set(peers_progress.clone());
+        }
+    }
+
     /// When it fails, unless it makes progress first.
     pub(crate) fn deadline(&self) -> Instant {
         let own = self.progress.latest();
-        let peers = self.peers_progress.get().map_or(own, |it| own.max(it.latest()));
-        (self.started() + self.timeout).min(own + self.stall_max).min(peers + self.patience)
+        let stall_end = match self.peers_progress.get() {
+            Some(peers) => (own + self.stall_max).min(own.max(peers.latest()) + self.patience),
+            None => own + self.patience,
+        };
+        stall_end.min(self.started() + self.timeout)
     }
 
     pub(super) fn is_overdue(&self) -> bool {

@@ -7,7 +7,7 @@ use crate::{
     sync::{Mutex, Unpoisoned},
 };
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::BTreeMap,
     future::poll_fn,
     mem,
     sync::Arc,
@@ -16,7 +16,7 @@ use std::{
 };
 
 /// Further transfers to the peer wait their turn.
-const PEER_LANE_COUNT_MAX: usize = 16;
+pub(super) const PEER_LANE_COUNT_MAX: usize = 16;
 /// Over all peers. The one that has been idle longest makes room.
 const IDLE_LANE_COUNT_MAX: usize = 512;
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);
@@ -29,7 +29,7 @@ pub(crate) struct Pool(Arc<Mutex<State>>);
 #[derive(Default)]
 struct State {
     /// Only those with a lane, a lease or a waiter.
-    peers: HashMap<Arc<str>, Peer>,
+    peers: BTreeMap<Arc<str>, Peer>,
     idle_count: usize,
     next_turn: u64,
     sweeper: Option<Waker>,
