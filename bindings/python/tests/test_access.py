@@ -252,7 +252,9 @@ def test_another_user_of_this_host_gets_nothing(start_peer, host, capfd):
 
 
 @pytest.mark.parametrize(("version", "lands"), [({}, True), ({"tcp_proto_version": 2}, False)])
-def test_closed_socket_is_excused_only_beside_an_old_mooncake(capfd, peer, version, lands):
+def test_closed_socket_is_excused_only_beside_an_old_mooncake(start_peer, version, lands, capfd):
+    # Not a fixture, since its log must go where this test reads.
+    peer = start_peer()
     theirs = json.dumps({"name": "mooncake", "protocol": "tcp"} | version).encode()
     data_port = wire.ask(peer.port, wire.frame(wire.METADATA, theirs))[1]["tcp_data_port"]
     peer.freeze()

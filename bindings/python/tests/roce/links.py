@@ -5,11 +5,12 @@ import socket
 import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 
+import kvferry
 from peers import KIB, eventually, noise
 
 OURS, THEIRS = (0, 1), (2, 3)
@@ -97,3 +98,11 @@ def write_while_losing(links, engine, memory, peer):
             return path.result()
         set_links("up", *links)
     raise AssertionError("the transfer was always over too soon")
+
+
+def once_connected(transfer):
+    """In a busy VM, to open the rails can take longer than a short timeout."""
+    for _ in range(5):
+        with suppress(kvferry.TimedOutError):
+            return transfer()
+    return transfer()

@@ -1,6 +1,5 @@
 """Links that fail and return, and peers that restart."""
 
-import contextlib
 import time
 
 import numpy as np
@@ -11,6 +10,7 @@ from links import (
     await_traffic,
     carried,
     nics,
+    once_connected,
     sent,
     set_links,
     switch_changed,
@@ -48,10 +48,7 @@ def test_stuck_transfer_sleeps_and_is_drained_at_its_deadline(
 ):
     monkeypatch.setenv("KVFERRY_RDMA_RETRIES", "7")
     engine, peer.memory[:] = start_rdma(links=OURS[:1], timeout=2), 0
-    # In a busy VM, to open the rails can take longer than this engine's timeout.
-    for _ in range(3):
-        with contextlib.suppress(kvferry.TimedOutError):
-            engine.write(peer.name, memory[:KIB], peer.base)
+    once_connected(lambda: engine.write(peer.name, memory[:KIB], peer.base))
     set_links("down", *THEIRS)
     memory[:], before = 7, time.thread_time()
     with pytest.raises(kvferry.TimedOutError):

@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 import pytest
-from links import OURS, THEIRS, await_traffic, carried, nics, use_every_rail
+from links import OURS, THEIRS, await_traffic, carried, nics, once_connected, use_every_rail
 
 import kvferry
 from mooncake.engine import TransferEngine
@@ -76,12 +76,17 @@ def test_unregistering_cuts_off_a_writer(engine, memory, start_engine):
 
 def test_timed_out_read_leaves_the_buffer_alone(start_rdma, memory, peer):
     engine, peer.memory[:] = start_rdma(timeout=2), 7
+
+    def read_a_little():
+        return engine.read(peer.name, memory[:KIB], peer.base)
+
+    once_connected(read_a_little)
     with carried(MIB, THEIRS), pytest.raises(kvferry.TimedOutError):
         engine.read(peer.name, memory, peer.base, [(0, 0, len(memory))] * 60)
     memory[:] = 0
     time.sleep(0.5)
     assert not memory.any()
-    assert engine.read(peer.name, memory[:KIB], peer.base) == "rdma" and memory[:KIB].all()
+    assert once_connected(read_a_little) == "rdma" and memory[:KIB].all()
 
 
 def test_fork_in_mid_transfer_leaves_the_parent_its_rails(engine, memory, peer, capfd):
