@@ -47,7 +47,7 @@ def test_stuck_transfer_sleeps_and_is_drained_at_its_deadline(
     start_rdma, memory, peer, monkeypatch
 ):
     monkeypatch.setenv("KVFERRY_RDMA_RETRIES", "7")
-    engine, peer.memory[:] = start_rdma(links=OURS[:1], timeout=2), 0
+    engine, peer.memory[:] = start_rdma(links=OURS[:1], timeout=6), 0
     once_connected(lambda: engine.write(peer.name, memory[:KIB], peer.base))
     set_links("down", *THEIRS)
     memory[:], before = 7, time.thread_time()

@@ -75,7 +75,7 @@ def test_unregistering_cuts_off_a_writer(engine, memory, start_engine):
 
 
 def test_timed_out_read_leaves_the_buffer_alone(start_rdma, memory, peer):
-    engine, peer.memory[:] = start_rdma(timeout=2), 7
+    engine, peer.memory[:] = start_rdma(timeout=6), 7
 
     def read_a_little():
         return engine.read(peer.name, memory[:KIB], peer.base)
