@@ -100,7 +100,8 @@ def test_background_transfers_have_a_limit(engine, peer):
     transfers = [engine.start_write(peer.name, b"x", peer.base) for _ in range(65_536)]
     with pytest.raises(kvferry.ExhaustedError, match="65536 transfers"):
         engine.start_write(peer.name, b"x", peer.base)
-    engine.start_read(engine.name, bytearray(1), kvferry.address_of(engine.allocate(1))).wait()
+    own = engine.allocate(1)
+    engine.start_read(engine.name, bytearray(1), kvferry.address_of(own)).wait()
     peer.thaw()
     for transfer in transfers:
         transfer.wait()
@@ -120,6 +121,8 @@ def test_notifications_have_limits_and_none_is_lost(engine):
 
 def test_running_out_of_descriptors_is_survived(engine, peer):
     peer.run("import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))")
+    # A port takes only half of them, so its own files must take more than the other half.
+    peer.run(f"files = [open('/dev/null') for _ in range({30 - peer.descriptor_count()})]")
     crowd = [wire.connect(peer.port) for _ in range(60)]
     eventually(lambda: peer.descriptor_count() == 40)
     assert peer.call("send_probe", engine.name) == -1
