@@ -121,13 +121,19 @@ def test_notifications_have_limits_and_none_is_lost(engine):
 
 def test_running_out_of_descriptors_is_survived(engine, peer):
     peer.run("import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))")
-    # A port takes only half of them, so its own files must take more than the other half.
-    peer.run(f"files = [open('/dev/null') for _ in range({30 - peer.descriptor_count()})]")
-    crowd = [wire.connect(peer.port) for _ in range(60)]
-    eventually(lambda: peer.descriptor_count() == 40)
+    # A port takes only half of them, so the process must use them up itself.
+    peer.run("""
+        import contextlib
+        files = []
+        with contextlib.suppress(OSError):
+            for _ in range(40):
+                files.append(open("/dev/null"))
+    """)
     assert peer.call("send_probe", engine.name) == -1
-    for connection in crowd:
+    for connection in [wire.connect(peer.port) for _ in range(60)]:
         connection.close()
+    peer.run("for file in files: file.close()")
+    eventually(lambda: peer.descriptor_count() < 25)
     engine.write(peer.name, b"x", peer.base)
     assert peer.memory[0] == ord("x")
 
