@@ -35,9 +35,6 @@ use std::{
     time::Duration,
 };
 
-/// How long `close` may move objects. Kubernetes kills a pod 30 s after it has asked it to end.
-const DRAIN_LIMIT: Duration = Duration::from_secs(25);
-
 /// How to join a pool.
 #[derive(Clone)]
 #[non_exhaustive]
@@ -323,7 +320,7 @@ impl Store {
     pub fn drain(&self) -> Result<u64> {
         self.shared.lines.dialer.host.check_open()?;
         let source = self.holder.lock().unpoisoned().as_ref().map(|it| it.0.clone());
-        source.map_or(Ok(0), |source| source.drain(Scope::All, DRAIN_LIMIT))
+        source.map_or(Ok(0), |source| source.drain(Scope::All))
     }
 
     /// Leaves the pool. Of its segment's objects, those that may not be evicted first move to other
@@ -337,7 +334,7 @@ impl Store {
         let mut holder = self.holder.lock().unpoisoned();
         self.shared.lines.dialer.host.close();
         if let Some((source, _)) = holder.as_ref().filter(|it| it.0.must_drain())
-            && let Err(error) = source.drain(Scope::Durable, DRAIN_LIMIT)
+            && let Err(error) = source.drain(Scope::Durable)
         {
             log::warn!("cannot drain the segment {:?}: {error}", self.name());
         }

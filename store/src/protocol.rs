@@ -126,7 +126,7 @@ pub(crate) enum Presence {
     Unavailable,
 }
 
-/// As one string of bytes, which is several times as fast as an array.
+/// As one string of bytes, so that no key costs a CBOR item of its own.
 mod presences {
     use super::Presence;
     use minicbor::{
@@ -275,29 +275,28 @@ impl<'a> Request<'a> {
         !matches!(self, Release { .. } | Inventory { .. } | Beat(_) | Renew | Leave)
     }
 
-    /// The keys that it names.
-    pub(crate) fn keys(&self) -> impl Iterator<Item = Key<'a>> {
-        let (keys, items): (&[_], &[Item<'a>]) = match self {
+    /// Its bare keys and its items, of which it has one kind at most.
+    fn batch(&self) -> (&[Key<'a>], &[Item<'a>]) {
+        match self {
             Self::Exists(keys) | Self::Describe(keys) | Self::Open(keys) => (keys, &[]),
             Self::Remove { keys, .. } => (keys, &[]),
             Self::Reserve { items, .. } => (&[], items),
             _ => (&[], &[]),
-        };
+        }
+    }
+
+    /// The keys that it names.
+    pub(crate) fn keys(&self) -> impl Iterator<Item = Key<'a>> {
+        let (keys, items) = self.batch();
         keys.iter().copied().chain(items.iter().map(|item| item.key))
     }
 
     /// Fails if it is beyond the limits of a batch. That takes no memory, as to encode it would.
     pub(crate) fn check_size(&self) -> Outcome<()> {
-        let (count, len): (_, usize) = match self {
-            Self::Reserve { items, .. } => {
-                (items.len(), items.iter().map(|it| it.key.len() + it.group.len()).sum())
-            }
-            Self::Exists(keys)
-            | Self::Describe(keys)
-            | Self::Open(keys)
-            | Self::Remove { keys, .. } => (keys.len(), keys.iter().map(|key| key.len()).sum()),
-            _ => (0, 0),
-        };
+        let (keys, items) = self.batch();
+        let count = keys.len() + items.len();
+        let item_lens = items.iter().map(|it| it.key.len() + it.group.len());
+        let len: usize = keys.iter().map(|key| key.len()).chain(item_lens).sum();
         if count > KEY_COUNT_MAX || len > MASTER.message_len_max as usize {
             let cause = format!(
                 "a batch may have {KEY_COUNT_MAX} keys at most, and 64 MiB of them; split the batch"

@@ -20,6 +20,8 @@ use std::{
     time::Duration,
 };
 
+/// How long a drain may move objects. Kubernetes kills a pod 30 s after it has asked it to end.
+const DRAIN_LIMIT: Duration = Duration::from_secs(25);
 /// A holder that is to leave waits no longer than this for a master that fails.
 const OUTAGE_MAX: Duration = Duration::from_secs(2);
 /// Between requests while a drain waits for readers and writers.
@@ -99,10 +101,10 @@ impl Source {
         self.has_durable.load(Ordering::Relaxed) && !self.was_drained.load(Ordering::Relaxed)
     }
 
-    /// Moves objects to other holders for up to `limit`. Gives how many found no room.
-    pub(super) fn drain(&self, scope: Scope, limit: Duration) -> Result<u64> {
+    /// Moves objects to other holders for up to `DRAIN_LIMIT`. Gives how many found no room.
+    pub(super) fn drain(&self, scope: Scope) -> Result<u64> {
         let host = &self.dialer.host;
-        let (mut worked_at, deadline) = (host.now(), host.now().saturating_add(limit));
+        let (mut worked_at, deadline) = (host.now(), host.now().saturating_add(DRAIN_LIMIT));
         let mut run = Run { drain: Some(scope), deadline: Some(deadline), ..Run::default() };
         while self.memory.is_served() && host.now() < deadline {
             host.check_open()?;
@@ -119,7 +121,10 @@ impl Source {
         }
         self.was_drained.store(true, Ordering::Relaxed);
         let kind = ErrorKind::Engine(kvferry::ErrorKind::TimedOut);
-        Err(Error::new(kind, format!("it did not end within {limit:?}, or its engine closed")))
+        Err(Error::new(
+            kind,
+            format!("it did not end within {DRAIN_LIMIT:?}, or its engine closed"),
+        ))
     }
 
     /// `None` if there is more to do. Otherwise gives how many objects a drain has left.

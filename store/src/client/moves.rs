@@ -31,9 +31,9 @@ pub(super) fn check_local(local: Span) -> Result<()> {
 }
 
 impl Operation {
-    /// For one that was asked for at `asked_at`.
-    pub(super) fn new(line: Line, lease: Duration, asked_at: Duration) -> Self {
-        Self { line, lease, renewed_at: asked_at }
+    /// Its lease counts from `now`.
+    pub(super) fn new(line: Line, lease: Duration, now: Duration) -> Self {
+        Self { line, lease, renewed_at: now }
     }
 
     pub(super) fn is_expired(&self, now: Duration) -> bool {
@@ -97,7 +97,12 @@ impl Moves {
     }
 }
 
-/// Those of the holders that failed.
+/// The position of each holder that failed, with its error.
+pub(super) fn errors(failures: &[Option<Error>]) -> impl Iterator<Item = (usize, &Error)> {
+    failures.iter().enumerate().filter_map(|(at, failure)| Some((at, failure.as_ref()?)))
+}
+
+/// The positions of the holders that failed, as the master takes them.
 pub(super) fn positions(failures: &[Option<Error>]) -> impl Iterator<Item = u32> {
     (0..).zip(failures).filter(|it| it.1.is_some()).map(|it| it.0)
 }

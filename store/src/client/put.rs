@@ -3,7 +3,7 @@
 use super::{
     Shared,
     line::Line,
-    moves::{Moves, Operation, PATIENCE, check_local, positions, transfer_error},
+    moves::{Moves, Operation, PATIENCE, check_local, errors, positions, transfer_error},
 };
 use crate::{
     Error, PutOptions, Result,
@@ -128,11 +128,9 @@ impl<'a> Put<'a> {
                 .into_iter()
                 .for_each(|it| self.results[at] = Err(it.clone()));
         }
-        for (holder, error) in
-            holders.iter().zip(&failures).filter_map(|it| Some(it.0).zip(it.1.as_ref()))
-        {
-            self.failed.push(holder.engine.clone());
-            self.shared.shunned.note_failure(&holder.engine, error);
+        for (at, error) in errors(&failures) {
+            self.failed.push(holders[at].engine.clone());
+            self.shared.shunned.note_failure(&holders[at].engine, error);
         }
         Ok(lost.into_keys().filter(|_| is_in_time).chain(roomless).collect())
     }

@@ -2,7 +2,7 @@
 
 use super::{
     Entry, Shared,
-    moves::{Moves, Operation, PATIENCE, check_local, transfer_error},
+    moves::{Moves, Operation, PATIENCE, check_local, errors, transfer_error},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -20,7 +20,8 @@ use std::{
 };
 
 /// Objects whose bytes stay in place until this is dropped or its lease ends, even if they are
-/// removed or replaced. The lease is renewed during a read. It knows each by the position of its key in [`Store::open`].
+/// removed or replaced. The lease is renewed during a read. It knows each by the position of its
+/// key in [`Store::open`].
 ///
 /// [`Store::open`]: crate::Store::open
 pub struct Reading {
@@ -91,10 +92,10 @@ impl Reading {
         dialer.host.check_open()?;
         let mut results: Vec<_> = fragments.iter().map(|it| self.check(it)).collect();
         let mut pending: Vec<_> = (0..fragments.len()).filter(|&at| results[at].is_ok()).collect();
-        // A holder that has failed has no distance.
         let shunned = self.shared.shunned.engines();
         let distance =
             |it: &Holder| Some((shunned.contains(&it.engine), self.distance(&it.segment)));
+        // That of a holder that fails during this read becomes `None`.
         let mut distances: Vec<_> = holders.iter().map(distance).collect();
         let mut tick = || {
             self.operation.iter().for_each(|it| it.lock().unpoisoned().renew(dialer));
@@ -123,9 +124,7 @@ impl Reading {
             // SAFETY: the caller's duty is the same.
             let failures =
                 unsafe { moves.run(dialer, Direction::Read, holders, patience, &mut tick) }?;
-            for (at, error) in
-                failures.iter().enumerate().filter_map(|it| Some(it.0).zip(it.1.as_ref()))
-            {
+            for (at, error) in errors(&failures) {
                 self.has_failed[at].store(true, Ordering::Relaxed);
                 self.shared.shunned.note_failure(&holders[at].engine, error);
             }

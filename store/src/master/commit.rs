@@ -44,8 +44,9 @@ impl State {
         };
         let (put, held) = (put.clone(), operation.held.clone());
         for id in self.filled_objects(&put, &held, &failed).into_iter().flatten() {
-            if self.rival_of(id).is_none_or(|old| put.replaces() || self.may_supersede(old)) {
-                self.seal(id, put.soft_pin);
+            let old = self.rival_of(id);
+            if old.is_none_or(|old| put.replaces() || self.may_supersede(old)) {
+                self.seal(id, old, put.soft_pin);
             }
         }
         self.note_filled(&held, &failed);
@@ -152,9 +153,9 @@ impl State {
         self.is_hidden(id) && self.policy.evicts && !self.objects.all[id].is_kept()
     }
 
-    /// Gives it its version, and the pins and the group of the value that it is to replace.
-    fn seal(&mut self, id: ObjectId, soft_pin: SoftPin) {
-        let old = self.rival_of(id).map(|old| &self.objects.all[old]);
+    /// Gives it its version, and the pins and the group of `old`, which it is to replace.
+    fn seal(&mut self, id: ObjectId, old: Option<ObjectId>, soft_pin: SoftPin) {
+        let old = old.map(|old| &self.objects.all[old]);
         let (group, is_hard_pinned, inherited_end) =
             old.map_or((None, false, 0), |it| (it.group, it.is_hard_pinned, it.soft_pin_end));
         if let (None, Some(group)) = (self.objects.all[id].group, group) {
@@ -179,7 +180,7 @@ impl State {
         let listed = self.objects.find(&self.objects.all[id].key);
         let old = listed.filter(|&it| self.objects.all[it].is_stored);
         if !self.objects.all[id].is_sealed {
-            self.seal(id, put.soft_pin);
+            self.seal(id, old, put.soft_pin);
         }
         // A later master could not tell it from a value that is gone. Its writer tries again.
         let Object { is_overtaken, version, .. } = self.objects.all[id];

@@ -24,6 +24,11 @@ pub(super) fn compile(pattern: &str) -> Outcome<Regex> {
     compiled.map_err(|error| invalid(format!("the pattern is unusable: {error}")))
 }
 
+/// No pattern stands for every key.
+pub(super) fn matches(pattern: Option<&Regex>, key: &[u8]) -> bool {
+    pattern.is_none_or(|it| it.is_match(&String::from_utf8_lossy(key)))
+}
+
 impl State {
     pub(super) fn exists(&mut self, keys: &[Key<'_>]) -> Vec<Presence> {
         let (found, end) = (self.want(keys), later(self.now, self.policy.lease));
@@ -101,9 +106,6 @@ impl State {
         from: Stamp,
     ) -> Outcome<(Reply, Gate)> {
         let (text, pattern) = (pattern, pattern.map(compile).transpose()?);
-        let matches = |key: &[u8]| {
-            pattern.as_ref().is_none_or(|it| it.is_match(&String::from_utf8_lossy(key)))
-        };
         let (mut count, mut effort) = (0, 0);
         // A holder that returns may bring objects to places that the sweep has passed.
         let (epoch, start) = (self.stamp.epoch, u64::from(self.recovery.load_count) << u32::BITS);
@@ -119,12 +121,12 @@ impl State {
             let is_loose = |it: &&Object| it.is_stored && (force || it.lease_end == 0);
             let Some(object) = self.objects.all.get(id).filter(is_loose) else { continue };
             effort += pattern.as_ref().map_or(0, |_| object.key.len());
-            if matches(&object.key) {
+            if matches(pattern.as_ref(), &object.key) {
                 self.delete(id);
                 count += 1;
             }
         }
-        self.overtake_sealed(matches);
+        self.overtake_sealed(|key| matches(pattern.as_ref(), key));
         let removal = Removal::of_sweep(text, self.next_stamp());
         Ok((Reply::Swept { count, next: None }, Gate::Sweep(removal)))
     }

@@ -1,7 +1,7 @@
 //! The log of removals that some holder has not confirmed. A holder that returns is checked against
 //! it, so that no removed value comes back.
 
-use super::lookup::compile;
+use super::lookup::{compile, matches};
 use crate::protocol::{Record, Stamp};
 use hashbrown::HashMap;
 use minicbor::{Decode, Encode, bytes::ByteArray};
@@ -156,8 +156,7 @@ impl Filter<'_> {
     pub(super) fn covers(&self, record: &Record<'_>) -> bool {
         let Self { by_key, sweeps } = self;
         let is_swept = |(stamp, pattern): &(Stamp, Option<Regex>)| {
-            let matches = |pattern: &Regex| pattern.is_match(&String::from_utf8_lossy(record.key));
-            record.version < *stamp && pattern.as_ref().is_none_or(matches)
+            record.version < *stamp && matches(pattern.as_ref(), record.key)
         };
         let of_key = (!by_key.is_empty()).then(|| by_key.get(&digest(record.key))).flatten();
         of_key.is_some_and(|it| record.version < it.latest) || sweeps.iter().any(is_swept)
