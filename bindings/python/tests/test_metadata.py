@@ -243,10 +243,12 @@ def test_lookups_wait_their_turn_at_a_busy_service(start_engine, monkeypatch):
         def do_GET(self):
             with turn:
                 time.sleep(0.05 * ("absent" in self.path))
+                requests.append(self.path)
             self.answer(404)
 
         def do_PUT(self):
             self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            requests.append("put")
             self.answer(200)
 
         do_DELETE = do_PUT
@@ -256,7 +258,7 @@ def test_lookups_wait_their_turn_at_a_busy_service(start_engine, monkeypatch):
             self.end_headers()
 
     monkeypatch.setenv("MC_TCP_BIND_ADDRESS", HOST)
-    turn = threading.Lock()
+    turn, requests = threading.Lock(), []
     with http.server.ThreadingHTTPServer((HOST, 0), OneAtATime) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         engine = start_engine("asker", metadata=f"http://{HOST}:{server.server_port}/metadata")
@@ -266,3 +268,6 @@ def test_lookups_wait_their_turn_at_a_busy_service(start_engine, monkeypatch):
                 transfer.wait()
         engine.close()
         server.shutdown()
+    # The engine kept its own records meanwhile. On etcd they would otherwise have expired.
+    lookups = [at for at, request in enumerate(requests) if "absent" in request]
+    assert "put" in requests[lookups[0] : lookups[-20]]

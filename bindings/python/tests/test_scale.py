@@ -140,7 +140,7 @@ def test_running_out_of_descriptors_is_survived(engine, peer):
 
 @over_tcp
 def test_two_hundred_engines_use_bounded_threads_and_sockets(start_service, start_peer):
-    count, fan_out, share = 200, 10, 25
+    count, fan_out, share = 200, 20, 25
     url = start_service(Etcd).url
     processes = [start_peer(env={"KVFERRY_TOKEN": "t"}) for _ in range(count // share)]
 

@@ -113,7 +113,7 @@ impl Listing {
 
     /// A record that cannot be read is nobody's.
     async fn holder(&self) -> Result<Option<Address>> {
-        let value = self.directory.service.get(&self.keys.address).await?;
+        let value = self.directory.service.call(Request::GetOwn(self.keys.address.clone())).await?;
         Ok(value.and_then(|value| records::parse(&self.keys.address, &value).ok()))
     }
 
@@ -132,7 +132,8 @@ impl Listing {
     }
 
     async fn is_descriptor_intact(&self) -> Result<bool> {
-        let value = self.directory.service.get(&self.keys.descriptor).await?;
+        let value =
+            self.directory.service.call(Request::GetOwn(self.keys.descriptor.clone())).await?;
         Ok(value.unwrap_or_default().trim_ascii_end() == self.descriptor()?)
     }
 

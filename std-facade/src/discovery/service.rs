@@ -26,6 +26,9 @@ const REPLY_LEN_MAX: usize = 64 << 20;
 /// Each may be repeated without harm.
 pub(super) enum Request {
     Get(String),
+    /// A `Get` of one of this engine's records. Each renewal starts with one, so it does not wait
+    /// behind lookups of peers.
+    GetOwn(String),
     Put(String, Vec<u8>),
     /// Starts the lifetime of this engine's keys anew.
     Renew([String; 2]),

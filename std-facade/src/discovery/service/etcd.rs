@@ -39,7 +39,7 @@ impl Connection for Etcd {
 
     async fn perform(&self, request: &Request) -> Outcome<Option<Vec<u8>>> {
         match request {
-            Request::Get(key) => {
+            Request::Get(key) | Request::GetOwn(key) => {
                 let record = self.client.get(key).await.map_err(plain)?.into_record();
                 return Ok(record.map(|record| record.value().to_vec()));
             }

@@ -66,7 +66,9 @@ impl Connection for Http {
 
     async fn perform(&self, request: &Request) -> Outcome<Option<Vec<u8>>> {
         match request {
-            Request::Get(key) => return self.unless_missing(Method::GET, key).await,
+            Request::Get(key) | Request::GetOwn(key) => {
+                return self.unless_missing(Method::GET, key).await;
+            }
             Request::Put(key, value) => {
                 let mut response = self.send(Method::PUT, key, value).await?;
                 // The servers do not overwrite such a key.

@@ -31,7 +31,7 @@ impl Connection for Redis {
     async fn perform(&self, request: &Request) -> Outcome<Option<Vec<u8>>> {
         let (mut connection, seconds) = (self.0.clone(), RECORD_LIFETIME.as_secs());
         match request {
-            Request::Get(key) => return Ok(connection.get(key).await?),
+            Request::Get(key) | Request::GetOwn(key) => return Ok(connection.get(key).await?),
             Request::Put(key, value) => {
                 let value = [value, &b"\n"[..]].concat();
                 let mut set = redis::cmd("SET");
