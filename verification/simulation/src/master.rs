@@ -101,7 +101,7 @@ impl Master {
     }
 
     fn serve(self: &Rc<Self>) {
-        let (listener, mut next_tick) = (Listener::open(self.pid), now());
+        let (listener, mut next_tick, mut busy) = (Listener::open(self.pid), now(), Vec::new());
         loop {
             for socket in listener.accept() {
                 socket.post(Vec::new());
@@ -116,9 +116,12 @@ impl Master {
                 next_tick = now() + ms(50);
             }
             // Threads take their turns at the office in any order.
-            let mut lines: Vec<_> = self.lines.borrow().keys().copied().collect();
-            world(|it| it.rng.shuffle(&mut lines));
-            park(lines.into_iter().map(|line| self.drain(line)).fold(next_tick, Duration::min));
+            world(|world| {
+                let lines = self.lines.borrow();
+                busy.extend(lines.iter().filter(|it| !it.1.is_quiet(world)).map(|it| *it.0));
+                world.rng.shuffle(&mut busy);
+            });
+            park(busy.drain(..).map(|line| self.drain(line)).fold(next_tick, Duration::min));
         }
     }
 

@@ -69,6 +69,14 @@ impl Segment {
     }
 }
 
+impl World {
+    /// A fault seldom happens to freeze a process in a copy, so during the storm some copies stall.
+    fn copy_time(&mut self) -> Duration {
+        let stalls = !self.network.delay_max.is_zero() && self.rng.u8(..200) == 0;
+        if stalls { ms(self.rng.u64(..10_000)) } else { self.delay() }
+    }
+}
+
 impl Lent {
     pub(crate) fn new(pid: Pid) -> Self {
         let (bytes, revocation_counts) = (vec![Cell::new(0); SEGMENT_LEN].into(), BTreeMap::new());
@@ -197,7 +205,7 @@ impl Flight {
         if is_direct {
             // It may be frozen here, past its check of the permit.
             segment.with(|it| it.writers.extend(is_seated.then_some(seat)));
-            sleep(world(World::delay));
+            sleep(world(World::copy_time));
             segment.with(|it| it.writers.retain(|&other| other != seat));
         }
         match direction {

@@ -71,9 +71,11 @@ impl World {
     }
 
     pub(crate) fn delay(&mut self) -> Duration {
-        let unlucky = self.network.delay_max.mul_f64(self.rng.f64().powi(3));
         let usual = Duration::from_micros(self.rng.u64(50..1000));
-        usual + if self.rng.u8(..10) == 0 { unlucky } else { Duration::ZERO }
+        match self.rng.u8(..10) {
+            0 => usual + self.network.delay_max.mul_f64(self.rng.f64().powi(3)),
+            _ => usual,
+        }
     }
 
     fn post(&mut self, from: usize, message: Option<Vec<u8>>) {
@@ -85,16 +87,25 @@ impl World {
 
     /// Whether packets come to `end`.
     fn is_linked(&self, end: usize) -> bool {
-        let way = [end ^ 1, end].map(|it| self.node_of(self.network.ends[it].pid));
-        !self.network.cuts.contains(&way)
+        let way = || [end ^ 1, end].map(|it| self.node_of(self.network.ends[it].pid));
+        self.network.cuts.is_empty() || !self.network.cuts.contains(&way())
+    }
+
+    /// Whether nothing is on its way to or from `end`, and its reader would be woken if that changed.
+    fn is_quiet(&self, end: usize) -> bool {
+        let ends = &self.network.ends;
+        ends[end].reader.is_some() && [end, end ^ 1].iter().all(|&it| ends[it].incoming.is_empty())
     }
 
     /// The next message, or when to look again.
     fn fetch(&mut self, at: usize) -> std::result::Result<Option<Vec<u8>>, Duration> {
+        self.network.ends[at].reader = Some(self.scheduler.current);
+        if self.is_quiet(at) {
+            return Err(Duration::MAX);
+        }
         let (is_linked, can_send) = (self.is_linked(at), self.is_linked(at ^ 1));
         let first_stuck = self.network.ends[at ^ 1].incoming.front().map(|it| it.0);
         let end = &mut self.network.ends[at];
-        end.reader = Some(self.scheduler.current);
         let limit = first_stuck.zip(end.delivery_timeout).map(|(since, timeout)| since + timeout);
         match end.incoming.front() {
             _ if !can_send && limit.is_some_and(|limit| limit < self.now) => Ok(None),
@@ -140,6 +151,11 @@ impl Socket {
     /// The next message, nothing once the line has closed, or else when to look again.
     pub(crate) fn poll(&self) -> std::result::Result<Option<Vec<u8>>, Duration> {
         world(|it| it.fetch(self.end))
+    }
+
+    /// Whether `poll` would find nothing.
+    pub(crate) fn is_quiet(&self, world: &World) -> bool {
+        world.is_quiet(self.end)
     }
 
     /// The process at the other end.

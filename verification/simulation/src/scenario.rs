@@ -6,7 +6,7 @@ use crate::{
     faults::{Cluster, Fault, OUTAGE_MAX_MS},
     host::join,
     tasks::{run_until_end_of, sleep, spawn},
-    workload::{all_keys, clear, put, put_values, read},
+    workload::{all_keys, clear, put, put_values, read, remove},
     world::{Node, World, ms, now, random, world},
 };
 use fastrand::Rng;
@@ -103,7 +103,6 @@ fn check_that_the_master_may_die(cluster: &Rc<Cluster>, store: &Store) {
     assert_eq!(put(store, &all_keys(), &options, 80), all_keys().len());
     sleep(ms(1000));
 
-    world(|it| it.loses_state = false);
     let leader = cluster.leader().expect("there is a leader").pid;
     let (node, has_elections) = world(|it| (it.node_of(leader), it.has_elections));
     let faults = [Fault::Crash, Fault::HostLoss, Fault::Freeze, Fault::Isolation];
@@ -112,10 +111,17 @@ fn check_that_the_master_may_die(cluster: &Rc<Cluster>, store: &Store) {
             fault if !has_elections => (fault, ms(rng.u64(..25_000))),
             fault => (fault, ms(9000)),
         });
+    // Holders that find the port closed know that nothing was removed, so they need no state.
+    let loses_state = cluster.loses_state && fault == Fault::Crash && !has_elections;
+    world(|it| it.loses_state = loses_state);
     cluster.afflict(node, fault, outage);
     let limit = if has_elections { ms(8000) } else { outage + ms(6000) };
     within(limit, "every key is back", || {
         let is_new = cluster.leader().is_some_and(|it| it.pid != leader);
+        if is_new {
+            // A removal that comes before the holders must not cost them their ledgers.
+            remove(store, &["absent".into()]);
+        }
         is_new
             && status(cluster).segments.len() == holder_count(cluster)
             && read(store, &all_keys()) == all_keys().len()

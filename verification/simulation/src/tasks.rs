@@ -1,11 +1,11 @@
 //! Threads as coroutines, which run one at a time in the order of the simulated clock.
 
 use crate::world::{Pid, World, now, world};
-use corosensei::{Coroutine, CoroutineResult, Yielder};
+use corosensei::{Coroutine, CoroutineResult, Yielder, stack::DefaultStack};
 use std::{
     cell::{Cell, RefCell},
     cmp::Reverse,
-    collections::{BTreeMap, BinaryHeap},
+    collections::BinaryHeap,
     mem, ptr,
     time::Duration,
 };
@@ -13,10 +13,13 @@ use std::{
 pub(crate) type TaskId = usize;
 type Thread = Coroutine<(), (), ()>;
 
+/// One number for a time and a task halves the cost of the queue. It leaves the clock 78 hours.
+const TASK_BITS: u32 = 16;
+
 #[derive(Default)]
 pub(crate) struct Scheduler {
-    /// An entry counts only if it is its task's `alarm`.
-    alarms: BinaryHeap<Reverse<(Duration, TaskId)>>,
+    /// Each a time in nanoseconds, and below that a task. It counts only if it is that task's `alarm`.
+    alarms: BinaryHeap<Reverse<u64>>,
     tasks: Vec<Task>,
     pub(crate) current: TaskId,
     /// Tasks of frozen processes that would have run.
@@ -25,21 +28,26 @@ pub(crate) struct Scheduler {
 
 struct Task {
     pid: Pid,
-    alarm: Option<Duration>,
+    alarm: Option<u64>,
 }
 
 thread_local! {
-    /// Apart from the world, since their destructors use that.
-    static THREADS: RefCell<BTreeMap<TaskId, Thread>> = RefCell::default();
+    /// By task. Apart from the world, since their destructors use that.
+    static THREADS: RefCell<Vec<Option<Box<Thread>>>> = const { RefCell::new(Vec::new()) };
+    /// To map a stack for each task would take a fifth of the time.
+    static SPARE_STACKS: RefCell<Vec<DefaultStack>> = const { RefCell::new(Vec::new()) };
     static YIELDER: Cell<*const Yielder<(), ()>> = const { Cell::new(ptr::null()) };
 }
 
 impl Scheduler {
-    /// Has the task run at `time`, unless it is to run sooner.
+    /// Has the task run at `time`, unless it is to run sooner. No seed lasts until a time that does
+    /// not fit an alarm.
     pub(crate) fn wake(&mut self, id: TaskId, time: Duration) {
-        if self.tasks[id].alarm.is_none_or(|alarm| time < alarm) {
-            self.tasks[id].alarm = Some(time);
-            self.alarms.push(Reverse((time, id)));
+        assert!(id >> TASK_BITS == 0, "too many tasks");
+        let Ok(alarm) = u64::try_from(time.as_nanos() << TASK_BITS | id as u128) else { return };
+        if self.tasks[id].alarm.is_none_or(|earlier| alarm < earlier) {
+            self.tasks[id].alarm = Some(alarm);
+            self.alarms.push(Reverse(alarm));
         }
     }
 }
@@ -55,12 +63,13 @@ impl World {
 
     fn next_task(&mut self) -> Option<TaskId> {
         loop {
-            let Reverse((time, id)) = self.scheduler.alarms.pop()?;
+            let Reverse(alarm) = self.scheduler.alarms.pop()?;
+            let id = usize::try_from(alarm % (1 << TASK_BITS)).expect("it has 16 bits");
             let task = &mut self.scheduler.tasks[id];
-            if task.alarm.take_if(|alarm| *alarm == time).is_none() {
+            if task.alarm.take_if(|its| *its == alarm).is_none() {
                 continue;
             }
-            self.now = self.now.max(time);
+            self.now = self.now.max(Duration::from_nanos(alarm >> TASK_BITS));
             if !self.processes[task.pid].is_frozen {
                 self.scheduler.current = id;
                 return Some(id);
@@ -71,7 +80,8 @@ impl World {
 }
 
 pub(crate) fn spawn(pid: Pid, work: impl FnOnce() + 'static) -> TaskId {
-    let thread = Coroutine::new(|yielder, ()| {
+    let stack = SPARE_STACKS.with_borrow_mut(Vec::pop).unwrap_or_default();
+    let thread = Coroutine::with_stack(stack, |yielder, ()| {
         YIELDER.set(yielder);
         work();
     });
@@ -80,8 +90,14 @@ pub(crate) fn spawn(pid: Pid, work: impl FnOnce() + 'static) -> TaskId {
         scheduler.wake(scheduler.tasks.len() - 1, *now);
         scheduler.tasks.len() - 1
     });
-    THREADS.with_borrow_mut(|threads| threads.insert(id, thread));
+    THREADS.with_borrow_mut(|threads| threads.push(Some(thread.into())));
     id
+}
+
+/// Runs the thread's destructors, if it has not ended.
+fn finish(mut thread: Thread) {
+    thread.force_unwind();
+    SPARE_STACKS.with_borrow_mut(|stacks| stacks.push(thread.into_stack()));
 }
 
 /// Waits until `deadline`, or until the task is woken.
@@ -106,10 +122,12 @@ pub(crate) fn kill(pid: Pid) {
     let doomed: Vec<_> = world(|it| {
         it.processes[pid].is_dead = true;
         it.running.retain(|_, &mut running| running != pid);
-        let is_its = |id: &TaskId, _: &mut Thread| it.scheduler.tasks[*id].pid == pid;
-        THREADS.with_borrow_mut(|threads| threads.extract_if(.., is_its).collect())
+        THREADS.with_borrow_mut(|threads| {
+            let own = threads.iter_mut().zip(&it.scheduler.tasks).filter(|it| it.1.pid == pid);
+            own.filter_map(|(thread, _)| thread.take()).collect()
+        })
     });
-    drop(doomed);
+    doomed.into_iter().for_each(|thread| finish(*thread));
 }
 
 /// Runs all tasks until the one called `main` ends, and then kills every process.
@@ -118,19 +136,23 @@ pub(crate) fn run_until_end_of(main: TaskId) {
     impl Drop for Sweeper {
         fn drop(&mut self) {
             // After a failure they are left alone, since to unwind them would hide it.
-            match std::thread::panicking() {
-                true => mem::forget(THREADS.take()),
-                false => (0..world(|it| it.processes.len())).for_each(kill),
+            if std::thread::panicking() {
+                return mem::forget(THREADS.take());
             }
+            (0..world(|it| it.processes.len())).for_each(kill);
+            THREADS.take();
         }
     }
     let _sweeper = Sweeper;
     while let Some(id) = world(World::next_task) {
-        let Some(mut thread) = THREADS.with_borrow_mut(|it| it.remove(&id)) else { continue };
-        match thread.resume(()) {
-            CoroutineResult::Yield(()) => _ = THREADS.with_borrow_mut(|it| it.insert(id, thread)),
-            CoroutineResult::Return(()) if id == main => return,
-            CoroutineResult::Return(()) => {}
+        let Some(mut thread) = THREADS.with_borrow_mut(|it| it[id].take()) else { continue };
+        if thread.resume(()) == CoroutineResult::Yield(()) {
+            THREADS.with_borrow_mut(|it| it[id] = Some(thread));
+            continue;
+        }
+        finish(*thread);
+        if id == main {
+            return;
         }
     }
     panic!("the scenario waits for ever");

@@ -29,8 +29,8 @@ pub(crate) struct Process {
     pub(crate) is_calling: bool,
     /// Whether it is a holder that is to drain its segment.
     pub(crate) is_stopping: bool,
-    /// How fast its clock runs.
-    pub(crate) pace: f64,
+    /// How many ticks its clock makes in 65,536 true ones.
+    pub(crate) pace: u64,
 }
 
 #[derive(Default)]
@@ -79,7 +79,7 @@ pub(crate) fn failure(kind: kvferry::ErrorKind, cause: &'static str) -> Error {
 
 impl World {
     pub(crate) fn start_process(&mut self, node: Node) -> Pid {
-        let pace = 0.99 + 0.02 * self.rng.f64();
+        let pace = self.rng.u64(64_881..66_191);
         self.processes.push(Process {
             node,
             is_dead: false,
@@ -93,7 +93,8 @@ impl World {
     }
 
     pub(crate) fn clock_of(&self, pid: Pid) -> Duration {
-        self.now.mul_f64(self.processes[pid].pace) + ms(1000 * pid as u64)
+        let nanos = u64::try_from(self.now.as_nanos()).expect("a seed takes minutes");
+        Duration::from_nanos((nanos * self.processes[pid].pace) >> 16) + ms(1000 * pid as u64)
     }
 
     pub(crate) fn node_of(&self, pid: Pid) -> Node {
