@@ -35,9 +35,15 @@ pub(crate) fn run(seed: u64) -> Tally {
         storm(&cluster);
         let store = join(outside, None);
         check_that_no_room_leaks(&cluster, &store);
-        check_that_slow_is_not_dead(&store);
-        check_that_the_master_may_die(&cluster, &store);
-        check_that_a_holder_may_die(&cluster, &store);
+        // These scripted checks vary little, and together would take as long as the storm.
+        match random(|it| it.u8(..8)) {
+            0 => check_that_slow_is_not_dead(&store),
+            1 | 2 => {
+                check_that_the_master_may_die(&cluster, &store);
+                check_that_a_holder_may_die(&cluster, &store);
+            }
+            _ => {}
+        }
         for master in cluster.masters.borrow().iter() {
             let counters = master.status().counters;
             world(|it| it.count("evicted", counters.evicted_count));
