@@ -1,5 +1,5 @@
 //! The conformance suite on both kinds of memory, and the transport's limits. What needs a second
-//! process is in `bindings/python/tests`.
+//! process is in `tests/`.
 
 use kvferry_core::address::{LocalAddr, RemoteAddr, Span};
 use kvferry_hal::{

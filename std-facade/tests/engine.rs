@@ -1,4 +1,4 @@
-//! What only the Rust API offers. The tests between processes are in `bindings/python/tests`.
+//! What only the Rust API offers. The tests between processes are in `tests/`.
 
 use kvferry::{Block, Config, Direction, Engine, ErrorKind, LocalAddr, RemoteAddr};
 use std::{

@@ -9,7 +9,7 @@ import pytest
 
 from devices import SOURCES
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[1]
 VENDORS = {
     "ascend": ("torch_npu/include", "acl/acl.h", "acl.c"),
     "cuda": ("nvidia/cuda_runtime/include", "cuda.h", "cuda.c"),

@@ -69,6 +69,6 @@ def test_store_leaves_nothing_behind():
 
 
 def test_example_runs():
-    example = Path(__file__).parents[3] / "examples" / "share_cache.py"
+    example = Path(__file__).parents[1] / "examples" / "share_cache.py"
     output = subprocess.check_output([sys.executable, example], text=True)
     assert output == f"bytes found: {[2 * MIB, 2 * MIB, None]}\n"

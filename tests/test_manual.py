@@ -16,7 +16,7 @@ from peers import HOST, run_python
 from pools import PROGRAMS
 from services import Etcd, free_port
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SNIPPET = re.compile(r"^```(sh|python|json|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 

@@ -198,6 +198,6 @@ def test_wheel_installs_the_program(tmp_path):
 
 
 def test_example_runs():
-    example = Path(__file__).parents[3] / "examples" / "hand_over.py"
+    example = Path(__file__).parents[1] / "examples" / "hand_over.py"
     output = subprocess.check_output([sys.executable, example], text=True)
     assert output == "filled pages: [ 3 17 40]\n"

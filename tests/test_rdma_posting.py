@@ -10,7 +10,7 @@ import kvferry
 from peers import HOST, KIB, MIB, build_library
 from wire import descriptor_of
 
-SOURCE = Path(__file__).parents[3] / "benchmarks/instant_verbs.c"
+SOURCE = Path(__file__).parents[1] / "benchmarks/instant_verbs.c"
 COUNTS = "(ctypes.c_uint64 * 4 * 8).in_dll(ctypes.CDLL(None), 'instant_counts')"
 DOORBELLS, REQUESTS, SIGNALS, BYTES = range(4)
 
