@@ -86,7 +86,7 @@ pub enum Direction {
 /// A condition on a transfer, by which a target can cut off one initiator and spare the others: its
 /// bytes move only while a word of the target's has a certain value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Permit {
+pub struct FencingToken {
     /// Where the word is. It lies in the one region that the transfer reaches.
     pub word: RemoteAddr,
     /// What it must be. The target never goes back to an earlier value.

@@ -12,9 +12,9 @@ pub const IN_FLIGHT_MAX: usize = 64;
 
 /// Stands for a slice in flight. While a transport holds one, it may touch that slice's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Ticket(Id);
+pub struct OpId(Id);
 
-impl Ticket {
+impl OpId {
     /// One that belongs to no batch, for a lane that hands parts of its slices to another.
     pub const fn numbered(number: u64) -> Self {
         Self(Id::from_bits(number))
@@ -35,17 +35,17 @@ pub enum Failure<E> {
 /// Hands out the slices of a list of blocks, and collects their completions in any order.
 ///
 /// The first failure stops it and decides its outcome. But it has an outcome only when every
-/// ticket is back, so a caller who sees one knows that no transport still touches its memory.
+/// op id is back, so a caller who sees one knows that no transport still touches its memory.
 ///
 /// ```
 /// # use kvferry_core::{address::*, batch::*, slice::SliceLimits};
 /// # use core::time::Duration;
 /// let blocks = [Block { local: LocalAddr(8), remote: RemoteAddr(8), len: 100 }];
 /// let mut batch = Batch::<()>::new(&blocks, Duration::from_secs(30));
-/// let (ticket, _) = batch.claim(&blocks, SliceLimits { piece_count_max: 1, len_max: 64 }).unwrap();
+/// let (op id, _) = batch.claim(&blocks, SliceLimits { piece_count_max: 1, len_max: 64 }).unwrap();
 /// batch.stop(Failure::Cancelled);
 /// assert_eq!(batch.outcome(), None);
-/// batch.complete(ticket, Ok(()));
+/// batch.complete(op id, Ok(()));
 /// assert_eq!(batch.outcome(), Some(Err(&Failure::Cancelled)));
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,21 +68,21 @@ impl<E> Batch<E> {
 
     /// The next slice of `blocks`, the list given to [`Batch::new`]. There is none when the batch
     /// has stopped, when all are claimed, and while [`IN_FLIGHT_MAX`] are in flight.
-    pub fn claim(&mut self, blocks: &[Block], limits: SliceLimits) -> Option<(Ticket, Slice)> {
+    pub fn claim(&mut self, blocks: &[Block], limits: SliceLimits) -> Option<(OpId, Slice)> {
         let mut cursor = self.unclaimed?;
-        let ticket = Ticket(self.in_flight.insert(()).ok()?);
+        let op_id = OpId(self.in_flight.insert(()).ok()?);
         let slice = cursor.cut(blocks, limits);
         self.unclaimed = cursor.seek_byte(blocks).then_some(cursor);
-        Some((ticket, slice))
+        Some((op_id, slice))
     }
 
-    /// Takes a ticket back. One that is already back changes nothing, whatever its result.
-    pub fn complete(&mut self, ticket: Ticket, result: Result<(), Failure<E>>) {
-        if self.in_flight.get_mut(ticket.0).is_some() {
+    /// Takes an op id back. One that is already back changes nothing, whatever its result.
+    pub fn complete(&mut self, op_id: OpId, result: Result<(), Failure<E>>) {
+        if self.in_flight.get_mut(op_id.0).is_some() {
             if let Err(failure) = result {
                 self.stop(failure);
             }
-            self.in_flight.remove(ticket.0);
+            self.in_flight.remove(op_id.0);
         }
     }
 
@@ -122,7 +122,7 @@ mod tests {
     const ONE_BYTE: SliceLimits = SliceLimits { piece_count_max: 1, len_max: 1 };
     const DEADLINE: Duration = Duration::from_secs(1);
 
-    fn claim(batch: &mut Batch<char>) -> Ticket {
+    fn claim(batch: &mut Batch<char>) -> OpId {
         batch.claim(BLOCKS, ONE_BYTE).unwrap().0
     }
 
@@ -147,11 +147,11 @@ mod tests {
     #[test]
     fn expired_batch_waits_for_its_tickets_and_ignores_their_results() {
         let mut batch = Batch::new(BLOCKS, DEADLINE);
-        let ticket = claim(&mut batch);
+        let op_id = claim(&mut batch);
         batch.handle_time(DEADLINE);
         assert_eq!(batch.claim(BLOCKS, ONE_BYTE), None);
         assert_eq!(batch.outcome(), None);
-        batch.complete(ticket, Err(Failure::Error('x')));
+        batch.complete(op_id, Err(Failure::Error('x')));
         assert_eq!(batch.outcome(), Some(Err(&Failure::TimedOut)));
     }
 

@@ -17,8 +17,8 @@ pub mod address;
 pub mod batch;
 pub mod buddy;
 pub mod frame;
-pub mod gate;
 pub mod host;
+pub mod in_flight;
 pub mod metadata;
 pub mod ranges;
 pub mod rdma;
@@ -28,7 +28,7 @@ pub mod slice;
 pub mod slots;
 pub mod storage;
 
-/// What `gate.rs` is built on. The loom models compile that file against their own `sync`.
+/// What `in_flight.rs` is built on. The loom models compile that file against their own `sync`.
 mod sync {
     pub(crate) use core::sync::atomic::{AtomicU32, Ordering};
 }

@@ -1,6 +1,6 @@
-//! Keeping to a permit, with no help from the target's CPU.
+//! Keeping to a fencing token, with no help from the target's CPU.
 //!
-//! Each operation ends by reading the permit's word. A writer also shows the word's address on its
+//! Each operation ends by reading the fencing token's word. A writer also shows the word's address on its
 //! *seat* at the target, and then reads the word before its first byte. The target changes the word,
 //! and then destroys the queue pairs whose seats show it. So one of the two sees the other.
 
@@ -13,7 +13,7 @@ use crate::{
     sys::{IBV_SEND_FENCE, ibv_sge},
     words::Words,
 };
-use kvferry_core::address::{Direction, LocalAddr, Permit};
+use kvferry_core::address::{Direction, FencingToken, LocalAddr};
 use kvferry_hal::Fault;
 use std::sync::{Arc, atomic::Ordering};
 
@@ -35,16 +35,16 @@ pub struct Seat {
     pub key: u32,
 }
 
-/// A permit, with the remote key of its word.
+/// A fencing token, with the remote key of its word.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct KeyedPermit(pub(crate) Permit, pub(crate) u32);
+pub(crate) struct KeyedToken(pub(crate) FencingToken, pub(crate) u32);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Showing {
     Nothing,
     /// The word has been read once this many requests have retired.
-    Asked(KeyedPermit, u64),
-    Granted(KeyedPermit),
+    Asked(KeyedToken, u64),
+    Granted(KeyedToken),
 }
 
 pub(crate) struct Fencing {
@@ -63,54 +63,54 @@ impl Fencing {
         Ok(Self { seat, showing: Showing::Nothing, chain: Chain::default(), registration, words })
     }
 
-    /// Ends the chain of the operation that has `number` with a reading of its permit.
+    /// Ends the chain of the operation that has `number` with a reading of its fencing token.
     pub(crate) fn seal(
         &self,
         chain: &mut Chain,
         direction: Direction,
-        permit: KeyedPermit,
+        fencing_token: KeyedToken,
         number: usize,
     ) {
         // A read follows earlier writes by itself, but may overtake earlier reads.
         let flags = if direction == Direction::Read { IBV_SEND_FENCE } else { 0 };
         let reading = self.part(LAST_READINGS + number % OP_COUNT_MAX);
-        chain.push(Direction::Read, reading, (permit.0.word.0, permit.1), flags);
+        chain.push(Direction::Read, reading, (fencing_token.0.word.0, fencing_token.1), flags);
     }
 
     /// For a sealed operation that has retired.
-    pub(crate) fn check_seal(&self, permit: KeyedPermit, number: usize) -> Result<(), Fault> {
-        self.check(LAST_READINGS + number % OP_COUNT_MAX, permit)
+    pub(crate) fn check_seal(&self, fencing_token: KeyedToken, number: usize) -> Result<(), Fault> {
+        self.check(LAST_READINGS + number % OP_COUNT_MAX, fencing_token)
     }
 
-    /// Whether writes under `permit` may be posted. If not, ask again when more has retired.
+    /// Whether writes under `fencing_token` may be posted. If not, ask again when more has retired.
     pub(crate) fn admits(
         &mut self,
         queue: &mut SendQueue,
-        permit: KeyedPermit,
+        fencing_token: KeyedToken,
     ) -> Result<bool, Fault> {
         match self.showing {
-            Showing::Granted(shown) if shown == permit => return Ok(true),
+            Showing::Granted(shown) if shown == fencing_token => return Ok(true),
             Showing::Asked(shown, count) if count <= queue.retired_count => {
                 self.check(FIRST_READING, shown)?;
                 self.showing = Showing::Granted(shown);
-                return self.admits(queue, permit);
+                return self.admits(queue, fencing_token);
             }
             Showing::Asked(..) => {}
             Showing::Nothing | Showing::Granted(_) => {
-                self.words.all()[SHOWN].store(permit.0.word.0, Ordering::Release);
-                self.show(queue, SHOWN, Some(permit))?;
-                self.showing = Showing::Asked(permit, queue.posted_count);
+                self.words.all()[SHOWN].store(fencing_token.0.word.0, Ordering::Release);
+                self.show(queue, SHOWN, Some(fencing_token))?;
+                self.showing = Showing::Asked(fencing_token, queue.posted_count);
             }
         }
         Ok(false)
     }
 
-    /// Clears the seat unless `next` is the permit on it. The next writer with that permit's word
+    /// Clears the seat unless `next` is the fencing token on it. The next writer with that fencing token's word
     /// may be another, whose revocation should not cost us our queue pair.
     pub(crate) fn leave(
         &mut self,
         queue: &mut SendQueue,
-        next: Option<KeyedPermit>,
+        next: Option<KeyedToken>,
     ) -> Result<(), Fault> {
         if matches!(self.showing, Showing::Granted(shown) if Some(shown) != next) {
             self.showing = Showing::Nothing;
@@ -123,22 +123,27 @@ impl Fencing {
         &mut self,
         queue: &mut SendQueue,
         word: usize,
-        then: Option<KeyedPermit>,
+        then: Option<KeyedToken>,
     ) -> Result<(), Fault> {
         self.chain.clear();
         // Fenced, so that it waits for the last reading under the word that was shown before.
         let seat = (self.seat.address, self.seat.key);
         self.chain.push(Direction::Write, self.part(word), seat, IBV_SEND_FENCE);
-        if let Some(KeyedPermit(permit, key)) = then {
-            self.chain.push(Direction::Read, self.part(FIRST_READING), (permit.word.0, key), 0);
+        if let Some(KeyedToken(fencing_token, key)) = then {
+            self.chain.push(
+                Direction::Read,
+                self.part(FIRST_READING),
+                (fencing_token.word.0, key),
+                0,
+            );
         }
         // SAFETY: the words are ours, are atomic, and outlive the queue.
         unsafe { queue.post(&mut self.chain, 0) }.map(drop)
     }
 
-    fn check(&self, reading: usize, permit: KeyedPermit) -> Result<(), Fault> {
+    fn check(&self, reading: usize, fencing_token: KeyedToken) -> Result<(), Fault> {
         // The poll that retired the reading orders this after the NIC's write.
-        let holds = self.words.all()[reading].load(Ordering::Relaxed) == permit.0.value;
+        let holds = self.words.all()[reading].load(Ordering::Relaxed) == fencing_token.0.value;
         if holds { Ok(()) } else { Err(Fault::REVOKED) }
     }
 

@@ -2,7 +2,7 @@
 
 use crate::{
     chain::Chain,
-    fencing::{self, Fencing, KeyedPermit, Seat},
+    fencing::{self, Fencing, KeyedToken, Seat},
     keys::{Finder, KeyTable},
     memory::Memory,
     nic::{Nic, Port},
@@ -11,7 +11,7 @@ use crate::{
 };
 use kvferry_core::{
     address::Direction,
-    batch::Ticket,
+    batch::OpId,
     rdma::{gid::Gid, rails::Rail},
     slice::SliceLimits,
 };
@@ -46,9 +46,9 @@ pub struct RdmaLane {
 }
 
 struct Flight {
-    ticket: Ticket,
+    op_id: OpId,
     direction: Direction,
-    permit: Option<KeyedPermit>,
+    fencing_token: Option<KeyedToken>,
     number: usize,
     len: u64,
     chain: Chain,
@@ -57,8 +57,8 @@ struct Flight {
 }
 
 impl Flight {
-    fn write_permit(&self) -> Option<KeyedPermit> {
-        self.permit.filter(|_| self.direction == Direction::Write)
+    fn write_token(&self) -> Option<KeyedToken> {
+        self.fencing_token.filter(|_| self.direction == Direction::Write)
     }
 }
 
@@ -98,7 +98,7 @@ impl RdmaLane {
     }
 
     /// Joins it, once, to the first queue pair of `peer`, which counts packets from `sequence` on.
-    /// Without a `seat` it takes no operation that has a permit. It blocks as
+    /// Without a `seat` it takes no operation that has a fencing token. It blocks as
     /// [`accept`](crate::Rdma::accept) does.
     pub fn connect(
         &mut self,
@@ -135,30 +135,34 @@ impl RdmaLane {
     /// # Safety
     /// As for `submit`.
     pub unsafe fn try_submit(&mut self, op: Op<'_>) -> Result<(), Fault> {
-        let Op { ticket, direction, pieces, permit, .. } = op;
+        let Op { op_id, direction, pieces, fencing_token, .. } = op;
         let (mut chain, number) =
             (self.spare_chains.pop().unwrap_or_default(), self.submitted_count);
         chain.clear();
         let mut theirs = Finder::new(&self.theirs, self.rail.remote);
-        let permit = permit.map(|permit| match theirs.find(permit.word.0) {
-            _ if self.fencing.is_none() => Err(Fault::REVOKED),
-            Some((key, 8..)) => Ok(KeyedPermit(permit, key)),
-            _ => Err(Fault::new(FaultKind::Refused, "the permit is in none of the peer's regions")),
-        });
-        let permit = permit.transpose()?;
+        let fencing_token =
+            fencing_token.map(|fencing_token| match theirs.find(fencing_token.word.0) {
+                _ if self.fencing.is_none() => Err(Fault::REVOKED),
+                Some((key, 8..)) => Ok(KeyedToken(fencing_token, key)),
+                _ => Err(Fault::new(
+                    FaultKind::Refused,
+                    "the fencing token is in none of the peer's regions",
+                )),
+            });
+        let fencing_token = fencing_token.transpose()?;
         let len = self.ours.with_keys(|ours| {
             let finders = (Finder::new(ours, self.rail.local), theirs);
             chain.fill(direction, pieces, finders, self.queue.part_count_max)
         })?;
-        if let Some((fencing, permit)) = self.fencing.as_ref().zip(permit) {
-            fencing.seal(&mut chain, direction, permit, number);
+        if let Some((fencing, fencing_token)) = self.fencing.as_ref().zip(fencing_token) {
+            fencing.seal(&mut chain, direction, fencing_token, number);
         }
         self.submitted_count += 1;
         self.nic.load.fetch_add(len, Ordering::Relaxed);
         self.flights.push_back(Flight {
-            ticket,
+            op_id,
             direction,
-            permit,
+            fencing_token,
             number,
             len,
             chain,
@@ -169,7 +173,7 @@ impl RdmaLane {
     }
 
     /// As [`Lane::poll`], but with no system call, and so nothing to sleep on.
-    pub fn advance(&mut self) -> Result<Option<Ticket>, Fault> {
+    pub fn advance(&mut self) -> Result<Option<OpId>, Fault> {
         if self.flights.front().is_none_or(|flight| flight.end > self.queue.retired_count) {
             self.unless_faulty(|lane| lane.queue.reap().and_then(|()| lane.post()));
         }
@@ -179,12 +183,12 @@ impl RdmaLane {
         };
         self.posted_flight_count -= 1;
         self.nic.load.fetch_sub(flight.len, Ordering::Relaxed);
-        if let Some((fencing, permit)) = self.fencing.as_mut().zip(flight.permit) {
-            fencing.check_seal(permit, flight.number)?;
-            let next = self.flights.front().and_then(Flight::write_permit);
+        if let Some((fencing, fencing_token)) = self.fencing.as_mut().zip(flight.fencing_token) {
+            fencing.check_seal(fencing_token, flight.number)?;
+            let next = self.flights.front().and_then(Flight::write_token);
             self.fault = self.fault.or_else(|| fencing.leave(&mut self.queue, next).err());
         }
-        Ok(Some(flight.ticket))
+        Ok(Some(flight.op_id))
     }
 
     fn unless_faulty(&mut self, work: impl FnOnce(&mut Self) -> Result<(), Fault>) {
@@ -193,11 +197,11 @@ impl RdmaLane {
         }
     }
 
-    /// Posts operations in order, until the queue is full or one must wait for its permit.
+    /// Posts operations in order, until the queue is full or one must wait for its fencing token.
     fn post(&mut self) -> Result<(), Fault> {
         while let Some(flight) = self.flights.get_mut(self.posted_flight_count) {
-            if let Some((fencing, permit)) = self.fencing.as_mut().zip(flight.write_permit())
-                && !fencing.admits(&mut self.queue, permit)?
+            if let Some((fencing, fencing_token)) = self.fencing.as_mut().zip(flight.write_token())
+                && !fencing.admits(&mut self.queue, fencing_token)?
             {
                 break;
             }
@@ -234,7 +238,7 @@ impl Lane for RdmaLane {
         self.queue.pair.completions.arm()?;
         let before = self.queue.retired_count;
         Ok(match self.advance()? {
-            Some(ticket) => Step::Completed(ticket),
+            Some(op_id) => Step::Completed(op_id),
             None if self.is_idle() => Step::Idle,
             None if self.queue.retired_count > before => Step::Progress,
             None => Step::Blocked(self.event()),

@@ -179,7 +179,7 @@ impl Rdma {
         self.target.see_off(nic, name);
     }
 
-    /// To be called after the permits in `words` were changed. On return, no write goes on under
+    /// To be called after the fencing tokens in `words` were changed. On return, no write goes on under
     /// their old values.
     pub fn cut_off(&self, words: Span) {
         self.target.cut_off(words);

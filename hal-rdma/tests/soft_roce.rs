@@ -1,8 +1,8 @@
-//! The conformance suite, and permits, between two Soft-RoCE devices. The test starts itself again
+//! The conformance suite, and fencing tokens, between two Soft-RoCE devices. The test starts itself again
 //! in `scripts/roce-vm`.
 
 use kvferry_core::{
-    address::{Block, Direction, LocalAddr, Permit, RemoteAddr, Span},
+    address::{Block, Direction, FencingToken, LocalAddr, RemoteAddr, Span},
     batch::Batch,
     rdma::{Affinity, rails::Rail},
     slice::Pieces,
@@ -49,17 +49,17 @@ fn soft_roce_conforms_and_keeps_to_permits() {
     revocation_cuts_off_only_the_writer_that_has_the_permit(&mut ends);
 }
 
-/// Two words of permits, both 0, and two of payload.
-fn share_segment(ends: &mut Ends) -> (RemoteAddr, [Permit; 2]) {
+/// Two words of fencing tokens, both 0, and two of payload.
+fn share_segment(ends: &mut Ends) -> (RemoteAddr, [FencingToken; 2]) {
     let start = ends.share(&[0; 32]);
-    (start, [0, 8].map(|offset| Permit { word: RemoteAddr(start.0 + offset), value: 0 }))
+    (start, [0, 8].map(|offset| FencingToken { word: RemoteAddr(start.0 + offset), value: 0 }))
 }
 
 fn wrong_permit_writes_nothing_and_fails_a_read(ends: &mut Ends) {
-    let (start, [permit, _]) = share_segment(ends);
+    let (start, [fencing_token, _]) = share_segment(ends);
     for direction in [Direction::Write, Direction::Read] {
         let mut lane = ends.ready_lane();
-        ends.submit(&mut lane, direction, start.0 + 16, Permit { value: 1, ..permit });
+        ends.submit(&mut lane, direction, start.0 + 16, FencingToken { value: 1, ..fencing_token });
         assert_eq!(ends.finish(&mut lane), Err(Fault::REVOKED));
     }
     assert_eq!(ends.contents(start), [0; 32]);
@@ -68,7 +68,7 @@ fn wrong_permit_writes_nothing_and_fails_a_read(ends: &mut Ends) {
 fn revocation_cuts_off_only_the_writer_that_has_the_permit(ends: &mut Ends) {
     let (start, [revoked, other]) = share_segment(ends);
     let [mut frozen, mut bystander] = [(); 2].map(|()| ends.ready_lane());
-    // This one has had the same permit, and is done with it.
+    // This one has had the same fencing token, and is done with it.
     ends.submit(&mut bystander, Direction::Write, start.0 + 24, revoked);
     assert_eq!(ends.finish(&mut bystander), Ok(()));
     ends.submit(&mut bystander, Direction::Read, start.0 + 24, other);
@@ -99,14 +99,20 @@ impl Ends {
     }
 
     /// Moves eight bytes, which for a write are all 7.
-    fn submit(&mut self, lane: &mut RdmaLane, direction: Direction, remote: u64, permit: Permit) {
+    fn submit(
+        &mut self,
+        lane: &mut RdmaLane,
+        direction: Direction,
+        remote: u64,
+        fencing_token: FencingToken,
+    ) {
         let local = LocalAddr::of(vec![7u8; 8].leak().as_mut_ptr());
         let blocks = [Block { local, remote: RemoteAddr(remote), len: 8 }];
         self.lend(blocks[0].local_span());
-        let (ticket, _) =
+        let (op_id, _) =
             Batch::<()>::new(&blocks, Duration::MAX).claim(&blocks, lane.limits().slice).unwrap();
         // SAFETY: the memory is leaked.
-        unsafe { lane.submit(Op::new(ticket, direction, Pieces::of(&blocks), Some(permit))) };
+        unsafe { lane.submit(Op::new(op_id, direction, Pieces::of(&blocks), Some(fencing_token))) };
     }
 
     fn finish(&mut self, lane: &mut RdmaLane) -> Result<(), Fault> {

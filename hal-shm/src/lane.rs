@@ -6,12 +6,12 @@ use crate::{
     cross_memory::CrossMemory,
     fault::GONE,
     peer::Peer,
-    seat::is_permitted,
+    seat::is_current,
     view::Known,
 };
 use kvferry_core::{
-    address::{Block, Direction, LocalAddr, Permit, Span, pointer, word},
-    batch::Ticket,
+    address::{Block, Direction, FencingToken, LocalAddr, Span, pointer, word},
+    batch::OpId,
     slice::SliceLimits,
 };
 use kvferry_hal::{Fault, FaultKind, Lane, LaneLimits, Op, Step};
@@ -35,7 +35,7 @@ pub struct ShmLane {
     /// Goes first in each system call that writes. Should the pid lead to another program by then,
     /// the kernel stops there, since that has nothing at the address of the peer's board.
     guard: Block,
-    op: Option<(Ticket, Direction, Option<Permit>)>,
+    op: Option<(OpId, Direction, Option<FencingToken>)>,
     pieces: Vec<Block>,
     plan: Plan,
 }
@@ -71,25 +71,32 @@ impl ShmLane {
         self.peer.board().beat_count.load(Ordering::Relaxed)
     }
 
-    fn run(&mut self, direction: Direction, permit: Option<Permit>) -> Result<(), Fault> {
+    fn run(
+        &mut self,
+        direction: Direction,
+        fencing_token: Option<FencingToken>,
+    ) -> Result<(), Fault> {
         let Self { peer, plan, pieces, .. } = self;
         let (board, seat) = (peer.board(), peer.board().seat(self.seat.index));
         board.admits()?;
         let is_write = direction == Direction::Write;
         plan.make(peer, pieces, is_write.then_some(self.guard))?;
-        let word = permit.map(|permit| plan.word(peer, permit)).transpose()?;
-        let check_permit = || match word.zip(permit) {
-            Some((word, permit)) if !is_permitted(word, permit.value) => Err(Fault::REVOKED),
+        let word = fencing_token.map(|fencing_token| plan.word(peer, fencing_token)).transpose()?;
+        let check_token = || match word.zip(fencing_token) {
+            Some((word, fencing_token)) if !is_current(word, fencing_token.value) => {
+                Err(Fault::REVOKED)
+            }
             _ => Ok(()),
         };
         let listings = || plan.regions.iter().map(|known| &known.listing);
         let may_copy = || match listings().find(|listing| !board.catalog.is_listed(listing)) {
             Some(withdrawn) => Err(refused(withdrawn.span)),
-            None => board.admits().and(check_permit()),
+            None => board.admits().and(check_token()),
         };
         // SAFETY: `submit`'s caller answers for the local ranges.
-        let copy = || unsafe { plan.copy(peer.offer.pid, direction) }.and_then(|()| check_permit());
-        let shown = permit.filter(|_| is_write).map_or(0, |permit| permit.word.0);
+        let copy = || unsafe { plan.copy(peer.offer.pid, direction) }.and_then(|()| check_token());
+        let shown =
+            fencing_token.filter(|_| is_write).map_or(0, |fencing_token| fencing_token.word.0);
         let result = seat.while_holding(listings().map(|each| each.slot), shown, may_copy, copy);
         // A dead peer's shared memory takes a copy all the same.
         if !board.pulse.is_alive() {
@@ -134,11 +141,11 @@ impl Plan {
         Ok(())
     }
 
-    fn word(&self, peer: &Peer, permit: Permit) -> Result<&AtomicU64, Fault> {
+    fn word(&self, peer: &Peer, fencing_token: FencingToken) -> Result<&AtomicU64, Fault> {
         let [known] = &self.regions[..] else { return Err(Fault::REVOKED) };
         let (region, start) = (known.listing.span, peer.map(known)?.ok_or(Fault::REVOKED)?);
-        let address = start.0.wrapping_add(permit.word.0.wrapping_sub(region.start));
-        if !region.contains(Span::new(permit.word.0, 8)) || !address.is_multiple_of(8) {
+        let address = start.0.wrapping_add(fencing_token.word.0.wrapping_sub(region.start));
+        if !region.contains(Span::new(fencing_token.word.0, 8)) || !address.is_multiple_of(8) {
             return Err(Fault::REVOKED);
         }
         // SAFETY: the word is aligned, and inside a mapping that `regions` keeps.
@@ -191,14 +198,14 @@ impl Lane for ShmLane {
     }
 
     unsafe fn submit(&mut self, op: Op<'_>) {
-        self.op = Some((op.ticket, op.direction, op.permit));
+        self.op = Some((op.op_id, op.direction, op.fencing_token));
         self.pieces.clear();
         self.pieces.extend(op.pieces);
     }
 
     fn poll(&mut self) -> Result<Step, Fault> {
-        let Some((ticket, direction, permit)) = self.op.take() else { return Ok(Step::Idle) };
-        self.run(direction, permit).map(|()| Step::Completed(ticket))
+        let Some((op_id, direction, fencing_token)) = self.op.take() else { return Ok(Step::Idle) };
+        self.run(direction, fencing_token).map(|()| Step::Completed(op_id))
     }
 
     fn is_reusable(&self) -> bool {

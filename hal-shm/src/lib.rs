@@ -71,7 +71,7 @@ impl Shm {
         self.target.served(direction)
     }
 
-    /// To be called after the permits in `words` were changed. Fails with [`FaultKind::Busy`] until
+    /// To be called after the fencing tokens in `words` were changed. Fails with [`FaultKind::Busy`] until
     /// the last write under their old values is over, or its process is dead.
     pub fn check_revoked(&self, words: Span) -> Result<(), Fault> {
         self.target.check_revoked(words)

@@ -4,7 +4,7 @@
 //! at the seats. Each has a full fence between its two steps, so one of them sees the other. A
 //! count of users would not do, since nobody could take back the share of a lane that was killed.
 //!
-//! A write's permit is shown and checked in the same way. A read checks its permit afterwards, so
+//! A write's fencing token is shown and checked in the same way. A read checks its fencing token afterwards, so
 //! that a frozen reader holds up no revocation.
 //!
 //! The loom models compile this very file, so it uses nothing of this crate but `sync`.
@@ -19,19 +19,19 @@ pub(crate) struct Seat<const HOLD_COUNT_MAX: usize> {
     pub(crate) moved: [AtomicU64; 2],
     /// For the proof that the lane's peer is the owner of this board.
     pub(crate) challenge: AtomicU64,
-    /// While it holds slots: the address of the permit under which it writes, or zero.
-    pub(crate) permit: AtomicU64,
+    /// While it holds slots: the address of the fencing token under which it writes, or zero.
+    pub(crate) fencing_token: AtomicU64,
     pub(crate) hold_count: AtomicU32,
     /// Slots of the catalog.
     pub(crate) holds: [AtomicU32; HOLD_COUNT_MAX],
 }
 
 impl<const HOLD_COUNT_MAX: usize> Seat<HOLD_COUNT_MAX> {
-    /// Shows `slots` and `permit`, and runs `copy` if `may_copy` then still agrees.
+    /// Shows `slots` and `fencing_token`, and runs `copy` if `may_copy` then still agrees.
     pub(crate) fn while_holding<T, E>(
         &self,
         slots: impl Iterator<Item = u32>,
-        permit: u64,
+        fencing_token: u64,
         may_copy: impl FnOnce() -> Result<(), E>,
         copy: impl FnOnce() -> Result<T, E>,
     ) -> Result<T, E> {
@@ -41,7 +41,7 @@ impl<const HOLD_COUNT_MAX: usize> Seat<HOLD_COUNT_MAX> {
             self.holds[count as usize].store(slot, Ordering::Release);
             count += 1;
         }
-        self.permit.store(permit, Ordering::Release);
+        self.fencing_token.store(fencing_token, Ordering::Release);
         self.hold_count.store(count, Ordering::Release);
         fence(Ordering::SeqCst);
         let result = may_copy().and_then(|()| copy());
@@ -63,15 +63,15 @@ impl<const HOLD_COUNT_MAX: usize> Seat<HOLD_COUNT_MAX> {
         self.holds.iter().take(count as usize).any(|slot| is_wanted(slot.load(Ordering::Acquire)))
     }
 
-    /// Whether it writes under a permit that `is_wanted`. To be asked after [`before_looking`].
+    /// Whether it writes under a fencing token that `is_wanted`. To be asked after [`before_looking`].
     pub(crate) fn writes_under(&self, is_wanted: impl Fn(u64) -> bool) -> bool {
         self.hold_count.load(Ordering::Acquire) > 0
-            && is_wanted(self.permit.load(Ordering::Acquire))
+            && is_wanted(self.fencing_token.load(Ordering::Acquire))
     }
 }
 
-/// Whether a permit's `word` still has `value`, and so had it throughout the reads before this.
-pub(crate) fn is_permitted(word: &AtomicU64, value: u64) -> bool {
+/// Whether a fencing token's `word` still has `value`, and so had it throughout the reads before this.
+pub(crate) fn is_current(word: &AtomicU64, value: u64) -> bool {
     fence(Ordering::Acquire);
     word.load(Ordering::Relaxed) == value
 }

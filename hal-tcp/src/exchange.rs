@@ -3,7 +3,7 @@
 use crate::{Grant, segments::Segments};
 use kvferry_core::{
     access::Denial,
-    address::{Block, Direction, Permit, RemoteAddr, Span},
+    address::{Block, Direction, FencingToken, RemoteAddr, Span},
     frame::{
         HEAD_LEN, STATUS_LEN,
         mooncake::{self, Version},
@@ -81,15 +81,17 @@ impl Exchange {
     pub(crate) fn native(
         direction: Direction,
         blocks: Vec<Block>,
-        permit: Option<Permit>,
+        fencing_token: Option<FencingToken>,
         grant: Option<Grant>,
     ) -> Self {
         let (first, more) = (blocks[0].remote_span(), &blocks[1..]);
-        let (has_permit, expiry) = (permit.is_some(), grant.map(|grant| grant.expiry));
+        let (has_fencing_token, expiry) =
+            (fencing_token.is_some(), grant.map(|grant| grant.expiry));
         let mut heads = Vec::from(
-            native::Request { direction, first, more: more.len(), has_permit, expiry }.encode(),
+            native::Request { direction, first, more: more.len(), has_fencing_token, expiry }
+                .encode(),
         );
-        heads.extend(permit.into_iter().flat_map(native::encode_permit));
+        heads.extend(fencing_token.into_iter().flat_map(native::encode_fencing_token));
         heads.extend(more.iter().flat_map(|block| native::encode_span(block.remote_span())));
         let mut exchange = Self { grant, ..Self::new(Statuses::Native, heads, 1, blocks) };
         exchange.send_heads(0, exchange.heads.len());

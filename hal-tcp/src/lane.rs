@@ -8,7 +8,7 @@ use crate::{
 };
 use kvferry_core::{
     address::{Block, Direction},
-    batch::Ticket,
+    batch::OpId,
     frame::native::{Amendment, SPAN_COUNT_MAX},
     slice::SliceLimits,
 };
@@ -40,7 +40,7 @@ const FAR_OFF: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// A data connection to one peer.
 ///
-/// Its writes to a kvferry peer [expire](Grantor), unless they have a permit. Its owner is to deliver
+/// Its writes to a kvferry peer [expire](Grantor), unless they have a fencing token. Its owner is to deliver
 /// each [`extension`](TcpLane::extension), and to ask for the [`abort`](TcpLane::abort) before it
 /// drops the lane.
 pub struct TcpLane {
@@ -49,8 +49,8 @@ pub struct TcpLane {
     link: Link,
     /// Mooncake before 0.3.10 closes after each request, so each needs a connection of its own.
     is_one_shot: bool,
-    /// Oldest first. The greeting has no ticket.
-    queue: VecDeque<(Option<Ticket>, Exchange)>,
+    /// Oldest first. The greeting has no op id.
+    queue: VecDeque<(Option<OpId>, Exchange)>,
     /// From a kvferry peer's welcome: its number for this connection, and its clock.
     session: Option<(u64, Grantor)>,
     request_count: u64,
@@ -65,7 +65,7 @@ enum Link {
     Open,
     /// A one-shot peer is done with this connection.
     Spent,
-    /// It was given a permit, which the peer's dialect lacks.
+    /// It was given a fencing token, which the peer's dialect lacks.
     Unfit,
 }
 
@@ -174,8 +174,8 @@ impl TcpLane {
         Ok(self.finish_oldest().map_or(Step::Progress, Step::Completed))
     }
 
-    fn finish_oldest(&mut self) -> Option<Ticket> {
-        let (ticket, exchange) = self.queue.pop_front()?;
+    fn finish_oldest(&mut self) -> Option<OpId> {
+        let (op_id, exchange) = self.queue.pop_front()?;
         self.finished_len += exchange.moved();
         match (&mut self.session, exchange.grant) {
             (Some((_, grantor)), Some(grant)) => grantor.note_success(grant.start.elapsed()),
@@ -185,7 +185,7 @@ impl TcpLane {
             }
             _ => {}
         }
-        ticket
+        op_id
     }
 
     /// A peer that refuses a write may close before we have sent it all. Its status says more than
@@ -248,14 +248,14 @@ impl Lane for TcpLane {
         let blocks: Vec<Block> = op.pieces.collect();
         let exchange = match self.route.dialect {
             Dialect::Native { .. } => {
-                // A permit's owner revokes it before the range is used again.
-                let expires = op.direction == Direction::Write && op.permit.is_none();
+                // A fencing token's owner revokes it before the range is used again.
+                let expires = op.direction == Direction::Write && op.fencing_token.is_none();
                 let grantor = self.session.filter(|_| expires).map(|(_, grantor)| grantor);
                 let grant = grantor.map(|grantor| grantor.grant(Instant::now(), self.deadline));
                 self.request_count += 1;
-                Exchange::native(op.direction, blocks, op.permit, grant)
+                Exchange::native(op.direction, blocks, op.fencing_token, grant)
             }
-            _ if op.permit.is_some() => return self.link = Link::Unfit,
+            _ if op.fencing_token.is_some() => return self.link = Link::Unfit,
             Dialect::MooncakeV2 => Exchange::mooncake_v2(op.direction, blocks),
             Dialect::MooncakeV1 { .. } => {
                 let needs_fence = op.direction == Direction::Write && !self.is_one_shot;
@@ -263,7 +263,7 @@ impl Lane for TcpLane {
                 Exchange::mooncake_v1(op.direction, blocks, fence.as_slice())
             }
         };
-        self.queue.push_back((Some(op.ticket), exchange));
+        self.queue.push_back((Some(op.op_id), exchange));
     }
 
     fn poll(&mut self) -> Result<Step, Fault> {

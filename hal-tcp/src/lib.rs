@@ -64,7 +64,7 @@ impl Transport for Tcp {
         Ok(())
     }
 
-    /// Sessions hold the region's gate for each copy, so the closed gate is all it takes.
+    /// Sessions hold the region's in-flight guard for each copy, so the closed in-flight guard is all it takes.
     fn withdraw(&self, _: &Region) -> Result<(), Fault> {
         Ok(())
     }

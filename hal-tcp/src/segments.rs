@@ -8,7 +8,7 @@ use std::{io, net::TcpStream, os::fd::AsRawFd};
 
 /// The kernel's limit.
 const CALL_SEGMENT_COUNT_MAX: usize = 1024;
-/// Bounds how long one call holds a region's gate, or keeps its thread from other work.
+/// Bounds how long one call holds a region's in-flight guard, or keeps its thread from other work.
 const CALL_LEN_MAX: usize = 1 << 20;
 
 const _: () = assert!(usize::BITS == 64, "addresses are 64 bits on the wire");

@@ -10,13 +10,13 @@ use crate::{
     socket::{self, Stream},
 };
 use kvferry_core::{
-    address::{Direction, Permit, Span},
+    address::{Direction, FencingToken, Span},
     frame::{
         HEAD_LEN, STATUS_LEN,
         mooncake::{self, Version},
         native::{self, Amendment, SPAN_LEN, Status, Welcome},
     },
-    gate::Gate,
+    in_flight::InFlightGuard,
 };
 use kvferry_hal::{Fault, FaultKind, Memory, RegionSource, Wait};
 use std::{io::Read, net::Shutdown, ops::ControlFlow, os::fd::AsRawFd, time::Duration};
@@ -38,7 +38,7 @@ pub struct Session<R: RegionSource> {
     filled: usize,
     /// The regions that hold the request's spans.
     held: Vec<R::Handle>,
-    permit: Option<Permit>,
+    fencing_token: Option<FencingToken>,
     enrolment: Enrolment,
     /// How many requests have come, with the current one.
     request_count: u64,
@@ -109,7 +109,7 @@ impl<R: RegionSource> Session<R> {
             request: vec![0; HEAD_LEN],
             filled: 0,
             held: Vec::new(),
-            permit: None,
+            fencing_token: None,
             enrolment,
             request_count: 0,
             term: None,
@@ -174,14 +174,14 @@ impl<R: RegionSource> Session<R> {
             self.amend(amendment)
         } else if self.is_native() {
             let request = native::Request::decode(head).map_err(|_| MALFORMED)?;
-            let permit_count = usize::from(request.has_permit);
-            let table_len = (permit_count + request.more) * SPAN_LEN;
+            let token_count = usize::from(request.has_fencing_token);
+            let table_len = (token_count + request.more) * SPAN_LEN;
             if table.len() < table_len {
                 bytes.resize(HEAD_LEN + table_len, 0);
                 return Ok(Activity::Progress);
             }
-            let (permit, more) = table.as_chunks().0.split_at(permit_count);
-            self.permit = permit.first().map(native::decode_permit);
+            let (fencing_token, more) = table.as_chunks().0.split_at(token_count);
+            self.fencing_token = fencing_token.first().map(native::decode_fencing_token);
             self.request_count += 1;
             let time = || self.enrolment.expiries.time();
             self.term = request.expiry.map(|expiry| expiry::Term::new(expiry, time()));
@@ -225,7 +225,9 @@ impl<R: RegionSource> Session<R> {
         direction: Direction,
         spans: impl Iterator<Item = Span> + Clone,
     ) -> Activity {
-        if self.permit.is_some_and(|permit| self.regions.while_permitted(permit, || ()).is_none()) {
+        if self.fencing_token.is_some_and(|fencing_token| {
+            self.regions.while_permitted(fencing_token, || ()).is_none()
+        }) {
             self.answer(Status::Revoked);
             return Activity::Progress;
         }
@@ -257,7 +259,7 @@ impl<R: RegionSource> Session<R> {
             ControlFlow::Continue(running) => running,
             ControlFlow::Break(activity) => return Ok(activity),
         };
-        // SAFETY: the segments lie in what is relayed or in the regions of `held`, whose gates are held.
+        // SAFETY: the segments lie in what is relayed or in the regions of `held`, whose in-flight guards are held.
         match self.copy(|segments, socket| unsafe { segments.receive(socket) }) {
             Ok(false) => return Ok(Activity::Blocked(self.until_readable())),
             Ok(true) if self.segments.is_done() && self.relayed.is_some() => {
@@ -302,21 +304,21 @@ impl<R: RegionSource> Session<R> {
         Ok(Activity::Progress)
     }
 
-    /// Runs `copy` while holding the gates of `held` and the permit, unless one is closed or revoked.
+    /// Runs `copy` while holding the in-flight guards of `held` and the fencing token, unless one is closed or revoked.
     fn copy(
         &mut self,
         copy: impl FnOnce(&mut Segments, &Stream) -> Result<bool, Fault>,
     ) -> Result<bool, Fault> {
         let moved_before = self.segments.moved();
         let copy = || copy(&mut self.segments, &self.socket);
-        let permitted = || match self.permit {
-            Some(permit) => {
-                self.regions.while_permitted(permit, copy).unwrap_or(Err(Fault::REVOKED))
+        let permitted = || match self.fencing_token {
+            Some(fencing_token) => {
+                self.regions.while_permitted(fencing_token, copy).unwrap_or(Err(Fault::REVOKED))
             }
             None => copy(),
         };
-        let gates = self.held.iter().map(|region| &region.gate);
-        let result = Gate::while_open(gates, permitted).unwrap_or(Err(MEMORY_GONE));
+        let guards = self.held.iter().map(|region| &region.in_flight);
+        let result = InFlightGuard::while_open(guards, permitted).unwrap_or(Err(MEMORY_GONE));
         self.moved_len += self.segments.moved() - moved_before;
         result
     }
@@ -332,7 +334,7 @@ impl<R: RegionSource> Session<R> {
     /// Ends the request with `status`, or with what the peer's dialect has in its place.
     fn answer(&mut self, status: Status) {
         self.held.clear();
-        (self.permit, self.relayed) = (None, None);
+        (self.fencing_token, self.relayed) = (None, None);
         self.segments.clear();
         self.queue_status(status);
         self.phase = match (status, self.mooncake) {

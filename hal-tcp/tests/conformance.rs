@@ -25,7 +25,7 @@ unsafe impl RegionSource for Regions {
 
     fn find(&self, span: Span) -> Option<Arc<Region>> {
         let regions = self.0.lock().unwrap();
-        regions.iter().find(|r| r.span.contains(span) && !r.gate.is_drained()).cloned()
+        regions.iter().find(|r| r.span.contains(span) && !r.in_flight.is_drained()).cloned()
     }
 }
 
@@ -101,7 +101,7 @@ impl Rig for Loopback {
     }
 
     fn unshare(&mut self, start: RemoteAddr) {
-        self.region(start).gate.close();
+        self.region(start).in_flight.close();
     }
 
     fn contents(&mut self, start: RemoteAddr) -> Vec<u8> {

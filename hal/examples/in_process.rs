@@ -4,7 +4,7 @@
 
 use kvferry_core::{
     address::{Block, Direction, LocalAddr, RemoteAddr, Span, pointer, word},
-    batch::Ticket,
+    batch::OpId,
     slice::SliceLimits,
 };
 use kvferry_hal::{
@@ -18,7 +18,7 @@ type Regions = Rc<RefCell<Vec<Span>>>;
 
 struct Copier {
     regions: Regions,
-    queued: Option<(Ticket, Direction, Vec<Block>)>,
+    queued: Option<(OpId, Direction, Vec<Block>)>,
 }
 
 impl Lane for Copier {
@@ -27,13 +27,13 @@ impl Lane for Copier {
     }
 
     unsafe fn submit(&mut self, op: Op<'_>) {
-        // A lane that cannot check permits must refuse them, and so gets no pieces.
-        let pieces = op.pieces.filter(|_| op.permit.is_none());
-        self.queued = Some((op.ticket, op.direction, pieces.collect()));
+        // A lane that cannot check fencing tokens must refuse them, and so gets no pieces.
+        let pieces = op.pieces.filter(|_| op.fencing_token.is_none());
+        self.queued = Some((op.op_id, op.direction, pieces.collect()));
     }
 
     fn poll(&mut self) -> Result<Step, Fault> {
-        let Some((ticket, direction, pieces)) = self.queued.take() else { return Ok(Step::Idle) };
+        let Some((op_id, direction, pieces)) = self.queued.take() else { return Ok(Step::Idle) };
         let regions = self.regions.borrow();
         let is_inside = |piece: &Block| regions.iter().any(|it| it.contains(piece.remote_span()));
         if pieces.is_empty() || !pieces.iter().all(is_inside) {
@@ -45,7 +45,7 @@ impl Lane for Copier {
             // SAFETY: the remote range is registered, and `submit`'s caller vouches for the other.
             unsafe { ptr::copy(pointer::<u8>(from), pointer(to), word(len)) };
         }
-        Ok(Step::Completed(ticket))
+        Ok(Step::Completed(op_id))
     }
 
     fn is_reusable(&self) -> bool {

@@ -116,17 +116,22 @@ fn transfer(
     let limits = lane.limits();
     for _ in 0..step_count_max {
         while held.len() < limits.op_count_max
-            && let Some((ticket, slice)) = batch.claim(blocks, limits.slice)
+            && let Some((op_id, slice)) = batch.claim(blocks, limits.slice)
         {
-            held.push(ticket);
+            held.push(op_id);
             // SAFETY: every caller's blocks lie in a buffer that it leaves alone during this call.
             unsafe {
-                lane.submit(Op { ticket, direction, pieces: slice.pieces(blocks), permit: None })
+                lane.submit(Op {
+                    op_id,
+                    direction,
+                    pieces: slice.pieces(blocks),
+                    fencing_token: None,
+                })
             };
         }
         match next_step(rig, &mut lane)? {
-            Step::Completed(ticket) => {
-                let at = held.iter().position(|&held| held == ticket).expect("a ticket in flight");
+            Step::Completed(op_id) => {
+                let at = held.iter().position(|&held| held == op_id).expect("an op id in flight");
                 batch.complete(held.swap_remove(at), Ok(()));
             }
             Step::Idle => {

@@ -44,11 +44,11 @@ pub struct Fault {
 }
 
 impl Fault {
-    /// That of an operation whose permit does not hold.
+    /// That of an operation whose fencing token does not hold.
     pub const REVOKED: Self =
-        Self::new(FaultKind::Refused, "the peer has revoked the transfer's permit");
+        Self::new(FaultKind::Refused, "the peer has revoked the transfer's fencing token");
 
-    /// That of an access whose region's gate has closed.
+    /// That of an access whose region's in-flight guard has closed.
     pub const MEMORY_GONE: Self =
         Self::new(FaultKind::Refused, "the memory is unmapped, or was unregistered meanwhile");
 

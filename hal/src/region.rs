@@ -2,8 +2,8 @@
 
 use core::ops::Deref;
 use kvferry_core::{
-    address::{Permit, Span},
-    gate::Gate,
+    address::{FencingToken, Span},
+    in_flight::InFlightGuard,
 };
 
 /// Where some memory lives.
@@ -28,7 +28,7 @@ pub struct Region {
     pub file: Option<RegionFile>,
     /// Held while this process copies or lends the memory for a peer. One-sided transports stop
     /// access in `withdraw` instead.
-    pub gate: Gate,
+    pub in_flight: InFlightGuard,
 }
 
 /// A memory file that holds one or more regions.
@@ -43,16 +43,16 @@ pub struct RegionFile {
 }
 
 impl Region {
-    /// A region whose gate is open, and that has no file.
+    /// A region whose in-flight guard is open, and that has no file.
     pub fn new(span: Span, memory: Memory) -> Self {
-        Self { span, memory, file: None, gate: Gate::default() }
+        Self { span, memory, file: None, in_flight: InFlightGuard::default() }
     }
 }
 
 /// Where a target that serves requests itself looks up the ranges that peers ask for.
 ///
 /// # Safety
-/// Whoever holds the gate of a region that `find` returned must be free to read and write all of
+/// Whoever holds the in-flight guard of a region that `find` returned must be free to read and write all of
 /// that region's memory.
 pub unsafe trait RegionSource {
     /// Keeps a [`Region`] alive, though not its memory.
@@ -61,8 +61,8 @@ pub unsafe trait RegionSource {
     /// The one region that holds all of `span`.
     fn find(&self, span: Span) -> Option<Self::Handle>;
 
-    /// Runs `copy` if `permit` holds, and keeps its revocation from finishing meanwhile.
-    fn while_permitted<T>(&self, _permit: Permit, _copy: impl FnOnce() -> T) -> Option<T> {
+    /// Runs `copy` if `fencing_token` holds, and keeps its revocation from finishing meanwhile.
+    fn while_permitted<T>(&self, _permit: FencingToken, _copy: impl FnOnce() -> T) -> Option<T> {
         None
     }
 }

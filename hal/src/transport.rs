@@ -2,8 +2,8 @@
 
 use crate::{Fault, Region};
 use kvferry_core::{
-    address::{Direction, Permit},
-    batch::Ticket,
+    address::{Direction, FencingToken},
+    batch::OpId,
     slice::{Pieces, SliceLimits},
 };
 
@@ -17,9 +17,9 @@ pub trait Transport {
     /// Prepares a new region for peers.
     fn expose(&self, region: &Region) -> Result<(), Fault>;
 
-    /// Undoes [`expose`](Transport::expose), for a region whose gate is closed. From the first call
+    /// Undoes [`expose`](Transport::expose), for a region whose in-flight guard is closed. From the first call
     /// on it admits no new access, and fails with [`Busy`](crate::FaultKind::Busy) while an earlier
-    /// one goes on. After success only holders of the gate can still be using the region.
+    /// one goes on. After success only holders of the in-flight guard can still be using the region.
     fn withdraw(&self, region: &Region) -> Result<(), Fault>;
 
     /// Starts to connect. The lane is ready for work when it first answers [`Step::Idle`].
@@ -72,25 +72,25 @@ pub struct LaneLimits {
 #[non_exhaustive]
 pub struct Op<'a> {
     /// Comes back in [`Step::Completed`].
-    pub ticket: Ticket,
+    pub op_id: OpId,
     /// Which way the bytes go.
     pub direction: Direction,
     /// At least one block, and no empty one.
     pub pieces: Pieces<'a>,
     /// If this does not hold until the last byte has moved, the operation fails. So it does on a
     /// lane that cannot check it.
-    pub permit: Option<Permit>,
+    pub fencing_token: Option<FencingToken>,
 }
 
 impl<'a> Op<'a> {
     /// The arguments are its fields.
     pub fn new(
-        ticket: Ticket,
+        op_id: OpId,
         direction: Direction,
         pieces: Pieces<'a>,
-        permit: Option<Permit>,
+        fencing_token: Option<FencingToken>,
     ) -> Self {
-        Self { ticket, direction, pieces, permit }
+        Self { op_id, direction, pieces, fencing_token }
     }
 }
 
@@ -98,7 +98,7 @@ impl<'a> Op<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
     /// It finished this operation.
-    Completed(Ticket),
+    Completed(OpId),
     /// It moved on; poll again.
     Progress,
     /// It can do nothing until this happens.

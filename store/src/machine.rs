@@ -19,7 +19,7 @@ use kvferry::{
     RemoteAddr,
     internal::{Callers, Channel, Election, Owner, Terms, sleep, within},
 };
-use kvferry_core::address::Permit;
+use kvferry_core::address::FencingToken;
 pub(crate) use memory::lend;
 use std::{
     sync::{Arc, LazyLock},
@@ -157,8 +157,8 @@ impl Host for Machine {
         tick: &mut dyn FnMut() -> bool,
     ) -> Result<Vec<Option<Error>>> {
         let terms = |(word, value)| {
-            let permit = Some(Permit { word: RemoteAddr(word), value });
-            Terms { permit, patience, may_stage: true }
+            let permit = Some(FencingToken { word: RemoteAddr(word), value });
+            Terms { fencing_token: permit, patience, may_stage: true }
         };
         let last = shipments.pop();
         let submit = |Shipment { engine, permit, blocks }| {

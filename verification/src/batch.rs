@@ -3,7 +3,7 @@
 use core::time::Duration;
 use kvferry_core::{
     address::Block,
-    batch::{Batch, Failure, IN_FLIGHT_MAX, Ticket},
+    batch::{Batch, Failure, IN_FLIGHT_MAX, OpId},
     slice::SliceLimits,
 };
 use std::collections::VecDeque;
@@ -16,7 +16,7 @@ pub const DEADLINE: u64 = 10;
 pub enum Event {
     /// A carrier asks for a slice.
     Claim(SliceLimits),
-    /// Of the ticket at this position among all ever given out, so it may be late or repeated.
+    /// Of the op id at this position among all ever given out, so it may be late or repeated.
     Complete(usize, Result<(), u8>),
     /// Its owner gives it up.
     Cancel,
@@ -30,8 +30,8 @@ pub struct Pair {
     batch: Batch<u8>,
     blocks: Vec<Block>,
     unclaimed: VecDeque<(u64, u64)>,
-    /// Every ticket, and whether it is still out.
-    tickets: Vec<(Ticket, bool)>,
+    /// Every op id, and whether it is still out.
+    op_ids: Vec<(OpId, bool)>,
     failure: Option<Failure<u8>>,
 }
 
@@ -46,7 +46,7 @@ impl Pair {
             batch: Batch::new(&blocks, Duration::from_secs(DEADLINE)),
             unclaimed: blocks.iter().copied().flat_map(bytes_of).collect(),
             blocks,
-            tickets: Vec::new(),
+            op_ids: Vec::new(),
             failure: None,
         }
     }
@@ -56,15 +56,15 @@ impl Pair {
         let earlier = self.batch.outcome().map(|outcome| outcome.map_err(Clone::clone));
         match event {
             Event::Claim(limits) => self.claim(limits),
-            Event::Complete(..) if self.tickets.is_empty() => {}
+            Event::Complete(..) if self.op_ids.is_empty() => {}
             Event::Complete(position, result) => {
-                let position = position % self.tickets.len();
-                let (ticket, is_out) = self.tickets[position];
-                self.batch.complete(ticket, result.map_err(Failure::Error));
+                let position = position % self.op_ids.len();
+                let (op_id, is_out) = self.op_ids[position];
+                self.batch.complete(op_id, result.map_err(Failure::Error));
                 if let (true, Err(error)) = (is_out, result) {
                     self.fail(Failure::Error(error));
                 }
-                self.tickets[position].1 = false;
+                self.op_ids[position].1 = false;
             }
             Event::Cancel => {
                 self.batch.stop(Failure::Cancelled);
@@ -92,7 +92,7 @@ impl Pair {
     }
 
     fn out_count(&self) -> usize {
-        self.tickets.iter().filter(|(_, is_out)| *is_out).count()
+        self.op_ids.iter().filter(|(_, is_out)| *is_out).count()
     }
 
     fn fail(&mut self, failure: Failure<u8>) {
@@ -105,7 +105,7 @@ impl Pair {
         let claim = self.batch.claim(&self.blocks, limits);
         let has_more = self.failure.is_none() && !self.unclaimed.is_empty();
         assert_eq!(claim.is_some(), has_more && self.out_count() < IN_FLIGHT_MAX);
-        let Some((ticket, slice)) = claim else { return };
+        let Some((op_id, slice)) = claim else { return };
         let pieces: Vec<_> = slice.pieces(&self.blocks).collect();
         assert!((1..=limits.piece_count_max).contains(&pieces.len()));
         assert!(pieces.iter().all(|piece| piece.len > 0));
@@ -117,6 +117,6 @@ impl Pair {
             assert_eq!(Some(byte), self.unclaimed.pop_front());
         }
         assert!(is_full || self.unclaimed.is_empty());
-        self.tickets.push((ticket, true));
+        self.op_ids.push((op_id, true));
     }
 }

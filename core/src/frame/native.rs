@@ -6,7 +6,7 @@
 //! target copies none of it. An [`Amendment`], sent on another connection, moves that time.
 
 use super::{HEAD_LEN, Malformed, STATUS_LEN, decode_head, decode_words, encode_head};
-use crate::address::{Direction, Permit, RemoteAddr, Span};
+use crate::address::{Direction, FencingToken, RemoteAddr, Span};
 
 /// The version that this release speaks.
 pub const VERSION: u64 = 2;
@@ -111,7 +111,7 @@ fn decode_expiry(word: u64) -> Option<u64> {
     Some(word >> 24).filter(|&time| time > 0)
 }
 
-/// The head of a request. Any permit follows it, then the other spans, and then a write's payload.
+/// The head of a request. Any fencing token follows it, then the other spans, and then a write's payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request {
     /// Which way the payload goes.
@@ -120,8 +120,8 @@ pub struct Request {
     pub first: Span,
     /// How many spans follow; below [`SPAN_COUNT_MAX`].
     pub more: usize,
-    /// Whether a permit follows, which takes as much room as a span.
-    pub has_permit: bool,
+    /// Whether a fencing token follows, which takes as much room as a span.
+    pub has_fencing_token: bool,
     /// For a write: from 1 to [`TIME_MAX`].
     pub expiry: Option<u64>,
 }
@@ -129,7 +129,7 @@ pub struct Request {
 impl Request {
     /// Its bytes.
     pub fn encode(self) -> [u8; HEAD_LEN] {
-        let flags = if self.has_permit { HAS_PERMIT } else { 0 };
+        let flags = if self.has_fencing_token { HAS_PERMIT } else { 0 };
         let opcode = flags | u64::from(self.direction == Direction::Write);
         let last = encode_expiry(self.expiry) | (self.more as u64) << 8 | opcode;
         encode_head([self.first.len, self.first.start, last])
@@ -148,7 +148,7 @@ impl Request {
             direction,
             first,
             more: more.ok_or(Malformed)?,
-            has_permit: last & HAS_PERMIT > 0,
+            has_fencing_token: last & HAS_PERMIT > 0,
             expiry: decode_expiry(last),
         })
     }
@@ -165,15 +165,15 @@ pub fn decode_span(bytes: &[u8; SPAN_LEN]) -> Span {
     Span::new(start, len)
 }
 
-/// The bytes of a permit.
-pub fn encode_permit(permit: Permit) -> [u8; SPAN_LEN] {
-    encode_span(Span::new(permit.word.0, permit.value))
+/// The bytes of a fencing token.
+pub fn encode_fencing_token(fencing_token: FencingToken) -> [u8; SPAN_LEN] {
+    encode_span(Span::new(fencing_token.word.0, fencing_token.value))
 }
 
-/// The inverse of [`encode_permit`].
-pub fn decode_permit(bytes: &[u8; SPAN_LEN]) -> Permit {
+/// The inverse of [`encode_fencing_token`].
+pub fn decode_fencing_token(bytes: &[u8; SPAN_LEN]) -> FencingToken {
     let [value, word] = decode_words(bytes);
-    Permit { word: RemoteAddr(word), value }
+    FencingToken { word: RemoteAddr(word), value }
 }
 
 /// A target's answer. Any but `Ok` and `Expiring` ends the connection.
@@ -190,7 +190,7 @@ pub enum Status {
     WrongInstance,
     /// The hello names a version that the target lacks.
     WrongVersion,
-    /// The request's permit does not hold, or no longer does.
+    /// The request's fencing token does not hold, or no longer does.
     Revoked,
     /// A copy to or from the target's device failed.
     DeviceFailed,
@@ -251,7 +251,7 @@ mod tests {
             direction: Direction::Write,
             first: Span::new(2, 3),
             more: 258,
-            has_permit: false,
+            has_fencing_token: false,
             expiry: Some(9),
         };
         assert_eq!(
@@ -259,9 +259,9 @@ mod tests {
             *b"\x03\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0\x01\x02\x01\x09\0\0\0\0"
         );
         assert_eq!(encode_span(request.first), request.encode()[..SPAN_LEN]);
-        assert_eq!(Request { has_permit: true, ..request }.encode()[16], 3);
-        let permit = Permit { word: RemoteAddr(2), value: 3 };
-        assert_eq!(encode_permit(permit), encode_span(request.first));
+        assert_eq!(Request { has_fencing_token: true, ..request }.encode()[16], 3);
+        let fencing_token = FencingToken { word: RemoteAddr(2), value: 3 };
+        assert_eq!(encode_fencing_token(fencing_token), encode_span(request.first));
         assert_eq!(Status::OutOfRange(258).encode(), *b"\x01\x02\x01kvfer");
         assert_eq!(Status::Expiring(258).encode(), [7, 0, 0, 2, 1, 0, 0, 0]);
         assert_eq!(Welcome { session: 3, time: 2 }.encode(), encode_span(request.first));
@@ -273,8 +273,13 @@ mod tests {
     #[test]
     fn request_with_too_many_spans_is_refused() {
         let (direction, first) = (Direction::Read, Span::new(1, 1));
-        let request =
-            Request { direction, first, more: SPAN_COUNT_MAX, has_permit: false, expiry: None };
+        let request = Request {
+            direction,
+            first,
+            more: SPAN_COUNT_MAX,
+            has_fencing_token: false,
+            expiry: None,
+        };
         assert_eq!(Request::decode(&request.encode()), Err(Malformed));
     }
 

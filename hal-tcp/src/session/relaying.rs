@@ -29,8 +29,8 @@ impl<R: RegionSource> Session<R> {
         spans: impl Iterator<Item = Span>,
         len: u64,
     ) -> Activity {
-        // To revoke a permit waits for the copies under it, and a device's could take any time.
-        if self.permit.is_some() {
+        // To revoke a fencing token waits for the copies under it, and a device's could take any time.
+        if self.fencing_token.is_some() {
             self.answer(Status::Revoked);
             return Activity::Progress;
         }

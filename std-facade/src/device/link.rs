@@ -21,7 +21,7 @@ use crate::{
     transfer::{Job, Link},
 };
 use kvferry_core::{
-    address::Permit, batch::Ticket, frame::native::SPAN_COUNT_MAX, slice::SliceLimits,
+    address::FencingToken, batch::OpId, frame::native::SPAN_COUNT_MAX, slice::SliceLimits,
 };
 use kvferry_hal::{Fault, Lane, LaneLimits, Op, Step, Wait};
 use kvferry_hal_tcp::{Dialect, Route};
@@ -63,8 +63,8 @@ struct DeviceLink {
     /// Whether the peer may be on this host.
     is_near: bool,
     job: JobState,
-    /// For the tickets of the lane.
-    ticket_count: u64,
+    /// For the op ids of the lane.
+    op_count: u64,
     /// That of the operation that completed last.
     path: Path,
     /// What the last fault stands for.
@@ -87,9 +87,9 @@ struct JobState {
 
 /// An operation that has not completed.
 struct Order {
-    ticket: Ticket,
+    op_id: OpId,
     direction: Direction,
-    permit: Option<Permit>,
+    fencing_token: Option<FencingToken>,
     /// Empty once they are cut into loads.
     blocks: Vec<Block>,
     path: Path,
@@ -126,7 +126,7 @@ pub(crate) fn wrap(
             may_resurvey: false,
             uses_gpu_direct: false,
         },
-        ticket_count: 0,
+        op_count: 0,
         path: transport,
         error: None,
         wants_retry: false,
@@ -172,8 +172,7 @@ impl DeviceLink {
             order.blocks.clear();
         }
         let job = (&*waker, handle.upgrade().ok_or_else(closed)?.deadline());
-        let mut trip =
-            Trip::new(&mut **lane, desk.as_mut(), &self.loads, &mut self.ticket_count, job);
+        let mut trip = Trip::new(&mut **lane, desk.as_mut(), &self.loads, &mut self.op_count, job);
         let moved =
             self.loads.iter_mut().try_fold(false, |any, load| Ok(load.advance(&mut trip)? || any));
         if let Some(cause) = trip.window_error {
@@ -190,23 +189,23 @@ impl DeviceLink {
     fn step(&mut self) -> std::result::Result<Step, Fault> {
         let has_moved = self.advance().map_err(|error| self.fail(error))?;
         let is_done = |order: &Order| {
-            order.blocks.is_empty() && self.loads.iter().all(|load| load.order != order.ticket)
+            order.blocks.is_empty() && self.loads.iter().all(|load| load.order != order.op_id)
         };
         if let Some(order) =
             self.orders.iter().position(is_done).and_then(|at| self.orders.remove(at))
         {
             self.path = order.path;
-            return Ok(Step::Completed(order.ticket));
+            return Ok(Step::Completed(order.op_id));
         }
         let step =
             if self.loads.iter().any(Load::is_on_lane) { self.poll_lane()? } else { Step::Idle };
         Ok(match step {
-            Step::Completed(ticket) => {
+            Step::Completed(op_id) => {
                 let order = self
                     .loads
                     .iter_mut()
-                    .find_map(|load| load.complete(ticket).then_some(load.order));
-                let order = self.orders.iter_mut().find(|it| Some(it.ticket) == order);
+                    .find_map(|load| load.complete(op_id).then_some(load.order));
+                let order = self.orders.iter_mut().find(|it| Some(it.op_id) == order);
                 order.into_iter().for_each(|order| order.path = order.path.or_slower(self.path));
                 Step::Progress
             }
@@ -227,9 +226,9 @@ impl Lane for DeviceLink {
             // SAFETY: the caller's duty is the same.
             Some(lane) if self.job.limits.is_none() => unsafe { lane.submit(op) },
             _ => {
-                let Op { ticket, direction, pieces, permit, .. } = op;
+                let Op { op_id, direction, pieces, fencing_token, .. } = op;
                 let (blocks, path) = (pieces.collect(), Path::DeviceIpc);
-                self.orders.push_back(Order { ticket, direction, permit, blocks, path });
+                self.orders.push_back(Order { op_id, direction, fencing_token, blocks, path });
             }
         }
     }
@@ -253,8 +252,8 @@ impl Link for DeviceLink {
         self.job.handle = Arc::downgrade(job);
         self.job.waker.clone_from(waker);
         self.detour = None;
-        // What has a permit is a store's, and lies in host memory.
-        let may_be_far = self.route.is_some() && job.permit.is_none();
+        // What has a fencing token is a store's, and lies in host memory.
+        let may_be_far = self.route.is_some() && job.fencing_token.is_none();
         self.job.may_resurvey = may_be_far;
         self.job.uses_gpu_direct = self.transport == Path::Rdma;
 

@@ -10,7 +10,7 @@ use crate::{
     error::from_fault,
     sync::{Mutex, Unpoisoned, is_this_thread},
 };
-use kvferry_core::gate::Gate;
+use kvferry_core::in_flight::InFlightGuard;
 use kvferry_hal::{Binding, CopyKind, DeviceCopy, Fault, Region};
 use kvferry_hal_tcp::Expiry;
 use kvferry_os::panic;
@@ -52,7 +52,7 @@ struct Threads {
 #[derive(Clone, Default)]
 pub(super) struct Batch {
     copies: Vec<DeviceCopy>,
-    /// Their gates are held meanwhile. If one is closed, nothing is copied.
+    /// Their in-flight guards are held meanwhile. If one is closed, nothing is copied.
     regions: Vec<Arc<Region>>,
     /// For a peer's write. Past it nothing is copied, and the error is [`ErrorKind::TimedOut`].
     pub(super) expiry: Option<Expiry>,
@@ -139,10 +139,10 @@ impl Device {
             let running = expiry.as_ref().map(Expiry::start_device_copy).transpose();
             let _running =
                 running.map_err(|_| Error::new(ErrorKind::TimedOut, "it has expired"))?;
-            // SAFETY: the gates are held, and the rest is the caller's duty.
+            // SAFETY: the in-flight guards are held, and the rest is the caller's duty.
             let copy = || unsafe { driver.copy(binding, kind, &copies, patience) };
-            let gates = regions.iter().map(|region| &region.gate);
-            let result = Gate::while_open(gates, copy).unwrap_or(Err(Fault::MEMORY_GONE));
+            let guards = regions.iter().map(|region| &region.in_flight);
+            let result = InFlightGuard::while_open(guards, copy).unwrap_or(Err(Fault::MEMORY_GONE));
             drop(owner);
             result.map_err(|fault| from_fault(fault).during(format!("copy on {name}:{index}")))
         })

@@ -165,8 +165,8 @@ impl RdmaLink {
     fn step_tcp(&mut self) -> Result<Step> {
         let step =
             self.tcp.as_mut().map_or(Ok(Step::Idle), |tcp| tcp.poll()).map_err(from_fault)?;
-        let Step::Completed(ticket) = step else { return Ok(step) };
-        let Some(at) = self.tcp_parcels.iter().position(|it| it.ticket() == ticket) else {
+        let Step::Completed(op_id) = step else { return Ok(step) };
+        let Some(at) = self.tcp_parcels.iter().position(|it| it.op_id() == op_id) else {
             return Ok(Step::Progress);
         };
         let parcel = self.tcp_parcels.swap_remove(at);
@@ -185,10 +185,10 @@ impl RdmaLink {
                     .warn(format_args!("{peer:?} is reached by TCP, which is slower: {cause}"));
             }
         }
-        let ticket = parcel.ticket();
+        let op_id = parcel.op_id();
         self.spare_lists.push(parcel.finish());
         (self.has_delivered, self.stirred_at) = (true, Instant::now());
-        Step::Completed(ticket)
+        Step::Completed(op_id)
     }
 
     fn is_idle(&self) -> bool {
@@ -199,12 +199,12 @@ impl RdmaLink {
     fn abandon(&mut self) {
         for (rail, parcels) in self.tracks.close(false) {
             self.rails.closed(rail);
-            if parcels[0].direction == Direction::Write && parcels[0].permit.is_none() {
+            if parcels[0].direction == Direction::Write && parcels[0].fencing_token.is_none() {
                 self.leave(rail);
             }
         }
         // A put that fails is fenced by its holder.
-        if self.job.upgrade().is_some_and(|job| job.permit.is_none()) {
+        if self.job.upgrade().is_some_and(|job| job.fencing_token.is_none()) {
             let end = Instant::now() + PACKET_LIFETIME;
             for has_left in &self.leaving {
                 let has_left = has_left.clone();

@@ -2,14 +2,14 @@
 
 use super::{Shared, staging::Stage};
 use crate::{Block, Direction};
-use kvferry_core::{address::Permit, batch::Ticket, slice::Pieces};
+use kvferry_core::{address::FencingToken, batch::OpId, slice::Pieces};
 use kvferry_hal::{Fault, Op};
 use std::{sync::Arc, time::Instant};
 
 pub(super) struct Parcel {
-    ticket: Ticket,
+    op_id: OpId,
     pub(super) direction: Direction,
-    pub(super) permit: Option<Permit>,
+    pub(super) fencing_token: Option<FencingToken>,
     pub(super) blocks: Vec<Block>,
     pub(super) submitted_at: Instant,
     /// Whether it must wait for keys that are later than itself.
@@ -25,14 +25,14 @@ impl Parcel {
     /// # Safety
     /// As for [`Lane::submit`](kvferry_hal::Lane::submit), until the parcel is finished or dropped.
     pub(super) unsafe fn new(op: Op<'_>, mut blocks: Vec<Block>) -> Self {
-        let Op { ticket, direction, pieces, permit, .. } = op;
+        let Op { op_id, direction, pieces, fencing_token, .. } = op;
         blocks.clear();
         blocks.extend(pieces);
         let submitted_at = Instant::now();
         Self {
-            ticket,
+            op_id,
             direction,
-            permit,
+            fencing_token,
             blocks,
             submitted_at,
             doubts_keys: false,
@@ -43,12 +43,12 @@ impl Parcel {
 
     /// A lane that takes this must complete it, or be dropped, before the parcel is.
     pub(super) fn op(&self) -> Op<'_> {
-        let Self { ticket, direction, permit, .. } = *self;
-        Op::new(ticket, direction, Pieces::of(&self.blocks), permit)
+        let Self { op_id, direction, fencing_token, .. } = *self;
+        Op::new(op_id, direction, Pieces::of(&self.blocks), fencing_token)
     }
 
-    pub(super) fn ticket(&self) -> Ticket {
-        self.ticket
+    pub(super) fn op_id(&self) -> OpId {
+        self.op_id
     }
 
     pub(super) fn is_staged(&self) -> bool {

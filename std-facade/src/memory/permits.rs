@@ -4,7 +4,7 @@ use crate::{
     Span,
     sync::{RwLock, Unpoisoned},
 };
-use kvferry_core::address::{Permit, pointer};
+use kvferry_core::address::{FencingToken, pointer};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub(super) const WORD_LEN: u64 = size_of::<AtomicU64>() as u64;
@@ -24,9 +24,14 @@ impl Permits {
         self.0.write().unpoisoned().retain(|&other| other != table);
     }
 
-    pub(super) fn while_permitted<T>(&self, permit: Permit, copy: impl FnOnce() -> T) -> Option<T> {
+    pub(super) fn while_permitted<T>(
+        &self,
+        fencing_token: FencingToken,
+        copy: impl FnOnce() -> T,
+    ) -> Option<T> {
         let tables = self.0.read().unpoisoned();
-        (word(&tables, permit.word.0)?.load(Ordering::Relaxed) == permit.value).then(copy)
+        (word(&tables, fencing_token.word.0)?.load(Ordering::Relaxed) == fencing_token.value)
+            .then(copy)
     }
 
     /// On return, no session copies under the old values of `words`.

@@ -10,7 +10,7 @@ use crate::{
     sync::{RwLock, RwLockReadGuard, Unpoisoned, thread},
 };
 use kvferry_core::{
-    address::Permit,
+    address::FencingToken,
     region::{RegionError, RegionTable},
 };
 use kvferry_hal::{Fault, FaultKind, Memory, Region, RegionSource, Transport};
@@ -174,7 +174,7 @@ impl Registry {
     }
 
     fn withdraw(&self, region: &Region, holder: Holder) -> std::result::Result<(), Fault> {
-        region.gate.close();
+        region.in_flight.close();
         if holder != Holder::Arena {
             self.fabric.remove(LocalAddr(region.span.start));
         }
@@ -185,7 +185,7 @@ impl Registry {
     /// Turns peers away from all device memory, and waits until they have let go of it.
     pub(crate) fn close_devices(&self, deadline: Instant) -> Result<()> {
         let regions = self.device_regions();
-        regions.iter().for_each(|region| region.gate.close());
+        regions.iter().for_each(|region| region.in_flight.close());
         self.announce(&regions);
         drain(deadline, || {
             self.devices.office.sweep();
@@ -236,7 +236,7 @@ fn check_drained(region: &Region) -> std::result::Result<(), Fault> {
         Memory::Host => "a copy for a peer is still under way",
         _ => "a frozen process of this host maps the memory, or a copy is stuck in the device",
     };
-    if region.gate.is_drained() { Ok(()) } else { Err(Fault::new(FaultKind::Busy, cause)) }
+    if region.in_flight.is_drained() { Ok(()) } else { Err(Fault::new(FaultKind::Busy, cause)) }
 }
 
 fn unfit(error: RegionError) -> Error {
@@ -268,7 +268,7 @@ pub(crate) fn drain(
 pub(crate) struct Exposed(pub(crate) Arc<Registry>);
 
 // SAFETY: the caller of `register` keeps a region's memory accessible until `unregister` succeeds,
-// which is after its gate has drained, or until the engine is closed, which ends every session.
+// which is after its in-flight guard has drained, or until the engine is closed, which ends every session.
 unsafe impl RegionSource for Exposed {
     type Handle = Arc<Region>;
 
@@ -276,7 +276,11 @@ unsafe impl RegionSource for Exposed {
         self.0.regions().find(span).cloned()
     }
 
-    fn while_permitted<T>(&self, permit: Permit, copy: impl FnOnce() -> T) -> Option<T> {
-        self.0.permits.while_permitted(permit, copy)
+    fn while_permitted<T>(
+        &self,
+        fencing_token: FencingToken,
+        copy: impl FnOnce() -> T,
+    ) -> Option<T> {
+        self.0.permits.while_permitted(fencing_token, copy)
     }
 }

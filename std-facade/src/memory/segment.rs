@@ -7,7 +7,7 @@ use std::{
     sync::{Arc, atomic::Ordering},
 };
 
-/// A region of payload, and behind it a table of permits, one for each *slot*.
+/// A region of payload, and behind it a table of fencing tokens, one for each *slot*.
 pub struct Segment {
     node: Arc<Node>,
     payload: Span,
@@ -45,7 +45,7 @@ impl Segment {
         self.table.start
     }
 
-    /// Revokes every permit by giving all words one random value, which it returns.
+    /// Revokes every fencing token by giving all words one random value, which it returns.
     pub fn reset(&self) -> Result<u64> {
         let value = access::random()?;
         self.node.registry.permits.change(self.table, |_| value);
@@ -53,7 +53,7 @@ impl Segment {
         Ok(value)
     }
 
-    /// Revokes the permit of `slot` by adding one to its word.
+    /// Revokes the fencing token of `slot` by adding one to its word.
     pub fn revoke(&self, slot: u32) {
         let word = self.words(slot..slot.saturating_add(1));
         if self.table.contains(word) {
@@ -62,7 +62,7 @@ impl Segment {
         }
     }
 
-    /// Whether no write goes on under the revoked permits of `slots`. Only a process of this host
+    /// Whether no write goes on under the revoked fencing tokens of `slots`. Only a process of this host
     /// that is stopped in the middle of a copy keeps that from being so at once.
     pub fn is_cut_off(&self, slots: Range<u32>) -> bool {
         self.node.same_host.check_revoked(self.words(slots)).is_ok()

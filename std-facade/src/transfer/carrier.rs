@@ -16,7 +16,7 @@ use crate::{
     runtime,
 };
 use kvferry_core::{
-    batch::{Failure, IN_FLIGHT_MAX, Ticket},
+    batch::{Failure, IN_FLIGHT_MAX, OpId},
     slice::Slice,
 };
 use kvferry_hal::{FaultKind, Op, Step};
@@ -123,7 +123,7 @@ struct Carrier<'a> {
     job: &'a Arc<Job>,
     lease: Lease,
     /// The slices on the lane.
-    held: Vec<(Ticket, Slice)>,
+    held: Vec<(OpId, Slice)>,
     /// Whether the lane's last word was a fault.
     has_faulted: bool,
 }
@@ -149,12 +149,12 @@ impl Carrier<'_> {
                 return Ok(());
             }
             match lane.poll() {
-                Ok(Step::Completed(ticket)) => {
+                Ok(Step::Completed(op_id)) => {
                     // Told only now, since a wrong address fails on both paths.
                     if let Some(cause) = detour_cause.take() {
                         node.same_host.report_fallback(&job.peer, cause);
                     }
-                    let Some(at) = held.iter().position(|held| held.0 == ticket) else { continue };
+                    let Some(at) = held.iter().position(|held| held.0 == op_id) else { continue };
                     let (len, path) = (held.swap_remove(at).1.byte_count(), lane.path());
                     log::debug!("{job}: {len} bytes by {path}");
                     node.counters.initiated.add(job.direction, len);
@@ -164,7 +164,7 @@ impl Carrier<'_> {
                     // A lane that never has to wait would otherwise outrun the deadline.
                     completed_count += 1;
                     let is_due = held.is_empty() || completed_count % COMPLETIONS_PER_TURN == 0;
-                    if job.completion.complete(ticket, Ok(())) && is_due {
+                    if job.completion.complete(op_id, Ok(())) && is_due {
                         runtime::yield_now().await;
                     }
                 }
@@ -222,11 +222,11 @@ impl Sampler {
 }
 
 /// # Safety
-/// The ticket must go back only after its completion, the lane's drop, or a fault that the lane
+/// The op id must go back only after its completion, the lane's drop, or a fault that the lane
 /// survives.
-unsafe fn submit(lane: &mut dyn Link, job: &Job, (ticket, slice): (Ticket, Slice)) {
-    let op = Op::new(ticket, job.direction, slice.pieces(&job.blocks), job.permit);
-    // SAFETY: the job's memory is ours until it has an outcome, which waits for every ticket.
+unsafe fn submit(lane: &mut dyn Link, job: &Job, (op_id, slice): (OpId, Slice)) {
+    let op = Op::new(op_id, job.direction, slice.pieces(&job.blocks), job.fencing_token);
+    // SAFETY: the job's memory is ours until it has an outcome, which waits for every op id.
     unsafe { lane.submit(op) };
 }
 
@@ -243,8 +243,8 @@ impl Drop for Carrier<'_> {
             // If the peer's host has vanished, its other lanes look healthy, and each would fail.
             self.lease.close_idle_lanes();
         }
-        for (ticket, _) in self.held.drain(..) {
-            self.job.completion.complete(ticket, Err(Failure::Cancelled));
+        for (op_id, _) in self.held.drain(..) {
+            self.job.completion.complete(op_id, Err(Failure::Cancelled));
         }
     }
 }

@@ -5,7 +5,7 @@
 use crate::sync::{Condvar, Mutex, Unpoisoned};
 use kvferry_core::{
     address::Block,
-    batch::{Batch, Failure, Ticket},
+    batch::{Batch, Failure, OpId},
     slice::{Slice, SliceLimits},
 };
 use std::{mem, task::Waker, time::Duration};
@@ -40,15 +40,15 @@ impl<E: Clone> Completion<E> {
         Self { state: Mutex::new(state), is_final: Condvar::new() }
     }
 
-    pub(crate) fn claim(&self, blocks: &[Block], limits: SliceLimits) -> Option<(Ticket, Slice)> {
+    pub(crate) fn claim(&self, blocks: &[Block], limits: SliceLimits) -> Option<(OpId, Slice)> {
         self.state.lock().unpoisoned().batch.claim(blocks, limits)
     }
 
     /// To be called only when nothing touches the slice's local memory any more. Returns whether
     /// the batch is still running.
-    pub(crate) fn complete(&self, ticket: Ticket, outcome: Outcome<E>) -> bool {
+    pub(crate) fn complete(&self, op_id: OpId, outcome: Outcome<E>) -> bool {
         self.update(|state| {
-            state.batch.complete(ticket, outcome);
+            state.batch.complete(op_id, outcome);
             state.batch.is_running()
         })
     }

@@ -11,7 +11,7 @@ use std::{
     time::Instant,
 };
 
-/// To be called before the abandoned slices' tickets go back. The outcome waits until `end`, unless
+/// To be called before the abandoned slices' op ids go back. The outcome waits until `end`, unless
 /// the future that `confirm` makes says earlier that the peer takes no more of the write.
 pub(crate) fn hold<F: Future<Output = bool> + Send + 'static>(
     (node, job): (&Weak<Node>, &Weak<Job>),

@@ -9,7 +9,7 @@ use crate::{
     progress::Progress, runtime, traffic::Sample,
 };
 use kvferry_core::{
-    address::{Permit, Span, overlap, total_len},
+    address::{FencingToken, Span, overlap, total_len},
     batch::{Batch, Failure},
 };
 use std::{
@@ -26,7 +26,7 @@ use std::{
 #[derive(Clone, Copy, Debug)]
 pub struct Terms {
     /// It fails unless this holds throughout.
-    pub permit: Option<Permit>,
+    pub fencing_token: Option<FencingToken>,
     /// It fails once no transfer to its peer has made progress for this long.
     pub patience: Duration,
     /// Whether local memory that a lane cannot reach is copied, instead of refused.
@@ -34,7 +34,8 @@ pub struct Terms {
 }
 
 impl Terms {
-    pub(crate) const USUAL: Self = Self { permit: None, patience: Duration::MAX, may_stage: false };
+    pub(crate) const USUAL: Self =
+        Self { fencing_token: None, patience: Duration::MAX, may_stage: false };
     pub(crate) const STAGED: Self = Self { may_stage: true, ..Self::USUAL };
 }
 
@@ -42,7 +43,7 @@ pub(crate) struct Job {
     pub(super) peer: Arc<str>,
     pub(super) direction: Direction,
     pub(crate) blocks: Vec<Block>,
-    pub(crate) permit: Option<Permit>,
+    pub(crate) fencing_token: Option<FencingToken>,
     #[cfg_attr(not(feature = "rdma"), expect(dead_code))]
     pub(crate) may_stage: bool,
     /// Whether any of its local memory is a device's.
@@ -73,7 +74,7 @@ impl Job {
         peer: &str,
         direction: Direction,
         blocks: Vec<Block>,
-        Terms { permit, patience, may_stage }: Terms,
+        Terms { fencing_token, patience, may_stage }: Terms,
         node: &Node,
     ) -> Result<Self> {
         let len = total_len(&blocks).map_err(Error::invalid)?;
@@ -90,7 +91,7 @@ impl Job {
             direction,
             has_device_memory: node.registry.devices.have_any(&node.registry, &blocks),
             blocks,
-            permit,
+            fencing_token,
             may_stage,
             len,
             completion,

@@ -6,7 +6,7 @@ use crate::{
 };
 use kvferry_core::{
     address::{Block, LocalAddr, RemoteAddr},
-    batch::{Batch, Failure, Ticket},
+    batch::{Batch, Failure, OpId},
     slice::SliceLimits,
 };
 use loom::{future::block_on, thread};
@@ -38,16 +38,16 @@ impl Job {
     }
 
     /// Claims a slice and fills its byte.
-    fn fill(&self) -> Option<Ticket> {
-        let (ticket, slice) = self.completion.claim(BLOCKS, ONE_BYTE)?;
+    fn fill(&self) -> Option<OpId> {
+        let (op_id, slice) = self.completion.claim(BLOCKS, ONE_BYTE)?;
         for piece in slice.pieces(BLOCKS) {
             self.bytes[usize::try_from(piece.local.0).unwrap()].set(1);
         }
-        Some(ticket)
+        Some(op_id)
     }
 
     fn carry_one(&self) {
-        self.fill().into_iter().for_each(|ticket| _ = self.completion.complete(ticket, Ok(())));
+        self.fill().into_iter().for_each(|op_id| _ = self.completion.complete(op_id, Ok(())));
     }
 
     /// Loom's timed wait never times out, so a lost wake-up shows as a deadlock.
@@ -105,13 +105,13 @@ fn failure_or_deadline_wakes_a_carrier_whose_peer_is_silent() {
         loom::model(move || {
             let job = Job::new();
             job.spawn(|job| {
-                let Some(ticket) = job.fill() else { return };
+                let Some(op_id) = job.fill() else { return };
                 block_on(poll_fn(|context| {
                     let is_running = job.completion.is_running(Duration::ZERO, context.waker());
                     if is_running { Poll::Pending } else { Poll::Ready(()) }
                 }));
                 job.bytes[0].set(2);
-                job.completion.complete(ticket, Err(Failure::Cancelled));
+                job.completion.complete(op_id, Err(Failure::Cancelled));
             });
             job.spawn(end);
             assert_eq!(job.wait(), Err(failure.clone()));
@@ -124,13 +124,13 @@ fn failure_or_deadline_wakes_a_carrier_whose_peer_is_silent() {
 fn held_outcome_comes_only_after_the_release() {
     loom::model(|| {
         let job = Job::new();
-        let (ticket, _) = job.completion.claim(BLOCKS, ONE_BYTE).unwrap();
+        let (op_id, _) = job.completion.claim(BLOCKS, ONE_BYTE).unwrap();
         assert!(job.completion.hold());
         job.spawn(|job| {
             job.bytes[0].set(1);
             job.completion.release();
         });
-        job.completion.complete(ticket, Err(Failure::Cancelled));
+        job.completion.complete(op_id, Err(Failure::Cancelled));
         while job.completion.wait(DEADLINE).is_none() {}
         assert_eq!((job.bytes[0].get(), job.completion.hold()), (1, false));
     });

@@ -13,8 +13,8 @@ mod catalog;
 mod completion;
 #[path = "../../../std-facade/src/error.rs"]
 mod error;
-#[path = "../../../core/src/gate.rs"]
-mod gate;
+#[path = "../../../core/src/in_flight.rs"]
+mod in_flight;
 #[path = "../../../std-facade/src/progress.rs"]
 mod progress;
 #[path = "../../../hal-shm/src/seat.rs"]

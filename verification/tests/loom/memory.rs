@@ -1,6 +1,6 @@
 //! The registry against sessions, other callers and the locks that are taken around its own.
 //!
-//! These regions have `hal`'s gates, whose atomics loom does not see; `unregister.rs` has those.
+//! These regions have `hal`'s in-flight guards, whose atomics loom does not see; `unregister.rs` has those.
 
 #[path = "../../../std-facade/src/memory/heap.rs"]
 mod heap;
@@ -17,7 +17,7 @@ use crate::{
     same_host::SameHost,
 };
 use heap::Heap;
-use kvferry_core::address::{Permit, RemoteAddr};
+use kvferry_core::address::{FencingToken, RemoteAddr};
 use kvferry_hal::{Memory, Region, RegionSource};
 use loom::{future::block_on, thread};
 use mapping::Inherit;
@@ -102,11 +102,11 @@ fn neither_of_two_unregisters_succeeds_under_a_copy() {
             })
         });
         let source = Exposed(registry.clone());
-        if let Some(region) = source.find(SPAN).filter(|region| region.gate.enter()) {
+        if let Some(region) = source.find(SPAN).filter(|region| region.in_flight.enter()) {
             is_copying.set(true);
             source.find(SPAN);
             is_copying.set(false);
-            region.gate.leave();
+            region.in_flight.leave();
         }
         assert!(owners.map(|owner| owner.join().unwrap()).contains(&Ok(())));
         assert_eq!(registry.revision_and_count(), (2, 0));
@@ -157,7 +157,7 @@ fn desk_hears_of_each_change_to_device_memory() {
         let (theirs, (reply, answer)) = (registry.clone(), Answer::expect());
         workers.spawn(async move {
             theirs.devices.await_changes(2).await;
-            reply(theirs.device_regions().iter().all(|region| region.gate.is_closed()));
+            reply(theirs.device_regions().iter().all(|region| region.in_flight.is_closed()));
         });
         register(&registry, &[SPAN], Memory::Device(0)).unwrap();
         unregister(&registry, HOUR).unwrap();
@@ -170,10 +170,12 @@ fn no_session_copies_under_a_revoked_permit() {
     loom::model(|| {
         let shared = Rc::new((Permits::default(), AtomicU64::new(0), crate::Memory::default()));
         let table = Span::new(LocalAddr::of(&raw const shared.1).0, 8);
-        // SAFETY: the word is an atomic, and lives as long as the permits.
+        // SAFETY: the word is an atomic, and lives as long as the fencing tokens.
         unsafe { shared.0.add(table) };
-        let (theirs, permit) = (shared.clone(), Permit { word: RemoteAddr(table.start), value: 0 });
-        let session = thread::spawn(move || theirs.0.while_permitted(permit, || theirs.2.set(1)));
+        let (theirs, fencing_token) =
+            (shared.clone(), FencingToken { word: RemoteAddr(table.start), value: 0 });
+        let session =
+            thread::spawn(move || theirs.0.while_permitted(fencing_token, || theirs.2.set(1)));
         shared.0.change(table, |value| value + 1);
         assert_eq!(shared.2.replace(2) == 1, session.join().unwrap().is_some());
     });

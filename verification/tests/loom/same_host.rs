@@ -3,7 +3,7 @@
 use crate::{
     Memory,
     catalog::{Catalog, Listing},
-    seat::{Seat, before_looking, is_permitted},
+    seat::{Seat, before_looking, is_current},
 };
 use kvferry_core::address::Span;
 use kvferry_hal::{Fault, Region, RegionFile};
@@ -44,7 +44,7 @@ fn seat() -> Seat<2> {
     Seat {
         moved: Default::default(),
         challenge: Default::default(),
-        permit: Default::default(),
+        fencing_token: Default::default(),
         hold_count: Default::default(),
         holds: Default::default(),
     }
@@ -130,24 +130,29 @@ fn reader_misses_no_region_while_the_target_laps_it() {
 
 #[test]
 fn no_lane_writes_after_its_permit_is_cut_off() {
-    // The permit of each write. The first is revoked.
+    // The fencing token of each write. The first is revoked.
     for permits in [[0, 1], [1, 0], [0, 0]] {
         loom::model(move || {
             let shared = Rc::new((seat(), <[(AtomicU64, Memory); 2]>::default()));
             let theirs = shared.clone();
             let lane = thread::spawn(move || {
                 let (seat, places) = &*theirs;
-                for permit in permits {
-                    let (word, byte) = &places[permit];
-                    let may_copy = || is_permitted(word, 0).then_some(()).ok_or(());
+                for fencing_token in permits {
+                    let (word, byte) = &places[fencing_token];
+                    let may_copy = || is_current(word, 0).then_some(()).ok_or(());
                     let copy = || Ok(byte.replace(1));
-                    let _ = seat.while_holding([0].into_iter(), permit as u64 + 1, may_copy, copy);
+                    let _ = seat.while_holding(
+                        [0].into_iter(),
+                        fencing_token as u64 + 1,
+                        may_copy,
+                        copy,
+                    );
                 }
             });
             let (seat, [(word, byte), _]) = &*shared;
             word.store(1, Relaxed);
             before_looking();
-            let is_cut_off = !seat.writes_under(|permit| permit == 1);
+            let is_cut_off = !seat.writes_under(|fencing_token| fencing_token == 1);
             if is_cut_off {
                 byte.set(u8::MAX);
             }
@@ -169,7 +174,7 @@ fn reader_that_saw_recycled_bytes_sees_its_permit_gone() {
             theirs.1.store(1, Relaxed);
         });
         let is_recycled = shared.1.load(Relaxed) == 1;
-        assert!(!(is_recycled && is_permitted(&shared.0, 0)));
+        assert!(!(is_recycled && is_current(&shared.0, 0)));
         target.join().unwrap();
     });
 }

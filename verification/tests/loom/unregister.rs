@@ -1,12 +1,12 @@
 //! Unregistering against transfers in flight.
 
-use crate::{Memory, gate::Gate};
+use crate::{Memory, in_flight::InFlightGuard};
 use loom::thread;
 use std::rc::Rc;
 
 #[derive(Default)]
 struct Region {
-    gate: Gate,
+    in_flight: InFlightGuard,
     bytes: [Memory; 2],
 }
 
@@ -16,10 +16,10 @@ fn serve(region: &Rc<Region>, index: usize, step_count: u8) -> thread::JoinHandl
     thread::spawn(move || {
         let copy = |step| {
             region.bytes[index].set(step);
-            region.gate.leave();
+            region.in_flight.leave();
         };
         (1..=step_count)
-            .take_while(|_| region.gate.enter())
+            .take_while(|_| region.in_flight.enter())
             .inspect(|&step| copy(step))
             .last()
             .unwrap_or(0)
@@ -28,9 +28,9 @@ fn serve(region: &Rc<Region>, index: usize, step_count: u8) -> thread::JoinHandl
 
 /// Unregisters, and takes the memory back as its owner would.
 fn unregister(region: &Region) -> [u8; 2] {
-    region.gate.close();
-    assert!(region.gate.is_closed());
-    while !region.gate.is_drained() {
+    region.in_flight.close();
+    assert!(region.in_flight.is_closed());
+    while !region.in_flight.is_drained() {
         thread::yield_now();
     }
     region.bytes.each_ref().map(|byte| byte.replace(u8::MAX))

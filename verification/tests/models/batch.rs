@@ -53,7 +53,7 @@ fn batch_of_five_bytes_agrees_in_every_state() {
     {
         assert!(states.iter().any(|state| state.outcome() == Some(outcome)));
     }
-    // No state is stuck: the deadline and the return of the tickets end it.
+    // No state is stuck: the deadline and the return of the op ids end it.
     for mut state in states {
         state.apply(Event::Time(DEADLINE));
         (0..5).for_each(|at| state.apply(Event::Complete(at, Ok(()))));

@@ -9,7 +9,7 @@ use crate::{
 use kvferry_hal::{Export, Fault, Region};
 use std::sync::{Arc, OnceLock};
 
-/// It holds the region's gate, since the memory must not be freed while another process maps it.
+/// It holds the region's in-flight guard, since the memory must not be freed while another process maps it.
 pub(super) struct Lent {
     region: Arc<Region>,
     device: Arc<Device>,
@@ -18,14 +18,14 @@ pub(super) struct Lent {
 
 impl Lent {
     pub(super) fn new(region: Arc<Region>, device: Arc<Device>) -> Result<Arc<Self>> {
-        if !region.gate.enter() {
+        if !region.in_flight.enter() {
             return Err(from_fault(Fault::MEMORY_GONE));
         }
         Ok(Arc::new(Self { region, device, export: OnceLock::new() }))
     }
 
     pub(super) fn is_wanted_back(&self) -> bool {
-        self.region.gate.is_closed()
+        self.region.in_flight.is_closed()
     }
 
     pub(super) fn export(self: &Arc<Self>, importer: Option<i32>) -> Pending<Reply> {
@@ -50,7 +50,7 @@ impl Drop for Lent {
         let (region, export) = (self.region.clone(), self.export.take());
         self.device.clean_up(move |driver, binding| {
             binding.zip(export).inspect(|(binding, export)| driver.close_export(binding, export));
-            region.gate.leave();
+            region.in_flight.leave();
         });
     }
 }

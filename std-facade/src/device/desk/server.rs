@@ -154,7 +154,9 @@ impl Server<'_> {
     fn survey(&mut self) -> Survey {
         let (registry, devices) = (&self.node.registry, &self.node.registry.devices);
         let describe = |region: &Arc<Region>| match (region.memory, region.span) {
-            (Memory::Device(device), span @ Span { start, len }) if !region.gate.is_closed() => {
+            (Memory::Device(device), span @ Span { start, len })
+                if !region.in_flight.is_closed() =>
+            {
                 Some(FarRegion { start, len, device, is_direct: registry.fabric.has(span) })
             }
             _ => None,

@@ -11,7 +11,7 @@ use crate::{
     },
     transfer::Link,
 };
-use kvferry_core::{address::Permit, batch::Ticket, slice::Cursor};
+use kvferry_core::{address::FencingToken, batch::OpId, slice::Cursor};
 use kvferry_hal::{CopyKind, Op};
 use kvferry_hal_tcp::Grant;
 use std::{
@@ -22,9 +22,9 @@ use std::{
 
 /// Dropping it waits for a copy that has started. The lane must have let go of it before.
 pub(super) struct Load {
-    pub(super) order: Ticket,
+    pub(super) order: OpId,
     direction: Direction,
-    permit: Option<Permit>,
+    fencing_token: Option<FencingToken>,
     blocks: Vec<Block>,
     /// Our device, if it has a part.
     near: Option<Arc<Stock>>,
@@ -56,14 +56,14 @@ enum State {
     TakingSlot(Pending<Arc<Slot>>),
     Copying(Pending<()>),
     Asking(Pending<Reply>, Option<Grant>),
-    OnLane { blocks: Vec<Block>, unsent: Cursor, tickets: Vec<Ticket> },
+    OnLane { blocks: Vec<Block>, unsent: Cursor, op_ids: Vec<OpId> },
 }
 
 /// What the loads of one link share, during one pass over them.
 pub(super) struct Trip<'a> {
     lane: &'a mut dyn Link,
     desk: Option<&'a mut Desk>,
-    ticket_count: &'a mut u64,
+    op_count: &'a mut u64,
     waker: &'a Waker,
     /// That of the job.
     deadline: Instant,
@@ -81,15 +81,15 @@ impl<'a> Trip<'a> {
         lane: &'a mut dyn Link,
         desk: Option<&'a mut Desk>,
         loads: &[Load],
-        ticket_count: &'a mut u64,
+        op_count: &'a mut u64,
         (waker, deadline): (&'a Waker, Instant),
     ) -> Self {
-        let lane_op_count = loads.iter().map(|load| load.tickets().len()).sum();
+        let lane_op_count = loads.iter().map(|load| load.op_ids().len()).sum();
         let seats = loads.iter().filter_map(|load| load.seat).map(|(at, _)| 1 << at).sum();
         Self {
             lane,
             desk,
-            ticket_count,
+            op_count,
             waker,
             deadline,
             lane_op_count,
@@ -158,7 +158,7 @@ impl Load {
     }
 
     fn new(
-        &Order { ticket: order, direction, permit, .. }: &Order,
+        &Order { op_id: order, direction, fencing_token, .. }: &Order,
         blocks: Vec<Block>,
         (near, far): (Option<Arc<Stock>>, Option<u32>),
         legs: Vec<Leg>,
@@ -166,7 +166,7 @@ impl Load {
         Self {
             order,
             direction,
-            permit,
+            fencing_token,
             blocks,
             near,
             far,
@@ -182,17 +182,17 @@ impl Load {
     }
 
     pub(super) fn is_on_lane(&self) -> bool {
-        !self.tickets().is_empty()
+        !self.op_ids().is_empty()
     }
 
-    fn tickets(&self) -> &[Ticket] {
-        if let State::OnLane { tickets, .. } = &self.state { tickets } else { &[] }
+    fn op_ids(&self) -> &[OpId] {
+        if let State::OnLane { op_ids, .. } = &self.state { op_ids } else { &[] }
     }
 
-    /// Whether the lane's `ticket` was one of this load's.
-    pub(super) fn complete(&mut self, ticket: Ticket) -> bool {
-        let State::OnLane { tickets, .. } = &mut self.state else { return false };
-        tickets.extract_if(.., |it| *it == ticket).count() > 0
+    /// Whether the lane's `op_id` was one of this load's.
+    pub(super) fn complete(&mut self, op_id: OpId) -> bool {
+        let State::OnLane { op_ids, .. } = &mut self.state else { return false };
+        op_ids.extract_if(.., |it| *it == op_id).count() > 0
     }
 
     /// Until when the peer may yet start a write of this load's into its device.
@@ -253,7 +253,7 @@ impl Load {
             Leg::Lane => State::OnLane {
                 blocks: self.lane_blocks(),
                 unsent: Cursor::default(),
-                tickets: Vec::new(),
+                op_ids: Vec::new(),
             },
             Leg::Far => {
                 let ranges = self.blocks.iter().map(|block| (block.remote.0, block.len)).collect();
@@ -287,18 +287,19 @@ impl Load {
                     self.legs.push(Leg::Far);
                 }
             }
-            State::OnLane { blocks, unsent, tickets } => {
-                let (limits, direction, permit) = (trip.lane.limits(), self.direction, self.permit);
+            State::OnLane { blocks, unsent, op_ids } => {
+                let (limits, direction, fencing_token) =
+                    (trip.lane.limits(), self.direction, self.fencing_token);
                 while unsent.seek_byte(blocks) && trip.lane_op_count < limits.op_count_max {
-                    (*trip.ticket_count, trip.lane_op_count) =
-                        (*trip.ticket_count + 1, trip.lane_op_count + 1);
-                    let ticket = *tickets.push_mut(Ticket::numbered(*trip.ticket_count));
+                    (*trip.op_count, trip.lane_op_count) =
+                        (*trip.op_count + 1, trip.lane_op_count + 1);
+                    let op_id = *op_ids.push_mut(OpId::numbered(*trip.op_count));
                     let pieces = unsent.cut(blocks, limits.slice).pieces(blocks);
                     // SAFETY: the memory is our slot or the operation's own, and the link drops the
-                    // lane before it drops a load that has tickets.
-                    unsafe { trip.lane.submit(Op::new(ticket, direction, pieces, permit)) };
+                    // lane before it drops a load that has op ids.
+                    unsafe { trip.lane.submit(Op::new(op_id, direction, pieces, fencing_token)) };
                 }
-                if unsent.seek_byte(blocks) || !tickets.is_empty() {
+                if unsent.seek_byte(blocks) || !op_ids.is_empty() {
                     return Poll::Pending;
                 }
             }

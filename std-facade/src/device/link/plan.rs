@@ -38,7 +38,7 @@ impl Ways<'_> {
         let places: Vec<_> =
             order.blocks.iter().map(|block| locator.place(block.local_span())).collect();
         drop(locator);
-        let survey = self.desk.and_then(Desk::survey).filter(|_| order.permit.is_none());
+        let survey = self.desk.and_then(Desk::survey).filter(|_| order.fencing_token.is_none());
         let alignment = devices.driver.map_or(1, |driver| driver.direct_alignment());
         let (mut loans, mut direct) = (Loans::new(), BTreeMap::<u32, Batch>::new());
         let mut by_lane = BTreeMap::<Staging, Vec<Block>>::new();

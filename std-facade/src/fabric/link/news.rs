@@ -44,7 +44,7 @@ impl RdmaLink {
                     self.leaving.clear();
                 }
                 // A put that fails is fenced by its holder, and so cannot spoil a later object.
-                if self.waiting.iter().any(|parcel| parcel.permit.is_some()) {
+                if self.waiting.iter().any(|parcel| parcel.fencing_token.is_some()) {
                     result?;
                 }
             }
