@@ -87,7 +87,7 @@ pub enum Direction {
 /// bytes move only while a word of the target's has a certain value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FencingToken {
-    /// Where the word is. It lies in the one region that the transfer reaches.
+    /// Where the word is, in a table that peers may only read.
     pub word: RemoteAddr,
     /// What it must be. The target never goes back to an earlier value.
     pub value: u64,

@@ -3,8 +3,8 @@
 //! Nothing here touches a socket, a clock or the memory that it describes: the caller tells the
 //! time and moves the bytes. Without the `alloc` feature nothing uses the heap either.
 //!
-//! Read [`batch::Batch`] first for the side that starts a transfer, and [`region::RegionTable`]
-//! for the side that serves it.
+//! Read [`batch::Batch`] and [`transfer::Dispatcher`] first for the side that starts a transfer, and
+//! [`region::RegionTable`] for the side that serves it.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -27,6 +27,8 @@ pub mod size;
 pub mod slice;
 pub mod slots;
 pub mod storage;
+pub mod text;
+pub mod transfer;
 
 /// What `in_flight.rs` is built on. The loom models compile that file against their own `sync`.
 mod sync {

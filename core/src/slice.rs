@@ -65,6 +65,15 @@ impl Slice {
         self.len
     }
 
+    /// The longest start of it that `limits` allow, and the rest. `blocks` is the list that it was cut
+    /// from.
+    pub fn split(self, blocks: &[Block], limits: SliceLimits) -> (Self, Self) {
+        let mut cursor = self.start;
+        let head =
+            cursor.cut(blocks, SliceLimits { len_max: limits.len_max.min(self.len), ..limits });
+        (head, Self { start: cursor, len: self.len - head.len })
+    }
+
     /// Its parts of `blocks`, the list that it was cut from. None is empty.
     pub fn pieces(self, blocks: &[Block]) -> Pieces<'_> {
         Pieces { blocks, rest: self }

@@ -130,7 +130,7 @@ fn refused(block: Block) -> Fault {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{KeyTable, Keyed};
+    use crate::keys::{KeyTable, Keyed};
     use kvferry_core::{
         address::{LocalAddr, RemoteAddr},
         rdma::Affinity,

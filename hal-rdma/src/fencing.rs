@@ -1,13 +1,13 @@
 //! Keeping to a fencing token, with no help from the target's CPU.
 //!
 //! Each operation ends by reading the fencing token's word. A writer also shows the word's address on its
-//! *seat* at the target, and then reads the word before its first byte. The target changes the word,
-//! and then destroys the queue pairs whose seats show it. So one of the two sees the other.
+//! *hazard slot* at the target, and then reads the word before its first byte. The target changes the word,
+//! and then destroys the queue pairs whose hazard slots show it. So one of the two sees the other.
 
 use crate::{
     chain::Chain,
-    lane::OP_COUNT_MAX,
     nic::Nic,
+    rail::OP_COUNT_MAX,
     registration::Registration,
     send_queue::SendQueue,
     sys::{IBV_SEND_FENCE, ibv_sge},
@@ -17,7 +17,7 @@ use kvferry_core::address::{Direction, FencingToken, LocalAddr};
 use kvferry_hal::Fault;
 use std::sync::{Arc, atomic::Ordering};
 
-/// The most requests of ours in a queue: one clears the seat, one shows a word and one reads it.
+/// The most requests of ours in a queue: one clears the hazard slot, one shows a word and one reads it.
 pub(crate) const REQUEST_COUNT_MAX: u64 = 3;
 
 // Our words. The first stays zero, and the last are one for each operation.
@@ -28,11 +28,11 @@ const LAST_READINGS: usize = 3;
 
 /// The word at a target in which one queue pair shows what it writes under.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Seat {
+pub(crate) struct HazardSlot {
     /// Where it is.
-    pub address: u64,
+    pub(crate) address: u64,
     /// Its remote key.
-    pub key: u32,
+    pub(crate) key: u32,
 }
 
 /// A fencing token, with the remote key of its word.
@@ -48,7 +48,7 @@ enum Showing {
 }
 
 pub(crate) struct Fencing {
-    seat: Seat,
+    hazard: HazardSlot,
     showing: Showing,
     chain: Chain,
     registration: Registration,
@@ -57,10 +57,10 @@ pub(crate) struct Fencing {
 
 impl Fencing {
     /// It must outlive the queue that it is used with.
-    pub(crate) fn new(nic: &Arc<Nic>, seat: Seat) -> Result<Self, Fault> {
+    pub(crate) fn new(nic: &Arc<Nic>, hazard: HazardSlot) -> Result<Self, Fault> {
         let words = Words::new(LAST_READINGS + OP_COUNT_MAX)?;
         let registration = Registration::new(nic, words.span(), 0)?;
-        Ok(Self { seat, showing: Showing::Nothing, chain: Chain::default(), registration, words })
+        Ok(Self { hazard, showing: Showing::Nothing, chain: Chain::default(), registration, words })
     }
 
     /// Ends the chain of the operation that has `number` with a reading of its fencing token.
@@ -105,7 +105,7 @@ impl Fencing {
         Ok(false)
     }
 
-    /// Clears the seat unless `next` is the fencing token on it. The next writer with that fencing token's word
+    /// Clears the hazard slot unless `next` is the fencing token on it. The next writer with that fencing token's word
     /// may be another, whose revocation should not cost us our queue pair.
     pub(crate) fn leave(
         &mut self,
@@ -127,8 +127,8 @@ impl Fencing {
     ) -> Result<(), Fault> {
         self.chain.clear();
         // Fenced, so that it waits for the last reading under the word that was shown before.
-        let seat = (self.seat.address, self.seat.key);
-        self.chain.push(Direction::Write, self.part(word), seat, IBV_SEND_FENCE);
+        let hazard = (self.hazard.address, self.hazard.key);
+        self.chain.push(Direction::Write, self.part(word), hazard, IBV_SEND_FENCE);
         if let Some(KeyedToken(fencing_token, key)) = then {
             self.chain.push(
                 Direction::Read,

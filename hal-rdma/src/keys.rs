@@ -4,22 +4,22 @@ use kvferry_core::{address::Span, rdma::Affinity};
 
 /// A range that is registered in one piece.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Keyed {
+pub(crate) struct Keyed {
     /// Its addresses.
-    pub span: Span,
+    pub(crate) span: Span,
     /// The NICs that suit it.
-    pub affinity: Affinity,
+    pub(crate) affinity: Affinity,
     /// One for each NIC.
-    pub keys: Box<[u32]>,
+    pub(crate) keys: Box<[u32]>,
 }
 
 /// The ranges of one process, in order of address.
 #[derive(Debug, Default)]
-pub struct KeyTable(Vec<Keyed>);
+pub(crate) struct KeyTable(Vec<Keyed>);
 
 impl KeyTable {
     /// The range that holds the byte at `address`.
-    pub fn find(&self, address: u64) -> Option<&Keyed> {
+    pub(crate) fn find(&self, address: u64) -> Option<&Keyed> {
         let at = self.0.partition_point(|it| it.span.start <= address).checked_sub(1)?;
         Some(&self.0[at]).filter(|it| it.room_from(address) > 0)
     }

@@ -1,218 +1,223 @@
 //! The RDMA transport: one-sided reads and writes on reliable queue pairs, through a libibverbs
 //! that is opened at run time. It has run on Soft-RoCE only.
 //!
-//! A lane is one *rail*, from one NIC of ours to one of the peer's. The handshake's messages, and
-//! striping and failover across rails, are left to the caller. Read [`Rdma`] first.
+//! A *rail* leads from one NIC of ours to one of the peer's. A lane stripes its operations over as
+//! many rails as suit the memory, and sends again what a broken one had. The descriptor and the
+//! handshake are Mooncake's.
+//!
+//! Read [`Rdma`] first, and then `lane`.
 
 mod chain;
 mod completions;
+mod control;
+mod descriptor;
+mod event_queue;
 mod fencing;
 mod handle;
+mod handshake;
 mod keys;
 mod lane;
 mod machine;
 mod memory;
 mod nic;
+mod open_rails;
 mod queue_pair;
+mod rail;
 mod registration;
 mod selection;
 mod send_queue;
-
 mod sys;
 mod target;
 mod verbs;
 mod words;
 
-pub use fencing::Seat;
-pub use keys::{KeyTable, Keyed};
-pub use lane::RdmaLane;
-pub use machine::Matrix;
-pub use memory::{Gpu, Listing, Pinned, Reach};
-pub use nic::{Address, Port};
-pub use queue_pair::Endpoint;
-pub use selection::Selection;
+#[cfg(feature = "_fuzzing")]
+pub use descriptor::fuzz;
+pub use selection::{NicReport, Selection, Settings};
 
-use kvferry_core::{
-    address::{LocalAddr, Span},
-    rdma::{Affinity, gid::Gid, rails::Rail},
+use kvferry_core::address::{LocalAddr, Span};
+use kvferry_hal::{
+    BoxFuture, Capabilities, Descriptor, DescriptorRequest, DeviceReach, Error, ErrorKind, Fault,
+    Lane, LaneError, Memory, NicAccess, Peer, Publish, Region, Result, Transport, Value,
 };
-use kvferry_hal::{Fault, Region, Transport};
-use memory::Memory;
-use nic::Nic;
-use std::sync::{Arc, atomic::Ordering};
+use kvferry_os::{
+    executor::Workers,
+    warning::{Throttle, WarnOnce},
+};
+use machine::Matrix;
+use memory::{Pinned, PinnedMemory};
+use nic::{Address, Nic};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 use target::Target;
 
-/// How the NICs are used.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Settings {
-    /// The port of each NIC, from 1 on.
-    pub port: u8,
-    /// The GID to use, in place of the best.
-    pub gid_index: Option<u8>,
-    /// The most payload in a packet, if the link takes as much.
-    pub mtu: u32,
-    /// For the fabric's priorities, on RoCE.
-    pub traffic_class: u8,
-    /// The same, on InfiniBand.
-    pub service_level: u8,
-    /// How often a packet is sent again before its rail fails. At 7, Soft-RoCE never gives up.
-    pub retry_count: u8,
-    /// A longer region is registered in pieces, as is one above a NIC's own limit.
-    pub region_len_max: u64,
+/// The version of what we add to Mooncake's handshake and descriptor.
+const VERSION: u64 = 1;
+/// The descriptor's key for the versions that an engine serves.
+const VERSIONS_KEY: &str = "rdma_versions";
+/// Mooncake's name for this transport.
+const PROTOCOL: &str = "rdma";
+
+/// What the transport needs to know of its engine.
+pub struct Host {
+    /// The engine's name.
+    pub name: String,
+    /// Whether peers know it by that name alone, as they do with a metadata service.
+    pub is_listed: bool,
+    /// Its random number.
+    pub instance: u64,
+    /// How long a request to a peer's control port may take.
+    pub timeout: Duration,
+    /// How long a new rail is given to carry its first packet.
+    pub connect_timeout: Duration,
+    /// Where handshakes run.
+    pub workers: Arc<Workers>,
 }
 
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            port: 1,
-            gid_index: None,
-            mtu: 4096,
-            traffic_class: 0,
-            service_level: 0,
-            retry_count: 6,
-            region_len_max: u64::MAX,
-        }
-    }
-}
+/// The transport. It has no thread of its own.
+pub struct Rdma(Arc<Shared>);
 
-/// The transport. It has no thread. A NIC is known by its position in [`nics`](Rdma::nics).
-pub struct Rdma {
+/// What an engine's lanes and its target have in common. A NIC is known by its position in `nics`.
+struct Shared {
+    host: Host,
+    settings: Settings,
     target: Target,
-    memory: Arc<Memory>,
+    memory: Arc<PinnedMemory>,
     nics: Vec<Arc<Nic>>,
-    names_and_addresses: Vec<(String, Address)>,
+    /// The address that each NIC had at the start.
+    addresses: Vec<Address>,
     matrix: Matrix,
+    lane_numbers: control::LaneNumbers,
+    failed_openings: Throttle,
+    lost_rails: Throttle,
+    warnings: WarnOnce,
 }
 
 impl Rdma {
-    /// Gets ready for peers.
-    pub fn new(Selection { nics, matrix, .. }: Selection) -> Result<Self, Fault> {
-        let describe = |nic: &Arc<Nic>| {
-            (nic.name.clone(), nic.port(None).map(|it| it.address).unwrap_or_default())
-        };
-        let names_and_addresses = nics.iter().map(describe).collect();
-        Ok(Self {
-            target: Target::new(&nics)?,
+    /// Gets the selected NICs ready for peers.
+    pub fn new(selection: Selection, host: Host) -> Result<Self> {
+        selection.report()?;
+        let Selection { nics, matrix, settings, .. } = selection;
+        let address = |nic: &Arc<Nic>| nic.port(None).map(|port| port.address).unwrap_or_default();
+        let addresses: Vec<_> = nics.iter().map(address).collect();
+        let target = Target::new(&nics)?;
+        for (nic, address) in nics.iter().zip(&addresses) {
+            log::info!("RDMA uses {:?}, at {}", nic.name, address.gid);
+        }
+        Ok(Self(Arc::new(Shared {
+            host,
+            settings,
+            target,
             memory: Arc::default(),
             nics,
-            names_and_addresses,
+            addresses,
             matrix,
-        })
+            lane_numbers: Default::default(),
+            failed_openings: Throttle::default(),
+            lost_rails: Throttle::default(),
+            warnings: WarnOnce::default(),
+        })))
     }
 
-    /// The name of each NIC, and the address that it had at the start.
-    pub fn nics(&self) -> &[(String, Address)] {
-        &self.names_and_addresses
+    /// Whether the engine of `peer` has this transport.
+    pub fn is_offered_by(peer: &Descriptor) -> bool {
+        peer.protocol == PROTOCOL
     }
 
-    /// Which of them suit which memory.
-    pub fn matrix(&self) -> &Matrix {
-        &self.matrix
-    }
-
-    /// The bytes that all lanes have under way on a NIC.
-    pub fn load(&self, nic: usize) -> u64 {
-        self.nics[nic].load.load(Ordering::Relaxed)
-    }
-
-    /// The slow half of [`expose`](Transport::expose).
-    pub fn pin(&self, span: Span, reach: Reach) -> Result<Pinned, Fault> {
-        Pinned::new(&self.nics, &self.matrix, span, reach, None)
-    }
-
-    /// The same for a GPU's memory, which peers may then reach.
-    pub fn pin_on_gpu(&self, span: Span, gpu: Gpu<'_>) -> Result<Pinned, Fault> {
-        Pinned::new(&self.nics, &self.matrix, span, Reach::Peers, Some(gpu))
-    }
-
-    /// Whether the memory at `address` was added as a GPU's.
-    pub fn is_on_gpu(&self, address: LocalAddr) -> bool {
-        self.memory.is_on_gpu(address.0)
-    }
-
-    /// The other half of either. The memory must overlap none that was added before.
-    pub fn add(&self, pinned: Pinned) {
-        self.memory.add(pinned);
-    }
-
-    /// Undoes [`add`](Rdma::add). On return, no NIC touches the memory at `start`.
-    pub fn remove(&self, start: LocalAddr) {
-        self.memory.remove(start.0);
-    }
-
-    /// That of the memory at `address`, if it was added.
-    pub fn affinity(&self, address: LocalAddr) -> Option<Affinity> {
-        self.memory.with_keys(|keys| keys.find(address.0).map(|it| it.affinity))
-    }
-
-    /// Fails as a lane would, unless all of `spans` were added.
-    pub fn check_local(&self, mut spans: impl Iterator<Item = Span>) -> Result<(), Fault> {
-        let stray = self.memory.with_keys(|keys| spans.find(|&span| !keys.covers(span)));
-        stray.map(chain::unregistered).map_or(Ok(()), Err)
-    }
-
-    /// At most `count_max` of the ranges that peers may reach, in order of address from `start` on.
-    pub fn listings(&self, start: u64, count_max: usize) -> Vec<Listing> {
-        self.memory.listings(start, count_max)
-    }
-
-    /// The ranges of the region that holds `address`.
-    pub fn listings_of(&self, address: LocalAddr) -> Vec<Listing> {
-        self.memory.listings_of(address.0)
-    }
-
-    /// The target's side of a handshake. It replaces any earlier one of `name` on `nic`. It blocks
-    /// while the kernel looks for the peer's NIC, for a second if that does not answer.
-    pub fn accept(
-        &self,
-        nic: usize,
-        name: &str,
-        peer: &Endpoint,
-        sequence: u32,
-    ) -> Result<(Endpoint, Seat), Fault> {
-        self.target.accept(nic, name, peer, sequence)
-    }
-
-    /// Undoes [`accept`](Rdma::accept). On return, no packet of that peer has any effect.
-    pub fn see_off(&self, nic: usize, name: &str) {
-        self.target.see_off(nic, name);
-    }
-
-    /// To be called after the fencing tokens in `words` were changed. On return, no write goes on under
-    /// their old values.
-    pub fn cut_off(&self, words: Span) {
-        self.target.cut_off(words);
-    }
-
-    /// Pausing cuts off all peers, and turns new ones away.
-    pub fn set_paused(&self, is_paused: bool) {
-        self.target.set_closed(is_paused);
-    }
-
-    /// Cuts off all peers, and lets go of all memory for good.
-    pub fn close(&self) {
-        self.target.set_closed(true);
-        self.memory.close();
+    /// Each NIC's name, and the bytes that all lanes have under way on it.
+    pub fn loads(&self) -> Vec<(String, u64)> {
+        self.0.nics.iter().map(|nic| (nic.name.clone(), nic.load.load(Ordering::Relaxed))).collect()
     }
 }
 
 impl Transport for Rdma {
-    /// A rail, and the GID that the peer's descriptor has for its end.
-    type Route = (Rail, Gid);
-    type Lane = RdmaLane;
-
-    fn expose(&self, region: &Region) -> Result<(), Fault> {
-        self.pin(region.span, Reach::Peers).map(|pinned| self.add(pinned))
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = Capabilities::new("RDMA");
+        capabilities.pins_memory = true;
+        capabilities.device_reach = DeviceReach::Direct;
+        capabilities.notices_peer_exit = false;
+        capabilities
     }
 
-    fn withdraw(&self, region: &Region) -> Result<(), Fault> {
-        self.remove(LocalAddr(region.span.start));
+    /// Device memory that the NICs do not take is left to staging.
+    fn register(&self, region: &Arc<Region>, gpu: Option<&NicAccess>) -> Result<Publish<'_>> {
+        let Shared { nics, matrix, memory, warnings, .. } = &*self.0;
+        if region.memory() != Memory::Host && gpu.is_none() {
+            return Ok(Box::new(|| ()));
+        }
+        match Pinned::new(nics, matrix, region, gpu) {
+            Ok(pinned) => Ok(Box::new(|| memory.add(pinned))),
+            Err(fault) if gpu.is_some() => {
+                let cause = "RDMA reaches GPU memory through host memory, which is slower; for \
+                             GPUDirect, use the open kernel modules or load nvidia-peermem";
+                warnings.warn(cause, format_args!("{cause}: {}", Error::from(fault)));
+                Ok(Box::new(|| ()))
+            }
+            Err(fault) => Err(fault.into()),
+        }
+    }
+
+    fn unregister(&self, region: &Region) -> Result<(), Fault> {
+        self.0.memory.remove(LocalAddr(region.span().start));
         Ok(())
     }
 
-    /// The lane must yet be [connected](RdmaLane::connect).
-    fn open(&self, &(rail, peer): &Self::Route) -> Result<RdmaLane, Fault> {
-        RdmaLane::new(&self.nics[rail.local], self.memory.clone(), rail, peer)
+    fn fence(&self, words: Span) -> Result<(), Fault> {
+        self.0.target.fence(words);
+        Ok(())
+    }
+
+    fn describe(&self, descriptor: &mut Descriptor, request: &DescriptorRequest<'_>) {
+        descriptor::describe(&self.0, descriptor, request);
+    }
+
+    fn connect<'a>(
+        &'a self,
+        peer: &'a mut Peer,
+    ) -> BoxFuture<'a, Result<Option<Box<dyn Lane>>, LaneError>> {
+        Box::pin(async move {
+            if self.obstacle(&peer.descriptor).is_some() {
+                let cause = Error::new(ErrorKind::Unsupported, "it offers no RDMA");
+                return Err(LaneError::unsupported(cause));
+            }
+            Ok(Some(lane::open(&self.0, peer).await? as Box<dyn Lane>))
+        })
+    }
+
+    /// Mooncake's handshake has no mark, so any that names a NIC is taken for one.
+    fn accept<'a>(&'a self, handshake: &'a Value) -> Option<BoxFuture<'a, Result<Value>>> {
+        handshake.get("peer_nic_path")?;
+        Some(Box::pin(handshake::answer(&self.0, handshake)))
+    }
+
+    fn set_paused(&self, is_paused: bool) {
+        self.0.target.set_closed(is_paused);
+    }
+
+    fn close(&self) -> Result<(), Fault> {
+        self.0.target.set_closed(true);
+        Ok(())
+    }
+
+    fn shut_down(&self) {
+        self.0.memory.close();
+    }
+
+    fn check_local(&self, mut spans: &mut dyn Iterator<Item = Span>) -> Result<(), Fault> {
+        let stray =
+            self.0.memory.with_keys(|keys| Iterator::find(&mut spans, |&span| !keys.covers(span)));
+        stray.map(chain::unregistered).map_or(Ok(()), Err)
+    }
+
+    fn obstacle(&self, peer: &Descriptor) -> Option<String> {
+        if !Self::is_offered_by(peer) {
+            Some("the peer lacks it; start that with a NIC and the protocol rdma".into())
+        } else if peer.kvferry.is_some() && !peer.has_version(VERSIONS_KEY, VERSION) {
+            Some("the peer has another version of it; run one release at both ends".into())
+        } else {
+            None
+        }
     }
 }

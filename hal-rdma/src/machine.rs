@@ -22,7 +22,7 @@ const SAMPLE_COUNT: u64 = 8;
 /// Mooncake's priority matrix: for a location such as `cpu:0` or `cuda:3`, the names of the NICs to
 /// prefer, and of the others that may serve.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Matrix(pub BTreeMap<String, [Vec<String>; 2]>);
+pub(crate) struct Matrix(pub BTreeMap<String, [Vec<String>; 2]>);
 
 impl Matrix {
     /// Reads the sysfs at `root`. GPUs are numbered in the order of their PCI addresses.
@@ -53,7 +53,7 @@ impl Matrix {
     }
 
     /// That of `location`, among `nics`. One that is not listed, or has none of them, may use any.
-    pub fn affinity(&self, location: &str, nics: &[&str]) -> Affinity {
+    pub(crate) fn affinity(&self, location: &str, nics: &[&str]) -> Affinity {
         let among = |names: &Vec<String>| -> NicSet {
             (0..nics.len()).filter(|&nic| names.iter().any(|name| name == nics[nic])).collect()
         };

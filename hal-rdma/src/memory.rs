@@ -4,44 +4,26 @@ use crate::{
     keys::{KeyTable, Keyed},
     machine::{Matrix, SYSFS, gpu_location, location_of},
     nic::Nic,
-    registration::{REMOTE_ACCESS, Registration},
-    sys::IBV_ACCESS_RELAXED_ORDERING,
+    registration::Registration,
+    sys::{IBV_ACCESS_RELAXED_ORDERING, IBV_ACCESS_REMOTE_READ, IBV_ACCESS_REMOTE_WRITE},
 };
-use kvferry_core::{address::Span, rdma::Affinity};
-use kvferry_hal::Fault;
+use kvferry_core::{
+    address::{LocalAddr, Span},
+    rdma::Affinity,
+};
+use kvferry_hal::{Fault, NicAccess, PeerAccess, Region};
 use kvferry_os::panic::Unpoisoned;
 use std::{
     collections::BTreeMap,
     mem,
-    os::fd::BorrowedFd,
     path::Path,
     sync::{Arc, Mutex, RwLock, RwLockReadGuard},
 };
 
-/// Who may have a NIC read and write some memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
-    /// Only our own lanes.
-    Local,
-    /// Peers too.
-    Peers,
-}
-
-/// The GPU that has some memory.
-#[derive(Clone, Copy, Debug)]
-pub struct Gpu<'a> {
-    /// Such as `0000:3b:00.0`.
-    pub pci_address: &'a str,
-    /// The memory as a dma-buf, and the address where that starts. If there is none or a NIC
-    /// refuses it, the NIC is given the address alone, which needs the module `nvidia-peermem`.
-    pub dma_buf: Option<(BorrowedFd<'a>, u64)>,
-}
-
 /// Memory that is registered, but that no lane or peer is told of yet.
-pub struct Pinned {
+pub(crate) struct Pinned {
     span: Span,
-    reach: Reach,
-    is_on_gpu: bool,
+    peer_access: PeerAccess,
     location: String,
     affinity: Affinity,
     /// Each within the NICs' limit, and registered with each of them.
@@ -50,20 +32,19 @@ pub struct Pinned {
 
 /// What a descriptor says of one registered range.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Listing {
+pub(crate) struct Listing {
     /// Its addresses.
-    pub span: Span,
+    pub(crate) span: Span,
     /// Its row in the [`Matrix`], or `*`.
-    pub location: String,
+    pub(crate) location: String,
     /// For each NIC, the key of local use.
-    pub local_keys: Vec<u32>,
+    pub(crate) local_keys: Vec<u32>,
     /// For each NIC, the key that peers need.
-    pub remote_keys: Vec<u32>,
+    pub(crate) remote_keys: Vec<u32>,
 }
 
 #[derive(Default)]
-pub(crate) struct Memory {
+pub(crate) struct PinnedMemory {
     state: RwLock<State>,
     /// Held through a deregistration, which is slow, so that a second caller also waits for it.
     releasing: Mutex<()>,
@@ -77,18 +58,24 @@ struct State {
 }
 
 impl Pinned {
+    /// If a `gpu` gives no dma-buf, or a NIC refuses that, the NIC is given the address alone, which
+    /// needs the module `nvidia-peermem`.
     pub(crate) fn new(
         nics: &[Arc<Nic>],
         matrix: &Matrix,
-        span: Span,
-        reach: Reach,
-        gpu: Option<Gpu<'_>>,
+        region: &Region,
+        gpu: Option<&NicAccess>,
     ) -> Result<Self, Fault> {
+        let (span, peer_access) = (region.span(), region.peer_access());
         let limit = |nic: &Arc<Nic>| nic.limits.max_mr_size.min(nic.settings.region_len_max);
         let piece_len = nics.iter().map(limit).fold(span.len, u64::min).max(1);
         // Without relaxed ordering, many PCIe roots reach only part of a link's speed.
-        let access =
-            IBV_ACCESS_RELAXED_ORDERING | if reach == Reach::Peers { REMOTE_ACCESS } else { 0 };
+        let access = IBV_ACCESS_RELAXED_ORDERING
+            | match peer_access {
+                PeerAccess::None => 0,
+                PeerAccess::Read => IBV_ACCESS_REMOTE_READ,
+                PeerAccess::ReadWrite => IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
+            };
         let register = |index| {
             let offset = index * piece_len;
             let piece = Span::new(span.start + offset, piece_len.min(span.len - offset));
@@ -104,11 +91,11 @@ impl Pinned {
         // Only now does all of it have pages.
         let location = gpu.map_or_else(
             || location_of(span),
-            |gpu| gpu_location(Path::new(SYSFS), gpu.pci_address),
+            |gpu| gpu_location(Path::new(SYSFS), gpu.pci_address()),
         );
         let names: Vec<_> = nics.iter().map(|nic| nic.name.as_str()).collect();
         let affinity = matrix.affinity(&location, &names);
-        Ok(Self { span, reach, is_on_gpu: gpu.is_some(), affinity, location, pieces })
+        Ok(Self { span, peer_access, affinity, location, pieces })
     }
 
     fn listings(&self) -> impl Iterator<Item = Listing> {
@@ -118,7 +105,7 @@ impl Pinned {
             local_keys: each.iter().map(|it| it.local_key).collect(),
             remote_keys: each.iter().map(|it| it.remote_key).collect(),
         };
-        self.pieces.iter().filter(|_| self.reach == Reach::Peers).map(listing)
+        self.pieces.iter().filter(|_| self.peer_access != PeerAccess::None).map(listing)
     }
 }
 
@@ -129,7 +116,7 @@ impl State {
     }
 }
 
-impl Memory {
+impl PinnedMemory {
     pub(crate) fn add(&self, pinned: Pinned) {
         let keyed = |(span, each): &(Span, Vec<Registration>)| Keyed {
             span: *span,
@@ -143,7 +130,7 @@ impl Memory {
         }
     }
 
-    pub(crate) fn remove(&self, start: u64) {
+    pub(crate) fn remove(&self, LocalAddr(start): LocalAddr) {
         self.release(|State { keys, regions, .. }| {
             regions.remove(&start).inspect(|it| keys.remove(it.span))
         });
@@ -169,10 +156,6 @@ impl Memory {
         let first = state.regions.range(..=start).next_back().map_or(0, |it| *it.0);
         let all = state.regions.range(first..).flat_map(|it| it.1.listings());
         all.filter(|it| it.span.start >= start).take(count_max).collect()
-    }
-
-    pub(crate) fn is_on_gpu(&self, address: u64) -> bool {
-        self.read().region_at(address).is_some_and(|it| it.is_on_gpu)
     }
 
     pub(crate) fn listings_of(&self, address: u64) -> Vec<Listing> {

@@ -26,23 +26,22 @@ pub(crate) struct Nic {
 
 /// How a NIC is reached.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Address {
+pub(crate) struct Address {
     /// On any fabric.
-    pub gid: Gid,
+    pub(crate) gid: Gid,
     /// On InfiniBand; otherwise 0.
-    pub lid: u16,
+    pub(crate) lid: u16,
 }
 
 /// What a port is like just now. A link that returns may have another GID index than before.
 #[derive(Clone, Copy)]
-#[non_exhaustive]
-pub struct Port {
+pub(crate) struct Port {
     /// Its own.
-    pub address: Address,
+    pub(crate) address: Address,
     /// The position of that GID, as `MC_GID_INDEX` counts.
-    pub gid_index: u8,
+    pub(crate) gid_index: u8,
     /// In bytes.
-    pub mtu: u32,
+    pub(crate) mtu: u32,
 }
 
 /// A device's name, and the result of opening it.
@@ -116,7 +115,7 @@ impl Nic {
         }
         let entries = self.gids(state.gid_tbl_len);
         let entry = match gid_index {
-            Some(index) => (entries.into_iter().find(|entry| entry.index == index.into()))
+            Some(index) => (entries.into_iter().find(|entry| entry.index == u32::from(index)))
                 .ok_or(unfit("the NIC has no GID at MC_GID_INDEX")),
             None => gid::choose(entries.into_iter(), peer).ok_or(unfit("the NIC has no GID")),
         }?;
@@ -136,7 +135,7 @@ impl Nic {
         let count =
             unsafe { query(self.context.raw(), table.as_mut_ptr(), table.len(), 0, entry_len) };
         table.truncate(count.try_into().unwrap_or(0));
-        table.retain(|entry| entry.port_num == self.settings.port.into());
+        table.retain(|entry| entry.port_num == u32::from(self.settings.port));
         let translate = |entry: ibv_gid_entry| GidEntry {
             index: entry.gid_index,
             gid: Gid(std::array::from_fn(|at| entry.gid[at / 8].to_ne_bytes()[at % 8])),

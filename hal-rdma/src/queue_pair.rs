@@ -20,13 +20,13 @@ const SEQUENCE_MASK: u32 = (1 << 24) - 1;
 
 /// What one end tells the other in a handshake.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Endpoint {
+pub(crate) struct Endpoint {
     /// That of its NIC.
-    pub address: Address,
+    pub(crate) address: Address,
     /// The numbers of its queue pairs.
-    pub queue_pairs: Vec<u32>,
+    pub(crate) queue_pairs: Vec<u32>,
     /// The most payload that it takes in a packet.
-    pub mtu: u32,
+    pub(crate) mtu: u32,
 }
 
 /// Once it is dropped, the NIC does nothing more for it, as requester or as responder.

@@ -3,10 +3,7 @@
 use crate::{handle::Handle, nic::Nic, sys::*};
 use kvferry_core::address::Span;
 use kvferry_hal::{Fault, FaultKind};
-use std::{
-    os::fd::{AsRawFd, BorrowedFd},
-    sync::Arc,
-};
+use std::{os::fd::RawFd, sync::Arc};
 
 pub(crate) const REMOTE_ACCESS: u32 = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
 
@@ -28,17 +25,17 @@ impl Registration {
         })
     }
 
-    /// The same, for device memory that a dma-buf holds from the address `start` on.
+    /// As `new`, for device memory that a dma-buf holds from the address `start` on.
     pub(crate) fn of_dma_buf(
         nic: &Arc<Nic>,
         span: Span,
         access: u32,
-        (file, start): (BorrowedFd<'_>, u64),
+        (file, start): (RawFd, u64),
     ) -> Result<Self, Fault> {
         let old = Fault::new(FaultKind::Unsupported, "libibverbs is too old for dma-buf");
         let (register, access) =
             (nic.verbs.ibv_reg_dmabuf_mr.ok_or(old)?, access | IBV_ACCESS_LOCAL_WRITE);
-        let (offset, file) = (span.start - start, file.as_raw_fd());
+        let offset = span.start - start;
         // SAFETY: the domain is alive, and the kernel checks the range.
         Self::made(nic, unsafe {
             register(nic.domain.raw(), offset, span.len, span.start, file, access)

@@ -30,7 +30,7 @@ use std::{
     sync::atomic::{AtomicU64, Ordering},
 };
 
-pub(crate) fn board_name(secret: u64) -> String {
+pub(crate) fn control_block_name(secret: u64) -> String {
     format!("kvferry-{secret:x}")
 }
 
@@ -55,14 +55,14 @@ pub(crate) fn create(name: &str, len: u64) -> Result<Private<File>, Fault> {
 
 /// The file behind some memory that peers can map.
 #[derive(Debug)]
-pub struct MemoryFile {
+pub(crate) struct MemoryFile {
     _file: Private<File>,
     listing: RegionFile,
 }
 
 impl MemoryFile {
     /// # Safety
-    /// As for [`Shm::share`](crate::Shm::share).
+    /// As for [`Transport::share`](kvferry_hal::Transport::share).
     pub(crate) unsafe fn map_over(span: Span, secret: u64) -> Result<Self, Fault> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
@@ -80,7 +80,7 @@ impl MemoryFile {
     }
 
     /// For [`Region::file`](kvferry_hal::Region::file).
-    pub fn listing(&self) -> RegionFile {
+    pub(crate) fn listing(&self) -> RegionFile {
         self.listing
     }
 }
@@ -106,7 +106,7 @@ pub(crate) fn open_remote(offer: &Offer, descriptor: RawFd, name: &str) -> Resul
     if fs::read_link(&ours).map_err(explain)? != Path::new(&format!("/memfd:{name} (deleted)")) {
         return Err(IMPOSTOR);
     }
-    // Root may trace anyone, but must not trust a board that another user writes.
+    // Root may trace anyone, but must not trust a control block that another user writes.
     if handle.metadata().map_err(explain)?.uid() != geteuid().as_raw() {
         return Err(unsupported("the peer is another user's; run both as one user"));
     }

@@ -1,155 +1,174 @@
-//! Checking an operation against the peer's catalog, and copying it.
+//! Checking an operation against the peer's region table, and copying it.
 
 use crate::{
-    board::{HOLD_COUNT_MAX, SeatLock},
-    copy::copy,
+    control_block::{HOLD_COUNT_MAX, HazardLock},
     cross_memory::CrossMemory,
     fault::GONE,
+    hazard::is_current,
     peer::Peer,
-    seat::is_current,
-    view::Known,
+    region_cache::KnownRegion,
 };
 use kvferry_core::{
-    address::{Block, Direction, FencingToken, LocalAddr, Span, pointer, word},
-    batch::OpId,
+    address::{Block, Direction, FencingToken, LocalAddr, Span},
     slice::SliceLimits,
 };
-use kvferry_hal::{Fault, FaultKind, Lane, LaneLimits, Op, Step};
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering},
+use kvferry_hal::{
+    Fault, FaultKind, Lane, LaneError, LaneLimits, Op, OwnedOp, Path, Step, VolatileSlice,
+};
+use std::{
+    cell::Cell,
+    mem,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::{Duration, Instant},
 };
 
 /// Long enough to hide a system call, and short enough that threads share a batch evenly.
 const SLICE: SliceLimits = SliceLimits { piece_count_max: HOLD_COUNT_MAX, len_max: 512 << 10 };
-/// A fault on reading maps this much of a memory file, and a fault on writing only one page.
-const FAULT_AROUND_LEN: usize = 64 << 10;
+/// Below this much for each lane, another costs more than it brings.
+const SHARE_LEN_MIN: u64 = 512 << 10;
+/// To reach a block takes about as long as to copy this much.
+const BLOCK_COST: u64 = 2 << 10;
+/// A page fault on reading maps this much of a memory file, and one on writing only one page.
+const FAULT_AROUND_LEN: u64 = 64 << 10;
 /// No kernel checks a plain copy. This catches null, and -1 from a failed call.
 const PLAUSIBLE_ADDRESSES: Span = Span::new(4096, 1 << 56);
+pub(crate) const HEARTBEAT_PERIOD: Duration = Duration::from_secs(2);
+const SILENCE_MAX: Duration = Duration::from_secs(5);
 
-/// A seat at a peer's board. Each [`poll`](Lane::poll) copies one whole operation, so after a fault
-/// it touches nothing, and need not be dropped.
-pub struct ShmLane {
+/// A hazard slot in a peer's control block. Each [`poll`](Lane::poll) copies one whole operation, so
+/// the lane touches nothing after an error, and stays fit for more.
+pub(crate) struct ShmLane {
     peer: Arc<Peer>,
-    seat: SeatLock,
+    hazard: HazardLock,
     /// Goes first in each system call that writes. Should the pid lead to another program by then,
-    /// the kernel stops there, since that has nothing at the address of the peer's board.
-    guard: Block,
-    op: Option<(OpId, Direction, Option<FencingToken>)>,
-    pieces: Vec<Block>,
+    /// the kernel stops there, since that has nothing at the address of the peer's control block.
+    canary: Block,
+    op: Option<OwnedOp>,
+    /// The list of the last operation, to be used again.
+    spare_blocks: Vec<Block>,
     plan: Plan,
+    /// The peer's count of heartbeats, and since when we have known it.
+    last_heartbeat: Cell<(u64, Instant)>,
 }
 
-/// How the pieces are to be copied.
+/// How an operation's pieces are to be copied.
 #[derive(Default)]
 struct Plan {
-    /// Their regions, which keep the mappings alive.
-    regions: Vec<Arc<Known>>,
-    /// With remote addresses that lie in our own mappings.
-    mapped: Vec<Block>,
+    /// The regions of the pieces.
+    regions: Vec<Arc<KnownRegion>>,
+    /// The pieces that lie in our mappings, each with the position of its region.
+    mapped: Vec<(Block, usize)>,
     unmapped: CrossMemory,
 }
 
 impl ShmLane {
     pub(crate) fn open(peer: Arc<Peer>) -> Result<Self, Fault> {
-        let seat = peer.sit_down()?;
-        let guard = Block {
+        let hazard = peer.take_hazard_slot()?;
+        let canary = Block {
             local: LocalAddr::of(c"".as_ptr()),
-            remote: peer.challenge_address(&seat),
+            remote: peer.challenge_address(&hazard),
             len: 1,
         };
-        Ok(Self { peer, seat, guard, op: None, pieces: Vec::new(), plan: Plan::default() })
+        let heartbeat_count = peer.control_block().heartbeat_count.load(Ordering::Relaxed);
+        Ok(Self {
+            peer,
+            hazard,
+            canary,
+            op: None,
+            spare_blocks: Vec::new(),
+            plan: Plan::default(),
+            last_heartbeat: Cell::new((heartbeat_count, Instant::now())),
+        })
     }
 
-    /// Whether the last operation moved by plain copies alone.
-    pub fn was_mapped(&self) -> bool {
-        self.plan.unmapped.is_empty()
-    }
-
-    /// How often the peer has called [`Shm::beat`](crate::Shm::beat).
-    pub fn beat_count(&self) -> u64 {
-        self.peer.board().beat_count.load(Ordering::Relaxed)
-    }
-
-    fn run(
-        &mut self,
-        direction: Direction,
-        fencing_token: Option<FencingToken>,
-    ) -> Result<(), Fault> {
-        let Self { peer, plan, pieces, .. } = self;
-        let (board, seat) = (peer.board(), peer.board().seat(self.seat.index));
-        board.admits()?;
-        let is_write = direction == Direction::Write;
-        plan.make(peer, pieces, is_write.then_some(self.guard))?;
-        let word = fencing_token.map(|fencing_token| plan.word(peer, fencing_token)).transpose()?;
-        let check_token = || match word.zip(fencing_token) {
-            Some((word, fencing_token)) if !is_current(word, fencing_token.value) => {
-                Err(Fault::REVOKED)
-            }
+    fn run(&mut self, op: &OwnedOp) -> Result<(), Fault> {
+        let Self { peer, plan, .. } = self;
+        let control = peer.control_block();
+        let hazard = control.hazard(self.hazard.index);
+        control.admits()?;
+        let is_write = op.direction == Direction::Write;
+        plan.make(peer, op, self.canary)?;
+        let table = op.fencing_token.map(|token| find_table(peer, token)).transpose()?;
+        let fence = table.as_deref().zip(op.fencing_token);
+        let fence = fence.map(|(table, token)| fencing_word(peer, table, token)).transpose()?;
+        let check_token = || match fence {
+            Some((word, value)) if !is_current(word, value) => Err(Fault::REVOKED),
             _ => Ok(()),
         };
         let listings = || plan.regions.iter().map(|known| &known.listing);
-        let may_copy = || match listings().find(|listing| !board.catalog.is_listed(listing)) {
-            Some(withdrawn) => Err(refused(withdrawn.span)),
-            None => board.admits().and(check_token()),
+        let may_copy = || match listings().find(|it| !control.region_table.is_listed(it)) {
+            Some(unlisted) => Err(refused(unlisted.span)),
+            None => control.admits().and(check_token()),
         };
         // SAFETY: `submit`'s caller answers for the local ranges.
-        let copy = || unsafe { plan.copy(peer.offer.pid, direction) }.and_then(|()| check_token());
-        let shown =
-            fencing_token.filter(|_| is_write).map_or(0, |fencing_token| fencing_token.word.0);
-        let result = seat.while_holding(listings().map(|each| each.slot), shown, may_copy, copy);
+        let copy =
+            || unsafe { plan.copy(peer.offer.pid, op.direction) }.and_then(|()| check_token());
+        let shown = op.fencing_token.filter(|_| is_write).map_or(0, |token| token.word.0);
+        let result = hazard.while_holding(listings().map(|it| it.entry), shown, may_copy, copy);
         // A dead peer's shared memory takes a copy all the same.
-        if !board.pulse.is_alive() {
+        if !control.liveness.is_alive() {
             return Err(GONE);
         }
-        result.map(|()| seat.count(direction, pieces.iter().map(|piece| piece.len).sum()))
+        result.map(|()| hazard.count(op.direction, op.blocks.iter().map(|it| it.len).sum()))
+    }
+
+    /// Whether the peer has sent heartbeats and has stopped, so that its name may be another's now.
+    fn is_peer_frozen(&self) -> bool {
+        let count = self.peer.control_block().heartbeat_count.load(Ordering::Relaxed);
+        let (known, since) = self.last_heartbeat.get();
+        if count != known {
+            self.last_heartbeat.set((count, Instant::now()));
+        }
+        count > 0 && count == known && since.elapsed() > SILENCE_MAX
     }
 }
 
+fn find_table(peer: &Peer, token: FencingToken) -> Result<Arc<KnownRegion>, Fault> {
+    let region = peer.find(Span::new(token.word.0, 1));
+    region.filter(|known| known.listing.is_read_only).ok_or(Fault::REVOKED)
+}
+
+/// The token's word in `table`, and the value that it must have.
+fn fencing_word<'a>(
+    peer: &Peer,
+    table: &'a KnownRegion,
+    token: FencingToken,
+) -> Result<(&'a AtomicU64, u64), Fault> {
+    let offset = token.word.0 - table.listing.span.start;
+    let word = peer.map(table)?.and_then(|memory| memory.word(offset));
+    Ok((word.ok_or(Fault::REVOKED)?, token.value))
+}
+
 impl Plan {
-    fn make(
-        &mut self,
-        peer: &Peer,
-        pieces: &[Block],
-        mut guard: Option<Block>,
-    ) -> Result<(), Fault> {
+    fn make(&mut self, peer: &Peer, op: &OwnedOp, canary: Block) -> Result<(), Fault> {
         self.regions.clear();
         self.mapped.clear();
         self.unmapped.clear();
-        for &(mut piece) in pieces {
+        let is_write = op.direction == Direction::Write;
+        let mut is_mapped = false;
+        for &piece in &op.blocks {
             let span = piece.remote_span();
-            let known = match self.regions.last() {
-                Some(known) if known.listing.span.contains(span) => known,
-                _ => self.regions.push_mut(peer.find(span).ok_or(refused(span))?),
-            };
-            match peer.map(known)? {
-                Some(_) if !PLAUSIBLE_ADDRESSES.contains(piece.local_span()) => {
-                    return Err(Fault::new(FaultKind::BadLocalMemory, "a local buffer is invalid"));
+            if !self.regions.last().is_some_and(|known| known.listing.span.contains(span)) {
+                let known = peer.find(span).filter(|it| !(is_write && it.listing.is_read_only));
+                let known = known.ok_or(refused(span))?;
+                is_mapped = peer.map(&known)?.is_some();
+                self.regions.push(known);
+            }
+            if !is_mapped {
+                if is_write && self.unmapped.is_empty() {
+                    self.unmapped.push(canary);
                 }
-                Some(start) => {
-                    piece.remote.0 = start.0 + (span.start - known.listing.span.start);
-                    self.mapped.push(piece);
-                }
-                None => {
-                    if let Some(guard) = guard.take() {
-                        self.unmapped.push(guard);
-                    }
-                    self.unmapped.push(piece);
-                }
+                self.unmapped.push(piece);
+            } else if PLAUSIBLE_ADDRESSES.contains(piece.local_span()) {
+                self.mapped.push((piece, self.regions.len() - 1));
+            } else {
+                return Err(Fault::new(FaultKind::BadLocalMemory, "a local buffer is invalid"));
             }
         }
         Ok(())
-    }
-
-    fn word(&self, peer: &Peer, fencing_token: FencingToken) -> Result<&AtomicU64, Fault> {
-        let [known] = &self.regions[..] else { return Err(Fault::REVOKED) };
-        let (region, start) = (known.listing.span, peer.map(known)?.ok_or(Fault::REVOKED)?);
-        let address = start.0.wrapping_add(fencing_token.word.0.wrapping_sub(region.start));
-        if !region.contains(Span::new(fencing_token.word.0, 8)) || !address.is_multiple_of(8) {
-            return Err(Fault::REVOKED);
-        }
-        // SAFETY: the word is aligned, and inside a mapping that `regions` keeps.
-        Ok(unsafe { AtomicU64::from_ptr(pointer(address)) })
     }
 
     /// # Safety
@@ -159,14 +178,18 @@ impl Plan {
             // SAFETY: the caller's duty is the same.
             unsafe { self.unmapped.copy(pid, direction) }?;
         }
-        for piece in &self.mapped {
-            let [local, remote] = [piece.local.0, piece.remote.0].map(pointer);
-            // SAFETY: `make` put the remote range inside a mapping that `regions` keeps, which the
-            // caller cannot know of. Nothing refers to either range.
-            unsafe {
-                match direction {
-                    Direction::Read => copy(remote, local, word(piece.len)),
-                    Direction::Write => write_mapped(local, remote, word(piece.len)),
+        for &(piece, at) in &self.mapped {
+            let region = &self.regions[at];
+            let offset = piece.remote.0 - region.listing.span.start;
+            let remote = region.memory().and_then(|memory| memory.subslice(offset, piece.len));
+            let remote = remote.expect("`make` has mapped the region, which holds the piece");
+            // SAFETY: the caller answers for the local range, in this direction.
+            let local = unsafe { VolatileSlice::new(piece.local_span()) };
+            match direction {
+                Direction::Read => local.copy_from_volatile(remote),
+                Direction::Write => {
+                    map_pages(remote);
+                    remote.copy_from_volatile(local);
                 }
             }
         }
@@ -174,17 +197,12 @@ impl Plan {
     }
 }
 
-/// # Safety
-/// As for [`copy`], and `to` must be readable.
-unsafe fn write_mapped(from: *const u8, to: *mut u8, len: usize) {
+/// Reads a byte in each stretch that one page fault maps.
+fn map_pages(memory: VolatileSlice<'_>) {
     let mut offset = 0;
-    while offset < len {
-        // SAFETY: the offset is inside the range.
-        unsafe { to.add(offset).read_volatile() };
-        offset += FAULT_AROUND_LEN - (to.addr() + offset) % FAULT_AROUND_LEN;
+    while memory.read_byte(offset).is_some() {
+        offset += FAULT_AROUND_LEN - (memory.span().start + offset) % FAULT_AROUND_LEN;
     }
-    // SAFETY: the caller's duty is the same.
-    unsafe { copy(from, to, len) };
 }
 
 fn refused(span: Span) -> Fault {
@@ -198,17 +216,31 @@ impl Lane for ShmLane {
     }
 
     unsafe fn submit(&mut self, op: Op<'_>) {
-        self.op = Some((op.op_id, op.direction, op.fencing_token));
-        self.pieces.clear();
-        self.pieces.extend(op.pieces);
+        self.op = Some(op.into_owned(mem::take(&mut self.spare_blocks)));
     }
 
-    fn poll(&mut self) -> Result<Step, Fault> {
-        let Some((op_id, direction, fencing_token)) = self.op.take() else { return Ok(Step::Idle) };
-        self.run(direction, fencing_token).map(|()| Step::Completed(op_id))
+    fn poll(&mut self) -> Result<Step, LaneError> {
+        let Some(op) = self.op.take() else { return Ok(Step::Idle) };
+        let result = self.run(&op);
+        self.spare_blocks = op.blocks;
+        match result {
+            Ok(()) if self.plan.unmapped.is_empty() => {
+                Ok(Step::Completed(op.id, Path::SharedMemory))
+            }
+            Ok(()) => Ok(Step::Completed(op.id, Path::CrossMemory)),
+            Err(fault) if fault.kind == FaultKind::Unsupported => {
+                Err(LaneError::unsupported(fault))
+            }
+            Err(fault) => Err(fault.into()),
+        }
     }
 
+    /// The lane's page tables are costly to fill again, so it is kept for as long as this holds.
     fn is_reusable(&self) -> bool {
-        self.peer.board().admits().is_ok()
+        self.peer.control_block().admits().is_ok() && !self.is_peer_frozen()
+    }
+
+    fn parallelism(&self, len: u64, block_count: u64) -> u64 {
+        len.saturating_add(block_count * BLOCK_COST) / SHARE_LEN_MIN
     }
 }

@@ -1,8 +1,8 @@
-//! Mappings of boards, and of peers' memory.
+//! Mappings of control blocks, and of peers' memory.
 
 use crate::fault::{IMPOSTOR, because};
-use kvferry_core::address::word;
-use kvferry_hal::Fault;
+use kvferry_core::address::{LocalAddr, Span, word};
+use kvferry_hal::{Fault, VolatileSlice};
 use nix::{
     fcntl::{FcntlArg, SealFlag, fcntl},
     sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munmap},
@@ -11,7 +11,7 @@ use std::{ffi::c_void, fs::File, num::NonZero, ptr::NonNull};
 
 pub(crate) const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 
-/// A forked child does not inherit it, and so keeps neither a dead peer's memory nor a seat.
+/// A forked child does not inherit it, and so keeps neither a dead peer's memory nor a hazard slot.
 pub(crate) struct Mapping {
     start: NonNull<c_void>,
     len: usize,
@@ -50,8 +50,11 @@ impl Mapping {
         Ok(mapping)
     }
 
-    pub(crate) fn len(&self) -> u64 {
-        self.len as u64
+    /// All its bytes, which another process may be writing.
+    pub(crate) fn memory(&self) -> VolatileSlice<'_> {
+        let span = Span::new(LocalAddr::of(self.start()).0, self.len as u64);
+        // SAFETY: the range is this mapping, whose file cannot shrink.
+        unsafe { VolatileSlice::new(span) }
     }
 
     pub(crate) fn start(&self) -> *mut u8 {

@@ -1,28 +1,29 @@
 //! How a process says where it runs, and who may reach it there.
 
 use crate::{
-    board,
+    control_block,
     fault::{because, unsupported},
 };
 use kvferry_hal::Fault;
 use nix::{errno::Errno, libc};
+use serde::{Deserialize, Serialize};
 use std::{fs, os::unix::fs::MetadataExt};
 
-/// Where a process claims that its board is. An initiator believes none of it without proof.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Offer {
-    /// The version of the board's layout.
-    pub version: u64,
+/// Where a process claims that its control block is. An initiator believes none of it without proof.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Offer {
+    /// The version of the control block's layout.
+    pub(crate) version: u64,
     /// The id of the running kernel, which all its containers share.
-    pub boot_id: String,
+    pub(crate) boot_id: String,
     /// The inode of the process's pid namespace.
-    pub pid_namespace: u64,
+    pub(crate) pid_namespace: u64,
     /// Its id in that namespace.
-    pub pid: u32,
-    /// Its descriptor of the board.
-    pub descriptor: i32,
+    pub(crate) pid: u32,
+    /// Its descriptor of the control block.
+    pub(crate) descriptor: i32,
     /// Part of the names of its memory files.
-    pub secret: u64,
+    pub(crate) secret: u64,
 }
 
 impl Offer {
@@ -30,7 +31,7 @@ impl Offer {
         let unreadable = because("/proc is not readable");
         let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").map_err(&unreadable)?;
         Ok(Self {
-            version: board::VERSION,
+            version: control_block::VERSION,
             boot_id: boot_id.trim().into(),
             pid_namespace: fs::metadata("/proc/self/ns/pid").map_err(&unreadable)?.ino(),
             pid: std::process::id(),
@@ -40,7 +41,7 @@ impl Offer {
     }
 
     /// Whether both claim to run on one kernel.
-    pub fn shares_host_with(&self, other: &Self) -> bool {
+    pub(crate) fn shares_host_with(&self, other: &Self) -> bool {
         self.boot_id == other.boot_id
     }
 

@@ -1,17 +1,16 @@
-//! Another process's board and memory, shared by all the lanes to it.
+//! Another process's control block and memory, shared by all the lanes to it.
 
 use crate::{
-    board::{self, Board, SeatLock},
-    catalog::Listing,
+    control_block::{self, ControlBlock, HazardLock},
     cross_memory::CrossMemory,
     fault::IMPOSTOR,
     file,
     mapping::Mapping,
     offer::Offer,
-    view::{Known, View},
+    region_cache::{KnownRegion, RegionCache},
 };
 use kvferry_core::address::{Block, Direction, LocalAddr, RemoteAddr, Span};
-use kvferry_hal::{Fault, RegionFile};
+use kvferry_hal::{Fault, RegionFile, VolatileSlice};
 use kvferry_os::{fork::without_forks, panic::Unpoisoned};
 use std::{
     collections::HashMap,
@@ -25,8 +24,8 @@ pub(crate) struct Peers(Mutex<HashMap<Offer, Weak<Peer>>>);
 
 pub(crate) struct Peer {
     pub(crate) offer: Offer,
-    board: Mapping,
-    view: RwLock<View>,
+    control_block: Mapping,
+    region_cache: RwLock<RegionCache>,
     /// By the id of the file. The regions of one file share a mapping.
     mappings: Mutex<HashMap<u64, Weak<Mapping>>>,
 }
@@ -37,38 +36,40 @@ impl Peers {
         if let Some(peer) = peers.get(offer).and_then(Weak::upgrade) {
             return Ok(peer);
         }
-        let board = without_forks(|| Mapping::new(&open_board(offer)?, board::LEN))?;
-        let (view, mappings) = Default::default();
-        let peer = Arc::new(Peer { offer: offer.clone(), board, view, mappings });
+        let control_block =
+            without_forks(|| Mapping::new(&open_control_block(offer)?, control_block::LEN))?;
+        let (region_cache, mappings) = Default::default();
+        let peer = Arc::new(Peer { offer: offer.clone(), control_block, region_cache, mappings });
         peers.retain(|_, peer| peer.strong_count() > 0);
         peers.insert(offer.clone(), Arc::downgrade(&peer));
         Ok(peer)
     }
 }
 
-fn open_board(offer: &Offer) -> Result<std::fs::File, Fault> {
-    file::open_remote(offer, offer.descriptor, &file::board_name(offer.secret))
+fn open_control_block(offer: &Offer) -> Result<std::fs::File, Fault> {
+    file::open_remote(offer, offer.descriptor, &file::control_block_name(offer.secret))
 }
 
 impl Peer {
-    pub(crate) fn board(&self) -> &Board {
-        // SAFETY: the mapping starts at a page, has a board's size, and any bytes make a board.
-        unsafe { &*self.board.start().cast() }
+    pub(crate) fn control_block(&self) -> &ControlBlock {
+        // SAFETY: the mapping starts at a page, has a control block's size, and any bytes make a control block.
+        unsafe { &*self.control_block.start().cast() }
     }
 
-    /// Takes a seat, and proves on it that the process with the offer's id has this very board, and
+    /// Takes a hazard slot, and proves on it that the process with the offer's id has this very control block, and
     /// that the kernel lets us read and write that process.
-    pub(crate) fn sit_down(&self) -> Result<SeatLock, Fault> {
-        let board = self.board();
-        board.admits()?;
-        // Another process may have opened the board, and offer it as its own.
-        if board.owner_pid.load(SeqCst) != u64::from(self.offer.pid) {
+    pub(crate) fn take_hazard_slot(&self) -> Result<HazardLock, Fault> {
+        let control_block = self.control_block();
+        control_block.admits()?;
+        // Another process may have opened the control block, and offer it as its own.
+        if control_block.owner_pid.load(SeqCst) != u64::from(self.offer.pid) {
             return Err(IMPOSTOR);
         }
-        // A child that had the open file would keep the seat's lock after our death.
-        let seat = without_forks(|| board.take_seat(open_board(&self.offer)?))?;
+        // A child that had the open file would keep the hazard slot's lock after our death.
+        let hazard =
+            without_forks(|| control_block.take_hazard_slot(open_control_block(&self.offer)?))?;
         let (challenge, remote) =
-            (&board.seat(seat.index).challenge, self.challenge_address(&seat));
+            (&control_block.hazard(hazard.index).challenge, self.challenge_address(&hazard));
         let copy = |direction, word: &mut u64| {
             let mut batch = CrossMemory::default();
             batch.push(Block { local: LocalAddr::of(&raw mut *word), remote, len: 8 });
@@ -84,44 +85,42 @@ impl Peer {
             return Err(IMPOSTOR);
         }
         copy(Direction::Write, &mut !word)?;
-        if challenge.load(SeqCst) == !word { Ok(seat) } else { Err(IMPOSTOR) }
+        if challenge.load(SeqCst) == !word { Ok(hazard) } else { Err(IMPOSTOR) }
     }
 
-    /// Where the peer has the seat's challenge.
-    pub(crate) fn challenge_address(&self, seat: &SeatLock) -> RemoteAddr {
-        let offset =
-            self.board().seat(seat.index).challenge.as_ptr().addr() - self.board.start().addr();
-        RemoteAddr(self.board().address.load(SeqCst).wrapping_add(offset as u64))
+    /// Where the peer has the hazard slot's challenge.
+    pub(crate) fn challenge_address(&self, hazard: &HazardLock) -> RemoteAddr {
+        let offset = self.control_block().hazard(hazard.index).challenge.as_ptr().addr()
+            - self.control_block.start().addr();
+        RemoteAddr(self.control_block().address.load(SeqCst).wrapping_add(offset as u64))
     }
 
     /// The region that holds all of `span` now.
-    pub(crate) fn find(&self, span: Span) -> Option<Arc<Known>> {
-        let catalog = &self.board().catalog;
-        let look_up = |view: &View| {
-            view.find(span).filter(|known| catalog.is_listed(&known.listing)).cloned()
+    pub(crate) fn find(&self, span: Span) -> Option<Arc<KnownRegion>> {
+        let region_table = &self.control_block().region_table;
+        let look_up = |region_cache: &RegionCache| {
+            region_cache.find(span).filter(|known| region_table.is_listed(&known.listing)).cloned()
         };
-        let known = look_up(&self.view.read().unpoisoned());
+        let known = look_up(&self.region_cache.read().unpoisoned());
         known.or_else(|| {
-            let view = &mut *self.view.write().unpoisoned();
-            view.seen = catalog.catch_up(view.seen, |listing| view.learn(listing));
-            look_up(view)
+            let region_cache = &mut *self.region_cache.write().unpoisoned();
+            region_cache.seen =
+                region_table.catch_up(region_cache.seen, |listing| region_cache.learn(listing));
+            look_up(region_cache)
         })
     }
 
-    /// Where this process has the region, if it is shared memory. `known` keeps it there.
-    pub(crate) fn map(&self, known: &Known) -> Result<Option<LocalAddr>, Fault> {
-        let Listing { span, file: Some(file), .. } = known.listing else { return Ok(None) };
-        let mapping = match known.mapping.get() {
-            Some(mapping) => mapping,
-            None => {
-                let mapping = self.map_file(file)?;
-                if !Span::new(file.start, mapping.len()).contains(span) {
-                    return Err(IMPOSTOR);
-                }
-                known.mapping.get_or_init(|| mapping)
-            }
-        };
-        Ok(Some(LocalAddr(LocalAddr::of(mapping.start()).0 + (span.start - file.start))))
+    /// The region as this process has mapped it, if it is shared memory.
+    pub(crate) fn map<'a>(
+        &self,
+        known: &'a KnownRegion,
+    ) -> Result<Option<VolatileSlice<'a>>, Fault> {
+        let Some(file) = known.listing.file else { return Ok(None) };
+        if known.mapping.get().is_none() {
+            let mapping = self.map_file(file)?;
+            known.mapping.get_or_init(|| mapping);
+        }
+        known.memory().map(Some).ok_or(IMPOSTOR)
     }
 
     fn map_file(

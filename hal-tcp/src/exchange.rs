@@ -1,6 +1,6 @@
 //! One operation, written out in a dialect: the bytes to send and the bytes to expect.
 
-use crate::{Grant, segments::Segments};
+use crate::iovecs::Iovecs;
 use kvferry_core::{
     access::Denial,
     address::{Block, Direction, FencingToken, RemoteAddr, Span},
@@ -11,6 +11,7 @@ use kvferry_core::{
     },
 };
 use kvferry_hal::{Fault, FaultKind};
+use kvferry_os::grant::Grant;
 use std::net::TcpStream;
 
 const OUT_OF_RANGE: Fault = Fault::new(
@@ -39,8 +40,8 @@ enum Statuses {
 /// `outgoing` and `incoming` point into the heap memory of `heads` and `replies`, which therefore
 /// never grow once they are built.
 pub(crate) struct Exchange {
-    outgoing: Segments,
-    incoming: Segments,
+    outgoing: Iovecs,
+    incoming: Iovecs,
     heads: Vec<u8>,
     replies: Vec<[u8; STATUS_LEN]>,
     blocks: Vec<Block>,
@@ -139,8 +140,8 @@ impl Exchange {
 
     fn new(statuses: Statuses, heads: Vec<u8>, reply_count: usize, blocks: Vec<Block>) -> Self {
         Self {
-            outgoing: Segments::default(),
-            incoming: Segments::default(),
+            outgoing: Iovecs::default(),
+            incoming: Iovecs::default(),
             heads,
             replies: vec![[0; STATUS_LEN]; reply_count],
             blocks,
@@ -197,7 +198,7 @@ impl Exchange {
     /// # Safety
     /// The blocks' local ranges must be as [`kvferry_hal::Lane::submit`] requires.
     pub(crate) unsafe fn send(&mut self, socket: &TcpStream) -> Result<bool, Fault> {
-        // SAFETY: the segments are in `heads` or in the blocks, for which the caller vouches.
+        // SAFETY: the ranges are in `heads` or in the blocks, for which the caller vouches.
         unsafe { self.outgoing.send(socket) }
     }
 
@@ -206,7 +207,7 @@ impl Exchange {
     /// # Safety
     /// As for [`Exchange::send`].
     pub(crate) unsafe fn receive(&mut self, socket: &TcpStream) -> Result<bool, Fault> {
-        // SAFETY: the segments are in `replies` or in the blocks, for which the caller vouches.
+        // SAFETY: the ranges are in `replies` or in the blocks, for which the caller vouches.
         let progressed = unsafe { self.incoming.receive(socket) }?;
         while self.status_ends.get(self.checked_count).is_some_and(|&e| e <= self.incoming.moved())
         {

@@ -13,7 +13,7 @@ pub(crate) fn unless_blocked<T>(result: io::Result<T>) -> Result<Option<T>, Faul
 }
 
 pub(crate) const CLOSED: Fault = Fault::new(
-    FaultKind::Disconnected,
+    FaultKind::HungUp,
     "the peer closed the connection: it has exited, or has not registered that memory",
 );
 

@@ -1,10 +1,9 @@
 //! The initiator's end of a data connection.
 
 use crate::{
-    Dialect, Grantor, Route,
+    dial::{Dialect, Dialer, Route},
     exchange::Exchange,
-    fault::{CLOSED, fault, unless_blocked},
-    socket::{self, Stream},
+    fault::{fault, unless_blocked},
 };
 use kvferry_core::{
     address::{Block, Direction},
@@ -12,13 +11,20 @@ use kvferry_core::{
     frame::native::{Amendment, SPAN_COUNT_MAX},
     slice::SliceLimits,
 };
-use kvferry_hal::{Fault, FaultKind, Lane, LaneLimits, Op, Step, Wait};
-use nix::poll::PollFlags;
+use kvferry_hal::{
+    Fault, FaultKind, Lane, LaneError, LaneLimits, Op, Path, Step, TransferContext, Wait,
+};
+use kvferry_os::{
+    grant::{Grant, Grantor, hold_until},
+    socket::{self, Stream},
+};
 use std::{
     collections::VecDeque,
     io::{Read, Write},
     net::Shutdown,
     os::fd::AsRawFd,
+    sync::{Arc, Weak},
+    task::Waker,
     time::{Duration, Instant},
 };
 
@@ -35,18 +41,21 @@ const TURNED_AWAY: Fault = Fault::new(
     "the peer closed the connection at once: it is exiting, has too many connections, or does not admit this host",
 );
 
-/// For a lane that is given no deadline.
-const FAR_OFF: Duration = Duration::from_secs(365 * 24 * 3600);
+/// Below this much for each lane, another costs more than it brings.
+const SHARE_LEN_MIN: u64 = 4 << 20;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+/// Each extension takes a connection, so a peer that keeps asking must not get one each time.
+const EXTENSION_GAP_MIN: Duration = Duration::from_millis(100);
 
 /// A data connection to one peer.
 ///
-/// Its writes to a kvferry peer [expire](Grantor), unless they have a fencing token. Its owner is to deliver
-/// each [`extension`](TcpLane::extension), and to ask for the [`abort`](TcpLane::abort) before it
-/// drops the lane.
-pub struct TcpLane {
+/// Its writes to a kvferry peer [expire](Grantor), unless they have a fencing token. It extends them
+/// when the peer asks, and aborts them when it is dropped.
+pub(crate) struct TcpLane {
+    dialer: Arc<Dialer>,
     route: Route,
     socket: Stream,
-    link: Link,
+    state: State,
     /// Mooncake before 0.3.10 closes after each request, so each needs a connection of its own.
     is_one_shot: bool,
     /// Oldest first. The greeting has no op id.
@@ -54,24 +63,32 @@ pub struct TcpLane {
     /// From a kvferry peer's welcome: its number for this connection, and its clock.
     session: Option<(u64, Grantor)>,
     request_count: u64,
-    deadline: Instant,
+    transfer: Option<Weak<dyn TransferContext>>,
+    extended_at: Option<Instant>,
+    kept_alive_at: Instant,
     /// The bytes of the exchanges that are over.
     finished_len: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Link {
+enum State {
     Connecting,
     Open,
     /// A one-shot peer is done with this connection.
     Spent,
-    /// It was given a fencing token, which the peer's dialect lacks.
+    /// The lane was given a fencing token, which the peer's dialect lacks.
     Unfit,
+    Failed,
 }
 
 impl TcpLane {
-    /// A lane on a connection to `route` that the caller has made or begun.
-    pub fn over(socket: Stream, route: &Route) -> Self {
+    /// The lane is idle once the peer has answered its greeting, and acted on the `amendment`.
+    pub(crate) fn new(
+        dialer: Arc<Dialer>,
+        socket: Stream,
+        route: Route,
+        amendment: Option<Amendment>,
+    ) -> Self {
         let greeting = match route.dialect {
             Dialect::Native { instance } => Some(Exchange::hello(instance)),
             Dialect::MooncakeV1 { readable: Some(byte) } => {
@@ -79,70 +96,95 @@ impl TcpLane {
             }
             Dialect::MooncakeV1 { readable: None } | Dialect::MooncakeV2 => None,
         };
+        let opening = greeting.into_iter().chain(amendment.map(Exchange::amendment));
         Self {
-            route: *route,
+            dialer,
+            route,
             socket,
-            link: Link::Connecting,
+            state: State::Open,
             is_one_shot: route.dialect == Dialect::MooncakeV1 { readable: None },
-            queue: greeting.map(|exchange| (None, exchange)).into_iter().collect(),
+            queue: opening.map(|exchange| (None, exchange)).collect(),
             session: None,
             request_count: 0,
-            deadline: Instant::now() + FAR_OFF,
+            transfer: None,
+            extended_at: None,
+            kept_alive_at: Instant::now(),
             finished_len: 0,
         }
     }
 
-    /// As [`over`](Self::over), to a kvferry peer. It is idle once that has acted on `amendment`.
-    pub fn amending(socket: Stream, route: &Route, amendment: Amendment) -> Self {
-        let mut lane = Self::over(socket, route);
-        lane.queue.push_back((None, Exchange::amendment(amendment)));
-        lane
+    pub(crate) fn is_one_shot(&self) -> bool {
+        self.is_one_shot
     }
 
-    /// No write is granted time beyond this from now on.
-    pub fn set_deadline(&mut self, deadline: Instant) {
-        self.deadline = deadline;
+    /// Time for a write to a kvferry peer, from now on. None lasts beyond the transfer's deadline.
+    fn grant(&self) -> Option<Grant> {
+        let (_, grantor) = self.session.as_ref()?;
+        let transfer = self.transfer.as_ref().and_then(Weak::upgrade);
+        Some(grantor.grant(Instant::now(), transfer.map_or(Duration::MAX, |it| it.time_left())))
     }
 
-    /// Whether the peer has asked for an [`extension`](Self::extension).
-    pub fn is_expiring(&self) -> bool {
-        self.queue.front().is_some_and(|(_, oldest)| oldest.expiring_at.is_some())
-    }
-
-    /// Grants more time to the writes under way, if the peer has asked and the deadline allows it.
-    pub fn extension(&mut self) -> Option<Amendment> {
-        let ((session, grantor), now) = (self.session.as_mut()?, Instant::now());
-        let (_, oldest) = self.queue.front_mut()?;
-        grantor.note_expiring(oldest.expiring_at.take()?, now);
-        let longer = grantor.grant(now, self.deadline);
-        if longer.expiry <= oldest.grant?.expiry {
-            return None;
+    /// Sends the peer an extension, if it has asked for one.
+    fn extend_if_asked(&mut self) {
+        let is_asked = self.queue.front().is_some_and(|(_, oldest)| oldest.expiring_at.is_some());
+        if !is_asked || self.extended_at.is_some_and(|time| time.elapsed() < EXTENSION_GAP_MIN) {
+            return;
         }
+        self.extended_at = Some(Instant::now());
+        if let Some(extension) = self.extension() {
+            let delivery = self.dialer.clone().amend(self.route, extension);
+            // If the delivery fails, the peer asks again.
+            self.dialer.workers.spawn(async { _ = delivery.await });
+        }
+    }
+
+    /// Grants more time to the writes under way, unless the deadline allows none.
+    fn extension(&mut self) -> Option<Amendment> {
+        let (session, grantor) = self.session.as_mut()?;
+        let (_, oldest) = self.queue.front_mut()?;
+        grantor.note_expiring(oldest.expiring_at.take()?, Instant::now());
+        let (session, earlier) = (*session, oldest.grant?);
+        let longer = self.grant().filter(|longer| longer.expiry > earlier.expiry)?;
         for grant in self.queue.iter_mut().filter_map(|(_, exchange)| exchange.grant.as_mut()) {
             grant.end = grant.end.max(longer.end);
         }
-        let (session, request_count) = (*session, self.request_count);
-        Some(Amendment { session, request_count, expiry: Some(longer.expiry) })
+        Some(Amendment { session, request_count: self.request_count, expiry: Some(longer.expiry) })
     }
 
     /// If the peer may yet copy a write that has not completed: the amendment that stops it, and
     /// when it stops anyway.
-    pub fn abort(&self) -> Option<(Amendment, Instant)> {
+    fn abort(&self) -> Option<(Amendment, Instant)> {
         let sent = self.queue.iter().filter(|(_, exchange)| exchange.has_sent_any());
         let end = sent.filter_map(|(_, exchange)| exchange.grant).map(|grant| grant.end).max()?;
         let (session, request_count) = (self.session?.0, self.request_count);
         Some((Amendment { session, request_count, expiry: None }, end))
     }
 
-    /// Tells a kvferry peer that this lane, which is idle, is still wanted.
-    pub fn keep_alive(&mut self) {
-        let bytes = Amendment::KEEP_ALIVE.encode();
-        if self.session.is_some()
-            && self.queue.is_empty()
-            && (&*self.socket).write(&bytes).ok() != Some(bytes.len())
-        {
-            socket::reset(&self.socket);
+    fn step(&mut self) -> Result<Step, Fault> {
+        match self.state {
+            State::Unfit | State::Failed => {
+                return Err(Fault::new(FaultKind::Unsupported, "the peer is not kvferry"));
+            }
+            State::Spent if self.queue.is_empty() => return Ok(Step::Idle),
+            State::Spent => {
+                self.socket = socket::start_connect(self.route.address).map_err(fault)?;
+                self.state = State::Connecting;
+            }
+            State::Connecting if socket::is_connected(&self.socket).map_err(fault)? => {
+                self.state = State::Open;
+            }
+            State::Connecting => return Ok(Step::Blocked(Wait::writable(self.socket.as_raw_fd()))),
+            State::Open => match self.exchange() {
+                Err(fault) if fault.kind == FaultKind::HungUp => self.handle_close(fault)?,
+                Err(fault) if matches!(fault.kind, FaultKind::Refused | FaultKind::Device) => {
+                    // The peer has said that it takes nothing more on this connection.
+                    self.session = None;
+                    return Err(fault);
+                }
+                result => return result,
+            },
         }
+        Ok(Step::Progress)
     }
 
     fn exchange(&mut self) -> Result<Step, Fault> {
@@ -171,7 +213,7 @@ impl TcpLane {
         if self.is_one_shot && !self.finish_connection()? {
             return Ok(Step::Blocked(Wait::readable(wait.handle)));
         }
-        Ok(self.finish_oldest().map_or(Step::Progress, Step::Completed))
+        Ok(self.finish_oldest().map_or(Step::Progress, |id| Step::Completed(id, Path::Tcp)))
     }
 
     fn finish_oldest(&mut self) -> Option<OpId> {
@@ -191,8 +233,9 @@ impl TcpLane {
     /// A peer that refuses a write may close before we have sent it all. Its status says more than
     /// our failed send does.
     fn explain(&mut self, fault: Fault) -> Fault {
+        let is_disconnected = matches!(fault.kind, FaultKind::Disconnected | FaultKind::HungUp);
         for (_, exchange) in &mut self.queue {
-            while fault.kind == FaultKind::Disconnected && !exchange.is_received() {
+            while is_disconnected && !exchange.is_received() {
                 // SAFETY: it has not completed, so the caller of `submit` still vouches for it.
                 match unsafe { exchange.receive(&self.socket) } {
                     Ok(true) => {}
@@ -215,7 +258,7 @@ impl TcpLane {
         match unless_blocked((&*self.socket).read(&mut [0]))? {
             None => Ok(false),
             Some(0) => {
-                self.link = Link::Spent;
+                self.state = State::Spent;
                 Ok(true)
             }
             Some(_) => {
@@ -230,7 +273,8 @@ impl TcpLane {
         match (self.queue.front(), self.route.dialect) {
             (Some((None, probe)), Dialect::MooncakeV1 { .. }) if probe.has_received_any() => {
                 self.queue.clear();
-                (self.link, self.is_one_shot) = (Link::Spent, true);
+                self.state = State::Spent;
+                self.is_one_shot = true;
                 Ok(())
             }
             (Some((None, _)), _) => Err(TURNED_AWAY),
@@ -240,6 +284,10 @@ impl TcpLane {
 }
 
 impl Lane for TcpLane {
+    fn begin(&mut self, transfer: &Arc<dyn TransferContext>, _: &Waker) {
+        self.transfer = Some(Arc::downgrade(transfer));
+    }
+
     fn limits(&self) -> LaneLimits {
         if self.is_one_shot { ONE_SHOT } else { PIPELINED }
     }
@@ -250,12 +298,11 @@ impl Lane for TcpLane {
             Dialect::Native { .. } => {
                 // A fencing token's owner revokes it before the range is used again.
                 let expires = op.direction == Direction::Write && op.fencing_token.is_none();
-                let grantor = self.session.filter(|_| expires).map(|(_, grantor)| grantor);
-                let grant = grantor.map(|grantor| grantor.grant(Instant::now(), self.deadline));
+                let grant = if expires { self.grant() } else { None };
                 self.request_count += 1;
                 Exchange::native(op.direction, blocks, op.fencing_token, grant)
             }
-            _ if op.fencing_token.is_some() => return self.link = Link::Unfit,
+            _ if op.fencing_token.is_some() => return self.state = State::Unfit,
             Dialect::MooncakeV2 => Exchange::mooncake_v2(op.direction, blocks),
             Dialect::MooncakeV1 { .. } => {
                 let needs_fence = op.direction == Direction::Write && !self.is_one_shot;
@@ -263,34 +310,13 @@ impl Lane for TcpLane {
                 Exchange::mooncake_v1(op.direction, blocks, fence.as_slice())
             }
         };
-        self.queue.push_back((Some(op.op_id), exchange));
+        self.queue.push_back((Some(op.id), exchange));
     }
 
-    fn poll(&mut self) -> Result<Step, Fault> {
-        match self.link {
-            Link::Unfit => {
-                return Err(Fault::new(FaultKind::Unsupported, "the peer is not kvferry"));
-            }
-            Link::Spent if self.queue.is_empty() => return Ok(Step::Idle),
-            Link::Spent => {
-                self.socket = socket::start_connect(self.route.address).map_err(fault)?;
-                self.link = Link::Connecting;
-            }
-            Link::Connecting if socket::is_connected(&self.socket).map_err(fault)? => {
-                self.link = Link::Open;
-            }
-            Link::Connecting => return Ok(Step::Blocked(Wait::writable(self.socket.as_raw_fd()))),
-            Link::Open => match self.exchange() {
-                Err(fault) if fault.cause == CLOSED.cause => self.handle_close(fault)?,
-                Err(fault) if matches!(fault.kind, FaultKind::Refused | FaultKind::Device) => {
-                    // The peer has said that it takes nothing more on this connection.
-                    self.session = None;
-                    return Err(fault);
-                }
-                result => return result,
-            },
-        }
-        Ok(Step::Progress)
+    fn poll(&mut self) -> Result<Step, LaneError> {
+        let step = self.step().inspect_err(|_| self.state = State::Failed)?;
+        self.extend_if_asked();
+        Ok(step)
     }
 
     fn moved_len(&self) -> u64 {
@@ -300,12 +326,37 @@ impl Lane for TcpLane {
 
     /// A one-shot lane has no connection by which to notice that its peer has restarted.
     fn is_reusable(&self) -> bool {
-        !self.is_one_shot && !socket::has_event(&self.socket, PollFlags::POLLIN)
+        self.state == State::Open && !self.is_one_shot && !socket::is_readable(&self.socket)
+    }
+
+    fn is_stale(&self, idle_time: Duration) -> bool {
+        idle_time >= IDLE_TIMEOUT
+    }
+
+    fn parallelism(&self, len: u64, _: u64) -> u64 {
+        len / SHARE_LEN_MIN
+    }
+
+    /// A kvferry peer closes a connection on which nothing comes for long.
+    fn keep_alive(&mut self) {
+        if self.session.is_none() || self.kept_alive_at.elapsed() < IDLE_TIMEOUT {
+            return;
+        }
+        self.kept_alive_at = Instant::now();
+        let bytes = Amendment::KEEP_ALIVE.encode();
+        if (&*self.socket).write(&bytes).ok() != Some(bytes.len()) {
+            socket::reset(&self.socket);
+        }
     }
 }
 
 impl Drop for TcpLane {
     fn drop(&mut self) {
+        if let Some(((abort, end), transfer)) = self.abort().zip(self.transfer.as_ref()) {
+            let delivery = self.dialer.clone().amend(self.route, abort);
+            // A port that refuses proves nothing, since a firewall may be what refuses.
+            hold_until(&self.dialer.workers, transfer, end, async { delivery.await.is_ok() });
+        }
         if !self.queue.is_empty() {
             // So that the kernel sends no more of an abandoned write.
             socket::reset(&self.socket);

@@ -1,13 +1,12 @@
 //! The target's end of a data connection.
 
 mod expiry;
-mod relaying;
+mod relay;
 
 use crate::{
-    Enrolment,
     fault::{CLOSED, fault, unless_blocked},
-    segments::Segments,
-    socket::{self, Stream},
+    iovecs::Iovecs,
+    server::Server,
 };
 use kvferry_core::{
     address::{Direction, FencingToken, Span},
@@ -18,18 +17,23 @@ use kvferry_core::{
     },
     in_flight::InFlightGuard,
 };
-use kvferry_hal::{Fault, FaultKind, Memory, RegionSource, Wait};
-use std::{io::Read, net::Shutdown, ops::ControlFlow, os::fd::AsRawFd, time::Duration};
+use kvferry_hal::{Fault, FaultKind, Memory, Region, Regions, Wait};
+use kvferry_os::{
+    expiry::Enrolment,
+    socket::{self, Stream},
+    sync::Unpoisoned,
+};
+use std::{io::Read, net::Shutdown, ops::ControlFlow, os::fd::AsRawFd, sync::Arc, time::Duration};
 
 const MEMORY_GONE: Fault =
     Fault::new(FaultKind::BadLocalMemory, "the memory was unregistered during the transfer");
 const MALFORMED: Fault = Fault::new(FaultKind::Protocol, "the peer sent a malformed request");
 
 /// Serves one peer's requests in order, in whichever dialect the peer speaks.
-pub struct Session<R: RegionSource> {
+pub(crate) struct Session {
     socket: Socket,
-    regions: R,
-    instance: u64,
+    server: Arc<Server>,
+    regions: Arc<dyn Regions>,
     phase: Phase,
     /// The version of the current request; none once the peer has said hello.
     mooncake: Option<Version>,
@@ -37,8 +41,9 @@ pub struct Session<R: RegionSource> {
     request: Vec<u8>,
     filled: usize,
     /// The regions that hold the request's spans.
-    held: Vec<R::Handle>,
-    fencing_token: Option<FencingToken>,
+    held: Vec<Arc<Region>>,
+    /// The request's fencing token, and the table that has its word.
+    fence: Option<(FencingToken, Arc<Region>)>,
     enrolment: Enrolment,
     /// How many requests have come, with the current one.
     request_count: u64,
@@ -46,10 +51,10 @@ pub struct Session<R: RegionSource> {
     term: Option<expiry::Term>,
     moved_len: u64,
     /// What the phase moves: ranges inside `held`, and `status`.
-    segments: Segments,
+    iovecs: Iovecs,
     status: Vec<u8>,
     /// For a request that names device memory.
-    relayed: Option<relaying::Relayed<R::Handle>>,
+    relayed: Option<relay::Relayed>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -59,11 +64,11 @@ enum Phase {
     Receive,
     /// Sending a read's status and its payload of this length.
     Send(u64),
-    /// A relayed write waits for an extension, so that its owner can copy it on.
+    /// A relayed write waits for an extension, before it can be copied into its device.
     Expired,
-    /// Waiting for its owner to relay more, or to conclude.
+    /// Waiting for the next part of a relayed request.
     Relay,
-    /// Its owner has concluded that all went well.
+    /// All of a relayed request is in its destination.
     Relayed,
     /// Waiting for this to take effect.
     Amend(Amendment),
@@ -76,17 +81,17 @@ enum Phase {
 
 /// What a [`Session`] did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Activity {
+pub(crate) enum Activity {
     /// It moved on.
     Progress,
     /// It moved all the payload of one request, this many bytes.
     Served(Direction, u64),
     /// It was asked for a range outside every region.
     Refused(Span),
-    /// It was asked for device memory, and waits for [`Session::relay`] or [`Session::conclude`].
+    /// It was asked for device memory, and needs a call of [`Session::relay`].
     Relay,
-    /// The peer wants the protocol for device memory, on [the socket](Session::into_socket).
-    Desk,
+    /// The peer wants the device service, on [the socket](Session::into_socket).
+    HandOver,
     /// It waits for the next request, which may take any time.
     Idle(Wait),
     /// It waits in the middle of a request, which needs a deadline.
@@ -97,46 +102,45 @@ pub enum Activity {
     Closed,
 }
 
-impl<R: RegionSource> Session<R> {
-    /// Serves `regions` on a socket from [`socket::accept`], as the engine numbered `instance`.
-    pub fn new(socket: Stream, regions: R, instance: u64, enrolment: Enrolment) -> Self {
+impl Session {
+    pub(crate) fn new(socket: Stream, server: Arc<Server>, regions: Arc<dyn Regions>) -> Self {
         Self {
             socket: Socket(Some(socket)),
+            enrolment: server.expiries.enrol(),
+            server,
             regions,
-            instance,
             phase: Phase::Request,
             mooncake: Some(Version::V2),
             request: vec![0; HEAD_LEN],
             filled: 0,
             held: Vec::new(),
-            fencing_token: None,
-            enrolment,
+            fence: None,
             request_count: 0,
             term: None,
             moved_len: 0,
-            segments: Segments::default(),
+            iovecs: Iovecs::default(),
             status: vec![0; STATUS_LEN + Welcome::LEN],
             relayed: None,
         }
     }
 
     /// Ends the session, and leaves the connection open.
-    pub fn into_socket(mut self) -> Stream {
+    pub(crate) fn into_socket(mut self) -> Stream {
         self.socket.0.take().expect(TAKEN)
     }
 
     /// Whether the peer has said hello, and so is kvferry.
-    pub fn is_native(&self) -> bool {
+    pub(crate) fn is_native(&self) -> bool {
         self.mooncake.is_none()
     }
 
     /// How many bytes of payload and of statuses it has moved.
-    pub fn moved_len(&self) -> u64 {
+    pub(crate) fn moved_len(&self) -> u64 {
         self.moved_len
     }
 
     /// Does a bounded amount of work, without blocking. Drop the session after a fault.
-    pub fn poll(&mut self) -> Result<Activity, Fault> {
+    pub(crate) fn poll(&mut self) -> Result<Activity, Fault> {
         match self.phase {
             Phase::Request => self.read_request(),
             Phase::Receive => self.receive(),
@@ -181,12 +185,17 @@ impl<R: RegionSource> Session<R> {
                 return Ok(Activity::Progress);
             }
             let (fencing_token, more) = table.as_chunks().0.split_at(token_count);
-            self.fencing_token = fencing_token.first().map(native::decode_fencing_token);
+            let fencing_token = fencing_token.first().map(native::decode_fencing_token);
             self.request_count += 1;
             let time = || self.enrolment.expiries.time();
             self.term = request.expiry.map(|expiry| expiry::Term::new(expiry, time()));
             let more = more.iter().map(native::decode_span);
-            self.admit(request.direction, std::iter::once(request.first).chain(more))
+            if self.adopt(fencing_token) {
+                self.admit(request.direction, std::iter::once(request.first).chain(more))
+            } else {
+                self.answer(Status::Revoked);
+                Activity::Progress
+            }
         } else if let Some(hello) = native::Hello::decode(head) {
             self.greet(hello)
         } else {
@@ -201,12 +210,14 @@ impl<R: RegionSource> Session<R> {
 
     fn greet(&mut self, hello: native::Hello) -> Activity {
         self.mooncake = None;
-        if hello == (native::Hello { version: native::DESK_VERSION, instance: self.instance }) {
-            return Activity::Desk;
+        let is_for_us = hello.instance == self.server.settings.instance;
+        let devices = self.server.devices.as_ref();
+        if is_for_us && devices.is_some_and(|it| it.hello_version() == hello.version) {
+            return Activity::HandOver;
         }
         self.answer(if hello.version != native::VERSION {
             Status::WrongVersion
-        } else if hello.instance != self.instance {
+        } else if !is_for_us {
             Status::WrongInstance
         } else {
             Status::Ok
@@ -214,9 +225,18 @@ impl<R: RegionSource> Session<R> {
         if self.phase == Phase::Acknowledge {
             let (session, time) = (self.enrolment.session, self.enrolment.expiries.time());
             self.status[STATUS_LEN..].copy_from_slice(&Welcome { session, time }.encode());
-            self.segments.push_raw(self.status.as_mut_ptr().wrapping_add(STATUS_LEN), Welcome::LEN);
+            self.iovecs.push_raw(self.status.as_mut_ptr().wrapping_add(STATUS_LEN), Welcome::LEN);
         }
         Activity::Progress
+    }
+
+    /// Takes the next request's fencing token. False if that is not current.
+    fn adopt(&mut self, token: Option<FencingToken>) -> bool {
+        self.fence = token.and_then(|token| {
+            let table = self.regions.find(Span::new(token.word.0, 1))?;
+            table.has_current(token).then_some((token, table))
+        });
+        self.fence.is_some() == token.is_some()
     }
 
     /// Checks every span before any byte of the request moves.
@@ -225,29 +245,24 @@ impl<R: RegionSource> Session<R> {
         direction: Direction,
         spans: impl Iterator<Item = Span> + Clone,
     ) -> Activity {
-        if self.fencing_token.is_some_and(|fencing_token| {
-            self.regions.while_permitted(fencing_token, || ()).is_none()
-        }) {
-            self.answer(Status::Revoked);
-            return Activity::Progress;
-        }
-        self.segments.clear();
+        self.iovecs.clear();
         if direction == Direction::Read {
             self.queue_status(Status::Ok);
         }
         let mut len = 0u64;
         for (index, span) in (0..).zip(spans.clone()) {
-            if !self.held.last().is_some_and(|region| region.span.contains(span)) {
-                let Some(region) = self.regions.find(span) else {
+            if !self.held.last().is_some_and(|region| region.span().contains(span)) {
+                let region = self.regions.find(span).filter(|it| it.allows(direction, span));
+                let Some(region) = region else {
                     self.answer(Status::OutOfRange(index));
                     return Activity::Refused(span);
                 };
                 self.held.push(region);
             }
-            self.segments.push(span);
+            self.iovecs.push(span);
             len = len.saturating_add(span.len);
         }
-        if self.held.iter().any(|region| region.memory != Memory::Host) {
+        if self.held.iter().any(|region| region.memory() != Memory::Host) {
             return self.defer(direction, spans, len);
         }
         self.phase = if direction == Direction::Read { Phase::Send(len) } else { Phase::Receive };
@@ -259,14 +274,14 @@ impl<R: RegionSource> Session<R> {
             ControlFlow::Continue(running) => running,
             ControlFlow::Break(activity) => return Ok(activity),
         };
-        // SAFETY: the segments lie in what is relayed or in the regions of `held`, whose in-flight guards are held.
-        match self.copy(|segments, socket| unsafe { segments.receive(socket) }) {
+        // SAFETY: the ranges lie in what is relayed or in the regions of `held`, whose in-flight guards are held.
+        match self.copy(|iovecs, socket| unsafe { iovecs.receive(socket) }) {
             Ok(false) => return Ok(Activity::Blocked(self.until_readable())),
-            Ok(true) if self.segments.is_done() && self.relayed.is_some() => {
+            Ok(true) if self.iovecs.is_done() && self.relayed.is_some() => {
                 self.phase = Phase::Relay
             }
-            Ok(true) if self.segments.is_done() => {
-                let served = Activity::Served(Direction::Write, self.segments.moved());
+            Ok(true) if self.iovecs.is_done() => {
+                let served = Activity::Served(Direction::Write, self.iovecs.moved());
                 self.answer(Status::Ok);
                 return Ok(served);
             }
@@ -281,11 +296,11 @@ impl<R: RegionSource> Session<R> {
     }
 
     fn send(&mut self) -> Result<Activity, Fault> {
-        // SAFETY: the segments lie in `status`, or as in `receive`.
-        if !self.copy(|segments, socket| unsafe { segments.send(socket) })? {
+        // SAFETY: the ranges lie in `status`, or as in `receive`.
+        if !self.copy(|iovecs, socket| unsafe { iovecs.send(socket) })? {
             return Ok(Activity::Blocked(Wait::writable(self.socket.as_raw_fd())));
         }
-        if !self.segments.is_done() {
+        if !self.iovecs.is_done() {
             return Ok(Activity::Progress);
         }
         if self.relayed.is_some() {
@@ -307,19 +322,20 @@ impl<R: RegionSource> Session<R> {
     /// Runs `copy` while holding the in-flight guards of `held` and the fencing token, unless one is closed or revoked.
     fn copy(
         &mut self,
-        copy: impl FnOnce(&mut Segments, &Stream) -> Result<bool, Fault>,
+        copy: impl FnOnce(&mut Iovecs, &Stream) -> Result<bool, Fault>,
     ) -> Result<bool, Fault> {
-        let moved_before = self.segments.moved();
-        let copy = || copy(&mut self.segments, &self.socket);
-        let permitted = || match self.fencing_token {
-            Some(fencing_token) => {
-                self.regions.while_permitted(fencing_token, copy).unwrap_or(Err(Fault::REVOKED))
+        let moved_before = self.iovecs.moved();
+        let copy = || copy(&mut self.iovecs, &self.socket);
+        let fenced_copy = || match &self.fence {
+            Some((token, table)) => {
+                let _copying = self.server.fenced_copies.read().unpoisoned();
+                if table.has_current(*token) { copy() } else { Err(Fault::REVOKED) }
             }
             None => copy(),
         };
-        let guards = self.held.iter().map(|region| &region.in_flight);
-        let result = InFlightGuard::while_open(guards, permitted).unwrap_or(Err(MEMORY_GONE));
-        self.moved_len += self.segments.moved() - moved_before;
+        let guards = self.held.iter().map(|region| region.in_flight());
+        let result = InFlightGuard::while_open(guards, fenced_copy).unwrap_or(Err(MEMORY_GONE));
+        self.moved_len += self.iovecs.moved() - moved_before;
         result
     }
 
@@ -334,8 +350,9 @@ impl<R: RegionSource> Session<R> {
     /// Ends the request with `status`, or with what the peer's dialect has in its place.
     fn answer(&mut self, status: Status) {
         self.held.clear();
-        (self.fencing_token, self.relayed) = (None, None);
-        self.segments.clear();
+        self.fence = None;
+        self.relayed = None;
+        self.iovecs.clear();
         self.queue_status(status);
         self.phase = match (status, self.mooncake) {
             (Status::Ok, Some(Version::V1)) => Phase::Request,
@@ -353,7 +370,7 @@ impl<R: RegionSource> Session<R> {
             Some(Version::V2) => mooncake::Status::Refused.encode(),
         };
         self.status[..STATUS_LEN].copy_from_slice(&bytes);
-        self.segments.push_raw(self.status.as_mut_ptr(), STATUS_LEN);
+        self.iovecs.push_raw(self.status.as_mut_ptr(), STATUS_LEN);
     }
 
     fn until_readable(&self) -> Wait {
@@ -361,11 +378,13 @@ impl<R: RegionSource> Session<R> {
     }
 }
 
-impl<R: RegionSource> Drop for Session<R> {
+impl Drop for Session {
     fn drop(&mut self) {
         // A version 1 peer would take an orderly close for the end of a good write.
-        if self.phase != Phase::Request || self.filled > 0 {
-            self.socket.0.iter().for_each(|stream| socket::reset(stream));
+        if (self.phase != Phase::Request || self.filled > 0)
+            && let Some(stream) = &self.socket.0
+        {
+            socket::reset(stream);
         }
     }
 }

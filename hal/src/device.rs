@@ -168,4 +168,9 @@ impl NicAccess {
     pub fn new(pci_address: [u8; 16], dma_buf: Option<(i32, u64)>) -> Self {
         Self { pci_address, dma_buf }
     }
+
+    /// The device's PCI address, such as `0000:3b:00.0`.
+    pub fn pci_address(&self) -> &str {
+        str::from_utf8(&self.pci_address).unwrap_or_default().trim_end_matches('\0')
+    }
 }

@@ -1,4 +1,4 @@
-//! The error type that all backends share.
+//! A failure that needs no heap, for the parts of a backend that are close to the hardware.
 
 use core::fmt;
 use kvferry_core::address::Span;
@@ -9,6 +9,8 @@ use kvferry_core::address::Span;
 pub enum FaultKind {
     /// The peer could not be reached, or is gone.
     Disconnected,
+    /// The peer has closed or reset the connection.
+    HungUp,
     /// The peer does not admit us.
     Denied,
     /// The peer does not let us at a range.
@@ -39,16 +41,16 @@ pub struct Fault {
     pub span: Option<Span>,
     /// The operating system's error number, if there is one.
     pub os_code: Option<i32>,
-    /// That of a device's library.
+    /// The error code of a device's library, if there is one.
     pub vendor_code: Option<i32>,
 }
 
 impl Fault {
-    /// That of an operation whose fencing token does not hold.
+    /// The fault of an operation whose fencing token does not hold.
     pub const REVOKED: Self =
         Self::new(FaultKind::Refused, "the peer has revoked the transfer's fencing token");
 
-    /// That of an access whose region's in-flight guard has closed.
+    /// The fault of an access whose region's in-flight guard has closed.
     pub const MEMORY_GONE: Self =
         Self::new(FaultKind::Refused, "the memory is unmapped, or was unregistered meanwhile");
 
@@ -57,7 +59,7 @@ impl Fault {
         Self { kind, cause, span: None, os_code: None, vendor_code: None }
     }
 
-    /// That of a call into a device's library, which returned `code`.
+    /// The fault of a call into a device's library, which returned `code`.
     pub const fn of_device(cause: &'static str, code: i32) -> Self {
         Self { vendor_code: Some(code), ..Self::new(FaultKind::Device, cause) }
     }

@@ -1,24 +1,60 @@
-//! What kvferry asks of a backend.
+//! What the engine asks of a backend.
 //!
-//! A [`Transport`] moves bytes between processes, and [`DeviceMemory`] moves them between a device
-//! and its host or another device. A lane never blocks and keeps no clock: deadlines, pooling and
-//! striping are written once, above these traits.
+//! A `Transport` moves bytes between processes over its `Lane`s, and [`DeviceMemory`] moves them
+//! between a device and its host or another device. Deadlines, pooling, retries and the choice
+//! among transports are written once, above these traits.
 //!
-//! Read [`Lane`] first. `examples/in_process.rs` is a whole one.
+//! Read `Transport` and `Lane` first. Both need the feature `alloc`, and `examples/transport`
+//! implements them.
 
 #![no_std]
 
-#[cfg(feature = "conformance")]
-pub mod conformance;
+#[cfg(feature = "alloc")]
+extern crate alloc;
+#[cfg(feature = "std")]
+extern crate std;
+
 mod device;
 mod fault;
 mod library;
 mod region;
-mod transport;
+mod volatile;
+mod wait;
 
 pub use device::{
     Binding, COPY_ALIGNMENT, Context, CopyKind, DeviceCopy, DeviceMemory, Export, NicAccess,
 };
 pub use fault::{Fault, FaultKind};
-pub use region::{Memory, Region, RegionFile, RegionSource};
-pub use transport::{Lane, LaneLimits, Op, Step, Transport, Wait};
+pub use region::{Memory, PeerAccess, Region, RegionFile};
+pub use volatile::VolatileSlice;
+pub use wait::Wait;
+
+#[cfg(feature = "conformance")]
+pub mod conformance;
+#[cfg(feature = "alloc")]
+mod descriptor;
+#[cfg(feature = "alloc")]
+mod error;
+#[cfg(feature = "alloc")]
+mod lane;
+#[cfg(feature = "alloc")]
+mod path;
+#[cfg(feature = "alloc")]
+mod peer;
+#[cfg(feature = "alloc")]
+mod staging;
+#[cfg(feature = "alloc")]
+mod transport;
+
+#[cfg(feature = "alloc")]
+pub use {
+    descriptor::{Descriptor, DescriptorRequest, ListedBuffer, json_len},
+    error::{Error, ErrorKind, Result},
+    kvferry_core::transfer::{LaneLimits, Recovery},
+    lane::{Hold, Lane, LaneError, Op, OwnedOp, Step, TransferContext},
+    path::Path,
+    peer::{Control, Lookup, Peer, Reply},
+    serde_json::Value,
+    staging::{Regions, Staging},
+    transport::{BoxFuture, Capabilities, DeviceReach, Publish, Transport},
+};

@@ -1,134 +1,141 @@
-//! Moving bytes between two processes.
+//! One way of reaching peers, from registration to closing.
 
-use crate::{Fault, Region};
-use kvferry_core::{
-    address::{Direction, FencingToken},
-    batch::OpId,
-    slice::{Pieces, SliceLimits},
+use crate::{
+    Descriptor, DescriptorRequest, Fault, Lane, LaneError, NicAccess, Peer, Region, RegionFile,
+    Result, Value,
 };
+use alloc::{boxed::Box, string::String, sync::Arc};
+use core::{net::IpAddr, pin::Pin};
+use kvferry_core::address::{Direction, Span};
 
-/// One way of reaching peers.
-pub trait Transport {
-    /// How to reach one peer, as learnt from its descriptor.
-    type Route;
-    /// A connection to one peer.
-    type Lane: Lane;
+/// A future that runs on the engine's executor. It may be dropped at any `await`.
+pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
-    /// Prepares a new region for peers.
-    fn expose(&self, region: &Region) -> Result<(), Fault>;
+/// The second half of [`Transport::register`], which lets peers at the region.
+pub type Publish<'a> = Box<dyn FnOnce() + 'a>;
 
-    /// Undoes [`expose`](Transport::expose), for a region whose in-flight guard is closed. From the first call
-    /// on it admits no new access, and fails with [`Busy`](crate::FaultKind::Busy) while an earlier
-    /// one goes on. After success only holders of the in-flight guard can still be using the region.
-    fn withdraw(&self, region: &Region) -> Result<(), Fault>;
-
-    /// Starts to connect. The lane is ready for work when it first answers [`Step::Idle`].
-    fn open(&self, route: &Self::Route) -> Result<Self::Lane, Fault>;
-}
-
-/// A queue of operations to one peer, driven by one thread at a time.
+/// Both ends of one way to move bytes: it serves this engine's regions to peers, and opens
+/// [`Lane`]s to theirs.
 ///
-/// - Each operation completes once, in any order, and only when all its bytes are in the
-///   destination's memory.
-/// - A fault fails every operation that has not completed, and the lane must then be dropped,
-///   unless its backend says otherwise.
-/// - Once the lane is dropped, nothing touches the local memory of its operations. That is how an
-///   operation is cancelled.
-pub trait Lane {
-    /// How much it takes at once. Final when the lane is ready.
-    fn limits(&self) -> LaneLimits;
+/// An engine has a list of transports, the best first and TCP last. It tells all of them of every
+/// region, and reaches a peer by the first one that connects.
+///
+/// Three methods take memory back from peers: [`unregister`](Self::unregister),
+/// [`fence`](Self::fence) and [`close`](Self::close). None may wait for a peer. While an earlier
+/// access goes on they fail with [`FaultKind::Busy`](crate::FaultKind::Busy), and the engine calls
+/// them again.
+pub trait Transport: Send + Sync {
+    /// What the engine must do for this transport. The answer never changes.
+    fn capabilities(&self) -> Capabilities;
 
-    /// Queues an operation that is within [`limits`](Lane::limits).
+    /// Lets a transport whose peers map memory put a file behind a mapping that the engine has just
+    /// made for its buffers. Gives the file for their [`Region`]s, and what keeps it open.
     ///
     /// # Safety
-    /// Until the operation completes or the lane is dropped, its local ranges must stay readable
-    /// for a write, and writable and free of references for a read.
-    unsafe fn submit(&mut self, op: Op<'_>);
+    /// `_span` must be a whole mapping of the caller's, which nothing uses yet.
+    unsafe fn share(&self, _span: Span) -> Result<Option<(RegionFile, Box<dyn Send + Sync>)>> {
+        Ok(None)
+    }
 
-    /// Does a bounded amount of work, without blocking.
-    fn poll(&mut self) -> Result<Step, Fault>;
+    /// Does what is slow or can fail in adding a region, with no lock held. Peers must not reach
+    /// the region until the engine calls the result, which it drops instead if the registration
+    /// fails elsewhere. `nic_access` is given for a device's memory, if the device offers it.
+    fn register<'a>(
+        &'a self,
+        region: &'a Arc<Region>,
+        nic_access: Option<&NicAccess>,
+    ) -> Result<Publish<'a>>;
 
-    /// A count that grows by each byte that reaches its other host. It tells a slow peer from a dead
-    /// one while no operation completes, so a lane whose operations are quick needs none.
-    fn moved_len(&self) -> u64 {
+    /// Cuts peers off from a region, which may be one that was never published. Its in-flight guard
+    /// is closed by now, and the engine waits for that to drain, so a transport that copies only in
+    /// [`Region::with_memory`] just forgets the region.
+    fn unregister(&self, region: &Region) -> Result<(), Fault>;
+
+    /// Called after the engine has changed the fencing words in `words`. On success, no write goes
+    /// on under their old values.
+    fn fence(&self, words: Span) -> Result<(), Fault>;
+
+    /// Adds what peers need in order to connect, with a version, by [`Descriptor::set`].
+    fn describe(&self, descriptor: &mut Descriptor, request: &DescriptorRequest<'_>);
+
+    /// Opens a lane that is ready for operations. Gives `None` for a peer that this transport is
+    /// not meant for, and [`LaneError::unsupported`] for one that it should reach and cannot. With
+    /// either, the engine tries the next transport.
+    ///
+    /// A kvferry peer has admitted this engine over TCP before any other transport is asked.
+    fn connect<'a>(
+        &'a self,
+        peer: &'a mut Peer,
+    ) -> BoxFuture<'a, Result<Option<Box<dyn Lane>>, LaneError>>;
+
+    /// Answers what an admitted peer has sent by [`Control::handshake`](crate::Control::handshake).
+    /// Gives `None` if the message is another transport's.
+    fn accept<'a>(&'a self, _handshake: &'a Value) -> Option<BoxFuture<'a, Result<Value>>> {
+        None
+    }
+
+    /// While paused, the transport serves no peer: another engine has taken this one's name.
+    fn set_paused(&self, is_paused: bool);
+
+    /// Turns peers away for good. On success, none reaches any region.
+    fn close(&self) -> Result<(), Fault>;
+
+    /// Frees what the engine's own transfers needed. Called after `close`, once those have stopped.
+    fn shut_down(&self) {}
+
+    /// Fails as a lane would, unless lanes can use all of `_spans` as local memory. Only a transport
+    /// that [pins memory](Capabilities::pins_memory) is asked.
+    fn check_local(&self, _spans: &mut dyn Iterator<Item = Span>) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// The bytes that peers have moved through this transport, in their direction, if it can tell.
+    fn served_len(&self, _direction: Direction) -> u64 {
         0
     }
 
-    /// Whether an idle lane is fit for more work, as far as can be told without waiting.
-    fn is_reusable(&self) -> bool;
+    /// Why [`connect`](Self::connect) would pass over the peer, for `kvferry doctor`.
+    fn obstacle(&self, _peer: &Descriptor) -> Option<String> {
+        None
+    }
+
+    /// An admitted peer at `_address` has sent its own descriptor while asking for ours, as
+    /// Mooncake does.
+    fn note_visitor(&self, _peer: &Descriptor, _address: IpAddr) {}
 }
 
-/// How much a [`Lane`] takes at once.
+/// What the engine must know of a [`Transport`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LaneLimits {
-    /// The size of one operation.
-    pub slice: SliceLimits,
-    /// The number of operations that have not completed.
-    pub op_count_max: usize,
-}
-
-/// One slice of a batch, to be moved.
-#[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Op<'a> {
-    /// Comes back in [`Step::Completed`].
-    pub op_id: OpId,
-    /// Which way the bytes go.
-    pub direction: Direction,
-    /// At least one block, and no empty one.
-    pub pieces: Pieces<'a>,
-    /// If this does not hold until the last byte has moved, the operation fails. So it does on a
-    /// lane that cannot check it.
-    pub fencing_token: Option<FencingToken>,
+pub struct Capabilities {
+    /// What log messages call the transport.
+    pub name: &'static str,
+    /// Whether it pins registered pages, and needs local memory to be registered too. It is then
+    /// given the engine's arenas whole, and its bounce buffers, and not each buffer in an arena. Its
+    /// `unregister` must not stay busy for long, since the engine waits for those without a deadline.
+    pub pins_memory: bool,
+    /// How it gets at a device's memory.
+    pub device_reach: DeviceReach,
+    /// Whether its lanes stop being reusable when their peer exits. If not, the engine keeps a TCP
+    /// lane beside each, which does.
+    pub notices_peer_exit: bool,
 }
 
-impl<'a> Op<'a> {
-    /// The arguments are its fields.
-    pub fn new(
-        op_id: OpId,
-        direction: Direction,
-        pieces: Pieces<'a>,
-        fencing_token: Option<FencingToken>,
-    ) -> Self {
-        Self { op_id, direction, pieces, fencing_token }
-    }
-}
-
-/// What a [`Lane`] did.
+/// How a [`Transport`] gets at a device's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
-    /// It finished this operation.
-    Completed(OpId),
-    /// It moved on; poll again.
-    Progress,
-    /// It can do nothing until this happens.
-    Blocked(Wait),
-    /// It has nothing to do.
-    Idle,
+#[non_exhaustive]
+pub enum DeviceReach {
+    /// Not at all. The engines at both ends copy it through host memory.
+    None,
+    /// The target copies what a request names, so the initiator need not know where that lies.
+    Relayed,
+    /// Directly, wherever [`check_local`](Transport::check_local) says so.
+    Direct,
 }
 
-/// An event to sleep on. It stays meaningful until its source is polled or dropped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Wait {
-    /// A file descriptor.
-    pub handle: i32,
-    /// Wake when it can be read.
-    pub readable: bool,
-    /// Wake when it can be written.
-    pub writable: bool,
-}
-
-impl Wait {
-    /// No descriptor: the lane has another way to wake its owner.
-    pub const NOTHING: Self = Self { handle: -1, readable: false, writable: false };
-
-    /// Until `handle` can be read.
-    pub const fn readable(handle: i32) -> Self {
-        Self { handle, readable: true, writable: false }
-    }
-
-    /// Until `handle` can be written.
-    pub const fn writable(handle: i32) -> Self {
-        Self { handle, readable: false, writable: true }
+impl Capabilities {
+    /// Those of a transport for host memory that pins nothing, and notices when a peer exits.
+    pub const fn new(name: &'static str) -> Self {
+        Self { name, pins_memory: false, device_reach: DeviceReach::None, notices_peer_exit: true }
     }
 }

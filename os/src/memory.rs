@@ -1,5 +1,9 @@
 //! How much more memory this process can take before the kernel kills it.
 
+mod populate;
+
+pub use populate::{HUGE_PAGE_LEN, populate};
+
 use kvferry_core::size::ByteSize;
 use std::{
     fmt, fs,

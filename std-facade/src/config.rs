@@ -5,18 +5,21 @@ mod protocol;
 mod rdma;
 mod service;
 
-pub(crate) use environment::unquote;
 pub use protocol::Protocol;
 pub(crate) use rdma::RdmaSettings;
 pub(crate) use service::ServiceSettings;
 
-use crate::{ByteSize, Error, Networks, Result, Token, access::Access};
 use environment::{Environment, parse_seconds};
 use kvferry_core::{
     frame::control::FRAME_LEN_MAX_DEFAULT,
     host::{HostName, Port},
     metadata::PEER_TO_PEER,
+    size::ByteSize,
+    text::unquote,
+    transfer::Timeouts,
 };
+use kvferry_hal::{Error, Result};
+use kvferry_os::access::{Access, Networks, Token};
 use log::LevelFilter;
 use std::{fmt, ops::RangeInclusive, time::Duration};
 
@@ -69,7 +72,6 @@ pub struct Config {
     pub interrupt: Option<fn() -> bool>,
 
     pub(crate) service: ServiceSettings,
-    #[cfg_attr(not(feature = "rdma"), allow(dead_code, reason = "only checked, in such a build"))]
     pub(crate) rdma: RdmaSettings,
     pub(crate) ports: RangeInclusive<u16>,
     pub(crate) peer_port_default: u16,
@@ -99,9 +101,15 @@ impl Config {
         Access { token: self.token.clone(), trusted_networks: self.trusted_networks.clone() }
     }
 
-    /// Whether `timeout` limits a whole transfer, and not its time without progress.
-    pub(crate) fn is_timeout_set(&self) -> bool {
-        self.timeout != TIMEOUT_DEFAULT
+    /// The limits for a transfer of `len` bytes.
+    pub(crate) fn timeouts(&self, len: u64) -> Timeouts {
+        let is_set = self.timeout != TIMEOUT_DEFAULT;
+        let stall = if is_set { self.timeout + Duration::from_nanos(len) } else { self.timeout };
+        Timeouts {
+            total: if is_set { stall } else { TIMEOUT_MAX },
+            own_stall: stall,
+            peer_stall: stall,
+        }
     }
 
     fn with_environment(name: String, env: Environment<'_>) -> Result<Self> {

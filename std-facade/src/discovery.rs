@@ -1,5 +1,5 @@
 //! Finding peers by name, and being found. Without a metadata service a name is an address. With
-//! one, the [`Directory`] looks peers up, and the [`Publisher`] keeps our own records there.
+//! one, the `directory` looks peers up, and the `publisher` keeps our own records there.
 
 mod contacts;
 mod directory;
@@ -11,77 +11,89 @@ mod service;
 
 pub(crate) use directory::Directory;
 pub use election::Election;
-pub(crate) use publisher::Publisher;
 pub(crate) use records::label;
 
-use crate::{
-    Config, Error, Result,
-    control::{Descriptor, Identity},
-    node::Node,
-};
+use crate::{control::Contact, node::Node};
 use kvferry_core::host::{HostName, Port};
-use std::{
-    net::Ipv4Addr,
-    sync::{Arc, atomic::Ordering},
-};
+use kvferry_hal::{Error, Lookup, Result};
+use kvferry_os::executor::{Callers, Workers};
+use listing::Listing;
+use publisher::Publisher;
+use std::{net::Ipv4Addr, sync::Arc};
 
-/// Where a peer is.
-pub(crate) struct Contact {
-    pub(crate) host: String,
-    /// Its control port.
-    pub(crate) port: u16,
-    /// What it is listed as, if it came from a metadata service.
-    pub(crate) name: Option<String>,
-    /// What it published there.
-    pub(crate) descriptor: Option<Descriptor>,
-    /// Whether it is this very engine, whose data port is at `host` whatever its descriptor says.
-    pub(crate) is_self: bool,
+pub(crate) struct Discovery {
+    pub(crate) node: Arc<Node>,
+    workers: Arc<Workers>,
+    /// `None` without a metadata service.
+    service: Option<(Arc<Directory>, Arc<Publisher>)>,
 }
 
-impl Contact {
-    fn is_same_engine(&self, other: &Self) -> bool {
-        let mut descriptors = self.descriptor.iter().zip(&other.descriptor);
-        (&self.host, self.port) == (&other.host, other.port)
-            && descriptors.all(|(ours, theirs)| ours.is_of_same_engine(theirs))
+impl Discovery {
+    pub(crate) fn new(
+        node: Arc<Node>,
+        workers: Arc<Workers>,
+        directory: Option<Directory>,
+    ) -> Self {
+        Self { node, workers, service: directory.map(|it| (it.into(), Arc::default())) }
     }
 
-    fn at(address: &str, config: &Config) -> Result<Self> {
+    /// Takes the engine's name in the metadata service, and from then on keeps its records there.
+    pub(crate) fn publish(&self, callers: &Callers) -> Result<()> {
+        let Some((directory, publisher)) = &self.service else { return Ok(()) };
+        let mut listing = Listing::new(self.node.clone(), directory.clone());
+        callers.block_on(listing.claim())?;
+        publisher.start(listing, &self.workers);
+        Ok(())
+    }
+
+    /// Waits until peers can see the regions as they are now, unless the service is down.
+    pub(crate) fn flush(&self, callers: &Callers) {
+        if let Some((_, publisher)) = &self.service {
+            publisher.flush(&self.node, callers);
+        }
+    }
+
+    /// Removes the engine's records, if the service answers soon.
+    pub(crate) fn withdraw(&self) {
+        if let Some((_, publisher)) = &self.service {
+            publisher.withdraw();
+        }
+    }
+
+    pub(crate) fn close(&self) {
+        if let Some((directory, _)) = &self.service {
+            directory.close();
+        }
+    }
+
+    /// What `attempt` gives for the contact of `peer`. It is repeated if the peer has moved.
+    pub(crate) async fn reach<T, F: Future<Output = Result<T>>>(
+        &self,
+        peer: &str,
+        freshness: Lookup,
+        attempt: impl Fn(Arc<Contact>) -> F,
+    ) -> Result<T> {
+        let us = &self.node.identity;
+        let contact = match &self.service {
+            _ if us.is_behind_nat && peer == us.name && !self.node.is_displaced() => {
+                let host = Ipv4Addr::LOCALHOST.to_string();
+                Contact { host, port: us.control_port, is_self: true, ..Contact::default() }
+            }
+            Some((directory, _)) => {
+                return directory.reach(&self.workers, label(peer)?, freshness, attempt).await;
+            }
+            None => self.contact_at(peer)?,
+        };
+        attempt(contact.into()).await
+    }
+
+    fn contact_at(&self, address: &str) -> Result<Contact> {
         let name = HostName::parse(address).map_err(Error::invalid)?;
         let port = match name.port {
             Port::Number(port) => port,
-            Port::Absent => config.peer_port_default,
+            Port::Absent => self.node.config.peer_port_default,
             Port::Malformed => return Err(Error::invalid("the port must be a number below 65536")),
         };
-        Ok(Self { host: name.host.into(), port, name: None, descriptor: None, is_self: false })
-    }
-}
-
-/// How current a contact from a metadata service must be.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Currency {
-    /// Any that works will do, so a slow service is not waited for.
-    Recent,
-    /// What the service says now, unless it fails.
-    Latest,
-}
-
-/// What `attempt` gives for the contact of `peer`. It is repeated if the peer has moved.
-pub(crate) async fn reach<T, F: Future<Output = Result<T>>>(
-    node: &Node,
-    peer: &str,
-    currency: Currency,
-    attempt: impl Fn(Arc<Contact>) -> F,
-) -> Result<T> {
-    let Identity { name, control_port: port, is_behind_nat, .. } = &node.identity;
-    if *is_behind_nat && peer == name && !node.is_displaced.load(Ordering::Relaxed) {
-        let host = Ipv4Addr::LOCALHOST.to_string();
-        return attempt(
-            Contact { host, port: *port, name: None, descriptor: None, is_self: true }.into(),
-        )
-        .await;
-    }
-    match &node.directory {
-        Some(directory) => directory.reach(&node.workers, label(peer)?, currency, attempt).await,
-        None => attempt(Contact::at(peer, &node.config)?.into()).await,
+        Ok(Contact { host: name.host.into(), port, ..Contact::default() })
     }
 }

@@ -1,20 +1,42 @@
-//! The engine's public face.
-
-mod ports;
-mod start;
+//! The engine: putting its parts together, its public calls, and closing it.
 
 use crate::{
-    Block, Buffer, Config, Direction, Error, ErrorKind, LocalAddr, Notification, Path, RemoteAddr,
-    Result, Span, Stats, Traffic, Transfer,
-    control::{Identity, client},
-    discovery::{self, Currency, Publisher},
-    memory::{self, Holder},
-    node::Node,
-    runtime,
-    transfer::{Job, Terms},
+    backends::{self, Backends, Context, Extensions},
+    config::{Config, TIMEOUT_MAX},
+    connector::PeerConnector,
+    control, control_server,
+    discovery::{Directory, Discovery},
+    inbox::Notification,
+    memory::{self, Buffer, Heap, Origin, Purpose, Registry},
+    node::{Identity, Node},
+    ports::Ports,
+    traffic::{Stats, Traffic},
+    transfer::{Drivers, Initiator, Transfer, TransferOptions, TransferState, operation},
 };
-use kvferry_core::host::HostName;
-use std::{fmt, sync::Arc, time::Instant};
+use kvferry_core::{
+    address::{Block, Direction, LocalAddr, RemoteAddr, Span},
+    host::HostName,
+    metadata::Metadata,
+    text::unquote,
+};
+use kvferry_hal::{
+    Descriptor, Error, ErrorKind, Lookup, Memory, Path, Region, Regions, Result, Transport,
+};
+use kvferry_os::{
+    executor::{self, Callers, Workers},
+    process::Owner,
+};
+use std::{
+    fmt, mem,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+/// With two, one can stay with a busy connection while the other listens.
+const WORKER_COUNT_MIN: usize = 2;
+const WORKER_COUNT_MAX: usize = 8;
+const HEAP_SWEEP_PERIOD: Duration = Duration::from_secs(1);
 
 /// Serves this process's registered memory to peers, and reads and writes theirs.
 ///
@@ -22,63 +44,144 @@ use std::{fmt, sync::Arc, time::Instant};
 /// can share one engine. It does not survive a fork: in the child, `close` does nothing and
 /// every other call that can fail does.
 pub struct Engine {
-    node: Arc<Node>,
+    parts: Arc<Parts>,
+}
+
+pub(crate) struct Parts {
+    owner: Owner,
+    pub(crate) node: Arc<Node>,
+    pub(crate) heap: Arc<Heap>,
+    pub(crate) initiator: Initiator,
+    pub(crate) backends: Backends,
+    discovery: Arc<Discovery>,
+    workers: Arc<Workers>,
+}
+
+impl Parts {
+    fn start(mut config: Config, extensions: Extensions) -> Result<Self> {
+        if config.timeout.is_zero() {
+            return Err(Error::invalid("the timeout must be above zero"));
+        }
+        config.timeout = config.timeout.min(TIMEOUT_MAX);
+        config.connect_timeout = config.connect_timeout.min(TIMEOUT_MAX);
+
+        let callers = Callers::new(config.interrupt)?;
+        // The text is left out of the error, since a URL may hold a password.
+        let metadata = Metadata::parse(unquote(&config.metadata)).map_err(|error| {
+            Error::invalid(format!("the metadata server is malformed: {error}"))
+        })?;
+        let (Ports { identity, control, data }, directory) = match metadata {
+            Metadata::PeerToPeer => (callers.block_on(Ports::open_addressed(&config))?, None),
+            Metadata::Service(place) => {
+                let ports = callers.block_on(Ports::open_listed(&config))?;
+                let directory = Directory::new(place, &config, &ports.identity)?;
+                (ports, Some(directory))
+            }
+        };
+        let core_count = thread::available_parallelism().map_or(1, usize::from);
+        let workers = Workers::start(core_count.clamp(WORKER_COUNT_MIN, WORKER_COUNT_MAX));
+        let workers =
+            Arc::new(workers.map_err(|e| Error::os(ErrorKind::Exhausted, "no threads", e))?);
+        let (registry, data_port) = (Arc::<Registry>::default(), data.port);
+        let regions = Arc::downgrade(&registry);
+        let context = Context { config: &config, identity: &identity, workers: &workers, regions };
+        // Nothing may fail after this, since only `close` ends the tasks that keep the workers alive.
+        let (transports, backends) = backends::start(&context, data, extensions)?;
+        log::info!("engine {:?} is up, with its data port at {data_port}", identity.name);
+
+        let transports = Arc::new(transports);
+        registry.attach(transports.clone());
+        let heap = Arc::new(Heap::new(registry.clone()));
+        workers.spawn(sweep_forever(heap.clone()));
+        let node = Arc::new(Node::new(config, identity, registry, transports));
+        control_server::start(node.clone(), control, &workers);
+        let discovery = Arc::new(Discovery::new(node.clone(), workers.clone(), directory));
+        let connector = Box::new(PeerConnector(discovery.clone()));
+        let drivers = Drivers::start(workers.clone(), connector, core_count, node.config.timeout);
+        let initiator = Initiator::new(drivers, callers, node.config.interrupt);
+        Ok(Self {
+            owner: Owner::this_process(),
+            node,
+            heap,
+            initiator,
+            backends,
+            discovery,
+            workers,
+        })
+    }
+}
+
+async fn sweep_forever(heap: Arc<Heap>) {
+    loop {
+        executor::sleep(HEAP_SWEEP_PERIOD).await;
+        heap.sweep();
+    }
 }
 
 impl Engine {
     /// Opens the engine's ports, starts its threads, and lists it in its metadata service if it has
     /// one.
     pub fn start(config: Config) -> Result<Self> {
+        Self::start_with(config, Extensions::default())
+    }
+
+    /// As [`start`](Self::start), with transports or a kind of device of the program's own.
+    pub fn start_with(config: Config, extensions: Extensions) -> Result<Self> {
         let operation = format!("start the engine {:?}", config.name);
-        let engine = start::start(config).map(|node| Self { node });
-        let listed = engine.and_then(|engine| Publisher::start(&engine.node).map(|()| engine));
-        listed.map_err(|error| error.during(operation))
+        let start = || {
+            let engine = Self { parts: Parts::start(config, extensions)?.into() };
+            engine.parts.discovery.publish(&engine.parts.initiator.callers)?;
+            Ok(engine)
+        };
+        start().map_err(|error: Error| error.during(operation))
     }
 
     /// What peers call it: `host:port`, or with a metadata service the name that it was given.
     pub fn name(&self) -> &str {
-        &self.node.identity.name
+        &self.parts.node.identity.name
     }
 
     /// The settings that it runs with.
     pub fn config(&self) -> &Config {
-        &self.node.config
+        &self.parts.node.config
     }
 
     /// Its control port.
     pub fn port(&self) -> u16 {
-        self.node.identity.control_port
+        self.parts.node.identity.control_port
     }
 
     /// The host that it gives its peers.
     #[doc(hidden)]
     pub fn host(&self) -> &str {
-        let Identity { name, data_host, .. } = &self.node.identity;
-        if data_host.is_empty() {
-            HostName::parse(name).map_or("", |it| it.host)
-        } else {
-            data_host
-        }
+        let Identity { name, host, .. } = &self.parts.node.identity;
+        if host.is_empty() { HostName::parse(name).map_or("", |it| it.host) } else { host }
     }
 
     /// Its RDMA NICs, and the bytes that it has under way on each.
     #[doc(hidden)]
     pub fn nic_loads(&self) -> Vec<(String, u64)> {
-        self.node.fabric.loads()
+        self.parts.backends.nic_loads()
     }
 
     /// How many bytes it has moved.
     pub fn stats(&self) -> Stats {
+        let Parts { owner, node, initiator, .. } = &*self.parts;
         // A forked child has no mapping of the counts of same-host peers.
-        let is_ours = self.node.owner.check().is_ok();
-        let taken = |direction| if is_ours { self.node.same_host.served(direction) } else { 0 };
-        self.node.counters.snapshot(taken)
+        let is_ours = owner.check().is_ok();
+        let served_len =
+            |direction| if is_ours { node.transports.served_len(direction) } else { 0 };
+        initiator.drivers.traffic.stats(served_len)
     }
 
     /// The transfers that it has started and that have ended, by peer, path and direction. One in
     /// the background is counted a moment after it has an outcome.
     pub fn traffic(&self) -> Vec<Traffic> {
-        self.node.owner.check().map(|()| self.node.traffic.rows()).unwrap_or_default()
+        self.parts
+            .owner
+            .check()
+            .map(|()| self.parts.initiator.drivers.traffic.rows())
+            .unwrap_or_default()
     }
 
     /// Lets peers read and write `regions`: all of them, or on an error none. A peer's block must
@@ -99,10 +202,14 @@ impl Engine {
     /// As for [`register`](Engine::register).
     #[doc(hidden)]
     pub unsafe fn register_at(&self, spans: &[Span], location: &str) -> Result<()> {
-        let register = |Node { registry, .. }: &Node| {
-            let regions = spans.iter().map(|&span| registry.devices.region(span, location));
-            // SAFETY: the caller's duty is the same.
-            unsafe { registry.register(regions.collect::<Result<_>>()?, Holder::Caller) }
+        let register = |Parts { node, .. }: &Parts| {
+            let region = |&span: &Span| {
+                let staging = node.transports.staging.as_ref();
+                let memory = staging.map_or(Ok(Memory::Host), |it| it.memory_of(span, location))?;
+                // SAFETY: the caller keeps the memory until `unregister` or `close` has drained it.
+                Ok(unsafe { Region::new(span, memory) })
+            };
+            node.registry.register(spans.iter().map(region).collect::<Result<_>>()?, Origin::Caller)
         };
         self.change_regions(register).map_err(|error| error.during("register memory"))
     }
@@ -115,33 +222,35 @@ impl Engine {
     /// cannot be cut off. Then this fails with [`ErrorKind::TimedOut`]: keep the memory, and call
     /// it again.
     pub fn unregister(&self, starts: &[LocalAddr]) -> Result<()> {
-        let unregister =
-            |node: &Node| node.registry.unregister(starts, Holder::Caller, node.config.timeout);
+        let unregister = |Parts { node, .. }: &Parts| {
+            node.registry.unregister(starts, Origin::Caller, node.config.timeout)
+        };
         self.change_regions(unregister).map_err(|error| error.during("unregister memory"))
     }
 
-    /// Fails if this engine has RDMA, and some of `spans` is host memory that is not registered.
+    /// Fails if a transport needs local memory to be registered, and some of `spans` is host memory
+    /// that is not.
     #[doc(hidden)]
     pub fn check_local(&self, spans: impl Iterator<Item = Span> + Clone) -> Result<()> {
-        let fabric = &self.node()?.fabric;
-        // The driver is asked only if the NICs lack some.
-        fabric.check_local(spans.clone()).or_else(|_| {
+        let registry = &self.open_parts()?.node.registry;
+        // The device's library is asked only if some is missing.
+        registry.check_local(&mut spans.clone()).or_else(|_| {
             let on_host: Vec<_> =
                 spans.filter(|it| !self.is_on_device(LocalAddr(it.start))).collect();
-            fabric.check_local(on_host.into_iter())
+            registry.check_local(&mut on_host.into_iter())
         })
     }
 
     /// Whether the engine knows `address` for a device's.
     #[doc(hidden)]
     pub fn is_on_device(&self, address: LocalAddr) -> bool {
-        self.node.registry.devices.locate(address.0).is_some()
+        self.parts.node.transports.staging.as_ref().is_some_and(|it| it.locate(address).is_some())
     }
 
     /// Allocates registered memory, and takes its pages at once. Fails with
     /// [`ErrorKind::Exhausted`] if the host or the process's cgroup has too few left.
     pub fn allocate(&self, len: usize) -> Result<Buffer> {
-        let buffer = self.change_regions(|node| Buffer::allocate(&node.heap, len));
+        let buffer = self.change_regions(|it| Buffer::allocate(&it.heap, len, Purpose::Buffer));
         buffer.map_err(|error| error.during(format!("allocate {len} bytes")))
     }
 
@@ -156,7 +265,9 @@ impl Engine {
         let len = destination.len() as u64;
         let block = Block { local: LocalAddr::of(destination.as_mut_ptr()), remote: source, len };
         // SAFETY: `destination` is borrowed mutably for the whole call.
-        unsafe { self.transfer_under(Terms::STAGED, peer, Direction::Read, vec![block], None) }
+        unsafe {
+            self.transfer_with(TransferOptions::STAGED, peer, Direction::Read, vec![block], None)
+        }
     }
 
     /// Copies `source` into the peer's memory at `destination`. Over RDMA that takes one more copy,
@@ -170,7 +281,9 @@ impl Engine {
         let len = source.len() as u64;
         let block = Block { local: LocalAddr::of(source.as_ptr()), remote: destination, len };
         // SAFETY: `source` is borrowed for the whole call, and a write only reads it.
-        unsafe { self.transfer_under(Terms::STAGED, peer, Direction::Write, vec![block], None) }
+        unsafe {
+            self.transfer_with(TransferOptions::STAGED, peer, Direction::Write, vec![block], None)
+        }
     }
 
     /// Moves `blocks`, in no particular order. Success means that every byte is in the
@@ -188,7 +301,7 @@ impl Engine {
         blocks: impl Into<Vec<Block>>,
     ) -> Result<Option<Path>> {
         // SAFETY: the caller's duty is the same.
-        unsafe { self.transfer_under(Terms::USUAL, peer, direction, blocks.into(), None) }
+        unsafe { self.transfer_with(TransferOptions::USUAL, peer, direction, blocks.into(), None) }
     }
 
     /// `tick` is as for [`Transfer::wait_with`].
@@ -196,17 +309,17 @@ impl Engine {
     /// # Safety
     /// As for [`transfer`](Engine::transfer).
     #[doc(hidden)]
-    pub unsafe fn transfer_under(
+    pub unsafe fn transfer_with(
         &self,
-        terms: Terms,
+        options: TransferOptions,
         peer: &str,
         direction: Direction,
         blocks: Vec<Block>,
         tick: Option<&mut dyn FnMut() -> bool>,
     ) -> Result<Option<Path>> {
-        // SAFETY: `run` returns only once the job has an outcome.
-        let job = unsafe { self.job(peer, direction, blocks, terms) };
-        Transfer::run(&self.node, job.map_err(|e| e.during(Job::operation(peer, direction)))?, tick)
+        // SAFETY: `run` returns only once the transfer has an outcome.
+        let state = unsafe { self.prepare(peer, direction, blocks, options) };
+        self.parts.initiator.run(state.map_err(|e| e.during(operation(peer, direction)))?, tick)
     }
 
     /// Starts a [`transfer`](Engine::transfer) in the background.
@@ -244,148 +357,159 @@ impl Engine {
         blocks: impl Into<Vec<Block>>,
     ) -> Result<Transfer> {
         // SAFETY: the caller's duty is the same.
-        unsafe { self.submit_under(Terms::USUAL, peer, direction, blocks.into()) }
+        unsafe { self.submit_with(TransferOptions::USUAL, peer, direction, blocks.into()) }
     }
 
     /// # Safety
     /// As for [`submit`](Engine::submit).
     #[doc(hidden)]
-    pub unsafe fn submit_under(
+    pub unsafe fn submit_with(
         &self,
-        terms: Terms,
+        options: TransferOptions,
         peer: &str,
         direction: Direction,
         blocks: Vec<Block>,
     ) -> Result<Transfer> {
         // SAFETY: a `Transfer` has an outcome by the time its drop returns.
-        let job = unsafe { self.job(peer, direction, blocks, terms) };
-        let transfer = job.and_then(|job| Transfer::spawn(&self.node, job));
-        transfer.map_err(|error| error.during(Job::operation(peer, direction)))
+        let state = unsafe { self.prepare(peer, direction, blocks, options) };
+        let transfer = state.and_then(|state| self.parts.initiator.spawn(state));
+        transfer.map_err(|error| error.during(operation(peer, direction)))
     }
 
     /// Makes sure that a connection to the peer is open, so that the next transfer starts at once.
     /// Transfers connect by themselves when they must.
     pub fn connect(&self, peer: &str) -> Result<()> {
-        self.ask("connect to", peer, crate::transfer::connect(&self.node, peer))
+        self.ask("connect to", peer, self.connecting(peer))
     }
 
     /// [`connect`](Engine::connect), for the caller's own executor and deadline.
     #[doc(hidden)]
     pub async fn connecting(&self, peer: &str) -> Result<()> {
-        crate::transfer::connect(self.node()?, peer).await
+        let Parts { initiator, discovery, node, .. } = &**self.open_parts()?;
+        if !initiator.drivers.connect(peer).await? {
+            // A connection of our own would be beyond the pool's limit, and of no use afterwards.
+            discovery.reach(peer, Lookup::Recent, |to| control::describe(&node.config, to)).await?;
+        }
+        Ok(())
     }
 
     /// The host and port that peers dial, or nothing if it has no one host.
     #[doc(hidden)]
     pub fn control_address(&self) -> String {
-        match (&*self.node.identity.data_host, self.node.identity.control_port) {
-            ("", _) => String::new(),
-            (host, port) if host.contains(':') => format!("[{host}]:{port}"),
-            (host, port) => format!("{host}:{port}"),
-        }
+        let Identity { host, control_port, .. } = &self.parts.node.identity;
+        HostName::parse(host).map(|it| it.with_port(*control_port).to_string()).unwrap_or_default()
     }
 
     /// Checks that the peer answers.
     pub fn probe(&self, peer: &str) -> Result<()> {
-        let probe = |to| client::probe(&self.node.config, to);
-        self.ask("probe", peer, discovery::reach(&self.node, peer, Currency::Recent, probe))
+        let probe = |to| control::probe(self.config(), to);
+        self.ask("probe", peer, self.parts.discovery.reach(peer, Lookup::Recent, probe))
     }
 
     /// Adds to the peer's [`notifications`](Engine::notifications). Success means that it is there.
     pub fn notify(&self, peer: &str, name: &str, message: &str) -> Result<()> {
-        let notify = |to| client::notify(&self.node.config, to, name, message);
-        self.ask("notify", peer, discovery::reach(&self.node, peer, Currency::Recent, notify))
+        let notify = |to| control::notify(self.config(), to, name, message);
+        self.ask("notify", peer, self.parts.discovery.reach(peer, Lookup::Recent, notify))
     }
 
     /// Takes the notifications that have come since the last call, the earliest first.
     pub fn notifications(&self) -> Result<Vec<Notification>> {
-        self.node().map(|node| node.inbox.take()).map_err(|e| e.during("take notifications"))
+        self.open_parts().map(|it| it.node.inbox.take()).map_err(|e| e.during("take notifications"))
     }
 
     /// Where the earliest of the peer's regions starts, if it has any.
     pub fn first_region(&self, peer: &str) -> Result<Option<RemoteAddr>> {
-        let describe = |to| client::describe(&self.node.config, to);
-        let lookup = discovery::reach(&self.node, peer, Currency::Latest, describe);
-        Ok(self.ask("look up", peer, lookup)?.0.first_buffer())
+        Ok(self.describe(peer)?.first_buffer())
     }
 
     /// Closes the ports, cuts off all peers, cancels the transfers under way and ends the workers.
     /// After success no peer reaches any region. It fails as [`unregister`](Engine::unregister)
     /// does, with all the rest done. Dropping the engine does the same, but can only log that.
     pub fn close(&self) -> Result<()> {
-        let Node { owner, callers, same_host, directory, workers, pool, config, .. } = &*self.node;
+        let Parts { owner, node, initiator, discovery, workers, .. } = &*self.parts;
         if owner.check().is_err() {
             return Ok(());
         }
-        let deadline = Instant::now() + config.timeout;
-        callers.close();
+        let (transports, deadline) = (&node.transports, Instant::now() + node.config.timeout);
+        initiator.callers.close();
         // Copies that are under way have until the end of this call.
-        let _ = same_host.close();
-        // While the workers can still recall what peers have borrowed.
-        let devices_drained = self.node.registry.close_devices(deadline);
+        let _ = transports.close();
+        if let Some(staging) = &transports.staging {
+            // Only the workers can revoke what peers have mapped. A failure shows again below.
+            let _ = memory::drain(deadline, || staging.close());
+        }
         // While the port is still ours, a record that names it cannot be a successor's.
-        directory.iter().for_each(|directory| directory.publisher.withdraw());
+        discovery.withdraw();
         workers.stop();
-        pool.close();
-        self.node.fabric.close();
-        self.node.registry.devices.close();
-        directory.iter().for_each(|directory| directory.close());
-        let drained = memory::drain(deadline, || same_host.close()).and(devices_drained);
+        initiator.drivers.close();
+        transports.all().for_each(Transport::shut_down);
+        discovery.close();
+        let drained = memory::drain(deadline, || transports.close().and(node.registry.close_all()));
         drained.map_err(|error| error.during(format!("close the engine {:?}", self.name())))
     }
 
-    pub(crate) fn node(&self) -> Result<&Arc<Node>> {
-        self.node.owner.check()?;
-        if self.node.callers.is_closed() {
+    /// Fails once the engine is closed, and in a forked child.
+    pub(crate) fn open_parts(&self) -> Result<&Arc<Parts>> {
+        self.parts.owner.check()?;
+        if self.parts.initiator.callers.is_closed() {
             return Err(Error::new(ErrorKind::Closed, "the engine is closed"));
         }
-        Ok(&self.node)
+        Ok(&self.parts)
     }
 
-    pub(crate) fn change_regions<T>(&self, change: impl FnOnce(&Node) -> Result<T>) -> Result<T> {
-        let node = self.node()?;
-        let (before, _) = node.registry.revision_and_count();
-        let result = change(node);
-        if node.registry.revision_and_count().0 != before {
-            Publisher::flush(node);
+    /// Runs `change`, and then publishes the regions if they have changed.
+    pub(crate) fn change_regions<T>(&self, change: impl FnOnce(&Parts) -> Result<T>) -> Result<T> {
+        let parts = self.open_parts()?;
+        let revision = || parts.node.registry.revision_and_count().0;
+        let before = revision();
+        let result = change(parts);
+        if revision() != before {
+            parts.discovery.flush(&parts.initiator.callers);
         }
         result
     }
 
+    pub(crate) fn describe(&self, peer: &str) -> Result<Descriptor> {
+        let describe = |to| control::describe(self.config(), to);
+        Ok(self.ask("look up", peer, self.parts.discovery.reach(peer, Lookup::Latest, describe))?.0)
+    }
+
     /// # Safety
-    /// As for [`Job::new`].
-    unsafe fn job(
+    /// As for [`TransferState::new`].
+    unsafe fn prepare(
         &self,
         peer: &str,
         direction: Direction,
         blocks: Vec<Block>,
-        terms: Terms,
-    ) -> Result<Job> {
+        options: TransferOptions,
+    ) -> Result<TransferState> {
+        let Node { config, transports, .. } = &*self.open_parts()?.node;
+        let has_device_memory =
+            transports.staging.as_ref().is_some_and(|it| it.has_device_memory(&blocks));
+        let timeouts = |len| config.timeouts(len);
         // SAFETY: the caller's duty is the same.
-        unsafe { Job::new(peer, direction, blocks, terms, self.node()?) }
+        unsafe {
+            TransferState::new((peer, direction), (blocks, has_device_memory), options, timeouts)
+        }
     }
 
-    pub(crate) fn ask<T>(
-        &self,
-        verb: &str,
-        peer: &str,
-        work: impl Future<Output = Result<T>>,
-    ) -> Result<T> {
-        let timeout = self.node.config.timeout;
+    /// Runs a request to `peer` on this thread, within the timeout.
+    fn ask<T>(&self, verb: &str, peer: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let timeout = self.config().timeout;
         let timed = async {
-            runtime::within(timeout, work).await.unwrap_or_else(|| Err(Error::timed_out(timeout)))
+            executor::within(timeout, work).await.unwrap_or_else(|| Err(Error::timed_out(timeout)))
         };
-        let result = self.node().and_then(|node| node.callers.block_on(timed));
+        let result = self.open_parts().and_then(|it| it.initiator.callers.block_on(timed));
         result.map_err(|error| error.during(format!("{verb} {peer:?}")))
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        match self.node.owner.check() {
-            Ok(()) if self.node.callers.is_closed() => {}
+        match self.parts.owner.check() {
+            Ok(()) if self.parts.initiator.callers.is_closed() => {}
             Ok(()) => self.close().unwrap_or_else(|error| log::error!("{error}")),
-            Err(_) => std::mem::forget(self.node.clone()),
+            Err(_) => mem::forget(self.parts.clone()),
         }
     }
 }

@@ -18,67 +18,58 @@
 //! # Ok::<(), kvferry::Error>(())
 //! ```
 
-mod access;
-mod channel;
+// Each module uses only those above it in this list.
 mod config;
-mod control;
-#[cfg_attr(not(feature = "_device"), path = "device/absent.rs")]
-mod device;
-mod diagnosis;
-mod discovery;
-mod engine;
-mod error;
-#[cfg_attr(not(feature = "rdma"), path = "fabric/absent.rs")]
-mod fabric;
-mod listen;
-mod memory;
-mod node;
-mod owner;
-mod per_process;
-mod progress;
-mod runtime;
-#[cfg_attr(not(feature = "shm"), path = "same_host/absent.rs")]
-mod same_host;
-mod stats;
-mod sync;
-mod target;
-mod throttle;
+#[cfg(feature = "http")]
+mod http_proof;
+mod inbox;
 mod traffic;
+mod transports;
+
+mod control;
+mod memory;
 mod transfer;
 
-pub use access::{Networks, Token};
+mod node;
+
+mod control_server;
+mod discovery;
+
+mod backends;
+mod connector;
+mod ports;
+
+mod engine;
+
+mod diagnosis;
+mod segment;
+
+pub use backends::Extensions;
 pub use config::{Config, Protocol};
-pub use control::Notification;
 pub use engine::Engine;
-pub use error::{Error, ErrorKind, Result};
+pub use inbox::Notification;
 pub use kvferry_core::address::{Block, Direction, LocalAddr, RemoteAddr, Span};
 #[doc(hidden)]
 pub use kvferry_core::size::ByteSize;
+pub use kvferry_hal as hal;
+pub use kvferry_hal::{Error, ErrorKind, Path, Result};
+pub use kvferry_os::access::{Networks, Token};
 pub use memory::Buffer;
-pub use stats::Stats;
-pub use traffic::Traffic;
-pub use transfer::{Path, Transfer};
+pub use traffic::{Stats, Traffic};
+pub use transfer::Transfer;
 
 /// What `kvferry-store` and the bindings are built on. It is no part of the API, and changes in any
 /// release.
 #[doc(hidden)]
 pub mod internal {
     #[cfg(feature = "http")]
-    pub use crate::access::http::{CHALLENGE_HEADER, PROOF_HEADER, Verifier};
-    #[cfg(feature = "_fuzzing")]
-    pub use crate::fabric::fuzzing::read_descriptor;
+    pub use crate::http_proof::{CHALLENGE_HEADER, PROOF_HEADER, Verifier};
     pub use crate::{
-        access::Access,
-        channel::{Channel, Server, Service, Spawner, is_port_closed},
+        backends::{Machine, Nic, survey, topology},
         config::{access, log_level, metrics_address},
-        diagnosis::{Machine, Nic, Route, route, survey},
+        diagnosis::{Route, route},
         discovery::Election,
-        fabric::topology,
-        memory::Segment,
-        owner::Owner,
-        per_process::PerProcess,
-        runtime::{Callers, as_long_as, sleep, within},
-        throttle::Throttle,
-        transfer::Terms,
+        segment::Segment,
+        transfer::TransferOptions,
     };
 }

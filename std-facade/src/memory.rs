@@ -3,14 +3,8 @@
 mod buffer;
 mod heap;
 mod mapping;
-mod permits;
-mod populate;
 mod registry;
-mod segment;
 
 pub use buffer::Buffer;
-pub(crate) use heap::Heap;
-#[cfg(feature = "_device")]
-pub(crate) use registry::Regions;
-pub(crate) use registry::{Exposed, Holder, Registry, drain};
-pub use segment::Segment;
+pub(crate) use heap::{Heap, Purpose};
+pub(crate) use registry::{Origin, Registry, drain};

@@ -1,11 +1,13 @@
-//! The transfers that an engine has started, by peer, path and direction.
+//! What an engine has moved: in all, and by peer, path and direction.
 
-use crate::{
-    Direction, Path,
-    sync::{Mutex, Unpoisoned},
+use kvferry_core::{address::Direction, host::NAME_LEN_MAX};
+use kvferry_hal::Path;
+use kvferry_os::sync::{Mutex, Unpoisoned};
+use std::{
+    collections::BTreeMap,
+    sync::atomic::{AtomicU64, Ordering},
+    time::Duration,
 };
-use kvferry_core::host::NAME_LEN_MAX;
-use std::{collections::BTreeMap, time::Duration};
 
 /// Later peers share the rows of one with an empty name.
 const PEER_COUNT_MAX: usize = 1024;
@@ -13,6 +15,20 @@ const LATENCY_BOUNDS_MICROS: [u64; 14] = [
     10, 30, 100, 300, 1_000, 3_000, 10_000, 30_000, 100_000, 300_000, 1_000_000, 3_000_000,
     10_000_000, 30_000_000,
 ];
+
+/// The payload that an engine has moved since it started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// What it read from peers.
+    pub bytes_read: u64,
+    /// What it wrote to peers.
+    pub bytes_written: u64,
+    /// What peers read from it, other than by RDMA or device IPC, in which it takes no part.
+    pub bytes_read_by_peers: u64,
+    /// What peers wrote to it, other than by RDMA or device IPC.
+    pub bytes_written_by_peers: u64,
+}
 
 /// The transfers to one peer that have ended, of one direction and path.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,7 +66,11 @@ pub(crate) struct Sample<'a> {
 }
 
 #[derive(Default)]
-pub(crate) struct TrafficTable(Mutex<BTreeMap<String, Vec<Traffic>>>);
+pub(crate) struct TrafficTable {
+    by_peer: Mutex<BTreeMap<String, Vec<Traffic>>>,
+    /// By direction. Bytes count as they arrive, whatever becomes of their transfer.
+    moved_lens: [AtomicU64; 2],
+}
 
 impl Traffic {
     /// Rising times, each with the number of transfers that took no longer.
@@ -68,19 +88,30 @@ impl Traffic {
         self.byte_count = self.byte_count.wrapping_add(byte_count.unwrap_or(0));
         self.time += latency;
         let fits = |&bound: &u64| latency <= Duration::from_micros(bound);
-        LATENCY_BOUNDS_MICROS
-            .iter()
-            .position(fits)
-            .into_iter()
-            .for_each(|at| self.latencies[at] += 1);
+        if let Some(at) = LATENCY_BOUNDS_MICROS.iter().position(fits) {
+            self.latencies[at] += 1;
+        }
     }
 }
 
 impl TrafficTable {
-    /// `take` runs under the lock, so whoever finds a sample taken also finds it added.
-    pub(crate) fn add<'a>(&self, take: impl FnOnce() -> Option<Sample<'a>>) {
-        let mut peers = self.0.lock().unpoisoned();
-        let Some(sample) = take() else { return };
+    pub(crate) fn add_moved(&self, direction: Direction, len: u64) {
+        self.moved_lens[direction as usize].fetch_add(len, Ordering::Relaxed);
+    }
+
+    /// `served_len` gives what peers have moved, in their direction.
+    pub(crate) fn stats(&self, served_len: impl Fn(Direction) -> u64) -> Stats {
+        let moved_len = |direction| self.moved_lens[direction as usize].load(Ordering::Relaxed);
+        Stats {
+            bytes_read: moved_len(Direction::Read),
+            bytes_written: moved_len(Direction::Write),
+            bytes_read_by_peers: served_len(Direction::Read),
+            bytes_written_by_peers: served_len(Direction::Write),
+        }
+    }
+
+    pub(crate) fn add(&self, sample: Sample<'_>) {
+        let mut peers = self.by_peer.lock().unpoisoned();
         let Sample { path, direction, .. } = sample;
         let is_it = |row: &&mut Traffic| (row.path, row.direction) == (path, direction);
         if let Some(row) = peers.get_mut(sample.peer).and_then(|rows| rows.iter_mut().find(is_it)) {
@@ -109,13 +140,14 @@ impl TrafficTable {
 
     /// In order of their peers.
     pub(crate) fn rows(&self) -> Vec<Traffic> {
-        let mut rows: Vec<_> = self.0.lock().unpoisoned().values().flatten().cloned().collect();
+        let mut rows: Vec<_> =
+            self.by_peer.lock().unpoisoned().values().flatten().cloned().collect();
         rows.sort_by(|one, other| one.peer.cmp(&other.peer));
         rows
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
 
@@ -126,7 +158,7 @@ mod tests {
             let (peer, latency) = (&*number.to_string(), Duration::from_micros(30));
             let (path, direction) = (Some(Path::Tcp), Direction::Read);
             let (byte_count, retry_count) = (Some(2), 1);
-            table.add(|| Some(Sample { peer, path, direction, byte_count, retry_count, latency }));
+            table.add(Sample { peer, path, direction, byte_count, retry_count, latency });
         }
         let rows = table.rows();
         assert_eq!(rows.len(), PEER_COUNT_MAX + 1);

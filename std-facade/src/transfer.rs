@@ -1,40 +1,137 @@
-//! The initiator's side. A [`Job`] is a batch of blocks for one peer; carriers move its slices over
-//! lanes from the [`Pool`]; its owner watches through a [`Transfer`].
+//! The initiator's side of the engine. A *driver* moves the slices of a transfer over a `connection`
+//! from the `pool`, and the transfer's owner watches through a [`Transfer`].
+//!
+//! The loom models and the simulation compile this module as it is, so it takes its locks, its clock
+//! and its executor from `kvferry_os`, and reaches peers only through a [`Connector`].
 
-mod background;
-mod carrier;
 mod completion;
-mod dial;
-mod hold;
-mod job;
-mod link;
+mod connection;
+mod driver;
 mod pool;
-mod tcp_link;
+mod state;
 
-pub(crate) use background::Backlog;
-pub(crate) use carrier::connect;
-#[cfg(feature = "rdma")]
-pub(crate) use dial::until_idle;
-pub(crate) use hold::hold;
-pub(crate) use job::Job;
-pub use job::Terms;
-pub(crate) use link::Link;
-pub use link::Path;
-pub(crate) use pool::Pool;
+pub(crate) use connection::{Connection, Connector};
+pub(crate) use driver::Drivers;
+pub use state::TransferOptions;
+pub(crate) use state::{TransferState, operation};
 
-use crate::{
-    Result,
-    node::Node,
-    owner::Owner,
-    runtime::{INTERRUPT_PERIOD, Tick, interrupted},
-};
 use kvferry_core::batch::Failure;
+use kvferry_hal::{Error, ErrorKind, Path, Result};
+use kvferry_os::{
+    executor::{Callers, INTERRUPT_PERIOD, Tick, interrupted},
+    process::Owner,
+    sync::{Mutex, Unpoisoned},
+};
 use std::{
+    collections::{HashMap, hash_map::Entry},
     fmt,
+    future::poll_fn,
     pin::{Pin, pin},
     sync::Arc,
     task::{Context, Poll},
 };
+
+/// For each peer, so that a frozen one cannot use up the share of the others.
+const BACKGROUND_COUNT_MAX: usize = 65_536;
+
+/// Starts an engine's transfers.
+pub(crate) struct Initiator {
+    pub(crate) drivers: Arc<Drivers>,
+    pub(crate) callers: Callers,
+    owner: Owner,
+    interrupt: Option<fn() -> bool>,
+    /// How many background transfers have no outcome yet, by peer.
+    background_counts: Arc<Mutex<HashMap<Arc<str>, usize>>>,
+}
+
+/// Ends a background transfer if the engine closes and drops its task.
+struct BackgroundTask {
+    drivers: Arc<Drivers>,
+    counts: Arc<Mutex<HashMap<Arc<str>, usize>>>,
+    state: Arc<TransferState>,
+}
+
+impl Initiator {
+    /// `interrupt` is the hook that `callers` have.
+    pub(crate) fn new(drivers: Drivers, callers: Callers, interrupt: Option<fn() -> bool>) -> Self {
+        Self {
+            drivers: drivers.into(),
+            callers,
+            owner: Owner::this_process(),
+            interrupt,
+            background_counts: Arc::default(),
+        }
+    }
+
+    /// Drives the transfer on this thread, and returns once it has an outcome.
+    pub(crate) fn run(
+        &self,
+        state: TransferState,
+        mut tick: Option<Tick<'_>>,
+    ) -> Result<Option<Path>> {
+        let transfer = self.handle(state);
+        // In a block, since the transfer has no outcome until an interrupted driver is dropped.
+        let driven = {
+            let drive = pin!(async {
+                self.drivers.drive(&transfer.state).await;
+                Ok(())
+            });
+            self.callers.block_on_with(drive, tick.as_deref_mut().map(|it| it as Tick<'_>))
+        };
+        if let Err(error) = driven {
+            transfer.state.completion.stop(Failure::Error(error));
+        }
+        let outcome = transfer.wait_with(tick.unwrap_or(&mut || true));
+        self.owner.check()?;
+        let path = transfer.state.record(&self.drivers.traffic, outcome.is_ok());
+        outcome.map(|()| path)
+    }
+
+    /// Leaves the transfer to the workers.
+    pub(crate) fn spawn(&self, state: TransferState) -> Result<Transfer> {
+        match self.background_counts.lock().unpoisoned().entry(state.peer.clone()).or_default() {
+            &mut BACKGROUND_COUNT_MAX => {
+                let cause =
+                    format!("{BACKGROUND_COUNT_MAX} transfers are under way; wait for some");
+                return Err(Error::new(ErrorKind::Exhausted, cause));
+            }
+            count => *count += 1,
+        }
+        let transfer = self.handle(state);
+        let (drivers, counts) = (self.drivers.clone(), self.background_counts.clone());
+        let task = BackgroundTask { drivers, counts, state: transfer.state.clone() };
+        self.drivers.workers.spawn(async move { task.run().await });
+        Ok(transfer)
+    }
+
+    fn handle(&self, state: TransferState) -> Transfer {
+        Transfer { state: Arc::new(state), owner: self.owner, interrupt: self.interrupt }
+    }
+}
+
+impl BackgroundTask {
+    async fn run(&self) {
+        self.drivers.drive(&self.state).await;
+        // Other drivers, or a hold, may still keep the outcome back.
+        poll_fn(|context| match self.state.completion.outcome(Some(context.waker())) {
+            Some(_) => Poll::Ready(()),
+            None => Poll::Pending,
+        })
+        .await;
+    }
+}
+
+impl Drop for BackgroundTask {
+    fn drop(&mut self) {
+        match self.counts.lock().unpoisoned().entry(self.state.peer.clone()) {
+            Entry::Occupied(last) if *last.get() == 1 => _ = last.remove(),
+            entry => _ = entry.and_modify(|count| *count -= 1),
+        }
+        self.state.completion.stop(Failure::Cancelled);
+        let has_succeeded = matches!(self.state.completion.outcome(None), Some(Ok(())));
+        self.state.record(&self.drivers.traffic, has_succeeded);
+    }
+}
 
 /// A transfer under way. Wait for it, poll it, or `.await` it on any runtime.
 ///
@@ -43,57 +140,25 @@ use std::{
 /// itself wait for a transfer or close the engine.
 #[must_use = "dropping a transfer cancels it"]
 pub struct Transfer {
-    job: Arc<Job>,
+    state: Arc<TransferState>,
     owner: Owner,
     interrupt: Option<fn() -> bool>,
 }
 
 impl Transfer {
-    /// Carries `job` on this thread.
-    pub(crate) fn run(
-        node: &Arc<Node>,
-        job: Job,
-        mut tick: Option<Tick<'_>>,
-    ) -> Result<Option<Path>> {
-        let transfer = Self::new(node, job);
-        // In a block, since the job has no outcome until an interrupted carrier is dropped.
-        let led = {
-            let lead = pin!(async {
-                carrier::lead(node, &transfer.job).await;
-                Ok(())
-            });
-            node.callers.block_on_with(lead, tick.as_deref_mut().map(|it| it as Tick<'_>))
-        };
-        if let Err(error) = led {
-            transfer.job.completion.stop(Failure::Error(error));
-        }
-        let outcome = transfer.wait_with(tick.unwrap_or(&mut || true));
-        node.owner.check()?;
-        transfer.job.count(node);
-        outcome.map(|()| transfer.job.path())
-    }
-
-    /// Leaves `job` to the workers.
-    pub(crate) fn spawn(node: &Arc<Node>, job: Job) -> Result<Self> {
-        let transfer = Self::new(node, job);
-        background::spawn(node, &transfer.job).map(|()| transfer)
-    }
-
-    fn new(node: &Node, job: Job) -> Self {
-        Self { job: Arc::new(job), owner: node.owner, interrupt: node.config.interrupt }
-    }
-
     /// How it ended, if it has. Does not block.
     pub fn outcome(&self) -> Option<Result<()>> {
         match self.owner.check() {
-            Ok(()) => self.job.completion.outcome(None).map(|outcome| self.job.explain(outcome)),
+            Ok(()) => {
+                self.state.completion.outcome(None).map(|outcome| self.state.explain(outcome))
+            }
             forked => Some(forked),
         }
     }
 
     /// The path of the bytes that have arrived so far, if any have.
     pub fn path(&self) -> Option<Path> {
-        self.job.path()
+        self.state.completion.path()
     }
 
     /// Blocks until it has an outcome, which is by its deadline at the latest.
@@ -101,19 +166,19 @@ impl Transfer {
         self.wait_with(&mut || true)
     }
 
-    /// The same, where `tick` is called some twenty times a second, and gives false to cancel.
+    /// As [`wait`](Self::wait), where `tick` is called some twenty times a second, and gives false to cancel.
     #[doc(hidden)]
     pub fn wait_with(&self, tick: &mut dyn FnMut() -> bool) -> Result<()> {
         loop {
             // Checked each time round, since the interrupt hook may fork.
             self.owner.check()?;
-            if let Some(outcome) = self.job.completion.wait(INTERRUPT_PERIOD) {
-                return self.job.explain(outcome);
+            if let Some(outcome) = self.state.completion.wait(INTERRUPT_PERIOD) {
+                return self.state.explain(outcome);
             }
             if self.interrupt.is_some_and(|is_interrupted| is_interrupted())
                 || self.owner.check().is_ok() && !tick()
             {
-                self.job.completion.stop(Failure::Error(interrupted()));
+                self.state.completion.stop(Failure::Error(interrupted()));
             }
         }
     }
@@ -123,8 +188,8 @@ impl Transfer {
     /// until it has expired there: 1 s, or longer on a slow link.
     pub fn cancel(&self) {
         if self.owner.check().is_ok() {
-            self.job.completion.stop(Failure::Cancelled);
-            while self.job.completion.wait(INTERRUPT_PERIOD).is_none() {}
+            self.state.completion.stop(Failure::Cancelled);
+            while self.state.completion.wait(INTERRUPT_PERIOD).is_none() {}
         }
     }
 }
@@ -134,8 +199,8 @@ impl Future for &Transfer {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
         self.owner.check()?;
-        let outcome = self.job.completion.outcome(Some(context.waker()));
-        outcome.map_or(Poll::Pending, |outcome| Poll::Ready(self.job.explain(outcome)))
+        let outcome = self.state.completion.outcome(Some(context.waker()));
+        outcome.map_or(Poll::Pending, |outcome| Poll::Ready(self.state.explain(outcome)))
     }
 }
 
@@ -155,6 +220,6 @@ impl Drop for Transfer {
 
 impl fmt::Debug for Transfer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Transfer({})", self.job)
+        write!(f, "Transfer({})", self.state)
     }
 }

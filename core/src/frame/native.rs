@@ -11,7 +11,7 @@ use crate::address::{Direction, FencingToken, RemoteAddr, Span};
 /// The version that this release speaks.
 pub const VERSION: u64 = 2;
 /// In a [`Hello`], it opens version 2 of the protocol for device memory instead.
-pub const DESK_VERSION: u64 = 1 << 32 | 2;
+pub const DEVICE_CONTROL_VERSION: u64 = 1 << 32 | 2;
 /// The most spans in one request.
 pub const SPAN_COUNT_MAX: usize = 1024;
 /// The length of one entry in a request's table of spans.
@@ -286,7 +286,7 @@ mod tests {
     #[test]
     fn desk_keeps_its_hello() {
         assert_eq!(
-            Hello { version: DESK_VERSION, instance: 0 }.encode()[8..16],
+            Hello { version: DEVICE_CONTROL_VERSION, instance: 0 }.encode()[8..16],
             [2, 0, 0, 0, 1, 0, 0, 0]
         );
     }

@@ -1,17 +1,16 @@
 //! Keeping a write to its expiry, and asking its initiator for more time.
 
 use super::{Activity, Phase, Session};
-use crate::{
-    Barred, Expiry, Running,
-    fault::{CLOSED, unless_blocked},
-    socket,
-};
+use crate::fault::{CLOSED, unless_blocked};
 use kvferry_core::frame::{
     STATUS_LEN,
     native::{Amendment, Status},
 };
-use kvferry_hal::{Fault, FaultKind, RegionSource};
-use nix::poll::PollFlags;
+use kvferry_hal::{Fault, FaultKind};
+use kvferry_os::{
+    expiry::{Barred, Expiry, Running},
+    socket,
+};
 use std::{io::Write, ops::ControlFlow, time::Duration};
 
 /// In milliseconds. An extension can be lost, so the question is repeated.
@@ -39,11 +38,11 @@ impl Term {
     }
 }
 
-impl<R: RegionSource> Session<R> {
+impl Session {
     /// The right to one copy of the current write, or else what to wait for.
     pub(super) fn start_copy(&mut self) -> Result<ControlFlow<Activity, Running>, Fault> {
         // The kernel still delivers what came before a reset, but the peer has given that write up.
-        if socket::has_event(&self.socket, PollFlags::empty()) {
+        if socket::is_broken(&self.socket) {
             return Err(CLOSED);
         }
         let (expiry, time) = (self.expiry(), self.enrolment.expiries.time());
@@ -68,12 +67,14 @@ impl<R: RegionSource> Session<R> {
     }
 
     /// The current write's expiry.
-    pub fn expiry(&self) -> Expiry {
+    pub(super) fn expiry(&self) -> Expiry {
         self.enrolment.expiry(self.request_count, self.term.map(|term| term.expiry))
     }
 
     fn ask(&mut self, time: u64) -> Result<(), Fault> {
-        self.term.iter_mut().for_each(|term| term.ask_at = time + ASK_PERIOD);
+        if let Some(term) = &mut self.term {
+            term.ask_at = time + ASK_PERIOD;
+        }
         match unless_blocked((&**self.socket).write(&Status::Expiring(time).encode()))? {
             None | Some(STATUS_LEN) => Ok(()),
             Some(_) => Err(Fault::new(FaultKind::Protocol, "the peer does not read its statuses")),

@@ -1,14 +1,8 @@
 //! Reading variables as people really set them.
 
-use crate::{Error, Result};
+use kvferry_core::text::unquote;
+use kvferry_hal::{Error, Result};
 use std::time::Duration;
-
-/// `text`, less the space and the pair of quotes that env files pass on.
-pub(crate) fn unquote(text: &str) -> &str {
-    let text = text.trim();
-    let inside = |quote| text.strip_prefix(quote)?.strip_suffix(quote);
-    inside('"').or_else(|| inside('\'')).unwrap_or(text).trim()
-}
 
 #[derive(Clone, Copy)]
 pub(super) struct Environment<'a>(pub(super) &'a dyn Fn(&str) -> Option<String>);

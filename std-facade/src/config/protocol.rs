@@ -1,6 +1,6 @@
 //! The names of transports.
 
-use crate::{Error, Result};
+use kvferry_hal::{Error, Result};
 use std::{fmt, str::FromStr};
 
 /// A transport, by one of the names that Mooncake knows. Parse it from that name.

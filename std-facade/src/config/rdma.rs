@@ -1,11 +1,18 @@
 //! The settings of RDMA.
 
+#![cfg_attr(not(feature = "rdma"), allow(dead_code, reason = "such a build only checks them"))]
+
 use super::Environment;
-use crate::{ByteSize, Result};
-use std::{ops::RangeInclusive, str::FromStr};
+use kvferry_core::size::ByteSize;
+use kvferry_hal::{Error, Result};
+use std::{collections::BTreeMap, fs::File, io::Read, ops::RangeInclusive, str::FromStr};
+
+const MATRIX_LEN_MAX: u64 = 1 << 20;
+
+/// For each location, the preferred NICs and the others.
+type Matrix = BTreeMap<String, [Vec<String>; 2]>;
 
 #[derive(Clone)]
-#[cfg_attr(not(feature = "rdma"), allow(dead_code, reason = "only checked, in such a build"))]
 pub(crate) struct RdmaSettings {
     /// The NICs, if the caller names none.
     pub(crate) devices: String,
@@ -53,8 +60,62 @@ impl RdmaSettings {
                 .get("MC_NUM_QP_PER_EP", "a number from 1 to 255", |text| number(text, 1..=255))?,
         })
     }
+
+    /// The NICs of `devices`, which is the caller's list, or else those of the environment.
+    pub(crate) fn named_nics(&self, devices: &str) -> Vec<String> {
+        Some(names(devices))
+            .filter(|given| !given.is_empty())
+            .unwrap_or_else(|| names(&self.devices))
+    }
+
+    pub(crate) fn load_matrix(&self) -> Result<Option<Matrix>> {
+        let unusable = |path, cause| {
+            Error::invalid(format!(
+                "MC_CUSTOM_TOPO_JSON names {path:?}, which is unusable: {cause}"
+            ))
+        };
+        let malformed = |cause| Error::invalid(format!("the priority matrix is unusable: {cause}"));
+        match (self.matrix.as_str(), &self.matrix_path) {
+            ("", None) => Ok(None),
+            ("", Some(path)) => read_matrix(path).map(Some).map_err(|cause| unusable(path, cause)),
+            (text, _) => parse_matrix(text).map(Some).map_err(malformed),
+        }
+    }
+}
+
+fn names(list: &str) -> Vec<String> {
+    let names = list.split(|it: char| ",;'\"".contains(it) || it.is_whitespace());
+    names.filter(|name| !name.is_empty()).map(str::to_owned).collect()
+}
+
+fn read_matrix(path: &str) -> Result<Matrix, Box<dyn std::error::Error>> {
+    let mut text = String::new();
+    File::open(path)?.take(MATRIX_LEN_MAX + 1).read_to_string(&mut text)?;
+    parse_matrix(&text)
+}
+
+fn parse_matrix(text: &str) -> Result<Matrix, Box<dyn std::error::Error>> {
+    if text.len() as u64 > MATRIX_LEN_MAX {
+        return Err("it is longer than 1 MiB".into());
+    }
+    let form = r#"write it as {"cpu:0": [["preferred NIC"], ["other NIC"]]}"#;
+    let rows = serde_json::from_str(text.trim_start_matches('\u{feff}'));
+    Ok(rows.map_err(|error| format!("{error}; {form}"))?)
 }
 
 fn number<T: FromStr + PartialOrd>(text: &str, range: RangeInclusive<T>) -> Option<T> {
     text.parse().ok().filter(|number| range.contains(number))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn device_list_is_read_as_people_type_it() {
+        for list in ["a,b", " a , b,\n", "a b", "a;b", "\"a,b\"", "'a', 'b'", "\"a\",\"b\""] {
+            assert_eq!(names(list), ["a", "b"], "{list:?}");
+        }
+        assert!(names(" , ").is_empty());
+    }
 }

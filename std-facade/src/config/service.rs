@@ -1,7 +1,7 @@
 //! The settings for a metadata service.
 
 use super::Environment;
-use crate::{Error, Result};
+use kvferry_hal::{Error, Result};
 use std::path::PathBuf;
 
 /// Holds passwords, and so does not print.

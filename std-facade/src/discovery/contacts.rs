@@ -1,9 +1,9 @@
 //! The peers that were looked up, remembered for when the metadata service fails.
 
-use super::Contact;
-use crate::{
-    Result,
-    runtime::Answer,
+use crate::control::Contact;
+use kvferry_hal::Result;
+use kvferry_os::{
+    executor::Oneshot,
     sync::{Mutex, Unpoisoned},
 };
 use std::{
@@ -19,9 +19,9 @@ const RETRY_PAUSE: Duration = Duration::from_secs(2);
 const COUNT_MAX: usize = 16_384;
 
 #[derive(Clone)]
-pub(super) struct Lookup {
+pub(super) struct PendingLookup {
     pub(super) start: Instant,
-    pub(super) answer: Answer<Result<Arc<Contact>>>,
+    pub(super) answer: Oneshot<Result<Arc<Contact>>>,
 }
 
 #[derive(Default)]
@@ -31,7 +31,7 @@ struct Entry {
     contact: Arc<Contact>,
     next_lookup: Instant,
     /// One that is under way, or has failed.
-    lookup: Option<Lookup>,
+    lookup: Option<PendingLookup>,
     /// How often the service had lost its records when it listed this.
     loss_count: u64,
 }
@@ -42,10 +42,14 @@ impl Contacts {
     }
 
     /// The lookup of a remembered peer that is under way, after starting one if that is due.
-    pub(super) fn review(&self, name: &str, start: impl FnOnce() -> Lookup) -> Option<Lookup> {
+    pub(super) fn review(
+        &self,
+        name: &str,
+        start: impl FnOnce() -> PendingLookup,
+    ) -> Option<PendingLookup> {
         let mut entries = self.0.lock().unpoisoned();
         let (entry, now) = (entries.get_mut(name)?, Instant::now());
-        entry.lookup.take_if(|lookup| lookup.answer.is_given());
+        entry.lookup.take_if(|lookup| lookup.answer.is_sent());
         if entry.lookup.is_none() && entry.next_lookup <= now {
             (entry.lookup, entry.next_lookup) = (Some(start()), now + RETRY_PAUSE);
         }

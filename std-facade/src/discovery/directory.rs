@@ -1,18 +1,18 @@
 //! Looking peers up in the metadata service.
 
 use super::{
-    Contact, Currency, Publisher,
-    contacts::{Contacts, Lookup},
+    contacts::{Contacts, PendingLookup},
     records::{self, Address, Keys},
     service::Service,
 };
 use crate::{
-    Config, Error, ErrorKind, Result,
-    config::TIMEOUT_MAX,
-    control::{Descriptor, Identity},
-    runtime::{self, Answer, Workers},
+    config::{Config, TIMEOUT_MAX},
+    control::Contact,
+    node::Identity,
 };
 use kvferry_core::metadata;
+use kvferry_hal::{Descriptor, Error, ErrorKind, Lookup, Result};
+use kvferry_os::executor::{self, Oneshot, Workers};
 use std::{
     sync::{
         Arc,
@@ -23,14 +23,13 @@ use std::{
 };
 
 /// How long a slow service may hold up a call to a peer that we remember.
-const PATIENCE: Duration = Duration::from_millis(250);
+const LOOKUP_WAIT_MAX: Duration = Duration::from_millis(250);
 
 pub(crate) struct Directory {
     pub(super) service: Service,
     pub(super) own_keys: Keys,
     /// How often our own records have vanished, which is the sign that everyone's have.
     pub(super) loss_count: AtomicU64,
-    pub(crate) publisher: Publisher,
     cluster: Option<String>,
     contacts: Contacts,
 }
@@ -49,7 +48,6 @@ impl Directory {
             service: Service::open(place, config, us.instance)?,
             own_keys: Keys::new(cluster.as_deref(), &us.name),
             loss_count: AtomicU64::new(0),
-            publisher: Publisher::default(),
             cluster,
             contacts: Contacts::default(),
         })
@@ -64,17 +62,17 @@ impl Directory {
         self: &Arc<Self>,
         workers: &Workers,
         name: &str,
-        currency: Currency,
+        freshness: Lookup,
         attempt: impl Fn(Arc<Contact>) -> F,
     ) -> Result<T> {
         let start_lookup = || self.start_lookup(workers, name);
-        let lookup = match currency {
-            Currency::Latest => Some(start_lookup()),
-            Currency::Recent => self.contacts.review(name, start_lookup),
+        let lookup = match freshness {
+            Lookup::Latest => Some(start_lookup()),
+            Lookup::Recent | Lookup::Never => self.contacts.review(name, start_lookup),
         };
-        if let Some(Lookup { start, answer }) = &lookup {
-            let patience = if currency == Currency::Latest { TIMEOUT_MAX } else { PATIENCE };
-            runtime::within(patience.saturating_sub(start.elapsed()), answer.get()).await;
+        if let Some(PendingLookup { start, answer }) = &lookup {
+            let wait_max = if freshness == Lookup::Latest { TIMEOUT_MAX } else { LOOKUP_WAIT_MAX };
+            executor::within(wait_max.saturating_sub(start.elapsed()), answer.get()).await;
         }
         let Some(remembered) = self.contacts.get(name) else {
             return attempt(lookup.unwrap_or_else(start_lookup).answer.get().await?).await;
@@ -84,7 +82,7 @@ impl Directory {
                 || self.contacts.get(name).is_some_and(|now| now.is_same_engine(&remembered))
         };
         let never = Instant::now() + TIMEOUT_MAX;
-        let failure = match runtime::as_long_as(never, stands, attempt(remembered.clone())).await {
+        let failure = match executor::as_long_as(never, stands, attempt(remembered.clone())).await {
             Some(Ok(done)) => return Ok(done),
             outcome => outcome.and_then(Result::err),
         };
@@ -102,10 +100,10 @@ impl Directory {
     }
 
     /// The lookup goes on if its caller gives up, and so serves the next call.
-    fn start_lookup(self: &Arc<Self>, workers: &Workers, name: &str) -> Lookup {
-        let (directory, name, (give, answer)) = (self.clone(), name.to_owned(), Answer::expect());
+    fn start_lookup(self: &Arc<Self>, workers: &Workers, name: &str) -> PendingLookup {
+        let (directory, name, (give, answer)) = (self.clone(), name.to_owned(), Oneshot::new());
         workers.spawn(async move { give(directory.look_up(&name).await) });
-        Lookup { start: Instant::now(), answer }
+        PendingLookup { start: Instant::now(), answer }
     }
 
     async fn look_up(&self, name: &str) -> Result<Arc<Contact>> {
@@ -135,7 +133,8 @@ impl Directory {
         };
         let address = address.await?.ok_or_else(|| unlisted(&keys.address))?;
         let descriptor = descriptor.await?.ok_or_else(|| unlisted(&keys.descriptor))?;
-        let descriptor = records::parse::<Descriptor>(&keys.descriptor, &descriptor)?.abridged();
+        let mut descriptor: Descriptor = records::parse(&keys.descriptor, &descriptor)?;
+        descriptor.abridge();
         let address: Address = records::parse(&keys.address, &address)?;
         Ok(Contact { descriptor: Some(descriptor), ..address.contact(name) })
     }

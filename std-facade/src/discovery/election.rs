@@ -1,11 +1,13 @@
 //! The keys in etcd by which a store's masters elect a leader, and its clients find that one.
 
 use super::service::{Ballot, Request, Service};
-use crate::{Config, Error, ErrorKind, Result, access};
+use crate::config::Config;
 use kvferry_core::{
     host::Port,
     metadata::{Metadata, ServiceKind},
 };
+use kvferry_hal::{Error, ErrorKind, Result};
+use kvferry_os::access;
 use std::{
     fmt,
     sync::atomic::{AtomicU64, Ordering},
@@ -82,7 +84,7 @@ impl Election {
         lifetime: Duration,
     ) -> Result<bool> {
         let claim = Ballot::Claim {
-            office: (self.leader_key.clone(), address.into()),
+            leader: (self.leader_key.clone(), address.into()),
             counter: (self.epoch_key.clone(), epoch.to_string()),
             counter_was: last.map(|last| last.to_string()),
             serial_key: self.serial_key(),
@@ -104,7 +106,7 @@ impl Election {
     /// Replaces or deletes one. Fails unless our claim of `epoch` stands.
     pub async fn write(&self, epoch: u64, name: &str, blob: Option<&[u8]>) -> Result<()> {
         let write = Ballot::Write {
-            office_key: self.leader_key.clone(),
+            leader_key: self.leader_key.clone(),
             serial: (self.serial_key(), self.write_count.fetch_add(1, Ordering::Relaxed)),
             entry: (format!("{}{name}", self.state_prefix), blob.map(Vec::from)),
         };

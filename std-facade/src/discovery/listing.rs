@@ -4,17 +4,16 @@
 //! as they are another's, and every engine publishes again when they are gone.
 
 use super::{
-    Directory,
+    directory::Directory,
     records::{self, Address, Keys},
     service::Request,
 };
 use crate::{
-    Error, ErrorKind, Result,
-    control::{Descriptor, client},
-    node::Node,
-    runtime,
+    control,
+    node::{Audience, Node},
 };
-use kvferry_core::frame::control::FRAME_LEN_MAX_DEFAULT;
+use kvferry_hal::{Error, ErrorKind, Result};
+use kvferry_os::executor;
 use std::{
     sync::{Arc, atomic::Ordering},
     time::{Duration, Instant},
@@ -22,11 +21,9 @@ use std::{
 
 /// The descriptor may be large, so it is read back less often than the address.
 const REVIEW_PERIOD: Duration = Duration::from_secs(10);
-const HOLDER_PROBE_TIMEOUT: Duration = Duration::from_secs(1);
+const RIVAL_PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 /// After the service has restarted empty, this lets the later of two engines publish first.
 const VACANCY_MIN: Duration = Duration::from_secs(3);
-/// The most that Mooncake's own HTTP server takes.
-const DESCRIPTOR_LEN_MAX: u64 = FRAME_LEN_MAX_DEFAULT;
 
 pub(super) struct Listing {
     node: Arc<Node>,
@@ -43,7 +40,7 @@ impl Listing {
     pub(super) fn new(node: Arc<Node>, directory: Arc<Directory>) -> Self {
         let identity = &node.identity;
         let keys = directory.own_keys.clone();
-        let address = Address { host: identity.data_host.clone(), port: identity.control_port };
+        let address = Address { host: identity.host.clone(), port: identity.control_port };
         Self { node, directory, keys, address, published: None, vacant_since: None }
     }
 
@@ -52,10 +49,10 @@ impl Listing {
     }
 
     pub(super) async fn claim(&mut self) -> Result<()> {
-        if let Some(holder) = self.holder().await?.filter(|holder| *holder != self.address) {
+        if let Some(listed) = self.listed().await?.filter(|listed| *listed != self.address) {
             let name = &self.node.identity.name;
-            let rival = format!("the engine on port {} of {:?}", holder.port, holder.host);
-            if self.directory.service.protects_names() && self.answers(&holder).await {
+            let rival = format!("the engine on port {} of {:?}", listed.port, listed.host);
+            if self.directory.service.protects_names() && self.answers(&listed).await {
                 let message = format!("{rival} has that name and is running; choose another");
                 return Err(Error::new(ErrorKind::Refused, message));
             }
@@ -66,9 +63,9 @@ impl Listing {
 
     pub(super) async fn refresh(&mut self) -> Result<()> {
         let vacant_since = self.vacant_since.take();
-        match self.holder().await? {
-            Some(holder) if holder == self.address => self.renew().await,
-            Some(holder) if self.is_left_over(&holder).await => self.publish_all().await,
+        match self.listed().await? {
+            Some(listed) if listed == self.address => self.renew().await,
+            Some(listed) if self.is_left_over(&listed).await => self.publish_all().await,
             Some(_) => {
                 if !self.node.set_displaced(true) {
                     let name = &self.node.identity.name;
@@ -77,7 +74,7 @@ impl Listing {
                 self.published = None;
                 Ok(())
             }
-            None if self.node.is_displaced.load(Ordering::Relaxed) => {
+            None if self.node.is_displaced() => {
                 let since = *self.vacant_since.insert(vacant_since.unwrap_or_else(Instant::now));
                 if since.elapsed() < VACANCY_MIN { Ok(()) } else { self.publish_all().await }
             }
@@ -103,7 +100,7 @@ impl Listing {
     }
 
     pub(super) async fn withdraw(self) -> Result<()> {
-        if self.holder().await?.as_ref() == Some(&self.address) {
+        if self.listed().await?.as_ref() == Some(&self.address) {
             for key in [self.keys.descriptor, self.keys.address] {
                 self.directory.service.call(Request::Remove(key)).await?;
             }
@@ -111,23 +108,23 @@ impl Listing {
         Ok(())
     }
 
-    /// A record that cannot be read is nobody's.
-    async fn holder(&self) -> Result<Option<Address>> {
+    /// The address that is listed under our name. A record that cannot be read is nobody's.
+    async fn listed(&self) -> Result<Option<Address>> {
         let value = self.directory.service.call(Request::GetOwn(self.keys.address.clone())).await?;
         Ok(value.and_then(|value| records::parse(&self.keys.address, &value).ok()))
     }
 
-    async fn answers(&self, holder: &Address) -> bool {
-        let holder = holder.contact(&self.node.identity.name);
-        let probe = client::probe(&self.node.config, holder.into());
-        runtime::within(HOLDER_PROBE_TIMEOUT, probe).await == Some(Ok(()))
+    async fn answers(&self, listed: &Address) -> bool {
+        let listed = listed.contact(&self.node.identity.name);
+        let probe = control::probe(&self.node.config, listed.into());
+        executor::within(RIVAL_PROBE_TIMEOUT, probe).await == Some(Ok(()))
     }
 
-    /// Whether `holder` has crashed. On HTTP, or if it was Mooncake, its records would stay for good.
-    async fn is_left_over(&self, holder: &Address) -> bool {
-        let holder = holder.contact(&self.node.identity.name);
-        let connect = client::connect(&self.node.config, &holder);
-        let outcome = runtime::within(HOLDER_PROBE_TIMEOUT, connect).await;
+    /// Whether `listed` has crashed. On HTTP, or if it was Mooncake, its records would stay for good.
+    async fn is_left_over(&self, listed: &Address) -> bool {
+        let listed = listed.contact(&self.node.identity.name);
+        let connect = control::connect(&self.node.config, &listed);
+        let outcome = executor::within(RIVAL_PROBE_TIMEOUT, connect).await;
         matches!(outcome, Some(Err(error)) if error.kind() == ErrorKind::Unreachable)
     }
 
@@ -155,8 +152,6 @@ impl Listing {
     }
 
     fn descriptor(&self) -> Result<Vec<u8>> {
-        let Node { identity, registry, .. } = &*self.node;
-        serde_json::to_vec(&Descriptor::new(identity, registry, None, DESCRIPTOR_LEN_MAX).public())
-            .map_err(Error::invalid)
+        serde_json::to_vec(&self.node.descriptor(Audience::Public)).map_err(Error::invalid)
     }
 }

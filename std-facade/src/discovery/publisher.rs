@@ -2,11 +2,11 @@
 //!
 //! That task makes every write, so they stay in order.
 
-use super::{Directory, listing::Listing, service::RECORD_LIFETIME};
-use crate::{
-    Result,
-    node::Node,
-    runtime::{self, Callers},
+use super::{listing::Listing, service::RECORD_LIFETIME};
+use crate::node::Node;
+use kvferry_hal::Result;
+use kvferry_os::{
+    executor::{self, Callers, Workers},
     sync::{Mutex, Unpoisoned},
 };
 use std::{
@@ -26,7 +26,7 @@ const PROMPT_REGION_COUNT_MAX: u64 = 256;
 
 /// What the publishing task shares with the engine's callers.
 #[derive(Default)]
-pub(crate) struct Publisher(Mutex<State>);
+pub(super) struct Publisher(Mutex<State>);
 
 #[derive(Default)]
 struct State {
@@ -43,50 +43,47 @@ struct State {
 }
 
 impl Publisher {
-    /// Takes the engine's name, and from then on keeps its records.
-    pub(crate) fn start(node: &Arc<Node>) -> Result<()> {
-        let Some(directory) = node.directory.clone() else { return Ok(()) };
-        let mut listing = Listing::new(node.clone(), directory.clone());
-        node.callers.block_on(listing.claim())?;
-        directory.publisher.0.lock().unpoisoned().is_running = true;
-        node.workers.spawn(async move { directory.publisher.maintain(listing).await });
-        Ok(())
+    pub(super) fn start(self: &Arc<Self>, listing: Listing, workers: &Workers) {
+        self.0.lock().unpoisoned().is_running = true;
+        let publisher = self.clone();
+        workers.spawn(async move { publisher.maintain(listing).await });
     }
 
-    /// Waits until peers can see the regions as they are now, unless the service is down.
-    pub(crate) fn flush(node: &Node) {
-        let Some(Directory { publisher, .. }) = node.directory.as_deref() else { return };
+    /// Waits until the service has the regions of `node` as they are now, unless it is down.
+    pub(super) fn flush(&self, node: &Node, callers: &Callers) {
         let (revision, region_count) = node.registry.revision_and_count();
-        let change_count = revision.saturating_sub(publisher.0.lock().unpoisoned().handled);
+        let change_count = revision.saturating_sub(self.0.lock().unpoisoned().handled);
         if region_count <= PROMPT_REGION_COUNT_MAX || 2 * change_count >= region_count {
             let ask = |state: &mut State| state.wanted = state.wanted.max(revision);
             let is_over = |state: &State| state.handled >= revision || state.is_cut_off;
             // The change stands, and is published, even if the wait is interrupted.
-            let _ = node.callers.block_on(publisher.ask(ask, is_over, node.config.timeout));
+            let _ = callers.block_on(self.ask(ask, is_over, node.config.timeout));
         }
     }
 
     /// Removes the records, if the service answers soon.
-    pub(crate) fn withdraw(&self) {
+    pub(super) fn withdraw(&self) {
         let withdrawal = self.ask(|state| state.is_closing = true, |_| false, WITHDRAW_TIMEOUT);
         // The engine's own callers are closed by now.
         let _ = Callers::new(None).and_then(|callers| callers.block_on(withdrawal));
         self.report(|state| state.is_running = false);
     }
 
-    /// Tells the task of a wish, and waits until that `is_over`, the task has ended or time is up.
+    /// Tells the task of a request, and waits until that `is_over`, the task has ended or time is up.
     async fn ask(
         &self,
-        wish: impl FnOnce(&mut State),
+        request: impl FnOnce(&mut State),
         is_over: impl Fn(&State) -> bool,
         timeout: Duration,
     ) -> Result<()> {
         let task = {
             let mut state = self.0.lock().unpoisoned();
-            wish(&mut state);
+            request(&mut state);
             state.task.take()
         };
-        task.into_iter().for_each(Waker::wake);
+        if let Some(task) = task {
+            task.wake();
+        }
         let wait = poll_fn(|context| {
             let mut state = self.0.lock().unpoisoned();
             if is_over(&state) || !state.is_running {
@@ -97,7 +94,7 @@ impl Publisher {
             }
             Poll::Pending
         });
-        runtime::within(timeout, wait).await;
+        executor::within(timeout, wait).await;
         Ok(())
     }
 
@@ -111,7 +108,10 @@ impl Publisher {
                 (Ok(()), true) => log::warn!("the metadata service answers again"),
                 _ => {}
             }
-            self.report(|state| (state.handled, state.is_cut_off) = (revision, result.is_err()));
+            self.report(|state| {
+                state.handled = revision;
+                state.is_cut_off = result.is_err();
+            });
         }
         if let Err(error) = listing.withdraw().await {
             log::info!("left the engine's records behind: {error}");
@@ -127,7 +127,7 @@ impl Publisher {
             let is_asked = state.is_closing || state.wanted > state.handled && !state.is_cut_off;
             if is_asked { Poll::Ready(()) } else { Poll::Pending }
         });
-        runtime::within(ROUND_PERIOD, asked).await;
+        executor::within(ROUND_PERIOD, asked).await;
         !self.0.lock().unpoisoned().is_closing
     }
 

@@ -1,8 +1,8 @@
 //! Mooncake's keys and values in a metadata service.
 
-use super::Contact;
-use crate::{Error, ErrorKind, Result};
+use crate::control::Contact;
 use kvferry_core::host::{HostError, NAME_LEN_MAX};
+use kvferry_hal::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// The name under which an engine is listed: any text, less space around it and slashes before it.
@@ -47,7 +47,7 @@ pub(super) struct Address {
 impl Address {
     pub(super) fn contact(&self, name: &str) -> Contact {
         let host = self.host.trim_matches(['[', ']']).into();
-        Contact { host, port: self.port, name: Some(name.into()), descriptor: None, is_self: false }
+        Contact { host, port: self.port, name: Some(name.into()), ..Contact::default() }
     }
 }
 

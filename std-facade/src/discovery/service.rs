@@ -3,8 +3,6 @@
 // With only some of the features, parts of the settings and requests have no reader.
 #![cfg_attr(not(all(feature = "etcd", feature = "redis", feature = "http")), allow(dead_code))]
 
-#[cfg(feature = "_service")]
-mod driver;
 #[cfg(feature = "etcd")]
 mod etcd;
 #[cfg(feature = "http")]
@@ -13,9 +11,12 @@ mod http;
 mod redis;
 #[cfg(feature = "_service")]
 mod setup;
+#[cfg(feature = "_service")]
+mod thread;
 
-use crate::{Config, Error, ErrorKind, Result};
+use crate::config::Config;
 use kvferry_core::metadata::{self, ServiceKind};
+use kvferry_hal::{Error, ErrorKind, Result};
 use std::{fmt, pin::Pin, time::Duration};
 
 /// How long etcd and Redis keep a record that is not renewed.
@@ -41,16 +42,16 @@ pub(super) enum Ballot {
     /// Writes both keys, if the first is absent and the second is as it was.
     Claim {
         /// A key and a value, which last as long as the lease.
-        office: (String, String),
+        leader: (String, String),
         counter: (String, String),
         counter_was: Option<String>,
         /// The serial of `Write`, which starts anew.
         serial_key: String,
         lifetime: Duration,
     },
-    /// Writes or deletes `entry`, if the key of the office hangs on the lease.
+    /// Writes or deletes `entry`, if the key of the leader hangs on the lease.
     Write {
-        office_key: String,
+        leader_key: String,
         /// A key, and a number that rises. A write that comes after a later one does nothing.
         serial: (String, u64),
         entry: (String, Option<Vec<u8>>),
@@ -127,11 +128,11 @@ fn start_client(
 ) -> Result<Box<dyn Client>> {
     match place.kind {
         #[cfg(feature = "etcd")]
-        ServiceKind::Etcd => driver::start::<etcd::Etcd>(place, config, instance),
+        ServiceKind::Etcd => thread::start::<etcd::Etcd>(place, config, instance),
         #[cfg(feature = "redis")]
-        ServiceKind::Redis => driver::start::<redis::Redis>(place, config, instance),
+        ServiceKind::Redis => thread::start::<redis::Redis>(place, config, instance),
         #[cfg(feature = "http")]
-        ServiceKind::Http => driver::start::<http::Http>(place, config, instance),
+        ServiceKind::Http => thread::start::<http::Http>(place, config, instance),
         kind => {
             let message = format!("this build lacks the cargo feature {:?}", feature(kind));
             Err(Error::new(ErrorKind::Unsupported, message))

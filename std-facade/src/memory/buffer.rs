@@ -1,9 +1,9 @@
 //! The owner of one allocation.
 
-use super::{Heap, mapping::Inherit};
-use crate::{Error, LocalAddr, Result, Span};
-use kvferry_core::address::pointer;
-use std::{fmt, mem, ptr, sync::Arc};
+use super::heap::{Heap, Purpose};
+use kvferry_core::address::{LocalAddr, Span};
+use kvferry_hal::{Error, Result, VolatileSlice};
+use std::{fmt, mem, sync::Arc};
 
 /// Registered memory from [`Engine::allocate`](crate::Engine::allocate), freed on drop.
 ///
@@ -17,12 +17,8 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    pub(crate) fn allocate(heap: &Arc<Heap>, len: usize) -> Result<Self> {
-        Self::allocate_as(heap, len, Inherit::Copy)
-    }
-
-    pub(super) fn allocate_as(heap: &Arc<Heap>, len: usize, inherit: Inherit) -> Result<Self> {
-        Ok(Self { start: heap.allocate(len, inherit)?, heap: heap.clone(), len })
+    pub(crate) fn allocate(heap: &Arc<Heap>, len: usize, purpose: Purpose) -> Result<Self> {
+        Ok(Self { start: heap.allocate(len, purpose)?, heap: heap.clone(), len })
     }
 
     /// Where it starts. Peers use the same number as a [`RemoteAddr`](crate::RemoteAddr).
@@ -42,26 +38,26 @@ impl Buffer {
 
     /// Copies `bytes` into it at `offset`.
     pub fn copy_in(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let place = self.place(offset, bytes.len())?;
-        // SAFETY: `place` checked the range, and `bytes` cannot be a reference into the buffer.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), place, bytes.len()) };
-        Ok(())
+        self.part(offset, bytes.len()).map(|part| part.copy_from(bytes))
     }
 
-    /// Fills `bytes` from it at `offset`.
+    /// Fills `bytes` from it at `offset`. Bytes that a peer is writing meanwhile may be old or new.
     pub fn copy_out(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let place = self.place(offset, bytes.len())?;
-        // SAFETY: as in `copy_in`.
-        unsafe { ptr::copy_nonoverlapping(place, bytes.as_mut_ptr(), bytes.len()) };
-        Ok(())
+        self.part(offset, bytes.len()).map(|part| part.copy_to(bytes))
     }
 
-    fn place(&self, offset: usize, len: usize) -> Result<*mut u8> {
-        if offset.checked_add(len).is_none_or(|end| end > self.len) {
-            let cause = format!("{len} bytes at offset {offset} exceed a buffer of {}", self.len);
-            return Err(Error::invalid(cause));
-        }
-        Ok(pointer(self.start.0 + offset as u64))
+    pub(crate) fn view(&self) -> VolatileSlice<'_> {
+        // SAFETY: the range stays mapped until our drop, and no reference is ever made into it.
+        unsafe { VolatileSlice::new(Span::new(self.start.0, self.len as u64)) }
+    }
+
+    fn part(&self, offset: usize, len: usize) -> Result<VolatileSlice<'_>> {
+        self.view().subslice(offset as u64, len as u64).ok_or_else(|| {
+            Error::invalid(format!(
+                "{len} bytes at offset {offset} exceed a buffer of {}",
+                self.len
+            ))
+        })
     }
 }
 

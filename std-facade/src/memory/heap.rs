@@ -1,35 +1,47 @@
 //! Allocating memory that is already registered.
 //!
 //! Each allocation is a region of exactly its length, and peers reach only regions. The short
-//! ones are blocks of an *arena*, which saves a file and a mapping for each. RDMA is the exception:
-//! NICs are given whole arenas, since a Mooncake peer keeps the keys that it has once read.
+//! ones are blocks of an *arena*, which saves a file and a mapping for each. A transport that
+//! pins memory is the exception, and is given whole arenas: a Mooncake peer keeps the RDMA keys that
+//! it has once read.
 
 use super::{
-    Holder, Registry,
     mapping::{Inherit, Mapping, page_len},
+    registry::{Origin, Registry},
 };
-use crate::{
-    LocalAddr, Result, Span,
-    owner::Owner,
-    same_host::SameHost,
+use kvferry_core::{
+    address::{LocalAddr, Span},
+    buddy::Buddy,
+};
+use kvferry_hal::{PeerAccess, Region, Regions, Result};
+use kvferry_os::{
+    process::Owner,
     sync::{Mutex, Unpoisoned},
 };
-use kvferry_core::buddy::Buddy;
 use std::{collections::HashMap, mem, sync::Arc, time::Duration};
 
 // Mooncake's sizes.
 const BLOCK_LEN_MIN: usize = 8 << 10;
 const ARENA_LEN: usize = 2 << 30;
-/// RDMA pins all of an arena at once.
+/// A transport pins all of an arena at once.
 const PINNED_ARENA_LEN: usize = BLOCK_LEN_MAX;
 /// A longer allocation is a mapping of its own.
 const BLOCK_LEN_MAX: usize = 256 << 20;
 /// How long a free waits for a peer's copy. It runs in a drop, perhaps under Python's lock.
-const FREE_PATIENCE: Duration = Duration::from_millis(20);
+const FREE_TIMEOUT: Duration = Duration::from_millis(20);
+
+/// What an allocation is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Buffer,
+    /// A store's objects. A forked child gets none of this or of a fencing table.
+    Segment,
+    /// Peers may only read it.
+    FencingTable,
+}
 
 pub(crate) struct Heap {
     registry: Arc<Registry>,
-    same_host: Arc<SameHost>,
     pub(super) owner: Owner,
     state: Mutex<State>,
 }
@@ -38,7 +50,7 @@ pub(crate) struct Heap {
 struct State {
     arenas: Vec<Arena>,
     /// The mapping of each allocation, by its start.
-    homes: HashMap<u64, (Arc<Mapping>, Holder)>,
+    mappings: HashMap<u64, (Arc<Mapping>, Origin)>,
     /// Allocations that are freed, but that a frozen peer was still copying.
     lingering: Vec<Span>,
 }
@@ -46,30 +58,41 @@ struct State {
 struct Arena {
     mapping: Arc<Mapping>,
     buddy: Buddy<Vec<u8>>,
+    /// All of the arena, if transports have pinned it.
+    pinned: Option<Arc<Region>>,
 }
 
 impl Heap {
-    /// The heap must outlive every session that serves `registry`.
-    pub(crate) fn new(registry: Arc<Registry>, same_host: Arc<SameHost>) -> Self {
-        Self { registry, same_host, owner: Owner::this_process(), state: Mutex::default() }
+    /// The transports must be closed before the heap is dropped.
+    pub(crate) fn new(registry: Arc<Registry>) -> Self {
+        Self { registry, owner: Owner::this_process(), state: Mutex::default() }
     }
 
-    pub(super) fn allocate(&self, len: usize, inherit: Inherit) -> Result<LocalAddr> {
-        let (start, mapping, holder) = if len > BLOCK_LEN_MAX || inherit == Inherit::Nothing {
-            let mapping = Mapping::new(&self.same_host, len, inherit)?;
-            (mapping.span.start, Arc::new(mapping), Holder::Heap)
-        } else {
-            let (start, mapping) = self.take_block(len)?;
-            (start, mapping, Holder::Arena)
+    pub(super) fn allocate(&self, len: usize, purpose: Purpose) -> Result<LocalAddr> {
+        let own_mapping = |inherit, origin| -> Result<_> {
+            let mapping = Mapping::new(self.registry.transports(), len, inherit)?;
+            Ok((mapping.span.start, Arc::new(mapping), origin))
         };
+        let (start, mapping, origin) = match purpose {
+            Purpose::Buffer if len <= BLOCK_LEN_MAX => {
+                let (start, mapping) = self.take_block(len)?;
+                (start, mapping, Origin::Arena)
+            }
+            Purpose::Buffer => own_mapping(Inherit::Copy, Origin::Heap)?,
+            Purpose::Segment => own_mapping(Inherit::Nothing, Origin::Heap)?,
+            Purpose::FencingTable => own_mapping(Inherit::Nothing, Origin::Unlisted)?,
+        };
+        let is_table = purpose == Purpose::FencingTable;
+        let peer_access = if is_table { PeerAccess::Read } else { PeerAccess::ReadWrite };
         let span = Span::new(start, len as u64);
-        self.state.lock().unpoisoned().homes.insert(start, (mapping.clone(), holder));
+        self.state.lock().unpoisoned().mappings.insert(start, (mapping.clone(), origin));
         if len > 0 {
-            // SAFETY: the span was free. The heap keeps its mapping until it is unregistered or no
-            // session is left, and `Buffer` makes no reference into it.
+            // SAFETY: the span was free. The heap keeps its mapping until it is unregistered or the
+            // engine is closed, and `Buffer` makes no reference into it.
             let registered = unsafe {
-                let register = |()| self.registry.register(vec![mapping.region(span)], holder);
-                if self.is_pinned(holder) {
+                let region = mapping.region(span).with_peer_access(peer_access);
+                let register = |()| self.registry.register(vec![region], origin);
+                if self.is_pinned(origin) {
                     // It has its pages, but a peer may have written them while it was free.
                     mapping.clear(span);
                     register(())
@@ -85,7 +108,7 @@ impl Heap {
 
     /// `span` is an allocation of this process's that is not yet freed.
     pub(super) fn free(&self, span: Span) {
-        self.withdraw(span, FREE_PATIENCE);
+        self.withdraw(span, FREE_TIMEOUT);
     }
 
     /// Tries again to free what a peer was copying.
@@ -94,10 +117,10 @@ impl Heap {
         lingering.into_iter().for_each(|span| self.withdraw(span, Duration::ZERO));
     }
 
-    fn withdraw(&self, span: Span, patience: Duration) {
-        let holder = self.state.lock().unpoisoned().homes[&span.start].1;
+    fn withdraw(&self, span: Span, timeout: Duration) {
+        let origin = self.state.lock().unpoisoned().mappings[&span.start].1;
         let start = LocalAddr(span.start);
-        if span.len == 0 || self.registry.unregister(&[start], holder, patience).is_ok() {
+        if span.len == 0 || self.registry.unregister(&[start], origin, timeout).is_ok() {
             self.release(span, true);
         } else {
             self.state.lock().unpoisoned().lingering.push(span);
@@ -105,25 +128,25 @@ impl Heap {
     }
 
     /// Whether an allocation lies in an arena that the NICs have.
-    fn is_pinned(&self, holder: Holder) -> bool {
-        holder == Holder::Arena && self.registry.fabric.is_on()
+    fn is_pinned(&self, origin: Origin) -> bool {
+        origin == Origin::Arena && self.registry.pins_memory()
     }
 
     /// Gives back an allocation that is not registered. Only one that `was_used` holds any bytes.
     fn release(&self, span: Span, was_used: bool) {
-        let home = self.state.lock().unpoisoned().homes.remove(&span.start);
-        let (mapping, holder) = home.expect("an allocation is freed once");
+        let entry = self.state.lock().unpoisoned().mappings.remove(&span.start);
+        let (mapping, origin) = entry.expect("an allocation is freed once");
         if span.len > 0 {
             // SAFETY: its owner and all peers have let go of it, and it is not yet handed out again.
             unsafe {
                 // If pinned pages were discarded, the NICs would keep them, and miss the new ones.
-                let is_discarded = !self.is_pinned(holder) && mapping.discard(span);
+                let is_discarded = !self.is_pinned(origin) && mapping.discard(span);
                 if was_used && !is_discarded {
                     mapping.clear(span);
                 }
             }
         }
-        if holder == Holder::Arena {
+        if origin == Origin::Arena {
             self.return_block(&mapping, span);
         }
     }
@@ -131,7 +154,7 @@ impl Heap {
     fn take_block(&self, len: usize) -> Result<(u64, Arc<Mapping>)> {
         let arenas = &mut self.state.lock().unpoisoned().arenas;
         loop {
-            for Arena { mapping, buddy } in arenas.iter_mut() {
+            for Arena { mapping, buddy, .. } in arenas.iter_mut() {
                 if let Ok(offset) = buddy.allocate(len as u64) {
                     return Ok((mapping.span.start + offset, mapping.clone()));
                 }
@@ -141,18 +164,20 @@ impl Heap {
     }
 
     fn new_arena(&self) -> Result<Arena> {
-        let fabric = &self.registry.fabric;
-        let len = if fabric.is_on() { PINNED_ARENA_LEN } else { ARENA_LEN };
-        let mapping = Mapping::new(&self.same_host, len, Inherit::Copy)?;
-        if fabric.is_on() {
-            // SAFETY: the mapping is new.
-            unsafe { mapping.populate(mapping.span) }?;
-            fabric.pin(mapping.span)?.into_iter().for_each(|pinned| fabric.expose(pinned));
+        let is_pinned = self.registry.pins_memory();
+        let len = if is_pinned { PINNED_ARENA_LEN } else { ARENA_LEN };
+        let mapping = Mapping::new(self.registry.transports(), len, Inherit::Copy)?;
+        let mut pinned = None;
+        if is_pinned {
+            // SAFETY: the mapping is new. It is kept until it is unpinned, or the engine is closed.
+            let region =
+                unsafe { mapping.populate(mapping.span).map(|()| mapping.region(mapping.span)) };
+            self.registry.pin(pinned.insert(Arc::new(region?)))?;
         }
         // Two blocks that shared a page could not be discarded one by one.
         let block_len_min = BLOCK_LEN_MIN.max(page_len());
         let buddy = Buddy::new(vec![0; 2 * len / block_len_min], block_len_min as u64);
-        Ok(Arena { mapping: Arc::new(mapping), buddy })
+        Ok(Arena { mapping: Arc::new(mapping), buddy, pinned })
     }
 
     /// The first arena stays when it is empty, so that to allocate and free in a loop is cheap.
@@ -163,9 +188,12 @@ impl Heap {
         let buddy = &mut arenas[index].buddy;
         buddy.free(block.start - arena.start, block.len).expect("the block was taken");
         if index > 0 && buddy.largest_free() == arena.len {
-            self.registry.fabric.remove(LocalAddr(arena.start));
-            // SAFETY: it has no block, and no NIC reaches it any more.
-            unsafe { arenas.remove(index).mapping.discard(arena) };
+            let Arena { mapping, pinned, .. } = arenas.remove(index);
+            if let Some(region) = pinned {
+                self.registry.unpin(&region);
+            }
+            // SAFETY: the arena has no block, and no transport reaches it any more.
+            unsafe { mapping.discard(arena) };
         }
     }
 }

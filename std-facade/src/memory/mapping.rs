@@ -1,13 +1,12 @@
 //! The address space behind managed buffers and segments.
 
-use super::populate::populate;
-use crate::{
-    Error, ErrorKind, LocalAddr, Result, Span,
-    same_host::{MemoryFile, SameHost},
+use crate::transports::Transports;
+use kvferry_core::address::{LocalAddr, Span, pointer, word};
+use kvferry_hal::{Error, ErrorKind, Memory, Region, RegionFile, Result, VolatileSlice};
+use kvferry_os::{
+    fork::{CopyOnWrite, without_forks},
+    memory::populate,
 };
-use kvferry_core::address::{pointer, word};
-use kvferry_hal::{Memory, Region};
-use kvferry_os::fork::{CopyOnWrite, without_forks};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use nix::libc;
 use std::os::fd::BorrowedFd;
@@ -21,25 +20,28 @@ pub(super) enum Inherit {
     Nothing,
 }
 
-/// It has pages only where it is populated.
+/// A mapping has pages only where it is populated.
 pub(super) struct Mapping {
     // Fields drop in order, and this one refers to the other two.
     _copy_on_write: Option<CopyOnWrite>,
-    /// What peers of this host map. `None` if the same-host path is off.
-    file: Option<MemoryFile>,
+    /// What peers of this host map, and what keeps it open. `None` if no transport maps memory.
+    file: Option<(RegionFile, Box<dyn Send + Sync>)>,
     _pages: MmapRaw,
     pub(super) span: Span,
 }
 
 impl Mapping {
-    pub(super) fn new(same_host: &SameHost, len: usize, inherit: Inherit) -> Result<Self> {
+    pub(super) fn new(transports: &Transports, len: usize, inherit: Inherit) -> Result<Self> {
         let failed = |error| Error::os(ErrorKind::Exhausted, "mmap failed", error);
         without_forks(|| {
             let pages = MmapOptions::new().len(len).no_reserve_swap().map_anon().map_err(failed)?;
             let pages = MmapRaw::from(pages);
             let span = Span::new(LocalAddr::of(pages.as_mut_ptr()).0, pages.len() as u64);
-            // SAFETY: the mapping was just made.
-            let file = unsafe { same_host.share(span) }?;
+            // SAFETY: the mapping was just made, and only one transport puts a file behind it.
+            let file = transports
+                .all()
+                .find_map(|it| unsafe { it.share(span) }.transpose())
+                .transpose()?;
             // Huge pages speed up copies, but nothing depends on them.
             let _ = pages.advise(Advice::HugePage);
             if inherit == Inherit::Nothing {
@@ -47,18 +49,21 @@ impl Mapping {
             }
             let shared = file.as_ref().filter(|_| inherit == Inherit::Copy);
             // SAFETY: `span` maps the whole file, and both outlive the result.
-            let copy_on_write = shared.map(|file| unsafe {
-                CopyOnWrite::new(span, BorrowedFd::borrow_raw(file.listing().descriptor))
+            let copy_on_write = shared.map(|(file, _)| unsafe {
+                CopyOnWrite::new(span, BorrowedFd::borrow_raw(file.descriptor))
             });
             Ok(Self { _copy_on_write: copy_on_write, file, _pages: pages, span })
         })
     }
 
     /// The region that shows peers `part`.
-    pub(super) fn region(&self, part: Span) -> Region {
-        let mut region = Region::new(part, Memory::Host);
-        region.file = self.file.as_ref().map(MemoryFile::listing);
-        region
+    ///
+    /// # Safety
+    /// The mapping must outlive every access to the region.
+    pub(super) unsafe fn region(&self, part: Span) -> Region {
+        assert!(self.span.contains(part));
+        // SAFETY: `part` is mapped, and the caller answers for how long.
+        unsafe { Region::new(part, Memory::Host) }.with_file(self.file.as_ref().map(|it| it.0))
     }
 
     /// # Safety
@@ -92,7 +97,7 @@ impl Mapping {
     pub(super) unsafe fn clear(&self, part: Span) {
         assert!(self.span.contains(part));
         // SAFETY: it is mapped, and the caller gives up its contents.
-        unsafe { pointer::<u8>(part.start).write_bytes(0, word(part.len)) };
+        unsafe { VolatileSlice::new(part) }.clear();
     }
 }
 

@@ -1,13 +1,12 @@
-//! A batch shared between the threads that carry it and the one that waits for it.
-//!
-//! The loom models compile this very file, so it uses nothing of this crate but `sync`.
+//! A batch shared between the threads that drive it and the one that waits for it.
 
-use crate::sync::{Condvar, Mutex, Unpoisoned};
 use kvferry_core::{
     address::Block,
     batch::{Batch, Failure, OpId},
     slice::{Slice, SliceLimits},
 };
+use kvferry_hal::Path;
+use kvferry_os::sync::{Condvar, Mutex, Unpoisoned};
 use std::{mem, task::Waker, time::Duration};
 
 pub(crate) type Outcome<E> = Result<(), Failure<E>>;
@@ -20,10 +19,12 @@ pub(crate) struct Completion<E> {
 struct State<E> {
     batch: Batch<E>,
     /// Woken when the batch fails, so that they let go of it.
-    carriers: Vec<Waker>,
-    /// Woken when it has an outcome.
+    drivers: Vec<Waker>,
+    /// Woken when the batch has an outcome.
     watchers: Vec<Waker>,
     has_sleeper: bool,
+    /// The slowest that any bytes have taken.
+    path: Option<Path>,
     /// While this is above zero, the batch's outcome is kept back.
     hold_count: usize,
 }
@@ -32,9 +33,10 @@ impl<E: Clone> Completion<E> {
     pub(crate) fn new(batch: Batch<E>) -> Self {
         let state = State {
             batch,
-            carriers: Vec::new(),
+            drivers: Vec::new(),
             watchers: Vec::new(),
             has_sleeper: false,
+            path: None,
             hold_count: 0,
         };
         Self { state: Mutex::new(state), is_final: Condvar::new() }
@@ -44,13 +46,25 @@ impl<E: Clone> Completion<E> {
         self.state.lock().unpoisoned().batch.claim(blocks, limits)
     }
 
-    /// To be called only when nothing touches the slice's local memory any more. Returns whether
-    /// the batch is still running.
-    pub(crate) fn complete(&self, op_id: OpId, outcome: Outcome<E>) -> bool {
+    /// Some bytes have arrived by `path`. `finished` is their slice, if they were its last. Returns
+    /// whether the batch is still running.
+    pub(crate) fn complete(&self, path: Path, finished: Option<OpId>) -> bool {
         self.update(|state| {
-            state.batch.complete(op_id, outcome);
+            state.path = Some(state.path.map_or(path, |earlier| earlier.or_slower(path)));
+            if let Some(id) = finished {
+                state.batch.complete(id, Ok(()));
+            }
             state.batch.is_running()
         })
+    }
+
+    /// Gives a slice up, which fails the batch. Nothing may touch its local memory any more.
+    pub(crate) fn abandon(&self, id: OpId) {
+        self.update(|state| state.batch.complete(id, Err(Failure::Cancelled)));
+    }
+
+    pub(crate) fn path(&self) -> Option<Path> {
+        self.state.lock().unpoisoned().path
     }
 
     pub(crate) fn stop(&self, failure: Failure<E>) {
@@ -69,13 +83,13 @@ impl<E: Clone> Completion<E> {
         self.update(|state| state.hold_count -= 1);
     }
 
-    /// Whether a carrier should go on at the time `now`. If so, it is woken when the batch fails.
-    pub(crate) fn is_running(&self, now: Duration, carrier: &Waker) -> bool {
+    /// Whether a driver should go on at the time `now`. If so, it is woken when the batch fails.
+    pub(crate) fn is_running(&self, now: Duration, driver: &Waker) -> bool {
         self.update(|state| {
             state.batch.handle_time(now);
             let is_running = state.batch.is_running();
             if is_running {
-                enlist(&mut state.carriers, carrier);
+                enlist(&mut state.drivers, driver);
             }
             is_running
         })
@@ -106,7 +120,7 @@ impl<E: Clone> Completion<E> {
         let result = change(&mut state);
         let mut wakers = Vec::new();
         if !state.batch.is_running() && !matches!(state.batch.outcome(), Some(Ok(()))) {
-            wakers.append(&mut state.carriers);
+            wakers.append(&mut state.drivers);
         }
         if state.is_final() {
             wakers.append(&mut state.watchers);

@@ -1,6 +1,6 @@
 //! Work on a device's threads, against its owner and against other peers' writes.
 
-#[path = "../../../std-facade/src/device/desk/office.rs"]
+#[path = "../../../std-facade/src/device/device control channel/office.rs"]
 mod office;
 #[path = "../../../std-facade/src/device/pending.rs"]
 mod pending;
@@ -25,7 +25,7 @@ impl Devices {
         Ok(None)
     }
 
-    /// Returns once a device's regions have changed `count` times, as a desk would see it.
+    /// Returns once a device's regions have changed `count` times, as a device control channel would see it.
     pub(crate) async fn await_changes(&self, count: u64) {
         let watch =
             poll_fn(|context| Poll::Ready(self.office.watch(context.waker().clone()))).await;

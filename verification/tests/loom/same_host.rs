@@ -1,9 +1,9 @@
-//! A target and an initiator that share a catalog and a seat.
+//! A target and an initiator that share a region table and a hazard slot.
 
 use crate::{
     Memory,
-    catalog::{Catalog, Listing},
-    seat::{Seat, before_looking, is_current},
+    region_table::{SharedRegionTable, Listing},
+    hazard::{HazardSlot, before_looking, is_current},
 };
 use kvferry_core::address::Span;
 use kvferry_hal::{Fault, Region, RegionFile};
@@ -31,17 +31,17 @@ impl SameHost {
     }
 }
 
-fn catalog<const SLOTS: usize, const RECENT: usize>() -> Catalog<SLOTS, RECENT> {
-    Catalog {
+fn region_table<const SLOTS: usize, const RECENT: usize>() -> SharedRegionTable<SLOTS, RECENT> {
+    SharedRegionTable {
         last_id: Default::default(),
-        slot_count: Default::default(),
+        entry_count: Default::default(),
         recent: array::from_fn(|_| Default::default()),
-        slots: array::from_fn(|_| Default::default()),
+        entries: array::from_fn(|_| Default::default()),
     }
 }
 
-fn seat() -> Seat<2> {
-    Seat {
+fn hazard() -> HazardSlot<2> {
+    HazardSlot {
         moved: Default::default(),
         challenge: Default::default(),
         fencing_token: Default::default(),
@@ -57,39 +57,39 @@ fn span(id: u64) -> Span {
 
 #[test]
 fn no_lane_touches_a_region_after_it_is_withdrawn() {
-    // The slots that each copy touches.
+    // The entries that each copy touches.
     let cases: [&[&[usize]]; 4] = [&[&[0]], &[&[1, 0], &[1]], &[&[0], &[1]], &[&[1], &[0]]];
     for copies in cases {
         loom::model(move || {
-            let shared = Rc::new((catalog::<2, 4>(), seat(), <[Memory; 2]>::default()));
-            let (catalog, seat, bytes) = &*shared;
+            let shared = Rc::new((region_table::<2, 4>(), hazard(), <[Memory; 2]>::default()));
+            let (region_table, hazard, bytes) = &*shared;
             let mut listings = Vec::new();
-            [0, 1].into_iter().for_each(|slot| catalog.list(slot, span(slot.into()), None));
-            catalog.catch_up(0, |listing| listings.push(listing));
+            [0, 1].into_iter().for_each(|entry| region_table.list(entry, span(entry.into()), None));
+            region_table.catch_up(0, |listing| listings.push(listing));
 
             let theirs = shared.clone();
             let lane = thread::spawn(move || {
-                let (catalog, seat, bytes) = &*theirs;
-                for slots in copies {
-                    let held = || slots.iter().map(|&slot: &usize| &listings[slot]);
+                let (region_table, hazard, bytes) = &*theirs;
+                for entries in copies {
+                    let held = || entries.iter().map(|&entry: &usize| &listings[entry]);
                     let may_copy =
-                        || held().all(|each| catalog.is_listed(each)).then_some(()).ok_or(());
+                        || held().all(|each| region_table.is_listed(each)).then_some(()).ok_or(());
                     let copy = || {
-                        slots.iter().for_each(|&slot| bytes[slot].set(1));
+                        entries.iter().for_each(|&entry| bytes[entry].set(1));
                         Ok(())
                     };
-                    let _ = seat.while_holding(held().map(|each| each.slot), 0, may_copy, copy);
+                    let _ = hazard.while_holding(held().map(|each| each.entry), 0, may_copy, copy);
                 }
             });
-            catalog.unlist(0);
+            region_table.unlist(0);
             before_looking();
-            let is_withdrawn = !seat.holds(|slot| slot == 0);
+            let is_withdrawn = !hazard.holds(|entry| entry == 0);
             if is_withdrawn {
                 bytes[0].set(u8::MAX);
             }
             lane.join().unwrap();
             assert_eq!(bytes[0].get() == u8::MAX, is_withdrawn);
-            assert!(!seat.holds(|_| true));
+            assert!(!hazard.holds(|_| true));
         });
     }
 }
@@ -98,14 +98,14 @@ fn no_lane_touches_a_region_after_it_is_withdrawn() {
 fn reader_never_mixes_two_regions_of_one_slot() {
     const FILE: RegionFile = RegionFile { descriptor: 3, id: 4, start: 5 };
     loom::model(|| {
-        let catalog = Rc::new(catalog::<1, 4>());
-        catalog.list(0, span(1), None);
-        let theirs = catalog.clone();
+        let region_table = Rc::new(region_table::<1, 4>());
+        region_table.list(0, span(1), None);
+        let theirs = region_table.clone();
         let target = thread::spawn(move || {
             theirs.unlist(0);
             theirs.list(0, span(2), Some(FILE));
         });
-        catalog.catch_up(0, |Listing { id, span: found, file, .. }| {
+        region_table.catch_up(0, |Listing { id, span: found, file, .. }| {
             assert_eq!((found, file), (span(id), (id == 2).then_some(FILE)));
         });
         target.join().unwrap();
@@ -115,14 +115,14 @@ fn reader_never_mixes_two_regions_of_one_slot() {
 #[test]
 fn reader_misses_no_region_while_the_target_laps_it() {
     loom::model(|| {
-        let catalog = Rc::new(catalog::<3, 2>());
-        catalog.list(0, span(1), None);
-        let theirs = catalog.clone();
+        let region_table = Rc::new(region_table::<3, 2>());
+        region_table.list(0, span(1), None);
+        let theirs = region_table.clone();
         let target = thread::spawn(move || {
-            [1, 2].into_iter().for_each(|slot| theirs.list(slot, span((slot + 1).into()), None));
+            [1, 2].into_iter().for_each(|entry| theirs.list(entry, span((entry + 1).into()), None));
         });
         let mut ids = Vec::new();
-        let seen = catalog.catch_up(0, |listing| ids.push(listing.id));
+        let seen = region_table.catch_up(0, |listing| ids.push(listing.id));
         assert!(seen >= 1 && (1..=seen).all(|id| ids.contains(&id)), "{ids:?} of {seen}");
         target.join().unwrap();
     });
@@ -133,15 +133,15 @@ fn no_lane_writes_after_its_permit_is_cut_off() {
     // The fencing token of each write. The first is revoked.
     for permits in [[0, 1], [1, 0], [0, 0]] {
         loom::model(move || {
-            let shared = Rc::new((seat(), <[(AtomicU64, Memory); 2]>::default()));
+            let shared = Rc::new((hazard(), <[(AtomicU64, Memory); 2]>::default()));
             let theirs = shared.clone();
             let lane = thread::spawn(move || {
-                let (seat, places) = &*theirs;
+                let (hazard, places) = &*theirs;
                 for fencing_token in permits {
                     let (word, byte) = &places[fencing_token];
                     let may_copy = || is_current(word, 0).then_some(()).ok_or(());
                     let copy = || Ok(byte.replace(1));
-                    let _ = seat.while_holding(
+                    let _ = hazard.while_holding(
                         [0].into_iter(),
                         fencing_token as u64 + 1,
                         may_copy,
@@ -149,10 +149,10 @@ fn no_lane_writes_after_its_permit_is_cut_off() {
                     );
                 }
             });
-            let (seat, [(word, byte), _]) = &*shared;
+            let (hazard, [(word, byte), _]) = &*shared;
             word.store(1, Relaxed);
             before_looking();
-            let is_cut_off = !seat.writes_under(|fencing_token| fencing_token == 1);
+            let is_cut_off = !hazard.writes_under(|fencing_token| fencing_token == 1);
             if is_cut_off {
                 byte.set(u8::MAX);
             }

@@ -2,8 +2,8 @@
 
 use super::{
     Ballot, RECORD_LIFETIME, REPLY_LEN_MAX, Request,
-    driver::{Connection, Failure, Outcome},
     setup::Setup,
+    thread::{Connection, Failure, Outcome},
 };
 use etcdrs::{
     Client, GetErrorKind, GrantLeaseErrorKind, LeaseId, OperationError, PutErrorKind,
@@ -82,24 +82,24 @@ impl Etcd {
 
     async fn elect(&self, lease: LeaseId, ballot: &Ballot) -> Outcome<bool> {
         match ballot {
-            Ballot::Claim { office, counter, counter_was, serial_key, lifetime } => {
+            Ballot::Claim { leader, counter, counter_was, serial_key, lifetime } => {
                 self.grant(lease, *lifetime).await?;
                 let is_unchanged = match counter_was {
                     Some(value) => Check::value(&counter.0, Equal, value.as_str()),
                     None => Check::not_present(&counter.0),
                 };
                 let claim = self.client.transaction();
-                let claim = (claim.when([Check::not_present(&office.0), is_unchanged]))
-                    .and_then_do(Put::new(&office.0).value(office.1.as_str()).lease(lease))
+                let claim = (claim.when([Check::not_present(&leader.0), is_unchanged]))
+                    .and_then_do(Put::new(&leader.0).value(leader.1.as_str()).lease(lease))
                     .and_then_do(Put::new(&counter.0).value(counter.1.as_str()))
                     .and_then_do(Put::new(serial_key).value(&*padded(0)));
                 // It may be a repeat of one whose reply was lost.
                 Ok(claim.commit().await.map_err(plain)?.succeeded()
-                    || self.holds(lease, &office.0).await?)
+                    || self.holds(lease, &leader.0).await?)
             }
-            Ballot::Write { office_key, serial: (serial_key, serial), entry: (key, value) } => {
+            Ballot::Write { leader_key, serial: (serial_key, serial), entry: (key, value) } => {
                 let write = self.client.transaction().when([
-                    Check::lease(office_key, Equal, Some(lease)),
+                    Check::lease(leader_key, Equal, Some(lease)),
                     Check::value(serial_key, Less, &*padded(serial + 1)),
                 ]);
                 let write = write.and_then_do(Put::new(serial_key).value(&*padded(*serial)));

@@ -2,12 +2,12 @@
 
 use super::{
     REPLY_LEN_MAX, Request,
-    driver::{Connection, Outcome},
     setup::Setup,
+    thread::{Connection, Outcome},
 };
-use crate::{
-    Token,
-    access::http::{CHALLENGE_HEADER, PROOF_HEADER, prove},
+use crate::http_proof::{CHALLENGE_HEADER, PROOF_HEADER, prove};
+use kvferry_os::{
+    access::Token,
     sync::{Mutex, Unpoisoned},
 };
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};

@@ -2,8 +2,8 @@
 
 use super::{
     RECORD_LIFETIME, Request,
-    driver::{Connection, Outcome},
     setup::Setup,
+    thread::{Connection, Outcome},
 };
 use redis::{
     AsyncCommands, AsyncConnectionConfig, Client, ClientTlsConfig, ConnectionAddr,

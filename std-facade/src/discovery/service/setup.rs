@@ -1,10 +1,12 @@
 //! What it takes to connect to a service, gathered from its URL and the settings.
 
-use crate::{Config, Error, Result, Token, config::ServiceSettings};
+use crate::config::{Config, ServiceSettings};
 use kvferry_core::{
     host::{HostName, Port},
     metadata::{Service, ServiceKind},
 };
+use kvferry_hal::{Error, Result};
+use kvferry_os::access::Token;
 use percent_encoding::percent_decode_str;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use std::path::Path;
@@ -85,7 +87,7 @@ impl Tls {
         let authorities = |path| read_pem::<CertificateDer>("KVFERRY_METADATA_CA", path);
         let identity = |(certificate, key)| {
             let certificate = read_pem::<CertificateDer>("KVFERRY_METADATA_CERT", certificate)?;
-            Ok((certificate, read_pem::<PrivateKeyDer>("KVFERRY_METADATA_KEY", key)?))
+            Ok::<_, Error>((certificate, read_pem::<PrivateKeyDer>("KVFERRY_METADATA_KEY", key)?))
         };
         let identity_paths = settings.identity.as_ref().map(|(a, b)| (a.as_path(), b.as_path()));
         Ok(Self {

@@ -1,0 +1,137 @@
+//! Just enough of an executor to write each protocol once, as an `async fn`, and run it either on
+//! the caller's own thread ([`Callers`]) or in the background ([`Workers`]).
+//!
+//! As a task suspends, its futures note the descriptors and the deadline that they wait for in a
+//! thread-local `Interest`. So nothing is registered anywhere, and dropping a task is all it takes to
+//! cancel it. Any wait may end early: tasks check their condition in a loop.
+
+mod callers;
+mod interest;
+mod notifier;
+mod oneshot;
+mod reactor;
+mod workers;
+
+pub use callers::{Callers, INTERRUPT_PERIOD, Tick, interrupted};
+pub use interest::{
+    as_long_as, sleep, until, until_either, waker, with_moving_deadline, within, yield_now,
+};
+pub use oneshot::Oneshot;
+pub use workers::Workers;
+
+use crate::panic::spawn;
+use interest::{Interest, step};
+use kvferry_hal::{Error, ErrorKind, Result, Wait};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use std::{
+    os::fd::BorrowedFd,
+    sync::mpsc,
+    time::{Duration, Instant},
+};
+
+/// Waking a thread costs as much as a small transfer, so a lone task polls this long before it
+/// sleeps.
+pub const SPIN: Duration = Duration::from_micros(50);
+
+/// Runs a call that blocks and cannot be interrupted on a thread of its own, so that the task can
+/// still be dropped.
+pub async fn spawn_blocking<T: Send + 'static>(
+    thread_name: &str,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (announce, done) = Oneshot::new();
+    let (sender, result) = mpsc::channel();
+    let thread = spawn(thread_name, move || {
+        let _ = sender.send(work());
+        announce(());
+    });
+    thread.map_err(|error| Error::os(ErrorKind::Exhausted, "no thread to spare", error))?;
+    done.get().await;
+    result.recv().expect("the result was sent before it was announced")
+}
+
+/// A descriptor of a suspended task, for the executor that holds that task.
+fn descriptor(event: &Wait) -> BorrowedFd<'_> {
+    // SAFETY: the task owns the descriptor, and is neither polled nor dropped while its executor
+    // acts on its interest.
+    unsafe { BorrowedFd::borrow_raw(event.handle) }
+}
+
+fn poll_fd(event: &Wait) -> PollFd<'_> {
+    let mut flags = PollFlags::empty();
+    flags.set(PollFlags::POLLIN, event.readable);
+    flags.set(PollFlags::POLLOUT, event.writable);
+    PollFd::new(descriptor(event), flags)
+}
+
+/// Whether one of the interest's events happens within [`SPIN`].
+fn spin(interest: &Interest) -> bool {
+    let (events, start) = (interest.events(), Instant::now());
+    let has_happened = |event| poll(&mut [poll_fd(event)], PollTimeout::ZERO) == Ok(1);
+    while !events.iter().any(has_happened) {
+        if events.is_empty() || start.elapsed() > SPIN {
+            return false;
+        }
+        // The thread that we wait for may need this very core.
+        std::thread::yield_now();
+    }
+    true
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::{
+        future::poll_fn,
+        io::{Read, Write},
+        os::{fd::AsRawFd, unix::net::UnixStream},
+        pin::Pin,
+        task::Poll,
+        thread,
+    };
+
+    /// The position of the first of `sockets` that has a byte.
+    async fn select(sockets: Vec<UnixStream>) -> usize {
+        let read = async |mut socket: UnixStream| {
+            socket.set_nonblocking(true).unwrap();
+            while socket.read(&mut [0]).is_err() {
+                until(Wait::readable(socket.as_raw_fd())).await;
+            }
+        };
+        let mut reads: Vec<Pin<Box<_>>> =
+            sockets.into_iter().map(|it| Box::pin(read(it))).collect();
+        poll_fn(|context| {
+            let ready = reads.iter_mut().position(|read| read.as_mut().poll(context).is_ready());
+            ready.map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+
+    /// Nine are more than an interest holds.
+    #[test]
+    fn task_is_woken_by_any_of_its_descriptors() {
+        let (workers, callers) = (Workers::start(1).unwrap(), Callers::new(None).unwrap());
+        for (count, chosen) in [(2, 0), (2, 1), (4, 2), (9, 0), (9, 8)] {
+            for is_background in [false, true] {
+                let (ours, theirs): (Vec<_>, Vec<_>) =
+                    (0..count).map(|_| UnixStream::pair().unwrap()).unzip();
+                let writer = thread::spawn(move || {
+                    thread::sleep(Duration::from_millis(20));
+                    (&theirs[chosen]).write_all(&[1]).map(|()| theirs)
+                });
+                let (send, selected) = Oneshot::new();
+                let task = async move { send(within(Duration::from_secs(30), select(ours)).await) };
+                let wait = async {
+                    if is_background {
+                        workers.spawn(task)
+                    } else {
+                        task.await
+                    }
+                    Ok(selected.get().await)
+                };
+                assert_eq!(callers.block_on(wait), Ok(Some(chosen)));
+                writer.join().unwrap().unwrap();
+            }
+        }
+    }
+}

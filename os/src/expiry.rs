@@ -1,0 +1,213 @@
+//! The target's side of a write's expiry, after which no copy of that write starts. [`grant`](crate::grant)
+//! is the initiator's side.
+
+use crate::panic::Unpoisoned;
+use kvferry_core::frame::native::Amendment;
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, MutexGuard},
+    time::Instant,
+};
+
+/// One engine's clock, and what its sessions must know of each other to keep writes in order.
+#[derive(Debug)]
+pub struct Expiries {
+    epoch: Instant,
+    state: Mutex<State>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    last_session: u64,
+    /// Every session, with its latest amendment.
+    sessions: HashMap<u64, Option<Amendment>>,
+    /// For each copy that is running: its session, and the time from which others wait for it.
+    running: Vec<(u64, u64)>,
+}
+
+/// One session's entry in the [`Expiries`].
+#[derive(Debug)]
+pub struct Enrolment {
+    /// The table that it is in.
+    pub expiries: Arc<Expiries>,
+    /// The number by which amendments name the session.
+    pub session: u64,
+}
+
+/// One write of a session, for whoever makes its copies.
+#[derive(Clone, Debug)]
+pub struct Expiry {
+    expiries: Arc<Expiries>,
+    session: u64,
+    /// How many requests the session had made, with this one.
+    request_count: u64,
+    /// What the request itself says.
+    time: u64,
+}
+
+/// Marks a copy as running until it is dropped.
+#[derive(Debug)]
+pub struct Running {
+    expiries: Arc<Expiries>,
+    entry: (u64, u64),
+}
+
+/// Why a copy may not start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Barred {
+    /// The write's expiry has passed, though its initiator may yet extend it.
+    Expired,
+    /// Its initiator has given it up, or its session has ended.
+    Aborted,
+    /// Another session's copy has outlasted its expiry. That write may have been reported as failed
+    /// and repeated as this one, so it must end first.
+    Behind,
+}
+
+impl Default for Expiries {
+    fn default() -> Self {
+        Self { epoch: Instant::now(), state: Mutex::default() }
+    }
+}
+
+impl Expiries {
+    /// The engine's clock, in milliseconds from 1 on.
+    pub fn time(&self) -> u64 {
+        u64::try_from(self.epoch.elapsed().as_millis() + 1).unwrap_or(u64::MAX)
+    }
+
+    /// Adds the session of a new connection.
+    pub fn enrol(self: &Arc<Self>) -> Enrolment {
+        let State { last_session, sessions, .. } = &mut *self.state();
+        *last_session += 1;
+        sessions.insert(*last_session, None);
+        Enrolment { expiries: self.clone(), session: *last_session }
+    }
+
+    /// Extends or aborts the writes of a session. An abort is final. A session that has ended needs no amending.
+    pub fn amend(&self, amendment: Amendment) {
+        if let Some(latest) = self.state().sessions.get_mut(&amendment.session)
+            && latest.is_none_or(|latest| latest.expiry.is_some())
+        {
+            *latest = Some(amendment);
+        }
+    }
+
+    /// Whether a copy of `session` is running.
+    pub fn is_copying(&self, session: u64) -> bool {
+        self.state().running.iter().any(|running| running.0 == session)
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unpoisoned()
+    }
+}
+
+impl Enrolment {
+    /// For the write that is the session's request number `request_count`, from 1 on. With no `time`
+    /// it never expires.
+    pub fn expiry(&self, request_count: u64, time: Option<u64>) -> Expiry {
+        let Self { expiries, session } = self;
+        let time = time.unwrap_or(u64::MAX);
+        Expiry { expiries: expiries.clone(), session: *session, request_count, time }
+    }
+}
+
+impl Expiry {
+    /// When the write expires, with its extensions so far.
+    pub fn time(&self) -> Result<u64, Barred> {
+        self.time_in(&self.expiries.state())
+    }
+
+    /// To be called just before each copy into host memory.
+    pub fn start_copy(&self) -> Result<Running, Barred> {
+        let state = &mut *self.expiries.state();
+        let (expiry, now) = (self.time_in(state)?, self.expiries.time());
+        if expiry <= now {
+            return Err(Barred::Expired);
+        }
+        if state.running.iter().any(|running| running.1 <= now) {
+            return Err(Barred::Behind);
+        }
+        Ok(self.run(state, expiry))
+    }
+
+    /// To be called just before each copy into a device. The device's own queue must keep those in
+    /// order: one that is stuck would otherwise hold up every write of the engine.
+    pub fn start_device_copy(&self) -> Result<Running, Barred> {
+        let state = &mut *self.expiries.state();
+        if self.time_in(state)? <= self.expiries.time() {
+            return Err(Barred::Expired);
+        }
+        Ok(self.run(state, u64::MAX))
+    }
+
+    fn time_in(&self, state: &State) -> Result<u64, Barred> {
+        match state.sessions.get(&self.session) {
+            None | Some(Some(Amendment { expiry: None, .. })) => Err(Barred::Aborted),
+            Some(Some(Amendment { expiry: Some(extended), request_count, .. }))
+                if self.request_count <= *request_count =>
+            {
+                Ok(self.time.max(*extended))
+            }
+            Some(_) => Ok(self.time),
+        }
+    }
+
+    fn run(&self, state: &mut State, overdue_at: u64) -> Running {
+        let entry = *state.running.push_mut((self.session, overdue_at));
+        Running { expiries: self.expiries.clone(), entry }
+    }
+}
+
+impl Drop for Enrolment {
+    fn drop(&mut self) {
+        self.expiries.state().sessions.remove(&self.session);
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let running = &mut self.expiries.state().running;
+        if let Some(at) = running.iter().position(|entry| *entry == self.entry) {
+            running.swap_remove(at);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::{thread, time::Duration};
+
+    const FAR: u64 = 1 << 30;
+
+    #[test]
+    fn extension_covers_only_its_requests_and_abort_is_final() {
+        let expiries = Arc::<Expiries>::default();
+        let enrolment = expiries.enrol();
+        let amend = |expiry| {
+            expiries.amend(Amendment { session: enrolment.session, request_count: 2, expiry });
+        };
+        let barred =
+            |request_count, expiry| enrolment.expiry(request_count, expiry).start_copy().err();
+        assert_eq!(barred(2, Some(1)), Some(Barred::Expired));
+        amend(Some(FAR));
+        assert_eq!([barred(2, Some(1)), barred(3, Some(1))], [None, Some(Barred::Expired)]);
+        amend(None);
+        amend(Some(FAR));
+        assert_eq!(barred(3, Some(FAR)), Some(Barred::Aborted));
+    }
+
+    #[test]
+    fn later_write_waits_for_a_copy_that_has_outlasted_its_expiry() {
+        let expiries = Arc::<Expiries>::default();
+        let (old, new) = (expiries.enrol(), expiries.enrol());
+        let start = || old.expiry(1, Some(expiries.time() + 5)).start_copy().ok();
+        let running = std::iter::repeat_with(start).flatten().next().unwrap();
+        thread::sleep(Duration::from_millis(6));
+        assert_eq!(new.expiry(1, None).start_copy().err(), Some(Barred::Behind));
+        drop(running);
+        assert!(new.expiry(1, None).start_copy().is_ok());
+    }
+}

@@ -1,0 +1,87 @@
+//! The initiator's end of device IPC: a peer's device region, mapped into this process.
+
+use super::{Reply, Request, connection::Connection, socket::garbled};
+use crate::{Shared, device::Device};
+use kvferry_core::address::{LocalAddr, Span};
+use kvferry_hal::{Error, Export, Result};
+use std::{fmt::Display, sync::Arc};
+
+/// What lets us import.
+#[derive(Clone, Copy)]
+pub(crate) struct Trust {
+    pub(crate) secret: u64,
+    pub(crate) is_same_process: bool,
+}
+
+/// The peer keeps the memory until this is dropped.
+pub(crate) struct Import {
+    connection: Arc<Connection>,
+    device: Arc<Device>,
+    number: u64,
+    /// By the peer's addresses.
+    region: Span,
+    /// `None` within one process.
+    mapping: Option<(Export, LocalAddr)>,
+}
+
+impl Import {
+    /// One of no memory, until it is opened.
+    pub(crate) fn new(connection: Arc<Connection>, device: Arc<Device>, number: u64) -> Self {
+        Self { connection, device, number, region: Span::new(0, 0), mapping: None }
+    }
+
+    pub(crate) async fn open(
+        mut self,
+        start: u64,
+        Trust { secret, is_same_process }: Trust,
+    ) -> Result<Self> {
+        let ask =
+            || self.device.run(|library, binding| library.importer(binding).map_err(Error::from));
+        let importer = if is_same_process { None } else { Some(ask().get().await?) };
+        let request = Request::Export { import: self.number, start, secret, importer };
+        let Reply::Exported { region, export } = self.connection.ask(&request).get().await? else {
+            return Err(garbled());
+        };
+        self.region = Span::new(region.0, region.1);
+        if is_same_process {
+            return Ok(self);
+        }
+        let (key, (start, len)) = export.ok_or_else(garbled)?;
+        let export =
+            Export { key: key.try_into().or(Err(garbled()))?, allocation: Span::new(start, len) };
+        if !export.allocation.contains(self.region) {
+            return Err(garbled());
+        }
+        // The task has the import, so that it cannot go back while it is being imported.
+        let importing = self.device.clone().run(move |library, binding| {
+            self.mapping = Some((export, library.import(binding, &export)?));
+            Ok(self)
+        });
+        importing.get().await
+    }
+
+    /// Where this process has the peer's `span`.
+    pub(crate) fn address_of(&self, span: Span) -> Option<u64> {
+        self.region.contains(span).then(|| match self.mapping {
+            Some((export, start)) => start.0.wrapping_add(span.start - export.allocation.start),
+            None => span.start,
+        })
+    }
+}
+
+impl Drop for Import {
+    fn drop(&mut self) {
+        let (connection, number) = (self.connection.clone(), self.number);
+        let Some((export, start)) = self.mapping else { return connection.release(number) };
+        self.device.clean_up(move |library, binding| {
+            // SAFETY: each copy holds the imports that it uses.
+            binding.inspect(|binding| unsafe { library.close_import(binding, &export, start) });
+            connection.release(number);
+        });
+    }
+}
+
+pub(crate) fn report(shared: &Shared, cause: impl Display) {
+    let effect = "a device of this host is reached through host memory, which is slower";
+    shared.warnings.warn(effect, format_args!("{effect}: {cause}"));
+}

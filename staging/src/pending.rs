@@ -1,0 +1,134 @@
+//! The result of work that another thread or task does, and that can be cancelled until it starts.
+
+use kvferry_hal::{Error, ErrorKind, Result};
+use kvferry_os::sync::{Condvar, Mutex, Unpoisoned};
+use std::{
+    future::poll_fn,
+    mem,
+    sync::Arc,
+    task::{Poll, Waker},
+};
+
+/// Dropping it cancels the work, unless that has started.
+pub(crate) struct Pending<T>(Arc<Shared<T>>);
+
+/// The worker's end. Dropping it fails the work.
+pub(crate) struct Completer<T>(Arc<Shared<T>>);
+
+struct Shared<T> {
+    state: Mutex<State<T>>,
+    is_done: Condvar,
+}
+
+struct State<T> {
+    stage: Stage<T>,
+    waker: Option<Waker>,
+}
+
+enum Stage<T> {
+    Queued,
+    Running,
+    Done(Result<T>),
+    /// Cancelled, or done and taken.
+    Over,
+}
+
+impl<T> Pending<T> {
+    pub(crate) fn new() -> (Completer<T>, Self) {
+        let pending = Self::at(Stage::Queued);
+        (Completer(pending.0.clone()), pending)
+    }
+
+    pub(crate) fn ready(result: Result<T>) -> Self {
+        Self::at(Stage::Done(result))
+    }
+
+    fn at(stage: Stage<T>) -> Self {
+        let state = Mutex::new(State { stage, waker: None });
+        Self(Arc::new(Shared { state, is_done: Condvar::new() }))
+    }
+
+    /// Gives the result only once.
+    pub(crate) fn poll(&mut self, waker: &Waker) -> Poll<Result<T>> {
+        let state = &mut *self.0.state.lock().unpoisoned();
+        match mem::replace(&mut state.stage, Stage::Over) {
+            Stage::Done(result) => Poll::Ready(result),
+            stage => {
+                state.stage = stage;
+                state.waker.get_or_insert_with(|| waker.clone()).clone_from(waker);
+                Poll::Pending
+            }
+        }
+    }
+
+    pub(crate) async fn get(mut self) -> Result<T> {
+        poll_fn(|context| self.poll(context.waker())).await
+    }
+
+    pub(crate) fn wait(self) -> Result<T> {
+        let is_due = |state: &mut State<T>| matches!(state.stage, Stage::Queued | Stage::Running);
+        let state = self.0.is_done.wait_while(self.0.state.lock().unpoisoned(), is_due);
+        match mem::replace(&mut state.unpoisoned().stage, Stage::Over) {
+            Stage::Done(result) => result,
+            _ => Err(given_up()),
+        }
+    }
+
+    /// Returns once the work is over, or will never start.
+    pub(crate) fn cancel_and_wait(self) {
+        self.cancel();
+        let _ = self.wait();
+    }
+
+    pub(crate) fn cancel(&self) {
+        let stage = &mut self.0.state.lock().unpoisoned().stage;
+        if matches!(stage, Stage::Queued) {
+            *stage = Stage::Over;
+        }
+    }
+}
+
+impl<T> Drop for Pending<T> {
+    fn drop(&mut self) {
+        self.cancel();
+    }
+}
+
+impl<T> Completer<T> {
+    /// False if the work was cancelled.
+    pub(crate) fn start(&self) -> bool {
+        let stage = &mut self.0.state.lock().unpoisoned().stage;
+        let is_wanted = matches!(stage, Stage::Queued);
+        if is_wanted {
+            *stage = Stage::Running;
+        }
+        is_wanted
+    }
+
+    pub(crate) fn complete(self, result: Result<T>) {
+        self.finish(|| result);
+    }
+
+    fn finish(&self, result: impl FnOnce() -> Result<T>) {
+        let mut state = self.0.state.lock().unpoisoned();
+        if matches!(state.stage, Stage::Queued | Stage::Running) {
+            state.stage = Stage::Done(result());
+            let waker = state.waker.take();
+            drop(state);
+            self.0.is_done.notify_one();
+            if let Some(waker) = waker {
+                waker.wake();
+            }
+        }
+    }
+}
+
+impl<T> Drop for Completer<T> {
+    fn drop(&mut self) {
+        self.finish(|| Err(given_up()));
+    }
+}
+
+fn given_up() -> Error {
+    Error::new(ErrorKind::Cancelled, "the work on the device was given up")
+}

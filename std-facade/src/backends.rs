@@ -1,0 +1,312 @@
+//! The one file that names the backends. It starts those that the build, the settings and the
+//! machine allow, and ranks them. A backend whose feature is off is just missing from the list.
+
+use crate::{
+    config::{Config, Protocol},
+    node::Identity,
+    transports::Transports,
+};
+#[cfg(feature = "rdma")]
+use kvferry_hal::Error;
+use kvferry_hal::{Descriptor, DeviceMemory, Regions, Result, Staging, Transport};
+#[cfg(feature = "rdma")]
+use kvferry_hal_rdma::{Rdma, Selection};
+#[cfg(feature = "shm")]
+use kvferry_hal_shm::Shm;
+use kvferry_hal_tcp::Tcp;
+use kvferry_os::{
+    device_service::DeviceService, executor::Workers, expiry::Expiries, listener::Listener,
+};
+use log::Level;
+use std::sync::{Arc, Weak};
+
+type Library = &'static dyn DeviceMemory;
+
+/// Backends of the program's own, for [`Engine::start_with`](crate::Engine::start_with).
+#[derive(Default)]
+#[non_exhaustive]
+pub struct Extensions {
+    /// They are tried in this order, before the engine's own. Each serves one engine.
+    pub transports: Vec<Arc<dyn Transport>>,
+    /// A kind of device, in place of CUDA and ACL. It needs the feature `cuda`, `ascend` or `rdma`,
+    /// each of which brings staging.
+    pub device_memory: Option<&'static dyn DeviceMemory>,
+}
+
+/// The parts of an engine that its backends are given.
+pub(crate) struct Context<'a> {
+    pub(crate) config: &'a Config,
+    pub(crate) identity: &'a Identity,
+    pub(crate) workers: &'a Arc<Workers>,
+    pub(crate) regions: Weak<dyn Regions>,
+}
+
+/// The backends that diagnostics ask for by name.
+#[derive(Default)]
+pub(crate) struct Backends {
+    #[cfg(feature = "rdma")]
+    rdma: Option<Arc<Rdma>>,
+    #[cfg(feature = "shm")]
+    shm: Option<Arc<Shm>>,
+}
+
+/// What an engine with some settings would find.
+pub struct Machine {
+    /// Or why there can be none.
+    pub nics: Result<Vec<Nic>, String>,
+    /// The name of each vendor's library, and why it is of no use, if it is not.
+    pub drivers: Vec<(&'static str, Option<String>)>,
+}
+
+/// One RDMA device.
+pub struct Nic {
+    /// Such as `mlx5_0`.
+    pub name: String,
+    /// Its GID and its MTU, or why it is left out.
+    pub port: Result<String, String>,
+    /// The memory that prefers it, such as `cpu:0`.
+    pub near: Vec<String>,
+    /// Whether the settings name it.
+    pub is_asked: bool,
+}
+
+/// Fails only on a wrong setting. A backend that the machine lacks gets a warning.
+pub(crate) fn start(
+    context: &Context<'_>,
+    data_port: Listener,
+    Extensions { transports: mut ranked, device_memory }: Extensions,
+) -> Result<(Transports, Backends)> {
+    #[cfg_attr(not(any(feature = "rdma", feature = "shm")), expect(unused_mut))]
+    let mut backends = Backends::default();
+    if wants_rdma(context.config) {
+        #[cfg(feature = "rdma")]
+        let started =
+            start_rdma(context)?.map(|rdma| ranked.push(backends.rdma.insert(rdma).clone()));
+        #[cfg(not(feature = "rdma"))]
+        let started = Err::<(), _>(NO_RDMA);
+        if let Err(cause) = started {
+            log::warn!(
+                "rdma is not available, so transfers between hosts use TCP, which is slower: {cause}"
+            );
+        }
+    }
+    #[cfg(feature = "shm")]
+    if context.config.same_host {
+        match start_shm(context) {
+            Ok(shm) => ranked.push(backends.shm.insert(shm).clone()),
+            Err(error) => log::warn!("peers of this host use TCP, which is slower: {error}"),
+        }
+    }
+    let expiries = Arc::<Expiries>::default();
+    let library = device_memory.or_else(|| choose_library(context.config));
+    let (staging, devices) = start_staging(context, library, &expiries).unzip();
+    ranked.push(Arc::new(start_tcp(context, data_port, (expiries, devices))));
+    Ok((Transports::new(ranked, staging), backends))
+}
+
+fn start_tcp(
+    Context { config, identity, workers, regions }: &Context<'_>,
+    listener: Listener,
+    devices: (Arc<Expiries>, Option<Arc<dyn DeviceService>>),
+) -> Tcp {
+    let settings = kvferry_hal_tcp::Settings {
+        host: identity.host.clone(),
+        instance: identity.instance,
+        access: config.access(),
+        timeout: config.timeout,
+        connect_timeout: config.connect_timeout,
+        forces_mooncake_v1: config.force_mooncake_v1,
+    };
+    Tcp::start(settings, listener, workers, regions.clone(), devices)
+}
+
+#[cfg(feature = "shm")]
+fn start_shm(context: &Context<'_>) -> Result<Arc<Shm>> {
+    if context.config.allow_ptrace
+        && let Err(fault) = kvferry_hal_shm::allow_tracing()
+    {
+        log::warn!("{}", kvferry_hal::Error::from(fault));
+    }
+    let shm = Arc::new(Shm::new()?);
+    if context.identity.is_listed {
+        context.workers.spawn(shm.clone().send_heartbeats());
+    }
+    Ok(shm)
+}
+
+#[cfg(not(feature = "rdma"))]
+const NO_RDMA: &str = "this build lacks RDMA";
+
+fn wants_rdma(config: &Config) -> bool {
+    match config.protocol {
+        _ if config.force_tcp => false,
+        Protocol::TCP => false,
+        Protocol::RDMA => true,
+        // The NICs of an NPU's host need not lead anywhere.
+        Protocol::ASCEND => !config.rdma.named_nics(&config.devices).is_empty(),
+        other => {
+            log::warn!(
+                "{other} is not available, so transfers between hosts use TCP, which is slower"
+            );
+            false
+        }
+    }
+}
+
+/// The outer error is the settings', and the inner one the machine's.
+#[cfg(feature = "rdma")]
+fn start_rdma(
+    Context { config, identity, workers, .. }: &Context<'_>,
+) -> Result<Result<Arc<Rdma>>> {
+    let host = kvferry_hal_rdma::Host {
+        name: identity.name.clone(),
+        is_listed: identity.is_listed,
+        instance: identity.instance,
+        timeout: config.timeout,
+        connect_timeout: config.connect_timeout,
+        workers: (*workers).clone(),
+    };
+    Ok(select_nics(config)?.and_then(|selection| Rdma::new(selection, host)).map(Arc::new))
+}
+
+/// The errors are as in `start_rdma`.
+#[cfg(feature = "rdma")]
+fn select_nics(config: &Config) -> Result<Result<Selection>> {
+    let (given, mut settings) = (&config.rdma, kvferry_hal_rdma::Settings::default());
+    settings.port = given.port.unwrap_or(settings.port);
+    settings.gid_index = given.gid_index;
+    settings.mtu = given.mtu.unwrap_or(settings.mtu);
+    settings.traffic_class = given.traffic_class.unwrap_or(settings.traffic_class);
+    settings.service_level = given.service_level.unwrap_or(settings.service_level);
+    settings.retry_count = given.retry_count.unwrap_or(settings.retry_count);
+    settings.region_len_max = given.region_len_max.unwrap_or(settings.region_len_max);
+    settings.mooncake_pair_count =
+        given.mooncake_pair_count.unwrap_or(settings.mooncake_pair_count);
+    let names = given.named_nics(&config.devices);
+    Ok(Selection::open(settings, &names, given.load_matrix()?).map_err(Error::from))
+}
+
+#[cfg_attr(not(feature = "_staging"), expect(unused_variables))]
+fn start_staging(
+    Context { config, workers, regions, .. }: &Context<'_>,
+    library: Option<Library>,
+    expiries: &Arc<Expiries>,
+) -> Option<(Arc<dyn Staging>, Arc<dyn DeviceService>)> {
+    #[cfg(feature = "_staging")]
+    {
+        let stager = kvferry_staging::Stager::new(kvferry_staging::Host {
+            library,
+            regions: regions.clone(),
+            workers: (*workers).clone(),
+            expiries: expiries.clone(),
+            access: config.access(),
+            uses_ipc: config.same_host,
+            timeout: config.timeout,
+            connect_timeout: config.connect_timeout,
+        });
+        let service = stager.device_service();
+        Some((Arc::new(stager), service))
+    }
+    #[cfg(not(feature = "_staging"))]
+    None
+}
+
+/// ACL if it is asked for or in use, and otherwise CUDA if this host has it.
+fn choose_library(config: &Config) -> Option<Library> {
+    let is_protocol = config.protocol == Protocol::ASCEND;
+    match ascend(is_protocol || config.name.contains(":npu_")) {
+        Some(Ok(library)) => return Some(library),
+        Some(Err(cause)) => log::log!(
+            if is_protocol && !config.force_tcp { Level::Warn } else { Level::Info },
+            "ascend is not available, so only host memory moves, by TCP or the named NICs: {cause}"
+        ),
+        None => {}
+    }
+    cuda().inspect_err(|cause| log::debug!("GPU memory cannot move: {cause}")).ok()
+}
+
+/// `None` unless ACL `is_asked` for, or this process already uses it.
+fn ascend(is_asked: bool) -> Option<Result<Library, &'static str>> {
+    #[cfg(feature = "ascend")]
+    {
+        use kvferry_hal_ascend::Ascend;
+        let load = || Ascend::load().map(|it| it as Library).map_err(|fault| fault.cause);
+        (is_asked || Ascend::is_in_use()).then(load)
+    }
+    #[cfg(not(feature = "ascend"))]
+    is_asked.then_some(Err("this build lacks it"))
+}
+
+fn cuda() -> Result<Library, String> {
+    #[cfg(feature = "cuda")]
+    return kvferry_hal_cuda::Cuda::load().map(|it| it as Library).map_err(|it| it.to_string());
+    #[cfg(not(feature = "cuda"))]
+    Err("this build lacks it".into())
+}
+
+/// What `kvferry doctor` says of this machine. Fails on a wrong setting.
+#[cfg_attr(not(feature = "rdma"), expect(unused_variables))]
+pub fn survey(config: &Config) -> Result<Machine> {
+    #[cfg(feature = "rdma")]
+    let nics = select_nics(config)?.map_err(|error| error.to_string()).map(|selection| {
+        let asked = config.rdma.named_nics(&config.devices);
+        let nic = |kvferry_hal_rdma::NicReport { name, port, near }| Nic {
+            is_asked: asked.contains(&name),
+            name,
+            port,
+            near,
+        };
+        selection.nic_reports().into_iter().map(nic).collect()
+    });
+    #[cfg(not(feature = "rdma"))]
+    let nics = Err(NO_RDMA.into());
+    let acl_obstacle = ascend(true).and_then(Result::err).map(String::from);
+    Ok(Machine { nics, drivers: vec![("CUDA", cuda().err()), ("ACL", acl_obstacle)] })
+}
+
+/// The priority matrix that an engine with these settings would have, as JSON.
+#[cfg_attr(not(feature = "rdma"), expect(unused_variables))]
+pub fn topology(config: &Config) -> Result<String> {
+    #[cfg(feature = "rdma")]
+    if let Ok(selection) = select_nics(config)? {
+        return serde_json::to_string(selection.matrix()).map_err(Error::invalid);
+    }
+    Ok("{}".into())
+}
+
+#[cfg_attr(not(all(feature = "rdma", feature = "shm")), allow(unused_variables))]
+impl Backends {
+    /// Each RDMA NIC, and the bytes that are under way on it.
+    pub(crate) fn nic_loads(&self) -> Vec<(String, u64)> {
+        #[cfg(feature = "rdma")]
+        if let Some(rdma) = &self.rdma {
+            return rdma.loads();
+        }
+        Vec::new()
+    }
+
+    /// Why the same-host path does not reach `peer`, if it does not.
+    pub(crate) fn same_host_obstacle(&self, peer: &Descriptor) -> Option<String> {
+        if peer.kvferry.is_none() {
+            return Some("the peer is not kvferry".into());
+        }
+        #[cfg(feature = "shm")]
+        if !Shm::is_offered_by(peer) {
+            return Some("the peer has it off; see its KVFERRY_SAME_HOST and its log".into());
+        } else if let Some(shm) = &self.shm {
+            return shm.obstacle(peer);
+        }
+        Some("this end has it off; see KVFERRY_SAME_HOST and the log".into())
+    }
+
+    /// Why RDMA does not reach `peer`, if it does not.
+    pub(crate) fn rdma_obstacle(&self, peer: &Descriptor) -> Option<String> {
+        #[cfg(feature = "rdma")]
+        if let Some(rdma) = &self.rdma {
+            return rdma.obstacle(peer);
+        } else if !Rdma::is_offered_by(peer) {
+            return Some("neither end has it; both need a NIC and the protocol rdma".into());
+        }
+        Some("this end lacks it; it needs a NIC and the protocol rdma".into())
+    }
+}

@@ -1,0 +1,92 @@
+//! Memory that is lent to a store, and the fencing of writes to it.
+
+use crate::{
+    engine::{Engine, Parts},
+    memory::{Buffer, Purpose},
+};
+use kvferry_core::address::Span;
+use kvferry_hal::{Error, ErrorKind, Result};
+use kvferry_os::{access, memory::HUGE_PAGE_LEN};
+use std::{
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+const WORD_LEN: u64 = size_of::<AtomicU64>() as u64;
+
+/// A region of payload, and a table of fencing words that peers may only read.
+pub struct Segment {
+    engine: Arc<Parts>,
+    payload: Buffer,
+    payload_len: u64,
+    table: Buffer,
+}
+
+impl Segment {
+    /// Takes all its memory now. A forked child gets none of it.
+    pub fn allocate(engine: &Engine, len: u64, word_count: u32) -> Result<Self> {
+        let too_long = || Error::new(ErrorKind::Exhausted, "no machine has that much memory");
+        let mapped_len =
+            usize::try_from(len).ok().filter(|&len| len < 1 << 56).ok_or_else(too_long)?;
+        let allocate =
+            |len, purpose| engine.change_regions(|it| Buffer::allocate(&it.heap, len, purpose));
+        Ok(Self {
+            engine: engine.open_parts()?.clone(),
+            payload: allocate(mapped_len.next_multiple_of(HUGE_PAGE_LEN), Purpose::Segment)?,
+            payload_len: len,
+            table: allocate(word_count as usize * size_of::<AtomicU64>(), Purpose::FencingTable)?,
+        })
+    }
+
+    /// Where objects go.
+    pub fn payload(&self) -> Span {
+        Span::new(self.payload.address().0, self.payload_len)
+    }
+
+    /// The address of the word at index 0.
+    pub fn table_start(&self) -> u64 {
+        self.table.address().0
+    }
+
+    /// Revokes every fencing token by giving all words one random value, which it returns.
+    pub fn reset(&self) -> Result<u64> {
+        let value = access::random()?;
+        (0..).map_while(|index| self.word(index)).for_each(|word| word.store(value, Relaxed));
+        // A write that goes on all the same is found by `is_fenced`.
+        let _ = self.engine.node.transports.fence(self.table.view().span());
+        Ok(value)
+    }
+
+    /// Revokes the fencing token at `index` by adding one to its word.
+    pub fn revoke(&self, index: u32) {
+        if let Some(word) = self.word(index) {
+            word.fetch_add(1, Relaxed);
+            self.is_fenced(index..index + 1);
+        }
+    }
+
+    /// Cuts off the writes under the revoked tokens at `indexes`, which must have no new ones, and
+    /// gives whether none goes on. Only a process of this host that is stopped in the middle of a
+    /// copy keeps that from being so at once.
+    pub fn is_fenced(&self, indexes: Range<u32>) -> bool {
+        let start = self.table_start() + u64::from(indexes.start) * WORD_LEN;
+        self.engine.node.transports.fence(Span::new(start, indexes.len() as u64 * WORD_LEN)).is_ok()
+    }
+
+    /// Whether its engine is still open.
+    pub fn is_served(&self) -> bool {
+        !self.engine.initiator.callers.is_closed()
+    }
+
+    /// Whether another engine has taken the name of its own.
+    pub fn is_displaced(&self) -> bool {
+        self.engine.node.is_displaced()
+    }
+
+    fn word(&self, index: u32) -> Option<&AtomicU64> {
+        self.table.view().word(u64::from(index) * WORD_LEN)
+    }
+}
