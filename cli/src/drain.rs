@@ -47,7 +47,7 @@ pub(crate) fn progress(pool: &Summary, names: &[String]) -> Option<DrainSummary>
 
 pub(crate) fn run(Arguments { segments, master, to, cancel }: &Arguments) -> Result<()> {
     let store = status::connect(master)?;
-    store.order_drain(segments, to, *cancel)?;
+    store.request_drain(segments, to, *cancel)?;
     if *cancel {
         return Ok(());
     }

@@ -9,7 +9,7 @@ use kvferry::{ByteSize, Config, Engine, Protocol};
 use kvferry_core::host::{HostName, Port};
 use kvferry_store::{
     Store, StoreConfig,
-    internal::{Directions, Signpost, address_towards},
+    internal::{Redirect, RedirectServer, address_towards},
 };
 use std::net::SocketAddr;
 
@@ -59,11 +59,12 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let mut config = Config::new("")?;
     (config.metadata, config.protocol) = (arguments.metadata_server.clone(), arguments.protocol);
     config.devices.clone_from(&arguments.device_names);
-    let signpost = Signpost::start(address, config.access(), Directions::new(&config, master))?;
-    // No other process has the signpost's port, so no other has a name that is made of it.
+    let redirect_server =
+        RedirectServer::start(address, config.access(), Redirect::new(&config, master))?;
+    // No other process has the redirect server's port, so no other has a name that is made of it.
     config.name = match name.port {
         Port::Number(_) if !address.ip().is_unspecified() => arguments.host.clone(),
-        _ => SocketAddr::new(ip, signpost.address().port()).to_string(),
+        _ => SocketAddr::new(ip, redirect_server.address().port()).to_string(),
     };
     config.ignore_named_port = true;
 

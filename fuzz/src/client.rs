@@ -1,10 +1,10 @@
-//! A client and a holder under any replies, with the notes that fill a ledger.
+//! A client and a holder under any replies, with the log records that fill a replica index.
 
 use crate::messages;
 use kvferry::{Direction, ErrorKind as Cause, Span};
 use kvferry_store::{
     Entry, Error, ErrorKind, PutOptions, Result, Store,
-    internal::{Clock, Host, Memory, NoLine, Parts, Shipment, Task, Wire},
+    internal::{Clock, Host, Memory, DialError, StoreParts, HolderTransfer, Task, Connection},
 };
 use std::{
     collections::VecDeque,
@@ -33,7 +33,7 @@ struct State {
     holder: Option<Task>,
 }
 
-struct Line(Machine, Vec<u8>);
+struct ScriptedConnection(Machine, Vec<u8>);
 
 /// The first byte chooses the call.
 pub fn replies(input: &[u8]) {
@@ -44,7 +44,7 @@ pub fn replies(input: &[u8]) {
     let host = Arc::new(machine.clone());
     let [master, name, engine, address] = ["m:1", "h:1", "h:2", "h:2"].map(String::from);
     let (timeout, is_loopback_only) = (Duration::from_secs(30), false);
-    let parts = Parts {
+    let parts = StoreParts {
         host: host.clone(),
         background: host.clone(),
         master,
@@ -125,8 +125,8 @@ impl Host for Machine {
         Ok(Some("m:1".into()))
     }
 
-    fn dial(&self, _: &str, _: Duration) -> std::result::Result<Box<dyn Wire>, NoLine> {
-        Ok(Box::new(Line(self.clone(), Vec::new())))
+    fn dial(&self, _: &str, _: Duration) -> std::result::Result<Box<dyn Connection>, DialError> {
+        Ok(Box::new(ScriptedConnection(self.clone(), Vec::new())))
     }
 
     fn reaches(&self, _: &str, _: Duration) -> bool {
@@ -136,35 +136,35 @@ impl Host for Machine {
     unsafe fn transfer(
         &self,
         _: Direction,
-        shipments: Vec<Shipment<'_>>,
+        transfers: Vec<HolderTransfer<'_>>,
         _: Duration,
         tick: &mut dyn FnMut() -> bool,
     ) -> Result<Vec<Option<Error>>> {
         tick();
         let State { allowed, failing, .. } = *self.state();
-        for block in shipments.iter().flat_map(|it| &it.blocks).filter(|block| block.len > 0) {
+        for block in transfers.iter().flat_map(|it| &it.blocks).filter(|block| block.len > 0) {
             let holds = |spans: &[Span]| spans.iter().any(|it| it.contains(block.local_span()));
             assert!(allowed.is_none_or(holds), "{block:?} is not the caller's memory");
         }
         let failure = || Error::new(ErrorKind::Engine(Cause::Unreachable), "the holder is gone");
-        Ok((0..shipments.len()).map(|at| (failing >> (at % 6) & 1 == 1).then(failure)).collect())
+        Ok((0..transfers.len()).map(|at| (failing >> (at % 6) & 1 == 1).then(failure)).collect())
     }
 }
 
-impl Wire for Line {
+impl Connection for ScriptedConnection {
     fn send(&mut self, encode: &dyn Fn(Vec<u8>) -> Vec<u8>, _: Duration) -> Result<()> {
         encode(Vec::new());
         Ok(())
     }
 
-    /// A tag's low bits choose a broken line, silence or its message, and the others who fails.
+    /// A tag's low bits choose a broken connection, silence or its message, and the others who fails.
     fn receive(&mut self, timeout: Duration) -> Result<Option<&[u8]>> {
         let state = &mut *self.0.state();
         state.is_closed |= state.script.is_empty();
         let (tag, message) = state.script.pop_front().ok_or_else(closed)?;
         (state.failing, self.1) = (tag >> 2, message);
         match tag % 4 {
-            0 => Err(Error::new(ErrorKind::Master(Cause::Unreachable), "the line broke")),
+            0 => Err(Error::new(ErrorKind::Master(Cause::Unreachable), "the connection broke")),
             1 => {
                 state.now += timeout;
                 Ok(None)
@@ -185,7 +185,7 @@ impl Memory for Machine {
         SEGMENT
     }
 
-    fn table_start(&self) -> u64 {
+    fn fence_table_start(&self) -> u64 {
         1 << 30
     }
 
@@ -193,11 +193,11 @@ impl Memory for Machine {
         Ok(0)
     }
 
-    fn revoke(&self, slot: u32) {
-        assert!(slot < 1 << 16, "there is no such permit");
+    fn revoke(&self, fence_index: u32) {
+        assert!(fence_index < 1 << 16, "there is no such fencing token");
     }
 
-    fn is_cut_off(&self, _: Range<u32>) -> bool {
+    fn is_fenced(&self, _: Range<u32>) -> bool {
         true
     }
 

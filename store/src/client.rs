@@ -1,15 +1,15 @@
 //! The client's public face.
 
+mod backoff;
+mod connection;
+mod connections;
 mod copier;
 mod holder;
-mod ledger;
-mod line;
-mod lines;
-mod moves;
 mod object;
 mod put;
 mod reading;
-mod shunned;
+mod replica_index;
+mod transfer;
 
 pub use object::{Location, Object};
 pub use put::Entry;
@@ -21,14 +21,14 @@ use crate::{
     machine::{self, Machine},
     protocol::{Key, Mount, Presence, Refusal, Reply, Request, Scope, Stamp, Summary},
 };
-use copier::Source;
+use backoff::Backoff;
+use connection::Dialer;
+use connections::Connections;
+use copier::CopySource;
 use holder::Holder;
 use kvferry::{Engine, LocalAddr, Span, internal::Owner};
 use kvferry_core::address::word;
 use kvferry_os::panic::Unpoisoned;
-use line::Dialer;
-use lines::Lines;
-use shunned::Shunned;
 use std::{
     fmt, mem,
     sync::{Arc, Mutex},
@@ -72,18 +72,18 @@ impl fmt::Debug for StoreConfig {
 pub struct Store {
     shared: Arc<Shared>,
     /// What drains its segment, and what waits for the holder's thread.
-    holder: Mutex<Option<(Arc<Source>, Task)>>,
+    holder: Mutex<Option<(Arc<CopySource>, Task)>>,
     owner: Owner,
 }
 
 struct Shared {
-    lines: Lines,
-    shunned: Shunned,
+    connections: Connections,
+    backoff: Backoff,
     name: String,
 }
 
 /// What a [`Store`] is made of.
-pub struct Parts {
+pub struct StoreParts {
     /// For its calls.
     pub host: Arc<dyn Host>,
     /// For its own threads.
@@ -109,7 +109,7 @@ impl Store {
         let engine = engine.into();
         let mut host = Machine::new(engine.clone(), &config.master)?;
         let address = engine.control_address();
-        let parts = Parts {
+        let parts = StoreParts {
             is_loopback_only: config.segment_len > 0
                 && address::is_loopback_only(&address, &config.master),
             address,
@@ -127,14 +127,14 @@ impl Store {
     /// Asks for its `memory` once the master has answered.
     #[doc(hidden)]
     pub fn assemble(
-        Parts { host, background, master, name, engine, address, is_loopback_only, timeout }: Parts,
+        StoreParts { host, background, master, name, engine, address, is_loopback_only, timeout }: StoreParts,
         memory: impl FnOnce() -> Result<Option<Arc<dyn Memory>>>,
     ) -> Result<Self> {
         let dialer = Dialer { host, master: master.into(), timeout };
         let background = Dialer { host: background, ..dialer.clone() };
-        let (lines, shunned) =
-            (Lines::open(dialer, background.clone())?, Shunned::new(background.host.clone()));
-        let shared = Shared { lines, shunned, name: name.clone() };
+        let (connections, backoff) =
+            (Connections::open(dialer, background.clone())?, Backoff::new(background.host.clone()));
+        let shared = Shared { connections, backoff, name: name.clone() };
         let mut store =
             Self { shared: shared.into(), holder: None.into(), owner: Owner::this_process() };
         let mount = Mount { name, engine, address, is_loopback_only, ..Mount::default() };
@@ -165,7 +165,7 @@ impl Store {
     /// Has the holders of `segments` move their objects away, to `targets` first. With
     /// `is_cancelled` they stop, and take objects again. The summary tells how far they are.
     #[doc(hidden)]
-    pub fn order_drain(
+    pub fn request_drain(
         &self,
         segments: &[String],
         targets: &[String],
@@ -192,16 +192,16 @@ impl Store {
             }
             len => len?,
         };
-        let (mut value, room) = (Vec::<u8>::new(), word(len));
-        value.try_reserve_exact(room).map_err(|_| {
+        let (mut value, capacity) = (Vec::<u8>::new(), word(len));
+        value.try_reserve_exact(capacity).map_err(|_| {
             let cause = format!("no memory is left for an object of {len} bytes");
             Error::new(ErrorKind::Engine(kvferry::ErrorKind::Exhausted), cause)
         })?;
         let whole = Fragment::new(0, 0, Span::new(LocalAddr::of(value.as_mut_ptr()).0, len));
-        // SAFETY: `value` is ours and has that much room, all of which a read that succeeds fills.
+        // SAFETY: `value` is ours and has that much space, all of which a read that succeeds fills.
         unsafe {
             reading.read(&[whole])?.into_iter().collect::<Result<()>>()?;
-            value.set_len(room);
+            value.set_len(capacity);
         }
         Ok(Some(value))
     }
@@ -220,7 +220,7 @@ impl Store {
     }
 
     /// Fills each entry's parts in order with its object, and gives that object's length. They may
-    /// have room to spare, which stays as it is.
+    /// have space to spare, which stays as it is.
     ///
     /// # Safety
     /// As for [`Reading::read`].
@@ -248,7 +248,7 @@ impl Store {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn open(&self, keys: &[impl AsRef<[u8]>]) -> Result<Reading> {
-        Reading::open(&self.shared, wire_keys(keys))
+        Reading::open(&self.shared, as_keys(keys))
     }
 
     /// Which keys have an object. Each that has is leased: it stays until the lease ends, unless it
@@ -271,7 +271,7 @@ impl Store {
     }
 
     fn presences(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Presence>> {
-        self.ask(&Request::Exists(wire_keys(keys)), |reply| match reply {
+        self.ask(&Request::Exists(as_keys(keys)), |reply| match reply {
             Reply::Found(all) if all.len() == keys.len() => Some(all),
             _ => None,
         })
@@ -279,8 +279,8 @@ impl Store {
 
     /// How long the objects are, and where. They are leased as by `exists`.
     pub fn describe(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Result<Object>>> {
-        self.ask(&Request::Describe(wire_keys(keys)), |reply| match reply {
-            Reply::Placed(placement) if placement.is_sound(keys.len()) => {
+        self.ask(&Request::Describe(as_keys(keys)), |reply| match reply {
+            Reply::Placed(placement) if placement.is_valid(keys.len()) => {
                 Some(Object::all_of(placement))
             }
             _ => None,
@@ -290,7 +290,7 @@ impl Store {
     /// Removes objects; leased ones only by `force`. Reads that have begun still finish. This waits
     /// until their holders have recorded it, and for a silent one at most 2 s.
     pub fn remove(&self, keys: &[impl AsRef<[u8]>], force: bool) -> Result<Vec<Result<()>>> {
-        self.ask(&Request::Remove { keys: wire_keys(keys), force }, |reply| match reply {
+        self.ask(&Request::Remove { keys: as_keys(keys), force }, |reply| match reply {
             Reply::Outcomes(outcomes) if outcomes.len() == keys.len() => {
                 Some(outcomes.into_iter().map(|it| it.map_err(Error::from)).collect())
             }
@@ -303,11 +303,13 @@ impl Store {
     pub fn remove_matching(&self, pattern: Option<&str>, force: bool) -> Result<u64> {
         let (mut total, mut step) = (0u64, Some(Stamp::default()));
         while let Some(from) = step {
-            let request = Request::Sweep { pattern, force, from };
+            let request = Request::RemoveMatching { pattern, force, from };
             let goes_on = |next: Stamp| next.epoch != from.epoch || next > from;
             let count;
             (count, step) = self.ask(&request, |reply| match reply {
-                Reply::Swept { count, next } if next.is_none_or(goes_on) => Some((count, next)),
+                Reply::RemovedMatching { count, next } if next.is_none_or(goes_on) => {
+                    Some((count, next))
+                }
                 _ => None,
             })?;
             total = total.saturating_add(count);
@@ -316,9 +318,9 @@ impl Store {
     }
 
     /// Moves the objects that only its segment has to other holders, the pinned ones first, for up
-    /// to 25 s. From then on the segment takes no objects. Gives how many found no room.
+    /// to 25 s. From then on the segment takes no objects. Gives how many found no space.
     pub fn drain(&self) -> Result<u64> {
-        self.shared.lines.dialer.host.check_open()?;
+        self.shared.connections.dialer.host.check_open()?;
         let source = self.holder.lock().unpoisoned().as_ref().map(|it| it.0.clone());
         source.map_or(Ok(0), |source| source.drain(Scope::All))
     }
@@ -332,20 +334,20 @@ impl Store {
         }
         // Held throughout, so that a second caller also returns only once the segment has left.
         let mut holder = self.holder.lock().unpoisoned();
-        self.shared.lines.dialer.host.close();
+        self.shared.connections.dialer.host.close();
         if let Some((source, _)) = holder.as_ref().filter(|it| it.0.must_drain())
             && let Err(error) = source.drain(Scope::Durable)
         {
             log::warn!("cannot drain the segment {:?}: {error}", self.name());
         }
-        self.shared.lines.close();
-        self.shared.shunned.close();
+        self.shared.connections.close();
+        self.shared.backoff.close();
         holder.take().into_iter().for_each(|(_, join)| join());
     }
 
     fn ask<T>(&self, request: &Request<'_>, read: impl FnOnce(Reply) -> Option<T>) -> Result<T> {
-        let (line, answer) = self.shared.lines.ask(request, read)?;
-        self.shared.lines.put_back(line);
+        let (connection, answer) = self.shared.connections.ask(request, read)?;
+        self.shared.connections.put_back(connection);
         Ok(answer)
     }
 }
@@ -366,6 +368,6 @@ impl fmt::Debug for Store {
     }
 }
 
-fn wire_keys(keys: &[impl AsRef<[u8]>]) -> Vec<Key<'_>> {
+fn as_keys(keys: &[impl AsRef<[u8]>]) -> Vec<Key<'_>> {
     keys.iter().map(|key| key.as_ref().into()).collect()
 }

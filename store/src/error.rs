@@ -29,7 +29,7 @@ pub enum ErrorKind {
     Leased,
     /// A read outlasted its lease, and was cut off.
     LeaseExpired,
-    /// No segment has room, and nothing can be evicted to make it.
+    /// No segment has space, and nothing can be evicted to make it.
     NoSpace,
     /// The bytes could not be moved to or from their holder, or that holder does not answer.
     Transfer,
@@ -93,7 +93,7 @@ impl From<Refusal> for Error {
             }
             Refusal::NoSpace => (
                 ErrorKind::NoSpace,
-                "pinned, leased or unfinished objects leave no room, or eviction is off",
+                "pinned, leased or unfinished objects leave no space, or eviction is off",
             ),
             Refusal::Unavailable => {
                 (ErrorKind::Transfer, "a holder that may have this key does not answer; call again")

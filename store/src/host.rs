@@ -34,13 +34,17 @@ pub trait Host: Clock {
     fn leader(&self, timeout: Duration) -> Result<Option<String>>;
 
     /// Connects to a master.
-    fn dial(&self, address: &str, timeout: Duration) -> std::result::Result<Box<dyn Wire>, NoLine>;
+    fn dial(
+        &self,
+        address: &str,
+        timeout: Duration,
+    ) -> std::result::Result<Box<dyn Connection>, DialError>;
 
     /// Whether transfers to `engine` could start within `timeout`.
     fn reaches(&self, engine: &str, timeout: Duration) -> bool;
 
-    /// Runs all shipments at once, and gives the failure of each. One fails once its holder has made
-    /// no progress for `patience`. Calls `tick` some twenty times a second. Fails as a whole if that
+    /// Runs all transfers at once, and gives the failure of each. One fails once its holder has made
+    /// no progress for `stall_timeout`. Calls `tick` some twenty times a second. Fails as a whole if that
     /// gives false, or our own engine fails.
     ///
     /// # Safety
@@ -48,32 +52,32 @@ pub trait Host: Clock {
     unsafe fn transfer(
         &self,
         direction: Direction,
-        shipments: Vec<Shipment<'_>>,
-        patience: Duration,
+        transfers: Vec<HolderTransfer<'_>>,
+        stall_timeout: Duration,
         tick: &mut dyn FnMut() -> bool,
     ) -> Result<Vec<Option<Error>>>;
 }
 
-/// Why there is no line to a master.
-pub struct NoLine {
+/// Why there is no connection to a master.
+pub struct DialError {
     /// For the caller.
     pub error: Error,
     /// Whether that is because there is certainly no master.
-    pub is_vacant: bool,
+    pub has_no_master: bool,
 }
 
 /// The blocks for one holder.
-pub struct Shipment<'a> {
+pub struct HolderTransfer<'a> {
     /// What transfers call it.
     pub engine: &'a str,
     /// The address of a word there, and the value that it must have.
-    pub permit: (u64, u64),
+    pub fencing_token: (u64, u64),
     /// At least one.
     pub blocks: Vec<Block>,
 }
 
 /// A connection that carries messages in order. After a failure it must be dropped.
-pub trait Wire: Send + Sync {
+pub trait Connection: Send + Sync {
     /// Sends what `encode` appends.
     fn send(&mut self, encode: &dyn Fn(Vec<u8>) -> Vec<u8>, timeout: Duration) -> Result<()>;
 
@@ -88,22 +92,22 @@ pub trait Wire: Send + Sync {
     fn finish(self: Box<Self>, encode: &dyn Fn(Vec<u8>) -> Vec<u8>);
 }
 
-/// Lent memory and its permits, as in [`kvferry::internal::Segment`].
+/// Lent memory and its fencing tokens, as in [`kvferry::internal::Segment`].
 pub trait Memory: Send + Sync {
     /// Where objects go.
     fn payload(&self) -> Span;
 
-    /// Where the permit of slot 0 is.
-    fn table_start(&self) -> u64;
+    /// Where the fencing token of fence index 0 is.
+    fn fence_table_start(&self) -> u64;
 
-    /// Gives all permits one fresh value.
+    /// Gives all fencing tokens one fresh value.
     fn reset(&self) -> Result<u64>;
 
-    /// Adds one to a permit.
-    fn revoke(&self, slot: u32);
+    /// Adds one to a fencing token.
+    fn revoke(&self, fence_index: u32);
 
-    /// Whether no write goes on under the revoked permits of `slots`.
-    fn is_cut_off(&self, slots: Range<u32>) -> bool;
+    /// Whether no write goes on under the revoked fencing tokens of `fence_indices`.
+    fn is_fenced(&self, fence_indices: Range<u32>) -> bool;
 
     /// Whether its engine is still open.
     fn is_served(&self) -> bool;
@@ -122,7 +126,7 @@ pub trait Storage {
 }
 
 /// etcd, as a master sees it. The calls are those of [`kvferry::internal::Election`].
-pub trait Registry: Clock {
+pub trait ElectionService: Clock {
     /// The leader's address.
     fn leader(&self) -> Result<Option<String>>;
 

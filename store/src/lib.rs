@@ -20,8 +20,8 @@
 //! ```
 
 mod address;
-mod candidate;
 mod client;
+mod election;
 mod error;
 mod host;
 mod machine;
@@ -43,12 +43,15 @@ pub use server::{Master, MasterConfig};
 pub mod internal {
     pub use crate::{
         address::address_towards,
-        candidate::{Seat, campaign, save_once},
-        client::Parts,
-        host::{Clock, Host, Memory, NoLine, Registry, Shipment, Storage, Task, Wire},
+        client::StoreParts,
+        election::{CoreAccess, campaign, save_once},
+        host::{
+            Clock, Connection, DialError, ElectionService, HolderTransfer, Host, Memory, Storage,
+            Task,
+        },
         machine::Machine,
-        master::{Call, CallCounts, Inheritance, LineId, Office, Probe, Save},
-        node::{Directions, Signpost},
+        master::{Call, CallCounts, ConnectionId, InitialState, MasterCore, Probe, Save},
+        node::{Redirect, RedirectServer},
         protocol::{DrainSummary, SegmentSummary, Summary},
     };
 }

@@ -3,12 +3,12 @@
 mod etcd;
 mod folder;
 mod memory;
-mod wire;
+mod socket;
 
 use crate::{
     Error, ErrorKind, Result,
     address::{self, MASTER_PORT_DEFAULT},
-    host::{Clock, Host, NoLine, Shipment, Task, Wire},
+    host::{Clock, Connection, DialError, HolderTransfer, Host, Task},
     protocol::MASTER,
 };
 pub(crate) use etcd::Etcd;
@@ -21,30 +21,30 @@ use kvferry::{
 };
 use kvferry_core::address::Permit;
 pub(crate) use memory::lend;
+use socket::Socket;
 use std::{
     sync::{Arc, LazyLock},
     time::{Duration, Instant},
 };
-use wire::Socket;
 
 /// A client's.
 pub struct Machine {
     engine: Arc<Engine>,
-    master: Whereabouts,
-    waits: Waits,
+    master: MasterAddress,
+    blocker: Blocker,
     /// False if another shares the election, and is closed later.
     closes_election: bool,
 }
 
 #[derive(Clone)]
-enum Whereabouts {
-    At(String),
+enum MasterAddress {
+    Fixed(String),
     Elected(Arc<Election>),
 }
 
 /// Runs the executor's tasks on the calling thread.
 #[derive(Clone)]
-struct Waits {
+struct Blocker {
     callers: Arc<Callers>,
     owner: Owner,
 }
@@ -64,12 +64,12 @@ impl Machine {
     /// `master` is as in [`StoreConfig`](crate::StoreConfig).
     pub fn new(engine: Arc<Engine>, master: &str) -> Result<Self> {
         let master = match address::election(master, engine.config())? {
-            Some(election) => Whereabouts::Elected(election.into()),
+            Some(election) => MasterAddress::Elected(election.into()),
             None => address::split(master, MASTER_PORT_DEFAULT)
-                .map(|_| Whereabouts::At(master.into()))?,
+                .map(|_| MasterAddress::Fixed(master.into()))?,
         };
         Ok(Self {
-            waits: Waits::new(engine.config().interrupt)?,
+            blocker: Blocker::new(engine.config().interrupt)?,
             engine,
             master,
             closes_election: true,
@@ -81,7 +81,7 @@ impl Machine {
         Ok(Self {
             engine: self.engine.clone(),
             master: self.master.clone(),
-            waits: Waits::new(None)?,
+            blocker: Blocker::new(None)?,
             closes_election: std::mem::take(&mut self.closes_election),
         })
     }
@@ -89,8 +89,8 @@ impl Machine {
     /// Without a login.
     pub(crate) fn master_name(&self) -> String {
         match &self.master {
-            Whereabouts::At(address) => address.clone(),
-            Whereabouts::Elected(election) => election.to_string(),
+            MasterAddress::Fixed(address) => address.clone(),
+            MasterAddress::Elected(election) => election.to_string(),
         }
     }
 }
@@ -101,18 +101,18 @@ impl Clock for Machine {
     }
 
     fn sleep(&self, time: Duration) -> Result<()> {
-        self.waits.run(sleep(time))
+        self.blocker.run(sleep(time))
     }
 
     fn close(&self) {
-        self.waits.callers.close();
-        if let (Whereabouts::Elected(election), true) = (&self.master, self.closes_election) {
+        self.blocker.callers.close();
+        if let (MasterAddress::Elected(election), true) = (&self.master, self.closes_election) {
             election.close();
         }
     }
 
     fn check_open(&self) -> Result<()> {
-        self.waits.check_open()
+        self.blocker.check_open()
     }
 }
 
@@ -122,55 +122,67 @@ impl Host for Machine {
     }
 
     fn has_elections(&self) -> bool {
-        matches!(self.master, Whereabouts::Elected(_))
+        matches!(self.master, MasterAddress::Elected(_))
     }
 
     fn leader(&self, timeout: Duration) -> Result<Option<String>> {
         match &self.master {
-            Whereabouts::At(address) => Ok(Some(address.clone())),
-            Whereabouts::Elected(election) => {
-                self.waits.in_time(timeout, "etcd", election.leader())
+            MasterAddress::Fixed(address) => Ok(Some(address.clone())),
+            MasterAddress::Elected(election) => {
+                self.blocker.in_time(timeout, "etcd", election.leader())
             }
         }
     }
 
-    fn dial(&self, address: &str, timeout: Duration) -> std::result::Result<Box<dyn Wire>, NoLine> {
-        let unsure = |error| NoLine { error, is_vacant: false };
+    fn dial(
+        &self,
+        address: &str,
+        timeout: Duration,
+    ) -> std::result::Result<Box<dyn Connection>, DialError> {
+        let unsure = |error| DialError { error, has_no_master: false };
         let (host, port) = address::split(address, MASTER_PORT_DEFAULT).map_err(unsure)?;
         let access = self.engine.config().access();
         let connect = async { Ok(Channel::connect(MASTER, (&host, port), &access, timeout).await) };
-        match self.waits.in_time(2 * timeout, "it", connect).map_err(unsure)? {
-            Ok(channel) => Ok(Box::new(Socket { channel, waits: self.waits.clone() })),
-            Err(error) => Err(NoLine { is_vacant: error.is_port_closed(), error: remote(&error) }),
+        match self.blocker.in_time(2 * timeout, "it", connect).map_err(unsure)? {
+            Ok(channel) => Ok(Box::new(Socket { channel, blocker: self.blocker.clone() })),
+            Err(error) => {
+                Err(DialError { has_no_master: error.is_port_closed(), error: remote(&error) })
+            }
         }
     }
 
     fn reaches(&self, engine: &str, timeout: Duration) -> bool {
-        self.waits.in_time(timeout, "it", self.engine.connecting(engine)).is_ok()
+        self.blocker.in_time(timeout, "it", self.engine.connecting(engine)).is_ok()
     }
 
     unsafe fn transfer(
         &self,
         direction: Direction,
-        mut shipments: Vec<Shipment<'_>>,
-        patience: Duration,
+        mut transfers: Vec<HolderTransfer<'_>>,
+        stall_timeout: Duration,
         tick: &mut dyn FnMut() -> bool,
     ) -> Result<Vec<Option<Error>>> {
         let terms = |(word, value)| {
             let permit = Some(Permit { word: RemoteAddr(word), value });
-            Terms { permit, patience, may_stage: true }
+            Terms { permit, patience: stall_timeout, may_stage: true }
         };
-        let last = shipments.pop();
-        let submit = |Shipment { engine, permit, blocks }| {
+        let last = transfers.pop();
+        let submit = |HolderTransfer { engine, fencing_token, blocks }| {
             // SAFETY: the caller's duty is the same, and the transfer is dropped before we return.
-            unsafe { self.engine.submit_under(terms(permit), engine, direction, blocks) }
+            unsafe { self.engine.submit_under(terms(fencing_token), engine, direction, blocks) }
         };
-        let others: Vec<_> = shipments.into_iter().map(submit).collect();
+        let others: Vec<_> = transfers.into_iter().map(submit).collect();
         // The last runs on this thread, which for most calls saves every thread switch.
-        let ours = last.map(|Shipment { engine, permit, blocks }| {
+        let ours = last.map(|HolderTransfer { engine, fencing_token, blocks }| {
             // SAFETY: the caller's duty is the same.
             unsafe {
-                self.engine.transfer_under(terms(permit), engine, direction, blocks, Some(tick))
+                self.engine.transfer_under(
+                    terms(fencing_token),
+                    engine,
+                    direction,
+                    blocks,
+                    Some(tick),
+                )
             }
             .map(drop)
         });
@@ -187,7 +199,7 @@ fn failure_of(result: kvferry::Result<()>) -> Result<Option<Error>> {
     }
 }
 
-impl Waits {
+impl Blocker {
     fn new(interrupt: Option<fn() -> bool>) -> Result<Self> {
         Ok(Self { callers: Callers::new(interrupt)?.into(), owner: Owner::this_process() })
     }

@@ -1,4 +1,4 @@
-//! The master's decisions, apart from its I/O. It is told of requests, closed lines and the time.
+//! The master's decisions, apart from its I/O. It is told of requests, closed connections and the time.
 //!
 //! An *object* has a *replica* in each of some segments. An operation *holds* the replicas whose
 //! bytes it moves. A replica's range is free once its object is gone and nothing holds it, so an
@@ -9,13 +9,11 @@ mod copies;
 mod drain;
 mod eviction;
 mod history;
-mod journal;
-mod keeping;
 mod loading;
 mod lookup;
+mod member_list;
 mod members;
 mod objects;
-mod office;
 mod operations;
 mod placement;
 mod policy;
@@ -23,25 +21,27 @@ mod pool;
 mod rebuild;
 mod recovery;
 mod removals;
+mod replica_log;
 mod reserve;
-mod roster;
+mod retention;
 mod saved;
 mod status;
 mod table;
+mod term;
 #[cfg(test)]
 mod tests;
 mod waits;
 mod window;
 
-pub use office::Office;
+pub use member_list::Probe;
 pub use policy::{Policy, Watermark};
-pub use roster::Probe;
-pub use saved::{Inheritance, Save};
+pub use saved::{InitialState, Save};
 pub use status::{Call, CallCounts, Counters, SegmentStatus, Status};
+pub use term::MasterCore;
 
 use crate::protocol::{Outcome, Refusal, Reply, Request, Stamp};
 use history::History;
-use keeping::Keeping;
+use member_list::MemberList;
 use members::Members;
 use objects::Objects;
 use operations::Operations;
@@ -50,19 +50,19 @@ use pool::Pool;
 use rebuild::Rebuilding;
 use recovery::Recovery;
 use removals::Log;
-use roster::Roster;
+use retention::Retention;
 use saved::Saving;
 use std::time::Duration;
-use waits::{Gate, Waits};
+use waits::{Barrier, Waits};
 
 /// Nanoseconds on the master's own clock.
 pub(crate) type Time = u64;
 /// Names a connection.
-pub type LineId = u64;
+pub type ConnectionId = u64;
 
-/// What the server is to do with a line, unasked.
+/// What the server is to do with a connection, unasked.
 #[derive(Debug, PartialEq)]
-pub(crate) enum Order {
+pub(crate) enum Action {
     Send(Reply),
     Close,
 }
@@ -73,11 +73,11 @@ pub(crate) struct State {
     now: Time,
     objects: Objects,
     pool: Pool,
-    keeping: Keeping,
+    retention: Retention,
     history: History,
     operations: Operations,
     members: Members,
-    roster: Roster,
+    member_list: MemberList,
     log: Log,
     saving: Saving,
     recovery: Recovery,
@@ -90,17 +90,17 @@ pub(crate) struct State {
     is_above_watermark: bool,
     /// Of the searches for windows in the current put.
     futile_step_count: usize,
-    orders: Vec<(LineId, Order)>,
+    actions: Vec<(ConnectionId, Action)>,
     counters: Counters,
 }
 
 impl State {
-    pub(crate) fn new(policy: Policy, inheritance: Inheritance) -> Self {
-        let saving = Saving::new(&inheritance);
-        let Inheritance { epoch, earlier_epoch, roster, log, .. } = inheritance;
+    pub(crate) fn new(policy: Policy, initial: InitialState) -> Self {
+        let saving = Saving::new(&initial);
+        let InitialState { epoch, earlier_epoch, member_list, log, .. } = initial;
         let stamp = Stamp { epoch, sequence: 0 };
         let mut state = Self { policy, stamp, log, saving, ..Self::default() };
-        state.begin_recovery(earlier_epoch, roster);
+        state.begin_recovery(earlier_epoch, member_list);
         state
     }
 
@@ -108,7 +108,7 @@ impl State {
     pub(crate) fn handle(
         &mut self,
         now: Time,
-        line: LineId,
+        connection: ConnectionId,
         request: Request<'_>,
     ) -> Option<Reply> {
         self.advance(now);
@@ -116,43 +116,49 @@ impl State {
             return Some(refusal.into());
         }
         let call = Call::of(&request);
-        let answer = self.perform(line, request).transpose()?;
-        self.answer(line, call, answer)
+        let answer = self.perform(connection, request).transpose()?;
+        self.answer(connection, call, answer)
     }
 
-    fn perform(&mut self, line: LineId, request: Request<'_>) -> Outcome<Option<(Reply, Gate)>> {
-        let open = |reply| Ok(Some((reply, Gate::Open)));
+    fn perform(
+        &mut self,
+        connection: ConnectionId,
+        request: Request<'_>,
+    ) -> Outcome<Option<(Reply, Barrier)>> {
+        let open = |reply| Ok(Some((reply, Barrier::Open)));
         match request {
             Request::Ping => return open(Reply::Done),
             Request::Exists(keys) => return open(Reply::Found(self.exists(&keys))),
             Request::Describe(keys) => return open(Reply::Placed(self.describe(&keys))),
-            Request::Open(keys) => return open(Reply::Placed(self.open(line, &keys)?)),
-            Request::Reserve { items, options, writer, shunned } => {
-                let wish = self.wish(&options, writer, &shunned)?;
-                return self.reserve(line, &items, &options, wish).map(Some);
+            Request::Open(keys) => return open(Reply::Placed(self.open(connection, &keys)?)),
+            Request::Reserve { items, options, writer, avoided } => {
+                let preferences = self.preferences(&options, writer, &avoided)?;
+                return self.reserve(connection, &items, &options, preferences).map(Some);
             }
-            Request::Commit { failed } => return self.commit(line, &failed),
+            Request::Commit { failed } => return self.commit(connection, &failed),
             Request::Remove { keys, force } => return Ok(Some(self.remove_keys(&keys, force))),
-            Request::Sweep { pattern, force, from } => {
-                return self.sweep(pattern, force, from).map(Some);
+            Request::RemoveMatching { pattern, force, from } => {
+                return self.remove_matching(pattern, force, from).map(Some);
             }
-            Request::Mount(mount) => return open(Reply::Mounted(self.mount(line, mount)?)),
+            Request::Mount(mount) => return open(Reply::Mounted(self.mount(connection, mount)?)),
             Request::Summarize => return open(Reply::Summary(self.summarize())),
-            Request::Copy { member, drain, shunned } => {
-                return self.start_copies(line, member, drain, &shunned).map(Some);
+            Request::Copy { member, drain, avoided } => {
+                return self.start_copies(connection, member, drain, &avoided).map(Some);
             }
             Request::Drain { segments, is_cancelled: true, .. } => {
                 self.cancel_drains(&segments);
                 return open(Reply::Done);
             }
             Request::Drain { segments, targets, .. } => {
-                return self.order_drains(&segments, &targets).and_then(|()| open(Reply::Done));
+                return self.start_drains(&segments, &targets).and_then(|()| open(Reply::Done));
             }
-            Request::Release { failed } => self.release(line, &failed),
-            Request::Renew => self.operations.renew(line, self.now),
-            Request::Inventory { records, is_last } => self.take_inventory(line, &records, is_last),
-            Request::Beat(beat) => self.beat(line, &beat),
-            Request::Leave => self.leave(line),
+            Request::Release { failed } => self.release(connection, &failed),
+            Request::Renew => self.operations.renew(connection, self.now),
+            Request::Inventory { entries, is_last } => {
+                self.take_inventory(connection, &entries, is_last)
+            }
+            Request::Heartbeat(heartbeat) => self.heartbeat(connection, &heartbeat),
+            Request::Leave => self.leave(connection),
         }
         Ok(None)
     }
@@ -160,41 +166,41 @@ impl State {
     /// Counts the call, and gives its reply unless that has to wait.
     fn answer(
         &mut self,
-        line: LineId,
+        connection: ConnectionId,
         call: Option<Call>,
-        answer: Outcome<(Reply, Gate)>,
+        answer: Outcome<(Reply, Barrier)>,
     ) -> Option<Reply> {
-        let (reply, gate) = answer.unwrap_or_else(|refusal| (refusal.into(), Gate::Open));
-        call.into_iter().for_each(|call| self.counters.note(call, &reply));
-        self.pass(gate, line, reply)
+        let (reply, barrier) = answer.unwrap_or_else(|refusal| (refusal.into(), Barrier::Open));
+        call.into_iter().for_each(|call| self.counters.record(call, &reply));
+        self.pass(barrier, connection, reply)
     }
 
-    pub(crate) fn handle_close(&mut self, now: Time, line: LineId) {
+    pub(crate) fn handle_close(&mut self, now: Time, connection: ConnectionId) {
         self.advance(now);
-        self.waits.forget(line);
-        self.abandon(line);
-        self.disconnect(line);
+        self.waits.forget(connection);
+        self.abandon(connection);
+        self.disconnect(connection);
     }
 
     /// To be called some twenty times a second. Returns whether it has more to do at once.
     pub(crate) fn handle_time(&mut self, now: Time) -> bool {
         self.advance(now);
-        for line in self.operations.overdue(now) {
-            self.abandon(line);
+        for connection in self.operations.overdue(now) {
+            self.abandon(connection);
         }
         self.review_members();
-        self.review_roster();
+        self.review_member_list();
         self.trim_log();
         self.review_waits();
-        self.order_rebuild();
+        self.request_rebuild();
         self.remind_drains();
-        self.send_due_pages();
+        self.send_due_batches();
         self.reassure_waiting();
         self.evict_to_watermark()
     }
 
-    pub(crate) fn take_orders(&mut self) -> Vec<(LineId, Order)> {
-        std::mem::take(&mut self.orders)
+    pub(crate) fn take_actions(&mut self) -> Vec<(ConnectionId, Action)> {
+        std::mem::take(&mut self.actions)
     }
 
     fn advance(&mut self, now: Time) {

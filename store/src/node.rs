@@ -20,7 +20,7 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 /// What a process needs to join the pool of a holder.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 #[non_exhaustive]
-pub struct Directions {
+pub struct Redirect {
     /// The master's address or its etcd, without a login.
     #[n(0)]
     pub master: String,
@@ -32,17 +32,17 @@ pub struct Directions {
     pub protocol: String,
 }
 
-/// Gives [`Directions`] to each process that it admits, until it is dropped.
-pub struct Signpost(Server);
+/// Gives [`Redirect`] to each process that it admits, until it is dropped.
+pub struct RedirectServer(Server);
 
-impl Directions {
+impl Redirect {
     /// Those of a holder with these settings.
     pub fn new(engine: &Config, master: &str) -> Self {
         let (metadata, protocol) = (without_login(&engine.metadata), engine.protocol.to_string());
         Self { master: without_login(master), metadata, protocol }
     }
 
-    /// Asks the [`Signpost`] at `node`, with the token and the interrupt hook of `config`.
+    /// Asks the [`RedirectServer`] at `node`, with the token and the interrupt hook of `config`.
     pub fn ask(node: &str, config: &Config) -> Result<Self> {
         let (host, port) = address::split(node, PORT_DEFAULT)?;
         let exchange = async {
@@ -56,16 +56,16 @@ impl Directions {
         };
         (Callers::new(config.interrupt)?.block_on(timed))
             .map_err(|error| failed(error.kind(), &error))?
-            .ok_or_else(|| failed(kvferry::ErrorKind::Protocol, &"it gives no directions"))
+            .ok_or_else(|| failed(kvferry::ErrorKind::Protocol, &"it gives no redirect"))
     }
 }
 
-impl Signpost {
+impl RedirectServer {
     /// Port 0 takes a free one.
-    pub fn start(address: SocketAddr, access: Access, directions: Directions) -> Result<Self> {
+    pub fn start(address: SocketAddr, access: Access, redirect: Redirect) -> Result<Self> {
         let tell = move |mut channel: Channel| {
-            let directions = directions.clone();
-            async move { _ = channel.send(encoder(&directions)).await }
+            let redirect = redirect.clone();
+            async move { _ = channel.send(encoder(&redirect)).await }
         };
         Ok(Self(Server::start(NODE, address, access, 1, tell)?))
     }

@@ -1,18 +1,20 @@
 //! The messages between a client and the master, in CBOR.
 //!
-//! A connection is a *line*. It has at most one *operation*, a read or a put whose bytes are
+//! A connection is a *connection*. It has at most one *operation*, a read or a put whose bytes are
 //! moving, or else it has mounted a segment. When it closes, the master abandons the operation.
 //!
 //! Fields and variants go by their numbers. A reader skips fields that it does not know, and takes a
-//! missing `Option` as `None`. So a later release may add optional fields, notes and kinds of
+//! missing `Option` as `None`. So a later release may add optional fields, log records and kinds of
 //! [`Place`] without a new version.
 
-mod journal;
 mod options;
+mod replica_log;
 mod summary;
 
-pub(crate) use journal::{Admission, Beat, Note, Page, Past, Record, Stamp, notes_in};
 pub use options::{PutOptions, SoftPin};
+pub(crate) use replica_log::{
+    Heartbeat, IndexEntry, LogBatch, LogRecord, MountGrant, PreviousMount, Stamp, records_in,
+};
 pub use summary::{DrainSummary, Losses, SegmentSummary, Summary};
 
 use kvferry::internal::Service;
@@ -22,8 +24,8 @@ use std::time::Duration;
 
 pub(crate) const MASTER: Service =
     Service { name: "master", mark: *b"kvstor", version: 4, message_len_max: 64 << 20 };
-/// An operation has a *slot*, and each segment has a permit for each slot.
-pub(crate) const SLOT_COUNT: u32 = 1 << 16;
+/// An operation has a *fence index*, and each segment has a fencing token for each fence index.
+pub(crate) const FENCE_COUNT: u32 = 1 << 16;
 pub(crate) const KEY_LEN_MAX: usize = 1 << 20;
 pub(crate) const KEY_COUNT_MAX: usize = 1 << 18;
 pub(crate) const PREFERENCE_COUNT_MAX: usize = 256;
@@ -54,35 +56,35 @@ pub(crate) enum Request<'a> {
         /// The name of the client's segment, even if it lends none.
         #[b(2)] writer: &'a str,
         /// The engines of holders that are not to be used.
-        #[b(3)] shunned: Vec<&'a str>,
+        #[b(3)] avoided: Vec<&'a str>,
     },
     /// Ends a put. The holders at the positions `failed` did not get all their bytes.
     #[n(6)] Commit { #[n(0)] failed: Vec<u32> },
     #[n(7)] Remove { #[b(0)] keys: Vec<Key<'a>>, #[n(1)] force: bool },
     /// Removes the keys in which a regular expression finds a match, or all.
-    #[n(8)] Sweep {
+    #[n(8)] RemoveMatching {
         #[b(0)] pattern: Option<&'a str>,
         #[n(1)] force: bool,
         /// Where the last step ended. With another master's epoch, the sweep starts afresh.
         #[n(2)] from: Stamp,
     },
     #[n(9)] Mount(#[n(0)] Mount),
-    /// A part of the holder's ledger, by rising offset. It has no reply.
-    #[n(10)] Inventory { #[b(0)] records: Vec<Record<'a>>, #[n(1)] is_last: bool },
+    /// A part of the holder's replica index, by rising offset. It has no reply.
+    #[n(10)] Inventory { #[b(0)] entries: Vec<IndexEntry<'a>>, #[n(1)] is_last: bool },
     /// It has no reply.
-    #[n(11)] Beat(#[n(0)] Beat),
+    #[n(11)] Heartbeat(#[n(0)] Heartbeat),
     /// Starts a put that copies objects out of a member's segment.
     #[n(12)] Copy {
         #[n(0)] member: Stamp,
         /// Starts a drain, unless one is under way.
         #[n(1)] drain: Option<Scope>,
         /// As in `Reserve`.
-        #[b(2)] shunned: Vec<&'a str>,
+        #[b(2)] avoided: Vec<&'a str>,
     },
     #[n(13)] Summarize,
-    /// The bytes of the line's operation are still moving. It has no reply.
+    /// The bytes of the connection's operation are still moving. It has no reply.
     #[n(14)] Renew,
-    /// The holder has forgotten its ledger, and goes for good. It has no reply.
+    /// The holder has forgotten its replica index, and goes for good. It has no reply.
     #[n(15)] Leave,
     /// Has the holders of some segments move their objects away, or stop that.
     #[n(16)] Drain {
@@ -101,10 +103,10 @@ pub(crate) enum Reply {
     #[n(2)] Found(#[n(0)] #[cbor(with = "presences")] Vec<Presence>),
     #[n(3)] Placed(#[n(0)] Placement),
     #[n(4)] Outcomes(#[n(0)] Vec<Outcome<()>>),
-    #[n(5)] Swept { #[n(0)] count: u64, #[n(1)] next: Option<Stamp> },
-    #[n(6)] Mounted(#[n(0)] Admission),
+    #[n(5)] RemovedMatching { #[n(0)] count: u64, #[n(1)] next: Option<Stamp> },
+    #[n(6)] Mounted(#[n(0)] MountGrant),
     /// Sent to a holder at any time.
-    #[n(7)] Page(#[n(0)] Page),
+    #[n(7)] LogBatch(#[n(0)] LogBatch),
     /// The reply waits for a holder, and follows.
     #[n(8)] Waiting,
     #[n(9)] Copies {
@@ -185,37 +187,37 @@ pub(crate) struct Mount {
     #[n(2)] pub(crate) address: String,
     #[n(3)] pub(crate) start: u64,
     #[n(4)] pub(crate) len: u64,
-    /// Where the permit of slot 0 is.
-    #[n(5)] pub(crate) table_start: u64,
-    /// What every permit is now.
-    #[n(6)] pub(crate) permit_value: u64,
+    /// Where the fencing token of fence index 0 is.
+    #[n(5)] pub(crate) fence_table_start: u64,
+    /// What every fencing token is now.
+    #[n(6)] pub(crate) fence_value: u64,
     /// Whether a write that an earlier mount allowed may still be going on.
     #[n(7)] pub(crate) has_old_writer: bool,
     /// Whether its engine listens on loopback, although the master is on another host.
     #[n(8)] pub(crate) is_loopback_only: bool,
     /// Unless this is its first mount.
-    #[n(9)] pub(crate) past: Option<Past>,
+    #[n(9)] pub(crate) previous: Option<PreviousMount>,
 }
 
 #[rustfmt::skip]
 #[derive(Debug, Default, PartialEq, Encode, Decode)]
 pub(crate) struct Placement {
-    #[n(0)] pub(crate) holders: Vec<Holder>,
+    #[n(0)] pub(crate) holders: Vec<HolderInfo>,
     /// One for each key. In a put, one with no replicas is there already.
     #[n(1)] pub(crate) objects: Vec<Outcome<Placed>>,
     /// How long the operation lasts, from now and from each renewal.
-    #[n(2)] pub(crate) lease: Duration,
+    #[n(2)] pub(crate) timeout: Duration,
     /// Whether the pool has holders besides these.
     #[n(3)] pub(crate) has_others: bool,
 }
 
 #[rustfmt::skip]
 #[derive(Debug, PartialEq, Encode, Decode)]
-pub(crate) struct Holder {
+pub(crate) struct HolderInfo {
     #[n(0)] pub(crate) segment: String,
     #[n(1)] pub(crate) engine: String,
-    /// The address and the value of the operation's permit there.
-    #[n(2)] pub(crate) permit: (u64, u64),
+    /// The address and the value of the operation's fencing token there.
+    #[n(2)] pub(crate) fencing_token: (u64, u64),
 }
 
 #[rustfmt::skip]
@@ -239,9 +241,9 @@ pub(crate) struct Replica {
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub(crate) enum Place {
     /// In memory, from this address on.
-    #[n(0)] Run(#[n(0)] u64),
+    #[n(0)] Contiguous(#[n(0)] u64),
     /// In memory, in these ranges one after another, each an address and a length.
-    #[n(1)] Pieces(#[n(0)] Vec<(u64, u64)>),
+    #[n(1)] Extents(#[n(0)] Vec<(u64, u64)>),
 }
 
 #[rustfmt::skip]
@@ -257,7 +259,7 @@ pub(crate) enum Refusal {
     #[n(7)] Busy,
     /// Nothing was done, and the request is to be repeated after a pause.
     #[n(8)] NotYet,
-    /// This master does not lead, or did not when the line was opened.
+    /// This master does not lead, or did not when the connection was opened.
     #[n(9)] Standby,
     /// A holder that has the key, or may have it, does not answer.
     #[n(10)] Unavailable,
@@ -271,8 +273,8 @@ impl<'a> Request<'a> {
     }
 
     pub(crate) fn has_reply(&self) -> bool {
-        use Request::{Beat, Inventory, Leave, Release, Renew};
-        !matches!(self, Release { .. } | Inventory { .. } | Beat(_) | Renew | Leave)
+        use Request::{Heartbeat, Inventory, Leave, Release, Renew};
+        !matches!(self, Release { .. } | Inventory { .. } | Heartbeat(_) | Renew | Leave)
     }
 
     /// Its bare keys and its items, of which it has one kind at most.
@@ -308,20 +310,20 @@ impl<'a> Request<'a> {
 }
 
 impl Placement {
-    /// Whether the line now has an operation.
+    /// Whether the connection now has an operation.
     pub(crate) fn has_bytes_to_move(&self) -> bool {
         !self.holders.is_empty()
     }
 
     /// Whether it has `key_count` objects, each inside the addresses of a holder that it lists.
-    pub(crate) fn is_sound(&self, key_count: usize) -> bool {
-        let is_sound = |object: &Placed| {
+    pub(crate) fn is_valid(&self, key_count: usize) -> bool {
+        let is_valid = |object: &Placed| {
             object.replicas.iter().all(|Replica { holder, place }| {
                 (*holder as usize) < self.holders.len()
                     && place.as_ref().is_none_or(|place| place.holds(object.len))
             })
         };
-        self.objects.len() == key_count && self.objects.iter().flatten().all(is_sound)
+        self.objects.len() == key_count && self.objects.iter().flatten().all(is_valid)
     }
 }
 
@@ -338,15 +340,15 @@ impl Placed {
 }
 
 impl Place {
-    /// Whether it has room for `len` bytes, at addresses that exist.
+    /// Whether it has space for `len` bytes, at addresses that exist.
     pub(crate) fn holds(&self, len: u64) -> bool {
         match self {
-            Self::Run(start) => start.checked_add(len).is_some(),
-            Self::Pieces(pieces) => {
+            Self::Contiguous(start) => start.checked_add(len).is_some(),
+            Self::Extents(extents) => {
                 let add = |sum: u64, &(start, len): &(u64, u64)| {
                     start.checked_add(len).and(sum.checked_add(len))
                 };
-                pieces.iter().try_fold(0, add).is_some_and(|sum| len <= sum)
+                extents.iter().try_fold(0, add).is_some_and(|sum| len <= sum)
             }
         }
     }
@@ -355,11 +357,11 @@ impl Place {
     /// `offset`, in order. It must [hold](Self::holds) them.
     pub(crate) fn visit(&self, mut offset: u64, mut len: u64, mut visit: impl FnMut(u64, u64)) {
         match self {
-            Self::Run(start) => visit(start + offset, len),
-            Self::Pieces(pieces) => {
-                for &(start, piece_len) in pieces {
-                    let skipped = offset.min(piece_len);
-                    let taken = len.min(piece_len - skipped);
+            Self::Contiguous(start) => visit(start + offset, len),
+            Self::Extents(extents) => {
+                for &(start, extent_len) in extents {
+                    let skipped = offset.min(extent_len);
+                    let taken = len.min(extent_len - skipped);
                     (offset, len) = (offset - skipped, len - taken);
                     if taken > 0 {
                         visit(start + skipped, taken);
@@ -375,8 +377,8 @@ impl Place {
     /// The address of its first byte.
     pub(crate) fn start(&self) -> u64 {
         match self {
-            Self::Run(start) => *start,
-            Self::Pieces(pieces) => pieces.first().map_or(0, |piece| piece.0),
+            Self::Contiguous(start) => *start,
+            Self::Extents(extents) => extents.first().map_or(0, |extent| extent.0),
         }
     }
 }
@@ -402,16 +404,20 @@ mod tests {
     fn version_4_keeps_its_bytes() {
         let items = vec![Item { key: b"k"[..].into(), len: 300, group: b""[..].into() }];
         let options = PutOptions::default();
-        let request = Request::Reserve { items, options, writer: "w", shunned: vec!["e"] };
+        let request = Request::Reserve { items, options, writer: "w", avoided: vec!["e"] };
         assert_eq!(
             encoder(&request)(Vec::new()),
             b"\x82\x05\x84\x81\x83\x41k\x19\x01\x2c\x40\x86\x01\x80\xf4\x82\0\x80\xf4\xf4\x61w\x81\x61e"
         );
-        let replicas = vec![Replica { holder: 0, place: Some(Place::Run(6)) }];
+        let replicas = vec![Replica { holder: 0, place: Some(Place::Contiguous(6)) }];
         let placement = Placement {
-            holders: vec![Holder { segment: "s".into(), engine: "e".into(), permit: (8, 9) }],
+            holders: vec![HolderInfo {
+                segment: "s".into(),
+                engine: "e".into(),
+                fencing_token: (8, 9),
+            }],
             objects: vec![Ok(Placed { len: 5, replicas }), Err(Refusal::Busy)],
-            lease: Duration::from_secs(7),
+            timeout: Duration::from_secs(7),
             has_others: true,
         };
         assert_eq!(
@@ -422,19 +428,22 @@ mod tests {
     }
 
     #[test]
-    fn later_fields_notes_and_kinds_of_place_are_skipped() {
+    fn later_fields_records_and_kinds_of_place_are_skipped() {
         // Two replicas, one in a place of kind 9, and then a third field.
         let later = b"\x83\x05\x82\x82\0\x82\x09\x81\x61d\x83\x01\x82\0\x81\x06\xf5\x63new";
         let placed: Placed = minicbor::decode(later).unwrap();
-        assert_eq!(placed.places().collect::<Vec<_>>(), [(1, &Place::Run(6))]);
+        assert_eq!(placed.places().collect::<Vec<_>>(), [(1, &Place::Contiguous(6))]);
 
-        let notes = encoder(&Note::Check)(b"\x82\x17\x81\x61x".into());
-        assert_eq!(notes_in(&notes).map(Result::unwrap).collect::<Vec<_>>(), [Note::Check]);
+        let records = encoder(&LogRecord::Check)(b"\x82\x17\x81\x61x".into());
+        assert_eq!(
+            records_in(&records).map(Result::unwrap).collect::<Vec<_>>(),
+            [LogRecord::Check]
+        );
     }
 
     #[test]
-    fn range_is_found_among_pieces() {
-        let (place, mut ranges) = (Place::Pieces(vec![(100, 8), (200, 8), (300, 8)]), Vec::new());
+    fn range_is_found_among_extents() {
+        let (place, mut ranges) = (Place::Extents(vec![(100, 8), (200, 8), (300, 8)]), Vec::new());
         place.visit(10, 7, |start, len| ranges.push((start, len)));
         assert_eq!(ranges, [(202, 6), (300, 1)]);
         assert!(place.holds(24) && !place.holds(25));

@@ -1,25 +1,25 @@
-//! The thin server around the master's office: lines, threads and a clock.
+//! The thin server around the master's core: connections, threads and a clock.
 
-mod hall;
-mod line;
+mod connection;
 mod saver;
+mod shared_core;
 
 use crate::{
     Error, Object, Policy, Result, Status,
     address::{self, route_to_any},
-    candidate::{Seat, campaign},
+    election::{CoreAccess, campaign},
     host::{Clock, Task},
     machine::Etcd,
-    master::{LineId, Office, Probe},
+    master::{ConnectionId, MasterCore, Probe},
     protocol::{MASTER, Refusal, Reply, Request, Summary},
 };
-use hall::Hall;
+use connection::ServedConnection;
 use kvferry::{
     Config, Networks, Token,
     internal::{self, Access, Election, Owner, Server, Spawner},
 };
-use line::Line;
 use saver::Saver;
+use shared_core::SharedCore;
 use std::{
     fmt, mem,
     net::SocketAddr,
@@ -33,7 +33,7 @@ const TICK: Duration = Duration::from_millis(50);
 const THREAD_COUNT_MAX: usize = 8;
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a master that is dropped waits for its holders to record the latest puts.
-const WIND_DOWN_TIMEOUT: Duration = Duration::from_secs(3);
+const STOP_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// How to start a [`Master`].
 #[derive(Clone)]
@@ -60,7 +60,7 @@ pub struct MasterConfig {
 /// Keeps a pool's map of keys, on threads of its own, until it is dropped.
 pub struct Master {
     server: Server,
-    hall: Arc<Hall>,
+    shared_core: Arc<SharedCore>,
     etcd: Option<Arc<Etcd>>,
     saver: Arc<Saver>,
     /// Waits for the saver's thread, which also stands for election.
@@ -116,18 +116,19 @@ impl Master {
         let open =
             |etcd: String| Etcd::new(Election::open(&etcd, cluster.as_deref(), &Config::new("")?)?);
         let etcd = etcd.map(open).transpose()?.map(Arc::new);
-        let (hall, saver) = (Arc::new(Hall::new(Office::new(policy))), Arc::<Saver>::default());
+        let (shared_core, saver) =
+            (Arc::new(SharedCore::new(MasterCore::new(policy))), Arc::<Saver>::default());
         let core_count = std::thread::available_parallelism().map_or(1, usize::from);
-        let for_lines = (hall.clone(), saver.clone());
-        let serve = move |channel| Line::open(for_lines.clone()).serve(channel);
+        let for_connections = (shared_core.clone(), saver.clone());
+        let serve = move |channel| ServedConnection::open(for_connections.clone()).serve(channel);
         // First, so that a master that cannot have the port leaves the state alone.
         let server =
             Server::start(MASTER, address, access, core_count.clamp(2, THREAD_COUNT_MAX), serve)?;
-        server.spawner().spawn(tick_forever(hall.clone(), saver.clone(), server.spawner()));
+        server.spawner().spawn(tick_forever(shared_core.clone(), saver.clone(), server.spawner()));
         let (join, owner) = (None.into(), Owner::this_process());
-        let mut master = Self { server, hall, etcd, saver, join, owner };
+        let mut master = Self { server, shared_core, etcd, saver, join, owner };
         master.join = match master.etcd.clone() {
-            Some(etcd) => Some(master.stand(etcd)?),
+            Some(etcd) => Some(master.start_campaign(etcd)?),
             None => master.lead_alone(state_dir, address.port())?,
         }
         .into();
@@ -135,13 +136,13 @@ impl Master {
     }
 
     fn lead_alone(&self, state_dir: Option<PathBuf>, port: u16) -> Result<Option<Task>> {
-        let (folder, inheritance) = saver::inherit(state_dir, port, self.hall.fresh_epoch())?;
-        self.hall.tell(|office, now| office.begin_term(now, inheritance, Duration::MAX));
-        self.hall.note_leader(Some(self.address().to_string()));
-        folder.map(|folder| self.saver.save_to(folder, self.hall.clone())).transpose()
+        let (folder, initial) = saver::inherit(state_dir, port, self.shared_core.fresh_epoch())?;
+        self.shared_core.with_core(|core, now| core.begin_term(now, initial, Duration::MAX));
+        self.shared_core.set_leader(Some(self.address().to_string()));
+        folder.map(|folder| self.saver.save_to(folder, self.shared_core.clone())).transpose()
     }
 
-    fn stand(&self, etcd: Arc<Etcd>) -> Result<Task> {
+    fn start_campaign(&self, etcd: Arc<Etcd>) -> Result<Task> {
         let mut address = self.address();
         if address.ip().is_unspecified() {
             address.set_ip(route_to_any(etcd.election.servers())?);
@@ -149,8 +150,10 @@ impl Master {
                 log::warn!("other hosts cannot reach {address}; for them, set --rpc_address");
             }
         }
-        let hall = self.hall.clone();
-        self.saver.spawn("kvferry-election", move || campaign(&*etcd, &*hall, &address.to_string()))
+        let shared_core = self.shared_core.clone();
+        self.saver.spawn("kvferry-election", move || {
+            campaign(&*etcd, &*shared_core, &address.to_string())
+        })
     }
 
     /// Where it listens.
@@ -160,20 +163,20 @@ impl Master {
 
     /// The address of the master that leads, if it knows of one.
     pub fn leader(&self) -> Option<String> {
-        self.hall.leader()
+        self.shared_core.leader()
     }
 
     /// The pool as it is now.
     pub fn status(&self) -> Status {
-        self.hall.tell(Office::status)
+        self.shared_core.with_core(MasterCore::status)
     }
 
     /// Shows `visit` every key that can be read. Requests wait meanwhile, so it must not call the
     /// master.
     #[doc(hidden)]
     pub fn for_each_key(&self, visit: impl FnMut(&[u8])) {
-        self.hall.tell(|office, now| {
-            office.state(now).into_iter().flat_map(|it| it.keys()).for_each(visit)
+        self.shared_core.with_core(|core, now| {
+            core.state(now).into_iter().flat_map(|it| it.keys()).for_each(visit)
         });
     }
 
@@ -181,21 +184,21 @@ impl Master {
     #[doc(hidden)]
     pub fn summary(&self) -> Result<Summary> {
         Ok(self
-            .hall
-            .tell(|office, now| Some(office.state(now)?.summarize()))
+            .shared_core
+            .with_core(|core, now| Some(core.state(now)?.summarize()))
             .ok_or(Refusal::Standby)?)
     }
 
-    /// As [`Store::order_drain`](crate::Store::order_drain).
+    /// As [`Store::request_drain`](crate::Store::order_drain).
     #[doc(hidden)]
-    pub fn order_drain(
+    pub fn request_drain(
         &self,
         segments: &[String],
         targets: &[String],
         is_cancelled: bool,
     ) -> Result<()> {
         let request = Request::drain(segments, targets, is_cancelled);
-        match self.hall.tell(|office, now| office.handle(now, LineId::MAX, request)) {
+        match self.shared_core.with_core(|core, now| core.handle(now, ConnectionId::MAX, request)) {
             Some(Reply::Refused(refusal)) => Err(refusal.into()),
             _ => Ok(()),
         }
@@ -203,7 +206,8 @@ impl Master {
 
     /// Where the object of `key` is. This grants no lease.
     pub fn locate(&self, key: &[u8]) -> Result<Object> {
-        let found = self.hall.tell(|office, now| Some(office.state(now)?.locate(&[key.into()])));
+        let found =
+            self.shared_core.with_core(|core, now| Some(core.state(now)?.locate(&[key.into()])));
         Object::all_of(found.ok_or(Refusal::Standby)?).pop().ok_or(Refusal::Missing)?
     }
 }
@@ -215,14 +219,15 @@ impl Drop for Master {
         if self.owner.check().is_err() {
             return mem::forget((join, self.etcd.take()));
         }
-        let deadline = Instant::now() + WIND_DOWN_TIMEOUT;
-        while !self.hall.tell(Office::wind_down) && Instant::now() < deadline {
+        let deadline = Instant::now() + STOP_TIMEOUT;
+        while !self.shared_core.with_core(MasterCore::prepare_to_stop) && Instant::now() < deadline
+        {
             std::thread::sleep(Duration::from_millis(1));
         }
         self.etcd.iter().for_each(|etcd| etcd.close());
         self.saver.close();
         join.into_iter().for_each(|join| join());
-        self.hall.tell(|office, _| office.end_term());
+        self.shared_core.with_core(|core, _| core.end_term());
     }
 }
 
@@ -232,22 +237,22 @@ impl fmt::Debug for Master {
     }
 }
 
-async fn tick_forever(hall: Arc<Hall>, saver: Arc<Saver>, spawner: Spawner) {
+async fn tick_forever(shared_core: Arc<SharedCore>, saver: Arc<Saver>, spawner: Spawner) {
     loop {
-        let (has_more, probes) = hall.tell(|office, now| {
-            let result = (office.handle_time(now), office.take_probes(now));
-            saver.review(office);
+        let (has_more, probes) = shared_core.with_core(|core, now| {
+            let result = (core.handle_time(now), core.take_probes(now));
+            saver.review(core);
             result
         });
-        probes.into_iter().for_each(|probe| spawner.spawn(send_probe(hall.clone(), probe)));
+        probes.into_iter().for_each(|probe| spawner.spawn(send_probe(shared_core.clone(), probe)));
         internal::sleep(if has_more { Duration::from_millis(1) } else { TICK }).await;
     }
 }
 
-async fn send_probe(hall: Arc<Hall>, probe: Probe) {
+async fn send_probe(shared_core: Arc<SharedCore>, probe: Probe) {
     if let Ok((host, port)) = address::split(&probe.address, 0)
         && internal::is_port_closed(&host, port, PROBE_TIMEOUT).await
     {
-        hall.tell(|office, now| office.handle_refusal(now, &probe));
+        shared_core.with_core(|core, now| core.handle_refusal(now, &probe));
     }
 }

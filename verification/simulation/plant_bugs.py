@@ -15,41 +15,41 @@ COPY = ROOT / "target" / "planted"
 
 # Each is a file of store/src, a text in it, and what takes its place.
 BUGS = {
-    "a holder revokes no permit": ("client/holder.rs", "self.memory.revoke(slot);", ""),
+    "a holder revokes no fencing token": ("client/holder.rs", "self.memory.revoke(fence_index);", ""),
     "a holder does not wait for a frozen writer": (
         "client/holder.rs",
-        "self.memory.is_cut_off(slot..slot + 1)",
-        "slot < SLOT_COUNT",
+        "self.memory.is_fenced(fence_index..fence_index + 1)",
+        "fence_index < FENCE_COUNT",
     ),
-    "a ledger records no drop": ("client/ledger.rs", "self.records.remove(offset)", "None"),
-    "a put writes over what a ledger lists": (
+    "a replica index records no drop": ("client/replica_index.rs", "self.entries.remove(offset)", "None"),
+    "a put writes over what a replica index lists": (
         "master/waits.rs",
-        "self.pool.segment(id).journal.lags()",
+        "self.pool.segment(id).replica_log.lags()",
         "self.pool.segment(id).used == 0",
     ),
     "a removal does not wait for holders": (
         "master/waits.rs",
-        "it.1.journal.lags_on(&hashes)",
+        "it.1.replica_log.lags_on(&hashes)",
         "hashes.is_empty()",
     ),
-    "a removal does not wait for ledgers": (
+    "a removal does not wait for replica indexes": (
         "master/recovery.rs",
-        "!self.roster.is_open() && self.recovery.loading_count == 0",
+        "!self.member_list.is_open() && self.recovery.loading_count == 0",
         "true",
     ),
     "a holder believes that it has always kept in touch": (
-        "client/ledger.rs",
+        "client/replica_index.rs",
         "SILENCE_MAX - SILENCE_MAX / 32",
         "Duration::MAX",
     ),
-    "a returning ledger is not checked": ("master/loading.rs", "filter.covers(record)", "false"),
+    "a returning replica index is not checked": ("master/loading.rs", "filter.covers(entry)", "false"),
     "the log is not saved": ("master/saved.rs", "tail: log.tail.clone()", "tail: Vec::new()"),
-    "the roster counts for nothing": (
+    "the member list counts for nothing": (
         "master/recovery.rs",
-        "self.roster.contains(past.member)",
+        "self.member_list.contains(previous.member)",
         "false",
     ),
-    "a holder ignores its backlog": ("client/holder.rs", "notes_in(&backlog)", "notes_in(&[])"),
+    "a holder ignores its backlog": ("client/holder.rs", "records_in(&backlog)", "records_in(&[])"),
     "a pinned put does not wait for its record": (
         "master/reserve.rs",
         "options.is_hard_pinned || options.replaces",
@@ -62,10 +62,10 @@ BUGS = {
     ),
     "a slow transfer is not renewed": (
         "master.rs",
-        "self.operations.renew(line, self.now)",
+        "self.operations.renew(connection, self.now)",
         "{}",
     ),
-    "a leader outstays its lease": ("master/office.rs", "term.end <= now", "false"),
+    "a leader outstays its lease": ("master/term.rs", "term.end <= now", "false"),
     "a failed copy counts as a replica": (
         "master/copies.rs",
         ".filter(|it| !failed.contains(it))",
@@ -76,14 +76,14 @@ BUGS = {
         "positions(&failures).collect()",
         "Vec::new()",
     ),
-    "a gap in a ledger leaks": (
+    "a gap in a replica index leaks": (
         "master/loading.rs",
         "loading.held.extend(gap);",
         "",
     ),
-    "a ledger forgets soft pins": (
-        "client/ledger.rs",
-        "record.soft_pin.saturating_sub(now - entry.noted_at)",
+    "a replica index forgets soft pins": (
+        "client/replica_index.rs",
+        "entry.soft_pin.saturating_sub(now - stored.applied_at)",
         "Duration::ZERO",
     ),
 }

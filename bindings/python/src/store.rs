@@ -10,7 +10,7 @@ use crate::{
 use kvferry::{Config, Protocol, Span};
 use kvferry_store::{
     Entry, Object, SoftPin, StoreConfig,
-    internal::{self, Directions},
+    internal::{self, Redirect},
 };
 use pyo3::prelude::*;
 use std::sync::Arc;
@@ -201,10 +201,10 @@ pub(crate) fn address_towards(py: Python<'_>, master: &str) -> PyResult<String> 
 /// The master, the metadata server and the protocol of a node's pool.
 #[pyfunction]
 pub(crate) fn ask_node(py: Python<'_>, node: &str) -> PyResult<(String, String, String)> {
-    let directions = call_store(py, || {
+    let redirect = call_store(py, || {
         let mut config = Config::new("")?;
         config.interrupt = Some(is_interrupted);
-        Directions::ask(node, &config)
+        Redirect::ask(node, &config)
     })?;
-    Ok((directions.master, directions.metadata, directions.protocol))
+    Ok((redirect.master, redirect.metadata, redirect.protocol))
 }

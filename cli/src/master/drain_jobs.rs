@@ -72,7 +72,7 @@ pub(super) fn router<S>(master: Arc<Master>) -> Router<S> {
 async fn create(State(jobs): State<Arc<Jobs>>, body: String) -> Result<Response, Failure> {
     let Order { segments, target_segments } = serde_json::from_str(&body)
         .map_err(|error| Failure(StatusCode::BAD_REQUEST, -600, format!("bad JSON: {error}")))?;
-    jobs.master.order_drain(&segments, &target_segments, false)?;
+    jobs.master.request_drain(&segments, &target_segments, false)?;
     let (id, created_at) = (format!("{}-{}", fastrand::u64(..), fastrand::u64(..)), now());
     let (status, progress) = (Status::Running, DrainSummary::default());
     let mut all = jobs.all.lock().unpoisoned();
@@ -108,7 +108,7 @@ async fn query(State(jobs): State<Arc<Jobs>>, name: Query<JobName>) -> Result<Re
 
 async fn cancel(State(jobs): State<Arc<Jobs>>, name: Query<JobName>) -> Result<Response, Failure> {
     jobs.with(&name.job_id, |job| {
-        jobs.master.order_drain(&job.segments, &[], true)?;
+        jobs.master.request_drain(&job.segments, &[], true)?;
         (job.status, job.updated_at) = (Status::Canceled, now());
         Ok(receipt(job, "CANCELED"))
     })

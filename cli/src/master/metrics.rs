@@ -15,7 +15,7 @@ const CALLS: [(Call, &str, bool); 10] = [
     (Call::Locate, "get_replica_list", true),
     (Call::Exists, "exist_key", true),
     (Call::Remove, "remove", true),
-    (Call::Sweep, "remove_all", false),
+    (Call::RemoveMatching, "remove_all", false),
     (Call::Mount, "mount_segment", false),
     (Call::Unmount, "unmount_segment", false),
     (Call::Ping, "ping", false),

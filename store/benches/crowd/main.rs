@@ -2,7 +2,7 @@
 //!
 //! Its arguments are the numbers of holders to try. Each takes some six descriptors.
 
-mod ghost;
+mod stub;
 
 use kvferry::{Config, Engine, Span};
 use kvferry_store::{Entry, Master, MasterConfig, PutOptions, Store};
@@ -58,7 +58,7 @@ fn measure(holder_count: usize) -> Outcome {
     let engine = Arc::new(Engine::start(Config::new("127.0.0.1")?)?);
     let (master, start) = (MasterProcess::start(&address)?, Instant::now());
     let join = |count, len| -> kvferry_store::Result<Vec<_>> {
-        (0..count).map(|number| ghost::join(&engine, &address, number, len)).collect()
+        (0..count).map(|number| stub::join(&engine, &address, number, len)).collect()
     };
     let _holders = join(holder_count, KEY_COUNT / holder_count as u64 * BLOCK[0].len)?;
     println!("{holder_count} holders join in {:.2?}", start.elapsed());
@@ -71,7 +71,7 @@ fn measure(holder_count: usize) -> Outcome {
     println!("  idle, the master takes {:.0}% of a core", 100.0 * share);
 
     let is_full = |crowd: &Crowd, _| crowd.number.load(Relaxed) >= KEY_COUNT * 9 / 10;
-    crowd.row("put, with room", Crowd::put, is_full)?;
+    crowd.row("put, with space", Crowd::put, is_full)?;
     let is_over = |_: &Crowd, time| time >= ROW_TIME;
     crowd.row("look up", Crowd::look_up, is_over)?;
     crowd.row("get", Crowd::get, is_over)?;
@@ -84,7 +84,7 @@ fn measure(holder_count: usize) -> Outcome {
     drop(crowd.master);
     let start = Instant::now();
     crowd.master = MasterProcess::start(&address)?;
-    // It succeeds once every holder's ledger is in.
+    // It succeeds once every holder's replica index is in.
     while crowd.clients[0].remove(&["none"], false).is_err() {
         thread::sleep(Duration::from_millis(10));
     }
@@ -131,7 +131,7 @@ impl Crowd {
 
     fn put(&self, store: &Store) -> Outcome {
         let keys = batch_from(self.number.fetch_add(BATCH, Relaxed));
-        // SAFETY: a ghost touches no memory.
+        // SAFETY: a stub touches no memory.
         let results = unsafe { store.put_many(&entries(&keys), &PutOptions::default()) }?;
         Ok(results.into_iter().collect::<Result<_, _>>()?)
     }
@@ -142,7 +142,7 @@ impl Crowd {
     }
 
     fn get(&self, store: &Store) -> Outcome {
-        // SAFETY: a ghost touches no memory.
+        // SAFETY: a stub touches no memory.
         let results = unsafe { store.get_many(&entries(&self.stored_batch())) }?;
         Ok(results.into_iter().try_for_each(|it| it.map(drop))?)
     }

@@ -1,9 +1,9 @@
 //! Copying objects out of our segment: in place of replicas that were lost, or to drain it.
 
 use super::{
-    line::{Dialer, Line},
-    lines::RETRY_PAUSE,
-    moves::{Moves, Operation, PATIENCE, positions},
+    connection::{Dialer, MasterConnection},
+    connections::RETRY_PAUSE,
+    transfer::{Operation, STALL_TIMEOUT, TransferPlan, positions},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -29,12 +29,12 @@ const POLL_PAUSE: Duration = Duration::from_millis(10);
 
 /// When it is dropped it waits for its thread, which keeps the engine open.
 pub(super) struct Copier {
-    pub(super) source: Arc<Source>,
+    pub(super) source: Arc<CopySource>,
     /// What waits for its thread, and a token that the thread drops as it ends.
     thread: Option<(Task, Arc<()>)>,
 }
 
-pub(super) struct Source {
+pub(super) struct CopySource {
     dialer: Dialer,
     memory: Arc<dyn Memory>,
     /// What the master calls us.
@@ -49,19 +49,20 @@ pub(super) struct Source {
 
 /// A run of batches.
 #[derive(Default)]
-struct Run {
+struct CopyJob {
     drain: Option<Scope>,
     deadline: Option<Duration>,
-    line: Option<Line>,
+    connection: Option<MasterConnection>,
     /// The engines that have failed it.
-    shunned: Vec<String>,
+    avoided: Vec<String>,
 }
 
 impl Copier {
     pub(super) fn new(dialer: Dialer, memory: Arc<dyn Memory>) -> Self {
         let (member, has_durable, was_drained, is_copying) = Default::default();
         Self {
-            source: Source { dialer, memory, member, has_durable, was_drained, is_copying }.into(),
+            source: CopySource { dialer, memory, member, has_durable, was_drained, is_copying }
+                .into(),
             thread: None,
         }
     }
@@ -76,7 +77,7 @@ impl Copier {
         let (source, token) = (self.source.clone(), Arc::new(()));
         let running = token.clone();
         let copy = Box::new(move || {
-            let mut run = Run::default();
+            let mut run = CopyJob::default();
             while source.copy_batch(&mut run).map_err(report) == Ok(None) {}
             drop(running);
         });
@@ -95,17 +96,18 @@ impl Drop for Copier {
     }
 }
 
-impl Source {
+impl CopySource {
     /// Whether it has objects that may not be evicted, and no drain has had its time for them.
     pub(super) fn must_drain(&self) -> bool {
         self.has_durable.load(Ordering::Relaxed) && !self.was_drained.load(Ordering::Relaxed)
     }
 
-    /// Moves objects to other holders for up to `DRAIN_LIMIT`. Gives how many found no room.
+    /// Moves objects to other holders for up to `DRAIN_LIMIT`. Gives how many found no space.
     pub(super) fn drain(&self, scope: Scope) -> Result<u64> {
         let host = &self.dialer.host;
         let (mut worked_at, deadline) = (host.now(), host.now().saturating_add(DRAIN_LIMIT));
-        let mut run = Run { drain: Some(scope), deadline: Some(deadline), ..Run::default() };
+        let mut run =
+            CopyJob { drain: Some(scope), deadline: Some(deadline), ..CopyJob::default() };
         while self.memory.is_served() && host.now() < deadline {
             host.check_open()?;
             match self.copy_batch(&mut run) {
@@ -128,7 +130,7 @@ impl Source {
     }
 
     /// `None` if there is more to do. Otherwise gives how many objects a drain has left.
-    fn copy_batch(&self, run: &mut Run) -> Result<Option<u64>> {
+    fn copy_batch(&self, run: &mut CopyJob) -> Result<Option<u64>> {
         if self.is_copying.swap(true, Ordering::Acquire) {
             return self.dialer.host.sleep(POLL_PAUSE).map(|()| None);
         }
@@ -137,67 +139,68 @@ impl Source {
         result
     }
 
-    fn copy_alone(&self, run: &mut Run) -> Result<Option<u64>> {
+    fn copy_alone(&self, run: &mut CopyJob) -> Result<Option<u64>> {
         let (dialer, member) = (&self.dialer, *self.member.lock().unpoisoned());
-        let mut line = run.line.take().map_or_else(|| dialer.dial().map_err(|it| it.error), Ok)?;
-        let shunned = run.shunned.iter().map(String::as_str).collect();
-        let request = Request::Copy { member, drain: run.drain, shunned };
-        let reply = match dialer.exchange(&mut line, &request, dialer.reply_timeout())? {
+        let mut connection =
+            run.connection.take().map_or_else(|| dialer.dial().map_err(|it| it.error), Ok)?;
+        let avoided = run.avoided.iter().map(String::as_str).collect();
+        let request = Request::Copy { member, drain: run.drain, avoided };
+        let reply = match dialer.exchange(&mut connection, &request, dialer.reply_timeout())? {
             Reply::Drained { left_count } => return Ok(Some(left_count)),
             Reply::Refused(Refusal::NotYet) => return dialer.host.sleep(POLL_PAUSE).map(|()| None),
             reply => reply,
         };
         let (placement, sources, is_draining) = dialer.interpret(reply, |reply| match reply {
             Reply::Copies { placement, sources, is_draining }
-                if placement.is_sound(sources.len()) =>
+                if placement.is_valid(sources.len()) =>
             {
                 Some((placement, sources, is_draining))
             }
             _ => None,
         })?;
         if placement.has_bytes_to_move() {
-            line = self.write(line, &placement, &sources, run)?;
+            connection = self.write(connection, &placement, &sources, run)?;
         } else if is_draining {
             dialer.host.sleep(POLL_PAUSE)?;
         }
-        run.line = Some(line);
+        run.connection = Some(connection);
         Ok((!is_draining).then_some(0))
     }
 
     fn write(
         &self,
-        line: Line,
+        connection: MasterConnection,
         placement: &Placement,
         sources: &[Place],
-        run: &mut Run,
-    ) -> Result<Line> {
+        run: &mut CopyJob,
+    ) -> Result<MasterConnection> {
         let (dialer, holders) = (&self.dialer, &placement.holders);
-        let (mut moves, mut is_ours) = (Moves::new(holders), true);
+        let (mut plan, mut is_ours) = (TransferPlan::new(holders), true);
         for (copy, source) in placement.objects.iter().zip(sources) {
             let copy = copy.as_ref().ok().filter(|it| it.is_known() && source.holds(it.len));
-            let (copy, mut offset) = (copy.ok_or_else(|| dialer.garbled())?, 0);
+            let (copy, mut offset) = (copy.ok_or_else(|| dialer.protocol_error())?, 0);
             source.visit(0, copy.len, |start, len| {
                 is_ours &= self.memory.payload().contains(Span::new(start, len));
-                copy.places().for_each(|replica| moves.add(replica, offset, Span::new(start, len)));
+                copy.places().for_each(|replica| plan.add(replica, offset, Span::new(start, len)));
                 offset += len;
             });
         }
-        is_ours.then_some(()).ok_or_else(|| dialer.garbled())?;
-        let mut operation = Operation::new(line, placement.lease, dialer.host.now());
+        is_ours.then_some(()).ok_or_else(|| dialer.protocol_error())?;
+        let mut operation = Operation::new(connection, placement.timeout, dialer.host.now());
         let mut tick = || {
             operation.renew(dialer);
             dialer.host.check_open().is_ok() && run.deadline.is_none_or(|it| dialer.host.now() < it)
         };
         // SAFETY: each source is in our segment, which `self` keeps.
         let failures =
-            unsafe { moves.run(dialer, Direction::Write, holders, PATIENCE, &mut tick) }?;
+            unsafe { plan.run(dialer, Direction::Write, holders, STALL_TIMEOUT, &mut tick) }?;
         let failed: Vec<_> = positions(&failures).collect();
-        run.shunned.extend(failed.iter().map(|&at| holders[at as usize].engine.clone()));
+        run.avoided.extend(failed.iter().map(|&at| holders[at as usize].engine.clone()));
         dialer.exchange(
-            &mut operation.line,
+            &mut operation.connection,
             &Request::Commit { failed },
             dialer.reply_timeout(),
         )?;
-        Ok(operation.line)
+        Ok(operation.connection)
     }
 }

@@ -2,8 +2,10 @@
 
 use super::{
     Shared,
-    line::Line,
-    moves::{Moves, Operation, PATIENCE, check_local, errors, positions, transfer_error},
+    connection::MasterConnection,
+    transfer::{
+        Operation, STALL_TIMEOUT, TransferPlan, check_local, errors, positions, transfer_error,
+    },
 };
 use crate::{
     Error, PutOptions, Result,
@@ -47,8 +49,8 @@ struct Put<'a> {
     results: Vec<Result<()>>,
     /// The engines of the holders that have failed it.
     failed: Vec<String>,
-    /// Those that have failed earlier calls. They are used only if no other has room.
-    shunned: Vec<String>,
+    /// Those that have failed earlier calls. They are used only if no other has space.
+    avoided: Vec<String>,
 }
 
 /// An entry's position and its length.
@@ -65,9 +67,9 @@ pub(super) unsafe fn put(
     let measure = |(at, entry): (_, &Entry<'_>)| entry.len().map(|len| pending.push((at, len)));
     let results = entries.iter().enumerate().map(measure).collect();
     // First, since a forked child may have inherited a lock that is held.
-    shared.lines.dialer.host.check_open()?;
-    let (failed, shunned) = (Vec::new(), shared.shunned.engines());
-    let mut put = Put { shared, entries, options, results, failed, shunned };
+    shared.connections.dialer.host.check_open()?;
+    let (failed, avoided) = (Vec::new(), shared.backoff.engines());
+    let mut put = Put { shared, entries, options, results, failed, avoided };
     for left_count in (0..ATTEMPT_COUNT_MAX).rev() {
         // SAFETY: the caller's duty is the same.
         let lost = unsafe { put.attempt(&pending, left_count > 0) }?;
@@ -85,33 +87,34 @@ impl<'a> Put<'a> {
     /// # Safety
     /// As for `put`.
     unsafe fn attempt(&mut self, sent: &[Sent], may_repeat: bool) -> Result<HashSet<&'a [u8]>> {
-        let (line, placement) = self.reserve(sent)?;
-        let (dialer, holders) = (&self.shared.lines.dialer, &placement.holders);
-        let mut operation = Operation::new(line, placement.lease, dialer.host.now());
-        let (moves, written) = self.plan(sent, &placement);
-        let lacks_room = |(object, _): &(&Outcome<Placed>, _)| {
-            !self.shunned.is_empty() && matches!(object, Err(Refusal::NoSpace | Refusal::NoSegment))
+        let (connection, placement) = self.reserve(sent)?;
+        let (dialer, holders) = (&self.shared.connections.dialer, &placement.holders);
+        let mut operation = Operation::new(connection, placement.timeout, dialer.host.now());
+        let (plan, written) = self.plan(sent, &placement);
+        let lacks_space = |(object, _): &(&Outcome<Placed>, _)| {
+            !self.avoided.is_empty() && matches!(object, Err(Refusal::NoSpace | Refusal::NoSegment))
         };
-        let roomless = placement.objects.iter().zip(sent).filter(lacks_room);
-        let roomless: HashSet<_> = roomless.map(|(_, &(at, _))| self.entries[at].key).collect();
-        if !roomless.is_empty() {
-            self.shunned.clear();
+        let without_space = placement.objects.iter().zip(sent).filter(lacks_space);
+        let without_space: HashSet<_> =
+            without_space.map(|(_, &(at, _))| self.entries[at].key).collect();
+        if !without_space.is_empty() {
+            self.avoided.clear();
         }
         if written.is_empty() {
-            self.shared.lines.put_back(operation.line);
-            return Ok(roomless);
+            self.shared.connections.put_back(operation.connection);
+            return Ok(without_space);
         }
         let has_choice = may_repeat && (placement.has_others || holders.len() > 1);
-        let patience = if has_choice { PATIENCE } else { Duration::MAX };
+        let stall_timeout = if has_choice { STALL_TIMEOUT } else { Duration::MAX };
         let mut tick = || {
             operation.renew(dialer);
             true
         };
         // SAFETY: the caller's duty is the same.
         let failures =
-            unsafe { moves.run(dialer, Direction::Write, holders, patience, &mut tick) }?;
+            unsafe { plan.run(dialer, Direction::Write, holders, stall_timeout, &mut tick) }?;
         let outcomes =
-            self.commit(operation.line, positions(&failures).collect(), written.len())?;
+            self.commit(operation.connection, positions(&failures).collect(), written.len())?;
         let is_in_time = outcomes.is_some();
         let outcomes = outcomes.unwrap_or_else(|| vec![Err(Refusal::Lost); written.len()]);
 
@@ -130,29 +133,29 @@ impl<'a> Put<'a> {
         }
         for (at, error) in errors(&failures) {
             self.failed.push(holders[at].engine.clone());
-            self.shared.shunned.note_failure(&holders[at].engine, error);
+            self.shared.backoff.record_failure(&holders[at].engine, error);
         }
-        Ok(lost.into_keys().filter(|_| is_in_time).chain(roomless).collect())
+        Ok(lost.into_keys().filter(|_| is_in_time).chain(without_space).collect())
     }
 
-    fn reserve(&self, sent: &[Sent]) -> Result<(Line, Placement)> {
+    fn reserve(&self, sent: &[Sent]) -> Result<(MasterConnection, Placement)> {
         let item = |&(at, len): &Sent| {
             let Entry { key, group, .. } = self.entries[at];
             Item { key: key.into(), len, group: group.into() }
         };
-        let avoided = self.failed.iter().chain(&self.shunned);
+        let avoided = self.failed.iter().chain(&self.avoided);
         let request = Request::Reserve {
             items: sent.iter().map(item).collect(),
             options: self.options.clone(),
             writer: &self.shared.name,
-            shunned: avoided.take(PREFERENCE_COUNT_MAX).map(String::as_str).collect(),
+            avoided: avoided.take(PREFERENCE_COUNT_MAX).map(String::as_str).collect(),
         };
         let has_its_len = |(object, sent): (&Outcome<Placed>, &Sent)| {
             object.iter().all(|it| it.len == sent.1 && it.is_known())
         };
-        self.shared.lines.ask(&request, |reply| match reply {
+        self.shared.connections.ask(&request, |reply| match reply {
             Reply::Placed(it)
-                if it.is_sound(sent.len()) && it.objects.iter().zip(sent).all(has_its_len) =>
+                if it.is_valid(sent.len()) && it.objects.iter().zip(sent).all(has_its_len) =>
             {
                 Some(it)
             }
@@ -161,43 +164,47 @@ impl<'a> Put<'a> {
     }
 
     /// Also gives the entries that have bytes to move, each with the position of its first holder.
-    fn plan(&mut self, sent: &[Sent], placement: &Placement) -> (Moves, Vec<(usize, usize)>) {
-        let (mut moves, mut written) = (Moves::new(&placement.holders), Vec::new());
+    fn plan(
+        &mut self,
+        sent: &[Sent],
+        placement: &Placement,
+    ) -> (TransferPlan, Vec<(usize, usize)>) {
+        let (mut plan, mut written) = (TransferPlan::new(&placement.holders), Vec::new());
         for (object, &(at, _)) in placement.objects.iter().zip(sent) {
             match object {
                 Ok(object) => {
                     let mut offset = 0;
                     for &part in self.entries[at].parts {
-                        object.places().for_each(|replica| moves.add(replica, offset, part));
+                        object.places().for_each(|replica| plan.add(replica, offset, part));
                         offset += part.len;
                     }
                     written.extend(object.places().next().map(|(holder, _)| (at, holder)));
                     self.results[at] = Ok(());
                 }
-                // A holder's failure says more than that no other has room.
+                // A holder's failure says more than that no other has space.
                 Err(_) if self.results[at].is_err() => {}
                 Err(refusal) => self.results[at] = Err(refusal.clone().into()),
             }
         }
-        (moves, written)
+        (plan, written)
     }
 
     /// Gives nothing if the master has given the put up.
     fn commit(
         &self,
-        mut line: Line,
+        mut connection: MasterConnection,
         failed: Vec<u32>,
         count: usize,
     ) -> Result<Option<Vec<Outcome<()>>>> {
-        let lines = &self.shared.lines;
-        let outcomes = match lines.follow_up(&mut line, &Request::Commit { failed })? {
+        let connections = &self.shared.connections;
+        let outcomes = match connections.follow_up(&mut connection, &Request::Commit { failed })? {
             Reply::Refused(Refusal::Lost) => None,
-            reply => Some(lines.dialer.interpret(reply, |reply| match reply {
+            reply => Some(connections.dialer.interpret(reply, |reply| match reply {
                 Reply::Outcomes(outcomes) if outcomes.len() == count => Some(outcomes),
                 _ => None,
             })?),
         };
-        lines.put_back(line);
+        connections.put_back(connection);
         Ok(outcomes)
     }
 }

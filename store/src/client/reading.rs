@@ -2,11 +2,11 @@
 
 use super::{
     Entry, Shared,
-    moves::{Moves, Operation, PATIENCE, check_local, errors, transfer_error},
+    transfer::{Operation, STALL_TIMEOUT, TransferPlan, check_local, errors, transfer_error},
 };
 use crate::{
     Error, ErrorKind, Result,
-    protocol::{Holder, Key, Placed, Placement, Reply, Request, host_of},
+    protocol::{HolderInfo, Key, Placed, Placement, Reply, Request, host_of},
 };
 use kvferry::{Direction, Span};
 use kvferry_os::panic::Unpoisoned;
@@ -55,17 +55,20 @@ impl Fragment {
 impl Reading {
     pub(super) fn open(shared: &Arc<Shared>, keys: Vec<Key<'_>>) -> Result<Self> {
         let key_count = keys.len();
-        let (line, placement) = shared.lines.ask(&Request::Open(keys), |reply| match reply {
-            Reply::Placed(placement) if placement.is_sound(key_count) => Some(placement),
-            _ => None,
-        })?;
-        let mut line = Some(line);
-        line.take_if(|_| !placement.has_bytes_to_move())
+        let (connection, placement) =
+            shared.connections.ask(&Request::Open(keys), |reply| match reply {
+                Reply::Placed(placement) if placement.is_valid(key_count) => Some(placement),
+                _ => None,
+            })?;
+        let mut connection = Some(connection);
+        connection
+            .take_if(|_| !placement.has_bytes_to_move())
             .into_iter()
-            .for_each(|it| shared.lines.put_back(it));
+            .for_each(|it| shared.connections.put_back(it));
         let has_failed = placement.holders.iter().map(|_| AtomicBool::new(false)).collect();
-        let now = shared.lines.dialer.host.now();
-        let operation = line.map(|line| Operation::new(line, placement.lease, now).into());
+        let now = shared.connections.dialer.host.now();
+        let operation =
+            connection.map(|connection| Operation::new(connection, placement.timeout, now).into());
         Ok(Self { shared: shared.clone(), operation, placement, has_failed })
     }
 
@@ -76,7 +79,7 @@ impl Reading {
 
     /// Whether its lease is over, after which its holders cut it off.
     pub fn is_expired(&self) -> bool {
-        let host = &self.shared.lines.dialer.host;
+        let host = &self.shared.connections.dialer.host;
         // A forked child may have inherited the lock while it was held.
         host.check_open().is_err()
             || self.operation.iter().any(|it| it.lock().unpoisoned().is_expired(host.now()))
@@ -88,13 +91,13 @@ impl Reading {
     /// # Safety
     /// During the call, the destinations must be valid to write, with no reference to them in use.
     pub unsafe fn read(&self, fragments: &[Fragment]) -> Result<Vec<Result<()>>> {
-        let (dialer, holders) = (&self.shared.lines.dialer, &self.placement.holders);
+        let (dialer, holders) = (&self.shared.connections.dialer, &self.placement.holders);
         dialer.host.check_open()?;
         let mut results: Vec<_> = fragments.iter().map(|it| self.check(it)).collect();
         let mut pending: Vec<_> = (0..fragments.len()).filter(|&at| results[at].is_ok()).collect();
-        let shunned = self.shared.shunned.engines();
+        let avoided = self.shared.backoff.engines();
         let distance =
-            |it: &Holder| Some((shunned.contains(&it.engine), self.distance(&it.segment)));
+            |it: &HolderInfo| Some((avoided.contains(&it.engine), self.distance(&it.segment)));
         // That of a holder that fails during this read becomes `None`.
         let mut distances: Vec<_> = holders.iter().map(distance).collect();
         let mut tick = || {
@@ -103,30 +106,31 @@ impl Reading {
         };
         tick();
         while !pending.is_empty() {
-            let (mut moves, mut tried) = (Moves::new(holders), Vec::with_capacity(pending.len()));
-            let mut patience = Duration::MAX;
+            let (mut plan, mut tried) =
+                (TransferPlan::new(holders), Vec::with_capacity(pending.len()));
+            let mut stall_timeout = Duration::MAX;
             for at in mem::take(&mut pending) {
                 let Fragment { object, offset, destination } = fragments[at];
                 let places = self.object(object)?.places();
                 let usable = places.filter_map(|replica| Some((distances[replica.0]?, replica)));
                 if usable.clone().nth(1).is_some() {
-                    patience = PATIENCE;
+                    stall_timeout = STALL_TIMEOUT;
                 }
                 match usable.min_by_key(|it| it.0) {
                     Some((_, replica)) => {
-                        moves.add(replica, offset, destination);
+                        plan.add(replica, offset, destination);
                         tried.push((at, replica.0));
                     }
-                    None if results[at].is_ok() => results[at] = Err(dialer.garbled()),
+                    None if results[at].is_ok() => results[at] = Err(dialer.protocol_error()),
                     None => {}
                 }
             }
             // SAFETY: the caller's duty is the same.
             let failures =
-                unsafe { moves.run(dialer, Direction::Read, holders, patience, &mut tick) }?;
+                unsafe { plan.run(dialer, Direction::Read, holders, stall_timeout, &mut tick) }?;
             for (at, error) in errors(&failures) {
                 self.has_failed[at].store(true, Ordering::Relaxed);
-                self.shared.shunned.note_failure(&holders[at].engine, error);
+                self.shared.backoff.record_failure(&holders[at].engine, error);
             }
             for (at, holder) in tried {
                 results[at] = failures[holder].as_ref().map_or(Ok(()), |it| Err(self.explain(it)));
@@ -144,10 +148,10 @@ impl Reading {
     pub(super) unsafe fn read_whole(&self, entries: &[Entry<'_>]) -> Result<Vec<Result<u64>>> {
         let mut fragments = Vec::new();
         let mut scatter = |(object, entry): (usize, &Entry<'_>)| {
-            let (len, room, mut offset) = (self.len_of(object)?, entry.len()?, 0);
-            if room < len {
+            let (len, capacity, mut offset) = (self.len_of(object)?, entry.len()?, 0);
+            if capacity < len {
                 return Err(Error::invalid(format!(
-                    "an object of {len} bytes exceeds the buffer's {room}"
+                    "an object of {len} bytes exceeds the buffer's {capacity}"
                 )));
             }
             for part in entry.parts {
@@ -191,27 +195,31 @@ impl Reading {
 
     /// The clock only names the cause. It is the holder that cuts a late reader off.
     fn explain(&self, error: &Error) -> Error {
-        let is_cut_off =
+        let is_fenced =
             self.is_expired() && error.kind() != ErrorKind::Engine(kvferry::ErrorKind::TimedOut);
-        if is_cut_off { self.expiry() } else { transfer_error(error) }
+        if is_fenced { self.expiry() } else { transfer_error(error) }
     }
 
     fn expiry(&self) -> Error {
-        let message = format!("the read outlasted its lease of {:.1?}", self.placement.lease);
+        let message = format!("the read outlasted its lease of {:.1?}", self.placement.timeout);
         Error::new(ErrorKind::LeaseExpired, message)
     }
 }
 
 impl Drop for Reading {
     fn drop(&mut self) {
-        let lines = &self.shared.lines;
+        let connections = &self.shared.connections;
         let failed = (0..).zip(&self.has_failed).filter(|it| it.1.load(Ordering::Relaxed));
         let release = Request::Release { failed: failed.map(|it| it.0).collect() };
-        // If this fails, the line closes, which ends the read too.
-        if let Some(Ok(Operation { mut line, .. })) = self.operation.take().map(Mutex::into_inner)
-            && lines.dialer.send(&mut line, &release, lines.dialer.timeout).is_ok()
+        // If this fails, the connection closes, which ends the read too.
+        if let Some(Ok(Operation { mut connection, .. })) =
+            self.operation.take().map(Mutex::into_inner)
+            && connections
+                .dialer
+                .send(&mut connection, &release, connections.dialer.timeout)
+                .is_ok()
         {
-            lines.put_back(line);
+            connections.put_back(connection);
         }
     }
 }

@@ -1,9 +1,9 @@
 //! A real etcd, for a master.
 
-use super::{Waits, now};
+use super::{Blocker, now};
 use crate::{
     Result,
-    host::{Clock, Registry},
+    host::{Clock, ElectionService},
 };
 use kvferry::internal::{Election, sleep};
 use std::time::Duration;
@@ -14,12 +14,12 @@ const RESIGN_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Etcd {
     pub(crate) election: Election,
-    waits: Waits,
+    blocker: Blocker,
 }
 
 impl Etcd {
     pub(crate) fn new(election: Election) -> Result<Self> {
-        Ok(Self { election, waits: Waits::new(None)? })
+        Ok(Self { election, blocker: Blocker::new(None)? })
     }
 }
 
@@ -29,41 +29,41 @@ impl Clock for Etcd {
     }
 
     fn sleep(&self, time: Duration) -> Result<()> {
-        self.waits.run(sleep(time))
+        self.blocker.run(sleep(time))
     }
 
     fn close(&self) {
-        self.waits.callers.close();
+        self.blocker.callers.close();
     }
 
     fn check_open(&self) -> Result<()> {
-        self.waits.check_open()
+        self.blocker.check_open()
     }
 }
 
-impl Registry for Etcd {
+impl ElectionService for Etcd {
     fn leader(&self) -> Result<Option<String>> {
-        self.waits.in_time(TIMEOUT, "etcd", self.election.leader())
+        self.blocker.in_time(TIMEOUT, "etcd", self.election.leader())
     }
 
     fn epoch(&self) -> Result<Option<u64>> {
-        self.waits.in_time(TIMEOUT, "etcd", self.election.epoch())
+        self.blocker.in_time(TIMEOUT, "etcd", self.election.epoch())
     }
 
     fn claim(&self, address: &str, epochs: (Option<u64>, u64), lifetime: Duration) -> Result<bool> {
-        self.waits.in_time(TIMEOUT, "etcd", self.election.claim(address, epochs, lifetime))
+        self.blocker.in_time(TIMEOUT, "etcd", self.election.claim(address, epochs, lifetime))
     }
 
     fn renew(&self, epoch: u64) -> Result<bool> {
-        self.waits.in_time(TIMEOUT, "etcd", self.election.renew(epoch))
+        self.blocker.in_time(TIMEOUT, "etcd", self.election.renew(epoch))
     }
 
     fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        self.waits.in_time(TIMEOUT, "etcd", self.election.read(name))
+        self.blocker.in_time(TIMEOUT, "etcd", self.election.read(name))
     }
 
     fn write(&self, epoch: u64, name: &str, blob: Option<&[u8]>) -> Result<()> {
-        self.waits.in_time(TIMEOUT, "etcd", self.election.write(epoch, name, blob))
+        self.blocker.in_time(TIMEOUT, "etcd", self.election.write(epoch, name, blob))
     }
 
     /// The server unparks the thread that saves.
@@ -74,8 +74,8 @@ impl Registry for Etcd {
 
     fn resign(&self, epoch: u64) {
         let resign =
-            |waits: Waits| waits.in_time(RESIGN_TIMEOUT, "etcd", self.election.resign(epoch));
-        Waits::new(None).and_then(resign).unwrap_or_else(|error| log::debug!("{error}"));
+            |blocker: Blocker| blocker.in_time(RESIGN_TIMEOUT, "etcd", self.election.resign(epoch));
+        Blocker::new(None).and_then(resign).unwrap_or_else(|error| log::debug!("{error}"));
     }
 }
 

@@ -1,6 +1,6 @@
 //! A segment of the engine's memory.
 
-use crate::{Error, Result, host::Memory, protocol::SLOT_COUNT};
+use crate::{Error, Result, host::Memory, protocol::FENCE_COUNT};
 use kvferry::{Engine, Span, internal::Segment};
 use std::{ops::Range, sync::Arc};
 
@@ -11,7 +11,7 @@ pub(crate) fn lend(engine: &Engine, len: u64) -> Result<Arc<dyn Memory>> {
     if len < SEGMENT_LEN_MIN {
         return Err(Error::invalid(format!("a segment of {len} bytes is below 1 MiB")));
     }
-    Ok(Arc::new(Segment::allocate(engine, len, SLOT_COUNT)?))
+    Ok(Arc::new(Segment::allocate(engine, len, FENCE_COUNT)?))
 }
 
 impl Memory for Segment {
@@ -19,7 +19,7 @@ impl Memory for Segment {
         Self::payload(self)
     }
 
-    fn table_start(&self) -> u64 {
+    fn fence_table_start(&self) -> u64 {
         Self::table_start(self)
     }
 
@@ -27,12 +27,12 @@ impl Memory for Segment {
         Ok(Self::reset(self)?)
     }
 
-    fn revoke(&self, slot: u32) {
-        Self::revoke(self, slot);
+    fn revoke(&self, fence_index: u32) {
+        Self::revoke(self, fence_index);
     }
 
-    fn is_cut_off(&self, slots: Range<u32>) -> bool {
-        Self::is_cut_off(self, slots)
+    fn is_fenced(&self, fence_indices: Range<u32>) -> bool {
+        Self::is_cut_off(self, fence_indices)
     }
 
     fn is_served(&self) -> bool {

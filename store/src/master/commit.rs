@@ -4,12 +4,12 @@
 //! stored. So they outlast the master, and an old value goes only once its successor is safe.
 
 use super::{
-    Call, LineId, State, later,
+    Call, ConnectionId, State, later,
     objects::{Object, ObjectId},
     operations::Purpose,
     pool::{ReplicaId, SegmentId},
     removals::Removal,
-    waits::Gate,
+    waits::Barrier,
 };
 use crate::protocol::{Outcome, Refusal, Reply, SoftPin};
 use hashbrown::HashSet;
@@ -34,13 +34,13 @@ impl Put {
 impl State {
     pub(super) fn commit(
         &mut self,
-        line: LineId,
+        connection: ConnectionId,
         failed: &[u32],
-    ) -> Outcome<Option<(Reply, Gate)>> {
-        let failed = self.check_on_failed(line, failed);
-        let operation = self.operations.of(line).ok_or(Refusal::Lost)?;
+    ) -> Outcome<Option<(Reply, Barrier)>> {
+        let failed = self.check_on_failed(connection, failed);
+        let operation = self.operations.of(connection).ok_or(Refusal::Lost)?;
         let Purpose::Put(put @ Put { is_durable: true, .. }) = &operation.purpose else {
-            return self.finish(line, &failed).map(Some);
+            return self.finish(connection, &failed).map(Some);
         };
         let (put, held) = (put.clone(), operation.held.clone());
         for id in self.filled_objects(&put, &held, &failed).into_iter().flatten() {
@@ -49,31 +49,35 @@ impl State {
                 self.seal(id, old, put.soft_pin);
             }
         }
-        self.note_filled(&held, &failed);
-        self.commit_once_recorded(line, failed);
+        self.record_filled(&held, &failed);
+        self.commit_once_applied(connection, failed);
         Ok(None)
     }
 
     /// Goes on with a durable put whose holders have recorded it, or have `failed`.
     pub(super) fn resume_commit(
         &mut self,
-        line: LineId,
+        connection: ConnectionId,
         failed: &HashSet<SegmentId>,
     ) -> Option<Reply> {
-        let answer = self.finish(line, failed);
-        self.answer(line, Some(Call::PutEnd), answer)
+        let answer = self.finish(connection, failed);
+        self.answer(connection, Some(Call::PutEnd), answer)
     }
 
     /// Gives an outcome for each object that had replicas to fill.
-    fn finish(&mut self, line: LineId, failed: &HashSet<SegmentId>) -> Outcome<(Reply, Gate)> {
-        let (slot, operation) = self.operations.take(line).ok_or(Refusal::Lost)?;
+    fn finish(
+        &mut self,
+        connection: ConnectionId,
+        failed: &HashSet<SegmentId>,
+    ) -> Outcome<(Reply, Barrier)> {
+        let (fence_index, operation) = self.operations.take(connection).ok_or(Refusal::Lost)?;
         let answer = match &operation.purpose {
             Purpose::Put(put) => Some(self.store_filled(put, &operation.held, failed)),
             Purpose::Copy => Some(self.keep_copies(&operation.held, failed)),
-            Purpose::Read | Purpose::CutOff => None,
+            Purpose::Read | Purpose::Fencing => None,
         };
-        self.settle(slot, operation, |segment| failed.contains(&segment));
-        answer.map(|(outcomes, gate)| (Reply::Outcomes(outcomes), gate)).ok_or(Refusal::Lost)
+        self.settle(fence_index, operation, |segment| failed.contains(&segment));
+        answer.map(|(outcomes, barrier)| (Reply::Outcomes(outcomes), barrier)).ok_or(Refusal::Lost)
     }
 
     fn store_filled(
@@ -81,7 +85,7 @@ impl State {
         put: &Put,
         held: &[ReplicaId],
         failed: &HashSet<SegmentId>,
-    ) -> (Vec<Outcome<()>>, Gate) {
+    ) -> (Vec<Outcome<()>>, Barrier) {
         let filled = self.filled_objects(put, held, failed);
         let (mut outcomes, mut removals, mut relied_on) = (Vec::new(), Vec::new(), Vec::new());
         for &id in &filled {
@@ -98,7 +102,7 @@ impl State {
                 Ok(())
             }));
         }
-        self.note_filled(held, failed);
+        self.record_filled(held, failed);
         // The whole batch is of one age, and as in `settle` its later blocks are a little older.
         for &id in filled.iter().flatten().rev() {
             if self.objects.all.get(id).is_some() {
@@ -106,7 +110,10 @@ impl State {
                 self.set_last_use(id, now);
             }
         }
-        (outcomes, if put.replaces() { Gate::Keys(removals) } else { Gate::Records(relied_on) })
+        (
+            outcomes,
+            if put.replaces() { Barrier::Keys(removals) } else { Barrier::Records(relied_on) },
+        )
     }
 
     fn is_filled(&self, id: ReplicaId, failed: &HashSet<SegmentId>) -> bool {
@@ -127,15 +134,16 @@ impl State {
         put.replica_counts.iter().map(one_filled).collect()
     }
 
-    fn note_filled(&mut self, held: &[ReplicaId], failed: &HashSet<SegmentId>) {
+    fn record_filled(&mut self, held: &[ReplicaId], failed: &HashSet<SegmentId>) {
         for &replica in held {
-            self.is_filled(replica, failed).then(|| self.note_stored(replica));
+            self.is_filled(replica, failed).then(|| self.record_stored(replica));
         }
     }
 
     /// Marks the sealed objects whose keys are being removed.
     pub(super) fn overtake_sealed(&mut self, is_removed: impl Fn(&[u8]) -> bool) {
-        let operations = self.waits.committing().filter_map(|line| self.operations.of(line));
+        let operations =
+            self.waits.committing().filter_map(|connection| self.operations.of(connection));
         for id in operations.flat_map(|it| &it.held).filter_map(|&it| self.pool.replicas[it].object)
         {
             let object = &mut self.objects.all[id];
@@ -196,7 +204,7 @@ impl State {
                 return if self.is_hidden(old) { Err(Refusal::Unavailable) } else { Ok(old) };
             }
             let (last, old) = (self.last_use(old), self.delete(old));
-            self.history.bury(self.objects.hash(&old.key), last);
+            self.history.record_eviction(self.objects.hash(&old.key), last);
             self.objects.all[id].lease_end = old.lease_end;
         }
         if listed != Some(id) {
@@ -204,7 +212,7 @@ impl State {
             self.objects.list(id);
         }
         let Object { key, len, .. } = &self.objects.all[id];
-        self.counters.note_value(*len);
+        self.counters.record_value(*len);
         let first_use = self.history.admit(self.objects.hash(key), *len, self.pool.capacity());
         self.set_last_use(id, first_use);
         self.change(id, |object| object.is_stored = true);

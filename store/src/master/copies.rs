@@ -2,11 +2,11 @@
 //! writes the new replicas, as in a put.
 
 use super::{
-    LineId, State,
+    ConnectionId, State,
     operations::{Draft, Purpose},
     placement::Need,
     pool::{ReplicaId, SegmentId},
-    waits::Gate,
+    waits::Barrier,
 };
 use crate::protocol::{Outcome, Place, Refusal, Reply, Scope, Stamp};
 use hashbrown::HashSet;
@@ -19,42 +19,42 @@ pub(super) struct Copies {
     /// The segments to try first.
     pub(super) preferred: Vec<SegmentId>,
     /// Those that the holder cannot reach.
-    shunned: Vec<SegmentId>,
+    avoided: Vec<SegmentId>,
     draft: Draft,
     pub(super) sources: Vec<Place>,
-    /// Of those that found room.
+    /// Of those that found space.
     pub(super) len: u64,
 }
 
 impl State {
     pub(super) fn start_copies(
         &mut self,
-        line: LineId,
+        connection: ConnectionId,
         member: Stamp,
         drain: Option<Scope>,
-        shunned: &[&str],
-    ) -> Outcome<(Reply, Gate)> {
-        let draft = self.start_draft(line)?;
+        avoided: &[&str],
+    ) -> Outcome<(Reply, Barrier)> {
+        let draft = self.start_draft(connection)?;
         let segment = self.members.segment_of(member);
         let segment = segment.filter(|&it| self.pool.segment(it).is_present());
-        let (segment, shunned) = (segment.ok_or(Refusal::Lost)?, self.served_by(shunned));
+        let (segment, avoided) = (segment.ok_or(Refusal::Lost)?, self.served_by(avoided));
         let (preferred, sources) = (Vec::new(), Vec::new());
-        let mut copies = Copies { segment, preferred, shunned, draft, sources, len: 0 };
+        let mut copies = Copies { segment, preferred, avoided, draft, sources, len: 0 };
 
         drain.into_iter().for_each(|scope| self.begin_drain(segment, scope));
         let is_draining = self.pool.segment(segment).drain.is_some();
         if !is_draining {
             self.plan_rebuild(&mut copies);
         } else if let Some(left_count) = self.plan_drain(&mut copies) {
-            return Ok((Reply::Drained { left_count }, Gate::Open));
+            return Ok((Reply::Drained { left_count }, Barrier::Open));
         }
         let Copies { mut draft, sources, .. } = copies;
         draft.operation.purpose = Purpose::Copy;
-        let placement = self.start(line, draft, self.policy.put_timeout);
-        Ok((Reply::Copies { placement, sources, is_draining }, Gate::Room(Vec::new())))
+        let placement = self.start(connection, draft, self.policy.put_timeout);
+        Ok((Reply::Copies { placement, sources, is_draining }, Barrier::Space(Vec::new())))
     }
 
-    /// Has the operation hold `source` and then its copy. Fails if that finds no room.
+    /// Has the operation hold `source` and then its copy. Fails if that finds no space.
     pub(super) fn plan_copy(
         &mut self,
         copies: &mut Copies,
@@ -64,11 +64,11 @@ impl State {
         let Some(id) = self.pool.replicas[source].object else { return false };
         let (len, group) = (self.objects.all[id].len, self.objects.all[id].group);
         let mut siblings = self.places_of(id);
-        let taken = [&siblings[..], &copies.shunned].concat();
+        let taken = [&siblings[..], &copies.avoided].concat();
         siblings.retain(|&it| self.pool.segment(it).drain.is_none());
-        let (room, preferred) = (self.pool.room_len(copies.segment, source), &copies.preferred);
+        let (space, preferred) = (self.pool.space_len(copies.segment, source), &copies.preferred);
         self.hold(source);
-        let need = Need { len: room, preferred, taken: &taken, group, may_evict };
+        let need = Need { len: space, preferred, taken: &taken, group, may_evict };
         let Some(copy) = self.allocate_apart(need, &siblings) else {
             self.let_go(source);
             return false;
@@ -86,7 +86,7 @@ impl State {
         &mut self,
         held: &[ReplicaId],
         failed: &HashSet<SegmentId>,
-    ) -> (Vec<Outcome<()>>, Gate) {
+    ) -> (Vec<Outcome<()>>, Barrier) {
         let mut segments = Vec::new();
         let keep = |&[source, copy]: &[ReplicaId; 2]| {
             // Only then did the source keep its bytes throughout.
@@ -98,12 +98,12 @@ impl State {
             let is_wanted = is_moved || places.len() < self.objects.all[id].replica_count.into();
             (is_wanted && !places.contains(&segment)).then(|| {
                 self.add_replica(id, copy);
-                self.note_stored(copy);
+                self.record_stored(copy);
                 self.counters.rebuilt_count += u64::from(!is_moved);
                 segments.push(segment);
             })
         };
         let kept = held.as_chunks().0.iter().map(keep).map(|kept| kept.ok_or(Refusal::Lost));
-        (kept.collect(), Gate::Records(segments))
+        (kept.collect(), Barrier::Records(segments))
     }
 }

@@ -8,7 +8,7 @@ use super::{
     invalid, later,
     pool::{ReplicaId, SegmentId},
 };
-use crate::protocol::{DrainSummary, Note, Outcome, PREFERENCE_COUNT_MAX, Scope};
+use crate::protocol::{DrainSummary, LogRecord, Outcome, PREFERENCE_COUNT_MAX, Scope};
 use hashbrown::HashSet;
 use std::time::Duration;
 
@@ -24,7 +24,7 @@ pub(super) struct Drain {
     targets: Vec<String>,
     /// The last is next.
     queue: Vec<ReplicaId>,
-    /// Those that found no room.
+    /// Those that found no space.
     left: HashSet<ReplicaId>,
     reminder_at: Time,
     pub(super) summary: DrainSummary,
@@ -38,7 +38,7 @@ impl Drain {
 }
 
 impl State {
-    pub(super) fn order_drains(&mut self, names: &[&str], targets: &[&str]) -> Outcome<()> {
+    pub(super) fn start_drains(&mut self, names: &[&str], targets: &[&str]) -> Outcome<()> {
         if names.is_empty() || names.len().max(targets.len()) > PREFERENCE_COUNT_MAX {
             return Err(invalid(format!("a drain takes 1 to {PREFERENCE_COUNT_MAX} segments")));
         }
@@ -62,7 +62,7 @@ impl State {
         }
     }
 
-    /// For a holder that is about to leave. What an earlier drain left may have room by now.
+    /// For a holder that is about to leave. What an earlier drain left may have space by now.
     pub(super) fn begin_drain(&mut self, id: SegmentId, scope: Scope) {
         let drain = &mut self.pool.segment_mut(id).drain;
         if drain.as_ref().is_none_or(|it| it.summary.is_over) {
@@ -80,7 +80,7 @@ impl State {
         for id in due.map(|it| it.0).collect::<Vec<_>>() {
             let drain = self.pool.segment_mut(id).drain.iter_mut();
             drain.for_each(|it| it.reminder_at = later(self.now, REMINDER_PERIOD));
-            self.note_at_once(id, &Note::Copy);
+            self.record_at_once(id, &LogRecord::Copy);
         }
     }
 
@@ -88,16 +88,16 @@ impl State {
     pub(super) fn plan_drain(&mut self, copies: &mut Copies) -> Option<u64> {
         let id = copies.segment;
         // While we work on it, the segment must still count as draining.
-        let slot = self.pool.segment_mut(id).drain.as_mut()?;
-        let mut drain = std::mem::replace(slot, Drain::new(Scope::All, Vec::new()));
+        let fence_index = self.pool.segment_mut(id).drain.as_mut()?;
+        let mut drain = std::mem::replace(fence_index, Drain::new(Scope::All, Vec::new()));
         copies.preferred = drain.targets.iter().flat_map(|name| self.pool.named(name)).collect();
         if drain.queue.is_empty() {
             self.refill(id, &mut drain);
         }
         let mut copied = Vec::new();
         for _ in 0..STEP_COUNT_MAX {
-            let has_room = copies.len < BATCH_LEN_MAX && copied.len() < COPY_COUNT_MAX;
-            let Some(replica) = drain.queue.pop_if(|_| has_room) else { break };
+            let has_space = copies.len < BATCH_LEN_MAX && copied.len() < COPY_COUNT_MAX;
+            let Some(replica) = drain.queue.pop_if(|_| has_space) else { break };
             let source = self.pool.replicas.get(replica).filter(|it| it.segment == Some(id));
             let object = source.and_then(|it| it.object);
             let Some(object) = object.filter(|&it| self.objects.all[it].is_stored) else {
@@ -133,7 +133,7 @@ impl State {
 
     /// Queues what is yet to move. The drain is over if nothing is, and nobody uses what has moved.
     fn refill(&self, id: SegmentId, drain: &mut Drain) {
-        // The holders that have room may be about to come.
+        // The holders that have space may be about to come.
         if self.expects_arrivals() {
             return;
         }

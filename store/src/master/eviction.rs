@@ -1,4 +1,4 @@
-//! Making room in a segment.
+//! Making space in a segment.
 //!
 //! Objects go in the order of their worth. With mixed sizes that alone would empty much of a
 //! segment before a long hole appears. So once a little of it is free, a window of neighbours goes
@@ -28,7 +28,7 @@ pub(super) struct Worth {
 }
 
 impl State {
-    /// Makes room in whichever of `segments` gives up the least for it.
+    /// Makes space in whichever of `segments` gives up the least for it.
     pub(super) fn evict_among(
         &mut self,
         segments: &[SegmentId],
@@ -37,8 +37,9 @@ impl State {
         need.may_evict.then_some(())?;
         let victims = self.victims(segments.iter().copied(), need.preferred);
         self.counters.eviction_attempt_count += 1;
-        let makes_room = |&(worth, id): &(Worth, _)| self.make_room(id, need, worth.is_soft_pinned);
-        let (_, id) = victims.into_iter().find(makes_room)?;
+        let makes_space =
+            |&(worth, id): &(Worth, _)| self.make_space(id, need, worth.is_soft_pinned);
+        let (_, id) = victims.into_iter().find(makes_space)?;
         self.counters.eviction_success_count += 1;
         Some(id)
     }
@@ -96,7 +97,7 @@ impl State {
         let (rank, last) = (self.pool.replicas[id].rank?, self.pool.replicas[id].last_use());
         let is_soft_pinned = rank == Rank::SOFT_PINNED;
         let expected =
-            if is_soft_pinned { 0.0 } else { self.history.yield_of(last, self.pool.capacity()) };
+            if is_soft_pinned { 0.0 } else { self.history.hit_density(last, self.pool.capacity()) };
         let worth = Worth {
             is_soft_pinned,
             yield_bits: expected.to_bits(),
@@ -113,7 +114,7 @@ impl State {
     }
 
     /// Evicts nothing unless it can succeed.
-    fn make_room(&mut self, id: SegmentId, need: Need<'_>, takes_soft_pinned: bool) -> bool {
+    fn make_space(&mut self, id: SegmentId, need: Need<'_>, takes_soft_pinned: bool) -> bool {
         let mut window = self.best_window(id, need.len, takes_soft_pinned);
         let is_in_order = match window.as_deref() {
             None => return self.make_pieces(id, need, takes_soft_pinned),
@@ -143,7 +144,7 @@ impl State {
         let mut len = self.pool.segment(id).free_len();
         let is_enough = len >= need.len
             || ranks.flat_map(|rank| self.pool.queue(id, rank)).any(|replica| {
-                len += self.pool.room_len(id, replica);
+                len += self.pool.space_len(id, replica);
                 len >= need.len
             });
         while is_enough && self.pool.segment(id).free_len() < need.len {
@@ -166,7 +167,7 @@ impl State {
             // An owner may be listed again as a mate.
             if self.objects.all.get(id).is_some() {
                 let (last, object) = (self.last_use(id), self.delete(id));
-                self.history.bury(self.objects.hash(&object.key), last);
+                self.history.record_eviction(self.objects.hash(&object.key), last);
                 self.counters.evicted_count += 1;
                 self.counters.evicted_len += object.len;
             }

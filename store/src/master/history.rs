@@ -3,7 +3,7 @@
 //! Time is measured in bytes stored, so the pace of requests does not matter. A key's *class* is
 //! how often it was wanted again. For each class we count at what ages its keys are wanted, evicted
 //! ones too, which live on as *ghosts*. That gives, for a class and an age, the hits to be expected
-//! for the room and time that keeping the object would take: its *yield*. Until enough is learnt,
+//! for the space and time that keeping the object would take: its *yield*. Until enough is learnt,
 //! all yields are equal, and the longest unused object goes.
 
 pub(super) const CLASS_COUNT: usize = 4;
@@ -23,11 +23,11 @@ const RETENTION: f64 = 0.9946;
 const TURNOVER_COUNT_MIN: u64 = 2;
 const HIT_COUNT_MIN: u64 = 256;
 
-const GHOST_SET_COUNT: usize = 1 << 20;
-const GHOST_SET_LEN: usize = 4;
-/// A ghost is a word: from the top a part of its key's hash, its class, and its last use in pages.
-const GHOST_TIME_BITS: u32 = 40;
-const GHOST_MARK_SHIFT: u32 = GHOST_TIME_BITS + CLASS_COUNT.ilog2();
+const SHADOW_SET_COUNT: usize = 1 << 20;
+const SHADOW_SET_LEN: usize = 4;
+/// A stub is a word: from the top a part of its key's hash, its class, and its last use in pages.
+const SHADOW_TIME_BITS: u32 = 40;
+const SHADOW_TAG_SHIFT: u32 = SHADOW_TIME_BITS + CLASS_COUNT.ilog2();
 const PAGE_BITS: u32 = 12;
 
 /// What is remembered of a key.
@@ -42,8 +42,8 @@ pub(super) struct History {
     reviewed_at: u64,
     hit_count: u64,
     classes: Vec<Class>,
-    /// Empty until the first eviction. Zero is no ghost.
-    ghosts: Vec<[u64; GHOST_SET_LEN]>,
+    /// Empty until the first eviction. Zero is no stub.
+    shadows: Vec<[u64; SHADOW_SET_LEN]>,
 }
 
 #[derive(Clone)]
@@ -51,7 +51,7 @@ struct Class {
     entry_count: f64,
     /// By age.
     hit_counts: [f64; BUCKET_COUNT],
-    yields: [f64; BUCKET_COUNT],
+    hit_densities: [f64; BUCKET_COUNT],
 }
 
 impl History {
@@ -59,13 +59,13 @@ impl History {
         self.clock.wrapping_sub(last.at)
     }
 
-    pub(super) fn yield_of(&self, last: Use, capacity: u64) -> f64 {
+    pub(super) fn hit_density(&self, last: Use, capacity: u64) -> f64 {
         match self.age(last) {
             _ if self.hit_count < HIT_COUNT_MIN || self.clock / TURNOVER_COUNT_MIN < capacity => {
                 0.0
             }
             age if age < capacity / GRACE_PARTS => f64::MAX,
-            age => self.classes[usize::from(last.class)].yields[bucket(age)],
+            age => self.classes[usize::from(last.class)].hit_densities[bucket(age)],
         }
     }
 
@@ -83,15 +83,15 @@ impl History {
 
     /// A key that is not stored is wanted.
     pub(super) fn miss(&mut self, hash: u64, capacity: u64) {
-        if let Some(last) = self.take_ghost(hash) {
+        if let Some(last) = self.take_shadow(hash) {
             let last = self.reuse(last, capacity);
-            self.bury(hash, last);
+            self.record_eviction(hash, last);
         }
     }
 
     /// A key is stored with `len` bytes.
     pub(super) fn admit(&mut self, hash: u64, len: u64, capacity: u64) -> Use {
-        let known = self.take_ghost(hash).map(|last| self.reuse(last, capacity));
+        let known = self.take_shadow(hash).map(|last| self.reuse(last, capacity));
         self.classes[0].entry_count += f64::from(known.is_none());
         self.clock = self.clock.wrapping_add(len);
         if self.clock.wrapping_sub(self.reviewed_at) >= capacity / REVIEW_PARTS {
@@ -101,17 +101,17 @@ impl History {
         self.now(known.map_or(0, |last| last.class))
     }
 
-    /// A key is evicted. It takes the place of the oldest ghost of its set.
-    pub(super) fn bury(&mut self, hash: u64, Use { class, at }: Use) {
-        if self.ghosts.is_empty() {
-            self.ghosts = vec![[0; GHOST_SET_LEN]; GHOST_SET_COUNT];
+    /// A key is evicted. It takes the place of the oldest stub of its set.
+    pub(super) fn record_eviction(&mut self, hash: u64, Use { class, at }: Use) {
+        if self.shadows.is_empty() {
+            self.shadows = vec![[0; SHADOW_SET_LEN]; SHADOW_SET_COUNT];
         }
-        let (clock, set) = (self.clock, &mut self.ghosts[ghost_set(hash)]);
-        let staleness = |ghost: &&mut u64| (**ghost == 0, ghost_age(**ghost, clock));
+        let (clock, set) = (self.clock, &mut self.shadows[shadow_set(hash)]);
+        let staleness = |shadow: &&mut u64| (**shadow == 0, shadow_age(**shadow, clock));
         if let Some(oldest) = set.iter_mut().max_by_key(staleness) {
-            let time = at >> PAGE_BITS & ((1 << GHOST_TIME_BITS) - 1);
+            let time = at >> PAGE_BITS & ((1 << SHADOW_TIME_BITS) - 1);
             *oldest =
-                ghost_mark(hash) << GHOST_MARK_SHIFT | u64::from(class) << GHOST_TIME_BITS | time;
+                shadow_tag(hash) << SHADOW_TAG_SHIFT | u64::from(class) << SHADOW_TIME_BITS | time;
         }
     }
 
@@ -121,12 +121,12 @@ impl History {
         Use { class, at: self.clock }
     }
 
-    fn take_ghost(&mut self, hash: u64) -> Option<Use> {
-        let set = self.ghosts.get_mut(ghost_set(hash))?;
-        let is_it = |ghost: &&mut u64| **ghost >> GHOST_MARK_SHIFT == ghost_mark(hash);
-        let ghost = std::mem::take(set.iter_mut().find(is_it)?);
-        let class = u8::try_from((ghost >> GHOST_TIME_BITS) % CLASS_COUNT as u64).ok()?;
-        Some(Use { class, at: self.clock.wrapping_sub(ghost_age(ghost, self.clock)) })
+    fn take_shadow(&mut self, hash: u64) -> Option<Use> {
+        let set = self.shadows.get_mut(shadow_set(hash))?;
+        let is_it = |shadow: &&mut u64| **shadow >> SHADOW_TAG_SHIFT == shadow_tag(hash);
+        let shadow = std::mem::take(set.iter_mut().find(is_it)?);
+        let class = u8::try_from((shadow >> SHADOW_TIME_BITS) % CLASS_COUNT as u64).ok()?;
+        Some(Use { class, at: self.clock.wrapping_sub(shadow_age(shadow, self.clock)) })
     }
 }
 
@@ -139,7 +139,7 @@ impl Class {
             (waiting + self.hit_counts[bucket] / 2.0) * bucket_width(bucket)
         });
         let end = self.hit_counts.iter().rposition(|&count| count > 0.0).map_or(0, |last| last + 1);
-        for (start, best) in self.yields.iter_mut().enumerate().take(end) {
+        for (start, best) in self.hit_densities.iter_mut().enumerate().take(end) {
             let (mut hits, mut cost) = (0.0, 0.0);
             *best = (start..end).fold(0.0, |best: f64, bucket| {
                 (hits, cost) = (hits + self.hit_counts[bucket], cost + costs[bucket]);
@@ -153,13 +153,13 @@ impl Class {
 
 impl Default for History {
     fn default() -> Self {
-        let class = Class { entry_count: 0.0, hit_counts: [0.0; _], yields: [0.0; _] };
+        let class = Class { entry_count: 0.0, hit_counts: [0.0; _], hit_densities: [0.0; _] };
         Self {
             clock: 0,
             reviewed_at: 0,
             hit_count: 0,
             classes: vec![class; CLASS_COUNT],
-            ghosts: Vec::new(),
+            shadows: Vec::new(),
         }
     }
 }
@@ -173,15 +173,15 @@ fn bucket_width(bucket: usize) -> f64 {
     (1u64 << (bucket / 2)) as f64 / 2.0
 }
 
-fn ghost_set(hash: u64) -> usize {
-    usize::try_from(hash % GHOST_SET_COUNT as u64).unwrap_or(0)
+fn shadow_set(hash: u64) -> usize {
+    usize::try_from(hash % SHADOW_SET_COUNT as u64).unwrap_or(0)
 }
 
 /// Never zero.
-fn ghost_mark(hash: u64) -> u64 {
-    (hash >> GHOST_MARK_SHIFT).max(1)
+fn shadow_tag(hash: u64) -> u64 {
+    (hash >> SHADOW_TAG_SHIFT).max(1)
 }
 
-fn ghost_age(ghost: u64, clock: u64) -> u64 {
-    ((clock >> PAGE_BITS).wrapping_sub(ghost) & ((1 << GHOST_TIME_BITS) - 1)) << PAGE_BITS
+fn shadow_age(shadow: u64, clock: u64) -> u64 {
+    ((clock >> PAGE_BITS).wrapping_sub(shadow) & ((1 << SHADOW_TIME_BITS) - 1)) << PAGE_BITS
 }

@@ -1,19 +1,19 @@
-//! Taking the objects of a returning holder's ledger into the map.
+//! Taking the objects of a returning holder's replica index into the map.
 
 use super::{
-    LineId, State,
+    ConnectionId, State,
     history::Use,
     later,
     objects::{Object, ObjectId},
     pool::{ReplicaId, SegmentId, padded},
 };
-use crate::protocol::{KEY_LEN_MAX, REPLICA_COUNT_MAX, Record, Stamp};
+use crate::protocol::{IndexEntry, KEY_LEN_MAX, REPLICA_COUNT_MAX, Stamp};
 use std::{collections::BTreeMap, iter};
 
 /// An inventory that is on its way.
 #[derive(Default)]
 pub(super) struct Loading {
-    /// The ledger has every note up to this.
+    /// The replica index has every note up to this.
     seen: Stamp,
     /// All that is below `end`, gaps too. So the segment has one hole, where the next range goes.
     held: Vec<ReplicaId>,
@@ -23,21 +23,21 @@ pub(super) struct Loading {
 }
 
 impl Loading {
-    /// Whether the record's pieces are in order, below `limit`, and in no other's room.
-    fn has_room_for(&self, record: &Record<'_>, limit: u64) -> bool {
+    /// Whether the record's pieces are in order, below `limit`, and in no other's space.
+    fn has_space_for(&self, entry: &IndexEntry<'_>, limit: u64) -> bool {
         let (mut end, mut total) = (self.end, 0);
         let is_free = |&(offset, len): &(u64, u64)| {
-            let is_sound = (end <= offset && offset == padded(offset))
+            let is_valid = (end <= offset && offset == padded(offset))
                 && (len > 0
                     && len == padded(len)
                     && offset.checked_add(len).is_some_and(|it| it <= limit));
-            is_sound && {
+            is_valid && {
                 (end, total) = (offset + len, total + len);
                 let below = self.later_pieces.range(..end).next_back();
                 below.is_none_or(|(start, (len, _))| start + len <= offset)
             }
         };
-        iter::once(&record.room).chain(&record.more_room).all(is_free) && record.len <= total
+        iter::once(&entry.extent).chain(&entry.more_extents).all(is_free) && entry.len <= total
     }
 }
 
@@ -48,60 +48,65 @@ impl State {
         self.recovery.load_count = self.recovery.load_count.wrapping_add(1);
     }
 
-    pub(super) fn take_inventory(&mut self, line: LineId, records: &[Record<'_>], is_last: bool) {
-        let Some(segment) = self.hear(line) else { return };
+    pub(super) fn take_inventory(
+        &mut self,
+        connection: ConnectionId,
+        entries: &[IndexEntry<'_>],
+        is_last: bool,
+    ) {
+        let Some(segment) = self.hear(connection) else { return };
         let Some(Loading { seen, .. }) = self.pool.segment(segment).loading else { return };
         let filter = self.log.filter(seen);
-        let are_removed: Vec<_> = records.iter().map(|record| filter.covers(record)).collect();
-        for (record, is_removed) in records.iter().zip(are_removed) {
-            if is_removed || self.load(segment, record).is_none() {
-                self.strike(segment, record.room.0, self.objects.hash(record.key));
+        let are_removed: Vec<_> = entries.iter().map(|entry| filter.covers(entry)).collect();
+        for (entry, is_removed) in entries.iter().zip(are_removed) {
+            if is_removed || self.load(segment, entry).is_none() {
+                self.log_drop(segment, entry.extent.0, self.objects.hash(entry.key));
             }
         }
         if is_last {
             self.claim_up_to(segment, u64::MAX);
             self.end_loading(segment);
-            self.roster.note_back(self.pool.segment(segment).member);
-            self.saving.note_roster_change();
+            self.member_list.record_back(self.pool.segment(segment).member);
+            self.saving.record_member_list_change();
             self.judge(segment);
             self.review_waits();
         }
     }
 
     /// Fails if the record is impossible, or its key has a later value.
-    fn load(&mut self, segment: SegmentId, record: &Record<'_>) -> Option<()> {
-        let replica = self.claim_room(segment, record)?;
-        let id = match self.objects.find(record.key) {
+    fn load(&mut self, segment: SegmentId, entry: &IndexEntry<'_>) -> Option<()> {
+        let replica = self.claim_space(segment, entry)?;
+        let id = match self.objects.find(entry.key) {
             None => None,
-            Some(id) if self.is_copy_of(id, record, segment) => Some(id),
+            Some(id) if self.is_copy_of(id, entry, segment) => Some(id),
             Some(id) if !self.objects.all[id].is_stored => {
                 self.objects.unlist(id);
                 None
             }
             Some(id) => {
-                (self.objects.all[id].version < record.version).then(|| self.delete(id))?;
+                (self.objects.all[id].version < entry.version).then(|| self.delete(id))?;
                 None
             }
         };
-        let id = id.unwrap_or_else(|| self.revive(record));
-        self.pool.replicas[replica].is_noted = true;
+        let id = id.unwrap_or_else(|| self.revive(entry));
+        self.pool.replicas[replica].is_logged = true;
         self.add_replica(id, replica);
         self.counters.recovered_count += 1;
         Some(())
     }
 
-    fn claim_room(&mut self, id: SegmentId, record: &Record<'_>) -> Option<ReplicaId> {
-        let (segment, (offset, len)) = (self.pool.segment(id), record.room);
-        let is_possible = segment.loading.as_ref()?.has_room_for(record, segment.mount.len)
-            && (record.len > 0 && (1..=KEY_LEN_MAX).contains(&record.key.len()))
-            && record.group.len() <= KEY_LEN_MAX;
+    fn claim_space(&mut self, id: SegmentId, entry: &IndexEntry<'_>) -> Option<ReplicaId> {
+        let (segment, (offset, len)) = (self.pool.segment(id), entry.extent);
+        let is_possible = segment.loading.as_ref()?.has_space_for(entry, segment.mount.len)
+            && (entry.len > 0 && (1..=KEY_LEN_MAX).contains(&entry.key.len()))
+            && entry.group.len() <= KEY_LEN_MAX;
         is_possible.then_some(())?;
         self.claim_up_to(id, offset);
         self.skip_to(id, (offset, len));
         let replica = self.pool.allocate(id, len)?;
         let loading = self.pool.segment_mut(id).loading.as_mut()?;
         loading.held.push(replica);
-        loading.later_pieces.extend(record.more_room.iter().map(|it| (it.0, (it.1, replica))));
+        loading.later_pieces.extend(entry.more_extents.iter().map(|it| (it.0, (it.1, replica))));
         Some(replica)
     }
 
@@ -126,25 +131,25 @@ impl State {
         }
     }
 
-    fn is_copy_of(&self, id: ObjectId, record: &Record<'_>, segment: SegmentId) -> bool {
+    fn is_copy_of(&self, id: ObjectId, entry: &IndexEntry<'_>, segment: SegmentId) -> bool {
         let Object { version, len, is_stored, .. } = self.objects.all[id];
-        (is_stored && version == record.version && len == record.len) && {
+        (is_stored && version == entry.version && len == entry.len) && {
             let places = self.places_of(id);
             places.len() < REPLICA_COUNT_MAX && !places.contains(&segment)
         }
     }
 
-    fn revive(&mut self, record: &Record<'_>) -> ObjectId {
-        let id = self.objects.all.insert(Object::new(record.key, record.len));
+    fn revive(&mut self, entry: &IndexEntry<'_>) -> ObjectId {
+        let id = self.objects.all.insert(Object::new(entry.key, entry.len));
         self.objects.list(id);
-        if !record.group.is_empty() {
-            self.objects.join_named(id, record.group);
+        if !entry.group.is_empty() {
+            self.objects.join_named(id, entry.group);
         }
         let soft_pin_end =
-            if record.soft_pin.is_zero() { 0 } else { later(self.now, record.soft_pin) };
+            if entry.soft_pin.is_zero() { 0 } else { later(self.now, entry.soft_pin) };
         self.change(id, |object| {
-            (object.version, object.replica_count) = (record.version, record.replica_count);
-            (object.is_hard_pinned, object.soft_pin_end) = (record.is_hard_pinned, soft_pin_end);
+            (object.version, object.replica_count) = (entry.version, entry.replica_count);
+            (object.is_hard_pinned, object.soft_pin_end) = (entry.is_hard_pinned, soft_pin_end);
             (object.is_sealed, object.is_stored) = (true, true);
         });
         id

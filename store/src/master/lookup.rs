@@ -1,13 +1,13 @@
 //! Finding, reading and removing objects.
 
 use super::{
-    LineId, State, invalid, later,
+    ConnectionId, State, invalid, later,
     objects::{GroupId, Object, ObjectId},
     operations::Draft,
     pool::ReplicaId,
     removals::Removal,
     table::Id,
-    waits::Gate,
+    waits::Barrier,
 };
 use crate::protocol::{Key, Outcome, Placed, Placement, Presence, Refusal, Reply, Stamp};
 use hashbrown::HashSet;
@@ -62,8 +62,12 @@ impl State {
         self.name_holders(&mut draft, None)
     }
 
-    pub(super) fn open(&mut self, line: LineId, keys: &[Key<'_>]) -> Outcome<Placement> {
-        let mut draft = self.start_draft(line)?;
+    pub(super) fn open(
+        &mut self,
+        connection: ConnectionId,
+        keys: &[Key<'_>],
+    ) -> Outcome<Placement> {
+        let mut draft = self.start_draft(connection)?;
         let found = self.want(keys);
         for &id in found.iter().flatten() {
             draft.operation.held.extend(self.present_replicas(id));
@@ -74,19 +78,19 @@ impl State {
             draft.placement.objects.push(placed);
         }
         let timeout = Some(self.policy.lease).filter(|lease| !lease.is_zero());
-        Ok(self.start(line, draft, timeout.unwrap_or(self.policy.put_timeout)))
+        Ok(self.start(connection, draft, timeout.unwrap_or(self.policy.put_timeout)))
     }
 
-    pub(super) fn remove_keys(&mut self, keys: &[Key<'_>], force: bool) -> (Reply, Gate) {
+    pub(super) fn remove_keys(&mut self, keys: &[Key<'_>], force: bool) -> (Reply, Barrier) {
         let stamp = self.next_stamp();
         let outcomes: Vec<_> = keys.iter().map(|key| self.remove(key, force)).collect();
         // To be told that there is no value promises as much as to have removed it.
         let gone = keys.iter().zip(&outcomes).filter(|it| *it.1 != Err(Refusal::Leased));
         let removals = gone.map(|(key, _)| (self.objects.hash(key), Removal::of_key(key, stamp)));
-        let gate = Gate::Keys(removals.collect());
+        let barrier = Barrier::Keys(removals.collect());
         let named = LazyCell::new(|| keys.iter().map(|key| &key[..]).collect::<HashSet<_>>());
         self.overtake_sealed(|key| named.contains(key));
-        (Reply::Outcomes(outcomes), gate)
+        (Reply::Outcomes(outcomes), barrier)
     }
 
     pub(super) fn remove(&mut self, key: &[u8], force: bool) -> Outcome<()> {
@@ -99,12 +103,12 @@ impl State {
     }
 
     /// Looks at some objects from `from` on, so that other requests have their turns.
-    pub(super) fn sweep(
+    pub(super) fn remove_matching(
         &mut self,
         pattern: Option<&str>,
         force: bool,
         from: Stamp,
-    ) -> Outcome<(Reply, Gate)> {
+    ) -> Outcome<(Reply, Barrier)> {
         let (text, pattern) = (pattern, pattern.map(compile).transpose()?);
         let (mut count, mut effort) = (0, 0);
         // A holder that returns may bring objects to places that the sweep has passed.
@@ -114,7 +118,7 @@ impl State {
         for number in first.unwrap_or(0)..self.objects.all.number_end() {
             if effort > SWEEP_EFFORT_MAX {
                 let next = Some(Stamp { epoch, sequence: start + u64::from(number) });
-                return Ok((Reply::Swept { count, next }, Gate::Open));
+                return Ok((Reply::RemovedMatching { count, next }, Barrier::Open));
             }
             effort += 1;
             let id = Id::from_number(number);
@@ -128,7 +132,7 @@ impl State {
         }
         self.overtake_sealed(|key| matches(pattern.as_ref(), key));
         let removal = Removal::of_sweep(text, self.next_stamp());
-        Ok((Reply::Swept { count, next: None }, Gate::Sweep(removal)))
+        Ok((Reply::RemovedMatching { count, next: None }, Barrier::RemoveMatching(removal)))
     }
 
     pub(crate) fn keys(&self) -> impl Iterator<Item = &[u8]> {
@@ -136,7 +140,7 @@ impl State {
         shown.map(|(_, it)| &*it.key)
     }
 
-    /// Finds the objects, and notes that their keys and their groups are wanted.
+    /// Finds the objects, and log records that their keys and their groups are wanted.
     fn want(&mut self, keys: &[Key<'_>]) -> Vec<Outcome<ObjectId>> {
         // In a pass of its own, so that the cache misses of several keys overlap.
         let found: Vec<_> = keys.iter().map(|key| self.find(key)).collect();
@@ -161,7 +165,7 @@ impl State {
     fn find(&self, key: &[u8]) -> Outcome<ObjectId> {
         match self.find_stored(key) {
             Ok(id) if self.is_hidden(id) => Err(Refusal::Unavailable),
-            Err(_) if self.roster.awaited_count() > 0 => Err(Refusal::Unavailable),
+            Err(_) if self.member_list.awaited_count() > 0 => Err(Refusal::Unavailable),
             found => found,
         }
     }

@@ -1,25 +1,27 @@
-//! Reads and puts under way, and the room that they hold.
+//! Reads and puts under way, and the space that they hold.
 //!
 //! A client that does not end its operation may only be frozen, and go on at any time. So the
-//! operation's replicas stay held until their holders have cut off its permit.
+//! operation's replicas stay held until their holders have cut off its fencing token.
 
 use super::{
-    Call, LineId, State, Time,
+    Call, ConnectionId, State, Time,
     commit::Put,
     later,
     pool::{ReplicaId, SegmentId},
     table::{Id, Table},
 };
-use crate::protocol::{Holder, Note, Outcome, Placed, Placement, Refusal, Replica, SLOT_COUNT};
+use crate::protocol::{
+    FENCE_COUNT, HolderInfo, LogRecord, Outcome, Placed, Placement, Refusal, Replica,
+};
 use hashbrown::{HashMap, HashSet};
 use std::{mem, time::Duration};
 
-/// Its id is its slot.
+/// Its id is its fence index.
 #[derive(Default)]
 pub(super) struct Operation {
     deadline: Time,
     /// How far a renewal moves the deadline.
-    lease: Duration,
+    timeout: Duration,
     pub(super) held: Vec<ReplicaId>,
     /// In the order of its placement, with none for one that was unmounted since.
     holders: Vec<Option<SegmentId>>,
@@ -35,13 +37,13 @@ pub(super) enum Purpose {
     Copy,
     /// It is abandoned, and its holders are those that have yet to cut it off. What it holds is in
     /// the order of the segments.
-    CutOff,
+    Fencing,
 }
 
 #[derive(Default)]
 pub(super) struct Operations {
     all: Table<Operation>,
-    by_line: HashMap<LineId, Id<Operation>>,
+    by_connection: HashMap<ConnectionId, Id<Operation>>,
 }
 
 /// A placement and its operation, as they are put together.
@@ -53,46 +55,46 @@ pub(super) struct Draft {
 }
 
 impl Operations {
-    pub(super) fn overdue(&self, now: Time) -> Vec<LineId> {
-        let overdue = self.by_line.iter().filter(|&(_, &id)| self.all[id].deadline < now);
-        let mut lines: Vec<_> = overdue.map(|(&line, _)| line).collect();
+    pub(super) fn overdue(&self, now: Time) -> Vec<ConnectionId> {
+        let overdue = self.by_connection.iter().filter(|&(_, &id)| self.all[id].deadline < now);
+        let mut connections: Vec<_> = overdue.map(|(&connection, _)| connection).collect();
         // The order of a hash map must not decide anything.
-        lines.sort_unstable();
-        lines
+        connections.sort_unstable();
+        connections
     }
 
-    /// The slots that `segment` has yet to cut off.
+    /// The fence indexes that `segment` has yet to cut off.
     pub(super) fn awaiting(&self, segment: SegmentId) -> Vec<u32> {
         let awaits = |it: &Operation| {
-            matches!(it.purpose, Purpose::CutOff) && it.holders.contains(&Some(segment))
+            matches!(it.purpose, Purpose::Fencing) && it.holders.contains(&Some(segment))
         };
         self.all.iter().filter(|(_, it)| awaits(it)).map(|(id, _)| id.number()).collect()
     }
 
     /// The segment is unmounted, and another may get its id.
     pub(super) fn forget(&mut self, segment: SegmentId) {
-        for &id in self.by_line.values() {
+        for &id in self.by_connection.values() {
             self.all[id].holders.iter_mut().for_each(|it| _ = it.take_if(|it| *it == segment));
         }
     }
 
-    pub(super) fn of(&self, line: LineId) -> Option<&Operation> {
-        self.by_line.get(&line).map(|&id| &self.all[id])
+    pub(super) fn of(&self, connection: ConnectionId) -> Option<&Operation> {
+        self.by_connection.get(&connection).map(|&id| &self.all[id])
     }
 
-    pub(super) fn renew(&mut self, line: LineId, now: Time) {
-        if let Some(operation) = self.by_line.get(&line).map(|&id| &mut self.all[id]) {
-            operation.deadline = later(now, operation.lease);
+    pub(super) fn renew(&mut self, connection: ConnectionId, now: Time) {
+        if let Some(operation) = self.by_connection.get(&connection).map(|&id| &mut self.all[id]) {
+            operation.deadline = later(now, operation.timeout);
         }
     }
 
-    pub(super) fn holders_of(&self, line: LineId) -> impl Iterator<Item = SegmentId> {
-        self.of(line).into_iter().flat_map(|it| &it.holders).flatten().copied()
+    pub(super) fn holders_of(&self, connection: ConnectionId) -> impl Iterator<Item = SegmentId> {
+        self.of(connection).into_iter().flat_map(|it| &it.holders).flatten().copied()
     }
 
-    /// The hashes of the keys whose values the line's put replaces.
-    pub(super) fn replaced_by(&self, line: LineId) -> &[u64] {
-        match self.of(line).map(|it| &it.purpose) {
+    /// The hashes of the keys whose values the connection's put replaces.
+    pub(super) fn replaced_by(&self, connection: ConnectionId) -> &[u64] {
+        match self.of(connection).map(|it| &it.purpose) {
             Some(Purpose::Put(put)) => &put.replaced,
             _ => &[],
         }
@@ -102,18 +104,18 @@ impl Operations {
         self.all.len()
     }
 
-    /// The operation is no longer the line's, but keeps its slot until it is settled.
-    pub(super) fn take(&mut self, line: LineId) -> Option<(Id<Operation>, Operation)> {
-        self.by_line.remove(&line).map(|id| (id, mem::take(&mut self.all[id])))
+    /// The operation is no longer the connection's, but keeps its fence index until it is settled.
+    pub(super) fn take(&mut self, connection: ConnectionId) -> Option<(Id<Operation>, Operation)> {
+        self.by_connection.remove(&connection).map(|id| (id, mem::take(&mut self.all[id])))
     }
 }
 
 impl State {
-    /// Ends whatever the line had under way.
-    pub(super) fn start_draft(&mut self, line: LineId) -> Outcome<Draft> {
-        self.abandon(line);
+    /// Ends whatever the connection had under way.
+    pub(super) fn start_draft(&mut self, connection: ConnectionId) -> Outcome<Draft> {
+        self.abandon(connection);
         self.turns.begin_round();
-        if self.operations.len() < SLOT_COUNT as usize {
+        if self.operations.len() < FENCE_COUNT as usize {
             Ok(Draft::default())
         } else {
             Err(Refusal::Busy)
@@ -139,52 +141,61 @@ impl State {
         Placed { len, replicas: replicas.filter_map(locate).collect() }
     }
 
-    /// The draft's placement, with the permits of `slot` or with none.
-    pub(super) fn name_holders(&self, draft: &mut Draft, slot: Option<u32>) -> Placement {
+    /// The draft's placement, with the fencing tokens of `fence_index` or with none.
+    pub(super) fn name_holders(&self, draft: &mut Draft, fence_index: Option<u32>) -> Placement {
         let name = |&id: &SegmentId| {
             let segment = self.pool.segment(id);
-            let permit = slot.map_or((0, 0), |slot| {
-                let count = segment.revocation_counts.get(&slot).copied().unwrap_or(0);
-                let word = segment.mount.table_start.wrapping_add(8 * u64::from(slot));
-                (word, segment.mount.permit_value.wrapping_add(count))
+            let fencing_token = fence_index.map_or((0, 0), |fence_index| {
+                let count = segment.revocation_counts.get(&fence_index).copied().unwrap_or(0);
+                let word = segment.mount.fence_table_start.wrapping_add(8 * u64::from(fence_index));
+                (word, segment.mount.fence_value.wrapping_add(count))
             });
             let (segment, engine) = (segment.mount.name.clone(), segment.mount.engine.clone());
-            Holder { segment, engine, permit }
+            HolderInfo { segment, engine, fencing_token }
         };
         let holders: Vec<_> = draft.operation.holders.iter().flatten().map(name).collect();
         let has_others = holders.len() < self.pool.present_count();
         Placement { holders, has_others, ..mem::take(&mut draft.placement) }
     }
 
-    /// Makes the draft the line's operation, if it has bytes to move.
-    pub(super) fn start(&mut self, line: LineId, mut draft: Draft, lease: Duration) -> Placement {
+    /// Makes the draft the connection's operation, if it has bytes to move.
+    pub(super) fn start(
+        &mut self,
+        connection: ConnectionId,
+        mut draft: Draft,
+        timeout: Duration,
+    ) -> Placement {
         let placement = self.name_holders(&mut draft, Some(self.operations.all.next_id().number()));
         if placement.has_bytes_to_move() {
             let operation =
-                Operation { deadline: later(self.now, lease), lease, ..draft.operation };
-            self.operations.by_line.insert(line, self.operations.all.insert(operation));
+                Operation { deadline: later(self.now, timeout), timeout, ..draft.operation };
+            self.operations.by_connection.insert(connection, self.operations.all.insert(operation));
         }
-        Placement { lease, ..placement }
+        Placement { timeout, ..placement }
     }
 
     /// Ends a read whose client is done with it.
-    pub(super) fn release(&mut self, line: LineId, failed: &[u32]) {
-        self.check_on_failed(line, failed);
-        if let Some((id, operation)) = self.operations.take(line) {
+    pub(super) fn release(&mut self, connection: ConnectionId, failed: &[u32]) {
+        self.check_on_failed(connection, failed);
+        if let Some((id, operation)) = self.operations.take(connection) {
             let is_write = !matches!(operation.purpose, Purpose::Read);
             self.settle(id, operation, |_| is_write);
         }
     }
 
     /// Gives the segments at the positions `failed`.
-    pub(super) fn check_on_failed(&mut self, line: LineId, failed: &[u32]) -> HashSet<SegmentId> {
-        let holder = |&at: &u32| *self.operations.of(line)?.holders.get(at as usize)?;
+    pub(super) fn check_on_failed(
+        &mut self,
+        connection: ConnectionId,
+        failed: &[u32],
+    ) -> HashSet<SegmentId> {
+        let holder = |&at: &u32| *self.operations.of(connection)?.holders.get(at as usize)?;
         let holders: Vec<_> = failed.iter().filter_map(holder).collect();
         holders.into_iter().inspect(|&segment| self.check_on(segment)).collect()
     }
 
-    pub(super) fn abandon(&mut self, line: LineId) {
-        if let Some((id, operation)) = self.operations.take(line) {
+    pub(super) fn abandon(&mut self, connection: ConnectionId) {
+        if let Some((id, operation)) = self.operations.take(connection) {
             self.settle(id, operation, |_| true);
         }
     }
@@ -197,7 +208,7 @@ impl State {
         operation: Operation,
         may_go_on: impl Fn(SegmentId) -> bool,
     ) {
-        let mut rest = Operation { purpose: Purpose::CutOff, ..Operation::default() };
+        let mut rest = Operation { purpose: Purpose::Fencing, ..Operation::default() };
         let is_put = matches!(operation.purpose, Purpose::Put(_));
         // A prefix's later blocks are of no use without the earlier, so they are evicted first.
         for replica in operation.held.into_iter().rev() {
@@ -215,17 +226,17 @@ impl State {
         rest.holders.dedup();
         for &segment in rest.holders.iter().flatten() {
             *self.pool.segment_mut(segment).revocation_counts.entry(id.number()).or_default() += 1;
-            self.note_at_once(segment, &Note::Revoke(id.number()));
+            self.record_at_once(segment, &LogRecord::Revoke(id.number()));
         }
         if is_put && !rest.holders.is_empty() {
-            self.counters.note_one(Call::PutRevoke);
+            self.counters.record_one(Call::PutRevoke);
         }
         self.keep_if_awaited(id, rest);
     }
 
-    pub(super) fn confirm_cut(&mut self, segment: SegmentId, slot: u32) {
-        let id = Id::from_number(slot);
-        if self.operations.all.get(id).is_some_and(|it| matches!(it.purpose, Purpose::CutOff)) {
+    pub(super) fn confirm_fenced(&mut self, segment: SegmentId, fence_index: u32) {
+        let id = Id::from_number(fence_index);
+        if self.operations.all.get(id).is_some_and(|it| matches!(it.purpose, Purpose::Fencing)) {
             let mut rest = mem::take(&mut self.operations.all[id]);
             rest.holders.retain(|&holder| holder != Some(segment));
             let place = |&replica: &ReplicaId| self.pool.replicas[replica].segment;

@@ -61,34 +61,34 @@ pub(super) struct Need<'a> {
 }
 
 /// Where the objects of one put are to go.
-pub(super) struct Wish {
+pub(super) struct Preferences {
     preferred: Vec<SegmentId>,
-    shunned: Vec<SegmentId>,
+    avoided: Vec<SegmentId>,
     replica_count: usize,
     /// False if the writer has named segments for several replicas, which may share a host.
     spreads: bool,
-    /// By the number of replicas that an object had by then, the least that found no room.
+    /// By the number of replicas that an object had by then, the least that found no space.
     refused_lens: [u64; REPLICA_COUNT_MAX],
 }
 
 impl State {
-    pub(super) fn wish(
+    pub(super) fn preferences(
         &self,
         options: &PutOptions,
         writer: &str,
-        shunned: &[&str],
-    ) -> Outcome<Wish> {
+        avoided: &[&str],
+    ) -> Outcome<Preferences> {
         if options.replica_count == 0 {
             return Err(invalid("a put needs a replica"));
         }
-        if options.preferred_segments.len().max(shunned.len()) > PREFERENCE_COUNT_MAX {
+        if options.preferred_segments.len().max(avoided.len()) > PREFERENCE_COUNT_MAX {
             return Err(invalid(format!(
                 "a put may prefer {PREFERENCE_COUNT_MAX} segments at most"
             )));
         }
-        Ok(Wish {
+        Ok(Preferences {
             preferred: self.preferred_segments(options, writer),
-            shunned: self.served_by(shunned),
+            avoided: self.served_by(avoided),
             spreads: options.preferred_segments.len() < 2,
             replica_count: options.replica_count.min(REPLICA_COUNT_MAX),
             refused_lens: [u64::MAX; _],
@@ -121,7 +121,7 @@ impl State {
         }
     }
 
-    /// A new replica, on another host than those of `siblings` if one has room.
+    /// A new replica, on another host than those of `siblings` if one has space.
     pub(super) fn allocate_apart(
         &mut self,
         need: Need<'_>,
@@ -132,14 +132,14 @@ impl State {
             let hosts = |&id| self.pool.neighbours_of(&self.pool.segment(id).mount.name);
             let taken: Vec<_> =
                 siblings.iter().flat_map(hosts).chain(need.taken).copied().collect();
-            segment = self.find_room(Need { taken: &taken, ..need });
+            segment = self.find_space(Need { taken: &taken, ..need });
         }
-        let segment = segment.or_else(|| self.find_room(need))?;
+        let segment = segment.or_else(|| self.find_space(need))?;
         self.pool.allocate(segment, need.len)
     }
 
-    /// A segment that now has room for the need.
-    fn find_room(&mut self, need: Need<'_>) -> Option<SegmentId> {
+    /// A segment that now has space for the need.
+    fn find_space(&mut self, need: Need<'_>) -> Option<SegmentId> {
         let need = Need { len: padded(need.len), ..need };
         self.turns.count += 1;
         if self.pool.present_count() > SAMPLE_COUNT {
@@ -147,8 +147,8 @@ impl State {
         }
         let id = (self.hole_among(need.preferred, need))
             .or_else(|| self.next_hole(need))
-            .or_else(|| self.room_in_sample(need))
-            .or_else(|| self.room_anywhere(need))?;
+            .or_else(|| self.space_in_sample(need))
+            .or_else(|| self.space_anywhere(need))?;
         let pause = (self.pool.present_count() as u64 / NEWCOMER_SHARES).max(2);
         let segment = self.pool.segment_mut(id);
         let is_filling = segment.ranges.largest_free() / 2 >= need.len;
@@ -189,7 +189,7 @@ impl State {
         found
     }
 
-    fn room_in_sample(&mut self, need: Need<'_>) -> Option<SegmentId> {
+    fn space_in_sample(&mut self, need: Need<'_>) -> Option<SegmentId> {
         let mut sample = self.sample(|state, id| state.may_use(id, need) && state.has_turn(id));
         let preferred = need.preferred.iter().copied();
         let preferred: Vec<_> =
@@ -207,7 +207,7 @@ impl State {
         sample
     }
 
-    fn room_anywhere(&mut self, need: Need<'_>) -> Option<SegmentId> {
+    fn space_anywhere(&mut self, need: Need<'_>) -> Option<SegmentId> {
         let all: Vec<_> =
             self.pool.present_after(None).filter(|&id| self.may_use(id, need)).collect();
         let was_sampled = all.len() <= SAMPLE_COUNT;
@@ -216,23 +216,26 @@ impl State {
             .or_else(|| all.into_iter().find(|&id| self.pool.segment(id).free_len() >= need.len))
     }
 
-    /// Replicas with `len` bytes of room each.
+    /// Replicas with `len` bytes of space each.
     pub(super) fn allocate_replicas(
         &mut self,
         len: u64,
         group: Option<GroupId>,
-        wish: &mut Wish,
+        preferences: &mut Preferences,
     ) -> Outcome<Vec<ReplicaId>> {
-        let (mut replicas, mut taken) = (Vec::new(), wish.shunned.clone());
-        while replicas.len() < wish.replica_count && len < wish.refused_lens[replicas.len()] {
-            let (preferred, siblings) = (&wish.preferred, &taken[wish.shunned.len()..]);
+        let (mut replicas, mut taken) = (Vec::new(), preferences.avoided.clone());
+        while replicas.len() < preferences.replica_count
+            && len < preferences.refused_lens[replicas.len()]
+        {
+            let (preferred, siblings) =
+                (&preferences.preferred, &taken[preferences.avoided.len()..]);
             let need = Need { len, preferred, taken: &taken, group, may_evict: true };
-            match self.allocate_apart(need, if wish.spreads { siblings } else { &[] }) {
+            match self.allocate_apart(need, if preferences.spreads { siblings } else { &[] }) {
                 Some(replica) => {
                     replicas.push(replica);
                     taken.extend(self.pool.replicas[replica].segment);
                 }
-                None => wish.refused_lens[replicas.len()] = len,
+                None => preferences.refused_lens[replicas.len()] = len,
             }
         }
         let is_long_enough = |id| self.pool.segment(id).mount.len >= padded(len);

@@ -9,7 +9,7 @@ pub struct Policy {
     /// How long a lookup's promise holds, and how long a read keeps its objects in place while it
     /// moves no bytes. 10 s by default. With zero, a read has as long as a put.
     pub lease: Duration,
-    /// How long a put keeps its room while its client is silent. 30 s by default.
+    /// How long a put keeps its space while its client is silent. 30 s by default.
     pub put_timeout: Duration,
     /// How long a silent holder's objects count as unavailable, before they count as lost and are
     /// rebuilt from other replicas. They still return if it does. 10 s by default.
@@ -24,7 +24,7 @@ pub struct Policy {
     pub evicts_soft_pinned: bool,
     /// The most bytes a second that are copied to replace lost replicas. 256 MiB by default.
     pub rebuild_rate: u64,
-    /// With none, which is the default, objects are evicted only when a put needs their room.
+    /// With none, which is the default, objects are evicted only when a put needs their space.
     pub watermark: Option<Watermark>,
 }
 

@@ -1,14 +1,14 @@
 //! The segments, the replicas in them, and the order in which those would be evicted.
 
 use super::{
-    LineId,
+    ConnectionId,
     drain::Drain,
     history::{CLASS_COUNT, Use},
-    journal::Journal,
     loading::Loading,
-    members::Pulse,
+    members::Liveness,
     objects::ObjectId,
     rebuild::Progress,
+    replica_log::ReplicaLog,
     table::{Id, Table},
 };
 use crate::protocol::{Mount, Place, Stamp, host_of};
@@ -36,10 +36,10 @@ pub(super) struct Rank(pub(super) u8);
 pub(super) struct Segment {
     pub(super) mount: Mount,
     /// None once it has closed.
-    pub(super) line: Option<LineId>,
+    pub(super) connection: Option<ConnectionId>,
     pub(super) member: Stamp,
-    pub(super) journal: Journal,
-    pub(super) pulse: Pulse,
+    pub(super) replica_log: ReplicaLog,
+    pub(super) liveness: Liveness,
     pub(super) loading: Option<Loading>,
     pub(super) progress: Progress,
     pub(super) drain: Option<Drain>,
@@ -49,7 +49,7 @@ pub(super) struct Segment {
     pub(super) used: u64,
     /// Each range is marked with the number of its replica.
     pub(super) ranges: Ranges<Vec<Node>, BTreeMap<HoleKey, RangeId>>,
-    /// How often the permit of each slot was revoked.
+    /// How often the fencing token of each fence index was revoked.
     pub(super) revocation_counts: HashMap<u32, u64>,
     /// By rank.
     queues: [Links; CLASS_COUNT + 1],
@@ -61,14 +61,14 @@ type Links = [Option<ReplicaId>; 2];
 pub(super) struct Replica {
     /// Gone if the segment was unmounted while an operation held this.
     pub(super) segment: Option<SegmentId>,
-    /// Its room, or the first piece of that.
+    /// Its space, or the first piece of that.
     pub(super) range: RangeId,
     /// Gone likewise.
     pub(super) object: Option<ObjectId>,
     pub(super) next_of_object: Option<ReplicaId>,
     pub(super) hold_count: u32,
     /// Whether its holder was told of it.
-    pub(super) is_noted: bool,
+    pub(super) is_logged: bool,
     /// The queue that it is in, while it can be evicted.
     pub(super) rank: Option<Rank>,
     /// The fields of a [`Use`], which pack more tightly apart.
@@ -91,7 +91,7 @@ pub(super) struct Pool {
     used: u64,
 }
 
-/// The room that an object of `len` bytes takes.
+/// The space that an object of `len` bytes takes.
 pub(super) fn padded(len: u64) -> u64 {
     len.checked_next_multiple_of(ALIGNMENT).unwrap_or(len)
 }
@@ -195,7 +195,12 @@ impl Pool {
     }
 
     /// It is not yet present.
-    pub(super) fn mount(&mut self, mount: Mount, member: Stamp, line: LineId) -> SegmentId {
+    pub(super) fn mount(
+        &mut self,
+        mount: Mount,
+        member: Stamp,
+        connection: ConnectionId,
+    ) -> SegmentId {
         let id = self.segments.next_id();
         self.capacity += mount.len;
         self.roomy.insert(id);
@@ -203,10 +208,10 @@ impl Pool {
         self.segments.insert(Segment {
             ranges: Ranges::new(mount.len),
             mount,
-            line: Some(line),
+            connection: Some(connection),
             member,
-            journal: Journal::default(),
-            pulse: Pulse::default(),
+            replica_log: ReplicaLog::default(),
+            liveness: Liveness::default(),
             loading: None,
             progress: Progress::default(),
             drain: None,
@@ -243,7 +248,7 @@ impl Pool {
     }
 
     /// The offset and the length of each piece of a replica.
-    pub(super) fn room(
+    pub(super) fn space(
         &self,
         segment: SegmentId,
         id: ReplicaId,
@@ -253,15 +258,17 @@ impl Pool {
         ranges.map(move |&it| self.segments[segment].ranges.span(it)).map(|it| (it.start, it.len))
     }
 
-    pub(super) fn room_len(&self, segment: SegmentId, id: ReplicaId) -> u64 {
-        self.room(segment, id).map(|piece| piece.1).sum()
+    pub(super) fn space_len(&self, segment: SegmentId, id: ReplicaId) -> u64 {
+        self.space(segment, id).map(|piece| piece.1).sum()
     }
 
     pub(super) fn place(&self, segment: SegmentId, id: ReplicaId) -> Place {
         let start = self.segments[segment].mount.start;
         match self.more_ranges.contains_key(&id) {
-            false => Place::Run(start + self.offset(segment, id)),
-            true => Place::Pieces(self.room(segment, id).map(|it| (start + it.0, it.1)).collect()),
+            false => Place::Contiguous(start + self.offset(segment, id)),
+            true => {
+                Place::Extents(self.space(segment, id).map(|it| (start + it.0, it.1)).collect())
+            }
         }
     }
 
@@ -287,7 +294,7 @@ impl Pool {
             object: None,
             next_of_object: None,
             hold_count: 1,
-            is_noted: false,
+            is_logged: false,
             rank: None,
             class: 0,
             used_at: 0,

@@ -8,11 +8,11 @@ use super::{
     pool::SegmentId,
     table::Id,
 };
-use crate::protocol::Note;
+use crate::protocol::LogRecord;
 use std::{collections::BTreeSet, time::Duration};
 
 const BATCHES_PER_SECOND: u64 = 10;
-/// A batch ends once this many objects have found no room.
+/// A batch ends once this many objects have found no space.
 const FAILURE_COUNT_MAX: usize = 8;
 /// For a segment whose objects found none.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
@@ -35,7 +35,7 @@ pub(super) struct Progress {
 
 impl State {
     /// Asks one holder, in turn, to start a batch.
-    pub(super) fn order_rebuild(&mut self) {
+    pub(super) fn request_rebuild(&mut self) {
         if self.rebuilding.wanting.is_empty() || !self.may_rebuild() {
             return;
         }
@@ -46,7 +46,7 @@ impl State {
         };
         let next = self.pool.present_after(self.rebuilding.last_asked).find(is_ready);
         self.rebuilding.last_asked = next;
-        next.into_iter().for_each(|segment| self.note_at_once(segment, &Note::Copy));
+        next.into_iter().for_each(|segment| self.record_at_once(segment, &LogRecord::Copy));
     }
 
     pub(super) fn plan_rebuild(&mut self, copies: &mut Copies) {

@@ -2,7 +2,7 @@
 //! it, so that no removed value comes back.
 
 use super::lookup::{compile, matches};
-use crate::protocol::{Record, Stamp};
+use crate::protocol::{IndexEntry, Stamp};
 use hashbrown::HashMap;
 use minicbor::{Decode, Encode, bytes::ByteArray};
 use regex_lite::Regex;
@@ -153,13 +153,13 @@ impl Log {
 
 impl Filter<'_> {
     /// Whether the record's value was removed.
-    pub(super) fn covers(&self, record: &Record<'_>) -> bool {
+    pub(super) fn covers(&self, entry: &IndexEntry<'_>) -> bool {
         let Self { by_key, sweeps } = self;
         let is_swept = |(stamp, pattern): &(Stamp, Option<Regex>)| {
-            record.version < *stamp && matches(pattern.as_ref(), record.key)
+            entry.version < *stamp && matches(pattern.as_ref(), entry.key)
         };
-        let of_key = (!by_key.is_empty()).then(|| by_key.get(&digest(record.key))).flatten();
-        of_key.is_some_and(|it| record.version < it.latest) || sweeps.iter().any(is_swept)
+        let of_key = (!by_key.is_empty()).then(|| by_key.get(&digest(entry.key))).flatten();
+        of_key.is_some_and(|it| entry.version < it.latest) || sweeps.iter().any(is_swept)
     }
 }
 

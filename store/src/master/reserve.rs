@@ -1,13 +1,13 @@
 //! The first phase of a put.
 
 use super::{
-    LineId, State,
+    ConnectionId, State,
     commit::Put,
     invalid,
     objects::Object,
     operations::{Draft, Purpose},
-    placement::Wish,
-    waits::Gate,
+    placement::Preferences,
+    waits::Barrier,
 };
 use crate::protocol::{
     Item, KEY_LEN_MAX, Outcome, Placed, PutOptions, Refusal, Reply, SoftPin, Stamp,
@@ -16,12 +16,12 @@ use crate::protocol::{
 impl State {
     pub(super) fn reserve(
         &mut self,
-        line: LineId,
+        connection: ConnectionId,
         items: &[Item<'_>],
         options: &PutOptions,
-        mut wish: Wish,
-    ) -> Outcome<(Reply, Gate)> {
-        let mut draft = self.start_draft(line)?;
+        mut preferences: Preferences,
+    ) -> Outcome<(Reply, Barrier)> {
+        let mut draft = self.start_draft(connection)?;
         let pin_max = self.policy.soft_pin_max;
         if matches!(options.soft_pin, SoftPin::On(Some(time)) if time > pin_max) {
             return Err(invalid(format!("a soft pin may last {pin_max:?} at most")));
@@ -33,7 +33,7 @@ impl State {
             replaced: replaced.map(|item| self.objects.hash(item.key)).collect(),
             is_durable: options.is_hard_pinned || options.replaces || !self.policy.evicts,
         };
-        // The present values of its keys must not make room for this very batch, which may fail.
+        // The present values of its keys must not make space for this very batch, which may fail.
         let there = items.iter().filter_map(|it| self.objects.find(it.key));
         let there: Vec<_> =
             there.flat_map(|id| self.pool.chain(self.objects.all[id].first_replica)).collect();
@@ -44,13 +44,16 @@ impl State {
         self.futile_step_count = 0;
         let stamp = self.next_stamp();
         for item in items {
-            let placed = self.reserve_item(&mut draft, (item, stamp), options, &mut wish);
+            let placed = self.reserve_item(&mut draft, (item, stamp), options, &mut preferences);
             put.replica_counts.extend(placed.iter().map(|it| it.replicas.len()).filter(|&n| n > 0));
             draft.placement.objects.push(placed);
         }
         there.into_iter().rev().for_each(|replica| self.let_go(replica));
         draft.operation.purpose = Purpose::Put(put);
-        Ok((Reply::Placed(self.start(line, draft, self.policy.put_timeout)), Gate::Room(relied_on)))
+        Ok((
+            Reply::Placed(self.start(connection, draft, self.policy.put_timeout)),
+            Barrier::Space(relied_on),
+        ))
     }
 
     /// `stamp` names the put.
@@ -59,7 +62,7 @@ impl State {
         draft: &mut Draft,
         (&Item { key, len, group }, stamp): (&Item<'_>, Stamp),
         options: &PutOptions,
-        wish: &mut Wish,
+        preferences: &mut Preferences,
     ) -> Outcome<Placed> {
         if key.is_empty() || len == 0 || key.len().max(group.len()) > KEY_LEN_MAX {
             return Err(invalid("a value must have bytes, and a key from 1 byte to 1 MiB"));
@@ -73,13 +76,13 @@ impl State {
                 return Ok(Placed { len, replicas: Vec::new() });
             }
             self.may_supersede(id).then_some(()).ok_or(Refusal::Unavailable)?;
-        } else if !options.replaces && self.roster.awaited_count() > 0 {
+        } else if !options.replaces && self.member_list.awaited_count() > 0 {
             // A holder that has yet to come may have a value, which must stay.
             return Err(Refusal::Unavailable);
         }
         // The master and the holder each keep the key, so long keys must count against the pool.
-        let room = len.max((key.len() + group.len()) as u64);
-        let replicas = self.allocate_replicas(room, self.objects.group(group), wish)?;
+        let space = len.max((key.len() + group.len()) as u64);
+        let replicas = self.allocate_replicas(space, self.objects.group(group), preferences)?;
         let id = self.objects.all.insert(Object::new(key, len));
         if !group.is_empty() {
             self.objects.join_named(id, group);

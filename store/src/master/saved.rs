@@ -1,4 +1,4 @@
-//! What a master keeps for its successors: the *roster* of its holders, and the log of removals.
+//! What a master keeps for its successors: the *member list* of its holders, and the log of removals.
 //!
 //! It is a few named *blobs* in a [`Storage`], each of which is replaced as a whole. The head says
 //! which chunks the log has, so a save takes effect when the head is written.
@@ -20,7 +20,7 @@ use xxhash_rust::xxh3::xxh3_64;
 const MARK: &[u8; 7] = b"kvstate";
 const FORMAT_VERSION: u8 = 1;
 const HEAD: &str = "head";
-const ROSTER: &str = "roster";
+const MEMBER_LIST: &str = "roster";
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 #[rustfmt::skip]
@@ -36,7 +36,7 @@ struct Head {
 /// The holders for which the log is complete.
 #[rustfmt::skip]
 #[derive(Default, Encode, Decode)]
-pub(super) struct Roster {
+pub(super) struct MemberList {
     /// Whether holders that it lacks may still come, from a master whose state is lost.
     #[n(0)] pub(super) is_open: bool,
     #[n(1)] pub(super) members: Vec<Member>,
@@ -56,11 +56,11 @@ pub(super) struct Member {
 
 /// What a master starts its term with.
 #[derive(Default)]
-pub struct Inheritance {
+pub struct InitialState {
     pub(super) epoch: u64,
     /// That of the master that saved it, or zero.
     pub(super) earlier_epoch: u64,
-    pub(super) roster: Roster,
+    pub(super) member_list: MemberList,
     pub(super) log: Log,
     pub(super) has_storage: bool,
 }
@@ -73,7 +73,7 @@ pub struct Save(Vec<(String, Option<Vec<u8>>)>);
 pub(super) struct Saving {
     has_storage: bool,
     revision: u64,
-    roster_revision: u64,
+    member_list_revision: u64,
     /// The revision and the log's chunks, as they are saved and as they are being saved.
     saved: (u64, Range<u64>),
     under_way: Option<(u64, Range<u64>)>,
@@ -81,7 +81,7 @@ pub(super) struct Saving {
     retry_at: Option<Time>,
 }
 
-impl Inheritance {
+impl InitialState {
     /// For a master that has had no predecessor, and will have no successor.
     pub fn none(epoch: u64) -> Self {
         Self { epoch, ..Self::default() }
@@ -89,15 +89,15 @@ impl Inheritance {
 
     /// For one that may have had a predecessor, but has no storage.
     pub fn unknown(epoch: u64) -> Self {
-        Self { roster: Roster { is_open: true, members: Vec::new() }, ..Self::none(epoch) }
+        Self { member_list: MemberList { is_open: true, members: Vec::new() }, ..Self::none(epoch) }
     }
 
     /// Reads what `storage` has, and records there that a term with at least `epoch` has begun.
-    pub fn take_over(storage: &dyn Storage, epoch: u64) -> Result<Self> {
+    pub fn restore(storage: &dyn Storage, epoch: u64) -> Result<Self> {
         let mut save = Save(Vec::new());
         let found = Self::read(storage, epoch)?.unwrap_or_else(|| {
             let unknown = Self::unknown(epoch);
-            save.add(ROSTER, &unknown.roster);
+            save.add(MEMBER_LIST, &unknown.member_list);
             unknown
         });
         save.add(HEAD, &Head::of(found.epoch, &found.log));
@@ -105,13 +105,14 @@ impl Inheritance {
     }
 
     /// Has what `storage` holds count as lost.
-    pub(crate) fn void(storage: &dyn Storage) -> Result<()> {
+    pub(crate) fn invalidate(storage: &dyn Storage) -> Result<()> {
         storage.write(HEAD, None)
     }
 
     /// `None` if any of it is missing or damaged.
     fn read(storage: &dyn Storage, epoch: u64) -> Result<Option<Self>> {
-        let (Some(head), Some(roster)) = (read::<Head>(storage, HEAD)?, read(storage, ROSTER)?)
+        let (Some(head), Some(member_list)) =
+            (read::<Head>(storage, HEAD)?, read(storage, MEMBER_LIST)?)
         else {
             return Ok(None);
         };
@@ -123,7 +124,7 @@ impl Inheritance {
         Ok(Some(Self {
             epoch: epoch.max(head.epoch.saturating_add(1)),
             earlier_epoch: head.epoch,
-            roster,
+            member_list,
             log: Log::new((head.start, head.chunks.start), chunks, head.tail),
             has_storage: true,
         }))
@@ -155,21 +156,21 @@ impl Save {
 }
 
 impl Saving {
-    pub(super) fn new(inheritance: &Inheritance) -> Self {
-        let saved = (0, inheritance.log.chunk_numbers());
-        Self { has_storage: inheritance.has_storage, saved, ..Self::default() }
+    pub(super) fn new(initial: &InitialState) -> Self {
+        let saved = (0, initial.log.chunk_numbers());
+        Self { has_storage: initial.has_storage, saved, ..Self::default() }
     }
 
     /// Gives the change's revision.
-    pub(super) fn note_change(&mut self) -> u64 {
+    pub(super) fn record_change(&mut self) -> u64 {
         self.revision += 1;
         self.revision
     }
 
-    /// The same for a change to the roster.
-    pub(super) fn note_roster_change(&mut self) -> u64 {
-        self.roster_revision = self.note_change();
-        self.roster_revision
+    /// The same for a change to the member list.
+    pub(super) fn record_member_list_change(&mut self) -> u64 {
+        self.member_list_revision = self.record_change();
+        self.member_list_revision
     }
 
     pub(super) fn has_saved(&self, revision: u64) -> bool {
@@ -199,9 +200,9 @@ impl State {
                 save.add(&chunk_name(number), chunk);
             }
         }
-        // Before the head, which may drop entries that a member of the old roster needs.
-        if saved_revision < self.saving.roster_revision {
-            save.add(ROSTER, &self.roster.to_save());
+        // Before the head, which may drop entries that a member of the old member list needs.
+        if saved_revision < self.saving.member_list_revision {
+            save.add(MEMBER_LIST, &self.member_list.to_save());
         }
         save.add(HEAD, &Head::of(self.stamp.epoch, &self.log));
         let dropped = saved_chunks.filter(|number| !chunks.contains(number));

@@ -58,7 +58,7 @@ pub enum Call {
     /// A removal by key.
     Remove,
     /// A removal of all keys, or by pattern.
-    Sweep,
+    RemoveMatching,
     /// A segment joins.
     Mount,
     /// A segment leaves.
@@ -115,11 +115,11 @@ impl Call {
             Request::Reserve { .. } => Self::PutStart,
             Request::Commit { .. } => Self::PutEnd,
             Request::Remove { .. } => Self::Remove,
-            Request::Sweep { .. } => Self::Sweep,
+            Request::RemoveMatching { .. } => Self::RemoveMatching,
             Request::Mount(_) => Self::Mount,
             Request::Release { .. }
             | Request::Inventory { .. }
-            | Request::Beat(_)
+            | Request::Heartbeat(_)
             | Request::Summarize
             | Request::Copy { .. }
             | Request::Renew
@@ -143,7 +143,7 @@ impl Counters {
         VALUE_LEN_BOUNDS.into_iter().zip(self.value_counts)
     }
 
-    pub(super) fn note(&mut self, call: Call, reply: &Reply) {
+    pub(super) fn record(&mut self, call: Call, reply: &Reply) {
         let (items, good) = match reply {
             Reply::Refused(_) => (1, 0),
             Reply::Found(answers) => {
@@ -156,7 +156,7 @@ impl Counters {
         self.count(call, items, good);
     }
 
-    pub(super) fn note_one(&mut self, call: Call) {
+    pub(super) fn record_one(&mut self, call: Call) {
         self.count(call, 1, 1);
     }
 
@@ -168,7 +168,7 @@ impl Counters {
         counts.failed_items += (items - good) as u64;
     }
 
-    pub(super) fn note_value(&mut self, len: u64) {
+    pub(super) fn record_value(&mut self, len: u64) {
         self.stored_len = self.stored_len.wrapping_add(len);
         for (bound, count) in VALUE_LEN_BOUNDS.into_iter().zip(&mut self.value_counts) {
             *count += u64::from(len <= bound);
@@ -195,7 +195,7 @@ impl State {
         Summary {
             segments: segments.collect(),
             absent_holders: self.absent_count() as u64,
-            objects: self.keeping.totals.count,
+            objects: self.retention.totals.count,
             under_replicated_objects: self.rebuilding.wanting.len() as u64,
             lookups,
             lookup_hits,
@@ -220,8 +220,8 @@ impl State {
             segments: segments.collect(),
             absent_count: self.absent_count(),
             wanting_count: self.rebuilding.wanting.len() as u64,
-            object_count: self.keeping.totals.count,
-            soft_pinned_count: self.keeping.totals.soft_pinned_count,
+            object_count: self.retention.totals.count,
+            soft_pinned_count: self.retention.totals.soft_pinned_count,
             operation_count: self.operations.len(),
             counters: self.counters.clone(),
         }

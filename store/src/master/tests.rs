@@ -8,34 +8,34 @@ mod random;
 mod recovery;
 mod semantics;
 
-use super::{Inheritance, LineId, Order, Policy, State, Time, later};
+use super::{Action, ConnectionId, InitialState, Policy, State, Time, later};
 use crate::{
     host::Storage,
     protocol::{
-        Admission, Beat, Item, Key, Mount, Note, Outcome, Past, Place, Placement, Presence,
-        PutOptions, Refusal, Reply, Request, Stamp, notes_in,
+        Heartbeat, Item, Key, LogRecord, Mount, MountGrant, Outcome, Place, Placement, Presence,
+        PreviousMount, PutOptions, Refusal, Reply, Request, Stamp, records_in,
     },
 };
 use std::{cell::RefCell, collections::BTreeMap, time::Duration};
 
-const CLIENT: LineId = 1000;
+const CLIENT: ConnectionId = 1000;
 const MIB: u64 = 1 << 20;
-/// Segment `n` is on line `n`, is called `host-n:1`, and starts at `n` times this.
+/// Segment `n` is on connection `n`, is called `host-n:1`, and starts at `n` times this.
 const STRIDE: u64 = 1 << 40;
 
 #[derive(Default)]
-struct Rig {
+struct Fixture {
     state: State,
     now: Time,
     /// For each holder that answers, how many pages it has recorded.
-    page_counts: BTreeMap<LineId, u64>,
+    batch_counts: BTreeMap<ConnectionId, u64>,
     /// What they were told to revoke, and have not.
-    revoked: Vec<(LineId, u32)>,
+    revoked: Vec<(ConnectionId, u32)>,
     disk: Disk,
     /// Whether the state's saves wait.
     is_disk_stuck: bool,
     /// The orders that no holder has taken.
-    mail: Vec<(LineId, Order)>,
+    undelivered: Vec<(ConnectionId, Action)>,
 }
 
 #[derive(Clone, Default)]
@@ -53,118 +53,127 @@ impl Storage for Disk {
     }
 }
 
-impl Rig {
+impl Fixture {
     fn new(segment_lens: &[u64]) -> Self {
         Self::with(Policy::default(), segment_lens)
     }
 
     fn with(policy: Policy, segment_lens: &[u64]) -> Self {
-        let mut rig = Self::around(State::new(policy, Inheritance::none(1)));
-        (0..).zip(segment_lens).for_each(|(line, &len)| rig.mount(line, len));
-        rig
+        let mut fixture = Self::around(State::new(policy, InitialState::none(1)));
+        (0..).zip(segment_lens).for_each(|(connection, &len)| fixture.mount(connection, len));
+        fixture
     }
 
     fn around(state: State) -> Self {
         Self { state, ..Self::default() }
     }
 
-    fn mount(&mut self, line: LineId, len: u64) {
-        self.mount_with(line, len, None);
+    fn mount(&mut self, connection: ConnectionId, len: u64) {
+        self.mount_with(connection, len, None);
     }
 
-    fn mount_with(&mut self, line: LineId, len: u64, past: Option<Past>) -> Admission {
-        let (name, engine, start) = (format!("host-{line}:1"), line.to_string(), line * STRIDE);
+    fn mount_with(
+        &mut self,
+        connection: ConnectionId,
+        len: u64,
+        previous: Option<PreviousMount>,
+    ) -> MountGrant {
+        let (name, engine, start) =
+            (format!("host-{connection}:1"), connection.to_string(), connection * STRIDE);
         let mount =
-            Mount { address: name.clone(), name, engine, start, len, past, ..Mount::default() };
-        self.page_counts.insert(line, 0);
-        let reply = self.send(line, Request::Mount(mount));
-        let Some(Reply::Mounted(admission)) = reply else { panic!("{reply:?}") };
-        admission
+            Mount { address: name.clone(), name, engine, start, len, previous, ..Mount::default() };
+        self.batch_counts.insert(connection, 0);
+        let reply = self.send(connection, Request::Mount(mount));
+        let Some(Reply::Mounted(grant)) = reply else { panic!("{reply:?}") };
+        grant
     }
 
     /// The holder answers nothing until the result is given to `thaw`.
-    fn freeze(&mut self, line: LineId) -> (LineId, u64) {
-        self.page_counts.remove_entry(&line).unwrap()
+    fn freeze(&mut self, connection: ConnectionId) -> (ConnectionId, u64) {
+        self.batch_counts.remove_entry(&connection).unwrap()
     }
 
-    fn thaw(&mut self, (line, page_count): (LineId, u64)) {
-        self.page_counts.insert(line, page_count);
-        self.state.orders.extend(self.mail.extract_if(.., |it| it.0 == line));
+    fn thaw(&mut self, (connection, batch_count): (ConnectionId, u64)) {
+        self.batch_counts.insert(connection, batch_count);
+        self.state.actions.extend(self.undelivered.extract_if(.., |it| it.0 == connection));
         self.deliver();
-        self.beat(line, Vec::new());
+        self.heartbeat(connection, Vec::new());
     }
 
     fn remove(&mut self, key: &str) -> Option<Reply> {
-        self.send(CLIENT, Request::Remove { keys: vec![wire(key)], force: true })
+        self.send(CLIENT, Request::Remove { keys: vec![as_key(key)], force: true })
     }
 
     /// Gives the reply, once the holders that answer have done so.
-    fn send(&mut self, line: LineId, request: Request<'_>) -> Option<Reply> {
+    fn send(&mut self, connection: ConnectionId, request: Request<'_>) -> Option<Reply> {
         self.now += 1000;
-        let reply = self.state.handle(self.now, line, request);
+        let reply = self.state.handle(self.now, connection, request);
         self.deliver();
-        reply.or_else(|| self.late_reply(line))
+        reply.or_else(|| self.late_reply(connection))
     }
 
-    fn late_reply(&mut self, line: LineId) -> Option<Reply> {
-        let is_it = |it: &mut (_, Order)| it.0 == line && !self.page_counts.contains_key(&line);
-        match self.mail.extract_if(.., is_it).last()?.1 {
-            Order::Send(reply) => Some(reply).filter(|it| *it != Reply::Waiting),
-            Order::Close => None,
+    fn late_reply(&mut self, connection: ConnectionId) -> Option<Reply> {
+        let is_it = |it: &mut (_, Action)| {
+            it.0 == connection && !self.batch_counts.contains_key(&connection)
+        };
+        match self.undelivered.extract_if(.., is_it).last()?.1 {
+            Action::Send(reply) => Some(reply).filter(|it| *it != Reply::Waiting),
+            Action::Close => None,
         }
     }
 
     fn deliver(&mut self) {
-        while let Some(orders) = self.next_orders() {
-            for (line, order) in orders {
-                match (order, self.page_counts.get_mut(&line)) {
-                    (Order::Send(Reply::Page(page)), Some(_)) if page.notes.is_empty() => {}
-                    (Order::Send(Reply::Page(page)), Some(count)) => {
+        while let Some(actions) = self.next_actions() {
+            for (connection, action) in actions {
+                match (action, self.batch_counts.get_mut(&connection)) {
+                    (Action::Send(Reply::LogBatch(batch)), Some(_)) if batch.records.is_empty() => {
+                    }
+                    (Action::Send(Reply::LogBatch(batch)), Some(count)) => {
                         *count += 1;
-                        for note in notes_in(&page.notes) {
-                            if let Note::Revoke(slot) = note.unwrap() {
-                                self.revoked.push((line, slot));
+                        for record in records_in(&batch.records) {
+                            if let LogRecord::Revoke(fence_index) = record.unwrap() {
+                                self.revoked.push((connection, fence_index));
                             }
                         }
-                        self.beat(line, Vec::new());
+                        self.heartbeat(connection, Vec::new());
                     }
-                    (order, _) => self.mail.push((line, order)),
+                    (action, _) => self.undelivered.push((connection, action)),
                 }
             }
         }
     }
 
-    fn next_orders(&mut self) -> Option<Vec<(LineId, Order)>> {
+    fn next_actions(&mut self) -> Option<Vec<(ConnectionId, Action)>> {
         while !self.is_disk_stuck
             && let Some(save) = self.state.take_save()
         {
             self.state.handle_save(save.perform(&self.disk));
         }
-        Some(self.state.take_orders()).filter(|it| !it.is_empty())
+        Some(self.state.take_actions()).filter(|it| !it.is_empty())
     }
 
-    /// The holder's line closes, and its port refuses connections.
-    fn kill(&mut self, line: LineId) {
-        self.page_counts.remove(&line);
-        self.state.handle_close(self.now, line);
+    /// The holder's connection closes, and its port refuses connections.
+    fn kill(&mut self, connection: ConnectionId) {
+        self.batch_counts.remove(&connection);
+        self.state.handle_close(self.now, connection);
         self.state.take_probes().iter().for_each(|probe| self.state.handle_refusal(probe));
     }
 
-    fn beat(&mut self, line: LineId, cut_off: Vec<u32>) {
-        let Some(&page_count) = self.page_counts.get(&line) else { return };
+    fn heartbeat(&mut self, connection: ConnectionId, fenced: Vec<u32>) {
+        let Some(&batch_count) = self.batch_counts.get(&connection) else { return };
         self.state.handle(
             self.now,
-            line,
-            Request::Beat(Beat { page_count, cut_off, ..Beat::default() }),
+            connection,
+            Request::Heartbeat(Heartbeat { batch_count, fenced, ..Heartbeat::default() }),
         );
     }
 
-    fn commit(&mut self, line: LineId, failed: &[u32]) -> Option<Reply> {
-        self.send(line, Request::Commit { failed: failed.into() })
+    fn commit(&mut self, connection: ConnectionId, failed: &[u32]) -> Option<Reply> {
+        self.send(connection, Request::Commit { failed: failed.into() })
     }
 
-    fn release(&mut self, line: LineId) -> Option<Reply> {
-        self.send(line, Request::Release { failed: Vec::new() })
+    fn release(&mut self, connection: ConnectionId) -> Option<Reply> {
+        self.send(connection, Request::Release { failed: Vec::new() })
     }
 
     fn wait(&mut self, seconds: u64) {
@@ -173,30 +182,38 @@ impl Rig {
 
     fn pass(&mut self, time: Duration) {
         self.now = later(self.now, time);
-        self.page_counts.clone().into_keys().for_each(|line| self.beat(line, Vec::new()));
+        self.batch_counts
+            .clone()
+            .into_keys()
+            .for_each(|connection| self.heartbeat(connection, Vec::new()));
         while self.state.handle_time(self.now) {}
         self.deliver();
     }
 
     /// A key's group is what stands before its slash.
-    fn reserve(&mut self, line: LineId, items: &[(&str, u64)], options: &PutOptions) -> Placement {
-        placed(self.ask_for_room(line, items, options))
+    fn reserve(
+        &mut self,
+        connection: ConnectionId,
+        items: &[(&str, u64)],
+        options: &PutOptions,
+    ) -> Placement {
+        placed(self.ask_for_space(connection, items, options))
     }
 
-    fn ask_for_room(
+    fn ask_for_space(
         &mut self,
-        line: LineId,
+        connection: ConnectionId,
         items: &[(&str, u64)],
         options: &PutOptions,
     ) -> Option<Reply> {
         let items = items.iter().map(|&(key, len)| {
             let group = key.split_once('/').map_or("", |it| it.0);
-            Item { key: wire(key), len, group: wire(group) }
+            Item { key: as_key(key), len, group: as_key(group) }
         });
         let (items, options) = (items.collect(), options.clone());
         self.send(
-            line,
-            Request::Reserve { items, options, writer: "host-1:7", shunned: Vec::new() },
+            connection,
+            Request::Reserve { items, options, writer: "host-1:7", avoided: Vec::new() },
         )
     }
 
@@ -213,8 +230,8 @@ impl Rig {
         self.put_with(key, len, &PutOptions::default())
     }
 
-    fn open(&mut self, line: LineId, key: &str) -> Placement {
-        placed(self.send(line, Request::Open(vec![wire(key)])))
+    fn open(&mut self, connection: ConnectionId, key: &str) -> Placement {
+        placed(self.send(connection, Request::Open(vec![as_key(key)])))
     }
 
     fn exists(&mut self, key: &str) -> bool {
@@ -222,12 +239,12 @@ impl Rig {
     }
 
     fn look_up(&mut self, key: &str) -> Option<Reply> {
-        self.send(CLIENT, Request::Exists(vec![wire(key)]))
+        self.send(CLIENT, Request::Exists(vec![as_key(key)]))
     }
 
-    /// The lines of the segments that have `key`. This counts as no use of it.
-    fn places(&self, key: &str) -> Vec<LineId> {
-        let placement = self.state.locate(&[wire(key)]);
+    /// The connections of the segments that have `key`. This counts as no use of it.
+    fn places(&self, key: &str) -> Vec<ConnectionId> {
+        let placement = self.state.locate(&[as_key(key)]);
         let replicas = placement.objects.iter().flatten().flat_map(|object| object.places());
         replicas.map(|replica| replica.1.start() / STRIDE).collect()
     }
@@ -240,19 +257,19 @@ impl Rig {
     }
 
     /// Every holder obeys.
-    fn cut_off(&mut self) {
-        for (line, slot) in std::mem::take(&mut self.revoked) {
-            self.beat(line, vec![slot]);
+    fn fenced(&mut self) {
+        for (connection, fence_index) in std::mem::take(&mut self.revoked) {
+            self.heartbeat(connection, vec![fence_index]);
         }
     }
 }
 
-fn wire(key: &str) -> Key<'_> {
+fn as_key(key: &str) -> Key<'_> {
     key.as_bytes().into()
 }
 
-fn on(line: LineId) -> PutOptions {
-    options(|it| it.preferred_segments = vec![format!("host-{line}:1")])
+fn on(connection: ConnectionId) -> PutOptions {
+    options(|it| it.preferred_segments = vec![format!("host-{connection}:1")])
 }
 
 fn pinned() -> PutOptions {

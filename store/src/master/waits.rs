@@ -1,10 +1,10 @@
-//! What has to wait until holders have recorded their notes, or the master has saved its state.
+//! What has to wait until holders have recorded their log records, or the master has saved its state.
 //!
-//! A later master believes the ledgers, less what the log of removals covers. So nobody may write
-//! over a replica that a ledger still lists, and a removal succeeds only once no ledger lists the
+//! A later master believes the replica indexes, less what the log of removals covers. So nobody may write
+//! over a replica that a replica index still lists, and a removal succeeds only once no replica index lists the
 //! value, or the log has it.
 
-use super::{LineId, Order, State, Time, later, pool::SegmentId, removals::Removal};
+use super::{Action, ConnectionId, State, Time, later, pool::SegmentId, removals::Removal};
 use crate::protocol::{Refusal, Reply, SILENCE_MAX};
 use hashbrown::HashSet;
 use std::{collections::BTreeMap, mem, time::Duration};
@@ -16,27 +16,27 @@ const REASSURANCE_PERIOD: Duration = Duration::from_millis(500);
 pub(super) type WaitId = u64;
 
 /// What a request's reply waits for.
-pub(super) enum Gate {
+pub(super) enum Barrier {
     Open,
-    /// The drops in the segments that the line's operation is to write, and all the notes of the
+    /// The drops in the segments that the connection's operation is to write, and all the log records of the
     /// segments that are listed.
-    Room(Vec<SegmentId>),
-    /// The notes of these segments.
+    Space(Vec<SegmentId>),
+    /// The log records of these segments.
     Records(Vec<SegmentId>),
     /// The removals of keys, each with the key's hash.
     Keys(Vec<(u64, Removal)>),
-    Sweep(Removal),
+    RemoveMatching(Removal),
 }
 
 struct Wait {
-    line: LineId,
+    connection: ConnectionId,
     holder_count: usize,
     /// Of the master's state, which must be saved.
     revision: u64,
-    sequel: Sequel,
+    continuation: Continuation,
 }
 
-enum Sequel {
+enum Continuation {
     /// If one of its holders falls silent, the put starts afresh.
     Placement(Reply),
     Reply(Reply),
@@ -58,61 +58,72 @@ pub(super) struct Waits {
 }
 
 impl Waits {
-    pub(super) fn lines(&self) -> impl Iterator<Item = LineId> {
-        self.all.values().map(|wait| wait.line)
+    pub(super) fn connections(&self) -> impl Iterator<Item = ConnectionId> {
+        self.all.values().map(|wait| wait.connection)
     }
 
     /// Those whose puts are sealed, and not yet stored.
-    pub(super) fn committing(&self) -> impl Iterator<Item = LineId> {
-        self.all.values().filter(|it| matches!(it.sequel, Sequel::Commit(_))).map(|it| it.line)
+    pub(super) fn committing(&self) -> impl Iterator<Item = ConnectionId> {
+        self.all
+            .values()
+            .filter(|it| matches!(it.continuation, Continuation::Commit(_)))
+            .map(|it| it.connection)
     }
 
-    pub(super) fn forget(&mut self, line: LineId) {
-        self.all.retain(|_, wait| wait.line != line);
+    pub(super) fn forget(&mut self, connection: ConnectionId) {
+        self.all.retain(|_, wait| wait.connection != connection);
     }
 }
 
 impl State {
     /// Gives the reply back, unless it has to wait.
-    pub(super) fn pass(&mut self, gate: Gate, line: LineId, reply: Reply) -> Option<Reply> {
-        let lagging = || self.pool.segments().filter(|it| it.1.journal.lags());
-        let (awaited, revision, sequel) = match gate {
-            Gate::Open => return Some(reply),
-            Gate::Room(mut awaited) => {
+    pub(super) fn pass(
+        &mut self,
+        barrier: Barrier,
+        connection: ConnectionId,
+        reply: Reply,
+    ) -> Option<Reply> {
+        let lagging = || self.pool.segments().filter(|it| it.1.replica_log.lags());
+        let (awaited, revision, continuation) = match barrier {
+            Barrier::Open => return Some(reply),
+            Barrier::Space(mut awaited) => {
                 let (revision, holders) =
-                    (self.enrolment_of(&awaited), self.operations.holders_of(line));
-                awaited.extend(holders.filter(|&id| self.pool.segment(id).journal.lags()));
-                (self.unrecorded(awaited), revision, Sequel::Placement(reply))
+                    (self.enrolment_of(&awaited), self.operations.holders_of(connection));
+                awaited.extend(holders.filter(|&id| self.pool.segment(id).replica_log.lags()));
+                (self.unapplied(awaited), revision, Continuation::Placement(reply))
             }
-            Gate::Records(segments) => {
+            Barrier::Records(segments) => {
                 let revision = self.enrolment_of(&segments);
-                (self.unrecorded(segments), revision, Sequel::Reply(reply))
+                (self.unapplied(segments), revision, Continuation::Reply(reply))
             }
-            Gate::Keys(removals) => {
+            Barrier::Keys(removals) => {
                 let hashes: HashSet<_> = removals.iter().map(|it| it.0).collect();
-                let awaited = lagging().filter(|it| it.1.journal.lags_on(&hashes));
+                let awaited = lagging().filter(|it| it.1.replica_log.lags_on(&hashes));
                 let awaited = awaited.map(|it| it.0).collect();
                 let (logged, rest): (Vec<_>, Vec<_>) =
-                    removals.into_iter().partition(|it| self.roster.may_list(it.0));
+                    removals.into_iter().partition(|it| self.member_list.may_list(it.0));
                 let [logged, rest] =
                     [logged, rest].map(|it| it.into_iter().map(|it| it.1).collect());
                 self.plan_removal(awaited, logged, rest, reply)
             }
-            Gate::Sweep(removal) => {
+            Barrier::RemoveMatching(removal) => {
                 let awaited = lagging().map(|it| it.0).collect();
-                match self.roster.has_away() {
+                match self.member_list.has_away() {
                     true => self.plan_removal(awaited, vec![removal], Vec::new(), reply),
                     false => self.plan_removal(awaited, Vec::new(), vec![removal], reply),
                 }
             }
         };
-        match sequel {
-            Sequel::Placement(reply) | Sequel::Reply(reply) | Sequel::Removal { reply, .. }
+        match continuation {
+            Continuation::Placement(reply)
+            | Continuation::Reply(reply)
+            | Continuation::Removal { reply, .. }
                 if awaited.is_empty() && self.saving.has_saved(revision) =>
             {
                 return Some(reply);
             }
-            sequel => self.wait_for(&awaited, Wait { line, holder_count: 0, revision, sequel }),
+            continuation => self
+                .wait_for(&awaited, Wait { connection, holder_count: 0, revision, continuation }),
         }
         None
     }
@@ -124,35 +135,42 @@ impl State {
         logged: Vec<Removal>,
         unconfirmed: Vec<Removal>,
         reply: Reply,
-    ) -> (Vec<SegmentId>, u64, Sequel) {
+    ) -> (Vec<SegmentId>, u64, Continuation) {
         self.recovery.has_removed = true;
-        let heard_at = awaited.iter().map(|&id| self.pool.segment(id).pulse.heard_at).max();
+        let heard_at = awaited.iter().map(|&id| self.pool.segment(id).liveness.heard_at).max();
         let due = later(heard_at.unwrap_or(0), SILENCE_MAX);
-        (awaited, self.log_removals(logged), Sequel::Removal { reply, unconfirmed, due })
+        (awaited, self.log_removals(logged), Continuation::Removal { reply, unconfirmed, due })
     }
 
-    /// Goes on with the line's put once its holders have recorded it.
-    pub(super) fn commit_once_recorded(&mut self, line: LineId, mut failed: HashSet<SegmentId>) {
-        let holders = self.operations.holders_of(line).filter(|id| !failed.contains(id));
+    /// Goes on with the connection's put once its holders have recorded it.
+    pub(super) fn commit_once_applied(
+        &mut self,
+        connection: ConnectionId,
+        mut failed: HashSet<SegmentId>,
+    ) {
+        let holders = self.operations.holders_of(connection).filter(|id| !failed.contains(id));
         let (awaited, absent): (Vec<_>, Vec<_>) =
             holders.partition(|&id| self.pool.segment(id).is_present());
         failed.extend(absent);
-        let (revision, sequel) = (self.enrolment_of(&awaited), Sequel::Commit(failed));
-        self.wait_for(&self.unrecorded(awaited), Wait { line, holder_count: 0, revision, sequel });
+        let (revision, continuation) = (self.enrolment_of(&awaited), Continuation::Commit(failed));
+        self.wait_for(
+            &self.unapplied(awaited),
+            Wait { connection, holder_count: 0, revision, continuation },
+        );
     }
 
-    /// The revision from which a later master takes the ledgers of `segments`.
+    /// The revision from which a later master takes the replica indexes of `segments`.
     fn enrolment_of(&self, segments: &[SegmentId]) -> u64 {
-        let revision = |&id| self.roster.revision_of(self.pool.segment(id).member);
-        segments.iter().map(revision).max().map_or(0, |it| it.max(self.roster.safe_revision))
+        let revision = |&id| self.member_list.revision_of(self.pool.segment(id).member);
+        segments.iter().map(revision).max().map_or(0, |it| it.max(self.member_list.safe_revision))
     }
 
-    /// Those that are present and have notes to record, each once.
-    fn unrecorded(&self, mut segments: Vec<SegmentId>) -> Vec<SegmentId> {
+    /// Those that are present and have log records to record, each once.
+    fn unapplied(&self, mut segments: Vec<SegmentId>) -> Vec<SegmentId> {
         segments.sort_unstable();
         segments.dedup();
         segments.retain(|&id| {
-            self.pool.segment(id).is_present() && !self.pool.segment(id).journal.is_recorded()
+            self.pool.segment(id).is_present() && !self.pool.segment(id).replica_log.is_applied()
         });
         segments
     }
@@ -162,9 +180,9 @@ impl State {
         self.waits.count += 1;
         self.waits.all.insert(id, Wait { holder_count: segments.len(), ..wait });
         for &segment in segments {
-            let journal = &mut self.pool.segment_mut(segment).journal;
-            journal.waiters.push_back((journal.last_page(), id));
-            self.send_page(segment);
+            let replica_log = &mut self.pool.segment_mut(segment).replica_log;
+            replica_log.waiters.push_back((replica_log.last_batch(), id));
+            self.send_batch(segment);
         }
         self.review_wait(id);
     }
@@ -184,54 +202,57 @@ impl State {
 
     fn review_wait(&mut self, id: WaitId) {
         let Some(mut wait) = self.waits.all.remove(&id) else { return };
-        if let Sequel::Removal { unconfirmed, due, .. } = &mut wait.sequel
+        if let Continuation::Removal { unconfirmed, due, .. } = &mut wait.continuation
             && (wait.holder_count > 0 && *due <= self.now)
         {
             (wait.holder_count, wait.revision) =
                 (0, wait.revision.max(self.log_removals(mem::take(unconfirmed))));
         }
-        let Wait { line, holder_count, revision, .. } = wait;
-        let may_go_on = !matches!(wait.sequel, Sequel::Commit(_))
-            || self.may_remove(self.operations.replaced_by(line).iter().copied());
+        let Wait { connection, holder_count, revision, .. } = wait;
+        let may_go_on = !matches!(wait.continuation, Continuation::Commit(_))
+            || self.may_remove(self.operations.replaced_by(connection).iter().copied());
         if holder_count > 0 || !self.saving.has_saved(revision) || !may_go_on {
             // Its client waits for us, and so cannot renew it.
-            self.operations.renew(line, self.now);
+            self.operations.renew(connection, self.now);
             self.waits.all.insert(id, wait);
             return;
         }
-        let reply = match wait.sequel {
-            Sequel::Placement(reply) | Sequel::Reply(reply) | Sequel::Removal { reply, .. } => {
-                Some(reply)
-            }
-            Sequel::Commit(failed) => self.resume_commit(line, &failed),
+        let reply = match wait.continuation {
+            Continuation::Placement(reply)
+            | Continuation::Reply(reply)
+            | Continuation::Removal { reply, .. } => Some(reply),
+            Continuation::Commit(failed) => self.resume_commit(connection, &failed),
         };
-        self.orders.extend(reply.map(|reply| (line, Order::Send(reply))));
+        self.actions.extend(reply.map(|reply| (connection, Action::Send(reply))));
     }
 
     /// Its holder is absent or gone. Only removals still wait for it, until they are due.
     pub(super) fn stop_waiting_for(&mut self, segment: SegmentId) {
         // The removals stay in place, since what follows may add later waiters behind them.
-        let waiters = &mut self.pool.segment_mut(segment).journal.waiters;
+        let waiters = &mut self.pool.segment_mut(segment).replica_log.waiters;
         let is_removal = |(_, id): &(u64, WaitId)| {
-            self.waits.all.get(id).is_some_and(|it| matches!(it.sequel, Sequel::Removal { .. }))
+            self.waits
+                .all
+                .get(id)
+                .is_some_and(|it| matches!(it.continuation, Continuation::Removal { .. }))
         };
         let others;
         (*waiters, others) = mem::take(waiters).into_iter().partition(is_removal);
         for (_, id) in others {
             let Some(wait) = self.waits.all.get_mut(&id) else { continue };
-            match &mut wait.sequel {
-                Sequel::Removal { .. } => {}
-                Sequel::Placement(_) => {
-                    let line = wait.line;
+            match &mut wait.continuation {
+                Continuation::Removal { .. } => {}
+                Continuation::Placement(_) => {
+                    let connection = wait.connection;
                     self.waits.all.remove(&id);
-                    self.abandon(line);
-                    self.orders.push((line, Order::Send(Refusal::NotYet.into())));
+                    self.abandon(connection);
+                    self.actions.push((connection, Action::Send(Refusal::NotYet.into())));
                 }
-                Sequel::Commit(failed) => {
+                Continuation::Commit(failed) => {
                     failed.insert(segment);
                     self.count_down(id);
                 }
-                Sequel::Reply(_) => self.count_down(id),
+                Continuation::Reply(_) => self.count_down(id),
             }
         }
     }
@@ -239,7 +260,11 @@ impl State {
     pub(super) fn reassure_waiting(&mut self) {
         if later(self.waits.reassured_at, REASSURANCE_PERIOD) <= self.now {
             self.waits.reassured_at = self.now;
-            self.orders.extend(self.waits.lines().map(|line| (line, Order::Send(Reply::Waiting))));
+            self.actions.extend(
+                self.waits
+                    .connections()
+                    .map(|connection| (connection, Action::Send(Reply::Waiting))),
+            );
         }
     }
 }

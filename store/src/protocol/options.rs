@@ -9,7 +9,7 @@ use std::time::Duration;
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 #[non_exhaustive]
 pub struct PutOptions {
-    /// How many segments are to have a copy, on as many hosts as can be. With fewer that have room,
+    /// How many segments are to have a copy, on as many hosts as can be. With fewer that have space,
     /// or beyond 16, there are fewer copies. One by default.
     #[n(0)] pub replica_count: usize,
     /// The names of up to 256 segments to try first. An unknown name counts for nothing.
@@ -21,7 +21,7 @@ pub struct PutOptions {
     /// Whether they are never evicted.
     #[n(4)] pub is_hard_pinned: bool,
     /// Whether they take the place of objects with their keys, and take over their pins and leases.
-    /// The old value serves until the new is whole, so the pool needs room for both.
+    /// The old value serves until the new is whole, so the pool needs space for both.
     /// Otherwise the first value of a key stays, and a later put of it succeeds and does nothing.
     #[n(5)] pub replaces: bool,
 }

@@ -23,7 +23,7 @@ pub struct Summary {
     #[n(6)] pub reads: u64,
     /// Those that were found.
     #[n(7)] pub read_hits: u64,
-    /// Objects that made room for others.
+    /// Objects that made space for others.
     #[n(8)] pub evicted_objects: u64,
     /// Their bytes.
     #[n(9)] pub evicted_bytes: u64,
@@ -74,7 +74,7 @@ pub struct DrainSummary {
     #[n(1)] pub moved_objects: u64,
     /// Their bytes.
     #[n(2)] pub moved_bytes: u64,
-    /// Objects for which no other holder had room.
+    /// Objects for which no other holder had space.
     #[n(3)] pub left_objects: u64,
 }
 

@@ -1,12 +1,12 @@
 //! The thread that writes the master's state, so that no request waits for a disk under the lock.
 
-use super::hall::Hall;
+use super::shared_core::SharedCore;
 use crate::{
     Error, ErrorKind, Result,
-    candidate::save_once,
+    election::save_once,
     host::Task,
     machine::{self, Folder},
-    master::{Inheritance, Office},
+    master::{InitialState, MasterCore},
 };
 use std::{
     path::PathBuf,
@@ -28,24 +28,24 @@ pub(super) fn inherit(
     named: Option<PathBuf>,
     port: u16,
     epoch: u64,
-) -> Result<(Option<Folder>, Inheritance)> {
-    let take_over = |path: PathBuf| {
+) -> Result<(Option<Folder>, InitialState)> {
+    let restore = |path: PathBuf| {
         let folder = Folder::open(&path)?;
-        Inheritance::take_over(&folder, epoch).map(|inheritance| (Some(folder), inheritance))
+        InitialState::restore(&folder, epoch).map(|initial| (Some(folder), initial))
     };
     match named {
-        Some(path) => take_over(path),
+        Some(path) => restore(path),
         // No holder can have known it, or can find its successor.
-        None if port == 0 => Ok((None, Inheritance::none(epoch))),
-        None => Folder::default_path(port).and_then(take_over).or_else(|error: Error| {
+        None if port == 0 => Ok((None, InitialState::none(epoch))),
+        None => Folder::default_path(port).and_then(restore).or_else(|error: Error| {
             if error.kind() == ErrorKind::InvalidInput {
                 return Err(error);
             }
             // A successor must not trust a state that lacks this master's removals.
             let _ = Folder::default_path(port)
-                .and_then(|path| Inheritance::void(&Folder::open(&path)?));
+                .and_then(|path| InitialState::invalidate(&Folder::open(&path)?));
             log::warn!("{error}; a restart may lose objects, so name a folder with --state_dir");
-            Ok((None, Inheritance::unknown(epoch)))
+            Ok((None, InitialState::unknown(epoch)))
         }),
     }
 }
@@ -65,11 +65,15 @@ impl Saver {
         machine::spawn(name, Box::new(run))
     }
 
-    pub(super) fn save_to(self: &Arc<Self>, folder: Folder, hall: Arc<Hall>) -> Result<Task> {
+    pub(super) fn save_to(
+        self: &Arc<Self>,
+        folder: Folder,
+        shared_core: Arc<SharedCore>,
+    ) -> Result<Task> {
         let saver = self.clone();
         self.spawn("kvferry-saver", move || {
             while !saver.is_closed.load(Ordering::SeqCst) {
-                if !save_once(&*hall, &folder) {
+                if !save_once(&*shared_core, &folder) {
                     // With a timeout, since it may have been woken before it was known.
                     thread::park_timeout(super::TICK * 10);
                 }
@@ -78,8 +82,8 @@ impl Saver {
     }
 
     /// To be called after anything that may have changed the state.
-    pub(super) fn review(&self, office: &Office) {
-        if office.wants_save() {
+    pub(super) fn review(&self, core: &MasterCore) {
+        if core.wants_save() {
             self.wake();
         }
     }

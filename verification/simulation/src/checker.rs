@@ -41,13 +41,13 @@ impl World {
         bytes
     }
 
-    pub(crate) fn note_put(&mut self, key: &str, bytes: &[u8]) {
+    pub(crate) fn record_put(&mut self, key: &str, bytes: &[u8]) {
         let now = self.now;
         self.value(key, bytes).known_at.get_or_insert(now);
     }
 
-    pub(crate) fn note_read(&mut self, key: &str, bytes: &[u8], began_at: Duration) {
-        self.note_put(key, bytes);
+    pub(crate) fn record_read(&mut self, key: &str, bytes: &[u8], began_at: Duration) {
+        self.record_put(key, bytes);
         let Value { known_at, gone_at, .. } = self.value(key, bytes);
         assert!(
             gone_at.is_none_or(|gone_at| began_at <= gone_at),
@@ -57,7 +57,7 @@ impl World {
     }
 
     /// A call that began at `began_at` has removed or replaced the values of some keys.
-    pub(crate) fn note_removal(&mut self, is_among: impl Fn(&str) -> bool, began_at: Duration) {
+    pub(crate) fn record_removal(&mut self, is_among: impl Fn(&str) -> bool, began_at: Duration) {
         let is_hit = |value: &&mut Value| {
             value.known_at.is_some_and(|known_at| known_at < began_at)
                 && (value.gone_at.is_none() && is_among(&value.key))

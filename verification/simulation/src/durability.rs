@@ -1,5 +1,5 @@
 //! The promise: once faults stop, an object that was acknowledged, and neither evicted nor removed,
-//! can be read if its holders live. The one excuse is a ledger that was dropped, and counted,
+//! can be read if its holders live. The one excuse is a replica index that was dropped, and counted,
 //! because the masters' state was lost.
 //!
 //! Each client keeps some pinned objects under keys that no other client uses.
@@ -17,17 +17,17 @@ use std::{
 const KEY_COUNT_MAX: usize = 16;
 
 #[derive(Default)]
-pub(crate) struct Debts {
+pub(crate) struct Durability {
     pub(crate) keys: Vec<String>,
-    by_key: BTreeMap<String, Debt>,
-    /// When each holder last had its ledger dropped.
+    by_key: BTreeMap<String, DurableObject>,
+    /// When each holder last had its replica index dropped.
     pub(crate) dropped_at: BTreeMap<Pid, Duration>,
     pub(crate) was_state_lost: bool,
     pub(crate) term_began_at: Duration,
 }
 
 /// An object that the pool owes its writer.
-struct Debt {
+struct DurableObject {
     /// The value that was acknowledged, and those of later upserts that failed.
     values: Vec<Vec<u8>>,
     /// Those whose memory has had one of them.
@@ -47,7 +47,7 @@ pub(crate) fn call(store: &Store, keys: &mut Vec<String>) {
     }
     let at = if options.replaces { random(|it| it.usize(..keys.len())) } else { keys.len() - 1 };
     // If the client dies in the call, nobody knows what became of the object.
-    let (key, earlier) = (keys[at].clone(), world(|it| it.debts.by_key.remove(&keys[at])));
+    let (key, earlier) = (keys[at].clone(), world(|it| it.durability.by_key.remove(&keys[at])));
     if options.replaces && random(|it| it.u8(..4) == 0) {
         return remove(store, &[keys.swap_remove(at)]);
     }
@@ -56,22 +56,22 @@ pub(crate) fn call(store: &Store, keys: &mut Vec<String>) {
     let values = vec![world(|it| it.new_value(&key, 24))];
     let is_stored = put_values(store, std::slice::from_ref(&key), &values, &options) == 1;
     let is_durable = options.is_hard_pinned || options.replaces;
-    let debt = match earlier {
-        _ if is_stored => Debt { values, holders: BTreeSet::new(), since, is_durable },
-        Some(earlier) => Debt { values: [earlier.values, values].concat(), ..earlier },
+    let object = match earlier {
+        _ if is_stored => DurableObject { values, holders: BTreeSet::new(), since, is_durable },
+        Some(earlier) => DurableObject { values: [earlier.values, values].concat(), ..earlier },
         None => return,
     };
-    world(|it| it.add_debt(key, debt));
+    world(|it| it.track_object(key, object));
 }
 
 pub(crate) fn check_that_nothing_is_lost(store: &Store) {
-    for (key, debt) in world(|it| std::mem::take(&mut it.debts.by_key)) {
-        if !world(|it| it.excuses(&debt)) {
+    for (key, object) in world(|it| std::mem::take(&mut it.durability.by_key)) {
+        if !world(|it| it.may_be_lost(&object)) {
             assert_eq!(
                 read(store, std::slice::from_ref(&key)),
                 1,
                 "{key} of {:?} is lost",
-                debt.since
+                object.since
             );
             world(|it| it.count("kept", 1));
         }
@@ -80,35 +80,36 @@ pub(crate) fn check_that_nothing_is_lost(store: &Store) {
 
 impl World {
     fn new_key(&mut self) -> Option<String> {
-        let key = format!("p{}", self.debts.keys.len());
-        (self.debts.keys.len() < KEY_COUNT_MAX).then(|| self.debts.keys.push(key.clone()))?;
+        let key = format!("p{}", self.durability.keys.len());
+        (self.durability.keys.len() < KEY_COUNT_MAX)
+            .then(|| self.durability.keys.push(key.clone()))?;
         Some(key)
     }
 
-    fn add_debt(&mut self, key: String, mut debt: Debt) {
+    fn track_object(&mut self, key: String, mut object: DurableObject) {
         let holders =
-            self.segments.iter().filter(|it| debt.values.iter().any(|value| it.1.has(value)));
-        debt.holders.extend(holders.map(|it| *it.0));
-        self.debts.by_key.insert(key, debt);
+            self.segments.iter().filter(|it| object.values.iter().any(|value| it.1.has(value)));
+        object.holders.extend(holders.map(|it| *it.0));
+        self.durability.by_key.insert(key, object);
     }
 
     /// The holder says that others have all its objects, so its end excuses nothing.
-    pub(crate) fn note_drained(&mut self, holder: Pid) {
+    pub(crate) fn record_drained(&mut self, holder: Pid) {
         self.count("drained", 1);
         self.segments.get_mut(&holder).into_iter().for_each(|it| it.wipe());
-        for (key, mut debt) in std::mem::take(&mut self.debts.by_key) {
-            if self.debts.dropped_at.is_empty() {
-                debt.holders.remove(&holder);
+        for (key, mut object) in std::mem::take(&mut self.durability.by_key) {
+            if self.durability.dropped_at.is_empty() {
+                object.holders.remove(&holder);
             }
-            self.add_debt(key, debt);
+            self.track_object(key, object);
         }
     }
 
-    fn excuses(&self, debt: &Debt) -> bool {
-        let Debts { dropped_at, was_state_lost, term_began_at, .. } = &self.debts;
+    fn may_be_lost(&self, object: &DurableObject) -> bool {
+        let Durability { dropped_at, was_state_lost, term_began_at, .. } = &self.durability;
         let was_dropped =
-            |pid| *was_state_lost && dropped_at.get(pid).is_some_and(|&it| debt.since < it);
-        debt.holders.iter().any(|pid| self.processes[*pid].is_dead || was_dropped(pid))
-            || !debt.is_durable && debt.since < *term_began_at
+            |pid| *was_state_lost && dropped_at.get(pid).is_some_and(|&it| object.since < it);
+        object.holders.iter().any(|pid| self.processes[*pid].is_dead || was_dropped(pid))
+            || !object.is_durable && object.since < *term_began_at
     }
 }

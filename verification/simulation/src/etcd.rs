@@ -7,7 +7,7 @@ use crate::{
     world::{Node, Pid, World, failure, ms, now, random, world},
 };
 use kvferry::ErrorKind::TimedOut;
-use kvferry_store::{Result, internal::Registry};
+use kvferry_store::{Result, internal::ElectionService};
 use std::time::Duration;
 
 const TIMEOUT: Duration = Duration::from_secs(4);
@@ -56,7 +56,7 @@ pub(crate) fn ask<T>(
     Some(world(request)).filter(|_| cross(pid, Node::Etcd, deadline)).ok_or_else(silent)
 }
 
-impl Registry for Machine {
+impl ElectionService for Machine {
     fn leader(&self) -> Result<Option<String>> {
         ask(self.0, TIMEOUT, World::leader)
     }

@@ -4,7 +4,7 @@ use crate::{
     durability,
     host::join,
     master::Master,
-    memory::Lent,
+    memory::SegmentMemory,
     tasks::{kill, sleep, spawn},
     workload,
     world::{Node, ms, now, random, world},
@@ -19,10 +19,10 @@ pub(crate) struct Cluster {
     pub(crate) policy: Policy,
     pub(crate) loses_state: bool,
     /// The clients stop then.
-    pub(crate) storm_end: Duration,
+    pub(crate) fault_phase_end: Duration,
     pub(crate) masters: RefCell<Vec<Rc<Master>>>,
     /// Those that a fault has now.
-    pub(crate) afflicted: RefCell<BTreeSet<Node>>,
+    pub(crate) faulty: RefCell<BTreeSet<Node>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,9 +49,10 @@ impl Cluster {
         if let Node::Master(_) = node {
             return self.masters.borrow_mut().push(Master::start(node, self.policy.clone()));
         }
-        let (pid, end) = (world(|it| it.start_process(node)), self.storm_end);
+        let (pid, end) = (world(|it| it.start_process(node)), self.fault_phase_end);
         spawn(pid, move || {
-            let memory = matches!(node, Node::Holder(_)).then(|| Arc::new(Lent::new(pid)) as _);
+            let memory =
+                matches!(node, Node::Holder(_)).then(|| Arc::new(SegmentMemory::new(pid)) as _);
             let (store, mut own_keys) = (join(pid, memory), Vec::new());
             // A removal may have to wait, so some clients make none, and keep busy meanwhile.
             let (removes, pause_max) = (node != Node::Client(0), random(|it| it.u64(50..600)));
@@ -68,7 +69,7 @@ impl Cluster {
                 sleep(ms(500));
             }
             if world(|it| it.processes[pid].is_stopping) && store.drain() == Ok(0) {
-                world(|it| it.note_drained(pid));
+                world(|it| it.record_drained(pid));
             }
             world(|it| it.processes[pid].is_stopping = false);
             sleep(ms(1 << 30));
@@ -84,7 +85,7 @@ impl Cluster {
     }
 
     /// Starts a random fault, which ends by itself.
-    pub(crate) fn afflict_one(self: &Rc<Self>) {
+    pub(crate) fn inject_random(self: &Rc<Self>) {
         use Fault::*;
         let leader = self.leader().map(|master| world(|it| it.node_of(master.pid)));
         let (node, fault, time) = random(|rng| {
@@ -104,11 +105,11 @@ impl Cluster {
             let time_max = if rng.u8(..50) == 0 { OUTAGE_MAX_MS } else { time_max };
             (node, faults[rng.usize(..faults.len())], ms(rng.u64(..time_max)))
         });
-        self.afflict(node, fault, time);
+        self.inject(node, fault, time);
     }
 
-    pub(crate) fn afflict(self: &Rc<Self>, node: Node, fault: Fault, time: Duration) {
-        if !self.afflicted.borrow_mut().insert(node) {
+    pub(crate) fn inject(self: &Rc<Self>, node: Node, fault: Fault, time: Duration) {
+        if !self.faulty.borrow_mut().insert(node) {
             return;
         }
         world(|it| {
@@ -134,7 +135,7 @@ impl Cluster {
             (Fault::Freeze, Some(pid)) => it.processes[pid].is_frozen = true,
             (Fault::Restart, Some(pid)) => it.processes[pid].is_stopping = true,
             (Fault::Reset, _) => it.reset_connections(node),
-            (Fault::StateLoss, _) => (it.loses_state, it.debts.was_state_lost) = (true, true),
+            (Fault::StateLoss, _) => (it.loses_state, it.durability.was_state_lost) = (true, true),
             _ => {}
         });
         let cluster = self.clone();
@@ -151,7 +152,7 @@ impl Cluster {
             world(|it| it.network.cuts.retain(|cut| !cuts.contains(cut)));
             pid.into_iter().for_each(|pid| world(|it| it.thaw(pid)));
             (dies || fault == Fault::Restart).then(|| cluster.start(node));
-            cluster.afflicted.borrow_mut().remove(&node);
+            cluster.faulty.borrow_mut().remove(&node);
         });
     }
 }

@@ -9,7 +9,7 @@ use crate::{
 use kvferry::Direction;
 use kvferry_store::{
     Error, ErrorKind, Result, Store,
-    internal::{Clock, Host, Memory, NoLine, Parts, Shipment, Task, Wire},
+    internal::{Clock, Connection, DialError, HolderTransfer, Host, Memory, StoreParts, Task},
 };
 use std::{sync::Arc, time::Duration};
 
@@ -20,7 +20,7 @@ pub(crate) struct Machine(pub(crate) Pid);
 pub(crate) fn join(pid: Pid, memory: Option<Arc<dyn Memory>>) -> Store {
     let name = world(|it| it.node_of(pid).name());
     loop {
-        let parts = Parts {
+        let parts = StoreParts {
             host: Arc::new(Machine(pid)),
             background: Arc::new(Machine(pid)),
             master: "the master".into(),
@@ -72,7 +72,11 @@ impl Host for Machine {
         }
     }
 
-    fn dial(&self, address: &str, timeout: Duration) -> std::result::Result<Box<dyn Wire>, NoLine> {
+    fn dial(
+        &self,
+        address: &str,
+        timeout: Duration,
+    ) -> std::result::Result<Box<dyn Connection>, DialError> {
         Ok(Box::new(Socket::dial(self.0, Node::named(address), timeout)?))
     }
 
@@ -85,11 +89,13 @@ impl Host for Machine {
     unsafe fn transfer(
         &self,
         direction: Direction,
-        shipments: Vec<Shipment<'_>>,
-        patience: Duration,
+        transfers: Vec<HolderTransfer<'_>>,
+        stall_timeout: Duration,
         tick: &mut dyn FnMut() -> bool,
     ) -> Result<Vec<Option<Error>>> {
         // SAFETY: the caller's duty is the same.
-        unsafe { memory::transfer(self.0, direction, &shipments, patience.min(ms(15_000)), tick) }
+        unsafe {
+            memory::transfer(self.0, direction, &transfers, stall_timeout.min(ms(15_000)), tick)
+        }
     }
 }

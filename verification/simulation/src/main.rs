@@ -70,7 +70,7 @@ fn promises_hold_under_every_seed() {
     // A simulation in which these never happen proves nothing.
     let common =
         ["evicted", "kept", "read", "read, failed", "rebuilt", "recovered", "removed", "upsert"];
-    let rare = ["drained", "dropped ledger", "log saved"];
+    let rare = ["drained", "dropped replica index", "log saved"];
     for (event, share) in common.map(|it| (it, 1)).into_iter().chain(rare.map(|it| (it, 20))) {
         let count = total.get(event).copied().unwrap_or(0);
         assert!(

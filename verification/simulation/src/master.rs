@@ -1,4 +1,4 @@
-//! A master's process: the store's office and candidate, on simulated sockets.
+//! A master's process: the store's core and candidate, on simulated sockets.
 
 use crate::{
     disk::Disk,
@@ -9,7 +9,9 @@ use crate::{
 };
 use kvferry_store::{
     Policy, Status,
-    internal::{Clock, Inheritance, LineId, Office, Probe, Seat, campaign, save_once},
+    internal::{
+        Clock, ConnectionId, CoreAccess, InitialState, MasterCore, Probe, campaign, save_once,
+    },
 };
 use std::{
     cell::{Cell, RefCell},
@@ -23,13 +25,13 @@ const MOUNT: &[u8] = &[0x82, 9];
 
 pub(crate) struct Master {
     pub(crate) pid: Pid,
-    office: RefCell<Office>,
-    lines: RefCell<BTreeMap<LineId, Socket>>,
+    core: RefCell<MasterCore>,
+    connections: RefCell<BTreeMap<ConnectionId, Socket>>,
     /// The task that saves its state.
     saver: Cell<Option<TaskId>>,
 }
 
-/// Closes the lines when the process dies, although the scenario still has the master.
+/// Closes the connections when the process dies, although the scenario still has the master.
 struct Serving(Rc<Master>);
 
 impl Master {
@@ -37,8 +39,8 @@ impl Master {
         let pid = world(|it| it.start_process(node));
         let master = Rc::new(Self {
             pid,
-            office: Office::new(policy).into(),
-            lines: RefCell::default(),
+            core: MasterCore::new(policy).into(),
+            connections: RefCell::default(),
             saver: None.into(),
         });
         let saver = master.clone();
@@ -52,18 +54,18 @@ impl Master {
     }
 
     pub(crate) fn status(&self) -> Status {
-        self.tell(Office::status)
+        self.with_core(MasterCore::status)
     }
 
     /// It listens once it has its state.
     fn lead_alone(self: Rc<Self>) {
-        let inheritance = loop {
-            if let Ok(inheritance) = Inheritance::take_over(&Disk, self.fresh_epoch()) {
-                break inheritance;
+        let initial = loop {
+            if let Ok(initial) = InitialState::restore(&Disk, self.fresh_epoch()) {
+                break initial;
             }
         };
-        self.tell(|office, now| office.begin_term(now, inheritance, Duration::MAX));
-        self.note_leader(Some(world(|it| it.node_of(self.pid).name())));
+        self.with_core(|core, now| core.begin_term(now, initial, Duration::MAX));
+        self.set_leader(Some(world(|it| it.node_of(self.pid).name())));
         self.listen();
         loop {
             if !save_once(&*self, &Disk) {
@@ -84,19 +86,20 @@ impl Master {
         let is_refused =
             cross(self.pid, node, deadline) && world(|it| it.processes[holder].is_dead);
         if is_refused && cross(self.pid, node, deadline) {
-            self.tell(|office, now| office.handle_refusal(now, probe));
+            self.with_core(|core, now| core.handle_refusal(now, probe));
         }
     }
 
-    /// Tells the checker whose ledger the master says that it has dropped.
-    fn handle(&self, line: LineId, request: &[u8]) {
+    /// Tells the checker whose replica index the master says that it has dropped.
+    fn handle(&self, connection: ConnectionId, request: &[u8]) {
         let dropped =
             || request.starts_with(MOUNT).then(|| self.status().counters.losses.unverified);
-        let (before, peer) = (dropped(), self.lines.borrow().get(&line).map(Socket::peer));
-        self.tell(|office, now| office.handle_bytes(now, line, request));
+        let (before, peer) =
+            (dropped(), self.connections.borrow().get(&connection).map(Socket::peer));
+        self.with_core(|core, now| core.handle_bytes(now, connection, request));
         if let Some(peer) = peer.filter(|_| dropped() > before) {
-            world(|it| it.debts.dropped_at.insert(peer, it.now));
-            world(|it| it.count("dropped ledger", 1));
+            world(|it| it.durability.dropped_at.insert(peer, it.now));
+            world(|it| it.count("dropped replica index", 1));
         }
     }
 
@@ -105,65 +108,74 @@ impl Master {
         loop {
             for socket in listener.accept() {
                 socket.post(Vec::new());
-                self.lines.borrow_mut().insert(self.office.borrow_mut().open_line(), socket);
+                self.connections
+                    .borrow_mut()
+                    .insert(self.core.borrow_mut().open_connection(), socket);
             }
             if next_tick <= now() {
-                self.tell(Office::handle_time);
-                for probe in self.tell(Office::take_probes) {
+                self.with_core(MasterCore::handle_time);
+                for probe in self.with_core(MasterCore::take_probes) {
                     let master = self.clone();
                     spawn(self.pid, move || master.send_probe(&probe));
                 }
                 next_tick = now() + ms(50);
             }
-            // Threads take their turns at the office in any order.
+            // Threads take their turns at the core in any order.
             world(|world| {
-                let lines = self.lines.borrow();
-                busy.extend(lines.iter().filter(|it| !it.1.is_quiet(world)).map(|it| *it.0));
+                let connections = self.connections.borrow();
+                busy.extend(connections.iter().filter(|it| !it.1.is_quiet(world)).map(|it| *it.0));
                 world.rng.shuffle(&mut busy);
             });
-            park(busy.drain(..).map(|line| self.drain(line)).fold(next_tick, Duration::min));
+            park(
+                busy.drain(..)
+                    .map(|connection| self.drain(connection))
+                    .fold(next_tick, Duration::min),
+            );
         }
     }
 
-    /// Gives when to look at the line again.
-    fn drain(&self, line: LineId) -> Duration {
+    /// Gives when to look at the connection again.
+    fn drain(&self, connection: ConnectionId) -> Duration {
         loop {
-            let event = self.lines.borrow().get(&line).map_or(Err(Duration::MAX), Socket::poll);
+            let event =
+                self.connections.borrow().get(&connection).map_or(Err(Duration::MAX), Socket::poll);
             match event {
-                Ok(Some(request)) => self.handle(line, &request),
-                Ok(None) => self.close(line),
+                Ok(Some(request)) => self.handle(connection, &request),
+                Ok(None) => self.close(connection),
                 Err(next) => return next,
             }
         }
     }
 
-    fn close(&self, line: LineId) {
-        if self.lines.borrow_mut().remove(&line).is_some() {
-            self.tell(|office, now| office.handle_close(now, line));
+    fn close(&self, connection: ConnectionId) {
+        if self.connections.borrow_mut().remove(&connection).is_some() {
+            self.with_core(|core, now| core.handle_close(now, connection));
         }
     }
 }
 
-impl Seat for Master {
-    fn tell<T>(&self, change: impl FnOnce(&mut Office, Duration) -> T) -> T {
-        let result = change(&mut self.office.borrow_mut(), Machine(self.pid).now());
-        if let Some(saver) = self.saver.get().filter(|_| self.office.borrow().wants_save()) {
+impl CoreAccess for Master {
+    fn with_core<T>(&self, change: impl FnOnce(&mut MasterCore, Duration) -> T) -> T {
+        let result = change(&mut self.core.borrow_mut(), Machine(self.pid).now());
+        if let Some(saver) = self.saver.get().filter(|_| self.core.borrow().wants_save()) {
             world(|it| it.scheduler.wake(saver, it.now));
         }
-        let orders = self.office.borrow_mut().take_bytes();
-        for (line, order) in orders {
-            match order {
-                Some(reply) => _ = self.lines.borrow().get(&line).map(|it| it.post(reply)),
-                None => self.close(line),
+        let actions = self.core.borrow_mut().take_bytes();
+        for (connection, action) in actions {
+            match action {
+                Some(reply) => {
+                    _ = self.connections.borrow().get(&connection).map(|it| it.post(reply))
+                }
+                None => self.close(connection),
             }
         }
         result
     }
 
-    fn note_leader(&self, address: Option<String>) {
+    fn set_leader(&self, address: Option<String>) {
         world(|it| {
             if address == Some(it.node_of(self.pid).name()) {
-                it.debts.term_began_at = it.now;
+                it.durability.term_began_at = it.now;
             }
         });
     }
@@ -176,6 +188,6 @@ impl Seat for Master {
 
 impl Drop for Serving {
     fn drop(&mut self) {
-        self.0.lines.take();
+        self.0.connections.take();
     }
 }

@@ -1,4 +1,4 @@
-//! The holders' segments, and transfers that reach them piece by piece under a permit.
+//! The holders' segments, and transfers that reach them piece by piece under a fencing token.
 
 use crate::{
     network::cross,
@@ -12,7 +12,7 @@ use kvferry::{
 };
 use kvferry_store::{
     Error, ErrorKind,
-    internal::{Memory, Shipment},
+    internal::{HolderTransfer, Memory},
 };
 use std::{cell::Cell, collections::BTreeMap, ops::Range, ptr, time::Duration};
 
@@ -22,18 +22,18 @@ const TICK: Duration = Duration::from_millis(50);
 /// It outlives its process, so that no address is used twice.
 pub(crate) struct Segment {
     bytes: Box<[Cell<u8>]>,
-    permit_value: u64,
+    fence_value: u64,
     revocation_counts: BTreeMap<u64, u64>,
-    /// The processes that are in the middle of a copy into it, with the words of their permits.
+    /// The processes that are in the middle of a copy into it, with the words of their fencing tokens.
     writers: Vec<(Pid, u64)>,
 }
 
-pub(crate) struct Lent(Pid);
+pub(crate) struct SegmentMemory(Pid);
 
-/// What is left of a shipment.
-struct Flight {
+/// What is left of a transfer.
+struct PendingTransfer {
     node: Node,
-    permit: (u64, u64),
+    fencing_token: (u64, u64),
     pieces: Vec<Block>,
     failure: Option<kvferry::ErrorKind>,
     /// When its latest piece has crossed the link, which is progress until then.
@@ -47,7 +47,7 @@ impl Segment {
 
     fn allows(&self, (word, value): (u64, u64)) -> bool {
         let count = self.revocation_counts.get(&word).copied().unwrap_or(0);
-        self.permit_value.wrapping_add(count) == value
+        self.fence_value.wrapping_add(count) == value
     }
 
     /// Goes by the value's second word, which is random, and whole even if the value is in pieces.
@@ -77,10 +77,10 @@ impl World {
     }
 }
 
-impl Lent {
+impl SegmentMemory {
     pub(crate) fn new(pid: Pid) -> Self {
         let (bytes, revocation_counts) = (vec![Cell::new(0); SEGMENT_LEN].into(), BTreeMap::new());
-        let segment = Segment { bytes, permit_value: 0, revocation_counts, writers: Vec::new() };
+        let segment = Segment { bytes, fence_value: 0, revocation_counts, writers: Vec::new() };
         world(|it| it.segments.insert(pid, segment));
         Self(pid)
     }
@@ -90,27 +90,27 @@ impl Lent {
     }
 }
 
-impl Memory for Lent {
+impl Memory for SegmentMemory {
     fn payload(&self) -> Span {
         self.with(|it| it.span())
     }
 
-    fn table_start(&self) -> u64 {
+    fn fence_table_start(&self) -> u64 {
         0
     }
 
     fn reset(&self) -> kvferry_store::Result<u64> {
         let value = random(|it| it.u64(..));
-        self.with(|it| (it.permit_value, it.revocation_counts) = (value, BTreeMap::new()));
+        self.with(|it| (it.fence_value, it.revocation_counts) = (value, BTreeMap::new()));
         Ok(value)
     }
 
-    fn revoke(&self, slot: u32) {
-        self.with(|it| *it.revocation_counts.entry(8 * u64::from(slot)).or_default() += 1);
+    fn revoke(&self, fence_index: u32) {
+        self.with(|it| *it.revocation_counts.entry(8 * u64::from(fence_index)).or_default() += 1);
     }
 
-    fn is_cut_off(&self, slots: Range<u32>) -> bool {
-        let words = 8 * u64::from(slots.start)..8 * u64::from(slots.end);
+    fn is_fenced(&self, fence_indices: Range<u32>) -> bool {
+        let words = 8 * u64::from(fence_indices.start)..8 * u64::from(fence_indices.end);
         world(|it| {
             let mut writers = it.segments[&self.0].writers.iter();
             !writers.any(|(pid, word)| words.contains(word) && !it.processes[*pid].is_dead)
@@ -131,46 +131,46 @@ impl Memory for Lent {
 pub(crate) unsafe fn transfer(
     pid: Pid,
     direction: Direction,
-    shipments: &[Shipment<'_>],
-    patience: Duration,
+    transfers: &[HolderTransfer<'_>],
+    stall_timeout: Duration,
     tick: &mut dyn FnMut() -> bool,
 ) -> kvferry_store::Result<Vec<Option<Error>>> {
     let error = |kind| Error::new(ErrorKind::Engine(kind), "the transfer failed");
-    let mut flights: Vec<_> = shipments.iter().map(Flight::of).collect();
-    while flights.iter().any(Flight::is_under_way) {
+    let mut all_pending: Vec<_> = transfers.iter().map(PendingTransfer::of).collect();
+    while all_pending.iter().any(PendingTransfer::is_under_way) {
         let (mut pause, goes_on) = (TICK, tick());
-        for flight in flights.iter_mut().filter(|it| it.is_under_way()) {
+        for pending in all_pending.iter_mut().filter(|it| it.is_under_way()) {
             // SAFETY: the caller's duty is the same.
-            if goes_on && (now() < flight.ready_at || unsafe { flight.advance(pid, direction) }) {
-                pause = pause.min(flight.ready_at.saturating_sub(now()));
-            } else if !goes_on || flight.ready_at + patience < now() {
-                flight.failure = Some(TimedOut);
+            if goes_on && (now() < pending.ready_at || unsafe { pending.advance(pid, direction) }) {
+                pause = pause.min(pending.ready_at.saturating_sub(now()));
+            } else if !goes_on || pending.ready_at + stall_timeout < now() {
+                pending.failure = Some(TimedOut);
                 let is_sent = direction == Direction::Write && !world(|it| it.shares_memory);
-                if let Some(&piece) = flight.pieces.first().filter(|_| is_sent) {
+                if let Some(&piece) = pending.pieces.first().filter(|_| is_sent) {
                     // SAFETY: the caller's duty is the same.
-                    flight.land_late(pid, unsafe { local_bytes(piece) });
+                    pending.deliver_late(pid, unsafe { local_bytes(piece) });
                 }
             }
         }
         goes_on.then_some(()).ok_or_else(|| error(Cancelled))?;
         sleep(pause);
     }
-    Ok(flights.into_iter().map(|flight| flight.failure.map(error)).collect())
+    Ok(all_pending.into_iter().map(|pending| pending.failure.map(error)).collect())
 }
 
-impl Flight {
-    fn of(shipment: &Shipment<'_>) -> Self {
+impl PendingTransfer {
+    fn of(transfer: &HolderTransfer<'_>) -> Self {
         let halves = |&block: &Block| {
             let (mut rest, len) = (block, block.len / 2);
             (rest.local.0, rest.remote.0, rest.len) =
                 (rest.local.0 + len, rest.remote.0 + len, rest.len - len);
             [Block { len, ..block }, rest]
         };
-        let mut pieces: Vec<_> = shipment.blocks.iter().flat_map(halves).collect();
+        let mut pieces: Vec<_> = transfer.blocks.iter().flat_map(halves).collect();
         random(|it| it.shuffle(&mut pieces));
         Self {
-            node: Node::named(shipment.engine),
-            permit: shipment.permit,
+            node: Node::named(transfer.engine),
+            fencing_token: transfer.fencing_token,
             pieces,
             failure: None,
             ready_at: now(),
@@ -193,20 +193,20 @@ impl Flight {
             return false;
         }
         let allows = |holder: &Pid| {
-            world(|it| it.segments.get(holder).is_some_and(|it| it.allows(self.permit)))
+            world(|it| it.segments.get(holder).is_some_and(|it| it.allows(self.fencing_token)))
         };
-        let Some(segment) = holder.filter(allows).map(Lent) else {
+        let Some(segment) = holder.filter(allows).map(SegmentMemory) else {
             self.failure = Some(if holder.is_some() { Refused } else { Unreachable });
             return true;
         };
-        let (piece, seat) = (self.pieces.remove(0), (pid, self.permit.0));
+        let (piece, writer) = (self.pieces.remove(0), (pid, self.fencing_token.0));
         self.ready_at = world(|it| it.send_payload(self.node, piece.len));
-        let is_seated = is_direct && direction == Direction::Write;
+        let is_announced = is_direct && direction == Direction::Write;
         if is_direct {
-            // It may be frozen here, past its check of the permit.
-            segment.with(|it| it.writers.extend(is_seated.then_some(seat)));
+            // It may be frozen here, past its check of the fencing token.
+            segment.with(|it| it.writers.extend(is_announced.then_some(writer)));
             sleep(world(World::copy_time));
-            segment.with(|it| it.writers.retain(|&other| other != seat));
+            segment.with(|it| it.writers.retain(|&other| other != writer));
         }
         match direction {
             Direction::Write => {
@@ -226,14 +226,14 @@ impl Flight {
     }
 
     /// What was sent before a timeout may still arrive.
-    fn land_late(&self, pid: Pid, bytes: Vec<u8>) {
-        let (node, permit, piece) = (self.node, self.permit, self.pieces[0]);
+    fn deliver_late(&self, pid: Pid, bytes: Vec<u8>) {
+        let (node, fencing_token, piece) = (self.node, self.fencing_token, self.pieces[0]);
         spawn(0, move || {
             sleep(ms(random(|it| it.u64(..3000))));
             cross(pid, node, now() + ms(30_000));
             world(|it| {
                 let segment = it.running.get(&node).and_then(|holder| it.segments.get(holder));
-                segment.filter(|it| it.allows(permit)).inspect(|it| it.write(piece, &bytes));
+                segment.filter(|it| it.allows(fencing_token)).inspect(|it| it.write(piece, &bytes));
             });
         });
     }

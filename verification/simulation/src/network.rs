@@ -7,7 +7,7 @@ use crate::{
 use kvferry::ErrorKind::{TimedOut, Unreachable};
 use kvferry_store::{
     Result,
-    internal::{NoLine, Wire},
+    internal::{Connection, DialError},
 };
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -120,20 +120,25 @@ impl World {
 
 impl Socket {
     /// Waits for the master's greeting, as a real client does.
-    pub(crate) fn dial(pid: Pid, to: Node, timeout: Duration) -> std::result::Result<Self, NoLine> {
-        let silent = || NoLine { error: failure(TimedOut, "it is silent"), is_vacant: false };
+    pub(crate) fn dial(
+        pid: Pid,
+        to: Node,
+        timeout: Duration,
+    ) -> std::result::Result<Self, DialError> {
+        let silent =
+            || DialError { error: failure(TimedOut, "it is silent"), has_no_master: false };
         let deadline = now() + timeout;
         if !cross(pid, to, deadline) {
             return Err(silent());
         }
         let Some(mut socket) = world(|it| Self::connect(it, pid, to)) else {
-            let refused = NoLine { error: failure(Unreachable, "refused"), is_vacant: true };
+            let refused = DialError { error: failure(Unreachable, "refused"), has_no_master: true };
             return Err(if cross(pid, to, deadline) { refused } else { silent() });
         };
         match socket.receive(deadline.saturating_sub(now())) {
             Ok(Some(_)) => Ok(socket),
             Ok(None) => Err(silent()),
-            Err(error) => Err(NoLine { error, is_vacant: false }),
+            Err(error) => Err(DialError { error, has_no_master: false }),
         }
     }
 
@@ -148,7 +153,7 @@ impl Socket {
         Some(Self { end, message: Vec::new() })
     }
 
-    /// The next message, nothing once the line has closed, or else when to look again.
+    /// The next message, nothing once the connection has closed, or else when to look again.
     pub(crate) fn poll(&self) -> std::result::Result<Option<Vec<u8>>, Duration> {
         world(|it| it.fetch(self.end))
     }
@@ -186,7 +191,7 @@ pub(crate) fn cross(pid: Pid, node: Node, deadline: Duration) -> bool {
     }
 }
 
-impl Wire for Socket {
+impl Connection for Socket {
     fn send(&mut self, encode: &dyn Fn(Vec<u8>) -> Vec<u8>, _: Duration) -> Result<()> {
         self.post(encode(Vec::new()));
         Ok(())

@@ -13,7 +13,7 @@ use fastrand::Rng;
 use kvferry_store::{Policy, PutOptions, SoftPin, Status, Store};
 use std::{cell::RefCell, rc::Rc, time::Duration};
 
-const STORM: Duration = Duration::from_secs(40);
+const FAULT_PHASE: Duration = Duration::from_secs(40);
 
 pub(crate) fn run(seed: u64) -> Tally {
     let mut rng = Rng::with_seed(seed);
@@ -25,16 +25,22 @@ pub(crate) fn run(seed: u64) -> Tally {
     (policy.lease, policy.put_timeout) = (ms(rng.u64(300..3000)), ms(rng.u64(300..6000)));
     (policy.evicts, policy.evicts_soft_pinned) = (rng.u8(..10) > 0, false);
     let loses_state = rng.u8(..3) == 0;
-    let (masters, afflicted) = (RefCell::default(), RefCell::default());
-    let cluster =
-        Rc::new(Cluster { nodes, policy, loses_state, storm_end: STORM, masters, afflicted });
+    let (masters, faulty) = (RefCell::default(), RefCell::default());
+    let cluster = Rc::new(Cluster {
+        nodes,
+        policy,
+        loses_state,
+        fault_phase_end: FAULT_PHASE,
+        masters,
+        faulty,
+    });
 
     world(|it| *it = World { rng, has_elections, shares_memory, ..World::default() });
     let outside = world(|it| it.start_process(Node::Outside));
     run_until_end_of(spawn(outside, move || {
-        storm(&cluster);
+        inject_faults(&cluster);
         let store = join(outside, None);
-        check_that_no_room_leaks(&cluster, &store);
+        check_that_no_space_leaks(&cluster, &store);
         // These scripted checks vary little, and together would take as long as the storm.
         match random(|it| it.u8(..8)) {
             0 => check_that_slow_is_not_dead(&store),
@@ -54,39 +60,39 @@ pub(crate) fn run(seed: u64) -> Tally {
     world(|it| it.checker.tally.clone())
 }
 
-fn storm(cluster: &Rc<Cluster>) {
+fn inject_faults(cluster: &Rc<Cluster>) {
     cluster.nodes.iter().filter(|&&it| it != Node::Etcd).for_each(|&node| cluster.start(node));
     let (delay_max, pause_max) = random(|it| ([5, 100, 1500][it.usize(..3)], it.u64(500..6000)));
     let byte_time = Duration::from_micros(random(|it| [0, 0, 100, 1000][it.usize(..4)]));
     world(|it| (it.network.delay_max, it.network.byte_time) = (ms(delay_max), byte_time));
-    while now() < STORM {
+    while now() < FAULT_PHASE {
         sleep(ms(random(|it| it.u64(..pause_max))));
-        cluster.afflict_one();
+        cluster.inject_random();
     }
     world(|it| (it.network.delay_max, it.network.byte_time) = Default::default());
-    within(ms(OUTAGE_MAX_MS + 31_000), "the faults end", || cluster.afflicted.borrow().is_empty());
+    within(ms(OUTAGE_MAX_MS + 31_000), "the faults end", || cluster.faulty.borrow().is_empty());
     within(ms(60_000), "every call returns", || {
         world(|it| it.processes.iter().all(|it| it.is_dead || !it.is_calling))
     });
 }
 
-fn check_that_no_room_leaks(cluster: &Cluster, store: &Store) {
+fn check_that_no_space_leaks(cluster: &Cluster, store: &Store) {
     // Long enough for the last echoes of the faults.
-    let mut calm_since = now();
+    let mut idle_since = now();
     within(ms(60_000), "every holder is back, and nothing is under way", || {
-        let is_calm = cluster.leader().map(|it| it.status()).is_some_and(|status| {
+        let is_idle = cluster.leader().map(|it| it.status()).is_some_and(|status| {
             status.segments.len() == holder_count(cluster)
                 && (status.absent_count, status.operation_count) == (0, 0)
         });
-        calm_since = if is_calm { calm_since } else { now() };
-        now() - calm_since > ms(6000)
+        idle_since = if is_idle { idle_since } else { now() };
+        now() - idle_since > ms(6000)
     });
     check_that_nothing_is_lost(store);
-    let keys = [all_keys(), world(|it| it.debts.keys.clone())].concat();
+    let keys = [all_keys(), world(|it| it.durability.keys.clone())].concat();
     let objects = store.describe(&keys).expect("the master answers");
     let len =
         objects.iter().flatten().map(|it| it.len.next_multiple_of(8) * it.replicas.len() as u64);
-    assert_eq!(used(&status(cluster)), len.sum::<u64>(), "room belongs to no object");
+    assert_eq!(used(&status(cluster)), len.sum::<u64>(), "space belongs to no object");
     assert_eq!(read(store, &keys), objects.iter().flatten().count(), "an object is unreadable");
     assert!(clear(store, None));
     within(ms(1000), "the pool is empty", || used(&status(cluster)) == 0);
@@ -120,12 +126,12 @@ fn check_that_the_master_may_die(cluster: &Rc<Cluster>, store: &Store) {
     // Holders that find the port closed know that nothing was removed, so they need no state.
     let loses_state = cluster.loses_state && fault == Fault::Crash && !has_elections;
     world(|it| it.loses_state = loses_state);
-    cluster.afflict(node, fault, outage);
+    cluster.inject(node, fault, outage);
     let limit = if has_elections { ms(8000) } else { outage + ms(6000) };
     within(limit, "every key is back", || {
         let is_new = cluster.leader().is_some_and(|it| it.pid != leader);
         if is_new {
-            // A removal that comes before the holders must not cost them their ledgers.
+            // A removal that comes before the holders must not cost them their replica indexes.
             remove(store, &["absent".into()]);
         }
         is_new
@@ -139,13 +145,13 @@ fn check_that_a_holder_may_die(cluster: &Rc<Cluster>, store: &Store) {
     if holder_count(cluster) < 3 {
         return;
     }
-    cluster.afflict(Node::Holder(0), Fault::Crash, ms(1 << 30));
+    cluster.inject(Node::Holder(0), Fault::Crash, ms(1 << 30));
     assert_eq!(read(store, &all_keys()), all_keys().len());
     within(ms(3000), "the replicas are rebuilt", || {
         let objects = store.describe(&all_keys()).expect("the master answers");
         objects.iter().all(|it| it.as_ref().is_ok_and(|it| it.replicas.len() == 2))
     });
-    cluster.afflict(Node::Holder(1), Fault::Crash, ms(1 << 30));
+    cluster.inject(Node::Holder(1), Fault::Crash, ms(1 << 30));
     assert_eq!(read(store, &all_keys()), all_keys().len());
 }
 

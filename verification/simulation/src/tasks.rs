@@ -119,7 +119,7 @@ pub(crate) fn sleep(time: Duration) {
 
 /// Ends the process and its tasks, whose destructors close its connections.
 pub(crate) fn kill(pid: Pid) {
-    let doomed: Vec<_> = world(|it| {
+    let killed: Vec<_> = world(|it| {
         it.processes[pid].is_dead = true;
         it.running.retain(|_, &mut running| running != pid);
         THREADS.with_borrow_mut(|threads| {
@@ -127,13 +127,13 @@ pub(crate) fn kill(pid: Pid) {
             own.filter_map(|(thread, _)| thread.take()).collect()
         })
     });
-    doomed.into_iter().for_each(|thread| finish(*thread));
+    killed.into_iter().for_each(|thread| finish(*thread));
 }
 
 /// Runs all tasks until the one called `main` ends, and then kills every process.
 pub(crate) fn run_until_end_of(main: TaskId) {
-    struct Sweeper;
-    impl Drop for Sweeper {
+    struct Cleanup;
+    impl Drop for Cleanup {
         fn drop(&mut self) {
             // After a failure they are left alone, since to unwind them would hide it.
             if std::thread::panicking() {
@@ -143,7 +143,7 @@ pub(crate) fn run_until_end_of(main: TaskId) {
             THREADS.take();
         }
     }
-    let _sweeper = Sweeper;
+    let _cleanup = Cleanup;
     while let Some(id) = world(World::next_task) {
         let Some(mut thread) = THREADS.with_borrow_mut(|it| it[id].take()) else { continue };
         if thread.resume(()) == CoroutineResult::Yield(()) {

@@ -19,7 +19,7 @@ pub(crate) fn call(store: &Store, removes: bool) {
     random(|it| it.shuffle(&mut keys));
     keys.truncate(random(|it| it.usize(1..4)));
     if random(|it| it.u8(..20) == 0) {
-        read(store, &world(|it| it.debts.keys.clone()));
+        read(store, &world(|it| it.durability.keys.clone()));
         return;
     }
     match random(|it| it.u8(..if removes { 100 } else { 75 })) {
@@ -70,14 +70,14 @@ pub(crate) fn put_values(
     // SAFETY: `values` outlives the call.
     let results = unsafe { store.put_many(&entries, options) }.unwrap_or_default();
     let stored = keys.iter().zip(values).zip(results).filter(|it| it.1.is_ok());
-    let note = |((key, value), _): ((&String, &Vec<u8>), _)| {
+    let check = |((key, value), _): ((&String, &Vec<u8>), _)| {
         world(|it| {
-            options.replaces.then(|| it.note_removal(|it| it == key, began_at));
-            it.note_put(key, value);
+            options.replaces.then(|| it.record_removal(|it| it == key, began_at));
+            it.record_put(key, value);
             it.count(if options.replaces { "upsert" } else { "put" }, 1);
         });
     };
-    stored.map(note).count()
+    stored.map(check).count()
 }
 
 /// Gives the number that it got.
@@ -88,8 +88,8 @@ pub(crate) fn read(store: &Store, keys: &[String]) -> usize {
     if world(|it| !it.network.delay_max.is_zero() && it.rng.u8(..50) == 0) {
         sleep(ms(random(|it| it.u64(..3000))));
     }
-    let room = |at| Some((at, vec![0u8; reading.len_of(at).ok()?.try_into().ok()?]));
-    let mut found: Vec<_> = (0..keys.len()).filter_map(room).collect();
+    let space = |at| Some((at, vec![0u8; reading.len_of(at).ok()?.try_into().ok()?]));
+    let mut found: Vec<_> = (0..keys.len()).filter_map(space).collect();
     let whole = |(at, bytes): &mut (usize, Vec<u8>)| {
         Fragment::new(*at, 0, Span::new(LocalAddr::of(bytes.as_mut_ptr()).0, bytes.len() as u64))
     };
@@ -98,7 +98,7 @@ pub(crate) fn read(store: &Store, keys: &[String]) -> usize {
     let results = unsafe { reading.read(&fragments) }.unwrap_or_default();
     for ((at, bytes), result) in found.iter().zip(&results) {
         world(|it| match result {
-            Ok(()) => it.note_read(&keys[*at], bytes, began_at),
+            Ok(()) => it.record_read(&keys[*at], bytes, began_at),
             Err(_) => it.count("read, failed", 1),
         });
     }
@@ -110,7 +110,7 @@ pub(crate) fn remove(store: &Store, keys: &[String]) {
     for (key, result) in keys.iter().zip(store.remove(keys, force).unwrap_or_default()) {
         // To be told that there is no value promises as much.
         if result.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Missing) {
-            world(|it| it.note_removal(|it| it == key, began_at));
+            world(|it| it.record_removal(|it| it == key, began_at));
             world(|it| it.count("removed", result.is_ok().into()));
         }
     }
@@ -121,6 +121,6 @@ pub(crate) fn clear(store: &Store, text: Option<&str>) -> bool {
     let (began_at, matches) = (now(), |key: &str| key.contains(text.unwrap_or_default()));
     store
         .remove_matching(text, true)
-        .map(|_| world(|it| it.note_removal(matches, began_at)))
+        .map(|_| world(|it| it.record_removal(matches, began_at)))
         .is_ok()
 }

@@ -1,7 +1,7 @@
 //! All that is simulated. One thread has one world.
 
 use crate::{
-    checker::Checker, disk::Blobs, durability::Debts, etcd::Etcd, memory::Segment,
+    checker::Checker, disk::Blobs, durability::Durability, etcd::Etcd, memory::Segment,
     network::Network, tasks::Scheduler,
 };
 use fastrand::Rng;
@@ -30,7 +30,7 @@ pub(crate) struct Process {
     /// Whether it is a holder that is to drain its segment.
     pub(crate) is_stopping: bool,
     /// How many ticks its clock makes in 65,536 true ones.
-    pub(crate) pace: u64,
+    pub(crate) clock_rate: u64,
 }
 
 #[derive(Default)]
@@ -51,7 +51,7 @@ pub(crate) struct World {
     /// Whether that is gone when it is next read.
     pub(crate) loses_state: bool,
     pub(crate) checker: Checker,
-    pub(crate) debts: Debts,
+    pub(crate) durability: Durability,
 }
 
 thread_local!(static WORLD: RefCell<World> = RefCell::default());
@@ -79,14 +79,14 @@ pub(crate) fn failure(kind: kvferry::ErrorKind, cause: &'static str) -> Error {
 
 impl World {
     pub(crate) fn start_process(&mut self, node: Node) -> Pid {
-        let pace = self.rng.u64(64_881..66_191);
+        let clock_rate = self.rng.u64(64_881..66_191);
         self.processes.push(Process {
             node,
             is_dead: false,
             is_frozen: false,
             is_calling: false,
             is_stopping: false,
-            pace,
+            clock_rate,
         });
         self.running.insert(node, self.processes.len() - 1);
         self.processes.len() - 1
@@ -94,7 +94,7 @@ impl World {
 
     pub(crate) fn clock_of(&self, pid: Pid) -> Duration {
         let nanos = u64::try_from(self.now.as_nanos()).expect("a seed takes minutes");
-        Duration::from_nanos((nanos * self.processes[pid].pace) >> 16) + ms(1000 * pid as u64)
+        Duration::from_nanos((nanos * self.processes[pid].clock_rate) >> 16) + ms(1000 * pid as u64)
     }
 
     pub(crate) fn node_of(&self, pid: Pid) -> Node {

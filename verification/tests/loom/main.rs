@@ -23,17 +23,17 @@ mod seat;
 mod batch;
 mod device;
 mod fabric;
-mod hall;
 mod memory;
 mod pool;
 mod runtime;
 mod same_host;
+mod shared_core;
 mod sync;
 mod unregister;
 
 use error::{Error, ErrorKind, Result};
-use hall::{candidate, machine, master};
 use kvferry_core::address::{LocalAddr, Span};
+use shared_core::{election, machine, master};
 
 /// A byte of payload.
 type Memory = loom::cell::Cell<u8>;

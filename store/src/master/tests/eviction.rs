@@ -1,130 +1,133 @@
-//! What goes when room is needed, and how full the pool stays.
+//! What goes when space is needed, and how full the pool stays.
 
 use super::*;
 use crate::{SoftPin, Watermark};
 
 #[test]
 fn longest_unused_goes_first_across_segments() {
-    let mut rig = Rig::new(&[2 * MIB, 2 * MIB]);
-    ["a", "b", "c", "d"].iter().for_each(|key| rig.put(key, MIB).unwrap());
-    rig.open(7, "a");
-    rig.release(7);
-    ["e", "f"].iter().for_each(|key| rig.put(key, MIB).unwrap());
-    assert_eq!(rig.keys(), ["a", "d", "e", "f"]);
+    let mut fixture = Fixture::new(&[2 * MIB, 2 * MIB]);
+    ["a", "b", "c", "d"].iter().for_each(|key| fixture.put(key, MIB).unwrap());
+    fixture.open(7, "a");
+    fixture.release(7);
+    ["e", "f"].iter().for_each(|key| fixture.put(key, MIB).unwrap());
+    assert_eq!(fixture.keys(), ["a", "d", "e", "f"]);
 }
 
 #[test]
 fn prefix_loses_its_last_block_first() {
     for is_looked_up in [false, true] {
-        let mut rig = Rig::new(&[4 * MIB]);
-        rig.reserve(7, &[("1", MIB), ("2", MIB), ("3", MIB)], &PutOptions::default());
-        rig.commit(7, &[]);
+        let mut fixture = Fixture::new(&[4 * MIB]);
+        fixture.reserve(7, &[("1", MIB), ("2", MIB), ("3", MIB)], &PutOptions::default());
+        fixture.commit(7, &[]);
         if is_looked_up {
-            rig.send(7, Request::Exists(["1", "2", "3"].map(wire).into()));
-            rig.wait(11);
+            fixture.send(7, Request::Exists(["1", "2", "3"].map(as_key).into()));
+            fixture.wait(11);
         }
-        ["x", "y"].iter().for_each(|key| rig.put(key, MIB).unwrap());
-        assert_eq!(rig.keys(), ["1", "2", "x", "y"]);
+        ["x", "y"].iter().for_each(|key| fixture.put(key, MIB).unwrap());
+        assert_eq!(fixture.keys(), ["1", "2", "x", "y"]);
     }
 }
 
 #[test]
 fn soft_pin_goes_last_until_it_ends() {
     let soft = options(|it| it.soft_pin = SoftPin::On(Some(Duration::from_secs(60))));
-    let mut rig = Rig::new(&[MIB, MIB]);
-    rig.put_with("soft", MIB, &soft).unwrap();
-    ["a", "b"].iter().for_each(|key| rig.put(key, MIB).unwrap());
-    assert_eq!(rig.keys(), ["b", "soft"]);
-    rig.wait(61);
-    ["c", "d"].iter().for_each(|key| rig.put(key, MIB).unwrap());
-    assert_eq!(rig.keys(), ["c", "d"]);
+    let mut fixture = Fixture::new(&[MIB, MIB]);
+    fixture.put_with("soft", MIB, &soft).unwrap();
+    ["a", "b"].iter().for_each(|key| fixture.put(key, MIB).unwrap());
+    assert_eq!(fixture.keys(), ["b", "soft"]);
+    fixture.wait(61);
+    ["c", "d"].iter().for_each(|key| fixture.put(key, MIB).unwrap());
+    assert_eq!(fixture.keys(), ["c", "d"]);
 
     for evicts_soft_pinned in [true, false] {
-        let mut rig = Rig::with(Policy { evicts_soft_pinned, ..Policy::default() }, &[MIB]);
-        rig.put_with("soft", MIB, &soft).unwrap();
-        assert_eq!(rig.put("a", 8).is_ok(), evicts_soft_pinned);
+        let mut fixture = Fixture::with(Policy { evicts_soft_pinned, ..Policy::default() }, &[MIB]);
+        fixture.put_with("soft", MIB, &soft).unwrap();
+        assert_eq!(fixture.put("a", 8).is_ok(), evicts_soft_pinned);
     }
 }
 
 #[test]
 fn hopeless_put_evicts_nothing() {
-    let mut rig = Rig::new(&[5 * MIB]);
+    let mut fixture = Fixture::new(&[5 * MIB]);
     for (key, is_hard_pinned) in
         [("a", false), ("b", false), ("c", true), ("d", false), ("e", false)]
     {
-        rig.put_with(key, MIB, &options(|it| it.is_hard_pinned = is_hard_pinned)).unwrap();
+        fixture.put_with(key, MIB, &options(|it| it.is_hard_pinned = is_hard_pinned)).unwrap();
     }
-    assert_eq!(rig.put("long", 4 * MIB + 8), Err(Refusal::NoSpace));
-    assert_eq!(rig.put("huge", u64::MAX), Err(Refusal::NoSegment));
-    assert_eq!(rig.keys().len(), 5);
-    rig.put("pair", 2 * MIB).unwrap();
-    assert_eq!(rig.keys(), ["c", "d", "e", "pair"]);
+    assert_eq!(fixture.put("long", 4 * MIB + 8), Err(Refusal::NoSpace));
+    assert_eq!(fixture.put("huge", u64::MAX), Err(Refusal::NoSegment));
+    assert_eq!(fixture.keys().len(), 5);
+    fixture.put("pair", 2 * MIB).unwrap();
+    assert_eq!(fixture.keys(), ["c", "d", "e", "pair"]);
 }
 
 #[test]
-fn put_needs_room_and_not_a_run() {
+fn put_needs_space_and_not_a_run() {
     for evicts in [true, false] {
-        let mut rig = Rig::with(Policy { evicts, ..Policy::default() }, &[64 * MIB]);
+        let mut fixture = Fixture::with(Policy { evicts, ..Policy::default() }, &[64 * MIB]);
         let keys: Vec<_> = (0..1024).map(|n| n.to_string()).collect();
-        keys.iter().for_each(|key| rig.put(key, 64 << 10).unwrap());
-        keys.iter().step_by(30).for_each(|key| assert!(rig.exists(key)));
+        keys.iter().for_each(|key| fixture.put(key, 64 << 10).unwrap());
+        keys.iter().step_by(30).for_each(|key| assert!(fixture.exists(key)));
         if !evicts {
-            keys.iter().skip(1).step_by(30).for_each(|key| assert_eq!(rig.remove(key), success()));
+            keys.iter()
+                .skip(1)
+                .step_by(30)
+                .for_each(|key| assert_eq!(fixture.remove(key), success()));
         }
-        rig.put("long", 2 * MIB).unwrap();
-        let placement = rig.open(7, "long");
+        fixture.put("long", 2 * MIB).unwrap();
+        let placement = fixture.open(7, "long");
         let (_, place) = placement.objects[0].as_ref().unwrap().places().next().unwrap();
-        assert!(matches!(place, Place::Pieces(_)) && place.holds(2 * MIB));
-        assert_eq!(rig.state.counters.evicted_count, if evicts { 32 } else { 0 });
-        rig.release(7);
-        let used = rig.state.pool.used();
-        rig.remove("long");
-        assert_eq!(rig.state.pool.used(), used - 2 * MIB);
+        assert!(matches!(place, Place::Extents(_)) && place.holds(2 * MIB));
+        assert_eq!(fixture.state.counters.evicted_count, if evicts { 32 } else { 0 });
+        fixture.release(7);
+        let used = fixture.state.pool.used();
+        fixture.remove("long");
+        assert_eq!(fixture.state.pool.used(), used - 2 * MIB);
     }
 }
 
 #[test]
 fn pool_that_does_not_evict_refuses_puts_when_full() {
-    let mut rig = Rig::with(Policy { evicts: false, ..Policy::default() }, &[4 * MIB]);
-    (0..4).for_each(|n| rig.put(&n.to_string(), MIB).unwrap());
-    assert_eq!((rig.put("more", 8), rig.keys().len()), (Err(Refusal::NoSpace), 4));
+    let mut fixture = Fixture::with(Policy { evicts: false, ..Policy::default() }, &[4 * MIB]);
+    (0..4).for_each(|n| fixture.put(&n.to_string(), MIB).unwrap());
+    assert_eq!((fixture.put("more", 8), fixture.keys().len()), (Err(Refusal::NoSpace), 4));
 }
 
 #[test]
-fn long_keys_take_room() {
-    let mut rig = Rig::new(&[MIB]);
-    (0..100).for_each(|n| rig.put(&("k".repeat(65_534) + &format!("{n:02}")), 1).unwrap());
-    assert_eq!(rig.keys().len(), 16);
+fn long_keys_take_space() {
+    let mut fixture = Fixture::new(&[MIB]);
+    (0..100).for_each(|n| fixture.put(&("k".repeat(65_534) + &format!("{n:02}")), 1).unwrap());
+    assert_eq!(fixture.keys().len(), 16);
 }
 
 #[test]
 fn group_is_leased_and_evicted_together() {
-    let mut rig = Rig::new(&[8 * MIB]);
-    ["g/1", "h/1", "g/2", "h/2"].iter().for_each(|key| rig.put(key, MIB).unwrap());
-    assert!(rig.exists("g/2"));
-    (0..5).for_each(|n| rig.put(&n.to_string(), MIB).unwrap());
-    assert_eq!(rig.keys(), ["0", "1", "2", "3", "4", "g/1", "g/2"]);
+    let mut fixture = Fixture::new(&[8 * MIB]);
+    ["g/1", "h/1", "g/2", "h/2"].iter().for_each(|key| fixture.put(key, MIB).unwrap());
+    assert!(fixture.exists("g/2"));
+    (0..5).for_each(|n| fixture.put(&n.to_string(), MIB).unwrap());
+    assert_eq!(fixture.keys(), ["0", "1", "2", "3", "4", "g/1", "g/2"]);
 }
 
 #[test]
 fn full_pool_still_favours_the_preferred_segment() {
-    let mut rig = Rig::new(&[10 * MIB; 2]);
-    (0..20).for_each(|n| rig.put(&n.to_string(), MIB).unwrap());
-    let wish = options(|it| it.preferred_segments = vec!["host-1:1".into()]);
+    let mut fixture = Fixture::new(&[10 * MIB; 2]);
+    (0..20).for_each(|n| fixture.put(&n.to_string(), MIB).unwrap());
+    let preferences = options(|it| it.preferred_segments = vec!["host-1:1".into()]);
     for key in ["a", "b", "c"] {
-        rig.put_with(key, MIB, &wish).unwrap();
-        assert_eq!(rig.places(key), [1]);
+        fixture.put_with(key, MIB, &preferences).unwrap();
+        assert_eq!(fixture.places(key), [1]);
     }
 }
 
 #[test]
 fn only_a_watermark_evicts_ahead_of_need() {
     for (watermark, count) in [(None, 100), (Some(Watermark { high: 0.9, low: 0.85 }), 85)] {
-        let mut rig = Rig::with(Policy { watermark, ..Policy::default() }, &[100 * MIB]);
-        (0..100).for_each(|n| rig.put(&n.to_string(), MIB).unwrap());
-        rig.wait(0);
-        assert_eq!(rig.keys().len(), count);
-        assert!(!rig.places("99").is_empty());
+        let mut fixture = Fixture::with(Policy { watermark, ..Policy::default() }, &[100 * MIB]);
+        (0..100).for_each(|n| fixture.put(&n.to_string(), MIB).unwrap());
+        fixture.wait(0);
+        assert_eq!(fixture.keys().len(), count);
+        assert!(!fixture.places("99").is_empty());
     }
 }
 
@@ -141,14 +144,14 @@ fn full_pool_is_nine_tenths_payload() {
         ("rare giants", 256 * MIB, |rng| if rng.u8(0..100) == 0 { 5_898_240 } else { 70_001 }),
     ];
     for (name, capacity, size) in cases {
-        let (mut rig, rng) = (Rig::new(&[capacity]), &mut fastrand::Rng::with_seed(1));
+        let (mut fixture, rng) = (Fixture::new(&[capacity]), &mut fastrand::Rng::with_seed(1));
         let mut fills = Vec::new();
         for n in 0..20_000 {
-            rig.put(&n.to_string(), size(rng)).unwrap();
+            fixture.put(&n.to_string(), size(rng)).unwrap();
             // Reads keep neighbours from being of one age.
-            rig.open(7, &rng.u32(n.max(500) - 500..=n).to_string());
-            rig.release(7);
-            let counters = &rig.state.counters;
+            fixture.open(7, &rng.u32(n.max(500) - 500..=n).to_string());
+            fixture.release(7);
+            let counters = &fixture.state.counters;
             if counters.evicted_count > 0 {
                 fills.push((counters.stored_len - counters.evicted_len) as f64 / capacity as f64);
             }
@@ -163,41 +166,48 @@ fn full_pool_is_nine_tenths_payload() {
 
 #[test]
 fn end_of_a_soft_pin_is_no_use() {
-    let mut rig = Rig::new(&[3 * MIB]);
-    rig.put_with("soft", MIB, &options(|it| it.soft_pin = SoftPin::On(None))).unwrap();
-    ["a", "b"].iter().for_each(|key| rig.put(key, MIB).unwrap());
-    rig.wait(3600);
-    rig.put("c", MIB).unwrap();
-    assert_eq!(rig.keys(), ["a", "b", "c"]);
+    let mut fixture = Fixture::new(&[3 * MIB]);
+    fixture.put_with("soft", MIB, &options(|it| it.soft_pin = SoftPin::On(None))).unwrap();
+    ["a", "b"].iter().for_each(|key| fixture.put(key, MIB).unwrap());
+    fixture.wait(3600);
+    fixture.put("c", MIB).unwrap();
+    assert_eq!(fixture.keys(), ["a", "b", "c"]);
 }
 
 #[test]
 fn watermark_takes_soft_pins_in_the_end() {
     let watermark = Some(Watermark { high: 0.9, low: 0.8 });
-    let mut rig = Rig::with(Policy { watermark, ..Policy::default() }, &[10 * MIB]);
+    let mut fixture = Fixture::with(Policy { watermark, ..Policy::default() }, &[10 * MIB]);
     let soft = options(|it| it.soft_pin = SoftPin::On(None));
-    (0..10).for_each(|n| rig.put_with(&n.to_string(), MIB, &soft).unwrap());
-    rig.wait(0);
-    assert_eq!(rig.keys().len(), 8);
+    (0..10).for_each(|n| fixture.put_with(&n.to_string(), MIB, &soft).unwrap());
+    fixture.wait(0);
+    assert_eq!(fixture.keys().len(), 8);
 }
 
 #[test]
 fn put_spares_its_own_group_and_its_own_keys() {
-    let mut rig = Rig::new(&[3 * MIB]);
-    (0..4).for_each(|n| rig.put(&format!("g/{n}"), MIB).unwrap());
-    assert_eq!(rig.keys(), ["g/1", "g/2", "g/3"]);
+    let mut fixture = Fixture::new(&[3 * MIB]);
+    (0..4).for_each(|n| fixture.put(&format!("g/{n}"), MIB).unwrap());
+    assert_eq!(fixture.keys(), ["g/1", "g/2", "g/3"]);
     let items = [("x", MIB), ("y", MIB), ("z", MIB), ("g/1", MIB)];
-    assert_eq!(rig.reserve(7, &items, &PutOptions::default()).objects[2], Err(Refusal::NoSpace));
-    assert_eq!(rig.keys(), ["g/1"]);
+    assert_eq!(
+        fixture.reserve(7, &items, &PutOptions::default()).objects[2],
+        Err(Refusal::NoSpace)
+    );
+    assert_eq!(fixture.keys(), ["g/1"]);
 }
 
 #[test]
 fn short_runs_are_passed_once() {
-    let mut rig = Rig::new(&[MIB]);
-    (0..8192).for_each(|n| rig.put(&n.to_string(), 128).unwrap());
-    (0..4096).step_by(16).for_each(|n| assert!(rig.exists(&n.to_string())));
+    let mut fixture = Fixture::new(&[MIB]);
+    (0..8192).for_each(|n| fixture.put(&n.to_string(), 128).unwrap());
+    (0..4096).step_by(16).for_each(|n| assert!(fixture.exists(&n.to_string())));
     let keys: Vec<_> = (0..20).map(|n| format!("long{n}")).collect();
     let items: Vec<_> = keys.iter().map(|key| (&**key, 4096)).collect();
-    assert!(rig.reserve(7, &items, &PutOptions::default()).objects.iter().all(Result::is_ok));
-    assert!((1..=8192).contains(&rig.state.futile_step_count), "{}", rig.state.futile_step_count);
+    assert!(fixture.reserve(7, &items, &PutOptions::default()).objects.iter().all(Result::is_ok));
+    assert!(
+        (1..=8192).contains(&fixture.state.futile_step_count),
+        "{}",
+        fixture.state.futile_step_count
+    );
 }

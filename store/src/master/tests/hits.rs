@@ -5,24 +5,24 @@ use fastrand::Rng;
 use std::collections::{BTreeMap, HashMap};
 
 const BLOCK_LEN: u64 = 16 << 10;
-const ROOM: usize = 500;
+const BLOCK_COUNT: usize = 500;
 
 /// The percentages of hits: ours, and those of LRU.
 fn play(trace: impl Iterator<Item = u64>) -> (f64, f64) {
-    let mut rig = Rig::new(&[ROOM as u64 * BLOCK_LEN]);
+    let mut fixture = Fixture::new(&[BLOCK_COUNT as u64 * BLOCK_LEN]);
     let (mut by_block, mut by_time) = (HashMap::new(), BTreeMap::new());
     let (mut ours, mut theirs, mut count) = (0, 0, 0);
     for block in trace {
         count += 1;
         let key = block.to_string();
-        match rig.open(7, &key).has_bytes_to_move() {
-            true => ours += u32::from(rig.release(7).is_none()),
-            false => rig.put(&key, BLOCK_LEN).unwrap(),
+        match fixture.open(7, &key).has_bytes_to_move() {
+            true => ours += u32::from(fixture.release(7).is_none()),
+            false => fixture.put(&key, BLOCK_LEN).unwrap(),
         }
         theirs +=
             u32::from(by_block.insert(block, count).and_then(|it| by_time.remove(&it)).is_some());
         by_time.insert(count, block);
-        if by_time.len() > ROOM {
+        if by_time.len() > BLOCK_COUNT {
             by_time.pop_first();
         }
     }

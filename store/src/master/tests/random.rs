@@ -1,5 +1,5 @@
-//! Clients and holders that do anything in any order. Whoever has a permit may use it at any time,
-//! so no room may be given out while another's permit or value still reaches it.
+//! Clients and holders that do anything in any order. Whoever has a fencing token may use it at any time,
+//! so no space may be given out while another's fencing token or value still reaches it.
 
 use super::*;
 use crate::SoftPin;
@@ -7,7 +7,7 @@ use fastrand::Rng;
 use std::collections::{BTreeMap, HashMap};
 
 const SEGMENT_LEN: u64 = 4096;
-const LINES: std::ops::Range<LineId> = 1000..1006;
+const CONNECTIONS: std::ops::Range<ConnectionId> = 1000..1006;
 
 /// A range that an operation can reach.
 #[derive(Clone, Debug)]
@@ -16,41 +16,47 @@ struct Reach {
     start: u64,
     len: u64,
     /// The address of its word, and its value.
-    permit: (u64, u64),
+    fencing_token: (u64, u64),
     position: u32,
 }
 
 #[derive(Default)]
 struct World {
-    /// By line: whether it writes, and where. An abandoned one moves to a line that nobody uses.
-    operations: BTreeMap<LineId, (bool, Vec<Reach>)>,
+    /// By connection: whether it writes, and where. An abandoned one moves to a connection that nobody uses.
+    operations: BTreeMap<ConnectionId, (bool, Vec<Reach>)>,
     /// By segment and address of the word.
-    words: HashMap<(LineId, u64), u64>,
+    words: HashMap<(ConnectionId, u64), u64>,
     /// By start: the key and the length of what was last written there in full.
     written: BTreeMap<u64, (String, u64)>,
-    holders: Vec<LineId>,
-    next_line: LineId,
+    holders: Vec<ConnectionId>,
+    next_connection: ConnectionId,
 }
 
 impl World {
     fn holds(&self, reach: &Reach) -> bool {
         let segment = reach.start / STRIDE;
-        let word = self.words.get(&(segment, reach.permit.0)).copied().unwrap_or(0);
-        self.holders.contains(&segment) && word == reach.permit.1
+        let word = self.words.get(&(segment, reach.fencing_token.0)).copied().unwrap_or(0);
+        self.holders.contains(&segment) && word == reach.fencing_token.1
     }
 
-    fn fresh_line(&mut self) -> LineId {
-        self.next_line += 1;
-        self.next_line
+    fn fresh_connection(&mut self) -> ConnectionId {
+        self.next_connection += 1;
+        self.next_connection
     }
 
-    fn abandon(&mut self, line: LineId) {
-        let parked = self.fresh_line() + 1_000_000;
-        self.operations.remove(&line).map(|it| self.operations.insert(parked, it));
+    fn abandon(&mut self, connection: ConnectionId) {
+        let parked = self.fresh_connection() + 1_000_000;
+        self.operations.remove(&connection).map(|it| self.operations.insert(parked, it));
     }
 
-    fn begin(&mut self, line: LineId, is_write: bool, keys: &[String], placement: &Placement) {
-        self.abandon(line);
+    fn begin(
+        &mut self,
+        connection: ConnectionId,
+        is_write: bool,
+        keys: &[String],
+        placement: &Placement,
+    ) {
+        self.abandon(connection);
         let mut reaches = Vec::new();
         for (key, object) in keys.iter().zip(&placement.objects) {
             let mut ranges = Vec::new();
@@ -62,9 +68,9 @@ impl World {
                 }
             }
             for (position, start, len) in ranges {
-                let permit = placement.holders[position as usize].permit;
-                let reach = Reach { key: key.clone(), start, len, permit, position };
-                assert!(self.holds(&reach), "{reach:?} starts with a void permit");
+                let fencing_token = placement.holders[position as usize].fencing_token;
+                let reach = Reach { key: key.clone(), start, len, fencing_token, position };
+                assert!(self.holds(&reach), "{reach:?} starts with a void fencing token");
                 let overlaps = |at: u64, other_len: u64| at < start + len && start < at + other_len;
                 for (writes, others) in self.operations.values() {
                     let clash =
@@ -78,11 +84,11 @@ impl World {
                 reaches.push(reach);
             }
         }
-        self.operations.insert(line, (is_write, reaches));
+        self.operations.insert(connection, (is_write, reaches));
     }
 
-    fn finish(&mut self, rig: &mut Rig, line: LineId, rng: &mut Rng) {
-        let Some((is_write, reaches)) = self.operations.remove(&line) else { return };
+    fn finish(&mut self, fixture: &mut Fixture, connection: ConnectionId, rng: &mut Rng) {
+        let Some((is_write, reaches)) = self.operations.remove(&connection) else { return };
         let (mut failed, mut lingering) = (Vec::new(), Vec::new());
         let unlucky = rng.u32(0..8);
         for reach in reaches.into_iter().filter(|_| is_write) {
@@ -93,22 +99,26 @@ impl World {
                 lingering.push(reach);
             }
         }
-        _ = if is_write { rig.commit(line, &failed) } else { rig.release(line) };
-        self.operations.insert(line, (true, lingering));
-        self.abandon(line);
+        _ = if is_write {
+            fixture.commit(connection, &failed)
+        } else {
+            fixture.release(connection)
+        };
+        self.operations.insert(connection, (true, lingering));
+        self.abandon(connection);
     }
 
-    fn deliver(&mut self, rig: &mut Rig, index: usize) {
-        let (line, slot) = rig.revoked.swap_remove(index);
-        *self.words.entry((line, 8 * u64::from(slot))).or_default() += 1;
-        rig.beat(line, vec![slot]);
+    fn deliver(&mut self, fixture: &mut Fixture, index: usize) {
+        let (connection, fence_index) = fixture.revoked.swap_remove(index);
+        *self.words.entry((connection, 8 * u64::from(fence_index))).or_default() += 1;
+        fixture.heartbeat(connection, vec![fence_index]);
     }
 
-    fn step(&mut self, rig: &mut Rig, rng: &mut Rng) {
-        let line = rng.u64(LINES);
+    fn step(&mut self, fixture: &mut Fixture, rng: &mut Rng) {
+        let connection = rng.u64(CONNECTIONS);
         let key = |_| format!("{}{}", ["", "g/"][rng.usize(0..2)], rng.u8(0..12));
         let keys: Vec<_> = (0..3).map(key).collect();
-        let wire_keys = || keys.iter().map(|key| wire(key)).collect();
+        let as_keys = || keys.iter().map(|key| as_key(key)).collect();
         match rng.u8(0..100) {
             0..25 => {
                 let items: Vec<_> = keys.iter().map(|key| (&**key, rng.u64(1..1500))).collect();
@@ -118,58 +128,64 @@ impl World {
                     it.soft_pin =
                         [SoftPin::Off, SoftPin::Inherited, SoftPin::On(None)][rng.usize(0..3)];
                 });
-                self.begin(line, true, &keys, &rig.reserve(line, &items, &options));
+                self.begin(connection, true, &keys, &fixture.reserve(connection, &items, &options));
             }
-            25..40 => {
-                self.begin(line, false, &keys, &placed(rig.send(line, Request::Open(wire_keys()))))
-            }
-            40..70 => self.finish(rig, line, rng),
-            70..73 => drop(rig.send(line, Request::Exists(wire_keys()))),
-            73..77 => {
-                drop(rig.send(line, Request::Remove { keys: wire_keys(), force: rng.bool() }))
-            }
+            25..40 => self.begin(
+                connection,
+                false,
+                &keys,
+                &placed(fixture.send(connection, Request::Open(as_keys()))),
+            ),
+            40..70 => self.finish(fixture, connection, rng),
+            70..73 => drop(fixture.send(connection, Request::Exists(as_keys()))),
+            73..77 => drop(
+                fixture.send(connection, Request::Remove { keys: as_keys(), force: rng.bool() }),
+            ),
             77..79 => {
-                rig.state.handle_close(rig.now, line);
-                self.abandon(line);
+                fixture.state.handle_close(fixture.now, connection);
+                self.abandon(connection);
             }
-            79..82 => rig.wait(rng.u64(0..20)),
+            79..82 => fixture.wait(rng.u64(0..20)),
             82 => {
-                let (at, fresh) = (rng.usize(..self.holders.len()), self.fresh_line() + 2000);
-                rig.kill(std::mem::replace(&mut self.holders[at], fresh));
-                rig.wait(2);
-                rig.mount(fresh, SEGMENT_LEN);
+                let (at, fresh) = (rng.usize(..self.holders.len()), self.fresh_connection() + 2000);
+                fixture.kill(std::mem::replace(&mut self.holders[at], fresh));
+                fixture.wait(2);
+                fixture.mount(fresh, SEGMENT_LEN);
             }
-            _ if rig.revoked.is_empty() => {}
+            _ if fixture.revoked.is_empty() => {}
             _ => {
-                let index = rng.usize(..rig.revoked.len());
-                self.deliver(rig, index);
+                let index = rng.usize(..fixture.revoked.len());
+                self.deliver(fixture, index);
             }
         }
-        rig.deliver();
+        fixture.deliver();
     }
 }
 
 #[test]
-fn no_room_is_shared_and_none_leaks() {
+fn no_space_is_shared_and_none_leaks() {
     for seed in 0..200 {
         // Shown only if the test fails.
         println!("seed {seed}");
-        let (mut rig, rng) = (Rig::new(&[SEGMENT_LEN; 3]), &mut Rng::with_seed(seed));
+        let (mut fixture, rng) = (Fixture::new(&[SEGMENT_LEN; 3]), &mut Rng::with_seed(seed));
         let mut world = World { holders: vec![0, 1, 2], ..World::default() };
-        (0..600).for_each(|_| world.step(&mut rig, rng));
-        assert!(rig.state.counters.evicted_count > 0);
+        (0..600).for_each(|_| world.step(&mut fixture, rng));
+        assert!(fixture.state.counters.evicted_count > 0);
 
-        while !rig.revoked.is_empty() {
-            world.deliver(&mut rig, 0);
+        while !fixture.revoked.is_empty() {
+            world.deliver(&mut fixture, 0);
         }
-        rig.wait(31);
-        rig.cut_off();
-        rig.send(CLIENT, Request::Sweep { pattern: None, force: true, from: Stamp::default() });
-        let State { pool, objects, operations, keeping, .. } = &rig.state;
+        fixture.wait(31);
+        fixture.fenced();
+        fixture.send(
+            CLIENT,
+            Request::RemoveMatching { pattern: None, force: true, from: Stamp::default() },
+        );
+        let State { pool, objects, operations, retention, .. } = &fixture.state;
         assert_eq!(
             (pool.used(), pool.replicas.len(), objects.all.len(), operations.len()),
             (0, 0, 0, 0)
         );
-        assert_eq!(keeping.totals, Default::default());
+        assert_eq!(retention.totals, Default::default());
     }
 }

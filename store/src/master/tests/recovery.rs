@@ -1,7 +1,7 @@
 //! Holders that return, to their master or to its successor.
 
 use super::*;
-use crate::protocol::Record;
+use crate::protocol::IndexEntry;
 
 const EPOCH: u64 = 5;
 
@@ -10,21 +10,21 @@ fn stamp(sequence: u64) -> Stamp {
 }
 
 /// That of a holder that has been away for long.
-fn past(member: Stamp) -> Past {
-    Past { member, stamp: member, record_count: 1, has_kept_in_touch: false }
+fn previous(member: Stamp) -> PreviousMount {
+    PreviousMount { member, stamp: member, entry_count: 1, has_stayed_in_contact: false }
 }
 
-fn in_touch(line: LineId) -> Past {
-    Past { has_kept_in_touch: true, ..past(stamp(line)) }
+fn in_contact(connection: ConnectionId) -> PreviousMount {
+    PreviousMount { has_stayed_in_contact: true, ..previous(stamp(connection)) }
 }
 
-fn record(key: &str, offset: u64, version: u64) -> Record<'_> {
-    Record {
-        room: (offset, 64),
-        more_room: Vec::new(),
+fn entry(key: &str, offset: u64, version: u64) -> IndexEntry<'_> {
+    IndexEntry {
+        extent: (offset, 64),
+        more_extents: Vec::new(),
         len: 64,
-        key: wire(key),
-        group: wire(""),
+        key: as_key(key),
+        group: as_key(""),
         version: stamp(version),
         replica_count: 1,
         is_hard_pinned: false,
@@ -33,203 +33,238 @@ fn record(key: &str, offset: u64, version: u64) -> Record<'_> {
 }
 
 /// A master that starts with what `disk` has, and whose clock is behind.
-fn start_on(disk: Disk) -> Rig {
-    let inheritance = Inheritance::take_over(&disk, EPOCH).unwrap();
-    Rig { disk, ..Rig::around(State::new(Policy::default(), inheritance)) }
+fn start_on(disk: Disk) -> Fixture {
+    let initial = InitialState::restore(&disk, EPOCH).unwrap();
+    Fixture { disk, ..Fixture::around(State::new(Policy::default(), initial)) }
 }
 
-fn stateless() -> Rig {
+fn stateless() -> Fixture {
     start_on(Disk::default())
 }
 
-/// A pool in which the holder on line 0, which has "a" and "b", is given up. Also gives its name.
-fn with_one_away() -> (Rig, Stamp) {
-    let mut rig = stateless();
-    rig.wait(3);
-    let member = rig.mount_with(0, MIB, None).member;
-    ["a", "b"].iter().for_each(|key| rig.put(key, 64).unwrap());
-    rig.mount(1, MIB);
-    rig.freeze(0);
-    rig.wait(11);
-    (rig, member)
+/// A pool in which the holder on connection 0, which has "a" and "b", is given up. Also gives its name.
+fn with_one_away() -> (Fixture, Stamp) {
+    let mut fixture = stateless();
+    fixture.wait(3);
+    let member = fixture.mount_with(0, MIB, None).member;
+    ["a", "b"].iter().for_each(|key| fixture.put(key, 64).unwrap());
+    fixture.mount(1, MIB);
+    fixture.freeze(0);
+    fixture.wait(11);
+    (fixture, member)
 }
 
-impl Rig {
-    /// Whether the master takes the ledger.
-    fn rejoin(&mut self, line: LineId, past: Past, records: Vec<Record<'_>>) -> bool {
-        let is_taken = self.mount_with(line, MIB, Some(past.clone())).member == past.member;
-        self.send(line, Request::Inventory { records, is_last: true });
+impl Fixture {
+    /// Whether the master takes the replica index.
+    fn rejoin(
+        &mut self,
+        connection: ConnectionId,
+        previous: PreviousMount,
+        entries: Vec<IndexEntry<'_>>,
+    ) -> bool {
+        let is_taken =
+            self.mount_with(connection, MIB, Some(previous.clone())).member == previous.member;
+        self.send(connection, Request::Inventory { entries, is_last: true });
         is_taken
     }
 
     fn bring_a_and_b(&mut self, member: Stamp) -> bool {
-        self.rejoin(9, past(member), vec![record("a", 0, 2), record("b", 64, 3)])
+        self.rejoin(9, previous(member), vec![entry("a", 0, 2), entry("b", 64, 3)])
     }
 }
 
 #[test]
 fn objects_keep_their_places_and_pins_and_the_gaps_are_free() {
-    let mut rig = stateless();
+    let mut fixture = stateless();
     let hard =
-        Record { is_hard_pinned: true, more_room: vec![(8192, 8)], ..record("hard", 128, 1) };
-    let soft = Record { soft_pin: Duration::from_secs(5), ..record("soft", 4096, 2) };
-    assert!(rig.rejoin(1, in_touch(1), vec![hard, soft]));
+        IndexEntry { is_hard_pinned: true, more_extents: vec![(8192, 8)], ..entry("hard", 128, 1) };
+    let soft = IndexEntry { soft_pin: Duration::from_secs(5), ..entry("soft", 4096, 2) };
+    assert!(fixture.rejoin(1, in_contact(1), vec![hard, soft]));
     let places = ["soft", "hard"].map(|key| {
-        rig.state.locate(&[wire(key)]).objects.remove(0).unwrap().replicas.remove(0).place.unwrap()
+        fixture
+            .state
+            .locate(&[as_key(key)])
+            .objects
+            .remove(0)
+            .unwrap()
+            .replicas
+            .remove(0)
+            .place
+            .unwrap()
     });
     let pieces = vec![(STRIDE + 128, 64), (STRIDE + 8192, 8)];
-    assert_eq!(places, [Place::Run(STRIDE + 4096), Place::Pieces(pieces)]);
-    assert_eq!((rig.state.pool.used(), rig.state.keeping.totals.soft_pinned_count), (136, 1));
-    rig.wait(6);
-    assert_eq!(rig.state.keeping.totals.soft_pinned_count, 0);
-    assert_eq!(rig.put("all", MIB), Err(Refusal::NoSpace));
+    assert_eq!(places, [Place::Contiguous(STRIDE + 4096), Place::Extents(pieces)]);
+    assert_eq!(
+        (fixture.state.pool.used(), fixture.state.retention.totals.soft_pinned_count),
+        (136, 1)
+    );
+    fixture.wait(6);
+    assert_eq!(fixture.state.retention.totals.soft_pinned_count, 0);
+    assert_eq!(fixture.put("all", MIB), Err(Refusal::NoSpace));
 }
 
 #[test]
 fn latest_version_wins_in_either_order() {
-    for lines in [[1, 2, 3], [3, 1, 2]] {
-        let mut rig = stateless();
-        for line in lines {
-            rig.rejoin(line, in_touch(line), vec![record("a", 0, line.min(2))]);
+    for connections in [[1, 2, 3], [3, 1, 2]] {
+        let mut fixture = stateless();
+        for connection in connections {
+            fixture.rejoin(
+                connection,
+                in_contact(connection),
+                vec![entry("a", 0, connection.min(2))],
+            );
         }
-        let mut places = rig.places("a");
+        let mut places = fixture.places("a");
         places.sort_unstable();
-        assert_eq!((places, rig.state.pool.used()), (vec![2, 3], 128));
-        assert!(rig.state.stamp > stamp(u64::MAX), "new versions must be higher");
+        assert_eq!((places, fixture.state.pool.used()), (vec![2, 3], 128));
+        assert!(fixture.state.stamp > stamp(u64::MAX), "new versions must be higher");
     }
 }
 
 #[test]
 fn impossible_records_are_skipped() {
-    let mut rig = stateless();
-    let records = vec![
-        Record { more_room: vec![(512, 64)], ..record("first", 0, 1) },
-        record("overlapping", 32, 2),
-        record("misaligned", 65, 3),
-        record("", 128, 4),
-        Record { len: 0, ..record("empty", 192, 5) },
-        Record { len: u64::MAX, ..record("endless", 256, 6) },
-        record("in a piece", 480, 7),
-        record("last", MIB - 64, 8),
-        record("outside", MIB, 9),
+    let mut fixture = stateless();
+    let entries = vec![
+        IndexEntry { more_extents: vec![(512, 64)], ..entry("first", 0, 1) },
+        entry("overlapping", 32, 2),
+        entry("misaligned", 65, 3),
+        entry("", 128, 4),
+        IndexEntry { len: 0, ..entry("empty", 192, 5) },
+        IndexEntry { len: u64::MAX, ..entry("endless", 256, 6) },
+        entry("in a piece", 480, 7),
+        entry("last", MIB - 64, 8),
+        entry("outside", MIB, 9),
     ];
-    rig.rejoin(1, in_touch(1), records);
-    assert_eq!(rig.keys(), ["first", "last"]);
-    assert_eq!(rig.state.pool.used(), 192);
+    fixture.rejoin(1, in_contact(1), entries);
+    assert_eq!(fixture.keys(), ["first", "last"]);
+    assert_eq!(fixture.state.pool.used(), 192);
 }
 
 #[test]
 fn holder_gets_back_all_but_what_was_removed_after_any_number_of_restarts() {
-    let sweep = || Request::Sweep { pattern: Some("^a"), force: true, from: Stamp::default() };
+    let remove_matching =
+        || Request::RemoveMatching { pattern: Some("^a"), force: true, from: Stamp::default() };
     for (restart_count, way) in [0, 1, 3].into_iter().flat_map(|n| (0..3).map(move |way| (n, way)))
     {
-        let (mut rig, member) = with_one_away();
+        let (mut fixture, member) = with_one_away();
         match way {
-            0 => assert_eq!(rig.remove("a"), Some(Reply::Outcomes(vec![Err(Refusal::Missing)]))),
-            1 => assert!(matches!(rig.send(7, sweep()), Some(Reply::Swept { .. }))),
-            _ => rig.put_with("a", 8, &options(|it| it.replaces = true)).unwrap(),
+            0 => {
+                assert_eq!(fixture.remove("a"), Some(Reply::Outcomes(vec![Err(Refusal::Missing)])))
+            }
+            1 => assert!(matches!(
+                fixture.send(7, remove_matching()),
+                Some(Reply::RemovedMatching { .. })
+            )),
+            _ => fixture.put_with("a", 8, &options(|it| it.replaces = true)).unwrap(),
         }
-        rig.kill(1);
-        rig.wait(100_000);
-        (0..restart_count).for_each(|_| rig = start_on(rig.disk.clone()));
-        assert!(rig.bring_a_and_b(member));
-        assert_eq!(rig.keys(), ["b"]);
+        fixture.kill(1);
+        fixture.wait(100_000);
+        (0..restart_count).for_each(|_| fixture = start_on(fixture.disk.clone()));
+        assert!(fixture.bring_a_and_b(member));
+        assert_eq!(fixture.keys(), ["b"]);
     }
 }
 
 #[test]
 fn removal_is_acknowledged_only_once_it_is_saved() {
-    let (mut rig, member) = with_one_away();
-    rig.is_disk_stuck = true;
-    assert!(rig.remove("no holder has this").is_some());
-    assert_eq!(rig.remove("a"), None);
-    rig.is_disk_stuck = false;
-    rig.deliver();
-    assert!(rig.late_reply(CLIENT).is_some());
+    let (mut fixture, member) = with_one_away();
+    fixture.is_disk_stuck = true;
+    assert!(fixture.remove("no holder has this").is_some());
+    assert_eq!(fixture.remove("a"), None);
+    fixture.is_disk_stuck = false;
+    fixture.deliver();
+    assert!(fixture.late_reply(CLIENT).is_some());
 
-    rig.bring_a_and_b(member);
-    rig.wait(1);
-    rig.wait(1);
-    assert!(rig.state.log.numbers.is_empty(), "nobody needs the entry any more");
+    fixture.bring_a_and_b(member);
+    fixture.wait(1);
+    fixture.wait(1);
+    assert!(fixture.state.log.numbers.is_empty(), "nobody needs the entry any more");
 }
 
 #[test]
 fn holder_that_has_missed_more_than_the_log_holds_is_dropped_and_counted() {
-    let (rig, member) = with_one_away();
-    let mut rig = start_on(rig.disk);
-    rig.wait(3);
+    let (fixture, member) = with_one_away();
+    let mut fixture = start_on(fixture.disk);
+    fixture.wait(3);
     for batch in 0..66 {
         let keys: Vec<_> = (0..4096).map(|n| format!("{batch}-{n}")).collect();
-        rig.send(
+        fixture.send(
             7,
-            Request::Remove { keys: keys.iter().map(|key| wire(key)).collect(), force: true },
+            Request::Remove { keys: keys.iter().map(|key| as_key(key)).collect(), force: true },
         );
-        rig.wait(1);
+        fixture.wait(1);
     }
-    assert_eq!(rig.disk.0.borrow().len(), 2, "only the head and the roster are left");
-    for mut rig in [start_on(rig.disk.clone()), rig] {
-        assert!(!rig.bring_a_and_b(member));
-        assert_eq!((rig.keys().len(), rig.state.counters.losses.unverified), (0, 1));
+    assert_eq!(fixture.disk.0.borrow().len(), 2, "only the head and the member list are left");
+    for mut fixture in [start_on(fixture.disk.clone()), fixture] {
+        assert!(!fixture.bring_a_and_b(member));
+        assert_eq!((fixture.keys().len(), fixture.state.counters.losses.unverified), (0, 1));
     }
 }
 
 #[test]
-fn notes_that_a_broken_line_lost_come_with_the_next_mount() {
-    let mut rig = Rig::new(&[]);
-    let member = rig.mount_with(0, MIB, None).member;
-    rig.put("a", 8).unwrap();
-    rig.state.handle_close(rig.now, 0);
-    assert_eq!(rig.look_up("a"), Some(Refusal::NotYet.into()));
-    let backlog = rig.mount_with(1, MIB, Some(past(member))).backlog;
-    let notes: Vec<_> = notes_in(&backlog).map(Result::unwrap).collect();
-    assert!(matches!(&notes[..], [Note::Stored(record)] if record.key == wire("a")));
+fn records_that_a_broken_connection_lost_come_with_the_next_mount() {
+    let mut fixture = Fixture::new(&[]);
+    let member = fixture.mount_with(0, MIB, None).member;
+    fixture.put("a", 8).unwrap();
+    fixture.state.handle_close(fixture.now, 0);
+    assert_eq!(fixture.look_up("a"), Some(Refusal::NotYet.into()));
+    let backlog = fixture.mount_with(1, MIB, Some(previous(member))).backlog;
+    let records: Vec<_> = records_in(&backlog).map(Result::unwrap).collect();
+    assert!(matches!(&records[..], [LogRecord::Stored(entry)] if entry.key == as_key("a")));
 }
 
 #[test]
 fn new_master_gives_no_miss_while_a_holder_is_awaited() {
-    let (mut rig, _) = with_one_away();
-    rig.put("c", 8).unwrap();
-    let mut rig = start_on(rig.disk);
-    assert_eq!(rig.look_up("c"), Some(Refusal::NotYet.into()));
-    assert_eq!(rig.ask_for_room(7, &[("d", 8)], &pinned()), Some(Refusal::NotYet.into()));
-    rig.wait(3);
-    assert_eq!((rig.look_up("c"), rig.put("d", 8)), (unavailable(), Err(Refusal::Unavailable)));
-    rig.mount(5, MIB);
-    assert_eq!(rig.put("c", 8), Err(Refusal::Unavailable));
-    rig.wait(11);
-    assert_eq!(rig.look_up("c"), Some(Reply::Found(vec![Presence::Missing])));
+    let (mut fixture, _) = with_one_away();
+    fixture.put("c", 8).unwrap();
+    let mut fixture = start_on(fixture.disk);
+    assert_eq!(fixture.look_up("c"), Some(Refusal::NotYet.into()));
+    assert_eq!(fixture.ask_for_space(7, &[("d", 8)], &pinned()), Some(Refusal::NotYet.into()));
+    fixture.wait(3);
+    assert_eq!(
+        (fixture.look_up("c"), fixture.put("d", 8)),
+        (unavailable(), Err(Refusal::Unavailable))
+    );
+    fixture.mount(5, MIB);
+    assert_eq!(fixture.put("c", 8), Err(Refusal::Unavailable));
+    fixture.wait(11);
+    assert_eq!(fixture.look_up("c"), Some(Reply::Found(vec![Presence::Missing])));
 }
 
 #[test]
-fn master_with_no_state_takes_only_ledgers_that_can_have_missed_nothing() {
-    assert!(!stateless().rejoin(1, past(stamp(1)), vec![record("a", 0, 1)]));
-    let mut rig = stateless();
-    assert_eq!(rig.remove("a"), Some(Refusal::NotYet.into()));
-    rig.wait(3);
-    assert!(rig.remove("a").is_some());
-    assert!(!rig.rejoin(1, in_touch(1), vec![record("a", 0, 1)]));
+fn master_with_no_state_takes_only_indexes_that_can_have_missed_nothing() {
+    assert!(!stateless().rejoin(1, previous(stamp(1)), vec![entry("a", 0, 1)]));
+    let mut fixture = stateless();
+    assert_eq!(fixture.remove("a"), Some(Refusal::NotYet.into()));
+    fixture.wait(3);
+    assert!(fixture.remove("a").is_some());
+    assert!(!fixture.rejoin(1, in_contact(1), vec![entry("a", 0, 1)]));
 }
 
 #[test]
 fn state_that_is_damaged_or_older_than_the_pool_vouches_for_nobody() {
     for name in ["head", "roster", "none"] {
-        let (rig, member) = with_one_away();
-        rig.disk.0.borrow_mut().get_mut(name).into_iter().for_each(|blob| blob[20] ^= 1);
+        let (fixture, member) = with_one_away();
+        fixture.disk.0.borrow_mut().get_mut(name).into_iter().for_each(|blob| blob[20] ^= 1);
         let stamp = if name == "none" { Stamp { epoch: 99, sequence: 0 } } else { member };
-        assert!(!start_on(rig.disk).rejoin(9, Past { stamp, ..past(member) }, Vec::new()));
+        assert!(!start_on(fixture.disk).rejoin(
+            9,
+            PreviousMount { stamp, ..previous(member) },
+            Vec::new()
+        ));
     }
 }
 
 #[test]
 fn state_of_format_1_still_opens_and_a_later_one_is_refused() {
-    let blobs: [(_, &[u8]); 2] = [("head", HEAD_1), ("roster", ROSTER_1)];
+    let blobs: [(_, &[u8]); 2] = [("head", HEAD_1), ("roster", MEMBER_LIST_1)];
     let disk = Disk(RefCell::new(blobs.map(|(name, blob)| (name.into(), blob.into())).into()));
-    let mut rig = start_on(disk.clone());
-    assert!(rig.bring_a_and_b(stamp(1)));
-    assert_eq!(rig.keys(), ["b"]);
+    let mut fixture = start_on(disk.clone());
+    assert!(fixture.bring_a_and_b(stamp(1)));
+    assert_eq!(fixture.keys(), ["b"]);
 
     disk.0.borrow_mut().get_mut("head").unwrap()[7] = 2;
-    let error = Inheritance::take_over(&disk, EPOCH).err().unwrap();
+    let error = InitialState::restore(&disk, EPOCH).err().unwrap();
     assert!(error.to_string().contains("later release"));
 }
 
@@ -237,17 +272,17 @@ fn state_of_format_1_still_opens_and_a_later_one_is_refused() {
 const HEAD_1: &[u8] =
     b"kvstate\x01b\xa3\x1a\xa3\xe9\x86\x173\x84\x05\x82\x00\x00\x00\x81\x82\x82\x05\x07\
     \x82\x00\x81P\x1fN\x96\x1e\xb62\xc6\xe64h\xf1Zp\xafo\xa9";
-const ROSTER_1: &[u8] =
+const MEMBER_LIST_1: &[u8] =
     b"kvstate\x01\xbd\xfbii\x0c\x8bZ2\x82\xf4\x82\x84\x82\x05\x01hhost-0:1\x00\xf4\
     \x84\x82\x05\x06hhost-1:1\x00\xf5";
 
 #[test]
-fn put_whose_key_is_removed_while_it_is_recorded_is_not_acknowledged() {
-    let (mut rig, _) = with_one_away();
-    rig.reserve(7, &[("a", 8)], &pinned());
-    let holder = rig.freeze(1);
-    assert_eq!(rig.commit(7, &[]), None);
-    rig.remove("a");
-    rig.thaw(holder);
-    assert_eq!(rig.late_reply(7), Some(Reply::Outcomes(vec![Err(Refusal::Lost)])));
+fn put_whose_key_is_removed_while_it_is_applied_is_not_acknowledged() {
+    let (mut fixture, _) = with_one_away();
+    fixture.reserve(7, &[("a", 8)], &pinned());
+    let holder = fixture.freeze(1);
+    assert_eq!(fixture.commit(7, &[]), None);
+    fixture.remove("a");
+    fixture.thaw(holder);
+    assert_eq!(fixture.late_reply(7), Some(Reply::Outcomes(vec![Err(Refusal::Lost)])));
 }

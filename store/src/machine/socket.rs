@@ -1,24 +1,24 @@
-//! A line over TCP.
+//! A connection over TCP.
 
-use super::{Waits, remote};
-use crate::{Result, host::Wire};
+use super::{Blocker, remote};
+use crate::{Result, host::Connection};
 use kvferry::internal::{Channel, within};
 use std::time::Duration;
 
-const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
+const FINISH_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) struct Socket {
     pub(super) channel: Channel,
-    pub(super) waits: Waits,
+    pub(super) blocker: Blocker,
 }
 
-impl Wire for Socket {
+impl Connection for Socket {
     fn send(&mut self, encode: &dyn Fn(Vec<u8>) -> Vec<u8>, timeout: Duration) -> Result<()> {
-        self.waits.in_time(timeout, "it", self.channel.send(encode))
+        self.blocker.in_time(timeout, "it", self.channel.send(encode))
     }
 
     fn receive(&mut self, timeout: Duration) -> Result<Option<&[u8]>> {
-        let message = self.waits.run(within(timeout, self.channel.receive()))?;
+        let message = self.blocker.run(within(timeout, self.channel.receive()))?;
         message.transpose().map_err(|error| remote(&error))
     }
 
@@ -27,12 +27,12 @@ impl Wire for Socket {
     }
 
     fn finish(mut self: Box<Self>, encode: &dyn Fn(Vec<u8>) -> Vec<u8>) {
-        let goodbye = async {
+        let finish = async {
             if self.channel.send(encode).await.is_ok() {
                 self.channel.finish().await;
             }
         };
         // Our own waits are closed by now.
-        let _ = Waits::new(None).map(|it| it.run(within(GOODBYE_TIMEOUT, goodbye)));
+        let _ = Blocker::new(None).map(|it| it.run(within(FINISH_TIMEOUT, finish)));
     }
 }

@@ -12,7 +12,7 @@ use std::{
 };
 
 #[derive(Default)]
-pub(super) struct Keeping {
+pub(super) struct Retention {
     /// An entry counts only if its time is the object's `lease_timer`.
     lease_timers: BinaryHeap<Reverse<(Time, ObjectId)>>,
     soft_pin_ends: BTreeSet<(Time, ObjectId)>,
@@ -49,14 +49,14 @@ impl State {
         change(&mut self.objects.all[id]);
         self.tally(id, Tally::In);
 
-        let (object, keeping) = (&mut self.objects.all[id], &mut self.keeping);
+        let (object, retention) = (&mut self.objects.all[id], &mut self.retention);
         if object.lease_timer == 0 && object.lease_end > 0 {
             object.lease_timer = object.lease_end;
-            keeping.lease_timers.push(Reverse((object.lease_end, id)));
+            retention.lease_timers.push(Reverse((object.lease_end, id)));
         }
         if object.soft_pin_end != soft_pin_end {
-            keeping.soft_pin_ends.remove(&(soft_pin_end, id));
-            keeping.soft_pin_ends.extend(Some((object.soft_pin_end, id)).filter(|it| it.0 > 0));
+            retention.soft_pin_ends.remove(&(soft_pin_end, id));
+            retention.soft_pin_ends.extend(Some((object.soft_pin_end, id)).filter(|it| it.0 > 0));
         }
         self.set_last_use(id, self.last_use(id));
     }
@@ -83,7 +83,7 @@ impl State {
         }
     }
 
-    /// Keeps the replica's room from being used again, until `let_go`.
+    /// Keeps the replica's space from being used again, until `let_go`.
     pub(super) fn hold(&mut self, replica: ReplicaId) {
         self.pool.replicas[replica].hold_count += 1;
         self.requeue(replica);
@@ -121,9 +121,9 @@ impl State {
     pub(super) fn end_leases_and_pins(&mut self) {
         let now = self.now;
         while let Some(&Reverse((time, id))) =
-            self.keeping.lease_timers.peek().filter(|it| it.0.0 <= now)
+            self.retention.lease_timers.peek().filter(|it| it.0.0 <= now)
         {
-            self.keeping.lease_timers.pop();
+            self.retention.lease_timers.pop();
             if self.objects.all.get(id).is_some_and(|object| object.lease_timer == time) {
                 self.change(id, |object| {
                     object.lease_timer = 0;
@@ -131,7 +131,7 @@ impl State {
                 });
             }
         }
-        while let Some(&(_, id)) = self.keeping.soft_pin_ends.first().filter(|it| it.0 <= now) {
+        while let Some(&(_, id)) = self.retention.soft_pin_ends.first().filter(|it| it.0 <= now) {
             self.change(id, |object| object.soft_pin_end = 0);
             let replicas: Vec<_> = self.pool.chain(self.objects.all[id].first_replica).collect();
             replicas.into_iter().for_each(|replica| self.pool.sort_in(replica));
@@ -141,10 +141,10 @@ impl State {
     pub(super) fn delete(&mut self, id: ObjectId) -> Object {
         self.tally(id, Tally::Out);
         let object = self.objects.remove(id);
-        self.keeping.soft_pin_ends.remove(&(object.soft_pin_end, id));
+        self.retention.soft_pin_ends.remove(&(object.soft_pin_end, id));
         let (mut next, key_hash) = (object.first_replica, self.objects.hash(&object.key));
         while let Some(replica) = next {
-            self.note_dropped(replica, key_hash);
+            self.record_dropped(replica, key_hash);
             next = self.pool.orphan(replica);
         }
         object
@@ -169,8 +169,8 @@ impl State {
     /// Takes it from its object, which ends with its last.
     pub(super) fn drop_replica(&mut self, replica: ReplicaId) {
         let Some(id) = self.pool.replicas[replica].object else { return };
-        if self.pool.replicas[replica].is_noted {
-            self.note_dropped(replica, self.objects.hash(&self.objects.all[id].key));
+        if self.pool.replicas[replica].is_logged {
+            self.record_dropped(replica, self.objects.hash(&self.objects.all[id].key));
         }
         self.tally(id, Tally::Out);
         let first = &mut self.objects.all[id].first_replica;
@@ -186,7 +186,7 @@ impl State {
     fn tally(&mut self, id: ObjectId, way: Tally) {
         let object = &self.objects.all[id];
         let replica_count = self.pool.chain(object.first_replica).count();
-        self.keeping.totals.count(object, way);
+        self.retention.totals.count(object, way);
         if object.is_stored
             && replica_count < object.replica_count.into()
             && let Some(home) = object.first_replica.and_then(|it| self.pool.replicas[it].segment)

@@ -1,9 +1,9 @@
-//! The lines of a client's calls. Each call has one to itself, and runs on its caller's thread.
+//! The connections of a client's calls. Each call has one to itself, and runs on its caller's thread.
 //!
 //! Once it has cost a call something to find the master down, the others fail at once, until a
 //! thread of ours has reached it again.
 
-use super::line::{Dialer, Line};
+use super::connection::{Dialer, MasterConnection};
 use crate::{
     Error, ErrorKind, Result,
     host::Task,
@@ -18,13 +18,13 @@ use std::{
 };
 
 /// Servers that start together need not start in order.
-const START_PATIENCE: Duration = Duration::from_secs(10);
+const START_TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// A call that fails faster may as well be tried again by the next.
 const FAILURE_TIME_MAX: Duration = Duration::from_millis(50);
-const IDLE_LINE_COUNT_MAX: usize = 64;
+const IDLE_CONNECTION_COUNT_MAX: usize = 64;
 
-pub(super) struct Lines {
+pub(super) struct Connections {
     pub(super) dialer: Dialer,
     /// For threads of our own.
     pub(super) background: Dialer,
@@ -33,29 +33,29 @@ pub(super) struct Lines {
 
 #[derive(Default)]
 struct State {
-    idle: Vec<Line>,
+    idle: Vec<MasterConnection>,
     outage: Option<Error>,
     /// Waits for the thread of the latest outage.
-    lookout: Option<Task>,
+    redial_thread: Option<Task>,
 }
 
-impl Lines {
+impl Connections {
     /// Waits for the master to start.
     pub(super) fn open(dialer: Dialer, background: Dialer) -> Result<Self> {
-        let lines = Self { dialer, background, state: Arc::default() };
-        let host = lines.dialer.host.clone();
-        let deadline = host.now() + lines.dialer.timeout.min(START_PATIENCE);
-        let may_pass = |error: &Error| match error.kind() {
+        let connections = Self { dialer, background, state: Arc::default() };
+        let host = connections.dialer.host.clone();
+        let deadline = host.now() + connections.dialer.timeout.min(START_TIMEOUT);
+        let is_transient = |error: &Error| match error.kind() {
             ErrorKind::Master(Unreachable | UnknownHost) => true,
             _ => error.is_outage() && host.has_elections(),
         };
         loop {
-            match lines.dialer.reach() {
-                Ok(line) => {
-                    lines.put_back(line);
-                    return Ok(lines);
+            match connections.dialer.reach() {
+                Ok(connection) => {
+                    connections.put_back(connection);
+                    return Ok(connections);
                 }
-                Err(error) if may_pass(&error) && host.now() < deadline => {
+                Err(error) if is_transient(&error) && host.now() < deadline => {
                     host.sleep(RETRY_PAUSE)?
                 }
                 Err(error) => return Err(error),
@@ -63,12 +63,12 @@ impl Lines {
         }
     }
 
-    /// The line and what `read` makes of the reply. To drop the line abandons its operation.
+    /// The connection and what `read` makes of the reply. To drop the connection abandons its operation.
     pub(super) fn ask<T>(
         &self,
         request: &Request<'_>,
         read: impl FnOnce(Reply) -> Option<T>,
-    ) -> Result<(Line, T)> {
+    ) -> Result<(MasterConnection, T)> {
         request.check_size()?;
         let host = &self.dialer.host;
         host.check_open()?;
@@ -80,22 +80,29 @@ impl Lines {
                 state.idle.pop()
             };
             match self.watch(|| self.ask_once(idle, request))? {
-                (line, Reply::Refused(Refusal::NotYet)) if host.now() < deadline => {
-                    self.put_back(line);
+                (connection, Reply::Refused(Refusal::NotYet)) if host.now() < deadline => {
+                    self.put_back(connection);
                     host.sleep(RETRY_PAUSE / 2)?;
                 }
-                (line, reply) => return Ok((line, self.dialer.interpret(reply, read)?)),
+                (connection, reply) => {
+                    return Ok((connection, self.dialer.interpret(reply, read)?));
+                }
             }
         }
     }
 
-    fn ask_once(&self, idle: Option<Line>, request: &Request<'_>) -> Result<(Line, Reply)> {
-        let exchange = |mut line| {
-            let reply = self.dialer.exchange(&mut line, request, self.dialer.reply_timeout())?;
-            Ok((line, reply))
+    fn ask_once(
+        &self,
+        idle: Option<MasterConnection>,
+        request: &Request<'_>,
+    ) -> Result<(MasterConnection, Reply)> {
+        let exchange = |mut connection| {
+            let reply =
+                self.dialer.exchange(&mut connection, request, self.dialer.reply_timeout())?;
+            Ok((connection, reply))
         };
         match idle.map(exchange) {
-            // The master may have changed since, and then the other lines are dead too.
+            // The master may have changed since, and then the other connections are dead too.
             Some(Err::<_, Error>(error)) if error.kind() == ErrorKind::Master(Unreachable) => {
                 lock(&self.state).idle.clear();
             }
@@ -105,17 +112,21 @@ impl Lines {
         exchange(self.dialer.dial().map_err(|it| it.error)?)
     }
 
-    /// Goes on with the operation of `line`.
-    pub(super) fn follow_up(&self, line: &mut Line, request: &Request<'_>) -> Result<Reply> {
-        self.watch(|| self.dialer.exchange(line, request, self.dialer.reply_timeout()))
+    /// Goes on with the operation of `connection`.
+    pub(super) fn follow_up(
+        &self,
+        connection: &mut MasterConnection,
+        request: &Request<'_>,
+    ) -> Result<Reply> {
+        self.watch(|| self.dialer.exchange(connection, request, self.dialer.reply_timeout()))
     }
 
-    /// For a line that has no operation.
-    pub(super) fn put_back(&self, line: Line) {
+    /// For a connection that has no operation.
+    pub(super) fn put_back(&self, connection: MasterConnection) {
         // First, since a forked child may have inherited a lock that is held.
         if self.dialer.host.check_open().is_ok() {
             let idle = &mut lock(&self.state).idle;
-            idle.extend(Some(line).filter(|_| idle.len() < IDLE_LINE_COUNT_MAX));
+            idle.extend(Some(connection).filter(|_| idle.len() < IDLE_CONNECTION_COUNT_MAX));
         }
     }
 
@@ -124,7 +135,7 @@ impl Lines {
         self.dialer.host.close();
         self.background.host.close();
         let state = mem::take(&mut *lock(&self.state));
-        state.lookout.into_iter().for_each(|join| join());
+        state.redial_thread.into_iter().for_each(|join| join());
     }
 
     fn watch<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -144,15 +155,15 @@ impl Lines {
         if state.outage.is_some() || self.background.host.check_open().is_err() {
             return;
         }
-        state.lookout.take().into_iter().for_each(|join| join());
+        state.redial_thread.take().into_iter().for_each(|join| join());
         let (dialer, shared) = (self.background.clone(), self.state.clone());
-        let look_out = move || {
+        let redial = move || {
             let is_down = || dialer.reach().is_err_and(|error| error.is_outage());
             while is_down() && dialer.host.sleep(RETRY_PAUSE).is_ok() {}
             lock(&shared).outage = None;
         };
-        state.lookout = self.background.host.spawn("kvferry-lookout", Box::new(look_out)).ok();
-        state.outage = state.lookout.as_ref().map(|_| error.clone());
+        state.redial_thread = self.background.host.spawn("kvferry-redial", Box::new(redial)).ok();
+        state.outage = state.redial_thread.as_ref().map(|_| error.clone());
     }
 }
 

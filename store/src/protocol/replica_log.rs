@@ -1,7 +1,7 @@
 //! What passes between the master and a holder, so that the holder can later tell any master what
 //! its segment holds.
 //!
-//! The master writes *notes*, and sends them in *pages*. The holder records them in its *ledger*.
+//! The master writes *log records*, and sends them in *pages*. The holder records them in its *replica index*.
 
 use super::Key;
 use minicbor::{Decode, Decoder, Encode, bytes::ByteVec, decode};
@@ -19,11 +19,11 @@ pub(crate) struct Stamp {
 /// One whole replica.
 #[rustfmt::skip]
 #[derive(Debug, PartialEq, Encode, Decode)]
-pub(crate) struct Record<'a> {
-    /// The offset and the length of its room, or of the first piece of that.
-    #[n(0)] pub(crate) room: (u64, u64),
+pub(crate) struct IndexEntry<'a> {
+    /// The offset and the length of its space, or of the first piece of that.
+    #[n(0)] pub(crate) extent: (u64, u64),
     /// The same for its other pieces, by rising offset.
-    #[n(1)] pub(crate) more_room: Vec<(u64, u64)>,
+    #[n(1)] pub(crate) more_extents: Vec<(u64, u64)>,
     #[n(2)] pub(crate) len: u64,
     #[b(3)] pub(crate) key: Key<'a>,
     #[b(4)] pub(crate) group: Key<'a>,
@@ -37,11 +37,11 @@ pub(crate) struct Record<'a> {
 
 #[rustfmt::skip]
 #[derive(Debug, PartialEq, Encode, Decode)]
-pub(crate) enum Note<'a> {
-    #[n(0)] Stored(#[b(0)] Record<'a>),
+pub(crate) enum LogRecord<'a> {
+    #[n(0)] Stored(#[b(0)] IndexEntry<'a>),
     /// The replica at this offset is no more.
     #[n(1)] Dropped(#[n(0)] u64),
-    /// The permit of this slot is to be revoked.
+    /// The fencing token of this fence index is to be revoked.
     #[n(2)] Revoke(#[n(0)] u32),
     /// Asks only for an answer.
     #[n(3)] Check,
@@ -51,25 +51,25 @@ pub(crate) enum Note<'a> {
 
 #[rustfmt::skip]
 #[derive(Debug, PartialEq, Encode, Decode)]
-pub(crate) struct Page {
+pub(crate) struct LogBatch {
     /// The holder has been sent every note up to this.
     #[n(0)] pub(crate) stamp: Stamp,
-    /// The `sent_at` of the latest beat that the master has heard, or zero. `None` until the
-    /// master's saved roster lists the holder.
+    /// The `sent_at` of the latest heartbeat that the master has heard, or zero. `None` until the
+    /// master's saved member list lists the holder.
     #[n(1)] pub(crate) echo: Option<Duration>,
-    /// Encoded one after another. A page that has any is answered with a beat.
-    #[n(2)] pub(crate) notes: ByteVec,
+    /// Encoded one after another. A page that has any is answered with a heartbeat.
+    #[n(2)] pub(crate) records: ByteVec,
 }
 
 #[rustfmt::skip]
 #[derive(Debug, Default, Encode, Decode)]
-pub(crate) struct Beat {
+pub(crate) struct Heartbeat {
     /// On the holder's clock.
     #[n(0)] pub(crate) sent_at: Duration,
-    /// How many pages with notes it has recorded from this line.
-    #[n(1)] pub(crate) page_count: u64,
-    /// Nothing goes on under the revoked permits of these slots.
-    #[n(2)] pub(crate) cut_off: Vec<u32>,
+    /// How many pages with log records it has recorded from this connection.
+    #[n(1)] pub(crate) batch_count: u64,
+    /// Nothing goes on under the revoked fencing tokens of these fence indexes.
+    #[n(2)] pub(crate) fenced: Vec<u32>,
     /// As in its mount.
     #[n(3)] pub(crate) has_old_writer: bool,
 }
@@ -77,22 +77,22 @@ pub(crate) struct Beat {
 /// What a holder was under an earlier mount.
 #[rustfmt::skip]
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
-pub(crate) struct Past {
+pub(crate) struct PreviousMount {
     #[n(0)] pub(crate) member: Stamp,
     /// That of the last page that it recorded.
     #[n(1)] pub(crate) stamp: Stamp,
-    #[n(2)] pub(crate) record_count: u64,
+    #[n(2)] pub(crate) entry_count: u64,
     /// Whether no master can have led for [`SILENCE_MAX`](super::SILENCE_MAX) without hearing it.
     /// Only a master that has lost its state asks for this.
-    #[n(3)] pub(crate) has_kept_in_touch: bool,
+    #[n(3)] pub(crate) has_stayed_in_contact: bool,
 }
 
 #[rustfmt::skip]
 #[derive(Debug, PartialEq, Encode, Decode)]
-pub(crate) struct Admission {
-    /// If it is that of the holder's past, the master takes its ledger. Otherwise that is void.
+pub(crate) struct MountGrant {
+    /// If it is that of the holder's past, the master takes its replica index. Otherwise that is void.
     #[n(0)] pub(crate) member: Stamp,
-    /// The notes of its last mount that it may have missed. It records them before its inventory.
+    /// The log records of its last mount that it may have missed. It records them before its inventory.
     #[n(1)] pub(crate) backlog: ByteVec,
     /// The master gives the holder up no sooner than this after it last heard from it.
     #[n(2)] pub(crate) timeout: Duration,
@@ -100,8 +100,10 @@ pub(crate) struct Admission {
     #[n(3)] pub(crate) evicts: bool,
 }
 
-/// The notes in `bytes`, less those of kinds that this release does not know.
-pub(crate) fn notes_in(bytes: &[u8]) -> impl Iterator<Item = Result<Note<'_>, decode::Error>> {
+/// The log records in `bytes`, less those of kinds that this release does not know.
+pub(crate) fn records_in(
+    bytes: &[u8],
+) -> impl Iterator<Item = Result<LogRecord<'_>, decode::Error>> {
     let mut decoder = Decoder::new(bytes);
     let next = move || {
         let start = Some(decoder.position()).filter(|&start| start < bytes.len())?;

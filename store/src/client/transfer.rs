@@ -1,26 +1,26 @@
 //! Moving an operation's bytes: one transfer for each holder, all at once.
 
-use super::line::{Dialer, Line};
+use super::connection::{Dialer, MasterConnection};
 use crate::{
     Error, ErrorKind, Result,
-    host::Shipment,
-    protocol::{Holder, Place, Request},
+    host::HolderTransfer,
+    protocol::{HolderInfo, Place, Request},
 };
 use kvferry::{Block, Direction, LocalAddr, RemoteAddr, Span};
 use std::time::Duration;
 
 /// How long a holder may make no progress, where another could take its place.
-pub(super) const PATIENCE: Duration = Duration::from_secs(3);
+pub(super) const STALL_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// The line of an operation, which keeps its room for as long as it is renewed.
+/// The connection of an operation, which keeps its space for as long as it is renewed.
 pub(super) struct Operation {
-    pub(super) line: Line,
-    lease: Duration,
+    pub(super) connection: MasterConnection,
+    timeout: Duration,
     renewed_at: Duration,
 }
 
 /// The blocks for each holder of a placement.
-pub(super) struct Moves(Vec<Vec<Block>>);
+pub(super) struct TransferPlan(Vec<Vec<Block>>);
 
 /// So that one key's null pointer does not fail the others of its holder.
 pub(super) fn check_local(local: Span) -> Result<()> {
@@ -32,29 +32,29 @@ pub(super) fn check_local(local: Span) -> Result<()> {
 
 impl Operation {
     /// Its lease counts from `now`.
-    pub(super) fn new(line: Line, lease: Duration, now: Duration) -> Self {
-        Self { line, lease, renewed_at: now }
+    pub(super) fn new(connection: MasterConnection, timeout: Duration, now: Duration) -> Self {
+        Self { connection, timeout, renewed_at: now }
     }
 
     pub(super) fn is_expired(&self, now: Duration) -> bool {
-        now.saturating_sub(self.renewed_at) > self.lease
+        now.saturating_sub(self.renewed_at) > self.timeout
     }
 
     /// To be called often while its bytes move.
     pub(super) fn renew(&mut self, dialer: &Dialer) {
         let now = dialer.host.now();
-        // If the line has failed, the master ends the operation, and its holders cut it off.
-        if now.saturating_sub(self.renewed_at) > self.lease / 4
+        // If the connection has failed, the master ends the operation, and its holders cut it off.
+        if now.saturating_sub(self.renewed_at) > self.timeout / 4
             && !self.is_expired(now)
-            && dialer.send(&mut self.line, &Request::Renew, PATIENCE).is_ok()
+            && dialer.send(&mut self.connection, &Request::Renew, STALL_TIMEOUT).is_ok()
         {
             self.renewed_at = now;
         }
     }
 }
 
-impl Moves {
-    pub(super) fn new(holders: &[Holder]) -> Self {
+impl TransferPlan {
+    pub(super) fn new(holders: &[HolderInfo]) -> Self {
         Self(vec![Vec::new(); holders.len()])
     }
 
@@ -68,7 +68,7 @@ impl Moves {
     }
 
     /// Gives each holder's failure, if it has one. Fails as a whole if our own engine does.
-    /// `patience` and `tick` are as for [`Host::transfer`](crate::host::Host::transfer).
+    /// `stall_timeout` and `tick` are as for [`Host::transfer`](crate::host::Host::transfer).
     ///
     /// # Safety
     /// As for [`kvferry::Engine::transfer`].
@@ -76,21 +76,21 @@ impl Moves {
         self,
         dialer: &Dialer,
         direction: Direction,
-        holders: &[Holder],
-        patience: Duration,
+        holders: &[HolderInfo],
+        stall_timeout: Duration,
         tick: &mut dyn FnMut() -> bool,
     ) -> Result<Vec<Option<Error>>> {
-        let (mut places, mut shipments) = (Vec::new(), Vec::new());
+        let (mut places, mut transfers) = (Vec::new(), Vec::new());
         for (at, blocks) in self.0.into_iter().enumerate().filter(|it| !it.1.is_empty()) {
             places.push(at);
-            shipments.push(Shipment {
+            transfers.push(HolderTransfer {
                 engine: &holders[at].engine,
-                permit: holders[at].permit,
+                fencing_token: holders[at].fencing_token,
                 blocks,
             });
         }
         // SAFETY: the caller's duty is the same.
-        let results = unsafe { dialer.host.transfer(direction, shipments, patience, tick) }?;
+        let results = unsafe { dialer.host.transfer(direction, transfers, stall_timeout, tick) }?;
         let mut failures = vec![None; holders.len()];
         places.into_iter().zip(results).for_each(|(at, failure)| failures[at] = failure);
         Ok(failures)

@@ -19,29 +19,29 @@ use std::{
 const PAUSES: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(16));
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 /// A holder that has failed no call for this long is forgotten. It has probably left the pool.
-const MEMORY: Duration = Duration::from_secs(600);
+const FORGET_AFTER: Duration = Duration::from_secs(600);
 
-pub(super) struct Shunned {
+pub(super) struct Backoff {
     host: Arc<dyn Host>,
     state: Arc<Mutex<State>>,
 }
 
 #[derive(Default)]
 struct State {
-    by_engine: BTreeMap<String, Holder>,
+    by_engine: BTreeMap<String, Failure>,
     is_probing: bool,
     /// Waits for the latest thread.
     join: Option<Task>,
 }
 
-struct Holder {
+struct Failure {
     failed_at: Duration,
     pause: Duration,
     /// None once it has been reached again.
     probe_at: Option<Duration>,
 }
 
-impl Shunned {
+impl Backoff {
     /// `host` is for its thread.
     pub(super) fn new(host: Arc<dyn Host>) -> Self {
         Self { host, state: Arc::default() }
@@ -53,23 +53,23 @@ impl Shunned {
     }
 
     /// A transfer to `engine` has failed.
-    pub(super) fn note_failure(&self, engine: &str, error: &Error) {
+    pub(super) fn record_failure(&self, engine: &str, error: &Error) {
         use kvferry::ErrorKind::{Denied, TimedOut, UnknownHost, Unreachable};
         if !matches!(error.kind(), ErrorKind::Engine(Denied | TimedOut | UnknownHost | Unreachable))
         {
             return;
         }
         let (mut state, now) = (lock(&self.state), self.host.now());
-        state.by_engine.retain(|_, it| now < it.failed_at + MEMORY);
+        state.by_engine.retain(|_, it| now < it.failed_at + FORGET_AFTER);
         let pause = match state.by_engine.get(engine) {
-            Some(Holder { probe_at: Some(_), .. }) => return,
-            Some(holder) => PAUSES.1.min(2 * holder.pause),
+            Some(Failure { probe_at: Some(_), .. }) => return,
+            Some(failure) => PAUSES.1.min(2 * failure.pause),
             None if state.by_engine.len() == PREFERENCE_COUNT_MAX => return,
             None => PAUSES.0,
         };
         log::warn!("avoiding the holder {engine:?} until it can be reached: {error}");
-        let holder = Holder { failed_at: now, pause, probe_at: Some(now + pause) };
-        state.by_engine.insert(engine.into(), holder);
+        let failure = Failure { failed_at: now, pause, probe_at: Some(now + pause) };
+        state.by_engine.insert(engine.into(), failure);
         if !state.is_probing && self.host.check_open().is_ok() {
             state.join.take().into_iter().for_each(|join| join());
             let (host, shared) = (self.host.clone(), self.state.clone());
@@ -90,7 +90,7 @@ impl Shunned {
 fn probe_all(host: &dyn Host, state: &Mutex<State>) {
     while host.sleep(PAUSES.0 / 4).is_ok() {
         let (mut guard, now) = (lock(state), host.now());
-        guard.by_engine.retain(|_, it| now < it.failed_at + MEMORY);
+        guard.by_engine.retain(|_, it| now < it.failed_at + FORGET_AFTER);
         let next =
             guard.by_engine.iter().filter_map(|it| Some((it.1.probe_at?, it.0.clone()))).min();
         guard.is_probing = next.is_some();
@@ -98,10 +98,10 @@ fn probe_all(host: &dyn Host, state: &Mutex<State>) {
         let Some((probe_at, engine)) = next else { return };
         if probe_at <= now {
             let is_reached = host.reaches(&engine, PROBE_TIMEOUT);
-            if let Some(holder) = lock(state).by_engine.get_mut(&engine) {
-                holder.pause =
-                    if is_reached { holder.pause } else { PAUSES.1.min(2 * holder.pause) };
-                holder.probe_at = (!is_reached).then(|| host.now() + holder.pause);
+            if let Some(failure) = lock(state).by_engine.get_mut(&engine) {
+                failure.pause =
+                    if is_reached { failure.pause } else { PAUSES.1.min(2 * failure.pause) };
+                failure.probe_at = (!is_reached).then(|| host.now() + failure.pause);
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Whether this master leads, and the state of its present *term*.
 
-use super::{Inheritance, LineId, Order, Policy, Probe, Save, State, Time, later};
+use super::{Action, ConnectionId, InitialState, Policy, Probe, Save, State, Time, later};
 use crate::{
     Result,
     protocol::{Refusal, Reply, Request, encoder},
@@ -11,17 +11,17 @@ use std::time::Duration;
 const CLOCK_STEP_MAX: Duration = Duration::from_millis(200);
 
 /// All of a master but its I/O. Its times are those of a clock that runs on while it is frozen.
-pub struct Office {
+pub struct MasterCore {
     policy: Policy,
     term: Option<Term>,
-    line_count: LineId,
-    orders: Vec<(LineId, Order)>,
+    connection_count: ConnectionId,
+    actions: Vec<(ConnectionId, Action)>,
 }
 
 struct Term {
     state: State,
-    /// Earlier lines were meant for another leader.
-    first_line: LineId,
+    /// Earlier connections were meant for another leader.
+    first_connection: ConnectionId,
     /// Another master may lead from then on.
     end: Duration,
     /// Whether it is about to end, and so answers no more requests.
@@ -30,23 +30,23 @@ struct Term {
     clock: (Time, Duration),
 }
 
-impl Office {
+impl MasterCore {
     /// It does not lead yet.
     pub fn new(policy: Policy) -> Self {
-        Self { policy, term: None, line_count: 0, orders: Vec::new() }
+        Self { policy, term: None, connection_count: 0, actions: Vec::new() }
     }
 
     /// Leads from `now` to `end`.
-    pub fn begin_term(&mut self, now: Duration, inheritance: Inheritance, end: Duration) {
+    pub fn begin_term(&mut self, now: Duration, initial: InitialState, end: Duration) {
         self.end_term();
-        let (epoch, count) = (inheritance.epoch, inheritance.roster.members.len());
-        match inheritance.earlier_epoch {
+        let (epoch, count) = (initial.epoch, initial.member_list.members.len());
+        match initial.earlier_epoch {
             0 => log::info!("leads, in epoch {epoch}, with no state of an earlier master"),
             _ => log::info!("leads, in epoch {epoch}, and takes over {count} holders"),
         }
-        let state = State::new(self.policy.clone(), inheritance);
-        let first_line = self.line_count;
-        self.term = Some(Term { state, first_line, end, is_ending: false, clock: (0, now) });
+        let state = State::new(self.policy.clone(), initial);
+        let first_connection = self.connection_count;
+        self.term = Some(Term { state, first_connection, end, is_ending: false, clock: (0, now) });
     }
 
     /// Fails if the term is over.
@@ -57,15 +57,16 @@ impl Office {
     /// Forgets every object, and hangs up on the holders and on the clients that wait.
     pub fn end_term(&mut self) {
         if let Some(Term { state, .. }) = self.term.take() {
-            let lines = state.members.lines().chain(state.waits.lines());
-            let ordered = state.orders.iter().map(|it| it.0);
-            self.orders.extend(lines.chain(ordered).map(|line| (line, Order::Close)));
+            let connections = state.members.connections().chain(state.waits.connections());
+            let queued = state.actions.iter().map(|it| it.0);
+            self.actions
+                .extend(connections.chain(queued).map(|connection| (connection, Action::Close)));
         }
     }
 
-    /// Stops serving, and sends the holders all their notes. Gives whether the term could now end
+    /// Stops serving, and sends the holders all their log records. Gives whether the term could now end
     /// with nothing lost.
-    pub fn wind_down(&mut self, now: Duration) -> bool {
+    pub fn prepare_to_stop(&mut self, now: Duration) -> bool {
         self.term_at(now).is_none_or(|term| {
             term.is_ending = true;
             term.state.flush()
@@ -100,28 +101,31 @@ impl Office {
     }
 
     /// Names a new connection.
-    pub fn open_line(&mut self) -> LineId {
-        self.line_count += 1;
-        self.line_count - 1
+    pub fn open_connection(&mut self) -> ConnectionId {
+        self.connection_count += 1;
+        self.connection_count - 1
     }
 
     pub(crate) fn handle(
         &mut self,
         now: Duration,
-        line: LineId,
+        connection: ConnectionId,
         request: Request<'_>,
     ) -> Option<Reply> {
-        let serves =
-            |it: &&mut Term| it.first_line <= line && !(it.is_ending && request.has_reply());
+        let serves = |it: &&mut Term| {
+            it.first_connection <= connection && !(it.is_ending && request.has_reply())
+        };
         match self.term_at(now).filter(serves) {
-            Some(term) => term.state.handle(term.clock.0, line, request),
+            Some(term) => term.state.handle(term.clock.0, connection, request),
             None => request.has_reply().then_some(Refusal::Standby.into()),
         }
     }
 
-    /// The line has closed.
-    pub fn handle_close(&mut self, now: Duration, line: LineId) {
-        self.term_at(now).into_iter().for_each(|term| term.state.handle_close(term.clock.0, line));
+    /// The connection has closed.
+    pub fn handle_close(&mut self, now: Duration, connection: ConnectionId) {
+        self.term_at(now)
+            .into_iter()
+            .for_each(|term| term.state.handle_close(term.clock.0, connection));
     }
 
     /// To be called some twenty times a second. Returns whether it has more to do at once.
@@ -129,27 +133,27 @@ impl Office {
         self.term_at(now).is_some_and(|term| term.state.handle_time(term.clock.0))
     }
 
-    pub(crate) fn take_orders(&mut self) -> impl Iterator<Item = (LineId, Order)> {
-        let of_term = self.term.as_mut().map(|term| term.state.take_orders());
-        self.orders.drain(..).chain(of_term.into_iter().flatten())
+    pub(crate) fn take_actions(&mut self) -> impl Iterator<Item = (ConnectionId, Action)> {
+        let of_term = self.term.as_mut().map(|term| term.state.take_actions());
+        self.actions.drain(..).chain(of_term.into_iter().flatten())
     }
 
     /// For a server that deals in bytes. Its reply joins the orders.
-    pub fn handle_bytes(&mut self, now: Duration, line: LineId, request: &[u8]) {
-        let order = match minicbor::decode(request) {
-            Ok(request) => self.handle(now, line, request).map(Order::Send),
-            Err(_) => Some(Order::Close),
+    pub fn handle_bytes(&mut self, now: Duration, connection: ConnectionId, request: &[u8]) {
+        let action = match minicbor::decode(request) {
+            Ok(request) => self.handle(now, connection, request).map(Action::Send),
+            Err(_) => Some(Action::Close),
         };
-        self.orders.extend(order.map(|order| (line, order)));
+        self.actions.extend(action.map(|action| (connection, action)));
     }
 
-    /// For the same: each order is a message to send, or else the line is to close.
-    pub fn take_bytes(&mut self) -> Vec<(LineId, Option<Vec<u8>>)> {
-        let encode = |(line, order)| match order {
-            Order::Send(reply) => (line, Some(encoder(&reply)(Vec::new()))),
-            Order::Close => (line, None),
+    /// For the same: each order is a message to send, or else the connection is to close.
+    pub fn take_bytes(&mut self) -> Vec<(ConnectionId, Option<Vec<u8>>)> {
+        let encode = |(connection, action)| match action {
+            Action::Send(reply) => (connection, Some(encoder(&reply)(Vec::new()))),
+            Action::Close => (connection, None),
         };
-        self.take_orders().map(encode).collect()
+        self.take_actions().map(encode).collect()
     }
 
     /// Nothing unless it leads.

@@ -4,19 +4,21 @@
 use kvferry::{Direction, Engine, Span};
 use kvferry_store::{
     Error, Result, Store,
-    internal::{Clock, Host, Machine, Memory, NoLine, Parts, Shipment, Task, Wire},
+    internal::{
+        Clock, Connection, DialError, HolderTransfer, Host, Machine, Memory, StoreParts, Task,
+    },
 };
 use std::{ops::Range, sync::Arc, time::Duration};
 
-struct Ghost(Machine);
-struct Room(u64);
+struct StubHost(Machine);
+struct StubMemory(u64);
 
 pub(crate) fn join(engine: &Arc<Engine>, master: &str, number: usize, len: u64) -> Result<Store> {
-    let ghost = || Machine::new(engine.clone(), master).map(|it| Arc::new(Ghost(it)));
+    let stub = || Machine::new(engine.clone(), master).map(|it| Arc::new(StubHost(it)));
     let name = format!("host-{}:{}", number / 8, 1 + number % 8);
-    let parts = Parts {
-        host: ghost()?,
-        background: ghost()?,
+    let parts = StoreParts {
+        host: stub()?,
+        background: stub()?,
         master: master.into(),
         engine: name.clone(),
         name,
@@ -24,10 +26,10 @@ pub(crate) fn join(engine: &Arc<Engine>, master: &str, number: usize, len: u64) 
         is_loopback_only: false,
         timeout: engine.config().timeout,
     };
-    Store::assemble(parts, || Ok((len > 0).then(|| Arc::new(Room(len)) as _)))
+    Store::assemble(parts, || Ok((len > 0).then(|| Arc::new(StubMemory(len)) as _)))
 }
 
-impl Clock for Ghost {
+impl Clock for StubHost {
     fn now(&self) -> Duration {
         self.0.now()
     }
@@ -45,7 +47,7 @@ impl Clock for Ghost {
     }
 }
 
-impl Host for Ghost {
+impl Host for StubHost {
     fn spawn(&self, name: &str, task: Task) -> Result<Task> {
         self.0.spawn(name, task)
     }
@@ -58,7 +60,11 @@ impl Host for Ghost {
         self.0.leader(timeout)
     }
 
-    fn dial(&self, address: &str, timeout: Duration) -> std::result::Result<Box<dyn Wire>, NoLine> {
+    fn dial(
+        &self,
+        address: &str,
+        timeout: Duration,
+    ) -> std::result::Result<Box<dyn Connection>, DialError> {
         self.0.dial(address, timeout)
     }
 
@@ -69,20 +75,20 @@ impl Host for Ghost {
     unsafe fn transfer(
         &self,
         _: Direction,
-        shipments: Vec<Shipment<'_>>,
+        transfers: Vec<HolderTransfer<'_>>,
         _: Duration,
         _: &mut dyn FnMut() -> bool,
     ) -> Result<Vec<Option<Error>>> {
-        Ok(vec![None; shipments.len()])
+        Ok(vec![None; transfers.len()])
     }
 }
 
-impl Memory for Room {
+impl Memory for StubMemory {
     fn payload(&self) -> Span {
         Span::new(1 << 40, self.0)
     }
 
-    fn table_start(&self) -> u64 {
+    fn fence_table_start(&self) -> u64 {
         0
     }
 
@@ -92,7 +98,7 @@ impl Memory for Room {
 
     fn revoke(&self, _: u32) {}
 
-    fn is_cut_off(&self, _: Range<u32>) -> bool {
+    fn is_fenced(&self, _: Range<u32>) -> bool {
         true
     }
 
