@@ -13,7 +13,7 @@ use std::{
     time::Duration,
 };
 
-/// No bytes move, so none of these is real.
+/// No bytes move, so none of these addresses is real.
 const PARTS: [Span; 2] = [Span::new(1 << 20, 100), Span::new(2 << 20, 28)];
 const SEGMENT: Span = Span::new(64, 1 << 16);
 const PING_REPLY: [u8; 3] = [0x82, 0, 0x80];
@@ -68,7 +68,7 @@ pub fn replies(input: &[u8]) {
         2 => return drop(store.remove_matching(None, true)),
         // SAFETY: the machine touches no memory.
         3 => unsafe { store.put_many(&entries, &PutOptions::default()) }.map(|it| it.len()),
-        // SAFETY: likewise.
+        // SAFETY: the machine touches no memory.
         4 => unsafe { store.get_many(&entries) }.map(|it| it.len()),
         5 => store.exists(&keys).map(|it| it.len()),
         6 => store.describe(&keys).map(|it| it.len()),
@@ -162,7 +162,8 @@ impl Connection for ScriptedConnection {
         let state = &mut *self.0.state();
         state.is_closed |= state.script.is_empty();
         let (tag, message) = state.script.pop_front().ok_or_else(closed)?;
-        (state.failing, self.1) = (tag >> 2, message);
+        state.failing = tag >> 2;
+        self.1 = message;
         match tag % 4 {
             0 => Err(Error::new(ErrorKind::Master(Cause::Unreachable), "the connection broke")),
             1 => {

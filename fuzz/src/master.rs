@@ -21,7 +21,7 @@ type Stamp = (u64, u64);
 struct Fixture {
     core: MasterCore,
     now: Duration,
-    /// The holders' come first.
+    /// The holders' connections come first.
     connections: [ConnectionId; 8],
     batch_counts: [u64; 8],
 }
@@ -48,7 +48,8 @@ pub fn records(input: &[u8]) {
 impl Fixture {
     fn new(initial: InitialState) -> Self {
         let mut policy = Policy::default();
-        (policy.lease, policy.put_timeout) = (Duration::from_secs(1), Duration::from_secs(2));
+        policy.lease = Duration::from_secs(1);
+        policy.put_timeout = Duration::from_secs(2);
         let mut core = MasterCore::new(policy);
         core.begin_term(Duration::ZERO, initial, Duration::MAX);
         let connections = [(); _].map(|()| core.open_connection());
@@ -81,7 +82,7 @@ impl Fixture {
             self.send(connection, (LEAVE, ()));
             self.close(connection);
         }
-        // Those whose connections closed earlier are given up once some holder is present.
+        // The holders whose connections closed earlier are given up once some holder is present.
         self.mount(0, None::<()>);
         for _ in 0..60 {
             self.wait(0);
@@ -117,7 +118,8 @@ impl Fixture {
 
     fn close(&mut self, connection: usize) {
         self.core.handle_close(self.now, self.connections[connection]);
-        (self.connections[connection], self.batch_counts[connection]) = (self.core.open_connection(), 0);
+        self.connections[connection] = self.core.open_connection();
+        self.batch_counts[connection] = 0;
         self.perform_actions();
     }
 

@@ -4,23 +4,70 @@ use crate::{Error, ErrorKind, Result};
 use kvferry::{Config, internal::Election};
 use kvferry_core::host::{HostName, Port};
 use std::{
-    io,
+    fmt, io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket},
+    sync::Arc,
 };
 
 pub(crate) const MASTER_PORT_DEFAULT: u16 = 50051;
 
-/// The election that `master` names, if it is a URL.
-pub(crate) fn election(master: &str, config: &Config) -> Result<Option<Election>> {
-    let open = || Election::open(master, None, config).map_err(|it| Error::invalid(it.to_string()));
-    master.contains("://").then(open).transpose()
+/// Where a client finds its master. It is displayed without a login.
+#[derive(Clone)]
+pub(crate) enum MasterAddress {
+    Fixed(String),
+    Elected(Arc<Election>),
+}
+
+impl MasterAddress {
+    /// `master` is as in [`StoreConfig`](crate::StoreConfig).
+    pub(crate) fn parse(master: &str, config: &Config) -> Result<Self> {
+        if master.contains("://") {
+            let election = Election::open(master, None, config);
+            return Ok(Self::Elected(
+                election.map_err(|it| Error::invalid(it.to_string()))?.into(),
+            ));
+        }
+        split(master, MASTER_PORT_DEFAULT)?;
+        Ok(Self::Fixed(master.into()))
+    }
+
+    /// Whether `address` names only this host, although the master, or its etcd, is on another.
+    pub(crate) fn is_cut_off_from(&self, address: &str) -> bool {
+        let is_remote =
+            |server: &_| route_to(server).is_ok_and(|(from, to)| from != to && !to.is_loopback());
+        address.to_socket_addrs().is_ok_and(|mut all| all.all(|it| it.ip().is_loopback()))
+            && self.servers().iter().all(is_remote)
+    }
+
+    pub(crate) fn close(&self) {
+        if let Self::Elected(election) = self {
+            election.close();
+        }
+    }
+
+    /// The host and port of the master, or of each server of its etcd.
+    fn servers(&self) -> Vec<(String, u16)> {
+        match self {
+            Self::Fixed(address) => split(address, MASTER_PORT_DEFAULT).into_iter().collect(),
+            Self::Elected(election) => election.servers().into(),
+        }
+    }
+}
+
+impl fmt::Display for MasterAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Fixed(address) => address.fmt(f),
+            Self::Elected(election) => election.fmt(f),
+        }
+    }
 }
 
 pub(crate) fn split(address: &str, port_default: u16) -> Result<(String, u16)> {
     if address.contains("://") || address.contains('@') {
         return Err(Error::invalid("the address must be host:port, with no scheme or login"));
     }
-    let malformed = |cause: &dyn std::fmt::Display| {
+    let malformed = |cause: &dyn fmt::Display| {
         Error::invalid(format!("the address {address:?} is malformed: {cause}"))
     };
     let name = HostName::parse(address).map_err(|error| malformed(&error))?;
@@ -34,28 +81,13 @@ pub(crate) fn split(address: &str, port_default: u16) -> Result<(String, u16)> {
 /// The address from which this machine reaches `master`, or its etcd, and so a good name for an
 /// engine whose peers are that master's other clients. Nothing is sent.
 pub fn address_towards(master: &str) -> Result<IpAddr> {
-    route_to_any(&servers_of(master)?)
+    let master = MasterAddress::parse(master, &Config::new("")?)?;
+    master.close();
+    route_to_any(&master.servers())
 }
 
-/// Whether `address` names only this host, although `master`, or its etcd, is on another.
-pub(crate) fn is_loopback_only(address: &str, master: &str) -> bool {
-    let is_remote =
-        |server: &_| route_to(server).is_ok_and(|(from, to)| from != to && !to.is_loopback());
-    address.to_socket_addrs().is_ok_and(|mut all| all.all(|it| it.ip().is_loopback()))
-        && servers_of(master).is_ok_and(|servers| servers.iter().all(is_remote))
-}
-
-fn servers_of(master: &str) -> Result<Vec<(String, u16)>> {
-    match election(master, &Config::new("")?)? {
-        Some(election) => {
-            election.close();
-            Ok(election.servers().into())
-        }
-        None => Ok(vec![split(master, MASTER_PORT_DEFAULT)?]),
-    }
-}
-
-/// One that other hosts can use, if there is any. A server that is down may have no name either.
+/// Our address towards one of `servers`, and if possible one that other hosts can use. A server
+/// that is down may have no name either.
 pub(crate) fn route_to_any(servers: &[(String, u16)]) -> Result<IpAddr> {
     let routes = servers.iter().map(|server| route_to(server).map(|route| route.0));
     let best = routes.min_by_key(|route| route.as_ref().map_or(2, |it| u8::from(it.is_loopback())));

@@ -1,17 +1,15 @@
-//! The client's public face.
+//! The store's client.
 
+mod background;
 mod backoff;
 mod connection;
-mod connections;
 mod copier;
 mod holder;
-mod object;
 mod put;
 mod reading;
 mod replica_index;
 mod transfer;
 
-pub use object::{Location, Object};
 pub use put::Entry;
 pub use reading::{Fragment, Reading};
 
@@ -19,14 +17,16 @@ use crate::{
     Error, ErrorKind, PutOptions, Result, address,
     host::{Host, Memory, Task},
     machine::{self, Machine},
-    protocol::{Key, Mount, Presence, Refusal, Reply, Request, Scope, Stamp, Summary},
+    protocol::{
+        Key, Mount, Place, Placed, Placement, Presence, Refusal, Reply, Request, Scope, Stamp,
+        Summary,
+    },
 };
 use backoff::Backoff;
-use connection::Dialer;
-use connections::Connections;
+use connection::{Connections, Dialer};
 use copier::CopySource;
 use holder::Holder;
-use kvferry::{Engine, LocalAddr, Span, internal::Owner};
+use kvferry::{Engine, LocalAddr, RemoteAddr, Span, internal::Owner};
 use kvferry_core::address::word;
 use kvferry_os::panic::Unpoisoned;
 use std::{
@@ -44,7 +44,7 @@ pub struct StoreConfig {
     pub master: String,
     /// The bytes of memory to lend to the pool, which are taken at once. None by default.
     pub segment_len: u64,
-    /// What puts call the segment. It starts with the host's name. By default it is the engine's.
+    /// What puts call the segment. The name starts with the host's, and by default is the engine's.
     pub segment_name: Option<String>,
 }
 
@@ -71,7 +71,7 @@ impl fmt::Debug for StoreConfig {
 /// takes one or two round trips to the master, and one transfer to each holder, all at once.
 pub struct Store {
     shared: Arc<Shared>,
-    /// What drains its segment, and what waits for the holder's thread.
+    /// What drains the segment, and what waits for the holder's thread to end.
     holder: Mutex<Option<(Arc<CopySource>, Task)>>,
     owner: Owner,
 }
@@ -82,21 +82,56 @@ struct Shared {
     name: String,
 }
 
+/// An object's length and places.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Object {
+    /// The object's length in bytes.
+    pub len: u64,
+    /// The object's copies, each in another segment.
+    pub replicas: Vec<Location>,
+}
+
+/// Where one copy of an object is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Location {
+    /// The name of the segment.
+    pub segment: String,
+    /// The name of the holder's engine.
+    pub engine: String,
+    /// Where the copy starts. Only in a pool with no long enough hole does it go on elsewhere.
+    pub address: RemoteAddr,
+}
+
+impl Object {
+    pub(crate) fn all_of(Placement { holders, objects, .. }: Placement) -> Vec<Result<Self>> {
+        let locate = |(holder, place): (usize, &Place)| {
+            let (segment, engine) =
+                (holders[holder].segment.clone(), holders[holder].engine.clone());
+            Location { segment, engine, address: RemoteAddr(place.start()) }
+        };
+        let describe =
+            |it: Placed| Self { len: it.len, replicas: it.places().map(locate).collect() };
+        objects.into_iter().map(|object| Ok(describe(object?))).collect()
+    }
+}
+
 /// What a [`Store`] is made of.
 pub struct StoreParts {
-    /// For its calls.
+    /// The host that the store's calls run on.
     pub host: Arc<dyn Host>,
-    /// For its own threads.
+    /// The host that the store's own threads run on.
     pub background: Arc<dyn Host>,
     /// What errors call the master.
     pub master: String,
-    /// That of its segment.
+    /// The name of the store's segment.
     pub name: String,
-    /// What transfers call it.
+    /// The name of the store's engine.
     pub engine: String,
-    /// The host and control port of that engine, or nothing.
+    /// The host and control port of the engine, or an empty text.
     pub address: String,
-    /// Whether only this host can use that address, although the master is on another.
+    /// Whether only this host can use `address`, although the master is on another.
     pub is_loopback_only: bool,
     /// How long a call may take.
     pub timeout: Duration,
@@ -110,11 +145,10 @@ impl Store {
         let mut host = Machine::new(engine.clone(), &config.master)?;
         let address = engine.control_address();
         let parts = StoreParts {
-            is_loopback_only: config.segment_len > 0
-                && address::is_loopback_only(&address, &config.master),
+            is_loopback_only: config.segment_len > 0 && host.master().is_cut_off_from(&address),
             address,
             background: Arc::new(host.for_background()?),
-            master: host.master_name(),
+            master: host.master().to_string(),
             host: Arc::new(host),
             name: config.segment_name.unwrap_or_else(|| engine.name().into()),
             engine: engine.name().into(),
@@ -124,16 +158,26 @@ impl Store {
         Self::assemble(parts, || len.map(|len| machine::lend(&engine, len)).transpose())
     }
 
-    /// Asks for its `memory` once the master has answered.
+    /// Joins the pool from `parts`, and asks for the `memory` to lend once the master has answered.
     #[doc(hidden)]
     pub fn assemble(
-        StoreParts { host, background, master, name, engine, address, is_loopback_only, timeout }: StoreParts,
+        parts: StoreParts,
         memory: impl FnOnce() -> Result<Option<Arc<dyn Memory>>>,
     ) -> Result<Self> {
+        let StoreParts {
+            host,
+            background,
+            master,
+            name,
+            engine,
+            address,
+            is_loopback_only,
+            timeout,
+        } = parts;
         let dialer = Dialer { host, master: master.into(), timeout };
         let background = Dialer { host: background, ..dialer.clone() };
-        let (connections, backoff) =
-            (Connections::open(dialer, background.clone())?, Backoff::new(background.host.clone()));
+        let connections = Connections::open(dialer, background.clone())?;
+        let backoff = Backoff::new(background.host.clone());
         let shared = Shared { connections, backoff, name: name.clone() };
         let mut store =
             Self { shared: shared.into(), holder: None.into(), owner: Owner::this_process() };
@@ -143,7 +187,7 @@ impl Store {
         Ok(store)
     }
 
-    /// The name of its segment, even if it lends none.
+    /// The name of the store's segment, even if it lends none.
     pub fn name(&self) -> &str {
         &self.shared.name
     }
@@ -156,10 +200,10 @@ impl Store {
     /// What the master says of its pool.
     #[doc(hidden)]
     pub fn summary(&self) -> Result<Summary> {
-        self.ask(
-            &Request::Summarize,
-            |it| if let Reply::Summary(it) = it { Some(it) } else { None },
-        )
+        self.ask(&Request::Summarize, |reply| match reply {
+            Reply::Summary(summary) => Some(summary),
+            _ => None,
+        })
     }
 
     /// Has the holders of `segments` move their objects away, to `targets` first. With
@@ -198,7 +242,7 @@ impl Store {
             Error::new(ErrorKind::Engine(kvferry::ErrorKind::Exhausted), cause)
         })?;
         let whole = Fragment::new(0, 0, Span::new(LocalAddr::of(value.as_mut_ptr()).0, len));
-        // SAFETY: `value` is ours and has that much space, all of which a read that succeeds fills.
+        // SAFETY: `value` is ours and has that capacity, all of which a read that succeeds fills.
         unsafe {
             reading.read(&[whole])?.into_iter().collect::<Result<()>>()?;
             value.set_len(capacity);
@@ -215,7 +259,7 @@ impl Store {
         entries: &[Entry<'_>],
         options: &PutOptions,
     ) -> Result<Vec<Result<()>>> {
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: our caller keeps the parts valid to read.
         unsafe { put::put(&self.shared, entries, options) }
     }
 
@@ -223,10 +267,10 @@ impl Store {
     /// have space to spare, which stays as it is.
     ///
     /// # Safety
-    /// As for [`Reading::read`].
+    /// During the call, the parts must be valid to write, with no reference to them in use.
     pub unsafe fn get_many(&self, entries: &[Entry<'_>]) -> Result<Vec<Result<u64>>> {
         let keys = entries.iter().map(|entry| entry.key.into()).collect();
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: our caller keeps the parts valid to write, and leaves them alone.
         unsafe { Reading::open(&self.shared, keys)?.read_whole(entries) }
     }
 
@@ -261,7 +305,7 @@ impl Store {
         Ok(all.into_iter().map(|it| it == Presence::Leased).collect())
     }
 
-    /// As [`exists`](Self::exists), where a silent holder fails only the keys that it may have.
+    /// Works as [`exists`](Self::exists), but a silent holder fails only the keys that it may have.
     pub fn look_up(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Result<bool>>> {
         let answer = |presence| match presence {
             Presence::Unavailable => Err(Refusal::Unavailable.into()),
@@ -277,7 +321,7 @@ impl Store {
         })
     }
 
-    /// How long the objects are, and where. They are leased as by `exists`.
+    /// How long the objects are, and where. The objects are leased as by `exists`.
     pub fn describe(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Result<Object>>> {
         self.ask(&Request::Describe(as_keys(keys)), |reply| match reply {
             Reply::Placed(placement) if placement.is_valid(keys.len()) => {
@@ -287,8 +331,8 @@ impl Store {
         })
     }
 
-    /// Removes objects; leased ones only by `force`. Reads that have begun still finish. This waits
-    /// until their holders have recorded it, and for a silent one at most 2 s.
+    /// Removes objects; leased ones only by `force`. Reads that have begun still finish. The call
+    /// waits until the holders have applied the removal, and for a silent one at most 2 s.
     pub fn remove(&self, keys: &[impl AsRef<[u8]>], force: bool) -> Result<Vec<Result<()>>> {
         self.ask(&Request::Remove { keys: as_keys(keys), force }, |reply| match reply {
             Reply::Outcomes(outcomes) if outcomes.len() == keys.len() => {
@@ -305,20 +349,20 @@ impl Store {
         while let Some(from) = step {
             let request = Request::RemoveMatching { pattern, force, from };
             let goes_on = |next: Stamp| next.epoch != from.epoch || next > from;
-            let count;
-            (count, step) = self.ask(&request, |reply| match reply {
+            let (count, next) = self.ask(&request, |reply| match reply {
                 Reply::RemovedMatching { count, next } if next.is_none_or(goes_on) => {
                     Some((count, next))
                 }
                 _ => None,
             })?;
             total = total.saturating_add(count);
+            step = next;
         }
         Ok(total)
     }
 
     /// Moves the objects that only its segment has to other holders, the pinned ones first, for up
-    /// to 25 s. From then on the segment takes no objects. Gives how many found no space.
+    /// to 25 s. From then on the segment takes no objects. Returns how many found no space.
     pub fn drain(&self) -> Result<u64> {
         self.shared.connections.dialer.host.check_open()?;
         let source = self.holder.lock().unpoisoned().as_ref().map(|it| it.0.clone());
@@ -332,7 +376,8 @@ impl Store {
         if self.owner.check().is_err() {
             return;
         }
-        // Held throughout, so that a second caller also returns only once the segment has left.
+        // The lock is held throughout, so that a second caller also returns only once the segment
+        // has left.
         let mut holder = self.holder.lock().unpoisoned();
         self.shared.connections.dialer.host.close();
         if let Some((source, _)) = holder.as_ref().filter(|it| it.0.must_drain())
@@ -342,7 +387,9 @@ impl Store {
         }
         self.shared.connections.close();
         self.shared.backoff.close();
-        holder.take().into_iter().for_each(|(_, join)| join());
+        if let Some((_, join)) = holder.take() {
+            join();
+        }
     }
 
     fn ask<T>(&self, request: &Request<'_>, read: impl FnOnce(Reply) -> Option<T>) -> Result<T> {

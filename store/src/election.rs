@@ -14,12 +14,12 @@ const CLOCK_MARGIN: Duration = Duration::from_millis(250);
 const RENEWAL_PERIOD: Duration = Duration::from_millis(500);
 const POLL_PERIOD: Duration = Duration::from_millis(100);
 
-/// A master as its candidate sees it.
+/// The master's core, as the threads that elect and save reach it.
 pub trait CoreAccess {
-    /// Gives `change` the core and the time, and then passes on the orders that follow.
+    /// Runs `change` on the core with the time, and then passes on the actions that follow.
     fn with_core<T>(&self, change: impl FnOnce(&mut MasterCore, Duration) -> T) -> T;
 
-    /// What etcd last said.
+    /// Stores the leader's address, as etcd last gave it.
     fn set_leader(&self, address: Option<String>);
 
     /// An epoch above all earlier ones, for an etcd that knows of none.
@@ -42,13 +42,15 @@ impl Storage for Claimed<'_> {
     }
 }
 
-/// Saves what the core has changed, without its lock. Gives whether there was anything.
+/// Saves what the core has changed, without holding its lock. Returns whether there was anything.
 pub fn save_once(access: &impl CoreAccess, storage: &dyn Storage) -> bool {
-    let result = access.with_core(MasterCore::take_save).map(|save| save.perform(storage));
-    result.map(|result| access.with_core(|core, now| core.handle_save(now, result))).is_some()
+    let Some(save) = access.with_core(MasterCore::take_save) else { return false };
+    let result = save.perform(storage);
+    access.with_core(|core, now| core.handle_save(now, result));
+    true
 }
 
-/// Returns once the registry is closed.
+/// Stands for election again and again, until `service` is closed.
 pub fn campaign(service: &dyn ElectionService, access: &impl CoreAccess, address: &str) {
     let mut is_failing = false;
     loop {

@@ -11,7 +11,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[error("{message}")]
 pub struct Error {
     kind: ErrorKind,
-    /// Borrowed for a miss, which is common.
+    /// The text is borrowed for a miss, which is common.
     message: Cow<'static, str>,
 }
 
@@ -69,7 +69,7 @@ impl Error {
         matches!(self.kind, ErrorKind::Master(Unreachable | UnknownHost | TimedOut))
     }
 
-    /// What kind of failure it is.
+    /// What kind of failure this is.
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }

@@ -9,16 +9,16 @@ pub type Task = Box<dyn FnOnce() + Send>;
 
 /// Time, and the end of all waits.
 pub trait Clock: Send + Sync {
-    /// From any origin. It runs on while the process is frozen.
+    /// The time since any fixed origin. It runs on while the process is frozen.
     fn now(&self) -> Duration;
 
-    /// Fails once this is closed.
+    /// Waits for `time`. Fails once the clock is closed.
     fn sleep(&self, time: Duration) -> Result<()>;
 
     /// Makes every wait fail, now and later.
     fn close(&self);
 
-    /// Fails once this is closed.
+    /// Fails once the clock is closed.
     fn check_open(&self) -> Result<()>;
 }
 
@@ -43,12 +43,12 @@ pub trait Host: Clock {
     /// Whether transfers to `engine` could start within `timeout`.
     fn reaches(&self, engine: &str, timeout: Duration) -> bool;
 
-    /// Runs all transfers at once, and gives the failure of each. One fails once its holder has made
-    /// no progress for `stall_timeout`. Calls `tick` some twenty times a second. Fails as a whole if that
-    /// gives false, or our own engine fails.
+    /// Runs all `transfers` at once, and returns the failure of each. A transfer fails once its
+    /// holder has made no progress for `stall_timeout`. Calls `tick` some twenty times a second.
+    /// Fails as a whole if `tick` returns false, or our own engine fails.
     ///
     /// # Safety
-    /// As for [`kvferry::Engine::transfer`].
+    /// The local ranges must stay valid for `direction`, as for [`kvferry::Engine::transfer`].
     unsafe fn transfer(
         &self,
         direction: Direction,
@@ -60,19 +60,19 @@ pub trait Host: Clock {
 
 /// Why there is no connection to a master.
 pub struct DialError {
-    /// For the caller.
+    /// The error to show the caller.
     pub error: Error,
-    /// Whether that is because there is certainly no master.
+    /// Whether there is certainly no master, as opposed to one that is out of reach.
     pub has_no_master: bool,
 }
 
 /// The blocks for one holder.
 pub struct HolderTransfer<'a> {
-    /// What transfers call it.
+    /// The name of the holder's engine.
     pub engine: &'a str,
-    /// The address of a word there, and the value that it must have.
+    /// The address of a word in the holder's memory, and the value that it must have.
     pub fencing_token: (u64, u64),
-    /// At least one.
+    /// The blocks to move, of which there is at least one.
     pub blocks: Vec<Block>,
 }
 
@@ -84,7 +84,7 @@ pub trait Connection: Send + Sync {
     /// The next message, unless `timeout` passes first.
     fn receive(&mut self, timeout: Duration) -> Result<Option<&[u8]>>;
 
-    /// Has it break once the other host has acknowledged nothing for `timeout`.
+    /// Makes the connection break once the other host has acknowledged nothing for `timeout`.
     fn expect_delivery_within(&self, timeout: Duration) -> Result<()>;
 
     /// Sends a last message, and waits a moment for the master to have seen it. This works when the
@@ -97,28 +97,28 @@ pub trait Memory: Send + Sync {
     /// Where objects go.
     fn payload(&self) -> Span;
 
-    /// Where the fencing token of fence index 0 is.
+    /// The address of the fencing token at fence index 0.
     fn fence_table_start(&self) -> u64;
 
-    /// Gives all fencing tokens one fresh value.
+    /// Returns all fencing tokens one fresh value.
     fn reset(&self) -> Result<u64>;
 
-    /// Adds one to a fencing token.
+    /// Adds one to a fencing token, so that transfers under its old value fail.
     fn revoke(&self, fence_index: u32);
 
-    /// Whether no write goes on under the revoked fencing tokens of `fence_indices`.
+    /// Whether no write goes on under the revoked fencing tokens at `fence_indices`.
     fn is_fenced(&self, fence_indices: Range<u32>) -> bool;
 
-    /// Whether its engine is still open.
+    /// Whether the memory's engine is still open.
     fn is_served(&self) -> bool;
 
-    /// Whether another engine has taken the name of its own, so that no peer finds it.
+    /// Whether another engine has taken the name of the memory's engine, so that no peer finds it.
     fn is_displaced(&self) -> bool;
 }
 
 /// Where a master keeps its state, as named blobs.
 pub trait Storage {
-    /// `None` if there is none of that name.
+    /// The blob called `name`, if there is one.
     fn read(&self, name: &str) -> Result<Option<Vec<u8>>>;
 
     /// Replaces a blob as a whole, or deletes it. On success that outlasts a power cut.
@@ -130,22 +130,23 @@ pub trait ElectionService: Clock {
     /// The leader's address.
     fn leader(&self) -> Result<Option<String>>;
 
-    /// That of the latest leader.
+    /// The epoch of the latest leader.
     fn epoch(&self) -> Result<Option<u64>>;
 
-    /// Succeeds if there is no leader, and the latest had the first of `epochs`.
+    /// Claims the leadership with the second of `epochs`. Succeeds if there is no leader, and the
+    /// latest had the first.
     fn claim(&self, address: &str, epochs: (Option<u64>, u64), lifetime: Duration) -> Result<bool>;
 
     /// Whether our claim stands, for a whole lifetime from this call on.
     fn renew(&self, epoch: u64) -> Result<bool>;
 
-    /// As [`Storage::read`].
+    /// Reads a blob of the state, as [`Storage::read`] does.
     fn read(&self, name: &str) -> Result<Option<Vec<u8>>>;
 
-    /// As [`Storage::write`]. Fails unless our claim stands.
+    /// Writes a blob of the state, as [`Storage::write`] does. Fails unless our claim stands.
     fn write(&self, epoch: u64, name: &str, blob: Option<&[u8]>) -> Result<()>;
 
-    /// As `sleep`, but it ends early once the master has something to save.
+    /// Sleeps, but wakes early once the master has something to save.
     fn pause(&self, time: Duration) -> Result<()>;
 
     /// Ends our claim, if etcd can be reached at once. This works when closed, too.

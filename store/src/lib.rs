@@ -50,6 +50,7 @@ pub mod internal {
             Task,
         },
         machine::Machine,
+        machine::SEGMENT_LEN_MIN,
         master::{Call, CallCounts, ConnectionId, InitialState, MasterCore, Probe, Save},
         node::{Redirect, RedirectServer},
         protocol::{DrainSummary, SegmentSummary, Summary},

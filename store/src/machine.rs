@@ -1,48 +1,45 @@
-//! The real machine, behind the traits of [`host`](crate::host).
+//! The real machine behind the traits of [`host`](crate::host): the engine, TCP, etcd and the
+//! clock.
 
-mod etcd;
 mod folder;
-mod memory;
-mod socket;
 
 use crate::{
     Error, ErrorKind, Result,
-    address::{self, MASTER_PORT_DEFAULT},
-    host::{Clock, Connection, DialError, HolderTransfer, Host, Task},
-    protocol::MASTER,
+    address::{self, MASTER_PORT_DEFAULT, MasterAddress},
+    host::{Clock, Connection, DialError, ElectionService, HolderTransfer, Host, Memory, Task},
+    protocol::{FENCE_COUNT, MASTER},
 };
-pub(crate) use etcd::Etcd;
 pub(crate) use folder::Folder;
 use kvferry::{
     Direction, Engine,
     ErrorKind::{Cancelled, Closed, Exhausted, TimedOut},
-    RemoteAddr,
-    internal::{Callers, Channel, Election, Owner, Terms, sleep, within},
+    RemoteAddr, Span,
+    internal::{Callers, Channel, Election, Owner, Segment, Terms, sleep, within},
 };
 use kvferry_core::address::Permit;
-pub(crate) use memory::lend;
-use socket::Socket;
 use std::{
+    ops::Range,
     sync::{Arc, LazyLock},
     time::{Duration, Instant},
 };
 
-/// A client's.
+/// The shortest segment. Anything less is a size whose unit was forgotten.
+pub const SEGMENT_LEN_MIN: u64 = 1 << 20;
+const FINISH_TIMEOUT: Duration = Duration::from_secs(1);
+/// Longer than the engine's own timeout for etcd, whose error says more.
+const TIMEOUT: Duration = Duration::from_secs(5);
+const RESIGN_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// The real [`Host`] of a client.
 pub struct Machine {
     engine: Arc<Engine>,
     master: MasterAddress,
     blocker: Blocker,
-    /// False if another shares the election, and is closed later.
+    /// False if another `Machine` shares the election, and is closed later.
     closes_election: bool,
 }
 
-#[derive(Clone)]
-enum MasterAddress {
-    Fixed(String),
-    Elected(Arc<Election>),
-}
-
-/// Runs the executor's tasks on the calling thread.
+/// Runs futures to their end on the calling thread, until it is closed.
 #[derive(Clone)]
 struct Blocker {
     callers: Arc<Callers>,
@@ -63,11 +60,7 @@ pub(crate) fn spawn(name: &str, task: Task) -> Result<Task> {
 impl Machine {
     /// `master` is as in [`StoreConfig`](crate::StoreConfig).
     pub fn new(engine: Arc<Engine>, master: &str) -> Result<Self> {
-        let master = match address::election(master, engine.config())? {
-            Some(election) => MasterAddress::Elected(election.into()),
-            None => address::split(master, MASTER_PORT_DEFAULT)
-                .map(|_| MasterAddress::Fixed(master.into()))?,
-        };
+        let master = MasterAddress::parse(master, engine.config())?;
         Ok(Self {
             blocker: Blocker::new(engine.config().interrupt)?,
             engine,
@@ -76,7 +69,7 @@ impl Machine {
         })
     }
 
-    /// The same for threads of our own, which Ctrl-C does not concern. It is to be closed last.
+    /// A second host for the store's own threads, which Ctrl-C does not concern. Close it last.
     pub(crate) fn for_background(&mut self) -> Result<Self> {
         Ok(Self {
             engine: self.engine.clone(),
@@ -86,12 +79,8 @@ impl Machine {
         })
     }
 
-    /// Without a login.
-    pub(crate) fn master_name(&self) -> String {
-        match &self.master {
-            MasterAddress::Fixed(address) => address.clone(),
-            MasterAddress::Elected(election) => election.to_string(),
-        }
+    pub(crate) fn master(&self) -> &MasterAddress {
+        &self.master
     }
 }
 
@@ -106,8 +95,8 @@ impl Clock for Machine {
 
     fn close(&self) {
         self.blocker.callers.close();
-        if let (MasterAddress::Elected(election), true) = (&self.master, self.closes_election) {
-            election.close();
+        if self.closes_election {
+            self.master.close();
         }
     }
 
@@ -168,13 +157,14 @@ impl Host for Machine {
         };
         let last = transfers.pop();
         let submit = |HolderTransfer { engine, fencing_token, blocks }| {
-            // SAFETY: the caller's duty is the same, and the transfer is dropped before we return.
+            // SAFETY: our caller keeps the local ranges valid, and the transfer is dropped before
+            // we return.
             unsafe { self.engine.submit_under(terms(fencing_token), engine, direction, blocks) }
         };
         let others: Vec<_> = transfers.into_iter().map(submit).collect();
-        // The last runs on this thread, which for most calls saves every thread switch.
+        // The last transfer runs on this thread, which for most calls saves every thread switch.
         let ours = last.map(|HolderTransfer { engine, fencing_token, blocks }| {
-            // SAFETY: the caller's duty is the same.
+            // SAFETY: our caller keeps the local ranges valid, and this call blocks until the end.
             unsafe {
                 self.engine.transfer_under(
                     terms(fencing_token),
@@ -204,7 +194,7 @@ impl Blocker {
         Ok(Self { callers: Callers::new(interrupt)?.into(), owner: Owner::this_process() })
     }
 
-    /// Fails if the thread is interrupted, or we close.
+    /// Runs `task`. Fails if the thread is interrupted, or the blocker is closed.
     fn run<T>(&self, task: impl Future<Output = T>) -> Result<T> {
         self.check_open()?;
         let result = self.callers.block_on(async { Ok(task.await) });
@@ -228,7 +218,7 @@ impl Blocker {
     }
 }
 
-/// A failure of the master, or of the way to it.
+/// Reports `error` as a failure of the master, or of the way to it.
 fn remote(error: &kvferry::Error) -> Error {
     let kind = match error.kind() {
         kvferry::ErrorKind::InvalidInput => ErrorKind::InvalidInput,
@@ -236,4 +226,148 @@ fn remote(error: &kvferry::Error) -> Error {
         kind => ErrorKind::Master(kind),
     };
     Error::new(kind, error.to_string())
+}
+
+/// A connection to the master over TCP.
+struct Socket {
+    channel: Channel,
+    blocker: Blocker,
+}
+
+impl Connection for Socket {
+    fn send(&mut self, encode: &dyn Fn(Vec<u8>) -> Vec<u8>, timeout: Duration) -> Result<()> {
+        self.blocker.in_time(timeout, "it", self.channel.send(encode))
+    }
+
+    fn receive(&mut self, timeout: Duration) -> Result<Option<&[u8]>> {
+        let message = self.blocker.run(within(timeout, self.channel.receive()))?;
+        message.transpose().map_err(|error| remote(&error))
+    }
+
+    fn expect_delivery_within(&self, timeout: Duration) -> Result<()> {
+        Ok(self.channel.expect_delivery_within(timeout)?)
+    }
+
+    fn finish(mut self: Box<Self>, encode: &dyn Fn(Vec<u8>) -> Vec<u8>) {
+        let finish = async {
+            if self.channel.send(encode).await.is_ok() {
+                self.channel.finish().await;
+            }
+        };
+        // Our own blocker is closed by now.
+        let _ = Blocker::new(None).map(|it| it.run(within(FINISH_TIMEOUT, finish)));
+    }
+}
+
+pub(crate) fn lend(engine: &Engine, len: u64) -> Result<Arc<dyn Memory>> {
+    if len < SEGMENT_LEN_MIN {
+        return Err(Error::invalid(format!("a segment of {len} bytes is below 1 MiB")));
+    }
+    Ok(Arc::new(Segment::allocate(engine, len, FENCE_COUNT)?))
+}
+
+impl Memory for Segment {
+    fn payload(&self) -> Span {
+        Self::payload(self)
+    }
+
+    fn fence_table_start(&self) -> u64 {
+        Self::table_start(self)
+    }
+
+    fn reset(&self) -> Result<u64> {
+        Ok(Self::reset(self)?)
+    }
+
+    fn revoke(&self, fence_index: u32) {
+        Self::revoke(self, fence_index);
+    }
+
+    fn is_fenced(&self, fence_indices: Range<u32>) -> bool {
+        Self::is_cut_off(self, fence_indices)
+    }
+
+    fn is_served(&self) -> bool {
+        Self::is_served(self)
+    }
+
+    fn is_displaced(&self) -> bool {
+        Self::is_displaced(self)
+    }
+}
+
+/// The real etcd of a master.
+pub(crate) struct Etcd {
+    pub(crate) election: Election,
+    blocker: Blocker,
+}
+
+impl Etcd {
+    pub(crate) fn new(election: Election) -> Result<Self> {
+        Ok(Self { election, blocker: Blocker::new(None)? })
+    }
+}
+
+impl Clock for Etcd {
+    fn now(&self) -> Duration {
+        now()
+    }
+
+    fn sleep(&self, time: Duration) -> Result<()> {
+        self.blocker.run(sleep(time))
+    }
+
+    fn close(&self) {
+        self.blocker.callers.close();
+    }
+
+    fn check_open(&self) -> Result<()> {
+        self.blocker.check_open()
+    }
+}
+
+impl ElectionService for Etcd {
+    fn leader(&self) -> Result<Option<String>> {
+        self.blocker.in_time(TIMEOUT, "etcd", self.election.leader())
+    }
+
+    fn epoch(&self) -> Result<Option<u64>> {
+        self.blocker.in_time(TIMEOUT, "etcd", self.election.epoch())
+    }
+
+    fn claim(&self, address: &str, epochs: (Option<u64>, u64), lifetime: Duration) -> Result<bool> {
+        self.blocker.in_time(TIMEOUT, "etcd", self.election.claim(address, epochs, lifetime))
+    }
+
+    fn renew(&self, epoch: u64) -> Result<bool> {
+        self.blocker.in_time(TIMEOUT, "etcd", self.election.renew(epoch))
+    }
+
+    fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        self.blocker.in_time(TIMEOUT, "etcd", self.election.read(name))
+    }
+
+    fn write(&self, epoch: u64, name: &str, blob: Option<&[u8]>) -> Result<()> {
+        self.blocker.in_time(TIMEOUT, "etcd", self.election.write(epoch, name, blob))
+    }
+
+    /// The server unparks the thread that saves.
+    fn pause(&self, time: Duration) -> Result<()> {
+        std::thread::park_timeout(time);
+        self.check_open()
+    }
+
+    fn resign(&self, epoch: u64) {
+        let resign =
+            |blocker: Blocker| blocker.in_time(RESIGN_TIMEOUT, "etcd", self.election.resign(epoch));
+        if let Err(error) = Blocker::new(None).and_then(resign) {
+            log::debug!("{error}");
+        }
+    }
+}
+
+impl Drop for Etcd {
+    fn drop(&mut self) {
+        self.election.close();
+    }
 }

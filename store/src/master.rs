@@ -1,222 +1,285 @@
-//! The master's decisions, apart from its I/O. It is told of requests, closed connections and the time.
+//! The master's decisions, apart from its I/O. It is told of requests, closed connections and the
+//! time, and answers with replies and actions. Read [`MasterCore`] first.
 //!
-//! An *object* has a *replica* in each of some segments. An operation *holds* the replicas whose
-//! bytes it moves. A replica's range is free once its object is gone and nothing holds it, so an
-//! object can always be removed at once.
+//! An *object* has a *replica* in each of some segments. An operation has a reference to each
+//! replica whose bytes it moves. A replica's space is free once its object is gone and it has no
+//! reference, so an object can always be removed at once.
+//!
+//! Each module here is one *part* of the master, which alone changes its fields. [`state`] puts the
+//! parts together, and has the requests that span them.
 
-mod commit;
 mod copies;
-mod drain;
 mod eviction;
 mod history;
-mod loading;
-mod lookup;
+mod holders;
 mod member_list;
-mod members;
 mod objects;
 mod operations;
+mod persistence;
 mod placement;
-mod policy;
 mod pool;
-mod rebuild;
 mod recovery;
 mod removals;
 mod replica_log;
-mod reserve;
-mod retention;
-mod saved;
+mod state;
 mod status;
 mod table;
-mod term;
-#[cfg(test)]
-mod tests;
 mod waits;
-mod window;
 
 pub use member_list::Probe;
-pub use policy::{Policy, Watermark};
-pub use saved::{InitialState, Save};
+pub use persistence::{InitialState, Save};
 pub use status::{Call, CallCounts, Counters, SegmentStatus, Status};
-pub use term::MasterCore;
 
-use crate::protocol::{Outcome, Refusal, Reply, Request, Stamp};
-use history::History;
-use member_list::MemberList;
-use members::Members;
-use objects::Objects;
-use operations::Operations;
-use placement::Turns;
-use pool::Pool;
-use rebuild::Rebuilding;
-use recovery::Recovery;
-use removals::Log;
-use retention::Retention;
-use saved::Saving;
+use crate::{
+    Result,
+    protocol::{Refusal, Reply, Request, encoder},
+};
+use state::State;
 use std::time::Duration;
-use waits::{Barrier, Waits};
 
-/// Nanoseconds on the master's own clock.
-pub(crate) type Time = u64;
+/// A term's clock skips the rest of a longer pause of its master, which could hear nobody in it.
+const CLOCK_STEP_MAX: Duration = Duration::from_millis(200);
+
+/// Nanoseconds on a term's own clock.
+type Time = u64;
 /// Names a connection.
 pub type ConnectionId = u64;
 
-/// What the server is to do with a connection, unasked.
+/// What the server is to do with a connection, other than to answer the request in hand.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Action {
     Send(Reply),
     Close,
 }
 
-#[derive(Default)]
-pub(crate) struct State {
-    policy: Policy,
-    now: Time,
-    objects: Objects,
-    pool: Pool,
-    retention: Retention,
-    history: History,
-    operations: Operations,
-    members: Members,
-    member_list: MemberList,
-    log: Log,
-    saving: Saving,
-    recovery: Recovery,
-    rebuilding: Rebuilding,
-    waits: Waits,
-    turns: Turns,
-    /// The latest that was given out.
-    stamp: Stamp,
-    /// Whether the pool is on its way down from the high watermark.
-    is_above_watermark: bool,
-    /// Of the searches for windows in the current put.
-    futile_step_count: usize,
-    actions: Vec<(ConnectionId, Action)>,
-    counters: Counters,
+/// How long the master keeps what, and when it evicts.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Policy {
+    /// How long a lookup's promise holds, and how long a read keeps its objects in place while it
+    /// moves no bytes. 10 s by default. With zero, a read has as long as a put.
+    pub lease: Duration,
+    /// How long a put keeps its space while its client is silent. 30 s by default.
+    pub put_timeout: Duration,
+    /// How long a silent holder's objects count as unavailable, before they count as lost and are
+    /// rebuilt from other replicas. They still return if it does. 10 s by default.
+    pub holder_timeout: Duration,
+    /// How long a soft pin lasts unless the put says otherwise. 30 min by default.
+    pub soft_pin: Duration,
+    /// The longest soft pin that a put may ask for. 24 h by default.
+    pub soft_pin_max: Duration,
+    /// Whether objects are evicted at all. If not, a put into a full pool fails. On by default.
+    pub evicts: bool,
+    /// Whether soft-pinned objects go when nothing else can. On by default.
+    pub evicts_soft_pinned: bool,
+    /// The most bytes a second that are copied to replace lost replicas. 256 MiB by default.
+    pub rebuild_rate: u64,
+    /// When to evict ahead of need. By default objects are evicted only when a put needs their
+    /// space.
+    pub watermark: Option<Watermark>,
 }
 
-impl State {
-    pub(crate) fn new(policy: Policy, initial: InitialState) -> Self {
-        let saving = Saving::new(&initial);
-        let InitialState { epoch, earlier_epoch, member_list, log, .. } = initial;
-        let stamp = Stamp { epoch, sequence: 0 };
-        let mut state = Self { policy, stamp, log, saving, ..Self::default() };
-        state.begin_recovery(earlier_epoch, member_list);
-        state
+/// Eviction ahead of need. Both are shares of the pool's capacity.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Watermark {
+    /// Eviction starts above this fill.
+    pub high: f64,
+    /// Eviction stops at this fill.
+    pub low: f64,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            lease: Duration::from_secs(10),
+            put_timeout: Duration::from_secs(30),
+            holder_timeout: Duration::from_secs(10),
+            soft_pin: Duration::from_secs(30 * 60),
+            soft_pin_max: Duration::from_secs(24 * 3600),
+            evicts: true,
+            evicts_soft_pinned: true,
+            rebuild_rate: 256 << 20,
+            watermark: None,
+        }
+    }
+}
+
+/// All of a master but its I/O. Its times are those of a clock that runs on while it is frozen.
+pub struct MasterCore {
+    policy: Policy,
+    term: Option<Term>,
+    connection_count: ConnectionId,
+    actions: Vec<(ConnectionId, Action)>,
+}
+
+/// The time for which this master leads, and its state in that time.
+struct Term {
+    state: State,
+    /// Earlier connections were meant for another leader.
+    first_connection: ConnectionId,
+    /// Another master may lead from then on.
+    end: Duration,
+    /// Whether the term is about to end, and so answers no more requests.
+    is_ending: bool,
+    /// The term's own clock, and the caller's time when that was last advanced.
+    time: Time,
+    advanced_at: Duration,
+}
+
+impl MasterCore {
+    /// A master that does not lead yet.
+    pub fn new(policy: Policy) -> Self {
+        Self { policy, term: None, connection_count: 0, actions: Vec::new() }
     }
 
-    /// A reply that has to wait for holders, or for the storage, follows as an order.
+    /// Leads from `now` to `end`.
+    pub fn begin_term(&mut self, now: Duration, initial: InitialState, end: Duration) {
+        self.end_term();
+        let (epoch, count) = (initial.epoch, initial.members.members.len());
+        match initial.earlier_epoch {
+            0 => log::info!("leads, in epoch {epoch}, with no state of an earlier master"),
+            _ => log::info!("leads, in epoch {epoch}, and takes over {count} holders"),
+        }
+        let (state, first_connection) =
+            (State::new(self.policy.clone(), initial), self.connection_count);
+        self.term = Some(Term {
+            state,
+            first_connection,
+            end,
+            is_ending: false,
+            time: 0,
+            advanced_at: now,
+        });
+    }
+
+    /// Leads until `end`. Returns false if the term is over already.
+    pub fn extend_term(&mut self, now: Duration, end: Duration) -> bool {
+        let Some(term) = self.term_at(now) else { return false };
+        term.end = term.end.max(end);
+        true
+    }
+
+    /// Forgets every object, and hangs up on the holders and on the clients that wait.
+    pub fn end_term(&mut self) {
+        if let Some(Term { state, .. }) = self.term.take() {
+            self.actions.extend(state.open_connections().map(|it| (it, Action::Close)));
+        }
+    }
+
+    /// Stops serving, and sends the holders all their log records. Returns whether the term could now end
+    /// with nothing lost.
+    pub fn prepare_to_stop(&mut self, now: Duration) -> bool {
+        self.term_at(now).is_none_or(|term| {
+            term.is_ending = true;
+            term.state.flush()
+        })
+    }
+
+    /// Whether `take_save` would give something.
+    pub fn wants_save(&self) -> bool {
+        self.term.as_ref().is_some_and(|term| term.state.wants_save())
+    }
+
+    /// What to write to the storage now. The result must go to `handle_save`, in the same term.
+    pub fn take_save(&mut self, now: Duration) -> Option<Save> {
+        self.term_at(now)?.state.take_save()
+    }
+
+    /// Reports how the latest save has ended.
+    pub fn handle_save(&mut self, now: Duration, result: Result<()>) {
+        if let Some(term) = self.term_at(now) {
+            term.state.handle_save(result);
+        }
+    }
+
+    /// The addresses to connect to now. A refusal goes to `handle_refusal`.
+    pub fn take_probes(&mut self, now: Duration) -> Vec<Probe> {
+        self.term_at(now).map(|term| term.state.take_probes()).unwrap_or_default()
+    }
+
+    /// Nothing listens at the probe's address.
+    pub fn handle_refusal(&mut self, now: Duration, probe: &Probe) {
+        if let Some(term) = self.term_at(now) {
+            term.state.handle_refusal(probe);
+        }
+    }
+
+    /// Names a new connection.
+    pub fn open_connection(&mut self) -> ConnectionId {
+        self.connection_count += 1;
+        self.connection_count - 1
+    }
+
     pub(crate) fn handle(
         &mut self,
-        now: Time,
+        now: Duration,
         connection: ConnectionId,
         request: Request<'_>,
     ) -> Option<Reply> {
-        self.advance(now);
-        if let Err(refusal) = request.check_size().and_then(|()| self.check_recovered(&request)) {
-            return Some(refusal.into());
+        let serves = |it: &&mut Term| {
+            it.first_connection <= connection && !(it.is_ending && request.has_reply())
+        };
+        match self.term_at(now).filter(serves) {
+            Some(term) => term.state.handle(term.time, connection, request),
+            None => request.has_reply().then_some(Refusal::Standby.into()),
         }
-        let call = Call::of(&request);
-        let answer = self.perform(connection, request).transpose()?;
-        self.answer(connection, call, answer)
     }
 
-    fn perform(
-        &mut self,
-        connection: ConnectionId,
-        request: Request<'_>,
-    ) -> Outcome<Option<(Reply, Barrier)>> {
-        let open = |reply| Ok(Some((reply, Barrier::Open)));
-        match request {
-            Request::Ping => return open(Reply::Done),
-            Request::Exists(keys) => return open(Reply::Found(self.exists(&keys))),
-            Request::Describe(keys) => return open(Reply::Placed(self.describe(&keys))),
-            Request::Open(keys) => return open(Reply::Placed(self.open(connection, &keys)?)),
-            Request::Reserve { items, options, writer, avoided } => {
-                let preferences = self.preferences(&options, writer, &avoided)?;
-                return self.reserve(connection, &items, &options, preferences).map(Some);
-            }
-            Request::Commit { failed } => return self.commit(connection, &failed),
-            Request::Remove { keys, force } => return Ok(Some(self.remove_keys(&keys, force))),
-            Request::RemoveMatching { pattern, force, from } => {
-                return self.remove_matching(pattern, force, from).map(Some);
-            }
-            Request::Mount(mount) => return open(Reply::Mounted(self.mount(connection, mount)?)),
-            Request::Summarize => return open(Reply::Summary(self.summarize())),
-            Request::Copy { member, drain, avoided } => {
-                return self.start_copies(connection, member, drain, &avoided).map(Some);
-            }
-            Request::Drain { segments, is_cancelled: true, .. } => {
-                self.cancel_drains(&segments);
-                return open(Reply::Done);
-            }
-            Request::Drain { segments, targets, .. } => {
-                return self.start_drains(&segments, &targets).and_then(|()| open(Reply::Done));
-            }
-            Request::Release { failed } => self.release(connection, &failed),
-            Request::Renew => self.operations.renew(connection, self.now),
-            Request::Inventory { entries, is_last } => {
-                self.take_inventory(connection, &entries, is_last)
-            }
-            Request::Heartbeat(heartbeat) => self.heartbeat(connection, &heartbeat),
-            Request::Leave => self.leave(connection),
+    /// The connection has closed.
+    pub fn handle_close(&mut self, now: Duration, connection: ConnectionId) {
+        if let Some(term) = self.term_at(now) {
+            term.state.handle_close(term.time, connection);
         }
-        Ok(None)
     }
 
-    /// Counts the call, and gives its reply unless that has to wait.
-    fn answer(
-        &mut self,
-        connection: ConnectionId,
-        call: Option<Call>,
-        answer: Outcome<(Reply, Barrier)>,
-    ) -> Option<Reply> {
-        let (reply, barrier) = answer.unwrap_or_else(|refusal| (refusal.into(), Barrier::Open));
-        call.into_iter().for_each(|call| self.counters.record(call, &reply));
-        self.pass(barrier, connection, reply)
+    /// Call this some twenty times a second. Returns whether there is more to do at once.
+    pub fn handle_time(&mut self, now: Duration) -> bool {
+        self.term_at(now).is_some_and(|term| term.state.handle_time(term.time))
     }
 
-    pub(crate) fn handle_close(&mut self, now: Time, connection: ConnectionId) {
-        self.advance(now);
-        self.waits.forget(connection);
-        self.abandon(connection);
-        self.disconnect(connection);
+    pub(crate) fn take_actions(&mut self) -> impl Iterator<Item = (ConnectionId, Action)> {
+        let of_term = self.term.as_mut().map(|term| term.state.take_actions());
+        self.actions.drain(..).chain(of_term.into_iter().flatten())
     }
 
-    /// To be called some twenty times a second. Returns whether it has more to do at once.
-    pub(crate) fn handle_time(&mut self, now: Time) -> bool {
-        self.advance(now);
-        for connection in self.operations.overdue(now) {
-            self.abandon(connection);
+    /// Handles an encoded request, for a server that deals in bytes. The reply joins the actions.
+    pub fn handle_bytes(&mut self, now: Duration, connection: ConnectionId, request: &[u8]) {
+        let action = match minicbor::decode(request) {
+            Ok(request) => self.handle(now, connection, request).map(Action::Send),
+            Err(_) => Some(Action::Close),
+        };
+        self.actions.extend(action.map(|action| (connection, action)));
+    }
+
+    /// The actions, for a server that deals in bytes: a message to send, or `None` to close.
+    pub fn take_bytes(&mut self) -> Vec<(ConnectionId, Option<Vec<u8>>)> {
+        let encode = |(connection, action)| match action {
+            Action::Send(reply) => (connection, Some(encoder(&reply)(Vec::new()))),
+            Action::Close => (connection, None),
+        };
+        self.take_actions().map(encode).collect()
+    }
+
+    /// The state, if this master leads.
+    pub(crate) fn state(&mut self, now: Duration) -> Option<&State> {
+        self.term_at(now).map(|term| &term.state)
+    }
+
+    /// The pool as it is now, which is empty unless this master leads.
+    pub fn status(&mut self, now: Duration) -> Status {
+        self.state(now).map(State::status).unwrap_or_default()
+    }
+
+    /// Every event passes here, so a master that was frozen past its term does nothing more.
+    fn term_at(&mut self, now: Duration) -> Option<&mut Term> {
+        if self.term.as_ref().is_some_and(|term| term.end <= now) {
+            log::warn!("no longer leads: its lease in etcd ran out");
+            self.end_term();
         }
-        self.review_members();
-        self.review_member_list();
-        self.trim_log();
-        self.review_waits();
-        self.request_rebuild();
-        self.remind_drains();
-        self.send_due_batches();
-        self.reassure_waiting();
-        self.evict_to_watermark()
-    }
-
-    pub(crate) fn take_actions(&mut self) -> Vec<(ConnectionId, Action)> {
-        std::mem::take(&mut self.actions)
-    }
-
-    fn advance(&mut self, now: Time) {
-        self.now = now;
-        self.end_leases_and_pins();
-    }
-
-    fn next_stamp(&mut self) -> Stamp {
-        self.stamp.sequence += 1;
-        self.stamp
-    }
-}
-
-impl From<Refusal> for Reply {
-    fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal)
+        let term = self.term.as_mut()?;
+        term.time = later(term.time, CLOCK_STEP_MAX.min(now.saturating_sub(term.advanced_at)));
+        term.advanced_at = now.max(term.advanced_at);
+        Some(term)
     }
 }
 
@@ -224,6 +287,6 @@ fn invalid(cause: impl Into<String>) -> Refusal {
     Refusal::Invalid(cause.into())
 }
 
-pub(crate) fn later(time: Time, delay: Duration) -> Time {
+fn later(time: Time, delay: Duration) -> Time {
     time.saturating_add(delay.as_nanos().try_into().unwrap_or(Time::MAX))
 }

@@ -24,7 +24,7 @@ pub struct Redirect {
     /// The master's address or its etcd, without a login.
     #[n(0)]
     pub master: String,
-    /// As in [`Config::metadata`], without a login.
+    /// The metadata service, as in [`Config::metadata`] but without a login.
     #[n(1)]
     pub metadata: String,
     /// The name of the holder's transport.
@@ -32,11 +32,11 @@ pub struct Redirect {
     pub protocol: String,
 }
 
-/// Gives [`Redirect`] to each process that it admits, until it is dropped.
+/// Sends a [`Redirect`] to each process that it admits, until it is dropped.
 pub struct RedirectServer(Server);
 
 impl Redirect {
-    /// Those of a holder with these settings.
+    /// The redirect of a holder with these settings.
     pub fn new(engine: &Config, master: &str) -> Self {
         let (metadata, protocol) = (without_login(&engine.metadata), engine.protocol.to_string());
         Self { master: without_login(master), metadata, protocol }
@@ -61,7 +61,7 @@ impl Redirect {
 }
 
 impl RedirectServer {
-    /// Port 0 takes a free one.
+    /// Listens at `address`. Port 0 takes a free one.
     pub fn start(address: SocketAddr, access: Access, redirect: Redirect) -> Result<Self> {
         let tell = move |mut channel: Channel| {
             let redirect = redirect.clone();
@@ -70,7 +70,7 @@ impl RedirectServer {
         Ok(Self(Server::start(NODE, address, access, 1, tell)?))
     }
 
-    /// Where it listens.
+    /// Where the server listens.
     pub fn address(&self) -> SocketAddr {
         self.0.address()
     }

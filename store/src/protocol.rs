@@ -1,17 +1,15 @@
 //! The messages between a client and the master, in CBOR.
 //!
-//! A connection is a *connection*. It has at most one *operation*, a read or a put whose bytes are
-//! moving, or else it has mounted a segment. When it closes, the master abandons the operation.
+//! A connection has at most one *operation*, a read or a put whose bytes are moving, or else it has
+//! mounted a segment. When it closes, the master abandons the operation.
 //!
 //! Fields and variants go by their numbers. A reader skips fields that it does not know, and takes a
 //! missing `Option` as `None`. So a later release may add optional fields, log records and kinds of
 //! [`Place`] without a new version.
 
-mod options;
 mod replica_log;
 mod summary;
 
-pub use options::{PutOptions, SoftPin};
 pub(crate) use replica_log::{
     Heartbeat, IndexEntry, LogBatch, LogRecord, MountGrant, PreviousMount, Stamp, records_in,
 };
@@ -24,14 +22,14 @@ use std::time::Duration;
 
 pub(crate) const MASTER: Service =
     Service { name: "master", mark: *b"kvstor", version: 4, message_len_max: 64 << 20 };
-/// An operation has a *fence index*, and each segment has a fencing token for each fence index.
+/// Each operation has a *fence index*, and each segment has a fencing token at each fence index.
 pub(crate) const FENCE_COUNT: u32 = 1 << 16;
 pub(crate) const KEY_LEN_MAX: usize = 1 << 20;
 pub(crate) const KEY_COUNT_MAX: usize = 1 << 18;
 pub(crate) const PREFERENCE_COUNT_MAX: usize = 256;
 pub(crate) const REPLICA_COUNT_MAX: usize = 16;
-/// A master acknowledges no removal behind a holder's back until it has not heard that holder for
-/// this long. A holder that was never out of touch for as long has therefore missed none.
+/// A master acknowledges no removal without a holder's knowledge until it has not heard that holder
+/// for this long. A holder that was never out of contact for as long has therefore missed none.
 pub(crate) const SILENCE_MAX: Duration = Duration::from_secs(2);
 
 pub(crate) type Key<'a> = &'a ByteSlice;
@@ -43,11 +41,11 @@ pub(crate) enum Request<'a> {
     #[n(0)] Ping,
     /// Leases the objects that it finds.
     #[n(1)] Exists(#[b(0)] Vec<Key<'a>>),
-    /// The same, and tells where they are.
+    /// Leases the objects that it finds, and tells where they are.
     #[n(2)] Describe(#[b(0)] Vec<Key<'a>>),
     /// Starts a read.
     #[n(3)] Open(#[b(0)] Vec<Key<'a>>),
-    /// Ends a read, in which the holders at the positions `failed` failed. It has no reply.
+    /// Ends a read, in which the holders at the positions `failed` failed. There is no reply.
     #[n(4)] Release { #[n(0)] failed: Vec<u32> },
     /// Starts a put.
     #[n(5)] Reserve {
@@ -65,26 +63,26 @@ pub(crate) enum Request<'a> {
     #[n(8)] RemoveMatching {
         #[b(0)] pattern: Option<&'a str>,
         #[n(1)] force: bool,
-        /// Where the last step ended. With another master's epoch, the sweep starts afresh.
+        /// Where the last step ended. With another master's epoch, the removal starts afresh.
         #[n(2)] from: Stamp,
     },
     #[n(9)] Mount(#[n(0)] Mount),
-    /// A part of the holder's replica index, by rising offset. It has no reply.
+    /// A part of the holder's replica index, by rising offset. There is no reply.
     #[n(10)] Inventory { #[b(0)] entries: Vec<IndexEntry<'a>>, #[n(1)] is_last: bool },
-    /// It has no reply.
+    /// Shows that the holder lives, and confirms what it has done. There is no reply.
     #[n(11)] Heartbeat(#[n(0)] Heartbeat),
     /// Starts a put that copies objects out of a member's segment.
     #[n(12)] Copy {
         #[n(0)] member: Stamp,
         /// Starts a drain, unless one is under way.
         #[n(1)] drain: Option<Scope>,
-        /// As in `Reserve`.
+        /// The engines of holders that are not to be used.
         #[b(2)] avoided: Vec<&'a str>,
     },
     #[n(13)] Summarize,
-    /// The bytes of the connection's operation are still moving. It has no reply.
+    /// The bytes of the connection's operation are still moving. There is no reply.
     #[n(14)] Renew,
-    /// The holder has forgotten its replica index, and goes for good. It has no reply.
+    /// The holder has forgotten its replica index, and goes for good. There is no reply.
     #[n(15)] Leave,
     /// Has the holders of some segments move their objects away, or stop that.
     #[n(16)] Drain {
@@ -105,13 +103,13 @@ pub(crate) enum Reply {
     #[n(4)] Outcomes(#[n(0)] Vec<Outcome<()>>),
     #[n(5)] RemovedMatching { #[n(0)] count: u64, #[n(1)] next: Option<Stamp> },
     #[n(6)] Mounted(#[n(0)] MountGrant),
-    /// Sent to a holder at any time.
+    /// The master sends this to a holder at any time.
     #[n(7)] LogBatch(#[n(0)] LogBatch),
     /// The reply waits for a holder, and follows.
     #[n(8)] Waiting,
     #[n(9)] Copies {
         #[n(0)] placement: Placement,
-        /// One for each of the placement's objects.
+        /// Where to copy each of the placement's objects from.
         #[n(1)] sources: Vec<Place>,
         /// Whether to ask for more at once.
         #[n(2)] is_draining: bool,
@@ -128,7 +126,7 @@ pub(crate) enum Presence {
     Unavailable,
 }
 
-/// As one string of bytes, so that no key costs a CBOR item of its own.
+/// Encodes presences as one string of bytes, so that no key costs a CBOR item of its own.
 mod presences {
     use super::Presence;
     use minicbor::{
@@ -163,7 +161,7 @@ mod presences {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
 #[cbor(index_only)]
 pub(crate) enum Scope {
-    /// Those that may not be evicted.
+    /// The objects that may not be evicted.
     #[n(0)] Durable,
     #[n(1)] All,
 }
@@ -173,7 +171,7 @@ pub(crate) enum Scope {
 pub(crate) struct Item<'a> {
     #[b(0)] pub(crate) key: Key<'a>,
     #[n(1)] pub(crate) len: u64,
-    /// Empty for none.
+    /// The name of the object's group, or an empty one.
     #[b(2)] pub(crate) group: Key<'a>,
 }
 
@@ -181,21 +179,21 @@ pub(crate) struct Item<'a> {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub(crate) struct Mount {
     #[n(0)] pub(crate) name: String,
-    /// What transfers call the holder.
+    /// The name of the holder's engine.
     #[n(1)] pub(crate) engine: String,
     /// The host and control port of that engine.
     #[n(2)] pub(crate) address: String,
     #[n(3)] pub(crate) start: u64,
     #[n(4)] pub(crate) len: u64,
-    /// Where the fencing token of fence index 0 is.
+    /// The address of the fencing token at fence index 0.
     #[n(5)] pub(crate) fence_table_start: u64,
-    /// What every fencing token is now.
+    /// The value that every fencing token has now.
     #[n(6)] pub(crate) fence_value: u64,
     /// Whether a write that an earlier mount allowed may still be going on.
     #[n(7)] pub(crate) has_old_writer: bool,
-    /// Whether its engine listens on loopback, although the master is on another host.
+    /// Whether the engine listens on loopback, although the master is on another host.
     #[n(8)] pub(crate) is_loopback_only: bool,
-    /// Unless this is its first mount.
+    /// `None` in the holder's first mount.
     #[n(9)] pub(crate) previous: Option<PreviousMount>,
 }
 
@@ -203,7 +201,7 @@ pub(crate) struct Mount {
 #[derive(Debug, Default, PartialEq, Encode, Decode)]
 pub(crate) struct Placement {
     #[n(0)] pub(crate) holders: Vec<HolderInfo>,
-    /// One for each key. In a put, one with no replicas is there already.
+    /// An answer for each key. In a put, an object with no replicas is there already.
     #[n(1)] pub(crate) objects: Vec<Outcome<Placed>>,
     /// How long the operation lasts, from now and from each renewal.
     #[n(2)] pub(crate) timeout: Duration,
@@ -240,9 +238,9 @@ pub(crate) struct Replica {
 #[rustfmt::skip]
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub(crate) enum Place {
-    /// In memory, from this address on.
+    /// The bytes lie in memory, from this address on.
     #[n(0)] Contiguous(#[n(0)] u64),
-    /// In memory, in these ranges one after another, each an address and a length.
+    /// The bytes lie in memory, in these extents one after another, each an address and a length.
     #[n(1)] Extents(#[n(0)] Vec<(u64, u64)>),
 }
 
@@ -277,7 +275,7 @@ impl<'a> Request<'a> {
         !matches!(self, Release { .. } | Inventory { .. } | Heartbeat(_) | Renew | Leave)
     }
 
-    /// Its bare keys and its items, of which it has one kind at most.
+    /// The request's bare keys and its items, of which it has one kind at most.
     fn batch(&self) -> (&[Key<'a>], &[Item<'a>]) {
         match self {
             Self::Exists(keys) | Self::Describe(keys) | Self::Open(keys) => (keys, &[]),
@@ -287,13 +285,13 @@ impl<'a> Request<'a> {
         }
     }
 
-    /// The keys that it names.
+    /// The keys that the request names.
     pub(crate) fn keys(&self) -> impl Iterator<Item = Key<'a>> {
         let (keys, items) = self.batch();
         keys.iter().copied().chain(items.iter().map(|item| item.key))
     }
 
-    /// Fails if it is beyond the limits of a batch. That takes no memory, as to encode it would.
+    /// Fails if the request is beyond the limits of a batch. Unlike encoding, this takes no memory.
     pub(crate) fn check_size(&self) -> Outcome<()> {
         let (keys, items) = self.batch();
         let count = keys.len() + items.len();
@@ -315,7 +313,7 @@ impl Placement {
         !self.holders.is_empty()
     }
 
-    /// Whether it has `key_count` objects, each inside the addresses of a holder that it lists.
+    /// Whether there are `key_count` objects, each at possible addresses of a listed holder.
     pub(crate) fn is_valid(&self, key_count: usize) -> bool {
         let is_valid = |object: &Placed| {
             object.replicas.iter().all(|Replica { holder, place }| {
@@ -328,7 +326,7 @@ impl Placement {
 }
 
 impl Placed {
-    /// Whether this release knows the kind of each of its places, as a writer must.
+    /// Whether this release knows the kind of each of the object's places, as a writer must.
     pub(crate) fn is_known(&self) -> bool {
         self.replicas.iter().all(|it| it.place.is_some())
     }
@@ -340,7 +338,7 @@ impl Placed {
 }
 
 impl Place {
-    /// Whether it has space for `len` bytes, at addresses that exist.
+    /// Whether the place has space for `len` bytes, at addresses that exist.
     pub(crate) fn holds(&self, len: u64) -> bool {
         match self {
             Self::Contiguous(start) => start.checked_add(len).is_some(),
@@ -353,8 +351,8 @@ impl Place {
         }
     }
 
-    /// Gives `visit` the address and length of each range that has some of the `len` bytes at
-    /// `offset`, in order. It must [hold](Self::holds) them.
+    /// Returns `visit` the address and length of each range that has some of the `len` bytes at
+    /// `offset`, in order. The place must [hold](Self::holds) them.
     pub(crate) fn visit(&self, mut offset: u64, mut len: u64, mut visit: impl FnMut(u64, u64)) {
         match self {
             Self::Contiguous(start) => visit(start + offset, len),
@@ -362,7 +360,8 @@ impl Place {
                 for &(start, extent_len) in extents {
                     let skipped = offset.min(extent_len);
                     let taken = len.min(extent_len - skipped);
-                    (offset, len) = (offset - skipped, len - taken);
+                    offset -= skipped;
+                    len -= taken;
                     if taken > 0 {
                         visit(start + skipped, taken);
                     }
@@ -374,13 +373,68 @@ impl Place {
         }
     }
 
-    /// The address of its first byte.
+    /// The address of the first byte.
     pub(crate) fn start(&self) -> u64 {
         match self {
             Self::Contiguous(start) => *start,
             Self::Extents(extents) => extents.first().map_or(0, |extent| extent.0),
         }
     }
+}
+
+impl From<Refusal> for Reply {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+/// How a put places and keeps its objects. Its CBOR form, like that of [`SoftPin`], belongs to the
+/// master's protocol and is no part of the API.
+#[rustfmt::skip]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+#[non_exhaustive]
+pub struct PutOptions {
+    /// How many segments are to have a copy, on as many hosts as can be. With fewer that have space,
+    /// or beyond 16, there are fewer copies. One by default.
+    #[n(0)] pub replica_count: usize,
+    /// The names of up to 256 segments to try first. An unknown name counts for nothing.
+    #[n(1)] pub preferred_segments: Vec<String>,
+    /// Whether to try the writer's own segment next, and then the others of its host.
+    #[n(2)] pub prefers_same_host: bool,
+    /// Whether the objects are evicted only when no others can be.
+    #[n(3)] pub soft_pin: SoftPin,
+    /// Whether the objects are never evicted.
+    #[n(4)] pub is_hard_pinned: bool,
+    /// Whether the objects take the place of those with their keys, and take over their pins and
+    /// leases. The old value serves until the new is whole, so the pool needs space for both.
+    /// Otherwise the first value of a key stays, and a later put of it succeeds and does nothing.
+    #[n(5)] pub replaces: bool,
+}
+
+impl Default for PutOptions {
+    fn default() -> Self {
+        Self {
+            replica_count: 1,
+            preferred_segments: Vec::new(),
+            prefers_same_host: false,
+            soft_pin: SoftPin::Inherited,
+            is_hard_pinned: false,
+            replaces: false,
+        }
+    }
+}
+
+/// Whether an object is evicted last.
+#[rustfmt::skip]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[non_exhaustive]
+pub enum SoftPin {
+    /// Pinned only as long as the object that it replaces would have been. This is the default.
+    #[n(0)] Inherited,
+    /// Not pinned.
+    #[n(1)] Off,
+    /// Pinned for this long, or for the master's default.
+    #[n(2)] On(#[n(0)] Option<Duration>),
 }
 
 /// The host in a segment's name.

@@ -1,56 +1,59 @@
-//! The thin server around the master's core: connections, threads and a clock.
+//! The server around the master's core: connections, threads and a clock.
 
-mod connection;
-mod saver;
 mod shared_core;
 
 use crate::{
-    Error, Object, Policy, Result, Status,
+    Error, ErrorKind, Object, Policy, Result, Status,
     address::{self, route_to_any},
-    election::{CoreAccess, campaign},
+    election::{CoreAccess, campaign, save_once},
     host::{Clock, Task},
-    machine::Etcd,
-    master::{ConnectionId, MasterCore, Probe},
-    protocol::{MASTER, Refusal, Reply, Request, Summary},
+    machine::{self, Etcd, Folder},
+    master::{Action, ConnectionId, InitialState, MasterCore, Probe},
+    protocol::{MASTER, Refusal, Reply, Request, Summary, encoder},
 };
-use connection::ServedConnection;
 use kvferry::{
     Config, Networks, Token,
-    internal::{self, Access, Election, Owner, Server, Spawner},
+    internal::{self, Access, Channel, Election, Owner, Server, Spawner, as_long_as, within},
 };
-use saver::Saver;
 use shared_core::SharedCore;
 use std::{
     fmt, mem,
     net::SocketAddr,
     path::PathBuf,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread::{self, Thread},
     time::{Duration, Instant},
 };
 
 const TICK: Duration = Duration::from_millis(50);
-/// They read, parse and write side by side, and take turns at the state.
+/// The server's threads read, parse and write side by side, and take turns at the core.
 const THREAD_COUNT_MAX: usize = 8;
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
-/// How long a master that is dropped waits for its holders to record the latest puts.
+/// How long a master that is dropped waits for its holders to apply the latest puts.
 const STOP_TIMEOUT: Duration = Duration::from_secs(3);
+/// A client whose idle connection is closed opens another.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
+const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// How to start a [`Master`].
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct MasterConfig {
-    /// Where it listens. Port 0 takes a free one.
+    /// Where the master listens. Port 0 takes a free one.
     pub address: SocketAddr,
-    /// Whom it admits, as in [`Config::token`].
+    /// Whom the master admits, as in [`Config::token`].
     pub token: Option<Token>,
-    /// As in [`Config::trusted_networks`].
+    /// The networks that need no token, as in [`Config::trusted_networks`].
     pub trusted_networks: Networks,
-    /// Its leases and its eviction.
+    /// The master's leases and eviction.
     pub policy: Policy,
-    /// The servers of an etcd, as in [`Config::metadata`]. With them it serves only while it is the
-    /// elected one of its cluster.
+    /// The servers of an etcd, as in [`Config::metadata`]. With them the master serves only while
+    /// it is the elected one of its cluster.
     pub etcd: Option<String>,
-    /// Which pool of that etcd it is for. By default `MC_STORE_CLUSTER_ID`, or `mooncake_cluster`.
+    /// Which pool of that etcd to serve. By default `MC_STORE_CLUSTER_ID`, or `mooncake_cluster`.
     pub cluster: Option<String>,
     /// Where a master without `etcd` keeps what its successor needs. By default
     /// `kvferry/master-PORT` in `XDG_STATE_HOME` or `~/.local/state`, and with port 0 nowhere.
@@ -118,10 +121,10 @@ impl Master {
         let etcd = etcd.map(open).transpose()?.map(Arc::new);
         let (shared_core, saver) =
             (Arc::new(SharedCore::new(MasterCore::new(policy))), Arc::<Saver>::default());
-        let core_count = std::thread::available_parallelism().map_or(1, usize::from);
-        let for_connections = (shared_core.clone(), saver.clone());
-        let serve = move |channel| ServedConnection::open(for_connections.clone()).serve(channel);
-        // First, so that a master that cannot have the port leaves the state alone.
+        let core_count = thread::available_parallelism().map_or(1, usize::from);
+        let shared = (shared_core.clone(), saver.clone());
+        let serve = move |channel| ServedConnection::open(shared.clone()).serve(channel);
+        // The port comes first, so that a master that cannot have it leaves the state alone.
         let server =
             Server::start(MASTER, address, access, core_count.clamp(2, THREAD_COUNT_MAX), serve)?;
         server.spawner().spawn(tick_forever(shared_core.clone(), saver.clone(), server.spawner()));
@@ -136,7 +139,7 @@ impl Master {
     }
 
     fn lead_alone(&self, state_dir: Option<PathBuf>, port: u16) -> Result<Option<Task>> {
-        let (folder, initial) = saver::inherit(state_dir, port, self.shared_core.fresh_epoch())?;
+        let (folder, initial) = restore_state(state_dir, port, self.shared_core.fresh_epoch())?;
         self.shared_core.with_core(|core, now| core.begin_term(now, initial, Duration::MAX));
         self.shared_core.set_leader(Some(self.address().to_string()));
         folder.map(|folder| self.saver.save_to(folder, self.shared_core.clone())).transpose()
@@ -156,12 +159,12 @@ impl Master {
         })
     }
 
-    /// Where it listens.
+    /// Where the master listens.
     pub fn address(&self) -> SocketAddr {
         self.server.address()
     }
 
-    /// The address of the master that leads, if it knows of one.
+    /// The address of the master that leads, if this one knows of any.
     pub fn leader(&self) -> Option<String> {
         self.shared_core.leader()
     }
@@ -176,20 +179,20 @@ impl Master {
     #[doc(hidden)]
     pub fn for_each_key(&self, visit: impl FnMut(&[u8])) {
         self.shared_core.with_core(|core, now| {
-            core.state(now).into_iter().flat_map(|it| it.keys()).for_each(visit)
+            if let Some(state) = core.state(now) {
+                state.keys().for_each(visit);
+            }
         });
     }
 
-    /// What it tells `kvferry status`.
+    /// What the master tells `kvferry status`.
     #[doc(hidden)]
     pub fn summary(&self) -> Result<Summary> {
-        Ok(self
-            .shared_core
-            .with_core(|core, now| Some(core.state(now)?.summarize()))
-            .ok_or(Refusal::Standby)?)
+        let summary = self.shared_core.with_core(|core, now| Some(core.state(now)?.summarize()));
+        Ok(summary.ok_or(Refusal::Standby)?)
     }
 
-    /// As [`Store::request_drain`](crate::Store::order_drain).
+    /// Starts or cancels drains, as [`Store::request_drain`](crate::Store::request_drain) does.
     #[doc(hidden)]
     pub fn request_drain(
         &self,
@@ -222,11 +225,15 @@ impl Drop for Master {
         let deadline = Instant::now() + STOP_TIMEOUT;
         while !self.shared_core.with_core(MasterCore::prepare_to_stop) && Instant::now() < deadline
         {
-            std::thread::sleep(Duration::from_millis(1));
+            thread::sleep(Duration::from_millis(1));
         }
-        self.etcd.iter().for_each(|etcd| etcd.close());
+        if let Some(etcd) = &self.etcd {
+            etcd.close();
+        }
         self.saver.close();
-        join.into_iter().for_each(|join| join());
+        if let Some(join) = join {
+            join();
+        }
         self.shared_core.with_core(|core, _| core.end_term());
     }
 }
@@ -241,7 +248,7 @@ async fn tick_forever(shared_core: Arc<SharedCore>, saver: Arc<Saver>, spawner: 
     loop {
         let (has_more, probes) = shared_core.with_core(|core, now| {
             let result = (core.handle_time(now), core.take_probes(now));
-            saver.review(core);
+            saver.wake_if_needed(core);
             result
         });
         probes.into_iter().for_each(|probe| spawner.spawn(send_probe(shared_core.clone(), probe)));
@@ -254,5 +261,174 @@ async fn send_probe(shared_core: Arc<SharedCore>, probe: Probe) {
         && internal::is_port_closed(&host, port, PROBE_TIMEOUT).await
     {
         shared_core.with_core(|core, now| core.handle_refusal(now, &probe));
+    }
+}
+
+/// Serves one connection, and tells the core when it is dropped.
+struct ServedConnection {
+    shared_core: Arc<SharedCore>,
+    saver: Arc<Saver>,
+    id: ConnectionId,
+    is_holder: bool,
+    /// Whether the reply to the latest request is to come as an action.
+    is_waiting: bool,
+}
+
+impl ServedConnection {
+    fn open((shared_core, saver): (Arc<SharedCore>, Arc<Saver>)) -> Self {
+        Self {
+            id: shared_core.open_connection(),
+            shared_core,
+            saver,
+            is_holder: false,
+            is_waiting: false,
+        }
+    }
+
+    async fn serve(mut self, mut channel: Channel) {
+        while self.step(&mut channel).await.is_some() {}
+        // The core hears of the end before the channel closes, since a holder takes that as the
+        // sign that it has left.
+        drop(self);
+    }
+
+    /// Answers one request or performs some actions. `None` ends the connection.
+    async fn step(&mut self, channel: &mut Channel) -> Option<()> {
+        let request = match self.is_holder || self.is_waiting {
+            false => Some(within(IDLE_TIMEOUT, channel.receive()).await?),
+            true => self.while_actions(<[Action]>::is_empty, channel.receive()).await,
+        };
+        let Some(request) = request else { return self.perform_actions(channel).await };
+        let request: Request<'_> = minicbor::decode(request.ok()?).ok()?;
+        let has_reply = request.has_reply();
+        let reply = self.shared_core.with_core(|core, now| {
+            let reply = core.handle(now, self.id, request);
+            self.saver.wake_if_needed(core);
+            reply
+        });
+        self.is_waiting = has_reply && reply.is_none();
+        let Some(reply) = reply else { return Some(()) };
+        if let Reply::Mounted(grant) = &reply {
+            self.is_holder = true;
+            // The master decides when to give a holder up, and the kernel must not do so first.
+            channel.expect_delivery_within(grant.timeout.saturating_mul(2)).ok()?;
+        }
+        send(channel, &reply).await
+    }
+
+    async fn perform_actions(&mut self, channel: &mut Channel) -> Option<()> {
+        for action in self.shared_core.take_actions(self.id) {
+            let Action::Send(reply) = action else { return None };
+            self.is_waiting &= reply == Reply::Waiting;
+            // A frozen holder takes nothing, and its connection must still close.
+            let stays_open = |actions: &[Action]| !actions.contains(&Action::Close);
+            self.while_actions(stays_open, send(channel, &reply)).await??;
+        }
+        Some(())
+    }
+
+    async fn while_actions<T>(
+        &self,
+        look: fn(&[Action]) -> bool,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        as_long_as(
+            Instant::now() + CENTURY,
+            |waker| self.shared_core.watch(self.id, waker, look),
+            work,
+        )
+        .await
+    }
+}
+
+async fn send(channel: &mut Channel, reply: &Reply) -> Option<()> {
+    match channel.send(encoder(reply)).await {
+        Err(error) if error.kind() == kvferry::ErrorKind::InvalidInput => {
+            let refusal = Reply::Refused(Refusal::Invalid(error.to_string()));
+            channel.send(encoder(&refusal)).await.ok().and(None)
+        }
+        result => result.ok(),
+    }
+}
+
+impl Drop for ServedConnection {
+    fn drop(&mut self) {
+        self.shared_core.close_connection(self.id);
+    }
+}
+
+/// The thread that writes the master's state, so that no request waits for a disk under the lock.
+#[derive(Default)]
+struct Saver {
+    thread: OnceLock<Thread>,
+    is_closed: AtomicBool,
+}
+
+/// The folder of a lone master on `port`, and what it has. Only the default one may be unusable.
+fn restore_state(
+    named: Option<PathBuf>,
+    port: u16,
+    epoch: u64,
+) -> Result<(Option<Folder>, InitialState)> {
+    let restore = |path: PathBuf| {
+        let folder = Folder::open(&path)?;
+        InitialState::restore(&folder, epoch).map(|initial| (Some(folder), initial))
+    };
+    match named {
+        Some(path) => restore(path),
+        // No holder can have known a master on port 0, or can find its successor.
+        None if port == 0 => Ok((None, InitialState::none(epoch))),
+        None => Folder::default_path(port).and_then(restore).or_else(|error: Error| {
+            if error.kind() == ErrorKind::InvalidInput {
+                return Err(error);
+            }
+            // A successor must not trust a state that lacks this master's removals.
+            let _ = Folder::default_path(port)
+                .and_then(|path| InitialState::invalidate(&Folder::open(&path)?));
+            log::warn!("{error}; a restart may lose objects, so name a folder with --state_dir");
+            Ok((None, InitialState::unknown(epoch)))
+        }),
+    }
+}
+
+impl Saver {
+    /// Runs `work`, which parks whenever it has nothing to save.
+    fn spawn(self: &Arc<Self>, name: &str, work: impl FnOnce() + Send + 'static) -> Result<Task> {
+        let saver = self.clone();
+        let run = move || {
+            _ = saver.thread.set(thread::current());
+            work();
+        };
+        machine::spawn(name, Box::new(run))
+    }
+
+    fn save_to(self: &Arc<Self>, folder: Folder, shared_core: Arc<SharedCore>) -> Result<Task> {
+        let saver = self.clone();
+        self.spawn("kvferry-saver", move || {
+            while !saver.is_closed.load(Ordering::SeqCst) {
+                if !save_once(&*shared_core, &folder) {
+                    // The timeout covers a wake-up that came before the thread was known.
+                    thread::park_timeout(TICK * 10);
+                }
+            }
+        })
+    }
+
+    /// Call this after anything that may have changed the state.
+    fn wake_if_needed(&self, core: &MasterCore) {
+        if core.wants_save() {
+            self.wake();
+        }
+    }
+
+    fn close(&self) {
+        self.is_closed.store(true, Ordering::SeqCst);
+        self.wake();
+    }
+
+    fn wake(&self) {
+        if let Some(thread) = self.thread.get() {
+            thread.unpark();
+        }
     }
 }

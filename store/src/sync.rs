@@ -1,4 +1,4 @@
-//! What `server/shared_core.rs` is built on. The loom models compile that file against their own `sync`.
+//! What `server/shared_core.rs` is built on. Loom compiles that file against its own `sync`.
 
 pub(crate) use kvferry_os::panic::Unpoisoned;
 pub(crate) use std::sync::{Mutex, MutexGuard};

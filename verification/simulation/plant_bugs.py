@@ -15,59 +15,75 @@ COPY = ROOT / "target" / "planted"
 
 # Each is a file of store/src, a text in it, and what takes its place.
 BUGS = {
-    "a holder revokes no fencing token": ("client/holder.rs", "self.memory.revoke(fence_index);", ""),
+    "a holder revokes no fencing token": (
+        "client/holder.rs",
+        "self.memory.revoke(fence_index);",
+        "",
+    ),
     "a holder does not wait for a frozen writer": (
         "client/holder.rs",
         "self.memory.is_fenced(fence_index..fence_index + 1)",
         "fence_index < FENCE_COUNT",
     ),
-    "a replica index records no drop": ("client/replica_index.rs", "self.entries.remove(offset)", "None"),
+    "a replica index applies no drop": (
+        "client/replica_index.rs",
+        "self.entries.remove(offset)",
+        "None",
+    ),
     "a put writes over what a replica index lists": (
-        "master/waits.rs",
-        "self.pool.segment(id).replica_log.lags()",
-        "self.pool.segment(id).used == 0",
+        "master/state/replication.rs",
+        "self.logs[id].has_pending_drops()",
+        "self.pool[id].used == 0",
     ),
     "a removal does not wait for holders": (
-        "master/waits.rs",
-        "it.1.replica_log.lags_on(&hashes)",
-        "hashes.is_empty()",
+        "master/state/replication.rs",
+        "log.has_pending_drop_of(&hashes)",
+        "log.has_pending_drops() && hashes.is_empty()",
     ),
-    "a removal does not wait for replica indexes": (
+    "a removal does not wait for inventories": (
         "master/recovery.rs",
-        "!self.member_list.is_open() && self.recovery.loading_count == 0",
+        "!members.is_open() && self.inventories.is_empty()",
         "true",
     ),
-    "a holder believes that it has always kept in touch": (
+    "a holder believes that it has always stayed in contact": (
         "client/replica_index.rs",
         "SILENCE_MAX - SILENCE_MAX / 32",
         "Duration::MAX",
     ),
-    "a returning replica index is not checked": ("master/loading.rs", "filter.covers(entry)", "false"),
-    "the log is not saved": ("master/saved.rs", "tail: log.tail.clone()", "tail: Vec::new()"),
+    "a returning replica index is not checked": (
+        "master/state/membership.rs",
+        "is_removed || self.load_entry",
+        "self.load_entry",
+    ),
+    "the removal log is not saved": (
+        "master/persistence.rs",
+        "tail: log.tail().into()",
+        "tail: Vec::new()",
+    ),
     "the member list counts for nothing": (
-        "master/recovery.rs",
-        "self.member_list.contains(previous.member)",
+        "master/state/membership.rs",
+        "self.members.contains(previous.member)",
         "false",
     ),
     "a holder ignores its backlog": ("client/holder.rs", "records_in(&backlog)", "records_in(&[])"),
-    "a pinned put does not wait for its record": (
-        "master/reserve.rs",
+    "a pinned put does not wait for its holders": (
+        "master/state/put.rs",
         "options.is_hard_pinned || options.replaces",
         "options.replaces",
     ),
     "a drain copies nothing": (
-        "master/drain.rs",
-        "self.places_of(object).iter().any(stays)",
+        "master/state/copy.rs",
+        "self.objects.segments_of(&self.pool, object).iter().any(stays)",
         "true",
     ),
     "a slow transfer is not renewed": (
-        "master.rs",
+        "master/state.rs",
         "self.operations.renew(connection, self.now)",
         "{}",
     ),
-    "a leader outstays its lease": ("master/term.rs", "term.end <= now", "false"),
+    "a leader outstays its lease": ("master.rs", "term.end <= now", "false"),
     "a failed copy counts as a replica": (
-        "master/copies.rs",
+        "master/state/copy.rs",
         ".filter(|it| !failed.contains(it))",
         "",
     ),
@@ -76,11 +92,7 @@ BUGS = {
         "positions(&failures).collect()",
         "Vec::new()",
     ),
-    "a gap in a replica index leaks": (
-        "master/loading.rs",
-        "loading.held.extend(gap);",
-        "",
-    ),
+    "a gap in an inventory leaks": ("master/recovery.rs", "self.allocated.extend(gap);", ""),
     "a replica index forgets soft pins": (
         "client/replica_index.rs",
         "entry.soft_pin.saturating_sub(now - stored.applied_at)",

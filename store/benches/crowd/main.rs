@@ -29,13 +29,13 @@ const ROW_TIME: Duration = Duration::from_secs(4);
 
 type Outcome<T = ()> = Result<T, Box<dyn Error + Send + Sync>>;
 
-/// Ends with this process, whose pipe it reads.
+/// The master's process. It ends with this process, whose pipe it reads.
 struct MasterProcess(Child);
 
 struct Crowd {
     master: MasterProcess,
     clients: Vec<Store>,
-    /// That of the next key to put.
+    /// The number of the next key to put.
     number: AtomicU64,
 }
 
@@ -84,7 +84,7 @@ fn measure(holder_count: usize) -> Outcome {
     drop(crowd.master);
     let start = Instant::now();
     crowd.master = MasterProcess::start(&address)?;
-    // It succeeds once every holder's replica index is in.
+    // A removal succeeds once every holder's replica index is in.
     while crowd.clients[0].remove(&["none"], false).is_err() {
         thread::sleep(Duration::from_millis(10));
     }

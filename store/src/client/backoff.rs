@@ -3,11 +3,8 @@
 //! Puts avoid them, and reads try them last. A thread of ours tries each again after a pause, so
 //! that no call has to.
 
-use crate::{
-    Error, ErrorKind,
-    host::{Host, Task},
-    protocol::PREFERENCE_COUNT_MAX,
-};
+use super::background::{OnDemandThread, Running};
+use crate::{Error, ErrorKind, host::Host, protocol::PREFERENCE_COUNT_MAX};
 use kvferry_os::panic::Unpoisoned;
 use std::{
     collections::BTreeMap,
@@ -15,8 +12,9 @@ use std::{
     time::Duration,
 };
 
-/// The pause doubles with each failure, from the first to the second.
-const PAUSES: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(16));
+// The pause doubles with each failure.
+const PAUSE_MIN: Duration = Duration::from_secs(1);
+const PAUSE_MAX: Duration = Duration::from_secs(16);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 /// A holder that has failed no call for this long is forgotten. It has probably left the pool.
 const FORGET_AFTER: Duration = Duration::from_secs(600);
@@ -29,20 +27,18 @@ pub(super) struct Backoff {
 #[derive(Default)]
 struct State {
     by_engine: BTreeMap<String, Failure>,
-    is_probing: bool,
-    /// Waits for the latest thread.
-    join: Option<Task>,
+    prober: OnDemandThread,
 }
 
 struct Failure {
     failed_at: Duration,
     pause: Duration,
-    /// None once it has been reached again.
+    /// `None` once the holder has been reached again.
     probe_at: Option<Duration>,
 }
 
 impl Backoff {
-    /// `host` is for its thread.
+    /// `host` runs the thread that probes.
     pub(super) fn new(host: Arc<dyn Host>) -> Self {
         Self { host, state: Arc::default() }
     }
@@ -53,7 +49,7 @@ impl Backoff {
     }
 
     /// A transfer to `engine` has failed.
-    pub(super) fn record_failure(&self, engine: &str, error: &Error) {
+    pub(super) fn report_failure(&self, engine: &str, error: &Error) {
         use kvferry::ErrorKind::{Denied, TimedOut, UnknownHost, Unreachable};
         if !matches!(error.kind(), ErrorKind::Engine(Denied | TimedOut | UnknownHost | Unreachable))
         {
@@ -63,45 +59,43 @@ impl Backoff {
         state.by_engine.retain(|_, it| now < it.failed_at + FORGET_AFTER);
         let pause = match state.by_engine.get(engine) {
             Some(Failure { probe_at: Some(_), .. }) => return,
-            Some(failure) => PAUSES.1.min(2 * failure.pause),
+            Some(failure) => PAUSE_MAX.min(2 * failure.pause),
             None if state.by_engine.len() == PREFERENCE_COUNT_MAX => return,
-            None => PAUSES.0,
+            None => PAUSE_MIN,
         };
         log::warn!("avoiding the holder {engine:?} until it can be reached: {error}");
         let failure = Failure { failed_at: now, pause, probe_at: Some(now + pause) };
         state.by_engine.insert(engine.into(), failure);
-        if !state.is_probing && self.host.check_open().is_ok() {
-            state.join.take().into_iter().for_each(|join| join());
-            let (host, shared) = (self.host.clone(), self.state.clone());
-            let probe = Box::new(move || probe_all(&*host, &shared));
-            state.join = self.host.spawn("kvferry-prober", probe).ok();
-            state.is_probing = state.join.is_some();
-        }
+        let (host, shared) = (self.host.clone(), self.state.clone());
+        state.prober.start(&*self.host, "kvferry-prober", move |it| probe_all(&*host, &shared, it));
     }
 
-    /// Waits for its thread, whose host must be closed.
+    /// Waits for the thread that probes, whose host must be closed.
     pub(super) fn close(&self) {
-        let join = lock(&self.state).join.take();
-        join.into_iter().for_each(|join| join());
+        // The thread is waited for outside the lock, which it takes too.
+        let prober = std::mem::take(&mut lock(&self.state).prober);
+        drop(prober);
     }
 }
 
-/// Returns once no holder is shunned, or the host is closed.
-fn probe_all(host: &dyn Host, state: &Mutex<State>) {
-    while host.sleep(PAUSES.0 / 4).is_ok() {
+/// Returns once no holder is avoided, or the host is closed.
+fn probe_all(host: &dyn Host, state: &Mutex<State>, running: Running) {
+    while host.sleep(PAUSE_MIN / 4).is_ok() {
         let (mut guard, now) = (lock(state), host.now());
         guard.by_engine.retain(|_, it| now < it.failed_at + FORGET_AFTER);
         let next =
             guard.by_engine.iter().filter_map(|it| Some((it.1.probe_at?, it.0.clone()))).min();
-        guard.is_probing = next.is_some();
+        let Some((probe_at, engine)) = next else { return drop(running) };
         drop(guard);
-        let Some((probe_at, engine)) = next else { return };
         if probe_at <= now {
             let is_reached = host.reaches(&engine, PROBE_TIMEOUT);
             if let Some(failure) = lock(state).by_engine.get_mut(&engine) {
-                failure.pause =
-                    if is_reached { failure.pause } else { PAUSES.1.min(2 * failure.pause) };
-                failure.probe_at = (!is_reached).then(|| host.now() + failure.pause);
+                if is_reached {
+                    failure.probe_at = None;
+                } else {
+                    failure.pause = PAUSE_MAX.min(2 * failure.pause);
+                    failure.probe_at = Some(host.now() + failure.pause);
+                }
             }
         }
     }

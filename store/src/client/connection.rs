@@ -1,26 +1,42 @@
-//! Finding the master, and one exchange with it.
+//! A client's connections to the master. Each call has one to itself, on its caller's thread.
+//!
+//! Once it has cost a call some time to find the master down, the other calls fail at once, until a
+//! background thread has reached the master again.
 
+use super::background::OnDemandThread;
 use crate::{
     Error, ErrorKind, Result,
     host::{Connection, DialError, Host},
     protocol::{Refusal, Reply, Request, encoder},
 };
-use kvferry::ErrorKind::{Protocol, TimedOut, Unreachable};
-use std::{sync::Arc, time::Duration};
+use kvferry::ErrorKind::{Protocol, TimedOut, UnknownHost, Unreachable};
+use kvferry_os::panic::Unpoisoned;
+use std::{
+    mem,
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
+};
 
 /// Lookups are on the path of a scheduler, so a silent master is not waited for long.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
-/// Another may have been elected meanwhile.
+/// Dialling a leader gives up early, since another may have been elected meanwhile.
 const LEADER_DIAL_TIMEOUT: Duration = Duration::from_millis(1500);
-/// It may be we who were frozen, with the reply here long since.
+/// A late reply gets one more look, since it may be we who were frozen.
 const FINAL_POLL_TIMEOUT: Duration = Duration::from_millis(10);
 /// How often etcd is asked while the leader is silent.
 pub(super) const LEADER_CHECK_PERIOD: Duration = Duration::from_millis(500);
+/// How long a new client waits for the master, so that servers need not start in order.
+const START_TIMEOUT: Duration = Duration::from_secs(10);
+pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// A call that fails faster than this starts no outage, since the next may as well try again.
+const FAILURE_TIME_MAX: Duration = Duration::from_millis(50);
+const IDLE_CONNECTION_COUNT_MAX: usize = 64;
 
+/// Finds the master, and runs one exchange with it.
 #[derive(Clone)]
 pub(super) struct Dialer {
     pub(super) host: Arc<dyn Host>,
-    /// For errors.
+    /// What errors call the master.
     pub(super) master: Arc<str>,
     /// How long a call may take.
     pub(super) timeout: Duration,
@@ -59,8 +75,9 @@ impl Dialer {
         self.interpret(reply, |reply| (reply == Reply::Done).then_some(connection))
     }
 
-    /// The master may be silent for `silence_max`. Gives [`Reply::Waiting`] if it has said nothing else
-    /// for the whole timeout, after which the connection must be dropped.
+    /// Sends `request` and waits for its reply. The master may be silent for `silence_max`. Returns
+    /// [`Reply::Waiting`] if it has said nothing else for the call's whole timeout, after which the
+    /// connection must be dropped.
     pub(super) fn exchange(
         &self,
         connection: &mut MasterConnection,
@@ -76,7 +93,8 @@ impl Dialer {
             let (reply, now) = (self.receive(connection, wait)?, self.host.now());
             match reply {
                 Some(Reply::Waiting) if now - start < self.timeout => {
-                    (heard_at, is_late) = (now, false);
+                    heard_at = now;
+                    is_late = false;
                 }
                 Some(reply) => return Ok(reply),
                 None if now - heard_at < silence_max => self.check_leader(connection)?,
@@ -148,4 +166,155 @@ impl Dialer {
 
 fn unreachable(cause: impl Into<std::borrow::Cow<'static, str>>) -> Error {
     Error::new(ErrorKind::Master(Unreachable), cause)
+}
+
+pub(super) struct Connections {
+    pub(super) dialer: Dialer,
+    /// The dialer for the store's own threads.
+    pub(super) background: Dialer,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Default)]
+struct State {
+    idle: Vec<MasterConnection>,
+    outage: Option<Error>,
+    redial_thread: OnDemandThread,
+}
+
+impl Connections {
+    /// Waits for the master to start.
+    pub(super) fn open(dialer: Dialer, background: Dialer) -> Result<Self> {
+        let connections = Self { dialer, background, state: Arc::default() };
+        let host = connections.dialer.host.clone();
+        let deadline = host.now() + connections.dialer.timeout.min(START_TIMEOUT);
+        let is_transient = |error: &Error| match error.kind() {
+            ErrorKind::Master(Unreachable | UnknownHost) => true,
+            _ => error.is_outage() && host.has_elections(),
+        };
+        loop {
+            match connections.dialer.reach() {
+                Ok(connection) => {
+                    connections.put_back(connection);
+                    return Ok(connections);
+                }
+                Err(error) if is_transient(&error) && host.now() < deadline => {
+                    host.sleep(RETRY_PAUSE)?
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Returns the connection, and what `read` makes of the reply. To drop the connection abandons
+    /// its operation.
+    pub(super) fn ask<T>(
+        &self,
+        request: &Request<'_>,
+        read: impl FnOnce(Reply) -> Option<T>,
+    ) -> Result<(MasterConnection, T)> {
+        request.check_size()?;
+        let host = &self.dialer.host;
+        host.check_open()?;
+        let deadline = host.now() + self.dialer.timeout;
+        loop {
+            let idle = {
+                let mut state = lock(&self.state);
+                if let Some(outage) = &state.outage {
+                    return Err(outage.clone());
+                }
+                state.idle.pop()
+            };
+            match self.watch(|| self.ask_once(idle, request))? {
+                (connection, Reply::Refused(Refusal::NotYet)) if host.now() < deadline => {
+                    self.put_back(connection);
+                    host.sleep(RETRY_PAUSE / 2)?;
+                }
+                (connection, reply) => {
+                    return Ok((connection, self.dialer.interpret(reply, read)?));
+                }
+            }
+        }
+    }
+
+    fn ask_once(
+        &self,
+        idle: Option<MasterConnection>,
+        request: &Request<'_>,
+    ) -> Result<(MasterConnection, Reply)> {
+        let exchange = |mut connection| {
+            let reply =
+                self.dialer.exchange(&mut connection, request, self.dialer.reply_timeout())?;
+            Ok((connection, reply))
+        };
+        match idle.map(exchange) {
+            // The master may have changed since, and then the other connections are dead too.
+            Some(Err::<_, Error>(error)) if error.kind() == ErrorKind::Master(Unreachable) => {
+                lock(&self.state).idle.clear();
+            }
+            Some(result) => return result,
+            None => {}
+        }
+        exchange(self.dialer.dial().map_err(|it| it.error)?)
+    }
+
+    /// Goes on with the operation of `connection`.
+    pub(super) fn follow_up(
+        &self,
+        connection: &mut MasterConnection,
+        request: &Request<'_>,
+    ) -> Result<Reply> {
+        self.watch(|| self.dialer.exchange(connection, request, self.dialer.reply_timeout()))
+    }
+
+    /// Keeps a connection that has no operation for a later call.
+    pub(super) fn put_back(&self, connection: MasterConnection) {
+        // This check comes first, since a forked child may have inherited a lock that is held.
+        if self.dialer.host.check_open().is_ok() {
+            let idle = &mut lock(&self.state).idle;
+            if idle.len() < IDLE_CONNECTION_COUNT_MAX {
+                idle.push(connection);
+            }
+        }
+    }
+
+    /// Ends the calls under way and the store's threads, and waits only for the one that redials.
+    pub(super) fn close(&self) {
+        self.dialer.host.close();
+        self.background.host.close();
+        // The thread is waited for outside the lock, which it takes as it ends.
+        let state = mem::take(&mut *lock(&self.state));
+        drop(state);
+    }
+
+    fn watch<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (host, start) = (&self.dialer.host, self.dialer.host.now());
+        call().inspect_err(|error| {
+            // With elections, every call of every client would otherwise go to etcd.
+            let is_costly = host.has_elections() || host.now() - start > FAILURE_TIME_MAX;
+            if error.is_outage() && is_costly {
+                self.begin_outage(error);
+            }
+        })
+    }
+
+    fn begin_outage(&self, error: &Error) {
+        let mut state = lock(&self.state);
+        state.idle.clear();
+        let (dialer, shared) = (self.background.clone(), self.state.clone());
+        let redial = move |running| {
+            let is_down = || dialer.reach().is_err_and(|error| error.is_outage());
+            while is_down() && dialer.host.sleep(RETRY_PAUSE).is_ok() {}
+            let mut state = lock(&shared);
+            state.outage = None;
+            drop(running);
+        };
+        if state.redial_thread.start(&*self.background.host, "kvferry-redial", redial) {
+            state.outage = Some(error.clone());
+        }
+    }
+}
+
+fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
+    state.lock().unpoisoned()
 }

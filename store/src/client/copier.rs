@@ -1,13 +1,13 @@
 //! Copying objects out of our segment: in place of replicas that were lost, or to drain it.
 
 use super::{
-    connection::{Dialer, MasterConnection},
-    connections::RETRY_PAUSE,
+    background::OnDemandThread,
+    connection::{Dialer, MasterConnection, RETRY_PAUSE},
     transfer::{Operation, STALL_TIMEOUT, TransferPlan, positions},
 };
 use crate::{
     Error, ErrorKind, Result,
-    host::{Memory, Task},
+    host::Memory,
     protocol::{Place, Placement, Refusal, Reply, Request, Scope, Stamp},
 };
 use kvferry::{Direction, Span};
@@ -24,85 +24,63 @@ use std::{
 const DRAIN_LIMIT: Duration = Duration::from_secs(25);
 /// A holder that is to leave waits no longer than this for a master that fails.
 const OUTAGE_MAX: Duration = Duration::from_secs(2);
-/// Between requests while a drain waits for readers and writers.
+/// The pause between requests while a drain waits for readers and writers.
 const POLL_PAUSE: Duration = Duration::from_millis(10);
 
-/// When it is dropped it waits for its thread, which keeps the engine open.
+/// Dropping a copier waits for its thread, which keeps the engine open.
 pub(super) struct Copier {
     pub(super) source: Arc<CopySource>,
-    /// What waits for its thread, and a token that the thread drops as it ends.
-    thread: Option<(Task, Arc<()>)>,
+    thread: OnDemandThread,
 }
 
 pub(super) struct CopySource {
     dialer: Dialer,
     memory: Arc<dyn Memory>,
-    /// What the master calls us.
+    /// The segment's member id.
     pub(super) member: Mutex<Stamp>,
     /// Whether the segment has objects that may not be evicted.
     pub(super) has_durable: AtomicBool,
     /// Whether a drain has had its time since the segment last gained an object.
     pub(super) was_drained: AtomicBool,
-    /// Two batches at once would copy the same objects.
+    /// Whether an operation is under way. Two at once would copy the same objects.
     is_copying: AtomicBool,
 }
 
-/// A run of batches.
+/// A series of copy operations: one rebuild, or one drain.
 #[derive(Default)]
 struct CopyJob {
     drain: Option<Scope>,
     deadline: Option<Duration>,
     connection: Option<MasterConnection>,
-    /// The engines that have failed it.
+    /// The engines that have failed this job.
     avoided: Vec<String>,
 }
 
 impl Copier {
     pub(super) fn new(dialer: Dialer, memory: Arc<dyn Memory>) -> Self {
         let (member, has_durable, was_drained, is_copying) = Default::default();
-        Self {
-            source: CopySource { dialer, memory, member, has_durable, was_drained, is_copying }
-                .into(),
-            thread: None,
-        }
+        let source = CopySource { dialer, memory, member, has_durable, was_drained, is_copying };
+        Self { source: source.into(), thread: OnDemandThread::default() }
     }
 
     /// Copies what the master asks for, on a thread of its own, unless that is under way.
     pub(super) fn start(&mut self) {
-        if self.thread.as_ref().is_some_and(|it| Arc::strong_count(&it.1) > 1) {
-            return;
-        }
-        self.wait();
-        let report = |error| log::debug!("cannot copy replicas: {error}");
-        let (source, token) = (self.source.clone(), Arc::new(()));
-        let running = token.clone();
-        let copy = Box::new(move || {
+        let source = self.source.clone();
+        self.thread.start(&*self.source.dialer.host, "kvferry-copier", move |_running| {
+            let report = |error| log::debug!("cannot copy replicas: {error}");
             let mut run = CopyJob::default();
             while source.copy_batch(&mut run).map_err(report) == Ok(None) {}
-            drop(running);
         });
-        let join = self.source.dialer.host.spawn("kvferry-copier", copy).map_err(report);
-        self.thread = join.ok().map(|join| (join, token));
-    }
-
-    fn wait(&mut self) {
-        self.thread.take().into_iter().for_each(|(join, _)| join());
-    }
-}
-
-impl Drop for Copier {
-    fn drop(&mut self) {
-        self.wait();
     }
 }
 
 impl CopySource {
-    /// Whether it has objects that may not be evicted, and no drain has had its time for them.
+    /// Whether the segment has objects that may not be evicted, and no drain has had its time.
     pub(super) fn must_drain(&self) -> bool {
         self.has_durable.load(Ordering::Relaxed) && !self.was_drained.load(Ordering::Relaxed)
     }
 
-    /// Moves objects to other holders for up to `DRAIN_LIMIT`. Gives how many found no space.
+    /// Moves objects to other holders for up to `DRAIN_LIMIT`. Returns how many found no space.
     pub(super) fn drain(&self, scope: Scope) -> Result<u64> {
         let host = &self.dialer.host;
         let (mut worked_at, deadline) = (host.now(), host.now().saturating_add(DRAIN_LIMIT));
@@ -122,14 +100,12 @@ impl CopySource {
             }
         }
         self.was_drained.store(true, Ordering::Relaxed);
-        let kind = ErrorKind::Engine(kvferry::ErrorKind::TimedOut);
-        Err(Error::new(
-            kind,
-            format!("it did not end within {DRAIN_LIMIT:?}, or its engine closed"),
-        ))
+        let cause = format!("it did not end within {DRAIN_LIMIT:?}, or its engine closed");
+        Err(Error::new(ErrorKind::Engine(kvferry::ErrorKind::TimedOut), cause))
     }
 
-    /// `None` if there is more to do. Otherwise gives how many objects a drain has left.
+    /// Runs one copy operation. Returns `None` if there is more to do, or else how many objects a
+    /// drain has left.
     fn copy_batch(&self, run: &mut CopyJob) -> Result<Option<u64>> {
         if self.is_copying.swap(true, Ordering::Acquire) {
             return self.dialer.host.sleep(POLL_PAUSE).map(|()| None);
@@ -185,22 +161,21 @@ impl CopySource {
                 offset += len;
             });
         }
-        is_ours.then_some(()).ok_or_else(|| dialer.protocol_error())?;
+        if !is_ours {
+            return Err(dialer.protocol_error());
+        }
         let mut operation = Operation::new(connection, placement.timeout, dialer.host.now());
         let mut tick = || {
             operation.renew(dialer);
             dialer.host.check_open().is_ok() && run.deadline.is_none_or(|it| dialer.host.now() < it)
         };
-        // SAFETY: each source is in our segment, which `self` keeps.
+        // SAFETY: each source lies in our segment, as checked above, and `self` keeps that alive.
         let failures =
             unsafe { plan.run(dialer, Direction::Write, holders, STALL_TIMEOUT, &mut tick) }?;
         let failed: Vec<_> = positions(&failures).collect();
         run.avoided.extend(failed.iter().map(|&at| holders[at as usize].engine.clone()));
-        dialer.exchange(
-            &mut operation.connection,
-            &Request::Commit { failed },
-            dialer.reply_timeout(),
-        )?;
+        let commit = Request::Commit { failed };
+        dialer.exchange(&mut operation.connection, &commit, dialer.reply_timeout())?;
         Ok(operation.connection)
     }
 }

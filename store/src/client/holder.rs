@@ -1,8 +1,7 @@
-//! Lending a segment: mounting it, keeping its replica index, and cutting off abandoned operations.
+//! Lending a segment: mounting it, keeping its replica index, and fencing abandoned operations.
 
 use super::{
-    connection::{Dialer, LEADER_CHECK_PERIOD, MasterConnection},
-    connections::RETRY_PAUSE,
+    connection::{Dialer, LEADER_CHECK_PERIOD, MasterConnection, RETRY_PAUSE},
     copier::{Copier, CopySource},
     replica_index::ReplicaIndex,
 };
@@ -21,10 +20,10 @@ use std::{
     time::Duration,
 };
 
-/// How often a frozen writer is looked at again.
+/// How often to check whether a frozen writer has left its copy.
 const FENCE_POLL_PERIOD: Duration = Duration::from_millis(10);
 const HEARTBEAT_PERIOD_MAX: Duration = Duration::from_millis(500);
-/// Heartbeats are echoed well within this.
+/// The master echoes a heartbeat well within this time.
 const ECHO_TIMEOUT: Duration = Duration::from_secs(1);
 /// Bounds the master's timeout, so that no deadline overflows and a lost master is soon noticed.
 const TIMEOUT_MAX: Duration = Duration::from_secs(10);
@@ -34,27 +33,27 @@ pub(super) struct Holder {
     memory: Arc<dyn Memory>,
     /// What every mount has in common.
     mount: Mount,
-    /// None before the first mount.
+    /// `None` before the first mount.
     index: Option<ReplicaIndex>,
     copier: Copier,
 }
 
-/// One mount.
+/// The state of one mount.
 struct Session {
     connection: MasterConnection,
-    /// When it was asked for.
+    /// When the mount was requested.
     asked_at: Duration,
     timeout: Duration,
     evicts: bool,
     batch_count: u64,
-    /// Slots that are not yet cut off.
+    /// The fence indexes that are revoked, and not yet fenced.
     revoked: Vec<u32>,
     has_old_writer: bool,
 }
 
 impl Holder {
-    /// Mounts `memory`, and lends it until the dialer's host is closed. Also gives what waits for
-    /// that. `mount` has its names and its address.
+    /// Mounts `memory`, and lends it until the dialer's host is closed. `mount` has the segment's
+    /// names and address. Returns what drains the segment, and what waits for the lending to end.
     pub(super) fn start(
         dialer: Dialer,
         memory: Arc<dyn Memory>,
@@ -107,12 +106,15 @@ impl Holder {
         let host = &self.dialer.host;
         let asked_at = host.now();
         let mut connection = self.dialer.dial().map_err(|failure| {
-            let index = self.index.as_mut().filter(|_| failure.has_no_master);
-            index.into_iter().for_each(|it| it.mark_no_master(asked_at, host.now()));
+            if failure.has_no_master
+                && let Some(index) = &mut self.index
+            {
+                index.mark_no_master(asked_at, host.now());
+            }
             failure.error
         })?;
         let fence_value = self.memory.reset()?;
-        // Until that write is over, none of the space may be given out again.
+        // Until an earlier mount's write is over, none of the space may be given out again.
         let (has_old_writer, asked_at) = (!self.memory.is_fenced(0..FENCE_COUNT), host.now());
         let previous = self.index.as_ref().map(|index| index.previous(asked_at));
         let request =
@@ -162,7 +164,8 @@ impl Holder {
             let (fenced, now) =
                 (session.revoked.extract_if(.., is_fenced).collect::<Vec<_>>(), host.now());
             if session.has_old_writer && self.memory.is_fenced(0..FENCE_COUNT) {
-                (session.has_old_writer, next_heartbeat) = (false, now);
+                session.has_old_writer = false;
+                next_heartbeat = now;
             } else if session.has_old_writer && warn_at.take_if(|time| *time <= now).is_some() {
                 log::warn!(
                     "a process of this host is stopped in a write to {:?}, which takes no new \
@@ -184,8 +187,9 @@ impl Holder {
             let pause = if is_fencing { FENCE_POLL_PERIOD } else { next_heartbeat - now };
             match self.dialer.receive(&mut session.connection, pause)? {
                 Some(Reply::LogBatch(batch)) => {
-                    next_heartbeat =
-                        if batch.records.is_empty() { next_heartbeat } else { Duration::ZERO };
+                    if !batch.records.is_empty() {
+                        next_heartbeat = Duration::ZERO;
+                    }
                     next_leader_check = host.now() + ECHO_TIMEOUT;
                     self.apply(session, &batch)?;
                 }
@@ -233,7 +237,9 @@ impl Holder {
         }
         session.batch_count += u64::from(!records.is_empty());
         index.stamp = *stamp;
-        echo.iter().for_each(|sent_at| index.mark_heard(session.asked_at.max(now.min(*sent_at))));
+        if let Some(sent_at) = *echo {
+            index.mark_heard(session.asked_at.max(now.min(sent_at)));
+        }
         let has_durable = index.has_hard_pinned() || !session.evicts && index.len() > 0;
         self.copier.source.has_durable.store(has_durable, Ordering::Relaxed);
         Ok(())

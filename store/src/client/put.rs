@@ -21,7 +21,7 @@ const ATTEMPT_COUNT_MAX: usize = 3;
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Entry<'a> {
-    /// Any bytes, from 1 to 1 MiB of them.
+    /// The key: any bytes, from 1 to 1 MiB of them.
     pub key: &'a [u8],
     /// Ranges of this process's memory, of at least one byte in all.
     pub parts: &'a [Span],
@@ -30,7 +30,7 @@ pub struct Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
-    /// One that is in no group.
+    /// An entry that is in no group.
     pub fn new(key: &'a [u8], parts: &'a [Span]) -> Self {
         Self { key, parts, group: &[] }
     }
@@ -41,15 +41,15 @@ impl<'a> Entry<'a> {
     }
 }
 
-/// One call.
+/// The state of one call, across its attempts.
 struct Put<'a> {
     shared: &'a Shared,
     entries: &'a [Entry<'a>],
     options: &'a PutOptions,
     results: Vec<Result<()>>,
-    /// The engines of the holders that have failed it.
+    /// The engines of the holders that have failed this call.
     failed: Vec<String>,
-    /// Those that have failed earlier calls. They are used only if no other has space.
+    /// The engines that have failed earlier calls. They are used only if no other has space.
     avoided: Vec<String>,
 }
 
@@ -57,7 +57,7 @@ struct Put<'a> {
 type Sent = (usize, u64);
 
 /// # Safety
-/// As for [`Store::put_many`](super::Store::put_many).
+/// During the call, the parts of the entries must be valid to read.
 pub(super) unsafe fn put(
     shared: &Shared,
     entries: &[Entry<'_>],
@@ -66,12 +66,12 @@ pub(super) unsafe fn put(
     let mut pending = Vec::new();
     let measure = |(at, entry): (_, &Entry<'_>)| entry.len().map(|len| pending.push((at, len)));
     let results = entries.iter().enumerate().map(measure).collect();
-    // First, since a forked child may have inherited a lock that is held.
+    // This check comes first, since a forked child may have inherited a lock that is held.
     shared.connections.dialer.host.check_open()?;
     let (failed, avoided) = (Vec::new(), shared.backoff.engines());
     let mut put = Put { shared, entries, options, results, failed, avoided };
     for left_count in (0..ATTEMPT_COUNT_MAX).rev() {
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: our caller keeps the parts valid to read.
         let lost = unsafe { put.attempt(&pending, left_count > 0) }?;
         pending.retain(|&(at, _)| !lost.is_empty() && lost.contains(entries[at].key));
         if pending.is_empty() {
@@ -82,10 +82,10 @@ pub(super) unsafe fn put(
 }
 
 impl<'a> Put<'a> {
-    /// Gives the keys that another holder might take.
+    /// Returns the keys that another holder might take.
     ///
     /// # Safety
-    /// As for `put`.
+    /// During the call, the parts of the entries must be valid to read.
     unsafe fn attempt(&mut self, sent: &[Sent], may_repeat: bool) -> Result<HashSet<&'a [u8]>> {
         let (connection, placement) = self.reserve(sent)?;
         let (dialer, holders) = (&self.shared.connections.dialer, &placement.holders);
@@ -110,7 +110,7 @@ impl<'a> Put<'a> {
             operation.renew(dialer);
             true
         };
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: the plan's local ranges are the entries' parts, which our caller keeps valid.
         let failures =
             unsafe { plan.run(dialer, Direction::Write, holders, stall_timeout, &mut tick) }?;
         let outcomes =
@@ -123,17 +123,21 @@ impl<'a> Put<'a> {
             let cause =
                 |refusal| failures[holder].as_ref().map_or(Error::from(refusal), transfer_error);
             self.results[at] = outcome.map_err(cause);
-            lost.extend(self.results[at].clone().err().map(|error| (self.entries[at].key, error)));
+            if let Err(error) = &self.results[at] {
+                lost.insert(self.entries[at].key, error.clone());
+            }
         }
-        // A key's repeats were skipped on the strength of its first entry.
-        for &(at, _) in sent.iter().filter(|_| !self.options.replaces && !lost.is_empty()) {
-            lost.get(self.entries[at].key)
-                .into_iter()
-                .for_each(|it| self.results[at] = Err(it.clone()));
+        // The master skipped a key's repeats, which therefore fail with its first entry.
+        for &(at, _) in sent {
+            if !self.options.replaces
+                && let Some(error) = lost.get(self.entries[at].key)
+            {
+                self.results[at] = Err(error.clone());
+            }
         }
         for (at, error) in errors(&failures) {
             self.failed.push(holders[at].engine.clone());
-            self.shared.backoff.record_failure(&holders[at].engine, error);
+            self.shared.backoff.report_failure(&holders[at].engine, error);
         }
         Ok(lost.into_keys().filter(|_| is_in_time).chain(without_space).collect())
     }
@@ -163,7 +167,8 @@ impl<'a> Put<'a> {
         })
     }
 
-    /// Also gives the entries that have bytes to move, each with the position of its first holder.
+    /// Returns the transfers, and the entries that have bytes to move, each with the position of
+    /// its first holder.
     fn plan(
         &mut self,
         sent: &[Sent],
@@ -189,7 +194,7 @@ impl<'a> Put<'a> {
         (plan, written)
     }
 
-    /// Gives nothing if the master has given the put up.
+    /// Returns `None` if the master has given the put up.
     fn commit(
         &self,
         mut connection: MasterConnection,

@@ -20,16 +20,16 @@ use std::{
 };
 
 /// Objects whose bytes stay in place until this is dropped or its lease ends, even if they are
-/// removed or replaced. The lease is renewed during a read. It knows each by the position of its
+/// removed or replaced. The lease is renewed during a read. Each object goes by the position of its
 /// key in [`Store::open`].
 ///
 /// [`Store::open`]: crate::Store::open
 pub struct Reading {
     shared: Arc<Shared>,
-    /// None if no object was found.
+    /// `None` if no object was found.
     operation: Option<Mutex<Operation>>,
     placement: Placement,
-    /// For each holder, whether it has failed a read. The master checks on those.
+    /// For each holder, whether it has failed a read. The master then checks that holder.
     has_failed: Vec<AtomicBool>,
 }
 
@@ -60,15 +60,14 @@ impl Reading {
                 Reply::Placed(placement) if placement.is_valid(key_count) => Some(placement),
                 _ => None,
             })?;
-        let mut connection = Some(connection);
-        connection
-            .take_if(|_| !placement.has_bytes_to_move())
-            .into_iter()
-            .for_each(|it| shared.connections.put_back(it));
+        let operation = if placement.has_bytes_to_move() {
+            let now = shared.connections.dialer.host.now();
+            Some(Operation::new(connection, placement.timeout, now).into())
+        } else {
+            shared.connections.put_back(connection);
+            None
+        };
         let has_failed = placement.holders.iter().map(|_| AtomicBool::new(false)).collect();
-        let now = shared.connections.dialer.host.now();
-        let operation =
-            connection.map(|connection| Operation::new(connection, placement.timeout, now).into());
         Ok(Self { shared: shared.clone(), operation, placement, has_failed })
     }
 
@@ -77,7 +76,7 @@ impl Reading {
         self.object(object).map(|object| object.len)
     }
 
-    /// Whether its lease is over, after which its holders cut it off.
+    /// Whether the reading's lease is over, after which its holders fence it.
     pub fn is_expired(&self) -> bool {
         let host = &self.shared.connections.dialer.host;
         // A forked child may have inherited the lock while it was held.
@@ -85,8 +84,8 @@ impl Reading {
             || self.operation.iter().any(|it| it.lock().unpoisoned().is_expired(host.now()))
     }
 
-    /// Fills each fragment's destination from the nearest replica that works. That of a fragment
-    /// that fails is undefined.
+    /// Fills each fragment's destination from the nearest replica that works. The destination of a
+    /// fragment that fails is undefined.
     ///
     /// # Safety
     /// During the call, the destinations must be valid to write, with no reference to them in use.
@@ -98,10 +97,12 @@ impl Reading {
         let avoided = self.shared.backoff.engines();
         let distance =
             |it: &HolderInfo| Some((avoided.contains(&it.engine), self.distance(&it.segment)));
-        // That of a holder that fails during this read becomes `None`.
+        // The distance of a holder that fails during this read becomes `None`.
         let mut distances: Vec<_> = holders.iter().map(distance).collect();
         let mut tick = || {
-            self.operation.iter().for_each(|it| it.lock().unpoisoned().renew(dialer));
+            if let Some(operation) = &self.operation {
+                operation.lock().unpoisoned().renew(dialer);
+            }
             true
         };
         tick();
@@ -125,12 +126,12 @@ impl Reading {
                     None => {}
                 }
             }
-            // SAFETY: the caller's duty is the same.
+            // SAFETY: the plan's local ranges are the destinations, which our caller keeps valid.
             let failures =
                 unsafe { plan.run(dialer, Direction::Read, holders, stall_timeout, &mut tick) }?;
             for (at, error) in errors(&failures) {
                 self.has_failed[at].store(true, Ordering::Relaxed);
-                self.shared.backoff.record_failure(&holders[at].engine, error);
+                self.shared.backoff.report_failure(&holders[at].engine, error);
             }
             for (at, holder) in tried {
                 results[at] = failures[holder].as_ref().map_or(Ok(()), |it| Err(self.explain(it)));
@@ -144,7 +145,8 @@ impl Reading {
     }
 
     /// # Safety
-    /// As for `read`.
+    /// During the call, the entries' parts must be valid to write, with no reference to them in
+    /// use.
     pub(super) unsafe fn read_whole(&self, entries: &[Entry<'_>]) -> Result<Vec<Result<u64>>> {
         let mut fragments = Vec::new();
         let mut scatter = |(object, entry): (usize, &Entry<'_>)| {
@@ -162,9 +164,11 @@ impl Reading {
             Ok(len)
         };
         let mut results: Vec<_> = entries.iter().enumerate().map(&mut scatter).collect();
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: each destination lies within a part, which our caller keeps valid.
         for (fragment, result) in fragments.iter().zip(unsafe { self.read(&fragments) }?) {
-            result.unwrap_or_else(|error| results[fragment.object] = Err(error));
+            if let Err(error) = result {
+                results[fragment.object] = Err(error);
+            }
         }
         Ok(results)
     }
@@ -193,7 +197,8 @@ impl Reading {
         u8::from(segment != ours) + u8::from(host_of(segment) != host_of(ours))
     }
 
-    /// The clock only names the cause. It is the holder that cuts a late reader off.
+    /// Names the cause of a failed transfer. The clock decides only that: the holder fences a late
+    /// reader.
     fn explain(&self, error: &Error) -> Error {
         let is_fenced =
             self.is_expired() && error.kind() != ErrorKind::Engine(kvferry::ErrorKind::TimedOut);
@@ -211,7 +216,7 @@ impl Drop for Reading {
         let connections = &self.shared.connections;
         let failed = (0..).zip(&self.has_failed).filter(|it| it.1.load(Ordering::Relaxed));
         let release = Request::Release { failed: failed.map(|it| it.0).collect() };
-        // If this fails, the connection closes, which ends the read too.
+        // If the release fails, the connection closes, which ends the read too.
         if let Some(Ok(Operation { mut connection, .. })) =
             self.operation.take().map(Mutex::into_inner)
             && connections

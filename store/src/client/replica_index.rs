@@ -1,24 +1,25 @@
-//! What a holder knows of its segment, and whether it has kept in touch.
+//! What a holder knows of its segment, and whether it has stayed in contact with its masters.
 //!
-//! A master acknowledges a removal that a holder has not recorded only once it has led for
-//! [`SILENCE_MAX`] without hearing that holder. So the replica index has missed none while the holder can
+//! A master acknowledges a removal that a holder has not applied only once it has led for
+//! [`SILENCE_MAX`] without hearing that holder. So the index has missed none while the holder can
 //! account for every stretch of that length: its master heard it, or there was no master.
 
 use crate::protocol::{IndexEntry, LogRecord, PreviousMount, SILENCE_MAX, Stamp, encoder};
 use std::{collections::BTreeMap, time::Duration};
 
-/// In bytes of records, of which a part has at least one.
+/// The bytes of entries in one part of an inventory. A part has at least one entry.
 const PART_LEN: usize = 256 << 10;
 
 #[derive(Default)]
 pub(super) struct ReplicaIndex {
     pub(super) member: Stamp,
-    /// That of the latest page.
+    /// The stamp of the latest log batch.
     pub(super) stamp: Stamp,
-    /// By offset.
+    /// The segment's replicas, by offset.
     entries: BTreeMap<u64, StoredEntry>,
     hard_pinned_count: usize,
-    /// The latest time that it can account for, unless there is an earlier one that it cannot.
+    /// The latest time that the holder can account for, unless there is an earlier one that it
+    /// cannot.
     in_contact_at: Option<Duration>,
 }
 
@@ -56,7 +57,7 @@ impl ReplicaIndex {
         self.hard_pinned_count -= usize::from(old.is_some_and(|it| it.is_hard_pinned));
     }
 
-    /// Our master heard us at `time` or later, and we have recorded all its log records up to then.
+    /// Our master heard us at `time` or later, and we have applied all its log records up to then.
     pub(super) fn mark_heard(&mut self, time: Duration) {
         self.in_contact_at = Some(time);
     }
@@ -66,7 +67,7 @@ impl ReplicaIndex {
         self.in_contact_at = self.has_stayed_in_contact(now).then_some(asked_at);
     }
 
-    /// For a master that we have reached by `now`.
+    /// Describes the previous mount to a master that we have reached by `now`.
     pub(super) fn previous(&self, now: Duration) -> PreviousMount {
         PreviousMount {
             member: self.member,
@@ -76,12 +77,14 @@ impl ReplicaIndex {
         }
     }
 
-    /// The records as they stand `now`, in parts that each fit in a message.
+    /// The entries as they stand `now`, in parts that each fit in a message.
     pub(super) fn inventory(&self, now: Duration) -> impl Iterator<Item = Vec<IndexEntry<'_>>> {
         let mut rest = self.entries.values();
         std::iter::from_fn(move || {
             let (mut part, mut len) = (Vec::new(), 0);
-            while let Some(stored) = (len < PART_LEN).then(|| rest.next()).flatten() {
+            while len < PART_LEN
+                && let Some(stored) = rest.next()
+            {
                 let entry: IndexEntry<'_> =
                     minicbor::decode(&stored.encoded).expect("we encoded it");
                 let soft_pin = entry.soft_pin.saturating_sub(now - stored.applied_at);
@@ -92,7 +95,7 @@ impl ReplicaIndex {
         })
     }
 
-    /// It ends a little early, in case the master's clock is faster than ours.
+    /// Contact lapses a little early, in case the master's clock is faster than ours.
     fn has_stayed_in_contact(&self, now: Duration) -> bool {
         self.in_contact_at.is_some_and(|it| now.saturating_sub(it) < SILENCE_MAX - SILENCE_MAX / 32)
     }

@@ -22,7 +22,8 @@ pub(super) struct Operation {
 /// The blocks for each holder of a placement.
 pub(super) struct TransferPlan(Vec<Vec<Block>>);
 
-/// So that one key's null pointer does not fail the others of its holder.
+/// Checks a buffer ahead, so that one key's null pointer does not fail the other keys of its
+/// holder.
 pub(super) fn check_local(local: Span) -> Result<()> {
     if local.len > 0 && (local.start == 0 || local.end().is_none()) {
         return Err(Error::invalid(format!("the buffer of {local} is impossible")));
@@ -31,7 +32,7 @@ pub(super) fn check_local(local: Span) -> Result<()> {
 }
 
 impl Operation {
-    /// Its lease counts from `now`.
+    /// The operation's timeout counts from `now`.
     pub(super) fn new(connection: MasterConnection, timeout: Duration, now: Duration) -> Self {
         Self { connection, timeout, renewed_at: now }
     }
@@ -40,10 +41,10 @@ impl Operation {
         now.saturating_sub(self.renewed_at) > self.timeout
     }
 
-    /// To be called often while its bytes move.
+    /// Renews the operation if that is due. Call this often while its bytes move.
     pub(super) fn renew(&mut self, dialer: &Dialer) {
         let now = dialer.host.now();
-        // If the connection has failed, the master ends the operation, and its holders cut it off.
+        // If the connection has failed, the master ends the operation, and its holders fence it.
         if now.saturating_sub(self.renewed_at) > self.timeout / 4
             && !self.is_expired(now)
             && dialer.send(&mut self.connection, &Request::Renew, STALL_TIMEOUT).is_ok()
@@ -67,11 +68,11 @@ impl TransferPlan {
         });
     }
 
-    /// Gives each holder's failure, if it has one. Fails as a whole if our own engine does.
+    /// Returns each holder's failure, if it has one. Fails as a whole if our own engine does.
     /// `stall_timeout` and `tick` are as for [`Host::transfer`](crate::host::Host::transfer).
     ///
     /// # Safety
-    /// As for [`kvferry::Engine::transfer`].
+    /// The local ranges must stay valid for `direction`, as for [`kvferry::Engine::transfer`].
     pub(super) unsafe fn run(
         self,
         dialer: &Dialer,
@@ -83,16 +84,15 @@ impl TransferPlan {
         let (mut places, mut transfers) = (Vec::new(), Vec::new());
         for (at, blocks) in self.0.into_iter().enumerate().filter(|it| !it.1.is_empty()) {
             places.push(at);
-            transfers.push(HolderTransfer {
-                engine: &holders[at].engine,
-                fencing_token: holders[at].fencing_token,
-                blocks,
-            });
+            let HolderInfo { engine, fencing_token, .. } = &holders[at];
+            transfers.push(HolderTransfer { engine, fencing_token: *fencing_token, blocks });
         }
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: our caller keeps the local ranges valid.
         let results = unsafe { dialer.host.transfer(direction, transfers, stall_timeout, tick) }?;
         let mut failures = vec![None; holders.len()];
-        places.into_iter().zip(results).for_each(|(at, failure)| failures[at] = failure);
+        for (at, failure) in places.into_iter().zip(results) {
+            failures[at] = failure;
+        }
         Ok(failures)
     }
 }

@@ -14,7 +14,7 @@ const SUFFIX: &str = "kvstate";
 
 pub(crate) struct Folder {
     path: PathBuf,
-    /// The folder itself, locked.
+    /// The open folder, which is locked.
     handle: File,
 }
 

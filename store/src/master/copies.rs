@@ -1,109 +1,206 @@
-//! Copying objects from one holder to others, for a rebuild or a drain. The holder that has them
-//! writes the new replicas, as in a put.
+//! The progress of the two jobs that copy replicas between holders.
+//!
+//! A *drain* moves a segment's objects to other holders, the most valuable first. A *rebuild*
+//! replaces lost replicas, at the policy's rate.
 
 use super::{
-    ConnectionId, State,
-    operations::{Draft, Purpose},
-    placement::Need,
-    pool::{ReplicaId, SegmentId},
-    waits::Barrier,
+    Time, later,
+    objects::{ObjectId, Objects},
+    pool::{Pool, ReplicaId, SegmentId},
+    table::Id,
 };
-use crate::protocol::{Outcome, Place, Refusal, Reply, Scope, Stamp};
+use crate::protocol::{DrainSummary, Scope};
 use hashbrown::HashSet;
+use std::{collections::BTreeMap, time::Duration};
 
-pub(super) const COPY_COUNT_MAX: usize = 1024;
+const REMINDER_PERIOD: Duration = Duration::from_secs(1);
+/// How long a rebuild skips a segment whose objects found no space.
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
-/// One operation's copies out of one segment, as they are put together.
-pub(super) struct Copies {
-    pub(super) segment: SegmentId,
-    /// The segments to try first.
-    pub(super) preferred: Vec<SegmentId>,
-    /// Those that the holder cannot reach.
-    avoided: Vec<SegmentId>,
-    draft: Draft,
-    pub(super) sources: Vec<Place>,
-    /// Of those that found space.
-    pub(super) len: u64,
+#[derive(Default)]
+pub(super) struct Drains(BTreeMap<SegmentId, Drain>);
+
+pub(super) struct Drain {
+    scope: Scope,
+    /// The names of the segments to try first.
+    targets: Vec<String>,
+    /// The replicas to look at. The last is next.
+    queue: Vec<ReplicaId>,
+    /// The replicas whose copies found no space.
+    left: HashSet<ReplicaId>,
+    reminder_at: Time,
+    summary: DrainSummary,
 }
 
-impl State {
-    pub(super) fn start_copies(
-        &mut self,
-        connection: ConnectionId,
-        member: Stamp,
-        drain: Option<Scope>,
-        avoided: &[&str],
-    ) -> Outcome<(Reply, Barrier)> {
-        let draft = self.start_draft(connection)?;
-        let segment = self.members.segment_of(member);
-        let segment = segment.filter(|&it| self.pool.segment(it).is_present());
-        let (segment, avoided) = (segment.ok_or(Refusal::Lost)?, self.served_by(avoided));
-        let (preferred, sources) = (Vec::new(), Vec::new());
-        let mut copies = Copies { segment, preferred, avoided, draft, sources, len: 0 };
+#[derive(Default)]
+pub(super) struct Rebuild {
+    /// When the policy's rate allows more copies.
+    next_at: Time,
+    last_asked: Option<SegmentId>,
+    by_source: BTreeMap<SegmentId, Progress>,
+}
 
-        drain.into_iter().for_each(|scope| self.begin_drain(segment, scope));
-        let is_draining = self.pool.segment(segment).drain.is_some();
-        if !is_draining {
-            self.plan_rebuild(&mut copies);
-        } else if let Some(left_count) = self.plan_drain(&mut copies) {
-            return Ok((Reply::Drained { left_count }, Barrier::Open));
+/// How far the rebuild out of one segment has come.
+#[derive(Clone, Copy, Default)]
+struct Progress {
+    next_number: u32,
+    retry_at: Time,
+}
+
+impl Drains {
+    /// Whether the segment has a drain, even a finished one. It then takes no objects.
+    pub(super) fn has(&self, segment: SegmentId) -> bool {
+        self.0.contains_key(&segment)
+    }
+
+    pub(super) fn summary(&self, segment: SegmentId) -> Option<DrainSummary> {
+        self.0.get(&segment).map(|drain| drain.summary)
+    }
+
+    pub(super) fn get_mut(&mut self, segment: SegmentId) -> Option<&mut Drain> {
+        self.0.get_mut(&segment)
+    }
+
+    pub(super) fn start(&mut self, segment: SegmentId, scope: Scope, targets: &[&str]) {
+        let targets = targets.iter().map(|&name| name.into()).collect();
+        let (queue, left, summary) = Default::default();
+        self.0.insert(segment, Drain { scope, targets, queue, left, reminder_at: 0, summary });
+    }
+
+    pub(super) fn remove(&mut self, segment: SegmentId) {
+        self.0.remove(&segment);
+    }
+
+    /// The holders to tell again, since a holder stops copying after any failure.
+    pub(super) fn take_reminders(&mut self, pool: &Pool, now: Time) -> Vec<SegmentId> {
+        let mut due = Vec::new();
+        for (&segment, drain) in &mut self.0 {
+            if pool[segment].is_present && !drain.summary.is_over && drain.reminder_at <= now {
+                drain.reminder_at = later(now, REMINDER_PERIOD);
+                due.push(segment);
+            }
         }
-        let Copies { mut draft, sources, .. } = copies;
-        draft.operation.purpose = Purpose::Copy;
-        let placement = self.start(connection, draft, self.policy.put_timeout);
-        Ok((Reply::Copies { placement, sources, is_draining }, Barrier::Space(Vec::new())))
+        due
+    }
+}
+
+impl Drain {
+    pub(super) fn targets(&self, pool: &Pool) -> Vec<SegmentId> {
+        self.targets.iter().flat_map(|name| pool.named(name)).collect()
     }
 
-    /// Has the operation hold `source` and then its copy. Fails if that finds no space.
-    pub(super) fn plan_copy(
+    /// Fills an empty queue with what is yet to move. The drain is over if nothing is, and nobody
+    /// uses what has moved.
+    pub(super) fn refill(
         &mut self,
-        copies: &mut Copies,
-        source: ReplicaId,
-        may_evict: bool,
-    ) -> bool {
-        let Some(id) = self.pool.replicas[source].object else { return false };
-        let (len, group) = (self.objects.all[id].len, self.objects.all[id].group);
-        let mut siblings = self.places_of(id);
-        let taken = [&siblings[..], &copies.avoided].concat();
-        siblings.retain(|&it| self.pool.segment(it).drain.is_none());
-        let (space, preferred) = (self.pool.space_len(copies.segment, source), &copies.preferred);
-        self.hold(source);
-        let need = Need { len: space, preferred, taken: &taken, group, may_evict };
-        let Some(copy) = self.allocate_apart(need, &siblings) else {
-            self.let_go(source);
-            return false;
-        };
-        copies.draft.operation.held.extend([source, copy]);
-        let placed = self.place_in(&mut copies.draft, len, [copy].into_iter());
-        copies.draft.placement.objects.push(Ok(placed));
-        copies.sources.push(self.pool.place(copies.segment, source));
-        copies.len += len;
-        true
+        pool: &Pool,
+        objects: &Objects,
+        segment: SegmentId,
+        evicts: bool,
+    ) {
+        if !self.queue.is_empty() {
+            return;
+        }
+        let object_of = |replica: ReplicaId| pool[replica].object.map(|id| &objects[id]);
+        let mut is_busy = false;
+        for replica in pool.replicas_in(segment) {
+            let object = object_of(replica);
+            if self.scope == Scope::Durable && !object.is_some_and(|it| it.is_durable(evicts)) {
+                continue;
+            }
+            if !object.is_some_and(|object| object.is_stored) {
+                is_busy = true;
+            } else if !self.left.contains(&replica) {
+                self.queue.push(replica);
+            }
+        }
+        self.queue.sort_by_cached_key(|&replica| {
+            let pins = object_of(replica).map(|it| (it.is_hard_pinned, it.soft_pin_end > 0));
+            (pins, pool[replica].last_use().at)
+        });
+        self.summary.is_over = self.queue.is_empty() && !is_busy;
     }
 
-    /// The reply waits for the copies' records, since a drain goes on to drop their sources.
-    pub(super) fn keep_copies(
-        &mut self,
-        held: &[ReplicaId],
-        failed: &HashSet<SegmentId>,
-    ) -> (Vec<Outcome<()>>, Barrier) {
-        let mut segments = Vec::new();
-        let keep = |&[source, copy]: &[ReplicaId; 2]| {
-            // Only then did the source keep its bytes throughout.
-            let id = self.pool.replicas[source].object?;
-            let segment = self.pool.replicas[copy].segment.filter(|it| !failed.contains(it))?;
-            let is_drained = |&it: &SegmentId| self.pool.segment(it).drain.is_some();
-            let is_moved = self.pool.replicas[source].segment.as_ref().is_some_and(is_drained);
-            let places = self.places_of(id);
-            let is_wanted = is_moved || places.len() < self.objects.all[id].replica_count.into();
-            (is_wanted && !places.contains(&segment)).then(|| {
-                self.add_replica(id, copy);
-                self.record_stored(copy);
-                self.counters.rebuilt_count += u64::from(!is_moved);
-                segments.push(segment);
-            })
-        };
-        let kept = held.as_chunks().0.iter().map(keep).map(|kept| kept.ok_or(Refusal::Lost));
-        (kept.collect(), Barrier::Records(segments))
+    pub(super) fn pop(&mut self) -> Option<ReplicaId> {
+        self.queue.pop()
     }
+
+    pub(super) fn count_moved(&mut self, len: u64) {
+        self.summary.moved_objects += 1;
+        self.summary.moved_bytes += len;
+    }
+
+    pub(super) fn leave_behind(&mut self, replica: ReplicaId) {
+        self.left.insert(replica);
+        self.summary.left_objects = self.left.len() as u64;
+    }
+
+    /// Queues replicas that are being copied, to be dropped afterwards or else copied elsewhere.
+    pub(super) fn revisit(&mut self, replicas: Vec<ReplicaId>) {
+        self.queue.extend(replicas);
+    }
+}
+
+impl Rebuild {
+    pub(super) fn is_due(&self, now: Time) -> bool {
+        self.next_at <= now
+    }
+
+    /// The next segment in turn that has objects to copy.
+    pub(super) fn next_source(
+        &mut self,
+        pool: &Pool,
+        objects: &Objects,
+        drains: &Drains,
+        now: Time,
+    ) -> Option<SegmentId> {
+        self.last_asked = pool.present_after(self.last_asked).find(|&id| {
+            let is_ready = self.progress(id).retry_at <= now && !drains.has(id);
+            is_ready && under_replicated(objects, id, 0).next().is_some()
+        });
+        self.last_asked
+    }
+
+    /// The objects to copy out of `source`, starting after the one that was last tried.
+    pub(super) fn pending(
+        &self,
+        objects: &Objects,
+        source: SegmentId,
+    ) -> impl Iterator<Item = ObjectId> {
+        let from = self.progress(source).next_number;
+        let earlier = under_replicated(objects, source, 0).take_while(move |id| id.number() < from);
+        under_replicated(objects, source, from).chain(earlier)
+    }
+
+    pub(super) fn mark_tried(&mut self, source: SegmentId, object: ObjectId) {
+        self.by_source.entry(source).or_default().next_number = object.number() + 1;
+    }
+
+    /// Waits as long as `len` bytes take at `rate`, or with no bytes skips `source` for a while.
+    pub(super) fn pause_after(&mut self, source: SegmentId, len: u64, rate: u64, now: Time) {
+        if len == 0 {
+            self.by_source.entry(source).or_default().retry_at = later(now, RETRY_PAUSE);
+        } else {
+            let pause = Duration::try_from_secs_f64(len as f64 / rate as f64);
+            self.next_at = later(now, pause.unwrap_or(Duration::MAX));
+        }
+    }
+
+    pub(super) fn remove_segment(&mut self, segment: SegmentId) {
+        self.by_source.remove(&segment);
+    }
+
+    fn progress(&self, source: SegmentId) -> Progress {
+        self.by_source.get(&source).copied().unwrap_or_default()
+    }
+}
+
+/// The objects that lack a replica and have their first in `source`, from the number `from` on.
+fn under_replicated(
+    objects: &Objects,
+    source: SegmentId,
+    from: u32,
+) -> impl Iterator<Item = ObjectId> {
+    let later = objects.under_replicated().range((source, Id::from_number(from))..);
+    later.take_while(move |it| it.0 == source).map(|it| it.1)
 }

@@ -1,184 +1,239 @@
-//! Making space in a segment.
+//! Choosing what to evict.
 //!
-//! Objects go in the order of their worth. With mixed sizes that alone would empty much of a
-//! segment before a long hole appears. So once a little of it is free, a window of neighbours goes
-//! instead. Where leases and pins leave no window, the new object is stored in pieces.
+//! Objects go in the order of their [`Cost`]. With mixed sizes that alone would empty much of a
+//! segment before a long hole appears. So once a little of it is free, a *window* goes instead:
+//! cheap neighbours whose eviction leaves a long enough hole.
 
 use super::{
-    State,
-    objects::{GroupId, ObjectId},
-    placement::Need,
-    pool::{Rank, ReplicaId, SegmentId},
+    Policy,
+    history::History,
+    objects::{GroupId, ObjectId, Objects},
+    pool::{Pool, Queue, ReplicaId, SegmentId},
+    table::Id,
 };
 use hashbrown::HashSet;
+use kvferry_core::ranges::{RangeId, Side};
 use std::cmp::Reverse;
 
-/// A window is evicted once this many hundredths of its segment are free.
-const SLACK_PERCENT: u64 = 3;
-/// The most that the watermark evicts before requests have their turn.
-const WATERMARK_STEP_COUNT: usize = 4096;
+/// How many windows of each queue are compared.
+const WINDOW_COUNT: usize = 4;
+/// Once one put has passed this many objects in runs that are too short, each of its searches ends
+/// at the first such run.
+const FUTILE_STEP_COUNT_MAX: usize = 16_384;
 
-/// The least goes first.
+/// What the pool loses by evicting a replica. The cheapest goes first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Worth {
+pub(super) struct Cost {
     pub(super) is_soft_pinned: bool,
-    /// Those of a number that is not negative, which order as it does.
-    yield_bits: u64,
-    youth: Reverse<u64>,
+    /// The bits of a float that is not negative, which have the same order as the float.
+    hit_density: u64,
+    age: Reverse<u64>,
 }
 
-impl State {
-    /// Makes space in whichever of `segments` gives up the least for it.
-    pub(super) fn evict_among(
-        &mut self,
-        segments: &[SegmentId],
-        need: Need<'_>,
-    ) -> Option<SegmentId> {
-        need.may_evict.then_some(())?;
-        let victims = self.victims(segments.iter().copied(), need.preferred);
-        self.counters.eviction_attempt_count += 1;
-        let makes_space =
-            |&(worth, id): &(Worth, _)| self.make_space(id, need, worth.is_soft_pinned);
-        let (_, id) = victims.into_iter().find(makes_space)?;
-        self.counters.eviction_success_count += 1;
-        Some(id)
-    }
-
-    /// Segments by the worth of what they would give up. Within a rank that is the order of age,
-    /// although a yield may rise with it.
-    fn victims(
-        &self,
-        segments: impl Iterator<Item = SegmentId> + Clone,
-        preferred: &[SegmentId],
-    ) -> Vec<(Worth, SegmentId)> {
-        let mut victims = Vec::new();
-        for rank in Rank::all(false).chain(Rank::all(true)) {
-            let offer = |id| Some((self.worth(self.pool.queue(id, rank).next()?)?, id));
-            let start = victims.len();
-            victims.extend(segments.clone().filter_map(offer));
-            let oldest = victims[start..].iter().map(|it| it.0).min_by_key(|worth| worth.youth);
-            for (worth, id) in &mut victims[start..] {
-                worth.yield_bits = oldest.map_or(0, |oldest| oldest.yield_bits);
-                *worth = if preferred.contains(id) { worth.halved() } else { *worth };
-            }
-        }
-        victims.sort_unstable();
-        let mut seen = HashSet::new();
-        victims.retain(|&(worth, id)| seen.insert((worth.is_soft_pinned, id)));
-        victims
-    }
-
-    /// Returns whether there is more to do.
-    pub(super) fn evict_to_watermark(&mut self) -> bool {
-        let Some(watermark) = self.policy.watermark else { return false };
-        let fill = |state: &Self| state.pool.used() as f64 / state.pool.capacity().max(1) as f64;
-        self.is_above_watermark |= fill(self) > watermark.high;
-        for _ in 0..WATERMARK_STEP_COUNT {
-            let must_evict = self.is_above_watermark && fill(self) > watermark.low;
-            let victim = must_evict.then(|| self.next_to_evict()).flatten();
-            let Some((worth, replica)) = victim else {
-                self.is_above_watermark = false;
-                break;
-            };
-            self.evict(&[replica], worth.is_soft_pinned, None);
-        }
-        self.is_above_watermark
-    }
-
-    fn next_to_evict(&mut self) -> Option<(Worth, ReplicaId)> {
-        let offer =
-            |state: &Self, id| state.cheapest(id, false).or_else(|| state.cheapest(id, true));
-        let sample = self.sample(|state, id| offer(state, id).is_some());
-        sample.into_iter().filter_map(|id| offer(self, id)).min()
-    }
-
-    /// Nothing for a replica that cannot be evicted now.
-    pub(super) fn worth(&self, id: ReplicaId) -> Option<Worth> {
-        let (rank, last) = (self.pool.replicas[id].rank?, self.pool.replicas[id].last_use());
-        let is_soft_pinned = rank == Rank::SOFT_PINNED;
-        let expected =
-            if is_soft_pinned { 0.0 } else { self.history.hit_density(last, self.pool.capacity()) };
-        let worth = Worth {
-            is_soft_pinned,
-            yield_bits: expected.to_bits(),
-            youth: Reverse(self.history.age(last)),
-        };
-        (self.policy.evicts && (!is_soft_pinned || self.policy.evicts_soft_pinned)).then_some(worth)
-    }
-
-    /// The least worth among the longest unused replicas of each rank.
-    fn cheapest(&self, segment: SegmentId, is_soft_pinned: bool) -> Option<(Worth, ReplicaId)> {
-        let oldest =
-            Rank::all(is_soft_pinned).filter_map(|rank| self.pool.queue(segment, rank).next());
-        oldest.filter_map(|id| Some((self.worth(id)?, id))).min()
-    }
-
-    /// Evicts nothing unless it can succeed.
-    fn make_space(&mut self, id: SegmentId, need: Need<'_>, takes_soft_pinned: bool) -> bool {
-        let mut window = self.best_window(id, need.len, takes_soft_pinned);
-        let is_in_order = match window.as_deref() {
-            None => return self.make_pieces(id, need, takes_soft_pinned),
-            Some(replicas) => replicas == self.cheapest(id, false).map(|it| it.1).as_slice(),
-        };
-        while self.pool.segment(id).ranges.largest_free() < need.len {
-            let (len, used) = (self.pool.segment(id).mount.len, self.pool.segment(id).used);
-            let is_tight = len - used < len / 100 * SLACK_PERCENT;
-            if let Some((_, cheapest)) =
-                self.cheapest(id, false).filter(|_| is_tight && !is_in_order)
-            {
-                window = None;
-                self.evict(&[cheapest], false, need.group);
-                continue;
-            }
-            match window.take().or_else(|| self.best_window(id, need.len, takes_soft_pinned)) {
-                Some(replicas) => self.evict(&replicas, takes_soft_pinned, need.group),
-                None => return self.make_pieces(id, need, takes_soft_pinned),
-            }
-        }
-        true
-    }
-
-    /// The same, with no regard to where the holes are.
-    fn make_pieces(&mut self, id: SegmentId, need: Need<'_>, takes_soft_pinned: bool) -> bool {
-        let ranks = Rank::all(false).chain(Rank::all(true).filter(|_| takes_soft_pinned));
-        let mut len = self.pool.segment(id).free_len();
-        let is_enough = len >= need.len
-            || ranks.flat_map(|rank| self.pool.queue(id, rank)).any(|replica| {
-                len += self.pool.space_len(id, replica);
-                len >= need.len
-            });
-        while is_enough && self.pool.segment(id).free_len() < need.len {
-            let next = self.cheapest(id, false).or_else(|| self.cheapest(id, true));
-            let Some((worth, replica)) = next else { return false };
-            self.evict(&[replica], worth.is_soft_pinned, need.group);
-        }
-        is_enough
-    }
-
-    /// Evicts their objects, and what can go of their groups.
-    fn evict(&mut self, replicas: &[ReplicaId], takes_soft_pinned: bool, spared: Option<GroupId>) {
-        let owners = || replicas.iter().filter_map(|&id| self.pool.replicas[id].object);
-        let mates = self.group_members(owners().filter(|&id| self.objects.all[id].group != spared));
-        let is_loose = |&id: &ObjectId| {
-            let worth = self.objects.all[id].first_replica.and_then(|replica| self.worth(replica));
-            worth.is_some_and(|worth| takes_soft_pinned || !worth.is_soft_pinned)
-        };
-        for id in owners().chain(mates.into_iter().filter(is_loose)).collect::<Vec<_>>() {
-            // An owner may be listed again as a mate.
-            if self.objects.all.get(id).is_some() {
-                let (last, object) = (self.last_use(id), self.delete(id));
-                self.history.record_eviction(self.objects.hash(&object.key), last);
-                self.counters.evicted_count += 1;
-                self.counters.evicted_len += object.len;
-            }
-        }
-    }
+struct Window {
+    replicas: Vec<ReplicaId>,
+    /// The highest cost among the replicas.
+    cost: Cost,
 }
 
-impl Worth {
-    /// A preferred segment gives up objects that are worth twice what another would have to.
+#[derive(Default)]
+pub(super) struct Eviction {
+    policy: Policy,
+    history: History,
+    /// Whether the pool is on its way down from the high watermark to the low one.
+    is_descending: bool,
+    /// How many objects the current put has passed in runs that are too short.
+    futile_step_count: usize,
+}
+
+impl Cost {
+    /// A preferred segment gives up objects that cost twice what another segment would have to.
     fn halved(self) -> Self {
-        let yield_bits = (f64::from_bits(self.yield_bits) / 2.0).to_bits();
-        Self { yield_bits, youth: Reverse(self.youth.0.saturating_mul(2)), ..self }
+        let hit_density = (f64::from_bits(self.hit_density) / 2.0).to_bits();
+        Self { hit_density, age: Reverse(self.age.0.saturating_mul(2)), ..self }
+    }
+}
+
+impl Eviction {
+    pub(super) fn new(policy: Policy) -> Self {
+        Self { policy, ..Self::default() }
+    }
+
+    pub(super) fn history(&mut self) -> &mut History {
+        &mut self.history
+    }
+
+    pub(super) fn begin_put(&mut self) {
+        self.futile_step_count = 0;
+    }
+
+    /// Whether the pool has passed the high watermark, and is not yet down to the low one.
+    pub(super) fn check_watermark(&mut self, pool: &Pool) -> bool {
+        let Some(watermark) = self.policy.watermark else { return false };
+        let fill = pool.used() as f64 / pool.capacity().max(1) as f64;
+        self.is_descending = (self.is_descending || fill > watermark.high) && fill > watermark.low;
+        self.is_descending
+    }
+
+    pub(super) fn stop_descending(&mut self) {
+        self.is_descending = false;
+    }
+
+    /// The cheapest replica that has no soft pin, or else the oldest that has one.
+    pub(super) fn next_victim(&self, pool: &Pool, segment: SegmentId) -> Option<(Cost, ReplicaId)> {
+        self.cheapest(pool, segment, false).or_else(|| self.cheapest(pool, segment, true))
+    }
+
+    /// The cheapest among the oldest replicas of each queue.
+    pub(super) fn cheapest(
+        &self,
+        pool: &Pool,
+        segment: SegmentId,
+        is_soft_pinned: bool,
+    ) -> Option<(Cost, ReplicaId)> {
+        let oldest = Queue::all(is_soft_pinned).filter_map(|it| pool.queue(segment, it).next());
+        oldest.filter_map(|id| Some((self.cost(pool, id)?, id))).min()
+    }
+
+    /// Sorts segments by the cost of what they would give up. Within a class that is the order of
+    /// age, although the hit density may rise with age.
+    pub(super) fn rank(
+        &self,
+        pool: &Pool,
+        segments: &[SegmentId],
+        preferred: &[SegmentId],
+    ) -> Vec<(Cost, SegmentId)> {
+        let mut offers = Vec::new();
+        for queue in Queue::all(false).chain(Queue::all(true)) {
+            let offer = |&id| Some((self.cost(pool, pool.queue(id, queue).next()?)?, id));
+            let start = offers.len();
+            offers.extend(segments.iter().filter_map(offer));
+            let oldest = offers[start..].iter().map(|offer| offer.0).min_by_key(|cost| cost.age);
+            for (cost, id) in &mut offers[start..] {
+                cost.hit_density = oldest.map_or(0, |oldest| oldest.hit_density);
+                if preferred.contains(id) {
+                    *cost = cost.halved();
+                }
+            }
+        }
+        offers.sort_unstable();
+        let mut seen = HashSet::new();
+        offers.retain(|&(cost, id)| seen.insert((cost.is_soft_pinned, id)));
+        offers
+    }
+
+    /// The objects of `replicas`, and the evictable ones of their groups other than `spared`. An
+    /// object may be listed twice.
+    pub(super) fn with_groups(
+        &self,
+        pool: &Pool,
+        objects: &Objects,
+        replicas: &[ReplicaId],
+        takes_soft_pinned: bool,
+        spared: Option<GroupId>,
+    ) -> Vec<ObjectId> {
+        let owners = || replicas.iter().filter_map(|&id| pool[id].object);
+        let grouped = objects.in_groups_of(owners().filter(|&id| objects[id].group != spared));
+        let may_go = |&id: &ObjectId| {
+            let cost = objects[id].first_replica.and_then(|replica| self.cost(pool, replica));
+            cost.is_some_and(|cost| takes_soft_pinned || !cost.is_soft_pinned)
+        };
+        owners().chain(grouped.into_iter().filter(may_go)).collect()
+    }
+
+    /// The replicas of the cheapest window of `len` bytes, among a few around the oldest replicas.
+    pub(super) fn best_window(
+        &mut self,
+        pool: &mut Pool,
+        segment: SegmentId,
+        len: u64,
+        takes_soft_pinned: bool,
+    ) -> Option<Vec<ReplicaId>> {
+        let (mut windows, mut in_short_runs, mut passed) = (Vec::new(), HashSet::new(), Vec::new());
+        for queue in Queue::all(takes_soft_pinned) {
+            let enough = windows.len() + WINDOW_COUNT;
+            for start in pool.queue(segment, queue) {
+                let grown = match in_short_runs.contains(&start) {
+                    true => Err(Vec::new()),
+                    false => self.grow(pool, segment, start, len, takes_soft_pinned),
+                };
+                let is_done = match grown {
+                    Ok(window) => {
+                        // No later window of this queue can be cheaper than a lone replica.
+                        let is_best = window.replicas.len() == 1;
+                        windows.push(window);
+                        is_best || windows.len() == enough
+                    }
+                    Err(run) => {
+                        self.futile_step_count += run.len();
+                        in_short_runs.extend(run);
+                        passed.push((start, queue));
+                        self.futile_step_count > FUTILE_STEP_COUNT_MAX
+                    }
+                };
+                if is_done {
+                    break;
+                }
+            }
+        }
+        // The passed replicas go to the back, so that the next search does not pass them again.
+        for (id, queue) in passed {
+            pool.requeue(id, Some(queue));
+        }
+        windows.into_iter().min_by_key(|window| window.cost).map(|window| window.replicas)
+    }
+
+    /// Grows a window towards the cheaper neighbour. Fails with the whole run, if that is too short.
+    fn grow(
+        &self,
+        pool: &Pool,
+        segment: SegmentId,
+        start: ReplicaId,
+        len: u64,
+        takes_soft_pinned: bool,
+    ) -> Result<Window, Vec<ReplicaId>> {
+        let ranges = &pool[segment].ranges;
+        // Gives `Some(None)` for a hole, and `None` for a replica that must stay.
+        let cost_of = |range: RangeId| {
+            let Some(number) = ranges.owner(range) else { return Some(None) };
+            let cost = self.cost(pool, Id::from_number(number));
+            cost.filter(|cost| takes_soft_pinned || !cost.is_soft_pinned).map(Some)
+        };
+        let first = pool[start].range;
+        let cost = cost_of(first).flatten().ok_or_else(|| vec![start])?;
+        let mut window = Window { replicas: vec![start], cost };
+        let (mut edges, mut covered) = ([first; 2], ranges.span(first).len);
+        while covered < len {
+            let offer = |side| {
+                let range = ranges.neighbour(edges[side as usize], side)?;
+                Some((cost_of(range)?, side, range))
+            };
+            let offers = [Side::Below, Side::Above].into_iter().filter_map(offer);
+            let Some((cost, side, range)) = offers.min_by_key(|offer| offer.0) else {
+                return Err(window.replicas);
+            };
+            edges[side as usize] = range;
+            covered += ranges.span(range).len;
+            window.replicas.extend(ranges.owner(range).map(Id::from_number));
+            window.cost = cost.map_or(window.cost, |cost| cost.max(window.cost));
+        }
+        Ok(window)
+    }
+
+    /// `None` for a replica that cannot be evicted now.
+    fn cost(&self, pool: &Pool, id: ReplicaId) -> Option<Cost> {
+        let (is_soft_pinned, last) = (pool[id].queue? == Queue::SOFT_PINNED, pool[id].last_use());
+        if !self.policy.evicts || is_soft_pinned && !self.policy.evicts_soft_pinned {
+            return None;
+        }
+        let density =
+            if is_soft_pinned { 0.0 } else { self.history.hit_density(last, pool.capacity()) };
+        let age = Reverse(self.history.age(last));
+        Some(Cost { is_soft_pinned, hit_density: density.to_bits(), age })
+    }
+
+    #[cfg(test)]
+    pub(super) fn futile_step_count(&self) -> usize {
+        self.futile_step_count
     }
 }

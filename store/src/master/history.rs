@@ -2,18 +2,18 @@
 //!
 //! Time is measured in bytes stored, so the pace of requests does not matter. A key's *class* is
 //! how often it was wanted again. For each class we count at what ages its keys are wanted, evicted
-//! ones too, which live on as *ghosts*. That gives, for a class and an age, the hits to be expected
-//! for the space and time that keeping the object would take: its *yield*. Until enough is learnt,
-//! all yields are equal, and the longest unused object goes.
+//! ones too, of which we keep *shadow entries*. That gives, for a class and an age, the hits to be
+//! expected for the space and time that keeping the object would take: its *hit density*. Until
+//! enough is learnt, all densities are equal, and the longest unused object goes.
 
 pub(super) const CLASS_COUNT: usize = 4;
-/// Two for each doubling of age.
+/// There are two buckets for each doubling of age.
 const BUCKET_COUNT: usize = 128;
 
-// These are in parts of the pool's capacity.
-/// Uses that follow each other within this are one, such as a lookup and its reads.
+// The next three are divisors of the pool's capacity.
+/// Uses that follow each other within this age count as one, such as a lookup and its reads.
 const BURST_PARTS: u64 = 32;
-/// An object is spared for this long after a use, whatever its yield.
+/// An object is spared for this long after a use, whatever its hit density.
 const GRACE_PARTS: u64 = 16;
 const REVIEW_PARTS: u64 = 8;
 /// What is left of the counts after a review. They halve in 16 turnovers of the pool.
@@ -25,7 +25,8 @@ const HIT_COUNT_MIN: u64 = 256;
 
 const SHADOW_SET_COUNT: usize = 1 << 20;
 const SHADOW_SET_LEN: usize = 4;
-/// A stub is a word: from the top a part of its key's hash, its class, and its last use in pages.
+/// A shadow entry is a word: from the top a part of its key's hash, its class, and its last use in
+/// pages.
 const SHADOW_TIME_BITS: u32 = 40;
 const SHADOW_TAG_SHIFT: u32 = SHADOW_TIME_BITS + CLASS_COUNT.ilog2();
 const PAGE_BITS: u32 = 12;
@@ -42,14 +43,14 @@ pub(super) struct History {
     reviewed_at: u64,
     hit_count: u64,
     classes: Vec<Class>,
-    /// Empty until the first eviction. Zero is no stub.
+    /// Empty until the first eviction. Zero is no entry.
     shadows: Vec<[u64; SHADOW_SET_LEN]>,
 }
 
 #[derive(Clone)]
 struct Class {
     entry_count: f64,
-    /// By age.
+    /// The hits in each bucket of age.
     hit_counts: [f64; BUCKET_COUNT],
     hit_densities: [f64; BUCKET_COUNT],
 }
@@ -85,7 +86,7 @@ impl History {
     pub(super) fn miss(&mut self, hash: u64, capacity: u64) {
         if let Some(last) = self.take_shadow(hash) {
             let last = self.reuse(last, capacity);
-            self.record_eviction(hash, last);
+            self.remember_evicted(hash, last);
         }
     }
 
@@ -101,8 +102,8 @@ impl History {
         self.now(known.map_or(0, |last| last.class))
     }
 
-    /// A key is evicted. It takes the place of the oldest stub of its set.
-    pub(super) fn record_eviction(&mut self, hash: u64, Use { class, at }: Use) {
+    /// A key is evicted. It takes the place of the oldest shadow entry of its set.
+    pub(super) fn remember_evicted(&mut self, hash: u64, Use { class, at }: Use) {
         if self.shadows.is_empty() {
             self.shadows = vec![[0; SHADOW_SET_LEN]; SHADOW_SET_COUNT];
         }
@@ -115,7 +116,7 @@ impl History {
         }
     }
 
-    /// Later than every earlier use.
+    /// A use that is later than every earlier one.
     pub(super) fn now(&mut self, class: u8) -> Use {
         self.clock = self.clock.wrapping_add(1);
         Use { class, at: self.clock }
@@ -131,7 +132,7 @@ impl History {
 }
 
 impl Class {
-    /// An age's yield is that of the best age to keep an object until.
+    /// Recomputes the hit densities. That of an age assumes the best age to keep an object until.
     fn review(&mut self) {
         let mut waiting = self.entry_count.max(self.hit_counts.iter().sum());
         let costs: [f64; BUCKET_COUNT] = std::array::from_fn(|bucket| {
@@ -142,7 +143,8 @@ impl Class {
         for (start, best) in self.hit_densities.iter_mut().enumerate().take(end) {
             let (mut hits, mut cost) = (0.0, 0.0);
             *best = (start..end).fold(0.0, |best: f64, bucket| {
-                (hits, cost) = (hits + self.hit_counts[bucket], cost + costs[bucket]);
+                hits += self.hit_counts[bucket];
+                cost += costs[bucket];
                 if cost > 0.0 { best.max(hits / cost) } else { best }
             });
         }
@@ -177,7 +179,7 @@ fn shadow_set(hash: u64) -> usize {
     usize::try_from(hash % SHADOW_SET_COUNT as u64).unwrap_or(0)
 }
 
-/// Never zero.
+/// The part of a hash that a shadow entry keeps. It is never zero.
 fn shadow_tag(hash: u64) -> u64 {
     (hash >> SHADOW_TAG_SHIFT).max(1)
 }

@@ -1,60 +1,195 @@
-//! Reads and puts under way, and the space that they hold.
+//! Reads, puts and copies under way, and their fencing tokens.
 //!
 //! A client that does not end its operation may only be frozen, and go on at any time. So the
-//! operation's replicas stay held until their holders have cut off its fencing token.
+//! operation keeps its references to replicas until their holders have fenced it.
 
 use super::{
-    Call, ConnectionId, State, Time,
-    commit::Put,
-    later,
-    pool::{ReplicaId, SegmentId},
+    ConnectionId, Time, later,
+    pool::{Pool, ReplicaId, SegmentId},
     table::{Id, Table},
 };
-use crate::protocol::{
-    FENCE_COUNT, HolderInfo, LogRecord, Outcome, Placed, Placement, Refusal, Replica,
-};
-use hashbrown::{HashMap, HashSet};
+use crate::protocol::{FENCE_COUNT, HolderInfo, Outcome, Placed, Placement, Replica, SoftPin};
+use hashbrown::HashMap;
 use std::{mem, time::Duration};
 
-/// Its id is its fence index.
+/// The number of an operation's id is its fence index.
+pub(super) type OperationId = Id<Operation>;
+
 #[derive(Default)]
 pub(super) struct Operation {
     deadline: Time,
     /// How far a renewal moves the deadline.
     timeout: Duration,
-    pub(super) held: Vec<ReplicaId>,
-    /// In the order of its placement, with none for one that was unmounted since.
-    holders: Vec<Option<SegmentId>>,
-    pub(super) purpose: Purpose,
+    /// The operation has a reference to each.
+    pub(super) replicas: Vec<ReplicaId>,
+    /// In the order of the placement's holders, with `None` for a segment that is unmounted since.
+    segments: Vec<Option<SegmentId>>,
+    pub(super) kind: Kind,
 }
 
 #[derive(Default)]
-pub(super) enum Purpose {
+pub(super) enum Kind {
     #[default]
     Read,
     Put(Put),
-    /// It holds pairs: a source, and its copy.
+    /// The replicas are pairs of a source and its copy.
     Copy,
-    /// It is abandoned, and its holders are those that have yet to cut it off. What it holds is in
-    /// the order of the segments.
+    /// An abandoned operation, which its segments have yet to fence. The replicas are sorted by
+    /// segment.
     Fencing,
+}
+
+/// What the first phase of a put leaves for the second.
+#[derive(Clone)]
+pub(super) struct Put {
+    /// For each object, how many of the operation's replicas are its own.
+    pub(super) replica_counts: Vec<usize>,
+    pub(super) soft_pin: SoftPin,
+    /// The hashes of the put's keys, if it replaces their values.
+    pub(super) replaced: Vec<u64>,
+    /// Whether the put succeeds only once its objects would outlast the master.
+    pub(super) is_durable: bool,
+}
+
+/// Puts together a placement, and the operation that will move its bytes.
+#[derive(Default)]
+pub(super) struct PlacementBuilder {
+    objects: Vec<Outcome<Placed>>,
+    replicas: Vec<ReplicaId>,
+    segments: Vec<Option<SegmentId>>,
+    position_of: HashMap<SegmentId, u32>,
 }
 
 #[derive(Default)]
 pub(super) struct Operations {
     all: Table<Operation>,
-    by_connection: HashMap<ConnectionId, Id<Operation>>,
+    by_connection: HashMap<ConnectionId, OperationId>,
+    /// How often each segment's fencing token at each fence index was revoked.
+    revocation_counts: HashMap<(SegmentId, OperationId), u64>,
 }
 
-/// A placement and its operation, as they are put together.
-#[derive(Default)]
-pub(super) struct Draft {
-    pub(super) placement: Placement,
-    pub(super) operation: Operation,
-    position_of: HashMap<SegmentId, u32>,
+impl Put {
+    pub(super) fn replaces(&self) -> bool {
+        !self.replaced.is_empty()
+    }
+}
+
+impl PlacementBuilder {
+    /// Hands the caller's references to the operation.
+    pub(super) fn keep(&mut self, replicas: impl IntoIterator<Item = ReplicaId>) {
+        self.replicas.extend(replicas);
+    }
+
+    pub(super) fn kept(&self) -> &[ReplicaId] {
+        &self.replicas
+    }
+
+    /// Describes an object of `len` bytes, and adds the holders of its `replicas` to the placement.
+    pub(super) fn place(
+        &mut self,
+        pool: &Pool,
+        len: u64,
+        replicas: impl Iterator<Item = ReplicaId>,
+    ) -> Placed {
+        let locate = |replica: ReplicaId| {
+            let segment = pool[replica].segment?;
+            let holder = *self.position_of.entry(segment).or_insert_with(|| {
+                self.segments.push(Some(segment));
+                u32::try_from(self.segments.len() - 1).unwrap_or(u32::MAX)
+            });
+            Some(Replica { holder, place: Some(pool.place(segment, replica)) })
+        };
+        Placed { len, replicas: replicas.filter_map(locate).collect() }
+    }
+
+    /// Adds the answer for the next key.
+    pub(super) fn push(&mut self, object: Outcome<Placed>) {
+        self.objects.push(object);
+    }
+
+    pub(super) fn finish(
+        &mut self,
+        pool: &Pool,
+        fencing_token_of: impl Fn(SegmentId) -> (u64, u64),
+    ) -> Placement {
+        let describe = |&id: &SegmentId| HolderInfo {
+            segment: pool[id].mount.name.clone(),
+            engine: pool[id].mount.engine.clone(),
+            fencing_token: fencing_token_of(id),
+        };
+        let holders: Vec<_> = self.segments.iter().flatten().map(describe).collect();
+        let (objects, has_others) =
+            (mem::take(&mut self.objects), holders.len() < pool.present_count());
+        Placement { holders, objects, timeout: Duration::ZERO, has_others }
+    }
 }
 
 impl Operations {
+    pub(super) fn len(&self) -> usize {
+        self.all.len()
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.len() >= FENCE_COUNT as usize
+    }
+
+    pub(super) fn of(&self, connection: ConnectionId) -> Option<&Operation> {
+        self.by_connection.get(&connection).map(|&id| &self.all[id])
+    }
+
+    pub(super) fn segments_of(&self, connection: ConnectionId) -> impl Iterator<Item = SegmentId> {
+        self.of(connection).into_iter().flat_map(|it| &it.segments).flatten().copied()
+    }
+
+    /// The segment of the holder at `position` in the placement of the connection's operation.
+    pub(super) fn segment_at(&self, connection: ConnectionId, position: u32) -> Option<SegmentId> {
+        *self.of(connection)?.segments.get(position as usize)?
+    }
+
+    /// The hashes of the keys whose values the connection's put replaces.
+    pub(super) fn replaced_by(&self, connection: ConnectionId) -> &[u64] {
+        match self.of(connection).map(|operation| &operation.kind) {
+            Some(Kind::Put(put)) => &put.replaced,
+            _ => &[],
+        }
+    }
+
+    /// Finishes the placement, and starts an operation for it if it has bytes to move.
+    pub(super) fn start(
+        &mut self,
+        pool: &Pool,
+        connection: ConnectionId,
+        mut builder: PlacementBuilder,
+        kind: Kind,
+        (now, timeout): (Time, Duration),
+    ) -> Placement {
+        let id = self.all.next_id();
+        let placement = builder.finish(pool, |segment| {
+            let count = self.revocation_counts.get(&(segment, id)).copied().unwrap_or(0);
+            let mount = &pool[segment].mount;
+            let address = mount.fence_table_start.wrapping_add(8 * u64::from(id.number()));
+            (address, mount.fence_value.wrapping_add(count))
+        });
+        if placement.has_bytes_to_move() {
+            let PlacementBuilder { replicas, segments, .. } = builder;
+            self.all.insert(Operation {
+                deadline: later(now, timeout),
+                timeout,
+                replicas,
+                segments,
+                kind,
+            });
+            self.by_connection.insert(connection, id);
+        }
+        Placement { timeout, ..placement }
+    }
+
+    pub(super) fn renew(&mut self, connection: ConnectionId, now: Time) {
+        if let Some(&id) = self.by_connection.get(&connection) {
+            self.all[id].deadline = later(now, self.all[id].timeout);
+        }
+    }
+
     pub(super) fn overdue(&self, now: Time) -> Vec<ConnectionId> {
         let overdue = self.by_connection.iter().filter(|&(_, &id)| self.all[id].deadline < now);
         let mut connections: Vec<_> = overdue.map(|(&connection, _)| connection).collect();
@@ -63,195 +198,71 @@ impl Operations {
         connections
     }
 
-    /// The fence indexes that `segment` has yet to cut off.
-    pub(super) fn awaiting(&self, segment: SegmentId) -> Vec<u32> {
-        let awaits = |it: &Operation| {
-            matches!(it.purpose, Purpose::Fencing) && it.holders.contains(&Some(segment))
-        };
-        self.all.iter().filter(|(_, it)| awaits(it)).map(|(id, _)| id.number()).collect()
-    }
-
-    /// The segment is unmounted, and another may get its id.
-    pub(super) fn forget(&mut self, segment: SegmentId) {
-        for &id in self.by_connection.values() {
-            self.all[id].holders.iter_mut().for_each(|it| _ = it.take_if(|it| *it == segment));
-        }
-    }
-
-    pub(super) fn of(&self, connection: ConnectionId) -> Option<&Operation> {
-        self.by_connection.get(&connection).map(|&id| &self.all[id])
-    }
-
-    pub(super) fn renew(&mut self, connection: ConnectionId, now: Time) {
-        if let Some(operation) = self.by_connection.get(&connection).map(|&id| &mut self.all[id]) {
-            operation.deadline = later(now, operation.timeout);
-        }
-    }
-
-    pub(super) fn holders_of(&self, connection: ConnectionId) -> impl Iterator<Item = SegmentId> {
-        self.of(connection).into_iter().flat_map(|it| &it.holders).flatten().copied()
-    }
-
-    /// The hashes of the keys whose values the connection's put replaces.
-    pub(super) fn replaced_by(&self, connection: ConnectionId) -> &[u64] {
-        match self.of(connection).map(|it| &it.purpose) {
-            Some(Purpose::Put(put)) => &put.replaced,
-            _ => &[],
-        }
-    }
-
-    pub(super) fn len(&self) -> usize {
-        self.all.len()
-    }
-
-    /// The operation is no longer the connection's, but keeps its fence index until it is settled.
-    pub(super) fn take(&mut self, connection: ConnectionId) -> Option<(Id<Operation>, Operation)> {
+    /// Takes the operation from its connection. Its fence index stays in use until `retire`.
+    pub(super) fn take(&mut self, connection: ConnectionId) -> Option<(OperationId, Operation)> {
         self.by_connection.remove(&connection).map(|id| (id, mem::take(&mut self.all[id])))
     }
-}
 
-impl State {
-    /// Ends whatever the connection had under way.
-    pub(super) fn start_draft(&mut self, connection: ConnectionId) -> Outcome<Draft> {
-        self.abandon(connection);
-        self.turns.begin_round();
-        if self.operations.len() < FENCE_COUNT as usize {
-            Ok(Draft::default())
-        } else {
-            Err(Refusal::Busy)
+    /// Frees the fence index of a taken operation, unless its client may still reach `replicas`.
+    /// Returns the segments of those, which must be told to revoke the fencing token.
+    pub(super) fn retire(
+        &mut self,
+        pool: &Pool,
+        id: OperationId,
+        mut replicas: Vec<ReplicaId>,
+    ) -> Vec<SegmentId> {
+        if replicas.is_empty() {
+            self.all.remove(id);
+            return Vec::new();
         }
+        replicas.sort_by_key(|&replica| pool[replica].segment);
+        let mut segments: Vec<_> = replicas.iter().map(|&replica| pool[replica].segment).collect();
+        segments.dedup();
+        let to_fence: Vec<_> = segments.iter().flatten().copied().collect();
+        for &segment in &to_fence {
+            *self.revocation_counts.entry((segment, id)).or_default() += 1;
+        }
+        self.all[id] =
+            Operation { replicas, segments, kind: Kind::Fencing, ..Operation::default() };
+        to_fence
     }
 
-    /// Tells where an object of `len` bytes has `replicas`.
-    pub(super) fn place_in(
-        &self,
-        draft: &mut Draft,
-        len: u64,
-        replicas: impl Iterator<Item = ReplicaId>,
-    ) -> Placed {
-        let locate = |replica| {
-            let (id, holders) =
-                (self.pool.replicas[replica].segment?, &mut draft.operation.holders);
-            let position = *draft.position_of.entry(id).or_insert_with(|| {
-                holders.push(Some(id));
-                u32::try_from(holders.len() - 1).unwrap_or(u32::MAX)
-            });
-            Some(Replica { holder: position, place: Some(self.pool.place(id, replica)) })
+    /// The segment has fenced the operation. Returns the replicas there, for the caller to release.
+    pub(super) fn confirm_fenced(
+        &mut self,
+        pool: &Pool,
+        segment: SegmentId,
+        id: OperationId,
+    ) -> Vec<ReplicaId> {
+        if !self.all.get(id).is_some_and(|operation| matches!(operation.kind, Kind::Fencing)) {
+            return Vec::new();
+        }
+        let Operation { replicas, segments, .. } = &mut self.all[id];
+        let start = replicas.partition_point(|&replica| pool[replica].segment < Some(segment));
+        let end = replicas.partition_point(|&replica| pool[replica].segment <= Some(segment));
+        let fenced = replicas.drain(start..end).collect();
+        segments.retain(|&other| other != Some(segment));
+        if segments.is_empty() {
+            self.all.remove(id);
+        }
+        fenced
+    }
+
+    /// The operations that `segment` has yet to fence.
+    pub(super) fn unfenced_in(&self, segment: SegmentId) -> Vec<OperationId> {
+        let waits = |it: &Operation| {
+            matches!(it.kind, Kind::Fencing) && it.segments.contains(&Some(segment))
         };
-        Placed { len, replicas: replicas.filter_map(locate).collect() }
+        self.all.iter().filter(|(_, operation)| waits(operation)).map(|(id, _)| id).collect()
     }
 
-    /// The draft's placement, with the fencing tokens of `fence_index` or with none.
-    pub(super) fn name_holders(&self, draft: &mut Draft, fence_index: Option<u32>) -> Placement {
-        let name = |&id: &SegmentId| {
-            let segment = self.pool.segment(id);
-            let fencing_token = fence_index.map_or((0, 0), |fence_index| {
-                let count = segment.revocation_counts.get(&fence_index).copied().unwrap_or(0);
-                let word = segment.mount.fence_table_start.wrapping_add(8 * u64::from(fence_index));
-                (word, segment.mount.fence_value.wrapping_add(count))
-            });
-            let (segment, engine) = (segment.mount.name.clone(), segment.mount.engine.clone());
-            HolderInfo { segment, engine, fencing_token }
-        };
-        let holders: Vec<_> = draft.operation.holders.iter().flatten().map(name).collect();
-        let has_others = holders.len() < self.pool.present_count();
-        Placement { holders, has_others, ..mem::take(&mut draft.placement) }
-    }
-
-    /// Makes the draft the connection's operation, if it has bytes to move.
-    pub(super) fn start(
-        &mut self,
-        connection: ConnectionId,
-        mut draft: Draft,
-        timeout: Duration,
-    ) -> Placement {
-        let placement = self.name_holders(&mut draft, Some(self.operations.all.next_id().number()));
-        if placement.has_bytes_to_move() {
-            let operation =
-                Operation { deadline: later(self.now, timeout), timeout, ..draft.operation };
-            self.operations.by_connection.insert(connection, self.operations.all.insert(operation));
-        }
-        Placement { timeout, ..placement }
-    }
-
-    /// Ends a read whose client is done with it.
-    pub(super) fn release(&mut self, connection: ConnectionId, failed: &[u32]) {
-        self.check_on_failed(connection, failed);
-        if let Some((id, operation)) = self.operations.take(connection) {
-            let is_write = !matches!(operation.purpose, Purpose::Read);
-            self.settle(id, operation, |_| is_write);
-        }
-    }
-
-    /// Gives the segments at the positions `failed`.
-    pub(super) fn check_on_failed(
-        &mut self,
-        connection: ConnectionId,
-        failed: &[u32],
-    ) -> HashSet<SegmentId> {
-        let holder = |&at: &u32| *self.operations.of(connection)?.holders.get(at as usize)?;
-        let holders: Vec<_> = failed.iter().filter_map(holder).collect();
-        holders.into_iter().inspect(|&segment| self.check_on(segment)).collect()
-    }
-
-    pub(super) fn abandon(&mut self, connection: ConnectionId) {
-        if let Some((id, operation)) = self.operations.take(connection) {
-            self.settle(id, operation, |_| true);
-        }
-    }
-
-    /// Lets go of an operation's replicas, but for those in segments where it `may_go_on`. There,
-    /// a put's are given up, and the holder is told to cut it off.
-    pub(super) fn settle(
-        &mut self,
-        id: Id<Operation>,
-        operation: Operation,
-        may_go_on: impl Fn(SegmentId) -> bool,
-    ) {
-        let mut rest = Operation { purpose: Purpose::Fencing, ..Operation::default() };
-        let is_put = matches!(operation.purpose, Purpose::Put(_));
-        // A prefix's later blocks are of no use without the earlier, so they are evicted first.
-        for replica in operation.held.into_iter().rev() {
-            match self.pool.replicas[replica].segment.filter(|&segment| may_go_on(segment)) {
-                Some(segment) => {
-                    is_put.then(|| self.drop_replica(replica));
-                    rest.held.push(replica);
-                    rest.holders.push(Some(segment));
-                }
-                None => self.let_go(replica),
+    /// Forgets an unmounted segment, since another may get its id.
+    pub(super) fn remove_segment(&mut self, segment: SegmentId) {
+        self.revocation_counts.retain(|&(other, _), _| other != segment);
+        for &id in self.by_connection.values() {
+            for each in &mut self.all[id].segments {
+                each.take_if(|other| *other == segment);
             }
-        }
-        rest.held.sort_by_key(|&replica| self.pool.replicas[replica].segment);
-        rest.holders.sort_unstable();
-        rest.holders.dedup();
-        for &segment in rest.holders.iter().flatten() {
-            *self.pool.segment_mut(segment).revocation_counts.entry(id.number()).or_default() += 1;
-            self.record_at_once(segment, &LogRecord::Revoke(id.number()));
-        }
-        if is_put && !rest.holders.is_empty() {
-            self.counters.record_one(Call::PutRevoke);
-        }
-        self.keep_if_awaited(id, rest);
-    }
-
-    pub(super) fn confirm_fenced(&mut self, segment: SegmentId, fence_index: u32) {
-        let id = Id::from_number(fence_index);
-        if self.operations.all.get(id).is_some_and(|it| matches!(it.purpose, Purpose::Fencing)) {
-            let mut rest = mem::take(&mut self.operations.all[id]);
-            rest.holders.retain(|&holder| holder != Some(segment));
-            let place = |&replica: &ReplicaId| self.pool.replicas[replica].segment;
-            let start = rest.held.partition_point(|it| place(it) < Some(segment));
-            let end = rest.held.partition_point(|it| place(it) <= Some(segment));
-            rest.held.drain(start..end).for_each(|replica| self.let_go(replica));
-            self.keep_if_awaited(id, rest);
-        }
-    }
-
-    fn keep_if_awaited(&mut self, id: Id<Operation>, rest: Operation) {
-        if rest.holders.is_empty() {
-            self.operations.all.remove(id);
-        } else {
-            self.operations.all[id] = rest;
         }
     }
 }

@@ -1,77 +1,64 @@
-//! The segments, the replicas in them, and the order in which those would be evicted.
+//! The segments, the space of the replicas in them, and each segment's eviction queues.
+//!
+//! Other modules can read a [`Segment`] or a [`Replica`], but only the [`Pool`] changes one.
 
 use super::{
-    ConnectionId,
-    drain::Drain,
     history::{CLASS_COUNT, Use},
-    loading::Loading,
-    members::Liveness,
     objects::ObjectId,
-    rebuild::Progress,
-    replica_log::ReplicaLog,
     table::{Id, Table},
 };
-use crate::protocol::{Mount, Place, Stamp, host_of};
+use crate::protocol::{Mount, Place, host_of};
 use hashbrown::HashMap;
 use kvferry_core::ranges::{HoleKey, Node, RangeId, Ranges};
 use std::{
     collections::{BTreeMap, BTreeSet},
-    iter,
-    ops::Bound::{Excluded, Unbounded},
+    iter, mem,
+    ops::{
+        Bound::{Excluded, Unbounded},
+        Index,
+    },
 };
 
 const ALIGNMENT: u64 = 8;
-/// So that a replica's place is a small part of a message.
-const PIECE_COUNT_MAX: usize = 1 << 16;
+/// Keeps a replica's place to a small part of a message.
+const EXTENT_COUNT_MAX: usize = 1 << 16;
 const OLD: usize = 0;
 const NEW: usize = 1;
 
 pub(super) type SegmentId = Id<Segment>;
 pub(super) type ReplicaId = Id<Replica>;
+/// The ends of a queue, or the neighbours in one, by `OLD` and `NEW`.
+type Links = [Option<ReplicaId>; 2];
 
-/// Names a queue: that of a class, or that of the soft-pinned replicas.
+/// Names an eviction queue. A segment has one for each class, and one for soft-pinned replicas.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Rank(pub(super) u8);
+pub(super) struct Queue(pub(super) u8);
 
 pub(super) struct Segment {
     pub(super) mount: Mount,
-    /// None once it has closed.
-    pub(super) connection: Option<ConnectionId>,
-    pub(super) member: Stamp,
-    pub(super) replica_log: ReplicaLog,
-    pub(super) liveness: Liveness,
-    pub(super) loading: Option<Loading>,
-    pub(super) progress: Progress,
-    pub(super) drain: Option<Drain>,
-    /// For one that joined a full pool and is not full yet, the first turn that it may take.
-    pub(super) next_turn: Option<u64>,
-    is_present: bool,
+    /// Whether the holder answers. Only then can the segment's objects be read.
+    pub(super) is_present: bool,
     pub(super) used: u64,
     /// Each range is marked with the number of its replica.
     pub(super) ranges: Ranges<Vec<Node>, BTreeMap<HoleKey, RangeId>>,
-    /// How often the fencing token of each fence index was revoked.
-    pub(super) revocation_counts: HashMap<u32, u64>,
-    /// By rank.
     queues: [Links; CLASS_COUNT + 1],
 }
 
-/// The ends of a queue, or the neighbours in one.
-type Links = [Option<ReplicaId>; 2];
-
+/// A replica lives until it has neither an object nor a reference.
 pub(super) struct Replica {
-    /// Gone if the segment was unmounted while an operation held this.
+    /// `None` once the segment is unmounted.
     pub(super) segment: Option<SegmentId>,
-    /// Its space, or the first piece of that.
+    /// The replica's first extent, and usually its only one.
     pub(super) range: RangeId,
-    /// Gone likewise.
     pub(super) object: Option<ObjectId>,
     pub(super) next_of_object: Option<ReplicaId>,
-    pub(super) hold_count: u32,
-    /// Whether its holder was told of it.
+    /// How many operations, or inventories, keep the space from being reused.
+    pub(super) ref_count: u32,
+    /// Whether the replica is in its segment's replica log.
     pub(super) is_logged: bool,
-    /// The queue that it is in, while it can be evicted.
-    pub(super) rank: Option<Rank>,
-    /// The fields of a [`Use`], which pack more tightly apart.
+    /// `None` while the replica cannot be evicted.
+    pub(super) queue: Option<Queue>,
+    // The fields of a `Use`, which pack more tightly apart.
     class: u8,
     used_at: u64,
     links: Links,
@@ -79,36 +66,25 @@ pub(super) struct Replica {
 
 #[derive(Default)]
 pub(super) struct Pool {
-    pub(super) replicas: Table<Replica>,
-    /// For the few replicas that found no long enough hole, the other pieces by rising offset.
+    replicas: Table<Replica>,
+    /// For the few replicas that found no long enough hole, the other extents by rising offset.
     more_ranges: HashMap<ReplicaId, Vec<RangeId>>,
     segments: Table<Segment>,
     present: BTreeSet<SegmentId>,
-    /// All but those that were found full, and have had nothing freed since.
-    pub(super) roomy: BTreeSet<SegmentId>,
+    /// Leaves out the segments that were found full and have had nothing freed since.
+    not_full: BTreeSet<SegmentId>,
     by_host: HashMap<String, Vec<SegmentId>>,
     capacity: u64,
     used: u64,
 }
 
-/// The space that an object of `len` bytes takes.
+/// The space that `len` bytes take.
 pub(super) fn padded(len: u64) -> u64 {
     len.checked_next_multiple_of(ALIGNMENT).unwrap_or(len)
 }
 
-impl Rank {
-    #[expect(clippy::cast_possible_truncation, reason = "there are four classes")]
-    pub(super) const SOFT_PINNED: Self = Self(CLASS_COUNT as u8);
-
-    pub(super) fn all(is_soft_pinned: bool) -> impl Iterator<Item = Self> {
-        (0..=Self::SOFT_PINNED.0)
-            .map(Self)
-            .filter(move |&it| (it == Self::SOFT_PINNED) == is_soft_pinned)
-    }
-}
-
-/// Those of `set` after `last`, and then the rest.
-pub(super) fn in_turn(
+/// All of `set`, starting after `last` and wrapping around.
+fn round_robin(
     set: &BTreeSet<SegmentId>,
     last: Option<SegmentId>,
 ) -> impl Iterator<Item = SegmentId> {
@@ -116,17 +92,19 @@ pub(super) fn in_turn(
     later.chain(set.iter().take_while(move |&&id| Some(id) <= last)).copied()
 }
 
+impl Queue {
+    #[expect(clippy::cast_possible_truncation, reason = "there are four classes")]
+    pub(super) const SOFT_PINNED: Self = Self(CLASS_COUNT as u8);
+
+    /// The queue of soft-pinned replicas, or else all the others.
+    pub(super) fn all(is_soft_pinned: bool) -> impl Iterator<Item = Self> {
+        let last = Self::SOFT_PINNED.0;
+        (if is_soft_pinned { last..last + 1 } else { 0..last }).map(Self)
+    }
+}
+
 impl Segment {
-    /// Whether its objects are shown.
-    pub(super) fn is_present(&self) -> bool {
-        self.is_present
-    }
-
-    pub(super) fn takes_objects(&self) -> bool {
-        self.is_present && self.drain.is_none() && !self.mount.has_old_writer
-    }
-
-    /// The bytes of all its holes.
+    /// The bytes of all the segment's holes.
     pub(super) fn free_len(&self) -> u64 {
         (self.mount.len - self.used) / ALIGNMENT * ALIGNMENT
     }
@@ -136,9 +114,21 @@ impl Replica {
     pub(super) fn last_use(&self) -> Use {
         Use { class: self.class, at: self.used_at }
     }
+}
 
-    pub(super) fn set_last_use(&mut self, last: Use) {
-        (self.class, self.used_at) = (last.class, last.at);
+impl Index<SegmentId> for Pool {
+    type Output = Segment;
+
+    fn index(&self, id: SegmentId) -> &Segment {
+        &self.segments[id]
+    }
+}
+
+impl Index<ReplicaId> for Pool {
+    type Output = Replica;
+
+    fn index(&self, id: ReplicaId) -> &Replica {
+        &self.replicas[id]
     }
 }
 
@@ -151,20 +141,17 @@ impl Pool {
         self.used
     }
 
-    pub(super) fn segments(&self) -> impl Iterator<Item = (SegmentId, &Segment)> + Clone {
-        self.segments.iter()
+    pub(super) fn replicas(&self) -> &Table<Replica> {
+        &self.replicas
     }
 
-    pub(super) fn segment(&self, id: SegmentId) -> &Segment {
-        &self.segments[id]
+    pub(super) fn segments(&self) -> impl Iterator<Item = SegmentId> {
+        self.segments.iter().map(|(id, _)| id)
     }
 
-    pub(super) fn segment_mut(&mut self, id: SegmentId) -> &mut Segment {
-        &mut self.segments[id]
-    }
-
+    /// All present segments, starting after `last` and wrapping around.
     pub(super) fn present_after(&self, last: Option<SegmentId>) -> impl Iterator<Item = SegmentId> {
-        in_turn(&self.present, last)
+        round_robin(&self.present, last)
     }
 
     pub(super) fn present_count(&self) -> usize {
@@ -180,8 +167,12 @@ impl Pool {
         _ = if is_present { self.present.insert(id) } else { self.present.remove(&id) };
     }
 
-    /// The segments of the host in `name`.
-    pub(super) fn neighbours_of(&self, name: &str) -> &[SegmentId] {
+    pub(super) fn set_has_old_writer(&mut self, id: SegmentId, has_old_writer: bool) {
+        self.segments[id].mount.has_old_writer = has_old_writer;
+    }
+
+    /// The segments on the host that a segment's `name` starts with.
+    pub(super) fn on_host_of(&self, name: &str) -> &[SegmentId] {
         self.by_host.get(host_of(name)).map_or(&[], Vec::as_slice)
     }
 
@@ -190,122 +181,235 @@ impl Pool {
     }
 
     pub(super) fn named(&self, name: &str) -> impl Iterator<Item = SegmentId> {
-        let neighbours = self.neighbours_of(name).iter().copied();
-        neighbours.filter(move |&id| self.segments[id].mount.name == name)
+        self.on_host_of(name).iter().copied().filter(move |&id| self[id].mount.name == name)
     }
 
-    /// It is not yet present.
-    pub(super) fn mount(
+    /// The next `suitable` segment after `last`. Later searches skip the segments that this one
+    /// finds nearly full, with no hole of `len` bytes.
+    pub(super) fn next_not_full(
         &mut self,
-        mount: Mount,
-        member: Stamp,
-        connection: ConnectionId,
-    ) -> SegmentId {
+        last: Option<SegmentId>,
+        len: u64,
+        suitable: impl Fn(&Self, SegmentId) -> bool,
+    ) -> Option<SegmentId> {
+        let mut full = Vec::new();
+        let found = round_robin(&self.not_full, last).find(|&id| {
+            if self[id].used > self[id].mount.len / 8 * 7 && self[id].ranges.largest_free() < len {
+                full.push(id);
+            }
+            suitable(self, id)
+        });
+        for id in full {
+            self.not_full.remove(&id);
+        }
+        found
+    }
+
+    pub(super) fn mark_not_full(&mut self, id: SegmentId) {
+        self.not_full.insert(id);
+    }
+
+    /// Adds a segment, which is not yet present.
+    pub(super) fn mount(&mut self, mount: Mount) -> SegmentId {
         let id = self.segments.next_id();
         self.capacity += mount.len;
-        self.roomy.insert(id);
+        self.not_full.insert(id);
         self.by_host.entry_ref(host_of(&mount.name)).or_default().push(id);
-        self.segments.insert(Segment {
-            ranges: Ranges::new(mount.len),
-            mount,
-            connection: Some(connection),
-            member,
-            replica_log: ReplicaLog::default(),
-            liveness: Liveness::default(),
-            loading: None,
-            progress: Progress::default(),
-            drain: None,
-            next_turn: None,
-            is_present: false,
-            used: 0,
-            revocation_counts: HashMap::new(),
-            queues: Default::default(),
-        })
+        let (ranges, queues) = (Ranges::new(mount.len), Default::default());
+        self.segments.insert(Segment { mount, is_present: false, used: 0, ranges, queues })
     }
 
-    /// None of its replicas may have an object.
-    pub(super) fn unmount(&mut self, id: SegmentId) -> Segment {
-        for held in self.replicas_in(id) {
-            self.replicas[held].segment = None;
-            self.more_ranges.remove(&held);
+    /// Removes an absent segment, none of whose replicas has an object.
+    pub(super) fn unmount(&mut self, id: SegmentId) {
+        for referenced in self.replicas_in(id) {
+            self.replicas[referenced].segment = None;
+            self.more_ranges.remove(&referenced);
         }
-        self.present.remove(&id);
-        self.roomy.remove(&id);
-        let segment = self.segments.remove(id);
-        let host = host_of(&segment.mount.name);
-        self.by_host.get_mut(host).into_iter().for_each(|ids| ids.retain(|&it| it != id));
-        if self.neighbours_of(&segment.mount.name).is_empty() {
-            self.by_host.remove(host);
+        self.not_full.remove(&id);
+        let Segment { mount, used, .. } = self.segments.remove(id);
+        if let Some(on_host) = self.by_host.get_mut(host_of(&mount.name)) {
+            on_host.retain(|&other| other != id);
+            if on_host.is_empty() {
+                self.by_host.remove(host_of(&mount.name));
+            }
         }
-        self.capacity -= segment.mount.len;
-        self.used -= segment.used;
-        segment
+        self.capacity -= mount.len;
+        self.used -= used;
     }
 
     /// Where a replica starts in its segment.
     pub(super) fn offset(&self, segment: SegmentId, id: ReplicaId) -> u64 {
-        self.segments[segment].ranges.span(self.replicas[id].range).start
+        self[segment].ranges.span(self[id].range).start
     }
 
-    /// The offset and the length of each piece of a replica.
-    pub(super) fn space(
+    /// The offset and the length of each extent of a replica.
+    pub(super) fn extents(
         &self,
         segment: SegmentId,
         id: ReplicaId,
     ) -> impl Iterator<Item = (u64, u64)> {
-        let more = self.more_ranges.get(&id).into_iter().flatten();
-        let ranges = iter::once(&self.replicas[id].range).chain(more);
-        ranges.map(move |&it| self.segments[segment].ranges.span(it)).map(|it| (it.start, it.len))
+        let ranges =
+            iter::once(&self[id].range).chain(self.more_ranges.get(&id).into_iter().flatten());
+        ranges.map(move |&range| self[segment].ranges.span(range)).map(|it| (it.start, it.len))
     }
 
-    pub(super) fn space_len(&self, segment: SegmentId, id: ReplicaId) -> u64 {
-        self.space(segment, id).map(|piece| piece.1).sum()
+    pub(super) fn allocated_len(&self, segment: SegmentId, id: ReplicaId) -> u64 {
+        self.extents(segment, id).map(|(_, len)| len).sum()
     }
 
     pub(super) fn place(&self, segment: SegmentId, id: ReplicaId) -> Place {
-        let start = self.segments[segment].mount.start;
-        match self.more_ranges.contains_key(&id) {
-            false => Place::Contiguous(start + self.offset(segment, id)),
-            true => {
-                Place::Extents(self.space(segment, id).map(|it| (start + it.0, it.1)).collect())
-            }
+        let start = self[segment].mount.start;
+        if self.more_ranges.contains_key(&id) {
+            Place::Extents(self.extents(segment, id).map(|(at, len)| (start + at, len)).collect())
+        } else {
+            Place::Contiguous(start + self.offset(segment, id))
         }
     }
 
-    pub(super) fn is_present(&self, id: ReplicaId) -> bool {
-        self.replicas[id].segment.is_some_and(|segment| self.segments[segment].is_present)
-    }
-
-    /// Each once.
+    /// The segment's replicas, each once.
     pub(super) fn replicas_in(&self, id: SegmentId) -> Vec<ReplicaId> {
-        let mut replicas: Vec<_> = self.segments[id].ranges.owners().map(Id::from_number).collect();
+        let mut replicas: Vec<_> = self[id].ranges.owners().map(Id::from_number).collect();
         replicas.sort_unstable();
         replicas.dedup();
         replicas
     }
 
-    /// A replica with no object, which the caller holds. It has pieces if no hole is long enough.
+    /// A replica with no object and one reference. It has several extents if no hole is long enough.
     pub(super) fn allocate(&mut self, segment: SegmentId, len: u64) -> Option<ReplicaId> {
         let (id, len) = (self.replicas.next_id(), padded(len));
-        let range = self.take(segment, len, id).or_else(|| self.take_pieces(segment, len, id))?;
+        let range = self.take(segment, len, id).or_else(|| self.take_extents(segment, len, id))?;
         Some(self.replicas.insert(Replica {
             segment: Some(segment),
             range,
             object: None,
             next_of_object: None,
-            hold_count: 1,
+            ref_count: 1,
             is_logged: false,
-            rank: None,
+            queue: None,
             class: 0,
             used_at: 0,
             links: [None; 2],
         }))
     }
 
-    /// Gives the replica one more piece, which must come to lie above its others.
+    /// Gives the replica one more extent. The segment's only hole must lie above its others.
     pub(super) fn extend(&mut self, segment: SegmentId, id: ReplicaId, len: u64) {
         let range = self.take(segment, len, id);
         self.more_ranges.entry(id).or_default().extend(range);
+    }
+
+    /// Keeps the replica from being evicted or freed, until it is released.
+    pub(super) fn acquire(&mut self, id: ReplicaId) {
+        self.replicas[id].ref_count += 1;
+        self.requeue(id, None);
+    }
+
+    /// Drops a reference. Returns whether the replica has an object, which must then requeue it.
+    pub(super) fn release(&mut self, id: ReplicaId) -> bool {
+        self.replicas[id].ref_count -= 1;
+        let has_object = self[id].object.is_some();
+        self.free_if_unused(id);
+        has_object
+    }
+
+    /// Returns the earlier value.
+    pub(super) fn set_logged(&mut self, id: ReplicaId, is_logged: bool) -> bool {
+        mem::replace(&mut self.replicas[id].is_logged, is_logged)
+    }
+
+    pub(super) fn set_last_use(&mut self, id: ReplicaId, last: Use) {
+        self.replicas[id].class = last.class;
+        self.replicas[id].used_at = last.at;
+    }
+
+    /// `first` and the later replicas of its object.
+    pub(super) fn chain(&self, first: Option<ReplicaId>) -> impl Iterator<Item = ReplicaId> {
+        iter::successors(first, |&id| self[id].next_of_object)
+    }
+
+    pub(super) fn present_in_chain(
+        &self,
+        first: Option<ReplicaId>,
+    ) -> impl Iterator<Item = ReplicaId> {
+        self.chain(first).filter(|&id| self[id].segment.is_some_and(|it| self[it].is_present))
+    }
+
+    /// Appends the replica to the chain of `object`, which starts at `first`.
+    pub(super) fn attach(
+        &mut self,
+        first: &mut Option<ReplicaId>,
+        id: ReplicaId,
+        object: ObjectId,
+    ) {
+        match self.chain(*first).last() {
+            Some(last) => self.replicas[last].next_of_object = Some(id),
+            None => *first = Some(id),
+        }
+        self.replicas[id].object = Some(object);
+    }
+
+    /// Takes the replica out of the chain that starts at `first`.
+    pub(super) fn detach_from(&mut self, first: &mut Option<ReplicaId>, id: ReplicaId) {
+        match self.chain(*first).take_while(|&other| other != id).last() {
+            Some(before) => self.replicas[before].next_of_object = self.detach(id),
+            None => *first = self.detach(id),
+        }
+    }
+
+    /// Takes the replica from its object, and returns the next of the chain.
+    pub(super) fn detach(&mut self, id: ReplicaId) -> Option<ReplicaId> {
+        self.requeue(id, None);
+        self.replicas[id].object = None;
+        let next = self.replicas[id].next_of_object.take();
+        self.free_if_unused(id);
+        next
+    }
+
+    /// The replicas in one of the segment's queues, the longest unused first.
+    pub(super) fn queue(&self, id: SegmentId, queue: Queue) -> impl Iterator<Item = ReplicaId> {
+        iter::successors(self[id].queues[usize::from(queue.0)][OLD], |&id| self[id].links[NEW])
+    }
+
+    /// Makes the replica the newest of `queue`, or takes it out of the queues.
+    pub(super) fn requeue(&mut self, id: ReplicaId, queue: Option<Queue>) {
+        self.relink(id, queue, NEW);
+    }
+
+    /// Moves each replica of a chain to the old end of its queue, if its last use is nearer to that.
+    pub(super) fn requeue_by_age(&mut self, first: Option<ReplicaId>) {
+        for id in self.chain(first).collect::<Vec<_>>() {
+            if let Replica { segment: Some(segment), queue: Some(queue), used_at, .. } = self[id] {
+                let distance = |end: Option<ReplicaId>| Some(self[end?].used_at.abs_diff(used_at));
+                if distance(self.queue(segment, queue).next()) < distance(self[id].links[OLD]) {
+                    self.relink(id, Some(queue), OLD);
+                }
+            }
+        }
+    }
+
+    fn relink(&mut self, id: ReplicaId, queue: Option<Queue>, end: usize) {
+        let Replica { segment: Some(segment), queue: old_queue, links, .. } = self[id] else {
+            return;
+        };
+        let (queues, replicas) = (&mut self.segments[segment].queues, &mut self.replicas);
+        if let Some(Queue(number)) = old_queue {
+            for (side, other) in [(OLD, NEW), (NEW, OLD)] {
+                match links[side] {
+                    Some(neighbour) => replicas[neighbour].links[other] = links[other],
+                    None => queues[usize::from(number)][side] = links[other],
+                }
+            }
+        }
+        replicas[id].queue = queue;
+        replicas[id].links = [None; 2];
+        if let Some(Queue(number)) = queue {
+            let ends = &mut queues[usize::from(number)];
+            replicas[id].links[1 - end] = ends[end];
+            match ends[end].replace(id) {
+                Some(neighbour) => replicas[neighbour].links[end] = Some(id),
+                None => ends[1 - end] = Some(id),
+            }
+        }
     }
 
     fn take(&mut self, segment: SegmentId, len: u64, owner: ReplicaId) -> Option<RangeId> {
@@ -315,49 +419,38 @@ impl Pool {
         Some(range)
     }
 
-    /// Takes the longest holes, and gives the lowest of them.
-    fn take_pieces(&mut self, segment: SegmentId, mut len: u64, id: ReplicaId) -> Option<RangeId> {
-        let mut pieces = Vec::new();
-        while len > 0 {
-            let hole = self.segments[segment].ranges.largest_free() / ALIGNMENT * ALIGNMENT;
-            let may_go_on = hole > 0 && pieces.len() < PIECE_COUNT_MAX;
-            let Some(piece) = may_go_on.then(|| self.take(segment, len.min(hole), id)).flatten()
-            else {
-                pieces.into_iter().for_each(|piece| self.free(segment, piece));
-                return None;
-            };
-            pieces.push(piece);
-            len -= len.min(hole);
+    /// Takes the longest holes until they add up to `len`, and returns the lowest of them.
+    fn take_extents(&mut self, segment: SegmentId, mut len: u64, id: ReplicaId) -> Option<RangeId> {
+        let mut ranges = Vec::new();
+        while len > 0 && ranges.len() < EXTENT_COUNT_MAX {
+            let part = len.min(self[segment].ranges.largest_free() / ALIGNMENT * ALIGNMENT);
+            let range = if part > 0 { self.take(segment, part, id) } else { None };
+            let Some(range) = range else { break };
+            ranges.push(range);
+            len -= part;
         }
-        pieces.sort_unstable_by_key(|&piece| self.segments[segment].ranges.span(piece).start);
-        let (&first, more) = pieces.split_first()?;
+        if len > 0 {
+            ranges.into_iter().for_each(|range| self.free(segment, range));
+            return None;
+        }
+        ranges.sort_unstable_by_key(|&range| self[segment].ranges.span(range).start);
+        let (&first, more) = ranges.split_first()?;
         self.more_ranges.insert(id, more.into());
         Some(first)
     }
 
-    /// `first` and the later replicas of its object.
-    pub(super) fn chain(&self, first: Option<ReplicaId>) -> impl Iterator<Item = ReplicaId> {
-        iter::successors(first, |&id| self.replicas[id].next_of_object)
-    }
-
-    /// Takes it from its object, and returns the next of that.
-    pub(super) fn orphan(&mut self, id: ReplicaId) -> Option<ReplicaId> {
-        self.requeue(id, None);
-        self.replicas[id].object = None;
-        let next = self.replicas[id].next_of_object.take();
-        self.free_if_unused(id);
-        next
-    }
-
-    pub(super) fn free_if_unused(&mut self, id: ReplicaId) {
-        if self.replicas[id].object.is_none()
-            && self.replicas[id].hold_count == 0
+    fn free_if_unused(&mut self, id: ReplicaId) {
+        if self[id].object.is_none()
+            && self[id].ref_count == 0
             && let Replica { segment: Some(segment), range, .. } = self.replicas.remove(id)
         {
-            let more = (!self.more_ranges.is_empty()).then(|| self.more_ranges.remove(&id));
-            iter::once(range).chain(more.flatten().into_iter().flatten()).for_each(|range| {
-                self.free(segment, range);
-            });
+            self.free(segment, range);
+            // The check saves hashing the id.
+            if !self.more_ranges.is_empty() {
+                for range in self.more_ranges.remove(&id).unwrap_or_default() {
+                    self.free(segment, range);
+                }
+            }
         }
     }
 
@@ -365,51 +458,6 @@ impl Pool {
         let len = self.segments[segment].ranges.free(range).map_or(0, |span| span.len);
         self.segments[segment].used -= len;
         self.used -= len;
-        self.roomy.insert(segment);
-    }
-
-    /// The segment's replicas of `rank`, the longest unused first.
-    pub(super) fn queue(&self, id: SegmentId, rank: Rank) -> impl Iterator<Item = ReplicaId> {
-        let oldest = self.segments[id].queues[usize::from(rank.0)][OLD];
-        iter::successors(oldest, |&id| self.replicas[id].links[NEW])
-    }
-
-    /// Makes it the newest of `rank`, or takes it out of the queues.
-    pub(super) fn requeue(&mut self, id: ReplicaId, rank: Option<Rank>) {
-        self.relink(id, rank, NEW);
-    }
-
-    /// Moves it to the old end of its queue, if its last use is nearer to that.
-    pub(super) fn sort_in(&mut self, id: ReplicaId) {
-        let Replica { segment: Some(segment), rank: Some(rank), used_at, .. } = self.replicas[id]
-        else {
-            return;
-        };
-        let ends = [self.queue(segment, rank).next(), self.replicas[id].links[OLD]];
-        let [to_oldest, to_newest] =
-            ends.map(|end| end.map(|it| self.replicas[it].used_at.abs_diff(used_at)));
-        if to_oldest < to_newest {
-            self.relink(id, Some(rank), OLD);
-        }
-    }
-
-    fn relink(&mut self, id: ReplicaId, rank: Option<Rank>, end: usize) {
-        let Replica { segment: Some(segment), rank: old_rank, links, .. } = self.replicas[id]
-        else {
-            return;
-        };
-        let (queues, replicas) = (&mut self.segments[segment].queues, &mut self.replicas);
-        if let Some(queue) = old_rank.map(|rank| &mut queues[usize::from(rank.0)]) {
-            for (side, other) in [(OLD, NEW), (NEW, OLD)] {
-                *links[side].map_or(&mut queue[side], |it| &mut replicas[it].links[other]) =
-                    links[other];
-            }
-        }
-        (replicas[id].rank, replicas[id].links) = (rank, [None; 2]);
-        if let Some(queue) = rank.map(|rank| &mut queues[usize::from(rank.0)]) {
-            let next = queue[end].replace(id);
-            *next.map_or(&mut queue[1 - end], |it| &mut replicas[it].links[end]) = Some(id);
-            replicas[id].links[1 - end] = next;
-        }
+        self.not_full.insert(segment);
     }
 }

@@ -1,25 +1,27 @@
 //! The log of removals that some holder has not confirmed. A holder that returns is checked against
 //! it, so that no removed value comes back.
 
-use super::lookup::{compile, matches};
-use crate::protocol::{IndexEntry, Stamp};
+use super::invalid;
+use crate::protocol::{IndexEntry, Outcome, Stamp};
 use hashbrown::HashMap;
 use minicbor::{Decode, Encode, bytes::ByteArray};
-use regex_lite::Regex;
-use std::{collections::VecDeque, hash::Hash, mem, ops::Range};
+use regex_lite::{Regex, RegexBuilder};
+use std::{cell::OnceCell, collections::VecDeque, hash::Hash, mem, ops::Range};
 use xxhash_rust::xxh3::xxh3_128;
 
-/// The log's bounds. Beyond either, its oldest entries go.
+/// The log's bounds. Beyond either, its oldest removals go.
 const WEIGHT_MAX: usize = 1 << 18;
 const CHUNK_COUNT_MAX: usize = 2048;
-/// The entries that are in no chunk yet are written again with each save, so there are few.
+/// The removals that are in no chunk yet are written again with each save, so there are few.
 const CHUNK_WEIGHTS: Range<usize> = 32..4096;
-/// A pattern is matched against every record that returns.
-const SWEEP_WEIGHT: usize = 1024;
+/// A pattern weighs much, since it is matched against every replica that returns.
+const PATTERN_WEIGHT: usize = 1024;
+/// Matching takes time for each state of a pattern, of which this allows some hundreds.
+const PATTERN_SIZE_MAX: usize = 32 << 10;
 
 type Digest = ByteArray<16>;
 
-/// The values from before `stamp` are gone.
+/// Says that the values of some keys from before `stamp` are gone.
 #[rustfmt::skip]
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub(super) struct Removal {
@@ -31,35 +33,40 @@ pub(super) struct Removal {
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 enum Keys {
     #[n(0)] One(#[n(0)] Digest),
-    /// Those that a pattern matches, or all.
+    /// The keys that a pattern matches, or all.
     #[n(1)] Matching(#[n(0)] Option<String>),
 }
 
-/// Entries are numbered in the order of their coming, and saved in numbered *chunks*.
+/// Removals are numbered in the order of their coming, and saved in numbered *chunks*.
 #[derive(Default)]
-pub(super) struct Log {
-    /// The numbers of its entries.
-    pub(super) numbers: Range<u64>,
-    pub(super) first_chunk: u64,
-    pub(super) chunks: VecDeque<Vec<Removal>>,
-    /// The latest entries, which are in no chunk yet.
-    pub(super) tail: Vec<Removal>,
+pub(super) struct RemovalLog {
+    numbers: Range<u64>,
+    first_chunk: u64,
+    chunks: VecDeque<Vec<Removal>>,
+    /// The latest removals, which are in no chunk yet.
+    tail: Vec<Removal>,
     weight: usize,
-    by_key: HashMap<Digest, Entries>,
-    by_pattern: HashMap<Option<String>, Entries>,
+    by_key: HashMap<Digest, Summary<()>>,
+    /// Each pattern is compiled once, when an inventory first needs it.
+    by_pattern: HashMap<Option<String>, Summary<OnceCell<Option<Regex>>>>,
 }
 
-/// Those for one key or one pattern.
+/// Sums up the removals of one key or one pattern.
 #[derive(Default)]
-struct Entries {
+struct Summary<T> {
     latest: Stamp,
     count: u32,
+    compiled: T,
 }
 
-/// What one holder may have missed.
-pub(super) struct Filter<'a> {
-    by_key: &'a HashMap<Digest, Entries>,
-    sweeps: Vec<(Stamp, Option<Regex>)>,
+pub(super) fn compile(pattern: &str) -> Outcome<Regex> {
+    let compiled = RegexBuilder::new(pattern).size_limit(PATTERN_SIZE_MAX).build();
+    compiled.map_err(|error| invalid(format!("the pattern is unusable: {error}")))
+}
+
+/// No pattern stands for every key.
+pub(super) fn matches(pattern: Option<&Regex>, key: &[u8]) -> bool {
+    pattern.is_none_or(|it| it.is_match(&String::from_utf8_lossy(key)))
 }
 
 impl Removal {
@@ -67,35 +74,49 @@ impl Removal {
         Self { stamp, of: Keys::One(digest(key)) }
     }
 
-    pub(super) fn of_sweep(pattern: Option<&str>, stamp: Stamp) -> Self {
+    pub(super) fn of_pattern(pattern: Option<&str>, stamp: Stamp) -> Self {
         Self { stamp, of: Keys::Matching(pattern.map(String::from)) }
     }
 
     fn weight(&self) -> usize {
-        if matches!(self.of, Keys::One(_)) { 1 } else { SWEEP_WEIGHT }
+        if matches!(self.of, Keys::One(_)) { 1 } else { PATTERN_WEIGHT }
     }
 }
 
-impl Log {
-    /// One that was saved. `start` is the number of its first entry.
-    pub(super) fn new(
-        (start, first_chunk): (u64, u64),
+impl RemovalLog {
+    /// A log that was saved. `start` is the number of its first removal.
+    pub(super) fn restore(
+        start: u64,
+        first_chunk: u64,
         chunks: VecDeque<Vec<Removal>>,
         tail: Vec<Removal>,
     ) -> Self {
         let mut log = Self { numbers: start..start, first_chunk, ..Self::default() };
-        chunks.iter().flatten().chain(&tail).for_each(|removal| log.index(removal));
+        chunks.iter().flatten().chain(&tail).for_each(|removal| log.count(removal));
         Self { chunks, tail, ..log }
+    }
+
+    /// The numbers of the removals in the log.
+    pub(super) fn numbers(&self) -> Range<u64> {
+        self.numbers.clone()
     }
 
     pub(super) fn chunk_numbers(&self) -> Range<u64> {
         self.first_chunk..self.first_chunk + self.chunks.len() as u64
     }
 
+    pub(super) fn chunks(&self) -> impl Iterator<Item = (u64, &Vec<Removal>)> {
+        self.chunk_numbers().zip(&self.chunks)
+    }
+
+    pub(super) fn tail(&self) -> &[Removal] {
+        &self.tail
+    }
+
     pub(super) fn append(&mut self, removals: Vec<Removal>) {
         let mut weight: usize = self.tail.iter().map(Removal::weight).sum();
         for removal in removals {
-            self.index(&removal);
+            self.count(&removal);
             weight += removal.weight();
             self.tail.push(removal);
             if weight >= CHUNK_WEIGHTS.end {
@@ -108,65 +129,69 @@ impl Log {
         }
     }
 
-    /// For a holder that has recorded every note up to `seen`.
-    pub(super) fn filter(&self, seen: Stamp) -> Filter<'_> {
-        // A sweep spares leased objects, and a holder that has seen it lists only those.
-        let unseen = self.by_pattern.iter().filter(|(_, entries)| seen < entries.latest);
-        // A pattern that no longer compiles covers every key, which is the safe side.
-        let compiled = |text: &Option<String>| compile(text.as_deref()?).ok();
-        let sweeps = unseen.map(|(text, entries)| (entries.latest, compiled(text))).collect();
-        Filter { by_key: &self.by_key, sweeps }
+    /// Whether each entry's value was removed. Its holder has applied every log record up to `seen`.
+    pub(super) fn covers(&self, entries: &[IndexEntry<'_>], seen: Stamp) -> Vec<bool> {
+        let mut unseen = Vec::new();
+        // A removal by pattern spares leased objects, and a holder that has seen it lists only those.
+        for (text, summary) in self.by_pattern.iter().filter(|it| seen < it.1.latest) {
+            // A pattern that no longer compiles covers every key, which is the safe side.
+            let pattern = summary.compiled.get_or_init(|| compile(text.as_deref()?).ok());
+            unseen.push((summary.latest, pattern.as_ref()));
+        }
+        let is_removed = |&IndexEntry { key, version, .. }: &IndexEntry<'_>| {
+            let of_key = if self.by_key.is_empty() { None } else { self.by_key.get(&digest(key)) };
+            of_key.is_some_and(|summary| version < summary.latest)
+                || unseen.iter().any(|&(stamp, pattern)| version < stamp && matches(pattern, key))
+        };
+        entries.iter().map(is_removed).collect()
     }
 
     pub(super) fn is_overfull(&self) -> bool {
         self.weight > WEIGHT_MAX || self.chunks.len() > CHUNK_COUNT_MAX
     }
 
-    /// The number of the first entry that would be left after `drop_oldest`.
+    /// The number of the first removal that would be left after `drop_oldest`.
     pub(super) fn end_of_oldest(&self) -> u64 {
         self.numbers.start + self.chunks.front().unwrap_or(&self.tail).len() as u64
     }
 
     /// Forgets the oldest chunk, or else the tail.
     pub(super) fn drop_oldest(&mut self) {
-        let chunk = self.chunks.pop_front().inspect(|_| self.first_chunk += 1);
+        let chunk = self.chunks.pop_front();
+        self.first_chunk += u64::from(chunk.is_some());
         for removal in chunk.unwrap_or_else(|| mem::take(&mut self.tail)) {
             self.numbers.start += 1;
             self.weight -= removal.weight();
             match &removal.of {
-                Keys::One(key) => forget(&mut self.by_key, key),
-                Keys::Matching(pattern) => forget(&mut self.by_pattern, pattern),
+                Keys::One(key) => uncount(&mut self.by_key, key),
+                Keys::Matching(pattern) => uncount(&mut self.by_pattern, pattern),
             }
         }
     }
 
-    fn index(&mut self, removal: &Removal) {
+    fn count(&mut self, removal: &Removal) {
         self.numbers.end += 1;
         self.weight += removal.weight();
-        let entries = match &removal.of {
-            Keys::One(key) => self.by_key.entry(*key).or_default(),
-            Keys::Matching(pattern) => self.by_pattern.entry(pattern.clone()).or_default(),
-        };
-        (entries.latest, entries.count) = (entries.latest.max(removal.stamp), entries.count + 1);
+        match &removal.of {
+            Keys::One(key) => self.by_key.entry(*key).or_default().add(removal.stamp),
+            Keys::Matching(text) => {
+                self.by_pattern.entry(text.clone()).or_default().add(removal.stamp)
+            }
+        }
     }
 }
 
-impl Filter<'_> {
-    /// Whether the record's value was removed.
-    pub(super) fn covers(&self, entry: &IndexEntry<'_>) -> bool {
-        let Self { by_key, sweeps } = self;
-        let is_swept = |(stamp, pattern): &(Stamp, Option<Regex>)| {
-            entry.version < *stamp && matches(pattern.as_ref(), entry.key)
-        };
-        let of_key = (!by_key.is_empty()).then(|| by_key.get(&digest(entry.key))).flatten();
-        of_key.is_some_and(|it| entry.version < it.latest) || sweeps.iter().any(is_swept)
+impl<T> Summary<T> {
+    fn add(&mut self, stamp: Stamp) {
+        self.latest = self.latest.max(stamp);
+        self.count += 1;
     }
 }
 
-fn forget<K: Eq + Hash>(index: &mut HashMap<K, Entries>, key: &K) {
-    match index.get_mut(key) {
-        Some(Entries { count: count @ 2.., .. }) => *count -= 1,
-        _ => _ = index.remove(key),
+fn uncount<K: Eq + Hash, T>(summaries: &mut HashMap<K, Summary<T>>, key: &K) {
+    match summaries.get_mut(key) {
+        Some(Summary { count: count @ 2.., .. }) => *count -= 1,
+        _ => _ = summaries.remove(key),
     }
 }
 

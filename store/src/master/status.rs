@@ -1,31 +1,30 @@
 //! What the master counts, and what it tells of itself.
 
-use super::State;
-use crate::protocol::{Losses, Presence, Reply, Request, SegmentSummary, Summary};
+use crate::protocol::{Losses, Presence, Reply, Request};
 
 /// The bounds of the buckets of [`Counters::value_counts`].
 const VALUE_LEN_BOUNDS: [u64; 8] =
     [4 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20, u64::MAX];
 
-/// The pool at one moment. That of a master that does not lead is empty.
+/// The pool at one moment. A master that does not lead has an empty status.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Status {
     /// Names the master's term, if it leads.
     pub epoch: Option<u64>,
-    /// Those whose holders answer.
+    /// The segments whose holders answer.
     pub segments: Vec<SegmentStatus>,
     /// How many other holders may yet come back with their objects.
     pub absent_count: usize,
     /// How many objects are stored, those of absent holders included.
     pub object_count: u64,
-    /// How many of them have lost a replica that is not yet rebuilt.
+    /// How many objects have lost a replica that is not yet rebuilt.
     pub wanting_count: u64,
-    /// How many of them have a soft pin.
+    /// How many objects have a soft pin.
     pub soft_pinned_count: u64,
-    /// How many reads and puts are under way, or are abandoned and not yet cut off.
+    /// How many reads and puts are under way, or are abandoned and not yet fenced.
     pub operation_count: usize,
-    /// What has happened since it began to lead.
+    /// What has happened since the master began to lead.
     pub counters: Counters,
 }
 
@@ -33,9 +32,9 @@ pub struct Status {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct SegmentStatus {
-    /// What its holder calls it.
+    /// What the holder calls the segment.
     pub name: String,
-    /// Its bytes.
+    /// The segment's length in bytes.
     pub len: u64,
     /// The bytes that objects and operations take.
     pub used: u64,
@@ -47,7 +46,7 @@ pub struct SegmentStatus {
 pub enum Call {
     /// The first phase of a put.
     PutStart,
-    /// Its second phase.
+    /// The second phase of a put.
     PutEnd,
     /// A put that was given up, on some holder or on all.
     PutRevoke,
@@ -73,9 +72,9 @@ pub enum Call {
 pub struct CallCounts {
     /// All requests.
     pub requests: u64,
-    /// Those in which nothing succeeded.
+    /// The requests in which nothing succeeded.
     pub failures: u64,
-    /// Their keys.
+    /// The keys of all requests.
     pub items: u64,
     /// The keys that failed.
     pub failed_items: u64,
@@ -91,7 +90,7 @@ pub struct Counters {
     pub eviction_success_count: u64,
     /// Objects that were evicted.
     pub evicted_count: u64,
-    /// Their bytes.
+    /// The bytes of the evicted objects.
     pub evicted_len: u64,
     /// The bytes of all objects that were stored.
     pub stored_len: u64,
@@ -102,7 +101,7 @@ pub struct Counters {
     /// Replicas that were made in place of lost ones.
     pub rebuilt_count: u64,
     value_counts: [u64; VALUE_LEN_BOUNDS.len()],
-    /// By kind, and by whether they had several keys.
+    /// The counts by kind of request, and by whether it had several keys.
     calls: [[CallCounts; 2]; Call::Ping as usize + 1],
 }
 
@@ -130,7 +129,7 @@ impl Call {
 }
 
 impl Counters {
-    /// Those of the requests with several keys, or of the others.
+    /// The counts of the requests with several keys, or of the others.
     #[doc(hidden)]
     pub fn calls(&self, call: Call, is_batch: bool) -> CallCounts {
         self.calls[call as usize][usize::from(is_batch)]
@@ -143,7 +142,14 @@ impl Counters {
         VALUE_LEN_BOUNDS.into_iter().zip(self.value_counts)
     }
 
-    pub(super) fn record(&mut self, call: Call, reply: &Reply) {
+    /// How many keys one kind of request had, and how many of them succeeded.
+    pub(super) fn items_and_hits(&self, call: Call) -> (u64, u64) {
+        let [single, batched] = self.calls[call as usize];
+        let count = single.items + batched.items;
+        (count, count - single.failed_items - batched.failed_items)
+    }
+
+    pub(super) fn count_reply(&mut self, call: Call, reply: &Reply) {
         let (items, good) = match reply {
             Reply::Refused(_) => (1, 0),
             Reply::Found(answers) => {
@@ -156,7 +162,7 @@ impl Counters {
         self.count(call, items, good);
     }
 
-    pub(super) fn record_one(&mut self, call: Call) {
+    pub(super) fn count_one(&mut self, call: Call) {
         self.count(call, 1, 1);
     }
 
@@ -168,62 +174,10 @@ impl Counters {
         counts.failed_items += (items - good) as u64;
     }
 
-    pub(super) fn record_value(&mut self, len: u64) {
+    pub(super) fn count_value(&mut self, len: u64) {
         self.stored_len = self.stored_len.wrapping_add(len);
         for (bound, count) in VALUE_LEN_BOUNDS.into_iter().zip(&mut self.value_counts) {
             *count += u64::from(len <= bound);
-        }
-    }
-}
-
-impl State {
-    pub(crate) fn summarize(&self) -> Summary {
-        let segments = self.pool.present_after(None).map(|id| self.pool.segment(id));
-        let segments = segments.map(|it| SegmentSummary {
-            name: it.mount.name.clone(),
-            engine: it.mount.engine.clone(),
-            capacity_bytes: it.mount.len,
-            used_bytes: it.used,
-            drain: it.drain.as_ref().map(|drain| drain.summary),
-        });
-        let [(lookups, lookup_hits), (reads, read_hits)] =
-            [Call::Exists, Call::Locate].map(|call| {
-                let [one, many] = self.counters.calls[call as usize];
-                let count = one.items + many.items;
-                (count, count - one.failed_items - many.failed_items)
-            });
-        Summary {
-            segments: segments.collect(),
-            absent_holders: self.absent_count() as u64,
-            objects: self.retention.totals.count,
-            under_replicated_objects: self.rebuilding.wanting.len() as u64,
-            lookups,
-            lookup_hits,
-            reads,
-            read_hits,
-            evicted_objects: self.counters.evicted_count,
-            evicted_bytes: self.counters.evicted_len,
-            lost_objects: self.counters.losses,
-            recovered_replicas: self.counters.recovered_count,
-        }
-    }
-
-    pub(crate) fn status(&self) -> Status {
-        let present = self.pool.present_after(None).map(|id| self.pool.segment(id));
-        let segments = present.map(|it| SegmentStatus {
-            name: it.mount.name.clone(),
-            len: it.mount.len,
-            used: it.used,
-        });
-        Status {
-            epoch: Some(self.stamp.epoch),
-            segments: segments.collect(),
-            absent_count: self.absent_count(),
-            wanting_count: self.rebuilding.wanting.len() as u64,
-            object_count: self.retention.totals.count,
-            soft_pinned_count: self.retention.totals.soft_pinned_count,
-            operation_count: self.operations.len(),
-            counters: self.counters.clone(),
         }
     }
 }

@@ -10,17 +10,20 @@ use std::{
     ops::{Index, IndexMut},
 };
 
-/// It is given to another value once its own is removed.
+/// An id is given to another value once its own is removed.
 pub(super) struct Id<T>(NonZeroU32, PhantomData<fn() -> T>);
 
 pub(super) struct Table<T>(Slab<T>);
+
+/// One part's values for the entries of another part's `Table<T>`.
+pub(super) struct SideTable<T, V>(Vec<Option<V>>, PhantomData<Id<T>>);
 
 impl<T> Id<T> {
     pub(super) fn from_number(number: u32) -> Self {
         Self(NonZeroU32::MIN.saturating_add(number), PhantomData)
     }
 
-    /// From zero up.
+    /// The id as a number from zero up.
     pub(super) fn number(self) -> u32 {
         self.0.get() - 1
     }
@@ -82,7 +85,39 @@ impl<T> IndexMut<Id<T>> for Table<T> {
     }
 }
 
-// Derived, these would ask the same of `T`.
+impl<T, V> SideTable<T, V> {
+    pub(super) fn insert(&mut self, id: Id<T>, value: V) {
+        let index = id.number() as usize;
+        self.0.resize_with(self.0.len().max(index + 1), || None);
+        self.0[index] = Some(value);
+    }
+
+    pub(super) fn remove(&mut self, id: Id<T>) {
+        self.0[id.number() as usize] = None;
+    }
+}
+
+impl<T, V> Default for SideTable<T, V> {
+    fn default() -> Self {
+        Self(Vec::new(), PhantomData)
+    }
+}
+
+impl<T, V> Index<Id<T>> for SideTable<T, V> {
+    type Output = V;
+
+    fn index(&self, id: Id<T>) -> &V {
+        self.0[id.number() as usize].as_ref().expect("the id is in use")
+    }
+}
+
+impl<T, V> IndexMut<Id<T>> for SideTable<T, V> {
+    fn index_mut(&mut self, id: Id<T>) -> &mut V {
+        self.0[id.number() as usize].as_mut().expect("the id is in use")
+    }
+}
+
+// Deriving the traits of `Id` would require them of `T` too.
 
 impl<T> Copy for Id<T> {}
 

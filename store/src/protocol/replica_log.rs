@@ -1,37 +1,38 @@
 //! What passes between the master and a holder, so that the holder can later tell any master what
 //! its segment holds.
 //!
-//! The master writes *log records*, and sends them in *pages*. The holder records them in its *replica index*.
+//! The master writes *log records*, and sends them in *log batches*. The holder applies them to its
+//! *replica index*.
 
 use super::Key;
 use minicbor::{Decode, Decoder, Encode, bytes::ByteVec, decode};
 use std::{iter, time::Duration};
 
-/// A moment in the life of a pool. It names an object's version, and a holder as a *member*.
+/// A logical time in the life of a pool. It serves as an object's version, and as a member's id.
 #[rustfmt::skip]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
 pub(crate) struct Stamp {
-    /// Each master has a higher one than those before it.
+    /// Each master has a higher epoch than those before it.
     #[n(0)] pub(crate) epoch: u64,
     #[n(1)] pub(crate) sequence: u64,
 }
 
-/// One whole replica.
+/// What a replica index has for one whole replica.
 #[rustfmt::skip]
 #[derive(Debug, PartialEq, Encode, Decode)]
 pub(crate) struct IndexEntry<'a> {
-    /// The offset and the length of its space, or of the first piece of that.
+    /// The offset and the length of the replica's first extent.
     #[n(0)] pub(crate) extent: (u64, u64),
-    /// The same for its other pieces, by rising offset.
+    /// The offset and the length of each other extent, by rising offset.
     #[n(1)] pub(crate) more_extents: Vec<(u64, u64)>,
     #[n(2)] pub(crate) len: u64,
     #[b(3)] pub(crate) key: Key<'a>,
     #[b(4)] pub(crate) group: Key<'a>,
     #[n(5)] pub(crate) version: Stamp,
-    /// How many its object is to have.
+    /// How many replicas the object should have.
     #[n(6)] pub(crate) replica_count: u8,
     #[n(7)] pub(crate) is_hard_pinned: bool,
-    /// What is left of it.
+    /// What is left of the soft pin.
     #[n(8)] pub(crate) soft_pin: Duration,
 }
 
@@ -41,7 +42,7 @@ pub(crate) enum LogRecord<'a> {
     #[n(0)] Stored(#[b(0)] IndexEntry<'a>),
     /// The replica at this offset is no more.
     #[n(1)] Dropped(#[n(0)] u64),
-    /// The fencing token of this fence index is to be revoked.
+    /// Revoke the fencing token at this fence index.
     #[n(2)] Revoke(#[n(0)] u32),
     /// Asks only for an answer.
     #[n(3)] Check,
@@ -52,25 +53,25 @@ pub(crate) enum LogRecord<'a> {
 #[rustfmt::skip]
 #[derive(Debug, PartialEq, Encode, Decode)]
 pub(crate) struct LogBatch {
-    /// The holder has been sent every note up to this.
+    /// The holder has been sent every log record up to this stamp.
     #[n(0)] pub(crate) stamp: Stamp,
     /// The `sent_at` of the latest heartbeat that the master has heard, or zero. `None` until the
     /// master's saved member list lists the holder.
     #[n(1)] pub(crate) echo: Option<Duration>,
-    /// Encoded one after another. A page that has any is answered with a heartbeat.
+    /// Log records, encoded one after another. A batch that has any is answered with a heartbeat.
     #[n(2)] pub(crate) records: ByteVec,
 }
 
 #[rustfmt::skip]
 #[derive(Debug, Default, Encode, Decode)]
 pub(crate) struct Heartbeat {
-    /// On the holder's clock.
+    /// The time on the holder's clock.
     #[n(0)] pub(crate) sent_at: Duration,
-    /// How many pages with log records it has recorded from this connection.
+    /// How many log batches with records the holder has applied from this connection.
     #[n(1)] pub(crate) batch_count: u64,
-    /// Nothing goes on under the revoked fencing tokens of these fence indexes.
+    /// The fence indexes under whose revoked fencing tokens nothing goes on any more.
     #[n(2)] pub(crate) fenced: Vec<u32>,
-    /// As in its mount.
+    /// Whether a write that an earlier mount allowed may still be going on.
     #[n(3)] pub(crate) has_old_writer: bool,
 }
 
@@ -79,20 +80,22 @@ pub(crate) struct Heartbeat {
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub(crate) struct PreviousMount {
     #[n(0)] pub(crate) member: Stamp,
-    /// That of the last page that it recorded.
+    /// The stamp of the last log batch that the holder applied.
     #[n(1)] pub(crate) stamp: Stamp,
     #[n(2)] pub(crate) entry_count: u64,
-    /// Whether no master can have led for [`SILENCE_MAX`](super::SILENCE_MAX) without hearing it.
-    /// Only a master that has lost its state asks for this.
+    /// Whether no master can have led for [`SILENCE_MAX`](super::SILENCE_MAX) without hearing the
+    /// holder. Only a master that has lost its state asks for this.
     #[n(3)] pub(crate) has_stayed_in_contact: bool,
 }
 
 #[rustfmt::skip]
 #[derive(Debug, PartialEq, Encode, Decode)]
 pub(crate) struct MountGrant {
-    /// If it is that of the holder's past, the master takes its replica index. Otherwise that is void.
+    /// The holder's member id. If it is the previous one, the master accepts the replica index.
+    /// Otherwise the holder must drop its index.
     #[n(0)] pub(crate) member: Stamp,
-    /// The log records of its last mount that it may have missed. It records them before its inventory.
+    /// The log records of the previous mount that the holder may have missed. It applies them
+    /// before it sends its inventory.
     #[n(1)] pub(crate) backlog: ByteVec,
     /// The master gives the holder up no sooner than this after it last heard from it.
     #[n(2)] pub(crate) timeout: Duration,

@@ -7,25 +7,25 @@ use serde::Serialize;
 #[rustfmt::skip]
 #[derive(Debug, PartialEq, Serialize, Encode, Decode)]
 pub struct Summary {
-    /// Those whose holders answer.
+    /// The segments whose holders answer.
     #[n(0)] pub segments: Vec<SegmentSummary>,
     /// Holders that are silent, and not yet given up.
     #[n(1)] pub absent_holders: u64,
     /// Stored objects.
     #[n(2)] pub objects: u64,
-    /// Those that lack a replica.
+    /// Objects that lack a replica.
     #[n(3)] pub under_replicated_objects: u64,
     /// Keys whose existence was asked.
     #[n(4)] pub lookups: u64,
-    /// Those that existed.
+    /// Keys of those lookups that existed.
     #[n(5)] pub lookup_hits: u64,
     /// Keys that were to be read or described.
     #[n(6)] pub reads: u64,
-    /// Those that were found.
+    /// Keys of those reads that were found.
     #[n(7)] pub read_hits: u64,
     /// Objects that made space for others.
     #[n(8)] pub evicted_objects: u64,
-    /// Their bytes.
+    /// The bytes of the evicted objects.
     #[n(9)] pub evicted_bytes: u64,
     /// Objects that went with their holders.
     #[n(10)] pub lost_objects: Losses,
@@ -38,13 +38,13 @@ pub struct Summary {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Encode, Decode)]
 #[non_exhaustive]
 pub struct Losses {
-    /// It closed, and these were not moved.
+    /// The holder closed, and these objects were not moved.
     #[n(0)] pub left: u64,
-    /// Its process is gone.
+    /// The holder's process is gone.
     #[n(1)] pub died: u64,
-    /// It was given up for its silence. If it returns, so do these.
+    /// The holder was given up for its silence. If it returns, so do these objects.
     #[n(2)] pub silent: u64,
-    /// It returned, but the master could not tell what had been removed meanwhile.
+    /// The holder returned, but the master could not tell what had been removed meanwhile.
     #[n(3)] pub unverified: u64,
 }
 
@@ -52,15 +52,15 @@ pub struct Losses {
 #[rustfmt::skip]
 #[derive(Debug, PartialEq, Serialize, Encode, Decode)]
 pub struct SegmentSummary {
-    /// What puts call it.
+    /// What puts call the segment.
     #[n(0)] pub name: String,
-    /// What transfers call its holder.
+    /// The name of the holder's engine.
     #[n(1)] pub engine: String,
-    /// All that it has.
+    /// The segment's length.
     #[n(2)] pub capacity_bytes: u64,
-    /// What replicas take.
+    /// The bytes that replicas take.
     #[n(3)] pub used_bytes: u64,
-    /// If it was told to move its objects away.
+    /// The segment's drain, if it was told to move its objects away.
     #[n(4)] pub drain: Option<DrainSummary>,
 }
 
@@ -72,7 +72,7 @@ pub struct DrainSummary {
     #[n(0)] pub is_over: bool,
     /// Objects that other holders now have.
     #[n(1)] pub moved_objects: u64,
-    /// Their bytes.
+    /// The bytes of the moved objects.
     #[n(2)] pub moved_bytes: u64,
     /// Objects for which no other holder had space.
     #[n(3)] pub left_objects: u64,

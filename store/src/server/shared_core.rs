@@ -1,4 +1,4 @@
-//! The core under its lock, and the orders that wait for their connections.
+//! The master's core behind its mutex, with a queue of outgoing actions for each connection.
 
 use crate::{
     election::CoreAccess,
@@ -16,7 +16,7 @@ use std::{
 
 pub(super) struct SharedCore {
     core: Mutex<MasterCore>,
-    /// Taken after the core, so that orders keep their sequence.
+    /// This lock is taken after the core's, so that actions keep their order.
     outboxes: Mutex<HashMap<ConnectionId, Outbox>>,
     leader: Mutex<Option<String>>,
 }
@@ -47,7 +47,7 @@ impl SharedCore {
         self.with_core(|core, now| core.handle_close(now, connection));
     }
 
-    /// What `look` says of the connection's orders. `waker` is called when another comes.
+    /// Returns what `look` says of the connection's actions. `waker` is called when another comes.
     pub(super) fn watch(
         &self,
         connection: ConnectionId,
@@ -70,7 +70,7 @@ impl SharedCore {
 
 impl CoreAccess for SharedCore {
     fn with_core<T>(&self, change: impl FnOnce(&mut MasterCore, Duration) -> T) -> T {
-        // On any thread: a half-changed core must serve nobody, and a successor can take over.
+        // A half-changed core must serve nobody, on any thread, and a successor can take over.
         let _abort = AbortOnPanic;
         let mut core = lock(&self.core);
         let (result, mut wakers) = (change(&mut core, machine::now()), Vec::new());

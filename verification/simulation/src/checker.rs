@@ -12,16 +12,17 @@ pub(crate) type Tally = BTreeMap<&'static str, u64>;
 pub(crate) struct Checker {
     values: Vec<Value>,
     pub(crate) tally: Tally,
-    /// To show after a failure.
+    /// The faults so far, to show after a failure.
     pub(crate) faults: Vec<String>,
 }
 
 struct Value {
     key: String,
     bytes: Vec<u8>,
-    /// When its put succeeded, or it was first read. That of a put that failed may arrive any time.
+    /// When the value's put succeeded, or it was first read. A failed put's value may arrive at any
+    /// time.
     known_at: Option<Duration>,
-    /// When a removal that began after that succeeded.
+    /// When a removal succeeded that began after `known_at`.
     gone_at: Option<Duration>,
 }
 
@@ -30,7 +31,7 @@ impl World {
         *self.checker.tally.entry(event).or_default() += count;
     }
 
-    /// Bytes that no other value has. They begin with its number.
+    /// Makes bytes that no other value has. They begin with the value's number.
     pub(crate) fn new_value(&mut self, key: &str, len: usize) -> Vec<u8> {
         let number = self.checker.values.len();
         let mut bytes = vec![0; len];

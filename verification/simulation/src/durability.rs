@@ -1,6 +1,6 @@
 //! The promise: once faults stop, an object that was acknowledged, and neither evicted nor removed,
-//! can be read if its holders live. The one excuse is a replica index that was dropped, and counted,
-//! because the masters' state was lost.
+//! can be read if its holders live. The one exception is a replica index that was dropped, and
+//! counted, because the masters' state was lost.
 //!
 //! Each client keeps some pinned objects under keys that no other client uses.
 
@@ -26,11 +26,11 @@ pub(crate) struct Durability {
     pub(crate) term_began_at: Duration,
 }
 
-/// An object that the pool owes its writer.
+/// An object that the pool must keep.
 struct DurableObject {
     /// The value that was acknowledged, and those of later upserts that failed.
     values: Vec<Vec<u8>>,
-    /// Those whose memory has had one of them.
+    /// The holders whose memory has had one of the values.
     holders: BTreeSet<Pid>,
     since: Duration,
     /// A plain put need not outlast its master.
@@ -51,7 +51,8 @@ pub(crate) fn call(store: &Store, keys: &mut Vec<String>) {
     if options.replaces && random(|it| it.u8(..4) == 0) {
         return remove(store, &[keys.swap_remove(at)]);
     }
-    (options.is_hard_pinned, options.replica_count) = random(|it| (it.bool(), it.usize(1..3)));
+    options.is_hard_pinned = random(|it| it.bool());
+    options.replica_count = random(|it| it.usize(1..3));
     options.soft_pin = SoftPin::On(Some(ms(3_600_000)));
     let values = vec![world(|it| it.new_value(&key, 24))];
     let is_stored = put_values(store, std::slice::from_ref(&key), &values, &options) == 1;
@@ -80,9 +81,11 @@ pub(crate) fn check_that_nothing_is_lost(store: &Store) {
 
 impl World {
     fn new_key(&mut self) -> Option<String> {
+        if self.durability.keys.len() == KEY_COUNT_MAX {
+            return None;
+        }
         let key = format!("p{}", self.durability.keys.len());
-        (self.durability.keys.len() < KEY_COUNT_MAX)
-            .then(|| self.durability.keys.push(key.clone()))?;
+        self.durability.keys.push(key.clone());
         Some(key)
     }
 
@@ -93,10 +96,12 @@ impl World {
         self.durability.by_key.insert(key, object);
     }
 
-    /// The holder says that others have all its objects, so its end excuses nothing.
+    /// The holder says that others have all its objects, so none may be lost with it.
     pub(crate) fn record_drained(&mut self, holder: Pid) {
         self.count("drained", 1);
-        self.segments.get_mut(&holder).into_iter().for_each(|it| it.wipe());
+        if let Some(segment) = self.segments.get(&holder) {
+            segment.wipe();
+        }
         for (key, mut object) in std::mem::take(&mut self.durability.by_key) {
             if self.durability.dropped_at.is_empty() {
                 object.holders.remove(&holder);

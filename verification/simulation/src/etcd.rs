@@ -49,7 +49,11 @@ pub(crate) fn ask<T>(
         let delay = ms(random(|it| it.u64(..8000)));
         spawn(0, move || {
             sleep(delay);
-            world(|it| it.reaches(it.node_of(pid), Node::Etcd).then(|| request(it)));
+            world(|it| {
+                if it.reaches(it.node_of(pid), Node::Etcd) {
+                    request(it);
+                }
+            });
         });
         return Err(silent());
     }
@@ -86,7 +90,7 @@ impl ElectionService for Machine {
     fn renew(&self, epoch: u64) -> Result<bool> {
         let owner = (self.0, epoch);
         ask(self.0, TIMEOUT, move |it| {
-            // A real one looks for leases that have run out twice a second.
+            // A real etcd looks for leases that have run out twice a second.
             let start = it.now + ms(it.rng.u64(..500));
             let ours = it.claim().as_mut().filter(|claim| claim.owner == owner);
             ours.map(|claim| claim.end = start + claim.lifetime).is_some()

@@ -1,4 +1,4 @@
-//! The processes of a pool, and what befalls them.
+//! The processes of a pool, and the faults that are injected into them.
 
 use crate::{
     durability,
@@ -18,10 +18,10 @@ pub(crate) struct Cluster {
     pub(crate) nodes: Vec<Node>,
     pub(crate) policy: Policy,
     pub(crate) loses_state: bool,
-    /// The clients stop then.
+    /// When the clients stop.
     pub(crate) fault_phase_end: Duration,
     pub(crate) masters: RefCell<Vec<Rc<Master>>>,
-    /// Those that a fault has now.
+    /// The nodes that have a fault now.
     pub(crate) faulty: RefCell<BTreeSet<Node>>,
 }
 
@@ -32,13 +32,13 @@ pub(crate) enum Fault {
     HostLoss,
     Freeze,
     Isolation,
-    /// It loses some of its links.
+    /// The node loses some of its links.
     Partition,
-    /// It loses some of them in one direction.
+    /// The node loses some of its links in one direction.
     OneWayCut,
-    /// Its connections break.
+    /// The node's connections break.
     Reset,
-    /// The next master finds no state. If this befalls a master, that crashes too.
+    /// The next master finds no state. If this hits a master, that crashes too.
     StateLoss,
     /// A holder drains its segment, ends, and is started again.
     Restart,
@@ -76,7 +76,7 @@ impl Cluster {
         });
     }
 
-    /// The one that leads.
+    /// The master that leads.
     pub(crate) fn leader(&self) -> Option<Rc<Master>> {
         let is_up = |master: &&Rc<Master>| {
             world(|it| !it.processes[master.pid].is_dead && !it.processes[master.pid].is_frozen)
@@ -130,18 +130,23 @@ impl Cluster {
         let pid = world(|it| it.running.get(&node).copied());
         let dies =
             pid.is_some() && matches!(fault, Fault::Crash | Fault::HostLoss | Fault::StateLoss);
-        pid.into_iter().filter(|_| dies).for_each(kill);
+        if dies && let Some(pid) = pid {
+            kill(pid);
+        }
         world(|it| match (fault, pid) {
             (Fault::Freeze, Some(pid)) => it.processes[pid].is_frozen = true,
             (Fault::Restart, Some(pid)) => it.processes[pid].is_stopping = true,
             (Fault::Reset, _) => it.reset_connections(node),
-            (Fault::StateLoss, _) => (it.loses_state, it.durability.was_state_lost) = (true, true),
+            (Fault::StateLoss, _) => {
+                it.loses_state = true;
+                it.durability.was_state_lost = true;
+            }
             _ => {}
         });
         let cluster = self.clone();
         spawn(0, move || {
             if let Some(pid) = pid.filter(|_| fault == Fault::Restart) {
-                // As Kubernetes does.
+                // Kubernetes too kills a process 30 s after it has asked it to end.
                 let deadline = now() + ms(30_000);
                 while world(|it| it.processes[pid].is_stopping) && now() < deadline {
                     sleep(ms(100));
@@ -150,8 +155,12 @@ impl Cluster {
             }
             sleep(time);
             world(|it| it.network.cuts.retain(|cut| !cuts.contains(cut)));
-            pid.into_iter().for_each(|pid| world(|it| it.thaw(pid)));
-            (dies || fault == Fault::Restart).then(|| cluster.start(node));
+            if let Some(pid) = pid {
+                world(|it| it.thaw(pid));
+            }
+            if dies || fault == Fault::Restart {
+                cluster.start(node);
+            }
             cluster.faulty.borrow_mut().remove(&node);
         });
     }

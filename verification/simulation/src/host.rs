@@ -13,7 +13,7 @@ use kvferry_store::{
 };
 use std::{sync::Arc, time::Duration};
 
-/// Nothing closes it but the death of its process.
+/// A simulated host. Nothing closes it but the death of its process.
 pub(crate) struct Machine(pub(crate) Pid);
 
 /// Tries until the master answers.
@@ -93,7 +93,7 @@ impl Host for Machine {
         stall_timeout: Duration,
         tick: &mut dyn FnMut() -> bool,
     ) -> Result<Vec<Option<Error>>> {
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: our caller keeps the local ranges valid.
         unsafe {
             memory::transfer(self.0, direction, &transfers, stall_timeout.min(ms(15_000)), tick)
         }

@@ -1,4 +1,4 @@
-//! A master's process: the store's core and candidate, on simulated sockets.
+//! A master's process: the store's core and its election, on simulated sockets.
 
 use crate::{
     disk::Disk,
@@ -20,7 +20,7 @@ use std::{
     time::Duration,
 };
 
-/// How that request begins.
+/// The first bytes of a `Mount` request.
 const MOUNT: &[u8] = &[0x82, 9];
 
 pub(crate) struct Master {
@@ -57,7 +57,7 @@ impl Master {
         self.with_core(MasterCore::status)
     }
 
-    /// It listens once it has its state.
+    /// Leads without etcd. The master listens once it has its state.
     fn lead_alone(self: Rc<Self>) {
         let initial = loop {
             if let Ok(initial) = InitialState::restore(&Disk, self.fresh_epoch()) {
@@ -134,7 +134,7 @@ impl Master {
         }
     }
 
-    /// Gives when to look at the connection again.
+    /// Returns when to look at the connection again.
     fn drain(&self, connection: ConnectionId) -> Duration {
         loop {
             let event =

@@ -19,12 +19,13 @@ use std::{cell::Cell, collections::BTreeMap, ops::Range, ptr, time::Duration};
 pub(crate) const SEGMENT_LEN: usize = 4096;
 const TICK: Duration = Duration::from_millis(50);
 
-/// It outlives its process, so that no address is used twice.
+/// A holder's memory. It outlives its process, so that no address is used twice.
 pub(crate) struct Segment {
     bytes: Box<[Cell<u8>]>,
     fence_value: u64,
     revocation_counts: BTreeMap<u64, u64>,
-    /// The processes that are in the middle of a copy into it, with the words of their fencing tokens.
+    /// The processes that are in the middle of a copy into the segment, each with the address of
+    /// its fencing token.
     writers: Vec<(Pid, u64)>,
 }
 
@@ -36,7 +37,7 @@ struct PendingTransfer {
     fencing_token: (u64, u64),
     pieces: Vec<Block>,
     failure: Option<kvferry::ErrorKind>,
-    /// When its latest piece has crossed the link, which is progress until then.
+    /// When the latest piece has crossed the link, which counts as progress until then.
     ready_at: Duration,
 }
 
@@ -70,7 +71,8 @@ impl Segment {
 }
 
 impl World {
-    /// A fault seldom happens to freeze a process in a copy, so during the storm some copies stall.
+    /// A fault seldom happens to freeze a process in a copy, so in the fault phase some copies
+    /// stall.
     fn copy_time(&mut self) -> Duration {
         let stalls = !self.network.delay_max.is_zero() && self.rng.u8(..200) == 0;
         if stalls { ms(self.rng.u64(..10_000)) } else { self.delay() }
@@ -101,7 +103,10 @@ impl Memory for SegmentMemory {
 
     fn reset(&self) -> kvferry_store::Result<u64> {
         let value = random(|it| it.u64(..));
-        self.with(|it| (it.fence_value, it.revocation_counts) = (value, BTreeMap::new()));
+        self.with(|it| {
+            it.fence_value = value;
+            it.revocation_counts.clear();
+        });
         Ok(value)
     }
 
@@ -140,19 +145,21 @@ pub(crate) unsafe fn transfer(
     while all_pending.iter().any(PendingTransfer::is_under_way) {
         let (mut pause, goes_on) = (TICK, tick());
         for pending in all_pending.iter_mut().filter(|it| it.is_under_way()) {
-            // SAFETY: the caller's duty is the same.
+            // SAFETY: our caller keeps the local ranges valid.
             if goes_on && (now() < pending.ready_at || unsafe { pending.advance(pid, direction) }) {
                 pause = pause.min(pending.ready_at.saturating_sub(now()));
             } else if !goes_on || pending.ready_at + stall_timeout < now() {
                 pending.failure = Some(TimedOut);
                 let is_sent = direction == Direction::Write && !world(|it| it.shares_memory);
                 if let Some(&piece) = pending.pieces.first().filter(|_| is_sent) {
-                    // SAFETY: the caller's duty is the same.
+                    // SAFETY: this is a write, so our caller keeps the local range valid to read.
                     pending.deliver_late(pid, unsafe { local_bytes(piece) });
                 }
             }
         }
-        goes_on.then_some(()).ok_or_else(|| error(Cancelled))?;
+        if !goes_on {
+            return Err(error(Cancelled));
+        }
         sleep(pause);
     }
     Ok(all_pending.into_iter().map(|pending| pending.failure.map(error)).collect())
@@ -162,8 +169,9 @@ impl PendingTransfer {
     fn of(transfer: &HolderTransfer<'_>) -> Self {
         let halves = |&block: &Block| {
             let (mut rest, len) = (block, block.len / 2);
-            (rest.local.0, rest.remote.0, rest.len) =
-                (rest.local.0 + len, rest.remote.0 + len, rest.len - len);
+            rest.local.0 += len;
+            rest.remote.0 += len;
+            rest.len -= len;
             [Block { len, ..block }, rest]
         };
         let mut pieces: Vec<_> = transfer.blocks.iter().flat_map(halves).collect();
@@ -184,7 +192,7 @@ impl PendingTransfer {
     /// Moves one piece or fails, unless the holder is out of reach.
     ///
     /// # Safety
-    /// As for `transfer`.
+    /// The local ranges of the pieces must be valid for `direction`.
     unsafe fn advance(&mut self, pid: Pid, direction: Direction) -> bool {
         let (holder, is_direct) =
             world(|it| (it.running.get(&self.node).copied(), it.shares_memory));
@@ -203,21 +211,22 @@ impl PendingTransfer {
         self.ready_at = world(|it| it.send_payload(self.node, piece.len));
         let is_announced = is_direct && direction == Direction::Write;
         if is_direct {
-            // It may be frozen here, past its check of the fencing token.
+            // The process may be frozen here, past its check of the fencing token.
             segment.with(|it| it.writers.extend(is_announced.then_some(writer)));
             sleep(world(World::copy_time));
             segment.with(|it| it.writers.retain(|&other| other != writer));
         }
         match direction {
             Direction::Write => {
-                // SAFETY: the caller's duty is the same.
+                // SAFETY: this is a write, so our caller keeps the local range valid to read.
                 let bytes = unsafe { local_bytes(piece) };
                 segment.with(|it| it.write(piece, &bytes));
             }
             Direction::Read => {
                 let bytes: Vec<_> =
                     segment.with(|it| it.cells(piece).iter().map(Cell::get).collect());
-                // SAFETY: the caller's duty is the same, and `bytes` has the length of the piece.
+                // SAFETY: our caller keeps the local range valid to write, and `bytes` has its
+                // length.
                 unsafe { ptr::copy(bytes.as_ptr(), local(piece), bytes.len()) };
             }
         }
@@ -233,7 +242,9 @@ impl PendingTransfer {
             cross(pid, node, now() + ms(30_000));
             world(|it| {
                 let segment = it.running.get(&node).and_then(|holder| it.segments.get(holder));
-                segment.filter(|it| it.allows(fencing_token)).inspect(|it| it.write(piece, &bytes));
+                if let Some(segment) = segment.filter(|it| it.allows(fencing_token)) {
+                    segment.write(piece, &bytes);
+                }
             });
         });
     }

@@ -19,7 +19,7 @@ const RESEND_PERIOD: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 pub(crate) struct Network {
-    /// Each from one node to another.
+    /// The links that are cut, each from one node to another.
     pub(crate) cuts: BTreeSet<[Node; 2]>,
     /// How long a holder's link takes for a byte of payload.
     pub(crate) byte_time: Duration,
@@ -29,13 +29,14 @@ pub(crate) struct Network {
     pub(crate) delay_max: Duration,
     /// The two ends of a connection differ in the last bit of their positions.
     ends: Vec<End>,
-    /// Each with the task that accepts, and the connections that wait for it.
+    /// For each listening process, the task that accepts, and the connections that wait for it.
     listeners: BTreeMap<Pid, (TaskId, Vec<usize>)>,
 }
 
 struct End {
     pid: Pid,
-    /// Each with the time when it arrives. Nothing stands for the closing of the other end.
+    /// Messages, each with the time when it arrives. `None` stands for the closing of the other
+    /// end.
     incoming: VecDeque<(Duration, Option<Vec<u8>>)>,
     reader: Option<TaskId>,
     delivery_timeout: Option<Duration>,
@@ -52,7 +53,7 @@ impl World {
         !self.network.cuts.contains(&[from, to]) && !self.network.cuts.contains(&[to, from])
     }
 
-    /// Gives when it has crossed the holder's link, behind what is there already.
+    /// Returns when `len` bytes have crossed the holder's link, behind what is there already.
     pub(crate) fn send_payload(&mut self, holder: Node, len: u64) -> Duration {
         let (time, delay) = (self.network.byte_time.mul_f64(len as f64), self.delay());
         let end = self.network.busy_until.entry(holder).or_default();
@@ -82,7 +83,9 @@ impl World {
         let arrival = self.now + self.delay();
         let end = &mut self.network.ends[from ^ 1];
         end.incoming.push_back((arrival, message));
-        end.reader.into_iter().for_each(|task| self.scheduler.wake(task, arrival));
+        if let Some(task) = end.reader {
+            self.scheduler.wake(task, arrival);
+        }
     }
 
     /// Whether packets come to `end`.

@@ -1,4 +1,4 @@
-//! One seed: a storm of faults, and then calm, in which the pool must be whole.
+//! One seed: a phase of faults, and then one without, in which the pool must be whole.
 
 use crate::{
     checker::Tally,
@@ -22,8 +22,10 @@ pub(crate) fn run(seed: u64) -> Tally {
     nodes.extend((0..if has_elections { rng.u8(2..4) } else { 1 }).map(Node::Master));
     nodes.extend((0..rng.u8(1..5)).map(Node::Holder).chain((0..3).map(Node::Client)));
     let mut policy = Policy::default();
-    (policy.lease, policy.put_timeout) = (ms(rng.u64(300..3000)), ms(rng.u64(300..6000)));
-    (policy.evicts, policy.evicts_soft_pinned) = (rng.u8(..10) > 0, false);
+    policy.lease = ms(rng.u64(300..3000));
+    policy.put_timeout = ms(rng.u64(300..6000));
+    policy.evicts = rng.u8(..10) > 0;
+    policy.evicts_soft_pinned = false;
     let loses_state = rng.u8(..3) == 0;
     let (masters, faulty) = (RefCell::default(), RefCell::default());
     let cluster = Rc::new(Cluster {
@@ -41,7 +43,7 @@ pub(crate) fn run(seed: u64) -> Tally {
         inject_faults(&cluster);
         let store = join(outside, None);
         check_that_no_space_leaks(&cluster, &store);
-        // These scripted checks vary little, and together would take as long as the storm.
+        // These scripted checks vary little, and together would take as long as the fault phase.
         match random(|it| it.u8(..8)) {
             0 => check_that_slow_is_not_dead(&store),
             1 | 2 => {
@@ -64,12 +66,14 @@ fn inject_faults(cluster: &Rc<Cluster>) {
     cluster.nodes.iter().filter(|&&it| it != Node::Etcd).for_each(|&node| cluster.start(node));
     let (delay_max, pause_max) = random(|it| ([5, 100, 1500][it.usize(..3)], it.u64(500..6000)));
     let byte_time = Duration::from_micros(random(|it| [0, 0, 100, 1000][it.usize(..4)]));
-    world(|it| (it.network.delay_max, it.network.byte_time) = (ms(delay_max), byte_time));
+    world(|it| it.network.delay_max = ms(delay_max));
+    world(|it| it.network.byte_time = byte_time);
     while now() < FAULT_PHASE {
         sleep(ms(random(|it| it.u64(..pause_max))));
         cluster.inject_random();
     }
-    world(|it| (it.network.delay_max, it.network.byte_time) = Default::default());
+    world(|it| it.network.delay_max = Duration::ZERO);
+    world(|it| it.network.byte_time = Duration::ZERO);
     within(ms(OUTAGE_MAX_MS + 31_000), "the faults end", || cluster.faulty.borrow().is_empty());
     within(ms(60_000), "every call returns", || {
         world(|it| it.processes.iter().all(|it| it.is_dead || !it.is_calling))
@@ -77,7 +81,7 @@ fn inject_faults(cluster: &Rc<Cluster>) {
 }
 
 fn check_that_no_space_leaks(cluster: &Cluster, store: &Store) {
-    // Long enough for the last echoes of the faults.
+    // The pool must be idle for long enough that the last effects of the faults are over.
     let mut idle_since = now();
     within(ms(60_000), "every holder is back, and nothing is under way", || {
         let is_idle = cluster.leader().map(|it| it.status()).is_some_and(|status| {
@@ -111,7 +115,8 @@ fn check_that_slow_is_not_dead(store: &Store) {
 
 fn check_that_the_master_may_die(cluster: &Rc<Cluster>, store: &Store) {
     let mut options = PutOptions::default();
-    (options.replica_count, options.soft_pin) = (2, SoftPin::On(None));
+    options.replica_count = 2;
+    options.soft_pin = SoftPin::On(None);
     assert_eq!(put(store, &all_keys(), &options, 80), all_keys().len());
     sleep(ms(1000));
 

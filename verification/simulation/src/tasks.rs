@@ -18,7 +18,8 @@ const TASK_BITS: u32 = 16;
 
 #[derive(Default)]
 pub(crate) struct Scheduler {
-    /// Each a time in nanoseconds, and below that a task. It counts only if it is that task's `alarm`.
+    /// An alarm is a time in nanoseconds, and below that a task. It is stale unless it is that
+    /// task's `alarm`.
     alarms: BinaryHeap<Reverse<u64>>,
     tasks: Vec<Task>,
     pub(crate) current: TaskId,
@@ -32,7 +33,8 @@ struct Task {
 }
 
 thread_local! {
-    /// By task. Apart from the world, since their destructors use that.
+    /// The coroutines, by task. They are kept apart from the world, since their destructors use
+    /// that.
     static THREADS: RefCell<Vec<Option<Box<Thread>>>> = const { RefCell::new(Vec::new()) };
     /// To map a stack for each task would take a fifth of the time.
     static SPARE_STACKS: RefCell<Vec<DefaultStack>> = const { RefCell::new(Vec::new()) };
@@ -56,7 +58,7 @@ impl World {
     pub(crate) fn thaw(&mut self, pid: Pid) {
         self.processes[pid].is_frozen = false;
         for id in mem::take(&mut self.scheduler.held) {
-            // In any order.
+            // The tasks go on in any order.
             self.scheduler.wake(id, self.now + Duration::from_micros(self.rng.u64(..100)));
         }
     }
@@ -135,7 +137,7 @@ pub(crate) fn run_until_end_of(main: TaskId) {
     struct Cleanup;
     impl Drop for Cleanup {
         fn drop(&mut self) {
-            // After a failure they are left alone, since to unwind them would hide it.
+            // After a failure the tasks are left alone, since to unwind them would hide it.
             if std::thread::panicking() {
                 return mem::forget(THREADS.take());
             }

@@ -35,7 +35,8 @@ pub(crate) fn call(store: &Store, removes: bool) {
 fn random_options(replaces: bool) -> PutOptions {
     random(|rng| {
         let mut options = PutOptions::default();
-        (options.replaces, options.replica_count) = (replaces, rng.usize(1..3));
+        options.replaces = replaces;
+        options.replica_count = rng.usize(1..3);
         options.is_hard_pinned = rng.u8(..40) == 0;
         options.soft_pin =
             if rng.u8(..8) == 0 { SoftPin::On(Some(ms(5000))) } else { SoftPin::Off };
@@ -43,7 +44,7 @@ fn random_options(replaces: bool) -> PutOptions {
     })
 }
 
-/// Gives the number that succeeded.
+/// Puts new values, and returns how many puts succeeded.
 pub(crate) fn put(store: &Store, keys: &[String], options: &PutOptions, len_max: usize) -> usize {
     let new_value = |key: &String| {
         world(|it| {
@@ -72,7 +73,9 @@ pub(crate) fn put_values(
     let stored = keys.iter().zip(values).zip(results).filter(|it| it.1.is_ok());
     let check = |((key, value), _): ((&String, &Vec<u8>), _)| {
         world(|it| {
-            options.replaces.then(|| it.record_removal(|it| it == key, began_at));
+            if options.replaces {
+                it.record_removal(|it| it == key, began_at);
+            }
             it.record_put(key, value);
             it.count(if options.replaces { "upsert" } else { "put" }, 1);
         });
@@ -80,11 +83,11 @@ pub(crate) fn put_values(
     stored.map(check).count()
 }
 
-/// Gives the number that it got.
+/// Reads the keys, checks their values, and returns how many it got.
 pub(crate) fn read(store: &Store, keys: &[String]) -> usize {
     let began_at = now();
     let Ok(reading) = store.open(keys) else { return 0 };
-    // Some dawdle, even past their leases.
+    // Some readers are slow, even past their leases.
     if world(|it| !it.network.delay_max.is_zero() && it.rng.u8(..50) == 0) {
         sleep(ms(random(|it| it.u64(..3000))));
     }

@@ -11,7 +11,7 @@ use std::{cell::RefCell, collections::BTreeMap, time::Duration};
 /// A machine. It runs one process at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Node {
-    /// That of the scenario, and of packets whose senders are gone. No fault touches it.
+    /// The node of the scenario, and of packets whose senders are gone. No fault touches it.
     Outside,
     Etcd,
     Master(u8),
@@ -25,11 +25,11 @@ pub(crate) struct Process {
     pub(crate) node: Node,
     pub(crate) is_dead: bool,
     pub(crate) is_frozen: bool,
-    /// Whether it is a client in the middle of a call.
+    /// Whether the process is a client in the middle of a call.
     pub(crate) is_calling: bool,
-    /// Whether it is a holder that is to drain its segment.
+    /// Whether the process is a holder that is to drain its segment.
     pub(crate) is_stopping: bool,
-    /// How many ticks its clock makes in 65,536 true ones.
+    /// How many ticks the process's clock makes in 65,536 true ones.
     pub(crate) clock_rate: u64,
 }
 
@@ -48,7 +48,7 @@ pub(crate) struct World {
     pub(crate) etcd: Etcd,
     /// The masters' state: in etcd, or on the lone master's disk.
     pub(crate) state: Blobs,
-    /// Whether that is gone when it is next read.
+    /// Whether the state is gone when it is next read.
     pub(crate) loses_state: bool,
     pub(crate) checker: Checker,
     pub(crate) durability: Durability,
@@ -56,7 +56,7 @@ pub(crate) struct World {
 
 thread_local!(static WORLD: RefCell<World> = RefCell::default());
 
-/// `look` must not wait.
+/// Runs `look` on this thread's world. `look` must not wait.
 pub(crate) fn world<T>(look: impl FnOnce(&mut World) -> T) -> T {
     WORLD.with_borrow_mut(look)
 }
@@ -111,7 +111,7 @@ impl Node {
         }
     }
 
-    /// For a master or a holder.
+    /// The master or holder that is called `name`.
     pub(crate) fn named(name: &str) -> Self {
         let kind = if name.starts_with('m') { Self::Master } else { Self::Holder };
         kind(name[1..].parse().expect("the store passes names on as they are"))

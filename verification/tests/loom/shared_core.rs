@@ -1,4 +1,4 @@
-//! The master's orders on their way from its core to their connections.
+//! The master's actions on their way from its core to their connections.
 
 #[path = "../../../store/src/server/shared_core.rs"]
 mod shipped;
@@ -27,7 +27,7 @@ pub(crate) mod machine {
     }
 }
 
-/// An core whose orders are their own numbers, all for one connection.
+/// A core whose actions are their own numbers, all for one connection.
 pub(crate) mod master {
     pub(crate) type ConnectionId = u8;
     pub(crate) type Action = u8;

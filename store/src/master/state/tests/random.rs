@@ -15,14 +15,15 @@ struct Reach {
     key: String,
     start: u64,
     len: u64,
-    /// The address of its word, and its value.
+    /// The address of the fencing token, and its value.
     fencing_token: (u64, u64),
     position: u32,
 }
 
 #[derive(Default)]
 struct World {
-    /// By connection: whether it writes, and where. An abandoned one moves to a connection that nobody uses.
+    /// By connection: whether its operation writes, and where. An abandoned operation moves to a
+    /// connection that nobody uses.
     operations: BTreeMap<ConnectionId, (bool, Vec<Reach>)>,
     /// By segment and address of the word.
     words: HashMap<(ConnectionId, u64), u64>,
@@ -123,7 +124,8 @@ impl World {
             0..25 => {
                 let items: Vec<_> = keys.iter().map(|key| (&**key, rng.u64(1..1500))).collect();
                 let options = options(|it| {
-                    (it.replica_count, it.replaces) = (rng.usize(1..3), rng.bool());
+                    it.replica_count = rng.usize(1..3);
+                    it.replaces = rng.bool();
                     it.is_hard_pinned = rng.u8(0..20) == 0;
                     it.soft_pin =
                         [SoftPin::Off, SoftPin::Inherited, SoftPin::On(None)][rng.usize(0..3)];
@@ -181,11 +183,11 @@ fn no_space_is_shared_and_none_leaks() {
             CLIENT,
             Request::RemoveMatching { pattern: None, force: true, from: Stamp::default() },
         );
-        let State { pool, objects, operations, retention, .. } = &fixture.state;
+        let State { pool, objects, operations, .. } = &fixture.state;
         assert_eq!(
-            (pool.used(), pool.replicas.len(), objects.all.len(), operations.len()),
+            (pool.used(), pool.replicas().len(), objects.all().len(), operations.len()),
             (0, 0, 0, 0)
         );
-        assert_eq!(retention.totals, Default::default());
+        assert_eq!(objects.totals(), Default::default());
     }
 }

@@ -205,9 +205,6 @@ fn short_runs_are_passed_once() {
     let keys: Vec<_> = (0..20).map(|n| format!("long{n}")).collect();
     let items: Vec<_> = keys.iter().map(|key| (&**key, 4096)).collect();
     assert!(fixture.reserve(7, &items, &PutOptions::default()).objects.iter().all(Result::is_ok));
-    assert!(
-        (1..=8192).contains(&fixture.state.futile_step_count),
-        "{}",
-        fixture.state.futile_step_count
-    );
+    let step_count = fixture.state.eviction.futile_step_count();
+    assert!((1..=8192).contains(&step_count), "{step_count}");
 }

@@ -88,7 +88,9 @@ fn clients_failure_hides_only_a_holder_that_does_not_answer() {
         let mut fixture = Fixture::new(&[MIB]);
         fixture.put("a", 8).unwrap();
         fixture.open(7, "a");
-        is_frozen.then(|| fixture.freeze(0));
+        if is_frozen {
+            fixture.freeze(0);
+        }
         fixture.send(7, Request::Release { failed: vec![0] });
         fixture.pass(MOMENT);
         assert_eq!(fixture.exists("a"), !is_frozen);
@@ -114,7 +116,7 @@ fn removal_waits_until_its_holder_has_applied_it_or_the_log_has_it() {
             fixture.thaw(holder)
         }
         assert!(fixture.undelivered.contains(&(CLIENT, Action::Send(success().unwrap()))));
-        assert_eq!(fixture.state.log.numbers.is_empty(), !is_logged);
+        assert_eq!(fixture.state.removals.numbers().is_empty(), !is_logged);
     }
 }
 

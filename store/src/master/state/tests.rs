@@ -8,7 +8,8 @@ mod random;
 mod recovery;
 mod semantics;
 
-use super::{Action, ConnectionId, InitialState, Policy, State, Time, later};
+use super::State;
+use crate::master::{Action, ConnectionId, InitialState, Policy, Time, later};
 use crate::{
     host::Storage,
     protocol::{
@@ -27,14 +28,14 @@ const STRIDE: u64 = 1 << 40;
 struct Fixture {
     state: State,
     now: Time,
-    /// For each holder that answers, how many pages it has recorded.
+    /// For each holder that answers, how many log batches it has applied.
     batch_counts: BTreeMap<ConnectionId, u64>,
-    /// What they were told to revoke, and have not.
+    /// The fence indexes that holders were told to revoke, and have not.
     revoked: Vec<(ConnectionId, u32)>,
     disk: Disk,
     /// Whether the state's saves wait.
     is_disk_stuck: bool,
-    /// The orders that no holder has taken.
+    /// The actions that no holder has taken.
     undelivered: Vec<(ConnectionId, Action)>,
 }
 
@@ -104,7 +105,7 @@ impl Fixture {
         self.send(CLIENT, Request::Remove { keys: vec![as_key(key)], force: true })
     }
 
-    /// Gives the reply, once the holders that answer have done so.
+    /// Returns the reply, once the holders that answer have done so.
     fn send(&mut self, connection: ConnectionId, request: Request<'_>) -> Option<Reply> {
         self.now += 1000;
         let reply = self.state.handle(self.now, connection, request);
@@ -242,7 +243,7 @@ impl Fixture {
         self.send(CLIENT, Request::Exists(vec![as_key(key)]))
     }
 
-    /// The connections of the segments that have `key`. This counts as no use of it.
+    /// The connections of the segments that have `key`. Asking counts as no use of the key.
     fn places(&self, key: &str) -> Vec<ConnectionId> {
         let placement = self.state.locate(&[as_key(key)]);
         let replicas = placement.objects.iter().flatten().flat_map(|object| object.places());
@@ -256,7 +257,7 @@ impl Fixture {
         keys
     }
 
-    /// Every holder obeys.
+    /// Every holder fences what it was told to revoke.
     fn fenced(&mut self) {
         for (connection, fence_index) in std::mem::take(&mut self.revoked) {
             self.heartbeat(connection, vec![fence_index]);

@@ -9,7 +9,7 @@ fn stamp(sequence: u64) -> Stamp {
     Stamp { epoch: EPOCH, sequence }
 }
 
-/// That of a holder that has been away for long.
+/// The previous mount of a holder that has been away for long.
 fn previous(member: Stamp) -> PreviousMount {
     PreviousMount { member, stamp: member, entry_count: 1, has_stayed_in_contact: false }
 }
@@ -95,11 +95,11 @@ fn objects_keep_their_places_and_pins_and_the_gaps_are_free() {
     let pieces = vec![(STRIDE + 128, 64), (STRIDE + 8192, 8)];
     assert_eq!(places, [Place::Contiguous(STRIDE + 4096), Place::Extents(pieces)]);
     assert_eq!(
-        (fixture.state.pool.used(), fixture.state.retention.totals.soft_pinned_count),
+        (fixture.state.pool.used(), fixture.state.objects.totals().soft_pinned_count),
         (136, 1)
     );
     fixture.wait(6);
-    assert_eq!(fixture.state.retention.totals.soft_pinned_count, 0);
+    assert_eq!(fixture.state.objects.totals().soft_pinned_count, 0);
     assert_eq!(fixture.put("all", MIB), Err(Refusal::NoSpace));
 }
 
@@ -178,7 +178,7 @@ fn removal_is_acknowledged_only_once_it_is_saved() {
     fixture.bring_a_and_b(member);
     fixture.wait(1);
     fixture.wait(1);
-    assert!(fixture.state.log.numbers.is_empty(), "nobody needs the entry any more");
+    assert!(fixture.state.removals.numbers().is_empty(), "nobody needs the entry any more");
 }
 
 #[test]
@@ -245,7 +245,9 @@ fn master_with_no_state_takes_only_indexes_that_can_have_missed_nothing() {
 fn state_that_is_damaged_or_older_than_the_pool_vouches_for_nobody() {
     for name in ["head", "roster", "none"] {
         let (fixture, member) = with_one_away();
-        fixture.disk.0.borrow_mut().get_mut(name).into_iter().for_each(|blob| blob[20] ^= 1);
+        if let Some(blob) = fixture.disk.0.borrow_mut().get_mut(name) {
+            blob[20] ^= 1;
+        }
         let stamp = if name == "none" { Stamp { epoch: 99, sequence: 0 } } else { member };
         assert!(!start_on(fixture.disk).rejoin(
             9,
@@ -268,7 +270,7 @@ fn state_of_format_1_still_opens_and_a_later_one_is_refused() {
     assert!(error.to_string().contains("later release"));
 }
 
-/// As the first release with that format wrote them, after the removal of "a".
+/// The blobs as the first release with format 1 wrote them, after the removal of "a".
 const HEAD_1: &[u8] =
     b"kvstate\x01b\xa3\x1a\xa3\xe9\x86\x173\x84\x05\x82\x00\x00\x00\x81\x82\x82\x05\x07\
     \x82\x00\x81P\x1fN\x96\x1e\xb62\xc6\xe64h\xf1Zp\xafo\xa9";

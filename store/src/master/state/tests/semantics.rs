@@ -120,7 +120,8 @@ fn preferred_segments_come_first_and_the_rest_take_turns() {
     assert_eq!(["a", "b", "c"].map(|key| fixture.places(key)[0]), [0, 1, 2]);
     let preferences = options(|it| {
         it.preferred_segments = vec!["unknown".into(), "host-2:1".into()];
-        (it.prefers_same_host, it.replica_count) = (true, 3);
+        it.prefers_same_host = true;
+        it.replica_count = 3;
     });
     fixture.put_with("d", 8, &preferences).unwrap();
     assert_eq!(fixture.places("d"), [2, 1, 0]);

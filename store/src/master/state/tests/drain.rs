@@ -3,15 +3,14 @@
 use super::*;
 use crate::protocol::Scope;
 
-/// Plays the holder on connection 0. Gives how many objects it has left.
+/// Plays the holder on connection 0. Returns how many objects its drain has left.
 fn drain(fixture: &mut Fixture, scope: Scope) -> Option<u64> {
-    let member = fixture.state.pool.segments().next().unwrap().1.member;
+    let member = fixture.state.holders[fixture.state.pool.segments().next().unwrap()].member;
     for _ in 0..100 {
         match fixture.send(7, Request::Copy { member, drain: Some(scope), avoided: Vec::new() }) {
             Some(Reply::Drained { left_count }) => return Some(left_count),
-            Some(Reply::Copies { sources, .. }) => {
-                _ = (!sources.is_empty()).then(|| fixture.commit(7, &[]))
-            }
+            Some(Reply::Copies { sources, .. }) if sources.is_empty() => {}
+            Some(Reply::Copies { .. }) => _ = fixture.commit(7, &[]),
             reply => panic!("{reply:?}"),
         }
     }

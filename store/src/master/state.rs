@@ -1,0 +1,282 @@
+//! The master's parts for one term, and the requests that span them.
+//!
+//! The modules below this one are the only code that sees more than one part's state at a time, and
+//! they use only the parts' methods.
+
+mod copy;
+mod membership;
+mod put;
+mod read;
+mod remove;
+mod replication;
+mod space;
+#[cfg(test)]
+mod tests;
+
+use super::{
+    Action, ConnectionId, InitialState, Policy, Probe, Save, Time,
+    copies::{Drains, Rebuild},
+    eviction::Eviction,
+    holders::Holders,
+    member_list::MemberList,
+    objects::Objects,
+    operations::Operations,
+    persistence::Persistence,
+    placement::RoundRobin,
+    pool::{Pool, Segment},
+    recovery::Recovery,
+    removals::RemovalLog,
+    replica_log::ReplicaLog,
+    status::{Call, Counters, SegmentStatus, Status},
+    table::SideTable,
+    waits::Waits,
+};
+use crate::protocol::{Outcome, Reply, Request, SegmentSummary, Stamp, Summary};
+use replication::Barrier;
+
+/// A reply, and what must happen before it is sent.
+type Answer = (Reply, Barrier);
+
+#[derive(Default)]
+pub(crate) struct State {
+    policy: Policy,
+    now: Time,
+    /// The latest stamp that was given out.
+    stamp: Stamp,
+    objects: Objects,
+    pool: Pool,
+    round_robin: RoundRobin,
+    eviction: Eviction,
+    operations: Operations,
+    holders: Holders,
+    logs: SideTable<Segment, ReplicaLog>,
+    members: MemberList,
+    removals: RemovalLog,
+    persistence: Persistence,
+    recovery: Recovery,
+    drains: Drains,
+    rebuild: Rebuild,
+    waits: Waits,
+    counters: Counters,
+    actions: Vec<(ConnectionId, Action)>,
+}
+
+impl State {
+    pub(super) fn new(policy: Policy, initial: InitialState) -> Self {
+        let persistence = Persistence::new(&initial);
+        let members = MemberList::restore(initial.members, initial.removals.numbers().end);
+        Self {
+            stamp: Stamp { epoch: initial.epoch, sequence: 0 },
+            objects: Objects::new(),
+            eviction: Eviction::new(policy.clone()),
+            recovery: Recovery::new(initial.earlier_epoch, &members),
+            removals: initial.removals,
+            policy,
+            members,
+            persistence,
+            ..Self::default()
+        }
+    }
+
+    /// A reply that has to wait for holders, or for the storage, follows as an action.
+    pub(super) fn handle(
+        &mut self,
+        now: Time,
+        connection: ConnectionId,
+        request: Request<'_>,
+    ) -> Option<Reply> {
+        self.advance(now);
+        if let Err(refusal) = request.check_size().and_then(|()| self.check_recovered(&request)) {
+            return Some(refusal.into());
+        }
+        let call = Call::of(&request);
+        let answer = self.perform(connection, request).transpose()?;
+        self.answer(connection, call, answer)
+    }
+
+    fn perform(
+        &mut self,
+        connection: ConnectionId,
+        request: Request<'_>,
+    ) -> Outcome<Option<Answer>> {
+        let at_once = |reply| Ok(Some((reply, Barrier::None)));
+        match request {
+            Request::Ping => return at_once(Reply::Done),
+            Request::Summarize => return at_once(Reply::Summary(self.summarize())),
+            Request::Exists(keys) => return at_once(Reply::Found(self.exists(&keys))),
+            Request::Describe(keys) => return at_once(Reply::Placed(self.describe(&keys))),
+            Request::Open(keys) => return at_once(Reply::Placed(self.open(connection, &keys)?)),
+            Request::Reserve { items, options, writer, avoided } => {
+                let preferences = self.preferences(&options, writer, &avoided)?;
+                return self.reserve(connection, &items, &options, preferences).map(Some);
+            }
+            Request::Commit { failed } => return self.commit(connection, &failed),
+            Request::Remove { keys, force } => return Ok(Some(self.remove_keys(&keys, force))),
+            Request::RemoveMatching { pattern, force, from } => {
+                return self.remove_matching(pattern, force, from).map(Some);
+            }
+            Request::Mount(mount) => {
+                return at_once(Reply::Mounted(self.mount(connection, mount)?));
+            }
+            Request::Copy { member, drain, avoided } => {
+                return self.start_copies(connection, member, drain, &avoided).map(Some);
+            }
+            Request::Drain { segments, is_cancelled: true, .. } => {
+                self.cancel_drains(&segments);
+                return at_once(Reply::Done);
+            }
+            Request::Drain { segments, targets, .. } => {
+                self.start_drains(&segments, &targets)?;
+                return at_once(Reply::Done);
+            }
+            Request::Release { failed } => self.release(connection, &failed),
+            Request::Renew => self.operations.renew(connection, self.now),
+            Request::Inventory { entries, is_last } => {
+                self.load_inventory(connection, &entries, is_last)
+            }
+            Request::Heartbeat(heartbeat) => self.heartbeat(connection, &heartbeat),
+            Request::Leave => self.leave(connection),
+        }
+        Ok(None)
+    }
+
+    /// Counts the call, and returns its reply unless that has to wait.
+    fn answer(
+        &mut self,
+        connection: ConnectionId,
+        call: Option<Call>,
+        answer: Outcome<Answer>,
+    ) -> Option<Reply> {
+        let (reply, barrier) = answer.unwrap_or_else(|refusal| (refusal.into(), Barrier::None));
+        if let Some(call) = call {
+            self.counters.count_reply(call, &reply);
+        }
+        self.reply_after(barrier, connection, reply)
+    }
+
+    pub(super) fn handle_close(&mut self, now: Time, connection: ConnectionId) {
+        self.advance(now);
+        self.waits.remove_connection(connection);
+        self.abandon(connection);
+        self.disconnect(connection);
+    }
+
+    /// Does the periodic work. Returns whether there is more to do at once.
+    pub(super) fn handle_time(&mut self, now: Time) -> bool {
+        self.advance(now);
+        for connection in self.operations.overdue(now) {
+            self.abandon(connection);
+        }
+        self.review_holders();
+        self.review_members();
+        self.trim_removals();
+        self.review_waits();
+        self.request_rebuild();
+        self.remind_drains();
+        self.send_due_batches();
+        for connection in self.waits.take_keepalives(now) {
+            self.send(connection, Reply::Waiting);
+        }
+        self.evict_to_watermark()
+    }
+
+    pub(super) fn take_actions(&mut self) -> Vec<(ConnectionId, Action)> {
+        std::mem::take(&mut self.actions)
+    }
+
+    /// The connections that expect more from this term.
+    pub(super) fn open_connections(&self) -> impl Iterator<Item = ConnectionId> {
+        let queued = self.actions.iter().map(|&(connection, _)| connection);
+        self.holders.connections().chain(self.waits.connections()).chain(queued)
+    }
+
+    pub(super) fn wants_save(&self) -> bool {
+        self.persistence.wants_save(self.now)
+    }
+
+    pub(super) fn take_save(&mut self) -> Option<Save> {
+        let members = || self.members.to_saved();
+        self.persistence.take_save(self.now, self.stamp.epoch, &self.removals, members)
+    }
+
+    pub(super) fn handle_save(&mut self, result: crate::Result<()>) {
+        if self.persistence.finish_save(self.now, result) {
+            self.review_waits();
+        }
+    }
+
+    pub(super) fn take_probes(&mut self) -> Vec<Probe> {
+        self.members.take_due_probes(self.now)
+    }
+
+    pub(super) fn handle_refusal(&mut self, probe: &Probe) {
+        if let Some(member) = self.members.probed_by(probe) {
+            self.give_up_dead(member);
+        }
+    }
+
+    /// Sends every log record now. Returns whether all the present holders have applied theirs, and
+    /// the state is saved.
+    pub(super) fn flush(&mut self) -> bool {
+        let present: Vec<_> = self.pool.present_after(None).collect();
+        present.iter().for_each(|&id| self.send_batch(id));
+        present.iter().all(|&id| self.logs[id].is_applied()) && self.persistence.has_saved_all()
+    }
+
+    pub(crate) fn summarize(&self) -> Summary {
+        let segments = self.pool.present_after(None).map(|id| SegmentSummary {
+            name: self.pool[id].mount.name.clone(),
+            engine: self.pool[id].mount.engine.clone(),
+            capacity_bytes: self.pool[id].mount.len,
+            used_bytes: self.pool[id].used,
+            drain: self.drains.summary(id),
+        });
+        let (lookups, lookup_hits) = self.counters.items_and_hits(Call::Exists);
+        let (reads, read_hits) = self.counters.items_and_hits(Call::Locate);
+        Summary {
+            segments: segments.collect(),
+            absent_holders: self.absent_count() as u64,
+            objects: self.objects.totals().count,
+            under_replicated_objects: self.objects.under_replicated().len() as u64,
+            lookups,
+            lookup_hits,
+            reads,
+            read_hits,
+            evicted_objects: self.counters.evicted_count,
+            evicted_bytes: self.counters.evicted_len,
+            lost_objects: self.counters.losses,
+            recovered_replicas: self.counters.recovered_count,
+        }
+    }
+
+    pub(super) fn status(&self) -> Status {
+        let segments = self.pool.present_after(None).map(|id| {
+            let Segment { mount, used, .. } = &self.pool[id];
+            SegmentStatus { name: mount.name.clone(), len: mount.len, used: *used }
+        });
+        Status {
+            epoch: Some(self.stamp.epoch),
+            segments: segments.collect(),
+            absent_count: self.absent_count(),
+            wanting_count: self.objects.under_replicated().len() as u64,
+            object_count: self.objects.totals().count,
+            soft_pinned_count: self.objects.totals().soft_pinned_count,
+            operation_count: self.operations.len(),
+            counters: self.counters.clone(),
+        }
+    }
+
+    fn advance(&mut self, now: Time) {
+        self.now = now;
+        self.objects.expire_leases_and_pins(&mut self.pool, now);
+    }
+
+    fn next_stamp(&mut self) -> Stamp {
+        self.stamp.sequence += 1;
+        self.stamp
+    }
+
+    fn send(&mut self, connection: ConnectionId, reply: Reply) {
+        self.actions.push((connection, Action::Send(reply)));
+    }
+}

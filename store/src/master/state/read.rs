@@ -1,0 +1,192 @@
+//! Lookups and reads, and how any operation begins and ends.
+
+use super::State;
+use crate::{
+    master::{
+        ConnectionId, later,
+        objects::ObjectId,
+        operations::{Kind, Operation, OperationId, PlacementBuilder},
+        pool::SegmentId,
+        status::Call,
+    },
+    protocol::{Key, LogRecord, Outcome, Placed, Placement, Presence, Refusal},
+};
+use hashbrown::HashSet;
+
+impl State {
+    pub(super) fn exists(&mut self, keys: &[Key<'_>]) -> Vec<Presence> {
+        let (found, end) = (self.look_up(keys), later(self.now, self.policy.lease));
+        // A prefix's later blocks are of no use without the earlier, so their leases end first.
+        for (id, extra) in found.iter().zip((1..=found.len() as u64).rev()) {
+            if let Ok(id) = id {
+                self.objects.lease(&mut self.pool, *id, end.saturating_add(extra));
+            }
+        }
+        for id in self.objects.in_groups_of(found.iter().flatten().copied()) {
+            self.objects.lease(&mut self.pool, id, end.saturating_add(1));
+        }
+        let presence = |found| match found {
+            Ok(_) => Presence::Leased,
+            Err(Refusal::Unavailable) => Presence::Unavailable,
+            Err(_) => Presence::Missing,
+        };
+        found.into_iter().map(presence).collect()
+    }
+
+    pub(super) fn describe(&mut self, keys: &[Key<'_>]) -> Placement {
+        self.exists(keys);
+        self.locate(keys)
+    }
+
+    /// Where the objects are. This grants no lease, and counts as no use.
+    pub(crate) fn locate(&self, keys: &[Key<'_>]) -> Placement {
+        let mut builder = PlacementBuilder::default();
+        for key in keys {
+            let placed = self.find_readable(key).map(|id| self.place_object(&mut builder, id));
+            builder.push(placed);
+        }
+        builder.finish(&self.pool, |_| (0, 0))
+    }
+
+    /// The keys that can be read.
+    pub(crate) fn keys(&self) -> impl Iterator<Item = &[u8]> {
+        let stored = self.objects.all().iter().filter(|(_, object)| object.is_stored);
+        stored.filter(|&(id, _)| !self.objects.is_unavailable(&self.pool, id)).map(|it| &*it.1.key)
+    }
+
+    pub(super) fn open(
+        &mut self,
+        connection: ConnectionId,
+        keys: &[Key<'_>],
+    ) -> Outcome<Placement> {
+        let mut builder = self.begin_operation(connection)?;
+        let found = self.look_up(keys);
+        for &id in found.iter().flatten() {
+            builder.keep(self.pool.present_in_chain(self.objects[id].first_replica));
+        }
+        builder.kept().iter().for_each(|&replica| self.pool.acquire(replica));
+        for id in found {
+            let placed = id.map(|id| self.place_object(&mut builder, id));
+            builder.push(placed);
+        }
+        let timeout =
+            if self.policy.lease.is_zero() { self.policy.put_timeout } else { self.policy.lease };
+        Ok(self.operations.start(&self.pool, connection, builder, Kind::Read, (self.now, timeout)))
+    }
+
+    /// Ends a read whose client is done with it.
+    pub(super) fn release(&mut self, connection: ConnectionId, failed: &[u32]) {
+        self.check_failed_holders(connection, failed);
+        if let Some((id, operation)) = self.operations.take(connection) {
+            let is_write = !matches!(operation.kind, Kind::Read);
+            self.end_operation(id, operation, |_| is_write);
+        }
+    }
+
+    /// Counts a use of the object.
+    pub(super) fn touch(&mut self, id: ObjectId) {
+        if self.objects[id].is_stored {
+            let last = self.objects.last_use(&self.pool, id);
+            let now = self.eviction.history().reuse(last, self.pool.capacity());
+            self.objects.set_last_use(&mut self.pool, id, now);
+        }
+    }
+
+    /// Finds the objects, and counts a use of their keys and their groups.
+    fn look_up(&mut self, keys: &[Key<'_>]) -> Vec<Outcome<ObjectId>> {
+        // Finding has a pass of its own, so that the cache misses of several keys overlap.
+        let found: Vec<_> = keys.iter().map(|key| self.find_readable(key)).collect();
+        for id in self.objects.in_groups_of(found.iter().flatten().copied()) {
+            self.touch(id);
+        }
+        for (key, id) in keys.iter().zip(&found).rev() {
+            match id {
+                Ok(id) => self.touch(*id),
+                Err(_) => {
+                    self.eviction.history().miss(self.objects.hash(key), self.pool.capacity())
+                }
+            }
+        }
+        found
+    }
+
+    fn find_readable(&self, key: &[u8]) -> Outcome<ObjectId> {
+        match self.objects.find_stored(key) {
+            Ok(id) if self.objects.is_unavailable(&self.pool, id) => Err(Refusal::Unavailable),
+            Err(_) if self.members.awaited_count() > 0 => Err(Refusal::Unavailable),
+            found => found,
+        }
+    }
+
+    fn place_object(&self, builder: &mut PlacementBuilder, id: ObjectId) -> Placed {
+        let object = &self.objects[id];
+        builder.place(&self.pool, object.len, self.pool.present_in_chain(object.first_replica))
+    }
+
+    /// Abandons whatever the connection had under way.
+    pub(super) fn begin_operation(
+        &mut self,
+        connection: ConnectionId,
+    ) -> Outcome<PlacementBuilder> {
+        self.abandon(connection);
+        self.round_robin.begin_round();
+        if self.operations.is_full() { Err(Refusal::Busy) } else { Ok(PlacementBuilder::default()) }
+    }
+
+    /// Tests the holders at the positions `failed` of the operation, and returns their segments.
+    pub(super) fn check_failed_holders(
+        &mut self,
+        connection: ConnectionId,
+        failed: &[u32],
+    ) -> HashSet<SegmentId> {
+        let mut segments = HashSet::new();
+        for &position in failed {
+            if let Some(segment) = self.operations.segment_at(connection, position) {
+                self.check_holder(segment);
+                segments.insert(segment);
+            }
+        }
+        segments
+    }
+
+    pub(super) fn abandon(&mut self, connection: ConnectionId) {
+        if let Some((id, operation)) = self.operations.take(connection) {
+            self.end_operation(id, operation, |_| true);
+        }
+    }
+
+    /// Releases an operation's replicas, except in the segments where its transfer `may_go_on`.
+    /// Those segments are told to fence it, and a put's replicas there are given up.
+    pub(super) fn end_operation(
+        &mut self,
+        id: OperationId,
+        operation: Operation,
+        may_go_on: impl Fn(SegmentId) -> bool,
+    ) {
+        let is_put = matches!(operation.kind, Kind::Put(_));
+        let mut unfenced = Vec::new();
+        // A prefix's later blocks are of no use without the earlier, so they are evicted first.
+        for replica in operation.replicas.into_iter().rev() {
+            if self.pool[replica].segment.is_some_and(&may_go_on) {
+                if is_put {
+                    self.drop_replica(replica);
+                }
+                unfenced.push(replica);
+            } else {
+                self.objects.release(&mut self.pool, replica);
+            }
+        }
+        if is_put && !unfenced.is_empty() {
+            self.counters.count_one(Call::PutRevoke);
+        }
+        for segment in self.operations.retire(&self.pool, id, unfenced) {
+            self.log_now(segment, &LogRecord::Revoke(id.number()));
+        }
+    }
+
+    pub(super) fn confirm_fenced(&mut self, segment: SegmentId, id: OperationId) {
+        for replica in self.operations.confirm_fenced(&self.pool, segment, id) {
+            self.objects.release(&mut self.pool, replica);
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! Finding space for new replicas, and evicting to make it.
+//!
+//! Where leases and pins leave no long enough hole, a replica is stored in several extents.
+
+use super::State;
+use crate::{
+    master::{
+        invalid,
+        objects::GroupId,
+        placement::{Need, SAMPLE_COUNT},
+        pool::{Queue, ReplicaId, SegmentId, padded},
+    },
+    protocol::{Outcome, PREFERENCE_COUNT_MAX, PutOptions, REPLICA_COUNT_MAX, Refusal},
+};
+
+/// A window is evicted once this many hundredths of its segment are free.
+const SLACK_PERCENT: u64 = 3;
+/// The most that the watermark evicts before requests have their turn.
+const WATERMARK_STEP_COUNT: usize = 4096;
+
+/// Where the objects of one put are to go.
+pub(super) struct Preferences {
+    preferred: Vec<SegmentId>,
+    avoided: Vec<SegmentId>,
+    replica_count: usize,
+    /// False if the writer has named segments for several replicas, which may share a host.
+    spreads_over_hosts: bool,
+    /// By the number of replicas that an object had by then, the least length that found no space.
+    refused_lens: [u64; REPLICA_COUNT_MAX],
+}
+
+impl State {
+    pub(super) fn preferences(
+        &self,
+        options: &PutOptions,
+        writer: &str,
+        avoided: &[&str],
+    ) -> Outcome<Preferences> {
+        if options.replica_count == 0 {
+            return Err(invalid("a put needs a replica"));
+        }
+        if options.preferred_segments.len().max(avoided.len()) > PREFERENCE_COUNT_MAX {
+            let cause = format!("a put may prefer {PREFERENCE_COUNT_MAX} segments at most");
+            return Err(invalid(cause));
+        }
+        let near = options.prefers_same_host.then_some(writer);
+        let names = options.preferred_segments.iter().map(String::as_str).chain(near);
+        let on_same_host = near.into_iter().flat_map(|name| self.pool.on_host_of(name)).copied();
+        let mut preferred = Vec::new();
+        for id in names.flat_map(|name| self.pool.named(name)).chain(on_same_host) {
+            if !preferred.contains(&id) {
+                preferred.push(id);
+            }
+        }
+        Ok(Preferences {
+            preferred,
+            avoided: self.served_by(avoided),
+            spreads_over_hosts: options.preferred_segments.len() < 2,
+            replica_count: options.replica_count.min(REPLICA_COUNT_MAX),
+            refused_lens: [u64::MAX; _],
+        })
+    }
+
+    pub(super) fn served_by(&self, engines: &[&str]) -> Vec<SegmentId> {
+        let served_by =
+            |&engine| self.pool.segments().filter(move |&id| self.pool[id].mount.engine == engine);
+        engines.iter().take(PREFERENCE_COUNT_MAX).flat_map(served_by).collect()
+    }
+
+    /// At least one replica of `len` bytes. The caller has a reference to each.
+    pub(super) fn allocate_replicas(
+        &mut self,
+        len: u64,
+        group: Option<GroupId>,
+        preferences: &mut Preferences,
+    ) -> Outcome<Vec<ReplicaId>> {
+        let Preferences { preferred, avoided, replica_count, refused_lens, .. } = preferences;
+        let (mut replicas, mut excluded) = (Vec::new(), avoided.clone());
+        while replicas.len() < *replica_count && len < refused_lens[replicas.len()] {
+            let siblings =
+                if preferences.spreads_over_hosts { &excluded[avoided.len()..] } else { &[] };
+            let need = Need { len, preferred, excluded: &excluded, group, may_evict: true };
+            match self.allocate_apart(need, siblings) {
+                Some(replica) => {
+                    replicas.push(replica);
+                    excluded.extend(self.pool[replica].segment);
+                }
+                None => refused_lens[replicas.len()] = len,
+            }
+        }
+        if !replicas.is_empty() {
+            Ok(replicas)
+        } else if self.pool.present_after(None).any(|id| self.pool[id].mount.len >= padded(len)) {
+            Err(Refusal::NoSpace)
+        } else if self.pool.present_count() == 0 && self.absent_count() > 0 {
+            Err(Refusal::Unavailable)
+        } else {
+            Err(Refusal::NoSegment)
+        }
+    }
+
+    /// A new replica, on another host than those of `siblings` if one has space.
+    pub(super) fn allocate_apart(
+        &mut self,
+        need: Need<'_>,
+        siblings: &[SegmentId],
+    ) -> Option<ReplicaId> {
+        let mut segment = None;
+        if !siblings.is_empty() && self.pool.host_count() > 1 {
+            let on_host = |&id: &SegmentId| self.pool.on_host_of(&self.pool[id].mount.name);
+            let excluded: Vec<_> =
+                siblings.iter().flat_map(on_host).chain(need.excluded).copied().collect();
+            segment = self.find_space(Need { excluded: &excluded, ..need });
+        }
+        let segment = segment.or_else(|| self.find_space(need))?;
+        self.pool.allocate(segment, need.len)
+    }
+
+    /// A segment that now has space for the need.
+    fn find_space(&mut self, need: Need<'_>) -> Option<SegmentId> {
+        let need = Need { len: padded(need.len), ..need };
+        self.round_robin.begin_turn(&self.pool);
+        let id = (self.hole_among(need.preferred, need))
+            .or_else(|| self.round_robin.next_hole(&mut self.pool, &self.drains, need))
+            .or_else(|| self.space_in_sample(need))
+            .or_else(|| self.space_anywhere(need))?;
+        self.round_robin.end_turn(&self.pool, id, need.len);
+        Some(id)
+    }
+
+    fn hole_among(&self, segments: &[SegmentId], need: Need<'_>) -> Option<SegmentId> {
+        segments.iter().copied().find(|&id| need.fits_hole(&self.pool, &self.drains, id))
+    }
+
+    fn space_in_sample(&mut self, need: Need<'_>) -> Option<SegmentId> {
+        let sample = self.round_robin.candidates(&self.pool, &self.drains, need);
+        self.hole_among(&sample, need).or_else(|| self.evict_among(&sample, need))
+    }
+
+    fn space_anywhere(&mut self, need: Need<'_>) -> Option<SegmentId> {
+        let allowed = |&id: &SegmentId| need.allows(&self.pool, &self.drains, id);
+        let all: Vec<_> = self.pool.present_after(None).filter(allowed).collect();
+        let was_sampled = all.len() <= SAMPLE_COUNT;
+        self.hole_among(&all, need)
+            .or_else(|| if was_sampled { None } else { self.evict_among(&all, need) })
+            .or_else(|| all.into_iter().find(|&id| self.pool[id].free_len() >= need.len))
+    }
+
+    /// Makes space in whichever of `segments` gives up the least for it.
+    fn evict_among(&mut self, segments: &[SegmentId], need: Need<'_>) -> Option<SegmentId> {
+        if !need.may_evict {
+            return None;
+        }
+        self.counters.eviction_attempt_count += 1;
+        for (cost, id) in self.eviction.rank(&self.pool, segments, need.preferred) {
+            if self.make_hole(id, need, cost.is_soft_pinned)
+                || self.make_extents(id, need, cost.is_soft_pinned)
+            {
+                self.counters.eviction_success_count += 1;
+                return Some(id);
+            }
+        }
+        None
+    }
+
+    /// Evicts until one hole is long enough. Evicts nothing if there is no window to begin with.
+    fn make_hole(&mut self, id: SegmentId, need: Need<'_>, takes_soft_pinned: bool) -> bool {
+        let best_window = |this: &mut Self| {
+            this.eviction.best_window(&mut this.pool, id, need.len, takes_soft_pinned)
+        };
+        let cheapest = |this: &Self| this.eviction.cheapest(&this.pool, id, false).map(|it| it.1);
+        let Some(first) = best_window(self) else { return false };
+        let is_window_cheapest = first == cheapest(self).as_slice();
+        let mut window = Some(first);
+        while self.pool[id].ranges.largest_free() < need.len {
+            let (len, used) = (self.pool[id].mount.len, self.pool[id].used);
+            let is_tight = len - used < len / 100 * SLACK_PERCENT;
+            if is_tight
+                && !is_window_cheapest
+                && let Some(replica) = cheapest(self)
+            {
+                window = None;
+                self.evict(&[replica], false, need.group);
+            } else if let Some(replicas) = window.take().or_else(|| best_window(self)) {
+                self.evict(&replicas, takes_soft_pinned, need.group);
+            } else {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Evicts until the holes add up to enough. Evicts nothing unless that can succeed.
+    fn make_extents(&mut self, id: SegmentId, need: Need<'_>, takes_soft_pinned: bool) -> bool {
+        let queues = Queue::all(false).chain(Queue::all(true).filter(|_| takes_soft_pinned));
+        let mut len = self.pool[id].free_len();
+        let is_enough = len >= need.len
+            || queues.flat_map(|queue| self.pool.queue(id, queue)).any(|replica| {
+                len += self.pool.allocated_len(id, replica);
+                len >= need.len
+            });
+        while is_enough && self.pool[id].free_len() < need.len {
+            let Some((cost, replica)) = self.eviction.next_victim(&self.pool, id) else {
+                return false;
+            };
+            self.evict(&[replica], cost.is_soft_pinned, need.group);
+        }
+        is_enough
+    }
+
+    /// Returns whether there is more to do.
+    pub(super) fn evict_to_watermark(&mut self) -> bool {
+        for _ in 0..WATERMARK_STEP_COUNT {
+            if !self.eviction.check_watermark(&self.pool) {
+                return false;
+            }
+            let victim = |id| self.eviction.next_victim(&self.pool, id);
+            let sample = self.round_robin.sample(&self.pool, |_, id| victim(id).is_some());
+            let Some((cost, replica)) = sample.into_iter().filter_map(victim).min() else {
+                self.eviction.stop_descending();
+                return false;
+            };
+            self.evict(&[replica], cost.is_soft_pinned, None);
+        }
+        true
+    }
+
+    /// Evicts the objects of `replicas`, and what can go of their groups other than `spared`.
+    fn evict(&mut self, replicas: &[ReplicaId], takes_soft_pinned: bool, spared: Option<GroupId>) {
+        for id in self.eviction.with_groups(
+            &self.pool,
+            &self.objects,
+            replicas,
+            takes_soft_pinned,
+            spared,
+        ) {
+            if self.objects.all().get(id).is_some() {
+                self.counters.evicted_len += self.delete_into_history(id).len;
+                self.counters.evicted_count += 1;
+            }
+        }
+    }
+}
