@@ -4,7 +4,7 @@ use crate::messages;
 use kvferry::{Direction, ErrorKind as Cause, Span};
 use kvferry_store::{
     Entry, Error, ErrorKind, PutOptions, Result, Store,
-    internal::{Clock, Host, Memory, DialError, StoreParts, HolderTransfer, Task, Connection},
+    internal::{Clock, Connection, DialError, HolderTransfer, Host, Memory, StoreParts, Task},
 };
 use std::{
     collections::VecDeque,
@@ -157,7 +157,8 @@ impl Connection for ScriptedConnection {
         Ok(())
     }
 
-    /// A tag's low bits choose a broken connection, silence or its message, and the others who fails.
+    /// A tag's low bits choose a broken connection, silence or its message, and the others who
+    /// fails.
     fn receive(&mut self, timeout: Duration) -> Result<Option<&[u8]>> {
         let state = &mut *self.0.state();
         state.is_closed |= state.script.is_empty();

@@ -3,7 +3,7 @@
 use crate::messages;
 use kvferry_store::{
     Policy,
-    internal::{InitialState, ConnectionId, MasterCore},
+    internal::{ConnectionId, InitialState, MasterCore},
 };
 use minicbor::{Encode, bytes::ByteSlice};
 use std::time::Duration;
@@ -103,7 +103,10 @@ impl Fixture {
 
     fn heartbeat(&mut self) {
         for holder in 0..HOLDER_COUNT {
-            self.send(holder, (HEARTBEAT, ((self.now, self.batch_counts[holder], [0u8; 0], false),)));
+            self.send(
+                holder,
+                (HEARTBEAT, ((self.now, self.batch_counts[holder], [0u8; 0], false),)),
+            );
         }
     }
 
@@ -125,7 +128,9 @@ impl Fixture {
 
     fn perform_actions(&mut self) {
         for (id, action) in self.core.take_bytes() {
-            let Some(connection) = self.connections.iter().position(|&other| other == id) else { continue };
+            let Some(connection) = self.connections.iter().position(|&other| other == id) else {
+                continue;
+            };
             match action.as_deref() {
                 Some([0x82, LOG_BATCH, 0x81, batch @ ..]) => {
                     let batch: (Stamp, Option<Duration>, &ByteSlice) =

@@ -27,7 +27,7 @@ pub enum ErrorKind {
     Unfinished,
     /// The object is promised to a caller that looked it up.
     Leased,
-    /// A read outlasted its lease, and was cut off.
+    /// A read outlasted its lease, and was fenced.
     LeaseExpired,
     /// No segment has space, and nothing can be evicted to make it.
     NoSpace,

@@ -166,8 +166,8 @@ impl MasterCore {
         }
     }
 
-    /// Stops serving, and sends the holders all their log records. Returns whether the term could now end
-    /// with nothing lost.
+    /// Stops serving, and sends the holders all their log records. Returns whether the term could
+    /// now end with nothing lost.
     pub fn prepare_to_stop(&mut self, now: Duration) -> bool {
         self.term_at(now).is_none_or(|term| {
             term.is_ending = true;

@@ -3,9 +3,9 @@
 //! A connection has at most one *operation*, a read or a put whose bytes are moving, or else it has
 //! mounted a segment. When it closes, the master abandons the operation.
 //!
-//! Fields and variants go by their numbers. A reader skips fields that it does not know, and takes a
-//! missing `Option` as `None`. So a later release may add optional fields, log records and kinds of
-//! [`Place`] without a new version.
+//! Fields and variants go by their numbers. A reader skips fields that it does not know, and takes
+//! a missing `Option` as `None`. So a later release may add optional fields, log records and kinds
+//! of [`Place`] without a new version.
 
 mod replica_log;
 mod summary;
@@ -394,8 +394,8 @@ impl From<Refusal> for Reply {
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 #[non_exhaustive]
 pub struct PutOptions {
-    /// How many segments are to have a copy, on as many hosts as can be. With fewer that have space,
-    /// or beyond 16, there are fewer copies. One by default.
+    /// How many segments are to have a copy, on as many hosts as can be. With fewer that have
+    /// space, or beyond 16, there are fewer copies. One by default.
     #[n(0)] pub replica_count: usize,
     /// The names of up to 256 segments to try first. An unknown name counts for nothing.
     #[n(1)] pub preferred_segments: Vec<String>,

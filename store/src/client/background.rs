@@ -10,8 +10,8 @@ pub(super) struct OnDemandThread {
     running: Running,
 }
 
-/// The thread counts as running until it drops this. A thread that finds its work under a lock drops
-/// it under that lock, so that no new work goes unnoticed.
+/// The thread counts as running until it drops this. A thread that finds its work under a lock
+/// drops it under that lock, so that no new work goes unnoticed.
 pub(super) type Running = Arc<()>;
 
 impl OnDemandThread {

@@ -32,7 +32,7 @@ pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const FAILURE_TIME_MAX: Duration = Duration::from_millis(50);
 const IDLE_CONNECTION_COUNT_MAX: usize = 64;
 
-/// Finds the master, and runs one exchange with it.
+/// Finds the master, and connects to it.
 #[derive(Clone)]
 pub(super) struct Dialer {
     pub(super) host: Arc<dyn Host>,
@@ -45,10 +45,11 @@ pub(super) struct Dialer {
 pub(super) struct MasterConnection {
     pub(super) socket: Box<dyn Connection>,
     address: String,
+    dialer: Dialer,
 }
 
 impl Dialer {
-    pub(super) fn reply_timeout(&self) -> Duration {
+    fn reply_timeout(&self) -> Duration {
         self.timeout.min(REPLY_TIMEOUT)
     }
 
@@ -61,7 +62,7 @@ impl Dialer {
         let address = address.ok_or_else(|| dial_error(unreachable(cause), true))?;
         let timeout = if is_elected { timeout.min(LEADER_DIAL_TIMEOUT) } else { timeout };
         match self.host.dial(&address, timeout) {
-            Ok(socket) => Ok(MasterConnection { socket, address }),
+            Ok(socket) => Ok(MasterConnection { socket, address, dialer: self.clone() }),
             Err(DialError { error, has_no_master }) => {
                 Err(dial_error(error, has_no_master && !is_elected))
             }
@@ -71,76 +72,8 @@ impl Dialer {
     /// A connection on which a leader has answered.
     pub(super) fn reach(&self) -> Result<MasterConnection> {
         let mut connection = self.dial().map_err(|it| it.error)?;
-        let reply = self.exchange(&mut connection, &Request::Ping, self.reply_timeout())?;
+        let reply = connection.exchange(&Request::Ping)?;
         self.interpret(reply, |reply| (reply == Reply::Done).then_some(connection))
-    }
-
-    /// Sends `request` and waits for its reply. The master may be silent for `silence_max`. Returns
-    /// [`Reply::Waiting`] if it has said nothing else for the call's whole timeout, after which the
-    /// connection must be dropped.
-    pub(super) fn exchange(
-        &self,
-        connection: &mut MasterConnection,
-        request: &Request<'_>,
-        silence_max: Duration,
-    ) -> Result<Reply> {
-        let start = self.host.now();
-        self.send(connection, request, silence_max)?;
-        let (mut heard_at, mut is_late) = (start, false);
-        loop {
-            let wait =
-                if is_late { FINAL_POLL_TIMEOUT } else { silence_max.min(LEADER_CHECK_PERIOD) };
-            let (reply, now) = (self.receive(connection, wait)?, self.host.now());
-            match reply {
-                Some(Reply::Waiting) if now - start < self.timeout => {
-                    heard_at = now;
-                    is_late = false;
-                }
-                Some(reply) => return Ok(reply),
-                None if now - heard_at < silence_max => self.check_leader(connection)?,
-                None if !is_late => is_late = true,
-                None => {
-                    let cause = format!("no reply in {silence_max:?}");
-                    return Err(self.name_master(Error::new(ErrorKind::Master(TimedOut), cause)));
-                }
-            }
-        }
-    }
-
-    pub(super) fn send(
-        &self,
-        connection: &mut MasterConnection,
-        request: &Request<'_>,
-        timeout: Duration,
-    ) -> Result<()> {
-        connection.socket.send(&encoder(request), timeout).map_err(|error| self.name_master(error))
-    }
-
-    pub(super) fn receive(
-        &self,
-        connection: &mut MasterConnection,
-        timeout: Duration,
-    ) -> Result<Option<Reply>> {
-        let message =
-            connection.socket.receive(timeout).map_err(|error| self.name_master(error))?;
-        match message.map(minicbor::decode).transpose().map_err(|_| self.protocol_error())? {
-            Some(Reply::Refused(Refusal::Standby)) => {
-                Err(self.name_master(Refusal::Standby.into()))
-            }
-            reply => Ok(reply),
-        }
-    }
-
-    /// Fails if etcd says that the connection's master no longer leads.
-    pub(super) fn check_leader(&self, connection: &MasterConnection) -> Result<()> {
-        match self.host.leader(LEADER_CHECK_PERIOD) {
-            Ok(leader) if leader.as_ref() != Some(&connection.address) => {
-                Err(self
-                    .name_master(unreachable(format!("{} no longer leads", connection.address))))
-            }
-            Err(error) if !matches!(error.kind(), ErrorKind::Master(_)) => Err(error),
-            _ => Ok(()),
-        }
     }
 
     pub(super) fn interpret<T>(
@@ -161,6 +94,66 @@ impl Dialer {
 
     fn name_master(&self, error: Error) -> Error {
         error.at_master(&self.master)
+    }
+}
+
+impl MasterConnection {
+    /// Sends `request` and waits for its reply. Returns [`Reply::Waiting`] if the master has said
+    /// nothing else for the call's whole timeout, after which the connection must be dropped.
+    pub(super) fn exchange(&mut self, request: &Request<'_>) -> Result<Reply> {
+        let (start, silence_max) = (self.now(), self.dialer.reply_timeout());
+        self.send(request, silence_max)?;
+        let (mut heard_at, mut is_late) = (start, false);
+        loop {
+            let wait =
+                if is_late { FINAL_POLL_TIMEOUT } else { silence_max.min(LEADER_CHECK_PERIOD) };
+            let (reply, now) = (self.receive(wait)?, self.now());
+            match reply {
+                Some(Reply::Waiting) if now - start < self.dialer.timeout => {
+                    heard_at = now;
+                    is_late = false;
+                }
+                Some(reply) => return Ok(reply),
+                None if now - heard_at < silence_max => self.check_leader()?,
+                None if !is_late => is_late = true,
+                None => {
+                    let cause = format!("no reply in {silence_max:?}");
+                    return Err(self
+                        .dialer
+                        .name_master(Error::new(ErrorKind::Master(TimedOut), cause)));
+                }
+            }
+        }
+    }
+
+    pub(super) fn send(&mut self, request: &Request<'_>, timeout: Duration) -> Result<()> {
+        self.socket.send(&encoder(request), timeout).map_err(|error| self.dialer.name_master(error))
+    }
+
+    pub(super) fn receive(&mut self, timeout: Duration) -> Result<Option<Reply>> {
+        let dialer = &self.dialer;
+        let message = self.socket.receive(timeout).map_err(|error| dialer.name_master(error))?;
+        match message.map(minicbor::decode).transpose().map_err(|_| dialer.protocol_error())? {
+            Some(Reply::Refused(standby @ Refusal::Standby)) => {
+                Err(dialer.name_master(standby.into()))
+            }
+            reply => Ok(reply),
+        }
+    }
+
+    /// Fails if etcd says that this connection's master no longer leads.
+    pub(super) fn check_leader(&self) -> Result<()> {
+        match self.dialer.host.leader(LEADER_CHECK_PERIOD) {
+            Ok(leader) if leader.as_ref() != Some(&self.address) => Err(self
+                .dialer
+                .name_master(unreachable(format!("{} no longer leads", self.address)))),
+            Err(error) if !matches!(error.kind(), ErrorKind::Master(_)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn now(&self) -> Duration {
+        self.dialer.host.now()
     }
 }
 
@@ -242,29 +235,16 @@ impl Connections {
         idle: Option<MasterConnection>,
         request: &Request<'_>,
     ) -> Result<(MasterConnection, Reply)> {
-        let exchange = |mut connection| {
-            let reply =
-                self.dialer.exchange(&mut connection, request, self.dialer.reply_timeout())?;
-            Ok((connection, reply))
-        };
+        let exchange = |mut it: MasterConnection| it.exchange(request).map(|reply| (it, reply));
         match idle.map(exchange) {
             // The master may have changed since, and then the other connections are dead too.
-            Some(Err::<_, Error>(error)) if error.kind() == ErrorKind::Master(Unreachable) => {
+            Some(Err(error)) if error.kind() == ErrorKind::Master(Unreachable) => {
                 lock(&self.state).idle.clear();
             }
             Some(result) => return result,
             None => {}
         }
         exchange(self.dialer.dial().map_err(|it| it.error)?)
-    }
-
-    /// Goes on with the operation of `connection`.
-    pub(super) fn follow_up(
-        &self,
-        connection: &mut MasterConnection,
-        request: &Request<'_>,
-    ) -> Result<Reply> {
-        self.watch(|| self.dialer.exchange(connection, request, self.dialer.reply_timeout()))
     }
 
     /// Keeps a connection that has no operation for a later call.
@@ -287,7 +267,8 @@ impl Connections {
         drop(state);
     }
 
-    fn watch<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+    /// Runs an exchange with the master, and begins an outage if that finds it down.
+    pub(super) fn watch<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
         let (host, start) = (&self.dialer.host, self.dialer.host.now());
         call().inspect_err(|error| {
             // With elections, every call of every client would otherwise go to etcd.

@@ -68,8 +68,8 @@ impl Copier {
         let source = self.source.clone();
         self.thread.start(&*self.source.dialer.host, "kvferry-copier", move |_running| {
             let report = |error| log::debug!("cannot copy replicas: {error}");
-            let mut run = CopyJob::default();
-            while source.copy_batch(&mut run).map_err(report) == Ok(None) {}
+            let mut job = CopyJob::default();
+            while source.copy_next(&mut job).map_err(report) == Ok(None) {}
         });
     }
 }
@@ -84,11 +84,11 @@ impl CopySource {
     pub(super) fn drain(&self, scope: Scope) -> Result<u64> {
         let host = &self.dialer.host;
         let (mut worked_at, deadline) = (host.now(), host.now().saturating_add(DRAIN_LIMIT));
-        let mut run =
+        let mut job =
             CopyJob { drain: Some(scope), deadline: Some(deadline), ..CopyJob::default() };
         while self.memory.is_served() && host.now() < deadline {
             host.check_open()?;
-            match self.copy_batch(&mut run) {
+            match self.copy_next(&mut job) {
                 Ok(Some(left_count)) => {
                     self.was_drained.store(true, Ordering::Relaxed);
                     return Ok(left_count);
@@ -106,22 +106,22 @@ impl CopySource {
 
     /// Runs one copy operation. Returns `None` if there is more to do, or else how many objects a
     /// drain has left.
-    fn copy_batch(&self, run: &mut CopyJob) -> Result<Option<u64>> {
+    fn copy_next(&self, job: &mut CopyJob) -> Result<Option<u64>> {
         if self.is_copying.swap(true, Ordering::Acquire) {
             return self.dialer.host.sleep(POLL_PAUSE).map(|()| None);
         }
-        let result = self.copy_alone(run);
+        let result = self.copy_alone(job);
         self.is_copying.store(false, Ordering::Release);
         result
     }
 
-    fn copy_alone(&self, run: &mut CopyJob) -> Result<Option<u64>> {
+    fn copy_alone(&self, job: &mut CopyJob) -> Result<Option<u64>> {
         let (dialer, member) = (&self.dialer, *self.member.lock().unpoisoned());
         let mut connection =
-            run.connection.take().map_or_else(|| dialer.dial().map_err(|it| it.error), Ok)?;
-        let avoided = run.avoided.iter().map(String::as_str).collect();
-        let request = Request::Copy { member, drain: run.drain, avoided };
-        let reply = match dialer.exchange(&mut connection, &request, dialer.reply_timeout())? {
+            job.connection.take().map_or_else(|| dialer.dial().map_err(|it| it.error), Ok)?;
+        let avoided = job.avoided.iter().map(String::as_str).collect();
+        let request = Request::Copy { member, drain: job.drain, avoided };
+        let reply = match connection.exchange(&request)? {
             Reply::Drained { left_count } => return Ok(Some(left_count)),
             Reply::Refused(Refusal::NotYet) => return dialer.host.sleep(POLL_PAUSE).map(|()| None),
             reply => reply,
@@ -135,11 +135,11 @@ impl CopySource {
             _ => None,
         })?;
         if placement.has_bytes_to_move() {
-            connection = self.write(connection, &placement, &sources, run)?;
+            connection = self.write(connection, &placement, &sources, job)?;
         } else if is_draining {
             dialer.host.sleep(POLL_PAUSE)?;
         }
-        run.connection = Some(connection);
+        job.connection = Some(connection);
         Ok((!is_draining).then_some(0))
     }
 
@@ -148,7 +148,7 @@ impl CopySource {
         connection: MasterConnection,
         placement: &Placement,
         sources: &[Place],
-        run: &mut CopyJob,
+        job: &mut CopyJob,
     ) -> Result<MasterConnection> {
         let (dialer, holders) = (&self.dialer, &placement.holders);
         let (mut plan, mut is_ours) = (TransferPlan::new(holders), true);
@@ -164,18 +164,17 @@ impl CopySource {
         if !is_ours {
             return Err(dialer.protocol_error());
         }
-        let mut operation = Operation::new(connection, placement.timeout, dialer.host.now());
+        let mut operation = Operation::new(connection, placement.timeout);
         let mut tick = || {
-            operation.renew(dialer);
-            dialer.host.check_open().is_ok() && run.deadline.is_none_or(|it| dialer.host.now() < it)
+            operation.renew();
+            dialer.host.check_open().is_ok() && job.deadline.is_none_or(|it| dialer.host.now() < it)
         };
         // SAFETY: each source lies in our segment, as checked above, and `self` keeps that alive.
         let failures =
             unsafe { plan.run(dialer, Direction::Write, holders, STALL_TIMEOUT, &mut tick) }?;
         let failed: Vec<_> = positions(&failures).collect();
-        run.avoided.extend(failed.iter().map(|&at| holders[at as usize].engine.clone()));
-        let commit = Request::Commit { failed };
-        dialer.exchange(&mut operation.connection, &commit, dialer.reply_timeout())?;
+        job.avoided.extend(failed.iter().map(|&at| holders[at as usize].engine.clone()));
+        operation.connection.exchange(&Request::Commit { failed })?;
         Ok(operation.connection)
     }
 }

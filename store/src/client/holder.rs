@@ -119,7 +119,7 @@ impl Holder {
         let previous = self.index.as_ref().map(|index| index.previous(asked_at));
         let request =
             Request::Mount(Mount { fence_value, has_old_writer, previous, ..self.mount.clone() });
-        let reply = self.dialer.exchange(&mut connection, &request, self.dialer.reply_timeout())?;
+        let reply = connection.exchange(&request)?;
         let grant = |reply| if let Reply::Mounted(it) = reply { Some(it) } else { None };
         let MountGrant { member, backlog, timeout, evicts } =
             self.dialer.interpret(reply, grant)?;
@@ -137,16 +137,8 @@ impl Holder {
             index.apply(&record.map_err(|_| self.dialer.protocol_error())?, host.now());
         }
         *self.copier.source.member.lock().unpoisoned() = member;
-        let (timeout, revoked) = (timeout.min(TIMEOUT_MAX), Vec::new());
-        Ok(Session {
-            connection,
-            asked_at,
-            timeout,
-            evicts,
-            batch_count: 0,
-            revoked,
-            has_old_writer,
-        })
+        let (timeout, batch_count, revoked) = (timeout.min(TIMEOUT_MAX), 0, Vec::new());
+        Ok(Session { connection, asked_at, timeout, evicts, batch_count, revoked, has_old_writer })
     }
 
     fn serve(&mut self, session: &mut Session) -> Result<Infallible> {
@@ -154,15 +146,15 @@ impl Holder {
         session.connection.socket.expect_delivery_within(ECHO_TIMEOUT.max(session.timeout / 2))?;
         self.send_inventory(session)?;
         let period = (session.timeout / 4).clamp(FENCE_POLL_PERIOD, HEARTBEAT_PERIOD_MAX);
-        let (mut next_heartbeat, mut next_leader_check) =
-            (Duration::ZERO, host.now() + ECHO_TIMEOUT);
+        let mut next_heartbeat = Duration::ZERO;
+        let mut next_leader_check = host.now() + ECHO_TIMEOUT;
         let mut warn_at = Some(host.now() + ECHO_TIMEOUT);
         while self.memory.is_served() {
             self.check_name()?;
             let is_fenced =
                 |&mut fence_index: &mut u32| self.memory.is_fenced(fence_index..fence_index + 1);
-            let (fenced, now) =
-                (session.revoked.extract_if(.., is_fenced).collect::<Vec<_>>(), host.now());
+            let fenced: Vec<_> = session.revoked.extract_if(.., is_fenced).collect();
+            let now = host.now();
             if session.has_old_writer && self.memory.is_fenced(0..FENCE_COUNT) {
                 session.has_old_writer = false;
                 next_heartbeat = now;
@@ -176,16 +168,12 @@ impl Holder {
             let Session { batch_count, has_old_writer, .. } = *session;
             if !fenced.is_empty() || next_heartbeat <= now {
                 let heartbeat = Heartbeat { sent_at: now, batch_count, fenced, has_old_writer };
-                self.dialer.send(
-                    &mut session.connection,
-                    &Request::Heartbeat(heartbeat),
-                    TIMEOUT_MAX,
-                )?;
+                session.connection.send(&Request::Heartbeat(heartbeat), TIMEOUT_MAX)?;
                 next_heartbeat = now + period;
             }
             let is_fencing = has_old_writer || !session.revoked.is_empty();
             let pause = if is_fencing { FENCE_POLL_PERIOD } else { next_heartbeat - now };
-            match self.dialer.receive(&mut session.connection, pause)? {
+            match session.connection.receive(pause)? {
                 Some(Reply::LogBatch(batch)) => {
                     if !batch.records.is_empty() {
                         next_heartbeat = Duration::ZERO;
@@ -196,7 +184,7 @@ impl Holder {
                 Some(_) => return Err(self.dialer.protocol_error()),
                 None if next_leader_check <= host.now() => {
                     next_leader_check = host.now() + LEADER_CHECK_PERIOD / 2;
-                    self.dialer.check_leader(&session.connection)?;
+                    session.connection.check_leader()?;
                 }
                 None => {}
             }
@@ -208,16 +196,13 @@ impl Holder {
         let parts = self.index.iter().flat_map(|it| it.inventory(self.dialer.host.now()));
         for (entries, is_last) in parts.map(|part| (part, false)).chain([(Vec::new(), true)]) {
             let inventory = Request::Inventory { entries, is_last };
-            self.dialer.send(&mut session.connection, &inventory, TIMEOUT_MAX)?;
+            session.connection.send(&inventory, TIMEOUT_MAX)?;
         }
         Ok(())
     }
 
-    fn apply(
-        &mut self,
-        session: &mut Session,
-        LogBatch { stamp, echo, records }: &LogBatch,
-    ) -> Result<()> {
+    fn apply(&mut self, session: &mut Session, batch: &LogBatch) -> Result<()> {
+        let LogBatch { stamp, echo, records } = batch;
         let (Some(index), now) = (&mut self.index, self.dialer.host.now()) else { return Ok(()) };
         for record in records_in(records) {
             match record.map_err(|_| self.dialer.protocol_error())? {

@@ -89,7 +89,7 @@ impl<'a> Put<'a> {
     unsafe fn attempt(&mut self, sent: &[Sent], may_repeat: bool) -> Result<HashSet<&'a [u8]>> {
         let (connection, placement) = self.reserve(sent)?;
         let (dialer, holders) = (&self.shared.connections.dialer, &placement.holders);
-        let mut operation = Operation::new(connection, placement.timeout, dialer.host.now());
+        let mut operation = Operation::new(connection, placement.timeout);
         let (plan, written) = self.plan(sent, &placement);
         let lacks_space = |(object, _): &(&Outcome<Placed>, _)| {
             !self.avoided.is_empty() && matches!(object, Err(Refusal::NoSpace | Refusal::NoSegment))
@@ -107,7 +107,7 @@ impl<'a> Put<'a> {
         let has_choice = may_repeat && (placement.has_others || holders.len() > 1);
         let stall_timeout = if has_choice { STALL_TIMEOUT } else { Duration::MAX };
         let mut tick = || {
-            operation.renew(dialer);
+            operation.renew();
             true
         };
         // SAFETY: the plan's local ranges are the entries' parts, which our caller keeps valid.
@@ -202,13 +202,14 @@ impl<'a> Put<'a> {
         count: usize,
     ) -> Result<Option<Vec<Outcome<()>>>> {
         let connections = &self.shared.connections;
-        let outcomes = match connections.follow_up(&mut connection, &Request::Commit { failed })? {
-            Reply::Refused(Refusal::Lost) => None,
-            reply => Some(connections.dialer.interpret(reply, |reply| match reply {
-                Reply::Outcomes(outcomes) if outcomes.len() == count => Some(outcomes),
-                _ => None,
-            })?),
-        };
+        let outcomes =
+            match connections.watch(|| connection.exchange(&Request::Commit { failed }))? {
+                Reply::Refused(Refusal::Lost) => None,
+                reply => Some(connections.dialer.interpret(reply, |reply| match reply {
+                    Reply::Outcomes(outcomes) if outcomes.len() == count => Some(outcomes),
+                    _ => None,
+                })?),
+            };
         connections.put_back(connection);
         Ok(outcomes)
     }

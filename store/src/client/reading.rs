@@ -61,8 +61,7 @@ impl Reading {
                 _ => None,
             })?;
         let operation = if placement.has_bytes_to_move() {
-            let now = shared.connections.dialer.host.now();
-            Some(Operation::new(connection, placement.timeout, now).into())
+            Some(Operation::new(connection, placement.timeout).into())
         } else {
             shared.connections.put_back(connection);
             None
@@ -81,7 +80,7 @@ impl Reading {
         let host = &self.shared.connections.dialer.host;
         // A forked child may have inherited the lock while it was held.
         host.check_open().is_err()
-            || self.operation.iter().any(|it| it.lock().unpoisoned().is_expired(host.now()))
+            || self.operation.iter().any(|it| it.lock().unpoisoned().is_expired())
     }
 
     /// Fills each fragment's destination from the nearest replica that works. The destination of a
@@ -101,7 +100,7 @@ impl Reading {
         let mut distances: Vec<_> = holders.iter().map(distance).collect();
         let mut tick = || {
             if let Some(operation) = &self.operation {
-                operation.lock().unpoisoned().renew(dialer);
+                operation.lock().unpoisoned().renew();
             }
             true
         };
@@ -219,10 +218,7 @@ impl Drop for Reading {
         // If the release fails, the connection closes, which ends the read too.
         if let Some(Ok(Operation { mut connection, .. })) =
             self.operation.take().map(Mutex::into_inner)
-            && connections
-                .dialer
-                .send(&mut connection, &release, connections.dialer.timeout)
-                .is_ok()
+            && connection.send(&release, connections.dialer.timeout).is_ok()
         {
             connections.put_back(connection);
         }

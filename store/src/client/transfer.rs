@@ -32,22 +32,23 @@ pub(super) fn check_local(local: Span) -> Result<()> {
 }
 
 impl Operation {
-    /// The operation's timeout counts from `now`.
-    pub(super) fn new(connection: MasterConnection, timeout: Duration, now: Duration) -> Self {
-        Self { connection, timeout, renewed_at: now }
+    /// The operation's timeout counts from now.
+    pub(super) fn new(connection: MasterConnection, timeout: Duration) -> Self {
+        Self { renewed_at: connection.now(), connection, timeout }
     }
 
-    pub(super) fn is_expired(&self, now: Duration) -> bool {
-        now.saturating_sub(self.renewed_at) > self.timeout
+    pub(super) fn is_expired(&self) -> bool {
+        self.connection.now().saturating_sub(self.renewed_at) > self.timeout
     }
 
     /// Renews the operation if that is due. Call this often while its bytes move.
-    pub(super) fn renew(&mut self, dialer: &Dialer) {
-        let now = dialer.host.now();
+    pub(super) fn renew(&mut self) {
+        let now = self.connection.now();
+        let age = now.saturating_sub(self.renewed_at);
         // If the connection has failed, the master ends the operation, and its holders fence it.
-        if now.saturating_sub(self.renewed_at) > self.timeout / 4
-            && !self.is_expired(now)
-            && dialer.send(&mut self.connection, &Request::Renew, STALL_TIMEOUT).is_ok()
+        if self.timeout / 4 < age
+            && age <= self.timeout
+            && self.connection.send(&Request::Renew, STALL_TIMEOUT).is_ok()
         {
             self.renewed_at = now;
         }

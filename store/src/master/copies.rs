@@ -48,11 +48,6 @@ struct Progress {
 }
 
 impl Drains {
-    /// Whether the segment has a drain, even a finished one. It then takes no objects.
-    pub(super) fn has(&self, segment: SegmentId) -> bool {
-        self.0.contains_key(&segment)
-    }
-
     pub(super) fn summary(&self, segment: SegmentId) -> Option<DrainSummary> {
         self.0.get(&segment).map(|drain| drain.summary)
     }
@@ -61,13 +56,15 @@ impl Drains {
         self.0.get_mut(&segment)
     }
 
-    pub(super) fn start(&mut self, segment: SegmentId, scope: Scope, targets: &[&str]) {
+    pub(super) fn start(&mut self, pool: &mut Pool, id: SegmentId, scope: Scope, targets: &[&str]) {
+        pool.set_draining(id, true);
         let targets = targets.iter().map(|&name| name.into()).collect();
         let (queue, left, summary) = Default::default();
-        self.0.insert(segment, Drain { scope, targets, queue, left, reminder_at: 0, summary });
+        self.0.insert(id, Drain { scope, targets, queue, left, reminder_at: 0, summary });
     }
 
-    pub(super) fn remove(&mut self, segment: SegmentId) {
+    pub(super) fn remove(&mut self, pool: &mut Pool, segment: SegmentId) {
+        pool.set_draining(segment, false);
         self.0.remove(&segment);
     }
 
@@ -86,7 +83,7 @@ impl Drains {
 
 impl Drain {
     pub(super) fn targets(&self, pool: &Pool) -> Vec<SegmentId> {
-        self.targets.iter().flat_map(|name| pool.named(name)).collect()
+        pool.all_named(&self.targets)
     }
 
     /// Fills an empty queue with what is yet to move. The drain is over if nothing is, and nobody
@@ -151,11 +148,11 @@ impl Rebuild {
         &mut self,
         pool: &Pool,
         objects: &Objects,
-        drains: &Drains,
+
         now: Time,
     ) -> Option<SegmentId> {
         self.last_asked = pool.present_after(self.last_asked).find(|&id| {
-            let is_ready = self.progress(id).retry_at <= now && !drains.has(id);
+            let is_ready = self.progress(id).retry_at <= now && !pool[id].is_draining;
             is_ready && under_replicated(objects, id, 0).next().is_some()
         });
         self.last_asked

@@ -30,6 +30,14 @@ pub(super) struct Cost {
     age: Reverse<u64>,
 }
 
+/// Describes the space that eviction is to free.
+#[derive(Clone, Copy)]
+pub(super) struct Target {
+    pub(super) segment: SegmentId,
+    pub(super) len: u64,
+    pub(super) takes_soft_pinned: bool,
+}
+
 struct Window {
     replicas: Vec<ReplicaId>,
     /// The highest cost among the replicas.
@@ -141,21 +149,19 @@ impl Eviction {
         owners().chain(grouped.into_iter().filter(may_go)).collect()
     }
 
-    /// The replicas of the cheapest window of `len` bytes, among a few around the oldest replicas.
+    /// The replicas of the cheapest window, among a few around the oldest replicas.
     pub(super) fn best_window(
         &mut self,
         pool: &mut Pool,
-        segment: SegmentId,
-        len: u64,
-        takes_soft_pinned: bool,
+        target: Target,
     ) -> Option<Vec<ReplicaId>> {
         let (mut windows, mut in_short_runs, mut passed) = (Vec::new(), HashSet::new(), Vec::new());
-        for queue in Queue::all(takes_soft_pinned) {
+        for queue in Queue::all(target.takes_soft_pinned) {
             let enough = windows.len() + WINDOW_COUNT;
-            for start in pool.queue(segment, queue) {
+            for start in pool.queue(target.segment, queue) {
                 let grown = match in_short_runs.contains(&start) {
                     true => Err(Vec::new()),
-                    false => self.grow(pool, segment, start, len, takes_soft_pinned),
+                    false => self.grow(pool, start, target),
                 };
                 let is_done = match grown {
                     Ok(window) => {
@@ -183,15 +189,30 @@ impl Eviction {
         windows.into_iter().min_by_key(|window| window.cost).map(|window| window.replicas)
     }
 
-    /// Grows a window towards the cheaper neighbour. Fails with the whole run, if that is too short.
+    /// Whether evictions could make the segment's holes add up to the target.
+    pub(super) fn can_free(
+        pool: &Pool,
+        Target { segment, len, takes_soft_pinned }: Target,
+    ) -> bool {
+        let queues = Queue::all(false).chain(Queue::all(true).filter(|_| takes_soft_pinned));
+        let mut evictable = queues.flat_map(|queue| pool.queue(segment, queue));
+        let mut free_len = pool[segment].free_len();
+        while free_len < len {
+            let Some(replica) = evictable.next() else { return false };
+            free_len += pool.allocated_len(segment, replica);
+        }
+        true
+    }
+
+    /// Grows a window towards the cheaper neighbour. Fails with the whole run, if that is too
+    /// short.
     fn grow(
         &self,
         pool: &Pool,
-        segment: SegmentId,
         start: ReplicaId,
-        len: u64,
-        takes_soft_pinned: bool,
+        target: Target,
     ) -> Result<Window, Vec<ReplicaId>> {
+        let Target { segment, len, takes_soft_pinned } = target;
         let ranges = &pool[segment].ranges;
         // Gives `Some(None)` for a hole, and `None` for a replica that must stay.
         let cost_of = |range: RangeId| {

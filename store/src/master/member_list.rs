@@ -32,7 +32,8 @@ pub(super) struct MemberList {
     awaited_count: usize,
     /// From this time on, every away member has been silent for [`SILENCE_MAX`].
     quiet_at: Time,
-    /// For members whose connections are closed: when each is next probed, and the pause after that.
+    /// For members whose connections are closed: when each is next probed, and the pause after
+    /// that.
     probes: BTreeMap<Stamp, (Time, Duration)>,
 }
 
@@ -40,7 +41,8 @@ struct Member {
     address: String,
     /// The number of the first removal in the log that the member may need.
     needs_from: u64,
-    /// The first revision of the state that lists the member, or zero if an earlier master added it.
+    /// The first revision of the state that lists the member, or zero if an earlier master added
+    /// it.
     revision: u64,
     /// Whether the member is an earlier master's, and has neither come nor been given up.
     is_awaited: bool,

@@ -26,7 +26,7 @@ const GROUP_LEN_MAX: u16 = 4096;
 pub(super) type ObjectId = Id<Object>;
 pub(super) type GroupId = Id<Group>;
 
-/// In its times, zero stands for none.
+/// A value under a key. Among its times, zero stands for none.
 #[derive(Default)]
 pub(super) struct Object {
     pub(super) key: Box<[u8]>,

@@ -9,11 +9,13 @@ use super::{
     table::{Id, Table},
 };
 use crate::protocol::{FENCE_COUNT, HolderInfo, Outcome, Placed, Placement, Replica, SoftPin};
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use std::{mem, time::Duration};
 
 /// The number of an operation's id is its fence index.
 pub(super) type OperationId = Id<Operation>;
+/// The segments that failed an operation.
+pub(super) type Failed = HashSet<SegmentId>;
 
 #[derive(Default)]
 pub(super) struct Operation {
@@ -22,7 +24,7 @@ pub(super) struct Operation {
     timeout: Duration,
     /// The operation has a reference to each.
     pub(super) replicas: Vec<ReplicaId>,
-    /// In the order of the placement's holders, with `None` for a segment that is unmounted since.
+    /// The segment of each of the placement's holders, or `None` if it is unmounted since.
     segments: Vec<Option<SegmentId>>,
     pub(super) kind: Kind,
 }
@@ -161,7 +163,8 @@ impl Operations {
         connection: ConnectionId,
         mut builder: PlacementBuilder,
         kind: Kind,
-        (now, timeout): (Time, Duration),
+        now: Time,
+        timeout: Duration,
     ) -> Placement {
         let id = self.all.next_id();
         let placement = builder.finish(pool, |segment| {

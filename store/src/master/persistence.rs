@@ -20,6 +20,7 @@ use xxhash_rust::xxh3::xxh3_64;
 const MARK: &[u8; 7] = b"kvstate";
 const FORMAT_VERSION: u8 = 1;
 const HEAD: &str = "head";
+/// Format 1 fixes this name.
 const MEMBER_LIST: &str = "roster";
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
@@ -222,7 +223,8 @@ impl Persistence {
         for (number, chunk) in log.chunks().filter(|it| !self.saved.chunks.contains(&it.0)) {
             save.add(&chunk_name(number), chunk);
         }
-        // The list goes before the head, which may drop removals that a member of the old list needs.
+        // The list goes before the head, which may drop removals that a member of the old list
+        // needs.
         if self.saved.revision < self.members_revision {
             save.add(MEMBER_LIST, &members());
         }

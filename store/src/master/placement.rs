@@ -1,9 +1,8 @@
 //! Choosing the segment for a new replica. Segments take turns.
 
 use super::{
-    copies::Drains,
     objects::GroupId,
-    pool::{Pool, SegmentId},
+    pool::{Pool, Segment, SegmentId},
 };
 use std::collections::BTreeMap;
 
@@ -47,19 +46,20 @@ struct Cursor {
 
 impl Need<'_> {
     /// Whether the segment could take the replica, given enough free space.
-    pub(super) fn allows(&self, pool: &Pool, drains: &Drains, id: SegmentId) -> bool {
-        let segment = &pool[id];
-        let takes_objects = segment.is_present && !segment.mount.has_old_writer && !drains.has(id);
-        takes_objects && segment.mount.len >= self.len && !self.excluded.contains(&id)
+    pub(super) fn allows(&self, id: SegmentId, segment: &Segment) -> bool {
+        let Segment { is_present, is_draining, mount, .. } = segment;
+        let takes_objects = *is_present && !is_draining && !mount.has_old_writer;
+        takes_objects && mount.len >= self.len && !self.excluded.contains(&id)
     }
 
-    pub(super) fn fits_hole(&self, pool: &Pool, drains: &Drains, id: SegmentId) -> bool {
-        self.allows(pool, drains, id) && pool[id].ranges.largest_free() >= self.len
+    pub(super) fn fits_hole(&self, id: SegmentId, segment: &Segment) -> bool {
+        self.allows(id, segment) && segment.ranges.largest_free() >= self.len
     }
 }
 
 impl RoundRobin {
-    /// Paces a new segment if the pool is full, since it would draw every write and then every read.
+    /// Paces a new segment if the pool is full, since it would draw every write and then every
+    /// read.
     pub(super) fn add_segment(&mut self, pool: &Pool, id: SegmentId) {
         if pool.used() > (pool.capacity() - pool[id].mount.len) / 4 * 3 {
             self.newcomers.insert(id, self.turn);
@@ -100,26 +100,16 @@ impl RoundRobin {
         }
     }
 
-    pub(super) fn next_hole(
-        &mut self,
-        pool: &mut Pool,
-        drains: &Drains,
-        need: Need<'_>,
-    ) -> Option<SegmentId> {
-        let suitable = |pool: &Pool, id| need.fits_hole(pool, drains, id) && self.has_turn(id);
+    pub(super) fn next_hole(&mut self, pool: &mut Pool, need: Need<'_>) -> Option<SegmentId> {
+        let suitable = |id, segment: &Segment| need.fits_hole(id, segment) && self.has_turn(id);
         let found = pool.next_not_full(self.cursor.last_with_hole, need.len, suitable)?;
         self.cursor.last_with_hole = Some(found);
         Some(found)
     }
 
     /// The next few segments that could take the replica, and the preferred ones that could.
-    pub(super) fn candidates(
-        &mut self,
-        pool: &Pool,
-        drains: &Drains,
-        need: Need<'_>,
-    ) -> Vec<SegmentId> {
-        let allows = |id| need.allows(pool, drains, id);
+    pub(super) fn candidates(&mut self, pool: &Pool, need: Need<'_>) -> Vec<SegmentId> {
+        let allows = |id| need.allows(id, &pool[id]);
         let mut sample = self.sample(pool, |this, id| allows(id) && this.has_turn(id));
         let preferred = need.preferred.iter().filter(|&&id| allows(id) && !sample.contains(&id));
         sample.extend(preferred.collect::<Vec<_>>());

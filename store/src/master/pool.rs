@@ -38,6 +38,8 @@ pub(super) struct Segment {
     pub(super) mount: Mount,
     /// Whether the holder answers. Only then can the segment's objects be read.
     pub(super) is_present: bool,
+    /// Whether the segment has a drain, even a finished one. It then takes no objects.
+    pub(super) is_draining: bool,
     pub(super) used: u64,
     /// Each range is marked with the number of its replica.
     pub(super) ranges: Ranges<Vec<Node>, BTreeMap<HoleKey, RangeId>>,
@@ -184,20 +186,24 @@ impl Pool {
         self.on_host_of(name).iter().copied().filter(move |&id| self[id].mount.name == name)
     }
 
+    pub(super) fn all_named(&self, names: &[impl AsRef<str>]) -> Vec<SegmentId> {
+        names.iter().flat_map(|name| self.named(name.as_ref())).collect()
+    }
+
     /// The next `suitable` segment after `last`. Later searches skip the segments that this one
     /// finds nearly full, with no hole of `len` bytes.
     pub(super) fn next_not_full(
         &mut self,
         last: Option<SegmentId>,
         len: u64,
-        suitable: impl Fn(&Self, SegmentId) -> bool,
+        suitable: impl Fn(SegmentId, &Segment) -> bool,
     ) -> Option<SegmentId> {
         let mut full = Vec::new();
         let found = round_robin(&self.not_full, last).find(|&id| {
             if self[id].used > self[id].mount.len / 8 * 7 && self[id].ranges.largest_free() < len {
                 full.push(id);
             }
-            suitable(self, id)
+            suitable(id, &self[id])
         });
         for id in full {
             self.not_full.remove(&id);
@@ -205,8 +211,11 @@ impl Pool {
         found
     }
 
-    pub(super) fn mark_not_full(&mut self, id: SegmentId) {
-        self.not_full.insert(id);
+    pub(super) fn set_draining(&mut self, id: SegmentId, is_draining: bool) {
+        self.segments[id].is_draining = is_draining;
+        if !is_draining {
+            self.not_full.insert(id);
+        }
     }
 
     /// Adds a segment, which is not yet present.
@@ -216,7 +225,9 @@ impl Pool {
         self.not_full.insert(id);
         self.by_host.entry_ref(host_of(&mount.name)).or_default().push(id);
         let (ranges, queues) = (Ranges::new(mount.len), Default::default());
-        self.segments.insert(Segment { mount, is_present: false, used: 0, ranges, queues })
+        let segment =
+            Segment { mount, is_present: false, is_draining: false, used: 0, ranges, queues };
+        self.segments.insert(segment)
     }
 
     /// Removes an absent segment, none of whose replicas has an object.
@@ -274,7 +285,8 @@ impl Pool {
         replicas
     }
 
-    /// A replica with no object and one reference. It has several extents if no hole is long enough.
+    /// A replica with no object and one reference. It has several extents if no hole is long
+    /// enough.
     pub(super) fn allocate(&mut self, segment: SegmentId, len: u64) -> Option<ReplicaId> {
         let (id, len) = (self.replicas.next_id(), padded(len));
         let range = self.take(segment, len, id).or_else(|| self.take_extents(segment, len, id))?;
@@ -375,7 +387,8 @@ impl Pool {
         self.relink(id, queue, NEW);
     }
 
-    /// Moves each replica of a chain to the old end of its queue, if its last use is nearer to that.
+    /// Moves each replica of a chain to the old end of its queue, if its last use is nearer to
+    /// that.
     pub(super) fn requeue_by_age(&mut self, first: Option<ReplicaId>) {
         for id in self.chain(first).collect::<Vec<_>>() {
             if let Replica { segment: Some(segment), queue: Some(queue), used_at, .. } = self[id] {

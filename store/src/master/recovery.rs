@@ -1,9 +1,10 @@
 //! Whose replica index a master accepts, and the inventories that are on their way.
 //!
 //! A master accepts a member's index, less what the removal log covers. A master whose state is
-//! lost has no members. It still accepts the index of a holder that has *stayed in contact*, as long
-//! as it has itself removed nothing: no removal is acknowledged without the knowledge of a holder
-//! that was heard in the last [`SILENCE_MAX`]. Any other index could bring a removed value back.
+//! lost has no members. It still accepts the index of a holder that has *stayed in contact*, as
+//! long as it has itself removed nothing: no removal is acknowledged without the knowledge of a
+//! holder that was heard in the last [`SILENCE_MAX`]. Any other index could bring a removed value
+//! back.
 
 use super::{
     Time, later,

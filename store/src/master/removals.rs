@@ -129,10 +129,12 @@ impl RemovalLog {
         }
     }
 
-    /// Whether each entry's value was removed. Its holder has applied every log record up to `seen`.
+    /// Whether each entry's value was removed. Its holder has applied every log record up to
+    /// `seen`.
     pub(super) fn covers(&self, entries: &[IndexEntry<'_>], seen: Stamp) -> Vec<bool> {
         let mut unseen = Vec::new();
-        // A removal by pattern spares leased objects, and a holder that has seen it lists only those.
+        // A removal by pattern spares leased objects, and a holder that has seen it lists only
+        // those.
         for (text, summary) in self.by_pattern.iter().filter(|it| seen < it.1.latest) {
             // A pattern that no longer compiles covers every key, which is the safe side.
             let pattern = summary.compiled.get_or_init(|| compile(text.as_deref()?).ok());

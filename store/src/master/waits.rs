@@ -1,8 +1,8 @@
 //! The replies that wait until holders have applied their log records, or the state is saved.
 
-use super::{ConnectionId, Time, later, pool::SegmentId, removals::Removal};
+use super::{ConnectionId, Time, later, operations::Failed, pool::SegmentId, removals::Removal};
 use crate::protocol::Reply;
-use hashbrown::HashSet;
+
 use std::{collections::BTreeMap, mem, time::Duration};
 
 /// How often a waiting client hears that the master lives.
@@ -26,7 +26,7 @@ pub(super) enum Continuation {
     Placement(Reply),
     Reply(Reply),
     /// Finish a put, less the segments that failed it or fell silent before they applied it.
-    Commit(HashSet<SegmentId>),
+    Commit(Failed),
     /// Send a removal's reply. If a holder has not answered by `due`, log the `unconfirmed` first.
     Removal {
         reply: Reply,

@@ -94,7 +94,8 @@ impl World {
         self.network.cuts.is_empty() || !self.network.cuts.contains(&way())
     }
 
-    /// Whether nothing is on its way to or from `end`, and its reader would be woken if that changed.
+    /// Whether nothing is on its way to or from `end`, and its reader would be woken if that
+    /// changed.
     fn is_quiet(&self, end: usize) -> bool {
         let ends = &self.network.ends;
         ends[end].reader.is_some() && [end, end ^ 1].iter().all(|&it| ends[it].incoming.is_empty())

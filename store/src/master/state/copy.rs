@@ -7,7 +7,7 @@ use super::{Answer, Barrier, State};
 use crate::{
     master::{
         ConnectionId, invalid,
-        operations::{Kind, PlacementBuilder},
+        operations::{Failed, Kind, PlacementBuilder},
         placement::Need,
         pool::{ReplicaId, SegmentId},
     },
@@ -15,7 +15,6 @@ use crate::{
         DrainSummary, LogRecord, Outcome, PREFERENCE_COUNT_MAX, Place, Refusal, Reply, Scope, Stamp,
     },
 };
-use hashbrown::HashSet;
 
 /// The most objects that one operation copies.
 const COPY_COUNT_MAX: usize = 1024;
@@ -48,8 +47,8 @@ impl State {
         if let Some(name) = names.iter().chain(targets).find(is_unknown) {
             return Err(invalid(format!("no segment is called {name:?}")));
         }
-        for id in names.iter().flat_map(|name| self.pool.named(name)) {
-            self.drains.start(id, Scope::All, targets);
+        for id in self.pool.all_named(names) {
+            self.drains.start(&mut self.pool, id, Scope::All, targets);
         }
         self.remind_drains();
         Ok(())
@@ -57,9 +56,8 @@ impl State {
 
     /// Lets the segments take objects again.
     pub(super) fn cancel_drains(&mut self, names: &[&str]) {
-        for id in names.iter().flat_map(|name| self.pool.named(name)).collect::<Vec<_>>() {
-            self.drains.remove(id);
-            self.pool.mark_not_full(id);
+        for id in self.pool.all_named(names) {
+            self.drains.remove(&mut self.pool, id);
         }
     }
 
@@ -73,8 +71,7 @@ impl State {
     pub(super) fn request_rebuild(&mut self) {
         if !self.objects.under_replicated().is_empty()
             && self.may_rebuild()
-            && let Some(id) =
-                self.rebuild.next_source(&self.pool, &self.objects, &self.drains, self.now)
+            && let Some(id) = self.rebuild.next_source(&self.pool, &self.objects, self.now)
         {
             self.log_now(id, &LogRecord::Copy);
         }
@@ -95,7 +92,7 @@ impl State {
         drain: Option<Scope>,
         avoided: &[&str],
     ) -> Outcome<Answer> {
-        let builder = self.begin_operation(connection)?;
+        let builder = self.begin_placement(connection)?;
         let segment = self.holders.segment_of(member).filter(|&id| self.pool[id].is_present);
         let (segment, avoided) = (segment.ok_or(Refusal::Lost)?, self.served_by(avoided));
         let (preferred, sources) = (Vec::new(), Vec::new());
@@ -105,9 +102,9 @@ impl State {
         if let Some(scope) = drain
             && self.drains.summary(segment).is_none_or(|it| it.is_over)
         {
-            self.drains.start(segment, scope, &[]);
+            self.drains.start(&mut self.pool, segment, scope, &[]);
         }
-        let is_draining = self.drains.has(segment);
+        let is_draining = self.pool[segment].is_draining;
         if is_draining {
             self.plan_drain(&mut plan);
         } else if self.may_rebuild() {
@@ -120,13 +117,12 @@ impl State {
             log::info!("drained {name:?}: moved {moved_objects} objects, and left {left_objects}");
             return Ok((Reply::Drained { left_count: left_objects }, Barrier::None));
         }
-        let time = (self.now, self.policy.put_timeout);
-        let placement =
-            self.operations.start(&self.pool, connection, plan.builder, Kind::Copy, time);
+        let placement = self.start_operation(connection, plan.builder, Kind::Copy);
         let reply = Reply::Copies { placement, sources: plan.sources, is_draining };
         Ok((reply, Barrier::Write(Vec::new())))
     }
 
+    /// Plans the next copies of a drain. Returns `None` if the segment has no drain.
     fn plan_drain(&mut self, plan: &mut CopyPlan) -> Option<()> {
         let (id, evicts) = (plan.segment, self.policy.evicts);
         // The holders that have space may be about to come.
@@ -144,7 +140,8 @@ impl State {
             let source = self.pool.replicas().get(replica).filter(|it| it.segment == Some(id));
             let object = source.and_then(|source| source.object);
             let Some(object) = object.filter(|&it| self.objects[it].is_stored) else { continue };
-            let stays = |&other: &SegmentId| self.pool[other].is_present && !self.drains.has(other);
+            let stays =
+                |&other: &SegmentId| self.pool[other].is_present && !self.pool[other].is_draining;
             if self.objects.segments_of(&self.pool, object).iter().any(stays) {
                 self.drains.get_mut(id)?.count_moved(self.objects[object].len);
                 self.drop_replica(replica);
@@ -186,7 +183,7 @@ impl State {
         let (len, group) = (self.objects[id].len, self.objects[id].group);
         let mut siblings = self.objects.segments_of(&self.pool, id);
         let excluded = &[&siblings[..], &plan.avoided].concat();
-        siblings.retain(|&sibling| !self.drains.has(sibling));
+        siblings.retain(|&sibling| !self.pool[sibling].is_draining);
         let space = self.pool.allocated_len(plan.segment, source);
         let need = Need { len: space, preferred: &plan.preferred, excluded, group, may_evict };
         self.pool.acquire(source);
@@ -203,11 +200,7 @@ impl State {
     }
 
     /// The reply waits until the copies are applied, since a drain goes on to drop their sources.
-    pub(super) fn commit_copies(
-        &mut self,
-        replicas: &[ReplicaId],
-        failed: &HashSet<SegmentId>,
-    ) -> Answer {
+    pub(super) fn commit_copies(&mut self, replicas: &[ReplicaId], failed: &Failed) -> Answer {
         let (mut outcomes, mut segments) = (Vec::new(), Vec::new());
         for &[source, copy] in replicas.as_chunks().0 {
             let segment = self.commit_copy(source, copy, failed);
@@ -222,12 +215,12 @@ impl State {
         &mut self,
         source: ReplicaId,
         copy: ReplicaId,
-        failed: &HashSet<SegmentId>,
+        failed: &Failed,
     ) -> Option<SegmentId> {
         // Only a source that still has its object has kept its bytes throughout.
         let id = self.pool[source].object?;
         let segment = self.pool[copy].segment.filter(|it| !failed.contains(it))?;
-        let is_moved = self.pool[source].segment.is_some_and(|it| self.drains.has(it));
+        let is_moved = self.pool[source].segment.is_some_and(|it| self.pool[it].is_draining);
         let segments = self.objects.segments_of(&self.pool, id);
         let is_needed = is_moved || segments.len() < self.objects[id].replica_count.into();
         if !is_needed || segments.contains(&segment) {

@@ -399,7 +399,7 @@ impl State {
         self.operations.remove_segment(id);
         self.round_robin.remove_segment(id);
         self.rebuild.remove_segment(id);
-        self.drains.remove(id);
+        self.drains.remove(&mut self.pool, id);
         self.holders.remove(id);
         self.logs.remove(id);
         self.pool.unmount(id);

@@ -9,13 +9,12 @@ use crate::{
     master::{
         Call, ConnectionId, invalid, later,
         objects::{Object, ObjectId},
-        operations::{Kind, PlacementBuilder, Put},
-        pool::{ReplicaId, SegmentId},
+        operations::{Failed, Kind, PlacementBuilder, Put},
+        pool::ReplicaId,
         removals::Removal,
     },
     protocol::{Item, KEY_LEN_MAX, Outcome, Placed, PutOptions, Refusal, Reply, SoftPin, Stamp},
 };
-use hashbrown::HashSet;
 
 impl State {
     pub(super) fn reserve(
@@ -25,7 +24,7 @@ impl State {
         options: &PutOptions,
         mut preferences: Preferences,
     ) -> Outcome<Answer> {
-        let mut builder = self.begin_operation(connection)?;
+        let mut builder = self.begin_placement(connection)?;
         let pin_max = self.policy.soft_pin_max;
         if matches!(options.soft_pin, SoftPin::On(Some(time)) if time > pin_max) {
             return Err(invalid(format!("a soft pin may last {pin_max:?} at most")));
@@ -60,9 +59,7 @@ impl State {
         for replica in existing.into_iter().rev() {
             self.objects.release(&mut self.pool, replica);
         }
-        let time = (self.now, self.policy.put_timeout);
-        let placement =
-            self.operations.start(&self.pool, connection, builder, Kind::Put(put), time);
+        let placement = self.start_operation(connection, builder, Kind::Put(put));
         Ok((Reply::Placed(placement), Barrier::Write(relied_on)))
     }
 
@@ -133,14 +130,14 @@ impl State {
     pub(super) fn resume_commit(
         &mut self,
         connection: ConnectionId,
-        failed: &HashSet<SegmentId>,
+        failed: &Failed,
     ) -> Option<Reply> {
         let answer = self.finish(connection, failed);
         self.answer(connection, Some(Call::PutEnd), answer)
     }
 
     /// The reply has an outcome for each object that had replicas to write.
-    fn finish(&mut self, connection: ConnectionId, failed: &HashSet<SegmentId>) -> Outcome<Answer> {
+    fn finish(&mut self, connection: ConnectionId, failed: &Failed) -> Outcome<Answer> {
         let (id, operation) = self.operations.take(connection).ok_or(Refusal::Lost)?;
         let answer = match &operation.kind {
             Kind::Put(put) => Ok(self.store_written(put, &operation.replicas, failed)),
@@ -151,12 +148,7 @@ impl State {
         answer
     }
 
-    fn store_written(
-        &mut self,
-        put: &Put,
-        replicas: &[ReplicaId],
-        failed: &HashSet<SegmentId>,
-    ) -> Answer {
+    fn store_written(&mut self, put: &Put, replicas: &[ReplicaId], failed: &Failed) -> Answer {
         let written = self.written_objects(put, replicas, failed);
         let (mut outcomes, mut removals, mut relied_on) = (Vec::new(), Vec::new(), Vec::new());
         for &id in &written {
@@ -189,7 +181,7 @@ impl State {
         (Reply::Outcomes(outcomes), barrier)
     }
 
-    fn is_written(&self, id: ReplicaId, failed: &HashSet<SegmentId>) -> bool {
+    fn is_written(&self, id: ReplicaId, failed: &Failed) -> bool {
         self.pool[id].segment.is_some_and(|segment| !failed.contains(&segment))
     }
 
@@ -198,7 +190,7 @@ impl State {
         &self,
         put: &Put,
         mut replicas: &[ReplicaId],
-        failed: &HashSet<SegmentId>,
+        failed: &Failed,
     ) -> Vec<Option<ObjectId>> {
         let next_object = |&count: &usize| {
             let written =
@@ -208,7 +200,7 @@ impl State {
         put.replica_counts.iter().map(next_object).collect()
     }
 
-    fn log_written(&mut self, replicas: &[ReplicaId], failed: &HashSet<SegmentId>) {
+    fn log_written(&mut self, replicas: &[ReplicaId], failed: &Failed) {
         for &replica in replicas {
             if self.is_written(replica, failed) {
                 self.log_stored(replica);

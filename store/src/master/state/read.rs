@@ -5,13 +5,12 @@ use crate::{
     master::{
         ConnectionId, later,
         objects::ObjectId,
-        operations::{Kind, Operation, OperationId, PlacementBuilder},
+        operations::{Failed, Kind, Operation, OperationId, PlacementBuilder},
         pool::SegmentId,
         status::Call,
     },
     protocol::{Key, LogRecord, Outcome, Placed, Placement, Presence, Refusal},
 };
-use hashbrown::HashSet;
 
 impl State {
     pub(super) fn exists(&mut self, keys: &[Key<'_>]) -> Vec<Presence> {
@@ -59,7 +58,7 @@ impl State {
         connection: ConnectionId,
         keys: &[Key<'_>],
     ) -> Outcome<Placement> {
-        let mut builder = self.begin_operation(connection)?;
+        let mut builder = self.begin_placement(connection)?;
         let found = self.look_up(keys);
         for &id in found.iter().flatten() {
             builder.keep(self.pool.present_in_chain(self.objects[id].first_replica));
@@ -69,9 +68,7 @@ impl State {
             let placed = id.map(|id| self.place_object(&mut builder, id));
             builder.push(placed);
         }
-        let timeout =
-            if self.policy.lease.is_zero() { self.policy.put_timeout } else { self.policy.lease };
-        Ok(self.operations.start(&self.pool, connection, builder, Kind::Read, (self.now, timeout)))
+        Ok(self.start_operation(connection, builder, Kind::Read))
     }
 
     /// Ends a read whose client is done with it.
@@ -124,7 +121,7 @@ impl State {
     }
 
     /// Abandons whatever the connection had under way.
-    pub(super) fn begin_operation(
+    pub(super) fn begin_placement(
         &mut self,
         connection: ConnectionId,
     ) -> Outcome<PlacementBuilder> {
@@ -133,13 +130,26 @@ impl State {
         if self.operations.is_full() { Err(Refusal::Busy) } else { Ok(PlacementBuilder::default()) }
     }
 
+    pub(super) fn start_operation(
+        &mut self,
+        connection: ConnectionId,
+        builder: PlacementBuilder,
+        kind: Kind,
+    ) -> Placement {
+        let timeout = match kind {
+            Kind::Read if !self.policy.lease.is_zero() => self.policy.lease,
+            _ => self.policy.put_timeout,
+        };
+        self.operations.start(&self.pool, connection, builder, kind, self.now, timeout)
+    }
+
     /// Tests the holders at the positions `failed` of the operation, and returns their segments.
     pub(super) fn check_failed_holders(
         &mut self,
         connection: ConnectionId,
         failed: &[u32],
-    ) -> HashSet<SegmentId> {
-        let mut segments = HashSet::new();
+    ) -> Failed {
+        let mut segments = Failed::new();
         for &position in failed {
             if let Some(segment) = self.operations.segment_at(connection, position) {
                 self.check_holder(segment);

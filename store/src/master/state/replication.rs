@@ -1,13 +1,14 @@
 //! Sending holders their log records, and delaying replies until a later master would agree.
 //!
-//! A later master believes the holders' replica indexes, less what the removal log covers. So nobody
-//! may write over a replica that an index still lists, and a removal succeeds only once no index
-//! lists the value, or the saved removal log has it.
+//! A later master believes the holders' replica indexes, less what the removal log covers. So
+//! nobody may write over a replica that an index still lists, and a removal succeeds only once no
+//! index lists the value, or the saved removal log has it.
 
 use super::State;
 use crate::{
     master::{
         ConnectionId, later,
+        operations::Failed,
         pool::{ReplicaId, SegmentId},
         removals::Removal,
         replica_log::ReplicaLog,
@@ -25,7 +26,8 @@ pub(super) enum Barrier {
     None,
     /// These segments have applied all their log records.
     Applied(Vec<SegmentId>),
-    /// As `Applied`, and the segments that the operation is to write have applied their drops.
+    /// These segments have applied all their log records, and the segments that the operation is
+    /// to write have applied their drops.
     Write(Vec<SegmentId>),
     /// No index lists these keys, or the removal log has them. Each comes with its hash.
     KeysRemoved(Vec<(u64, Removal)>),
@@ -181,11 +183,7 @@ impl State {
     }
 
     /// Goes on with the connection's put once its holders have applied it.
-    pub(super) fn commit_once_applied(
-        &mut self,
-        connection: ConnectionId,
-        mut failed: HashSet<SegmentId>,
-    ) {
+    pub(super) fn commit_once_applied(&mut self, connection: ConnectionId, mut failed: Failed) {
         let written = self.operations.segments_of(connection).filter(|id| !failed.contains(id));
         let (awaited, absent): (Vec<_>, Vec<_>) = written.partition(|&id| self.pool[id].is_present);
         failed.extend(absent);

@@ -5,10 +5,11 @@
 use super::State;
 use crate::{
     master::{
+        eviction::{Eviction, Target},
         invalid,
         objects::GroupId,
         placement::{Need, SAMPLE_COUNT},
-        pool::{Queue, ReplicaId, SegmentId, padded},
+        pool::{ReplicaId, SegmentId, padded},
     },
     protocol::{Outcome, PREFERENCE_COUNT_MAX, PutOptions, REPLICA_COUNT_MAX, Refusal},
 };
@@ -121,7 +122,7 @@ impl State {
         let need = Need { len: padded(need.len), ..need };
         self.round_robin.begin_turn(&self.pool);
         let id = (self.hole_among(need.preferred, need))
-            .or_else(|| self.round_robin.next_hole(&mut self.pool, &self.drains, need))
+            .or_else(|| self.round_robin.next_hole(&mut self.pool, need))
             .or_else(|| self.space_in_sample(need))
             .or_else(|| self.space_anywhere(need))?;
         self.round_robin.end_turn(&self.pool, id, need.len);
@@ -129,16 +130,16 @@ impl State {
     }
 
     fn hole_among(&self, segments: &[SegmentId], need: Need<'_>) -> Option<SegmentId> {
-        segments.iter().copied().find(|&id| need.fits_hole(&self.pool, &self.drains, id))
+        segments.iter().copied().find(|&id| need.fits_hole(id, &self.pool[id]))
     }
 
     fn space_in_sample(&mut self, need: Need<'_>) -> Option<SegmentId> {
-        let sample = self.round_robin.candidates(&self.pool, &self.drains, need);
+        let sample = self.round_robin.candidates(&self.pool, need);
         self.hole_among(&sample, need).or_else(|| self.evict_among(&sample, need))
     }
 
     fn space_anywhere(&mut self, need: Need<'_>) -> Option<SegmentId> {
-        let allowed = |&id: &SegmentId| need.allows(&self.pool, &self.drains, id);
+        let allowed = |&id: &SegmentId| need.allows(id, &self.pool[id]);
         let all: Vec<_> = self.pool.present_after(None).filter(allowed).collect();
         let was_sampled = all.len() <= SAMPLE_COUNT;
         self.hole_among(&all, need)
@@ -152,27 +153,25 @@ impl State {
             return None;
         }
         self.counters.eviction_attempt_count += 1;
-        for (cost, id) in self.eviction.rank(&self.pool, segments, need.preferred) {
-            if self.make_hole(id, need, cost.is_soft_pinned)
-                || self.make_extents(id, need, cost.is_soft_pinned)
-            {
+        for (cost, segment) in self.eviction.rank(&self.pool, segments, need.preferred) {
+            let target = Target { segment, len: need.len, takes_soft_pinned: cost.is_soft_pinned };
+            if self.make_hole(target, need.group) || self.make_extents(target, need.group) {
                 self.counters.eviction_success_count += 1;
-                return Some(id);
+                return Some(segment);
             }
         }
         None
     }
 
     /// Evicts until one hole is long enough. Evicts nothing if there is no window to begin with.
-    fn make_hole(&mut self, id: SegmentId, need: Need<'_>, takes_soft_pinned: bool) -> bool {
-        let best_window = |this: &mut Self| {
-            this.eviction.best_window(&mut this.pool, id, need.len, takes_soft_pinned)
-        };
+    fn make_hole(&mut self, target: Target, spared: Option<GroupId>) -> bool {
+        let id = target.segment;
+        let best_window = |this: &mut Self| this.eviction.best_window(&mut this.pool, target);
         let cheapest = |this: &Self| this.eviction.cheapest(&this.pool, id, false).map(|it| it.1);
         let Some(first) = best_window(self) else { return false };
         let is_window_cheapest = first == cheapest(self).as_slice();
         let mut window = Some(first);
-        while self.pool[id].ranges.largest_free() < need.len {
+        while self.pool[id].ranges.largest_free() < target.len {
             let (len, used) = (self.pool[id].mount.len, self.pool[id].used);
             let is_tight = len - used < len / 100 * SLACK_PERCENT;
             if is_tight
@@ -180,9 +179,9 @@ impl State {
                 && let Some(replica) = cheapest(self)
             {
                 window = None;
-                self.evict(&[replica], false, need.group);
+                self.evict(&[replica], false, spared);
             } else if let Some(replicas) = window.take().or_else(|| best_window(self)) {
-                self.evict(&replicas, takes_soft_pinned, need.group);
+                self.evict(&replicas, target.takes_soft_pinned, spared);
             } else {
                 return false;
             }
@@ -191,21 +190,16 @@ impl State {
     }
 
     /// Evicts until the holes add up to enough. Evicts nothing unless that can succeed.
-    fn make_extents(&mut self, id: SegmentId, need: Need<'_>, takes_soft_pinned: bool) -> bool {
-        let queues = Queue::all(false).chain(Queue::all(true).filter(|_| takes_soft_pinned));
-        let mut len = self.pool[id].free_len();
-        let is_enough = len >= need.len
-            || queues.flat_map(|queue| self.pool.queue(id, queue)).any(|replica| {
-                len += self.pool.allocated_len(id, replica);
-                len >= need.len
-            });
-        while is_enough && self.pool[id].free_len() < need.len {
-            let Some((cost, replica)) = self.eviction.next_victim(&self.pool, id) else {
-                return false;
-            };
-            self.evict(&[replica], cost.is_soft_pinned, need.group);
+    fn make_extents(&mut self, target: Target, spared: Option<GroupId>) -> bool {
+        if !Eviction::can_free(&self.pool, target) {
+            return false;
         }
-        is_enough
+        while self.pool[target.segment].free_len() < target.len {
+            let victim = self.eviction.next_victim(&self.pool, target.segment);
+            let Some((cost, replica)) = victim else { return false };
+            self.evict(&[replica], cost.is_soft_pinned, spared);
+        }
+        true
     }
 
     /// Returns whether there is more to do.

@@ -1,5 +1,5 @@
-//! Clients and holders that do anything in any order. Whoever has a fencing token may use it at any time,
-//! so no space may be given out while another's fencing token or value still reaches it.
+//! Clients and holders that do anything in any order. Whoever has a fencing token may use it at any
+//! time, so no space may be given out while another's fencing token or value still reaches it.
 
 use super::*;
 use crate::SoftPin;

@@ -42,7 +42,8 @@ fn stateless() -> Fixture {
     start_on(Disk::default())
 }
 
-/// A pool in which the holder on connection 0, which has "a" and "b", is given up. Also gives its name.
+/// A pool in which the holder on connection 0, which has "a" and "b", is given up. Also gives its
+/// name.
 fn with_one_away() -> (Fixture, Stamp) {
     let mut fixture = stateless();
     fixture.wait(3);
@@ -92,8 +93,8 @@ fn objects_keep_their_places_and_pins_and_the_gaps_are_free() {
             .place
             .unwrap()
     });
-    let pieces = vec![(STRIDE + 128, 64), (STRIDE + 8192, 8)];
-    assert_eq!(places, [Place::Contiguous(STRIDE + 4096), Place::Extents(pieces)]);
+    let extents = vec![(STRIDE + 128, 64), (STRIDE + 8192, 8)];
+    assert_eq!(places, [Place::Contiguous(STRIDE + 4096), Place::Extents(extents)]);
     assert_eq!(
         (fixture.state.pool.used(), fixture.state.objects.totals().soft_pinned_count),
         (136, 1)
@@ -131,7 +132,7 @@ fn impossible_records_are_skipped() {
         entry("", 128, 4),
         IndexEntry { len: 0, ..entry("empty", 192, 5) },
         IndexEntry { len: u64::MAX, ..entry("endless", 256, 6) },
-        entry("in a piece", 480, 7),
+        entry("in an extent", 480, 7),
         entry("last", MIB - 64, 8),
         entry("outside", MIB, 9),
     ];
