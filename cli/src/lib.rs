@@ -15,6 +15,8 @@ mod metadata_server;
 mod node;
 mod replay;
 mod status;
+#[doc(hidden)]
+pub mod store_settings;
 mod text;
 
 #[doc(hidden)]

@@ -1,5 +1,5 @@
-//! `kvferry._native`: the engine and the store in terms of raw addresses, for the packages `kvferry` and
-//! `mooncake`. It is private to them, and `_native.pyi` lists what it holds.
+//! `kvferry._native`: the engine and the store in terms of raw addresses. The module is private to
+//! the packages `kvferry` and `mooncake`, and `_native.pyi` lists what it holds.
 
 mod blocks;
 mod call;
@@ -8,6 +8,7 @@ mod keys;
 mod master;
 mod memory;
 mod reading;
+mod settings;
 mod store;
 mod transfer;
 
@@ -23,6 +24,7 @@ mod _native {
         master::Master,
         memory::{Buffer, bytes_address, peek, poke},
         reading::Reading,
+        settings::{Setting, is_possible_segment_len, tenant_refusal},
         store::{PutOptions, Store, address_towards, ask_node},
         transfer::{Doorbell, Transfer},
     };

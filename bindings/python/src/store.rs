@@ -67,7 +67,8 @@ impl Store {
         name: Option<String>,
     ) -> PyResult<Self> {
         let mut config = StoreConfig::new(master);
-        (config.segment_len, config.segment_name) = (segment_len.0, name);
+        config.segment_len = segment_len.0;
+        config.segment_name = name;
         let store = call_store(py, || kvferry_store::Store::connect(engine.0.clone(), config))?;
         Ok(Self(store, engine.0.clone()))
     }
@@ -85,9 +86,11 @@ impl Store {
         Ok(call_store(py, || self.0.exists(&keys.0))?.into_iter().map(i64::from).collect())
     }
 
-    fn look_up(&self, py: Python<'_>, keys: Many<Key>) -> Outcomes {
+    /// Also returns whether any key failed, so that Python need not look at each answer.
+    fn look_up(&self, py: Python<'_>, keys: Many<Key>) -> PyResult<(Vec<Py<PyAny>>, bool)> {
         let answers = call_store(py, || self.0.look_up(&keys.0))?;
-        outcomes(py, answers.into_iter().map(|answer| answer.map(u8::from)))
+        let has_failures = answers.iter().any(Result::is_err);
+        Ok((outcomes(py, answers.into_iter().map(|answer| answer.map(u8::from)))?, has_failures))
     }
 
     /// Each object's length, and the engine and the address of each replica.
@@ -141,7 +144,8 @@ impl Store {
         check_raw(py, &self.1, is_raw, parts.iter().flatten())?;
         let pairs: Vec<_> =
             keys.0.iter().zip(&parts).map(|(key, it)| Entry::new(key.as_ref(), it)).collect();
-        // SAFETY: as in `put`.
+        // SAFETY: `kvferry.Store` keeps the memory's owner during the call, and in Mooncake's API
+        // that is the application's duty.
         outcomes(py, call_store(py, || unsafe { self.0.get_many(&pairs) })?)
     }
 

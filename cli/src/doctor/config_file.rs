@@ -4,12 +4,10 @@ use super::{
     Arguments,
     report::{Level, Report},
 };
-use anyhow::{Context, Result, bail};
-use kvferry::ByteSize;
+use crate::store_settings::{self, Setting, check_tenant, is_possible_segment_len};
+use anyhow::{Result, bail};
 use serde_json::{Map, Value};
 use std::{fs, path::Path};
-
-const SEGMENT_LEN_MIN: u64 = 1 << 20;
 
 struct Settings(Map<String, Value>);
 
@@ -43,8 +41,9 @@ impl Settings {
         Ok(Self(all))
     }
 
-    /// The first of `names` that has a value. LMCache may put `mooncake_` before any.
-    fn text(&self, names: &[&str]) -> Option<String> {
+    /// The value under either name of a setting. LMCache may put `mooncake_` before any.
+    fn text(&self, name: &str) -> Option<String> {
+        let names = [name, Setting::named(name).map_or(name, |setting| setting.keyword)];
         let spellings = names.iter().flat_map(|&name| [format!("mooncake_{name}"), name.into()]);
         let text = |name| match self.0.get(&name)? {
             Value::Null => None,
@@ -54,34 +53,34 @@ impl Settings {
         spellings.filter_map(text).next()
     }
 
-    fn size(&self, name: &str) -> Result<Option<u64>> {
-        let parse = |text: String| text.parse().with_context(|| format!("{name} is {text:?}"));
-        Ok(self.text(&[name]).map(parse).transpose()?.map(|ByteSize(len)| len))
+    fn parse(&self, name: &str) -> Result<Option<store_settings::Value>> {
+        Setting::named(name).zip(self.text(name)).map(|(it, text)| it.parse(&text)).transpose()
     }
 
     fn apply(&self, report: &mut Report, arguments: &mut Arguments) -> Result<bool> {
-        let segment_len = self.size("global_segment_size")?;
-        self.size("local_buffer_size")?;
-        if let Some(len @ 1..SEGMENT_LEN_MIN) = segment_len {
+        use store_settings::Value::{Number, Switch};
+        let segment_len = self.parse("global_segment_size")?;
+        self.parse("local_buffer_size")?;
+        if let Some(Number(len)) = segment_len
+            && !is_possible_segment_len(len)
+        {
             bail!("global_segment_size is {len} bytes; give 0, or at least 1 MiB, as in \"4GB\"");
         }
-        if let Some(tenant) = self.text(&["tenant_id"]).filter(|tenant| tenant != "default") {
-            bail!("tenant_id is {tenant:?}, but tenants are not provided; run a pool for each");
-        }
-        if self.text(&["enable_ssd_offload"]).is_some_and(|it| it.eq_ignore_ascii_case("true")) {
+        check_tenant(&self.text("tenant_id").unwrap_or_default())?;
+        if self.parse("enable_ssd_offload")? == Some(Switch(true)) {
             report.add("config", Level::Warning, "enable_ssd_offload is not provided; remove it");
         }
-        let protocol = self.text(&["protocol"]).map(|name| name.parse()).transpose()?;
+        let protocol = self.text("protocol").map(|name| name.parse()).transpose()?;
         let Arguments { master, metadata, devices, .. } = arguments;
-        *master = master.take().or(self.text(&["master_server_address", "master_server_addr"]));
-        *metadata = metadata.take().or(self.text(&["metadata_server"]));
+        *master = master.take().or(self.text("master_server_address"));
+        *metadata = metadata.take().or(self.text("metadata_server"));
         // SGLang may have a table there, with the NICs of each rank.
-        let named = self.text(&["device_name", "rdma_devices"]).filter(|it| !it.starts_with('{'));
+        let named = self.text("device_name").filter(|it| !it.starts_with('{'));
         *devices = devices.take().or(named);
-        if master.is_none() && self.text(&["client_server_address"]).is_none() {
+        if master.is_none() && self.text("client_server_address").is_none() {
             bail!("it names no master; add master_server_address");
         }
         arguments.protocol = arguments.protocol.or(protocol);
-        Ok(segment_len != Some(0))
+        Ok(segment_len != Some(Number(0)))
     }
 }

@@ -19,13 +19,10 @@ class MooncakeDistributedStore(Puts, Gets, Ranges):
     def batch_is_exist(self, keys: Keys) -> list[int]:
         """A 1 holds for the master's lease."""
         try:
-            try:
-                return self._joined.store.exists(keys)
-            except kvferry.TransferError:
-                # Slower, but it fails only the keys that a silent holder may have.
-                return codes_of(self._joined.store.look_up(keys))
+            answers, has_failures = self._joined.store.look_up(keys)
         except kvferry.Error as error:
             return [code_of(error)] * len(keys)
+        return codes_of(answers) if has_failures else answers
 
     def get_size(self, key: Key, /) -> int:
         try:

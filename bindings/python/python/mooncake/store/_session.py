@@ -5,7 +5,8 @@ from __future__ import annotations
 import operator
 import random
 import socket
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, SupportsIndex, overload
 
@@ -15,34 +16,10 @@ from kvferry._exit import close_with, precede_torch_npu
 
 from .._codes import FAILURE, on_error
 from ..engine import InnerTransferEngine, TransferEngine, _text
-from ..mooncake_config import _parse_bool, _parse_segment_size
 from ._codes import INVALID, code_of
 
 _PORTS = range(12300, 14301)
-_SIZE_DEFAULT = 16 << 20
 _REQUIRED: Any = object()
-# The second spelling of each is that of the JSON files, which LMCache passes on.
-_SPELLINGS = {"master_server_address": "master_server_addr", "device_name": "rdma_devices"}
-_DICT_DEFAULTS = {
-    "global_segment_size": _SIZE_DEFAULT,
-    "local_buffer_size": _SIZE_DEFAULT,
-    "protocol": "tcp",
-    "rdma_devices": "",
-    "master_server_addr": "127.0.0.1:50051",
-    "enable_ssd_offload": False,
-    "ssd_offload_path": "",
-    "tenant_id": "default",
-    "enable_client_http_server": False,
-    "client_http_port": 9300,
-}
-_PARSERS: dict[str, Callable[[object], object]] = {
-    "local_hostname": lambda name: name,
-    "metadata_server": lambda server: server,
-    "global_segment_size": _parse_segment_size,
-    "local_buffer_size": _parse_segment_size,
-    "enable_ssd_offload": _parse_bool,
-    "enable_client_http_server": _parse_bool,
-}
 
 
 class Membership:
@@ -149,8 +126,8 @@ class Session:
             hint = "call its get_engine()" if isinstance(engine, TransferEngine) else "or be None"
             raise RuntimeError(f"engine must come from a TransferEngine; {hint}")
 
-        if tenant_id not in ("", "default"):
-            _native.log_error(f"tenant_id is not provided, so {tenant_id!r} would not be isolated")
+        if refusal := _native.tenant_refusal(str(tenant_id)):
+            _native.log_error(refusal)
             return INVALID
         if enable_ssd_offload:
             _native.log_warning("enable_ssd_offload is not provided; evicted objects are lost")
@@ -164,26 +141,30 @@ class Session:
                 name, metadata, protocol, devices, master, segment_len, engine
             )
         except kvferry.Error as error:
-            is_bad_size = code_of(error) == INVALID and 0 < segment_len < 1 << 20
-            return INVALID if is_bad_size else FAILURE
-        self._hostname, self._staging_len = self._membership.store.name, staging_len
+            is_too_short = not _native.is_possible_segment_len(min(segment_len, sys.maxsize))
+            return INVALID if code_of(error) == INVALID and is_too_short else FAILURE
+        self._hostname = self._membership.store.name
+        self._staging_len = staging_len
         return 0
 
     def _setup_from(self, config: Mapping[str, object]) -> int:
         given = {name: value for name, value in config.items() if value not in (None, "")}
-        respelt = {_SPELLINGS[name]: given.pop(name) for name in _SPELLINGS if name in given}
-        settings: dict[str, Any] = _DICT_DEFAULTS | respelt | given
-        for name in settings.keys() - {*_DICT_DEFAULTS, "local_hostname", "metadata_server"}:
+        known = {name for it in _native.Setting.all() for name in (it.name, it.keyword)}
+        for name in given.keys() - known:
             _native.log_warning(f"the setting {name!r} is not provided, and has no effect")
-            del settings[name]
-        for name, parse in _PARSERS.items():
-            try:
-                settings[name] = parse(settings[name])
-            except (KeyError, ValueError) as error:
-                cause = "missing" if name not in settings else f"wrong: {error}"
-                _native.log_error(f"the setting {name} is {cause}")
+        arguments: dict[str, Any] = {}
+        for setting in _native.Setting.all():
+            # LMCache passes on the names that the JSON files have.
+            value = given.get(setting.keyword, given.get(setting.name, setting.default_in("setup")))
+            if value is None:
+                _native.log_error(f"the setting {setting.name} is missing")
                 return INVALID
-        return self.setup(**settings)
+            try:
+                arguments[setting.keyword] = value if setting.is_text else setting.parse(value)
+            except ValueError as error:
+                _native.log_error(f"the setting {error}")
+                return INVALID
+        return self.setup(**arguments)
 
     @on_error(FAILURE)
     def setup_dummy(
@@ -239,9 +220,9 @@ def _is_ipv6(name: str) -> bool:
 
 def _with_reserved_port(host: str, owned: ExitStack) -> str:
     """A name that no other store of this host has. Nothing listens on its port."""
-    holder = owned.enter_context(socket.socket())
+    reservation = owned.enter_context(socket.socket())
     for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
         with suppress(OSError):
-            holder.bind(("", port))
+            reservation.bind(("", port))
             return f"[{host}]:{port}" if _is_ipv6(host) else f"{host}:{port}"
     raise kvferry.ExhaustedError(f"no port from {_PORTS[0]} to {_PORTS[-1]} is free for a name")
