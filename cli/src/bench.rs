@@ -50,7 +50,8 @@ struct Transport {
 impl Transport {
     fn config(&self, name: &str) -> Result<Config> {
         let mut config = Config::new(name)?;
-        (config.protocol, config.devices) = (self.protocol, self.devices.clone());
+        config.protocol = self.protocol;
+        config.devices = self.devices.clone();
         Ok(config)
     }
 }

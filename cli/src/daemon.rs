@@ -23,7 +23,7 @@ pub(crate) struct Daemon {
 }
 
 impl Daemon {
-    /// Must come before any thread starts, since they inherit the mask of signals.
+    /// Call this before any thread starts, since threads inherit the mask of signals.
     pub(crate) fn start() -> Result<Self> {
         let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
         signals.thread_block()?;
@@ -55,7 +55,7 @@ impl Daemon {
     }
 }
 
-/// IPv4 first, as clients try it.
+/// Resolves `host`, and prefers IPv4 as clients do.
 pub(crate) fn address(host: &str, port: u16) -> Result<SocketAddr> {
     let found = (host.trim().trim_matches(['[', ']']), port).to_socket_addrs();
     let found = found.with_context(|| cannot_listen(host, port))?;

@@ -72,7 +72,7 @@ fn examine(
     lends: bool,
 ) -> Result<()> {
     kvferry::internal::metrics_address()?;
-    // In a metadata service, it must take no server's name.
+    // In a metadata service, our engine must take no server's name.
     let mut config = Config::new(format!("127.0.0.1:doctor-{}", std::process::id()))?;
     config.ignore_named_port = true;
     config.timeout = config.timeout.min(peers::TIMEOUT);
@@ -85,8 +85,12 @@ fn examine(
         given.protocol.unwrap_or(if has_nic { Protocol::RDMA } else { Protocol::TCP });
     config.metadata = given.metadata.clone().unwrap_or(config.metadata);
     let engine = kvferry::Engine::start(config)?;
-    given.peer.iter().for_each(|peer| peers::check_peer(report, "peer", &engine, peer));
-    given.master.iter().for_each(|master| peers::check_master(report, &engine, master, lends));
+    if let Some(peer) = &given.peer {
+        peers::check_peer(report, "peer", &engine, peer);
+    }
+    if let Some(master) = &given.master {
+        peers::check_master(report, &engine, master, lends);
+    }
     Ok(())
 }
 

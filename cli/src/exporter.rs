@@ -20,7 +20,7 @@ use tokio::runtime;
 
 /// The processes of one server share their settings, and so each takes the next port that is free.
 const PORT_COUNT: u16 = 64;
-/// Few, since the descriptors are those of the application.
+/// The exporter keeps few connections, since their descriptors are the application's.
 const CONNECTION_COUNT_MAX: usize = 32;
 
 static STATE: PerProcess<Mutex<State>> = PerProcess::new(Mutex::default);
@@ -45,11 +45,11 @@ pub fn export_metrics(engine: Engine) -> kvferry::Result<Arc<Engine>> {
     Ok(engine)
 }
 
-/// In Prometheus's text format.
+/// The metrics of this process's engines, in Prometheus's text format.
 pub fn metrics_text() -> String {
     let engines = STATE.lock().unpoisoned().engines.clone();
     let mut families = families::Families::default();
-    // The latest first, since one that is closed may have had its name.
+    // The latest engine goes first, since one that is closed may have had its name.
     engines.iter().rev().filter_map(Weak::upgrade).for_each(|engine| families.add(&engine));
     TextEncoder.encode_to_string(&families.finish()).expect("each family has a name and a metric")
 }

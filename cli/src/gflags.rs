@@ -62,7 +62,7 @@ fn find<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {
     command.get_arguments().find(is_called)
 }
 
-/// JSON is YAML too.
+/// Reads the flags in a YAML file, which may also be JSON.
 fn read_file(path: &str) -> Result<Vec<(String, String)>> {
     let text = fs::read_to_string(path)?;
     let table: BTreeMap<String, Value> =

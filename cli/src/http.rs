@@ -29,11 +29,11 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-/// For the head of each request, counted from the end of the one before.
+/// The time allowed for the head of each request, counted from the end of the one before.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A connection takes no new request after this, and has as long again for its last one.
 const LIFETIME: Duration = Duration::from_secs(60);
-/// After a failure to accept, which lasts for as long as the process has no descriptor to spare.
+/// The pause after a failure to accept, which lasts for as long as no descriptor is free.
 const ACCEPT_RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// What a request's handler knows of its connection.
@@ -60,7 +60,7 @@ pub(crate) fn serve(
 }
 
 async fn accept_forever(listener: Private<TcpListener>, routes: Router, count_max: usize) {
-    // Oldest first. Those that have ended stay until room is needed.
+    // The connections, oldest first. One that has ended stays until its place is needed.
     let mut open = VecDeque::<(Arc<Connection>, JoinHandle<()>)>::new();
     loop {
         let Ok((stream, theirs)) = listener.accept().await else {
@@ -73,12 +73,14 @@ async fn accept_forever(listener: Private<TcpListener>, routes: Router, count_ma
         }
         if open.len() >= count_max {
             let stranger = open.iter().position(|it| !it.0.is_admitted.load(Ordering::Relaxed));
-            open.remove(stranger.unwrap_or(0)).into_iter().for_each(|(_, task)| task.abort());
+            if let Some((_, task)) = open.remove(stranger.unwrap_or(0)) {
+                task.abort();
+            }
         }
         let connection = Arc::new(Connection { ours, theirs, is_admitted: false.into() });
         let routes = routes.clone().layer(Extension(connection.clone()));
         open.push_back((connection, task::spawn(answer(stream, routes))));
-        // So that a flood closes no connection before that has had its turn.
+        // Yielding keeps a flood from closing a connection before that has had its turn.
         task::yield_now().await;
     }
 }

@@ -30,7 +30,7 @@ pub(crate) struct Arguments {
     #[arg(long, default_value = "0.0.0.0")]
     rpc_address: String,
 
-    /// Their port; 0 takes a free one
+    /// The port on which clients are served; 0 takes a free one
     #[arg(long, default_value_t = 50051)]
     port: u16,
 
@@ -43,11 +43,11 @@ pub(crate) struct Arguments {
     #[arg(default_value_t = false)]
     enable_ha: bool,
 
-    /// That etcd's servers, such as a:2379,b:2379
+    /// The servers of the etcd for --enable_ha, such as a:2379,b:2379
     #[arg(long, value_name = "SERVERS", default_value = "", hide_default_value = true)]
     etcd_endpoints: String,
 
-    /// The pool's name there [default: MC_STORE_CLUSTER_ID, or mooncake_cluster]
+    /// The pool's name in etcd [default: MC_STORE_CLUSTER_ID, or mooncake_cluster]
     #[arg(long, value_name = "NAME")]
     cluster_id: Option<String>,
 
@@ -59,7 +59,7 @@ pub(crate) struct Arguments {
     #[arg(long, default_value = "0.0.0.0")]
     metrics_host: String,
 
-    /// Their port
+    /// The port of the HTTP endpoints and metrics
     #[arg(long, default_value_t = 9003)]
     metrics_port: u16,
 
@@ -68,11 +68,11 @@ pub(crate) struct Arguments {
     #[arg(default_value_t = false)]
     enable_http_metadata_server: bool,
 
-    /// Its address
+    /// The address of the HTTP metadata service
     #[arg(long, default_value = "0.0.0.0")]
     http_metadata_server_host: String,
 
-    /// Its port
+    /// The port of the HTTP metadata service
     #[arg(long, default_value_t = 8080)]
     http_metadata_server_port: u16,
 
@@ -80,7 +80,7 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "TIME", value_parser = milliseconds)]
     default_kv_lease_ttl: Option<Duration>,
 
-    /// How long a soft pin lasts, likewise [default: 30m]
+    /// How long a soft pin lasts, in ms or with a unit [default: 30m]
     #[arg(long, value_name = "TIME", value_parser = milliseconds)]
     default_kv_soft_pin_ttl: Option<Duration>,
 
@@ -106,7 +106,7 @@ pub(crate) struct Arguments {
     #[arg(long, alias = "client_live_ttl_sec", value_name = "TIME", value_parser = seconds)]
     client_ttl: Option<Duration>,
 
-    /// When the put of a silent client is cut off, likewise [default: 30s]
+    /// When the put of a silent client is fenced, in s or with a unit [default: 30s]
     #[arg(long, value_name = "TIME", value_parser = seconds)]
     put_start_discard_timeout_sec: Option<Duration>,
 
@@ -132,7 +132,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         config.cluster = arguments.cluster_id.clone().filter(|name| !name.trim().is_empty());
     }
     let guard = Guard::new()?;
-    // First, since whoever sees the master's port open takes this to be there too.
+    // The metadata service starts first, since whoever sees the master's port open expects it too.
     let metadata = arguments.enable_http_metadata_server.then(|| {
         let (host, port) =
             (&arguments.http_metadata_server_host, arguments.http_metadata_server_port);
@@ -146,9 +146,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
 
     daemon::announce(format_args!("Serving the store at {address}"))?;
     daemon::announce(format_args!("Serving http://{metrics}/metrics"))?;
-    metadata
-        .iter()
-        .try_for_each(|at| daemon::announce(format_args!("Serving http://{at}/metadata")))?;
+    if let Some(at) = metadata {
+        daemon::announce(format_args!("Serving http://{at}/metadata"))?;
+    }
     daemon.wait()
 }
 

@@ -3,6 +3,7 @@
 use crate::{
     daemon::{self, Daemon},
     export_metrics,
+    store_settings::TENANTS,
 };
 use anyhow::{Context, Result};
 use kvferry::{ByteSize, Config, Engine, Protocol};
@@ -16,11 +17,12 @@ use std::net::SocketAddr;
 #[derive(clap::Args)]
 #[command(rename_all = "snake_case", args_override_self = true)]
 pub(crate) struct Arguments {
-    /// The address by which peers reach it; 0.0.0.0 takes the one from which it reaches the master
+    /// The address by which peers reach the node; 0.0.0.0 takes the one from which it reaches the
+    /// master
     #[arg(long, default_value = "0.0.0.0")]
     host: String,
 
-    /// The port on which it tells `setup_dummy` where the pool is; 0 takes a free one
+    /// The port on which the node tells `setup_dummy` where the pool is; 0 takes a free one
     #[arg(long, default_value_t = 50052)]
     port: u16,
 
@@ -45,7 +47,7 @@ pub(crate) struct Arguments {
     global_segment_size: ByteSize,
 
     /// Tenants are not provided, so any other is refused
-    #[arg(long, hide = true, value_parser = ["default", ""])]
+    #[arg(long, hide = true, value_parser = TENANTS)]
     tenant_id: Option<String>,
 }
 
@@ -57,7 +59,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let ip = if address.ip().is_unspecified() { address_towards(master)? } else { address.ip() };
 
     let mut config = Config::new("")?;
-    (config.metadata, config.protocol) = (arguments.metadata_server.clone(), arguments.protocol);
+    config.metadata = arguments.metadata_server.clone();
+    config.protocol = arguments.protocol;
     config.devices.clone_from(&arguments.device_names);
     let redirect_server =
         RedirectServer::start(address, config.access(), Redirect::new(&config, master))?;

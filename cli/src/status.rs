@@ -31,7 +31,8 @@ pub(crate) fn ask(master: &str) -> Result<Summary> {
 
 pub(crate) fn connect(master: &str) -> Result<Store> {
     let mut config = Config::new("127.0.0.1")?;
-    (config.timeout, config.same_host) = (TIMEOUT, false);
+    config.timeout = TIMEOUT;
+    config.same_host = false;
     Ok(Store::connect(Engine::start(config)?, StoreConfig::new(master))?)
 }
 
@@ -47,7 +48,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let (used, capacity) = totals(&pool);
     if arguments.json {
         let mut all = json!(pool);
-        (all["used_bytes"], all["capacity_bytes"]) = (used.into(), capacity.into());
+        all["used_bytes"] = used.into();
+        all["capacity_bytes"] = capacity.into();
         all["hit_ratio"] =
             json!((pool.lookups > 0).then(|| pool.lookup_hits as f64 / pool.lookups as f64));
         return Ok(writeln!(out, "{all}")?);

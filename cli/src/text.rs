@@ -3,7 +3,7 @@
 use indicatif::HumanBytes;
 use std::time::Duration;
 
-/// It stays on one line, and does nothing to a terminal.
+/// Escapes `text`, so that it stays on one line and does nothing to a terminal.
 pub(crate) fn plain(text: &str) -> String {
     let mut line = String::new();
     for letter in text.chars() {
@@ -21,7 +21,7 @@ pub(crate) fn percentage(part: u64, whole: u64) -> String {
     format!("{:.1}%", 100.0 * part as f64 / whole.max(1) as f64)
 }
 
-/// In seconds. There is at least one time.
+/// A percentile in seconds. `sorted` must not be empty.
 pub(crate) fn percentile(sorted: &[Duration], percent: usize) -> f64 {
     sorted[(sorted.len() - 1) * percent / 100].as_secs_f64()
 }

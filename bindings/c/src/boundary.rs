@@ -17,9 +17,9 @@ const REPEAT_PAUSE: Duration = Duration::from_secs(1);
 pub(crate) type Result<T> = std::result::Result<T, Failure>;
 
 pub(crate) struct Failure {
-    /// Negative.
+    /// The code to return, which is negative.
     pub(crate) code: c_int,
-    /// None if it is too usual to log.
+    /// The text to log, or `None` for a failure that is too usual to log.
     pub(crate) cause: Option<String>,
 }
 
@@ -32,7 +32,7 @@ impl Failure {
         Self::new(FAILURE, cause)
     }
 
-    /// Logs its cause, and gives its code.
+    /// Logs the failure's cause, and returns its code.
     pub(crate) fn report(self) -> c_int {
         thread_local!(static LAST: RefCell<Option<(String, Instant)>> = const { RefCell::new(None) });
         let Some(cause) = self.cause else { return self.code };
@@ -61,12 +61,12 @@ pub(crate) fn call<T>(work: impl FnOnce() -> Result<T>) -> std::result::Result<T
     catch_unwind(AssertUnwindSafe(reported)).unwrap_or(Err(FAILURE))
 }
 
-/// 0, or a negative code.
+/// Runs `work`, and returns 0 or a negative code.
 pub(crate) fn code(work: impl FnOnce() -> Result<()>) -> c_int {
     call(work).err().unwrap_or(0)
 }
 
-/// For the functions whose codes Mooncake gives without their sign.
+/// Runs `work` for a function whose codes Mooncake returns without their sign.
 pub(crate) fn positive_code(work: impl FnOnce() -> Result<()>) -> c_int {
     -code(work)
 }

@@ -26,7 +26,7 @@ use std::{
 
 /// An engine. Any number of threads can share one.
 pub type transfer_engine_t = *mut c_void;
-/// Null if a transport could not be installed. It has no other use.
+/// A transport, or null if it could not be installed. The value has no other use.
 pub type transport_t = *mut c_void;
 
 static ENGINES: PerProcess<Handles<Instance>> = PerProcess::new(|| Handles::new("engine"));
@@ -39,7 +39,7 @@ struct Instance {
 
 struct Running {
     engine: Arc<Engine>,
-    /// Once it has had memory or a transfer, it cannot be started afresh.
+    /// Whether the engine has had memory or a transfer, after which it cannot be started afresh.
     is_used: bool,
 }
 
@@ -87,7 +87,7 @@ impl Instance {
         if !matrix.is_empty() {
             config = config.with_matrix(matrix);
         } else if protocol == Protocol::ASCEND {
-            // It has RDMA only on NICs that are named.
+            // The engine has RDMA only on NICs that are named.
             config.devices = running.engine.nic_loads().into_iter().map(|it| it.0 + ",").collect();
         }
         let port = running.engine.port();
@@ -144,16 +144,16 @@ pub extern "C" fn createTransferEngine(
     call(create).map_or(ptr::null_mut(), pointer)
 }
 
-/// Cancels its transfers and cuts off its peers. Its memory may then be freed, unless this logs
-/// that a frozen peer of this host is in the middle of a copy; `unregisterLocalMemory` returns that
-/// as a code.
+/// Cancels the engine's transfers and cuts off its peers. Its memory may then be freed, unless this
+/// logs that a frozen peer of this host is in the middle of a copy; `unregisterLocalMemory` returns
+/// that as a code.
 #[unsafe(no_mangle)]
 pub extern "C" fn destroyTransferEngine(engine: transfer_engine_t) {
     code(|| {
         let instance = Instance::of(engine)?;
         let closed = instance.engine_for_good().close();
         instance.batches.all().iter().for_each(|batch| batch.cancel());
-        // Last, since a thread that is refused may take its transfers to be over.
+        // The handle goes last, since a thread that is refused may take its transfers to be over.
         ENGINES.remove(engine.addr() as u64).and(Ok(closed?))
     });
 }

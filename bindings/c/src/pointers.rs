@@ -16,7 +16,7 @@ pub struct Text<'a>(*const c_char, PhantomData<&'a CStr>);
 
 impl<'a> Text<'a> {
     pub(crate) fn bytes(self, name: &str) -> Result<&'a [u8]> {
-        // SAFETY: it is not null, and the caller keeps its string during the call.
+        // SAFETY: the pointer is not null, and the caller keeps its string during the call.
         let text = (!self.0.is_null()).then(|| unsafe { CStr::from_ptr(self.0) });
         required(text, name).map(CStr::to_bytes)
     }
@@ -68,7 +68,7 @@ pub(crate) unsafe fn room<'a, T>(
     if count == 0 {
         return Ok(&mut []);
     }
-    // SAFETY: as in `list`.
+    // SAFETY: `check` has seen to all that the caller does not vouch for.
     check(start, count, name).map(|()| unsafe { slice::from_raw_parts_mut(start.cast(), count) })
 }
 
@@ -79,10 +79,10 @@ pub(crate) fn fill<T>(room: &mut [MaybeUninit<T>], items: impl IntoIterator<Item
 /// Writes as much of `text` as fits before a final zero.
 ///
 /// # Safety
-/// As for `room`.
+/// Unless it is null, `buffer` must have room for `len` bytes, which is ours during the call.
 pub(crate) unsafe fn write_text(text: &str, buffer: *mut c_char, len: usize) -> Result<()> {
     let kept = len.checked_sub(1).ok_or_else(|| Failure::invalid("the buffer has no room"))?;
-    // SAFETY: the caller's duty is the same.
+    // SAFETY: our caller vouches for `len` bytes at `buffer`.
     let room = unsafe { room(buffer.cast::<u8>(), len, "buffer") }?;
     fill(room, text[..text.floor_char_boundary(kept)].bytes().chain([0]));
     Ok(())

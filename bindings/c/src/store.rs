@@ -36,9 +36,9 @@ static STORES: PerProcess<Handles<Mutex<Option<Arc<Member>>>>> =
 struct Member {
     store: Store,
     engine: Arc<Engine>,
-    /// Held for reading while a call may touch its caller's buffers.
+    /// This lock is held for reading while a call may touch its caller's buffers.
     moving: RwLock<()>,
-    /// Has the port in the store's name, so that no other store of this host has that name.
+    /// A socket that has the port in the store's name, so that no other store of this host has it.
     _reservation: Option<Socket>,
 }
 
@@ -57,7 +57,8 @@ impl Member {
         if let Ok(name @ HostName { port: Port::Absent, .. }) = HostName::parse(&config.name) {
             let failed = |error| Failure::invalid(format!("no port is free for a name: {error}"));
             let (socket, port) = reserve_port().map_err(failed)?;
-            (config.name, reservation) = (name.with_port(port).to_string(), Some(socket));
+            config.name = name.with_port(port).to_string();
+            reservation = Some(socket);
         }
         pool.segment_name = Some(config.name.clone());
         let engine = Engine::start(config).and_then(export_metrics).map_err(Failure::invalid)?;

@@ -97,8 +97,8 @@ impl Blocks {
         Ok(Self(triples.map(|((local, remote), len)| block(local.0, remote.0, len.0)).collect()))
     }
 
-    /// From triples of a local offset, a remote offset and a length, each checked against the
-    /// `local_len` bytes at `local`.
+    /// Makes blocks from triples of a local offset, a remote offset and a length, each checked
+    /// against the `local_len` bytes at `local`.
     #[staticmethod]
     fn at_offsets(
         local: Word,

@@ -15,7 +15,7 @@ pub(crate) fn call<T: Send>(
     detach(py, work)?.map_err(|error| exception(py, class_of(error.kind()), error.to_string()))
 }
 
-/// The same for the store.
+/// Runs a store's `work` without the GIL, as [`call`] does an engine's.
 pub(crate) fn call_store<T: Send>(
     py: Python<'_>,
     work: impl FnOnce() -> kvferry_store::Result<T> + Send,
@@ -34,7 +34,7 @@ pub(crate) fn is_interrupted() -> bool {
     if gettid() != getpid() {
         return false;
     }
-    // Taken out first, since a handler may itself call the engine.
+    // The earlier exception is taken out first, since a handler may itself call the engine.
     let earlier = RAISED_BY_HANDLER.take();
     let raised = earlier.or_else(|| Python::try_attach(|py| py.check_signals().err()).flatten());
     let is_raised = raised.is_some();

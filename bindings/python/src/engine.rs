@@ -116,7 +116,8 @@ impl Engine {
         is_write: bool,
         blocks: &Blocks,
     ) -> PyResult<Option<&'static str>> {
-        // SAFETY: as in `register`, for the length of this call.
+        // SAFETY: `kvferry.Engine` keeps the memory's owner during this call, and in Mooncake's API
+        // that is the application's duty.
         let transfer =
             || unsafe { self.0.transfer(peer, direction(is_write), blocks.0.as_slice()) };
         Ok(call(py, transfer)?.map(Path::name))

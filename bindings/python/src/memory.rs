@@ -41,7 +41,7 @@ pub(crate) fn bytes_address(bytes: &[u8]) -> u64 {
 #[pyfunction]
 pub(crate) fn peek(py: Python<'_>, address: Word, len: Word) -> PyResult<Bound<'_, PyBytes>> {
     let (address, len) = (address.to_usize(), len.to_usize());
-    // Tried before the result is allocated, so that a wild length costs nothing.
+    // The last byte is tried before the result is allocated, so that a wild length costs nothing.
     if let Some(last) = len.checked_sub(1) {
         read(address.saturating_add(last), &mut [0]).map_err(|_| unmapped(py, address, len))?;
     }
@@ -75,7 +75,7 @@ fn read(base: usize, bytes: &mut [u8]) -> nix::Result<()> {
 fn write(base: usize, bytes: &[u8]) -> nix::Result<()> {
     let len = bytes.len();
     let copied = process_vm_writev(getpid(), &[IoSlice::new(bytes)], &[RemoteIoVec { base, len }]);
-    // SAFETY: as in `read`.
+    // SAFETY: a caller's raw pointer must be valid. The kernel's check is a courtesy.
     whole_or_unchecked(copied, len, || unsafe {
         ptr::copy(bytes.as_ptr(), ptr::with_exposed_provenance_mut(base), len);
     })

@@ -54,7 +54,8 @@ impl Reading {
     }
 }
 
-/// Each object as `bytes`. One that would bring their total above `len_max` is an error.
+/// Reads each object into `bytes`. An object that would bring the total above `len_max` is an
+/// error.
 pub(crate) fn into_bytes(
     py: Python<'_>,
     reading: Reading,
@@ -81,7 +82,7 @@ pub(crate) fn into_bytes(
     outcomes(py, results.into_iter().zip(values).map(|(it, value)| it.map(|()| value)))
 }
 
-/// Its contents are yet to be written, which saves zeroing them under the GIL.
+/// A `bytes` whose contents are yet to be written, which saves zeroing them under the GIL.
 fn blank_bytes(py: Python<'_>, len: u64) -> PyResult<(Bound<'_, PyAny>, Span)> {
     // SAFETY: a null source asks for blank contents, and the result is a new reference or null.
     let bytes = unsafe {
@@ -90,7 +91,7 @@ fn blank_bytes(py: Python<'_>, len: u64) -> PyResult<(Bound<'_, PyAny>, Span)> {
             ffi::PyBytes_FromStringAndSize(ptr::null(), len.try_into()?),
         )
     }?;
-    // SAFETY: it is a `bytes`.
+    // SAFETY: the object was just made as a `bytes`.
     let start = unsafe { ffi::PyBytes_AsString(bytes.as_ptr()) };
     Ok((bytes, Span::new(LocalAddr::of(start).0, len)))
 }

@@ -43,7 +43,7 @@ impl Transfer {
         py.detach(|| self.transfer.cancel());
     }
 
-    /// Leaves `token` at `doorbell` when the transfer is done, which may be now.
+    /// Posts `id` to `notifier` when the transfer is done, which may be now.
     fn ring_when_done(&self, doorbell: &Doorbell, token: u64) {
         let waker = Waker::from(Arc::new(Ring { bell: doorbell.0.clone(), token }));
         if pin!(&self.transfer).poll(&mut Context::from_waker(&waker)).is_ready() {
@@ -52,8 +52,8 @@ impl Transfer {
     }
 }
 
-/// A descriptor that is readable while tokens wait. With it the engine's threads, which serve
-/// every peer, never queue for the GIL.
+/// A descriptor that is readable while ids of finished transfers wait. With it the engine's
+/// threads, which serve every peer, never queue for the GIL.
 #[pyclass(frozen, module = "kvferry._native")]
 pub(crate) struct Doorbell(Arc<Bell>);
 
@@ -75,7 +75,7 @@ impl Doorbell {
     }
 
     fn take(&self) -> Vec<u64> {
-        // Cleared first, so that a token that comes after this rings again.
+        // The event is cleared first, so that an id that comes after this sets it again.
         let _ = self.0.event.read();
         std::mem::take(&mut self.0.tokens.lock().unwrap_or_else(PoisonError::into_inner))
     }
@@ -89,7 +89,7 @@ struct Ring {
 impl Wake for Ring {
     fn wake(self: Arc<Self>) {
         self.bell.tokens.lock().unwrap_or_else(PoisonError::into_inner).push(self.token);
-        // This fails only when the count is full, and then the bell is already ringing.
+        // The write fails only when the count is full, and then the descriptor is readable already.
         let _ = self.bell.event.write(1);
     }
 }

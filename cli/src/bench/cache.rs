@@ -30,7 +30,7 @@ impl Workload {
         self.plane_count * self.block_count
     }
 
-    /// The offsets of its pages, for blocks as scattered as a busy server's.
+    /// The offsets of the workload's pages, for blocks as scattered as a busy server's.
     pub(super) fn place(&self, rng: &mut Rng) -> Vec<usize> {
         let mut blocks: Vec<usize> = (0..BLOCK_COUNT).collect();
         rng.shuffle(&mut blocks);
@@ -45,7 +45,7 @@ impl Workload {
 /// The page at `offset` of the cache that the server holds for reading.
 pub(super) fn reference_page(offset: usize) -> Vec<u8> {
     let mut page = vec![0; PAGE_LEN];
-    // Spelt out, so that the two ends agree whichever builds they are.
+    // The generator is spelt out, so that the two ends agree whichever builds they are.
     for (index, word) in (offset as u64 / 8 + 1..).zip(page.as_chunks_mut().0) {
         *word = index.wrapping_mul(0x9E37_79B9_7F4A_7C15).to_le_bytes();
     }

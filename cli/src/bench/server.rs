@@ -78,7 +78,7 @@ impl Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        // These fail only if it has ended already.
+        // Killing and waiting fail only if the process has ended already.
         let _ = self.process.kill();
         let _ = self.process.wait();
     }

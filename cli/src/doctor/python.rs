@@ -4,7 +4,7 @@ use super::report::{Level, Report};
 use serde::Deserialize;
 use std::{ffi::OsString, process::Command};
 
-/// It imports neither package, since either may be broken.
+/// This script imports neither package, since either may be broken.
 const SURVEY: &str = "
 import importlib.metadata as metadata, importlib.util, json, os, sys
 def folder(name):

@@ -11,7 +11,7 @@ pub(super) enum Level {
     Ok,
     /// A fact, such as that optional hardware is missing.
     Note,
-    /// It works, but worse than it could.
+    /// Something works, but worse than it could.
     Warning,
     Failure,
 }

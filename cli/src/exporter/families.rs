@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashSet};
 
 #[derive(Default)]
 pub(super) struct Families {
-    /// By name and help.
+    /// The metrics, by their name and help.
     metrics: BTreeMap<(&'static str, &'static str), Vec<Metric>>,
     engines: HashSet<String>,
 }
@@ -15,7 +15,7 @@ pub(super) struct Families {
 const LATENCY: (&str, &str) = ("kvferry_transfer_seconds", "From a transfer's call to its outcome");
 
 impl Families {
-    /// Leaves out an engine whose name it has already.
+    /// Adds an engine's counts, unless one of that name was added.
     pub(super) fn add(&mut self, engine: &Engine) {
         if !self.engines.insert(engine.name().into()) {
             return;

@@ -19,7 +19,7 @@ pub(crate) struct Guard {
 }
 
 impl Guard {
-    /// One that admits whom the environment does.
+    /// A guard that admits whom the environment's settings admit.
     pub(crate) fn new() -> kvferry::Result<Arc<Self>> {
         let access = internal::access()?;
         let verifier = access.token.clone().map(Verifier::new).transpose()?;

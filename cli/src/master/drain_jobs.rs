@@ -19,7 +19,7 @@ use std::{
     time::SystemTime,
 };
 
-/// Beyond this, the oldest is forgotten.
+/// Beyond this many jobs, the oldest is forgotten.
 const JOB_COUNT_MAX: usize = 1024;
 
 struct Jobs {
@@ -32,12 +32,12 @@ struct Job {
     segments: Vec<String>,
     status: Status,
     progress: DrainSummary,
-    /// In milliseconds since 1970.
+    /// When the job was created, in milliseconds since 1970.
     created_at: u128,
     updated_at: u128,
 }
 
-/// With Mooncake's numbers.
+/// A job's status, with Mooncake's numbers.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Status {
     Running = 2,
@@ -109,7 +109,8 @@ async fn query(State(jobs): State<Arc<Jobs>>, name: Query<JobName>) -> Result<Re
 async fn cancel(State(jobs): State<Arc<Jobs>>, name: Query<JobName>) -> Result<Response, Failure> {
     jobs.with(&name.job_id, |job| {
         jobs.master.request_drain(&job.segments, &[], true)?;
-        (job.status, job.updated_at) = (Status::Canceled, now());
+        job.status = Status::Canceled;
+        job.updated_at = now();
         Ok(receipt(job, "CANCELED"))
     })
 }
@@ -132,7 +133,8 @@ impl Jobs {
                 Some(DrainSummary { left_objects: 0, .. }) => Status::Succeeded,
                 _ => Status::Failed,
             };
-            (job.progress, job.updated_at) = (progress.unwrap_or(job.progress), now());
+            job.progress = progress.unwrap_or(job.progress);
+            job.updated_at = now();
         }
         answer(job)
     }

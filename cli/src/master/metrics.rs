@@ -7,7 +7,7 @@ use prometheus::{
     proto::{MetricFamily, MetricType},
 };
 
-/// Each with its name, and whether Mooncake counts its batches apart.
+/// Each kind of call with its name, and whether Mooncake counts its batches apart.
 const CALLS: [(Call, &str, bool); 10] = [
     (Call::PutStart, "put_start", true),
     (Call::PutEnd, "put_end", true),

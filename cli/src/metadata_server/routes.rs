@@ -45,7 +45,7 @@ async fn write(State(table): Shared, Key(key): Key, value: Bytes) -> Answer {
     let mut table = table.lock().await;
     let earlier = table.values.get(&key);
     let len = table.len + record_len(&key, &value) - earlier.map_or(0, |old| record_len(&key, old));
-    // That is how Mooncake's engines notice that their name is taken.
+    // Mooncake's engines notice by this refusal that their name is taken.
     match earlier.filter(|_| key.contains("rpc_meta")) {
         Some(earlier) if *earlier == value => (StatusCode::OK, "metadata unchanged"),
         Some(_) => (StatusCode::BAD_REQUEST, "Duplicate rpc_meta key not allowed"),
@@ -53,7 +53,7 @@ async fn write(State(table): Shared, Key(key): Key, value: Bytes) -> Answer {
             (StatusCode::INSUFFICIENT_STORAGE, "the 1 GiB table is full")
         }
         None => {
-            // A copy, since `value` may be a small part of the connection's buffer.
+            // The value is copied, since it may be a small part of the connection's buffer.
             table.values.insert(key, Bytes::copy_from_slice(&value));
             table.len = len;
             (StatusCode::OK, "metadata updated")

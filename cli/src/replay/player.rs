@@ -23,9 +23,9 @@ pub(super) struct Tally {
     pub(super) hit_count: u64,
     /// Blocks for which the pool had no room.
     pub(super) refused_count: u64,
-    /// Of the blocks that were read, and of those whose put succeeded.
+    /// The bytes of the blocks that were read, and of those whose put succeeded.
     pub(super) len: u64,
-    /// One for each request.
+    /// The time of each request.
     pub(super) latencies: Vec<Duration>,
 }
 
@@ -41,7 +41,7 @@ impl<'a> Player<'a> {
         Ok(Self { trace, block_len, memory })
     }
 
-    /// Its keys are its own, and it removes them afterwards.
+    /// Plays the trace under keys of its own, and removes them afterwards.
     pub(super) fn play(&mut self, store: &Store) -> Result<Tally> {
         let (prefix, mut tally) = (format!("replay-{:x}-", fastrand::u64(..)), Tally::default());
         for Request { hash_ids: ids } in self.trace.iter().progress() {
@@ -58,7 +58,8 @@ impl<'a> Player<'a> {
         Ok(tally)
     }
 
-    /// It takes no leases: an hour's would all fall into the few seconds of a replay.
+    /// Reads the leading blocks that are present. This takes no leases, since an hour's would all
+    /// fall into the few seconds of a replay.
     fn read_leading(&mut self, store: &Store, keys: &[String], ids: &[u64]) -> Result<usize> {
         let reading = store.open(keys)?;
         let present = self.spans().take(keys.len()).enumerate();
@@ -86,7 +87,7 @@ impl<'a> Player<'a> {
         let entries: Vec<_> =
             keys.iter().zip(&spans).map(|(key, span)| Entry::new(key.as_bytes(), span)).collect();
         let mut refused_count = 0;
-        // SAFETY: as in `read_leading`.
+        // SAFETY: the spans are blocks of `memory`, which is ours.
         for result in unsafe { store.put_many(&entries, &PutOptions::default()) }? {
             match result {
                 Err(error) if error.kind() == ErrorKind::NoSpace => refused_count += 1,

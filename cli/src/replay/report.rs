@@ -11,7 +11,7 @@ use std::{
 
 #[derive(Serialize)]
 pub(super) struct Row {
-    /// Unknown for a running pool.
+    /// The pool's size, which is unknown for a running pool.
     pool_bytes: Option<u64>,
     requests: usize,
     blocks: u64,

@@ -36,7 +36,7 @@ pub const STATUS_WAITING: c_int = 0;
 pub const STATUS_PENDING: c_int = 1;
 /// Never given.
 pub const STATUS_INVALID: c_int = 2;
-/// The engine was shut down under it.
+/// The engine was shut down during the request.
 pub const STATUS_CANCELED: c_int = 3;
 /// Every byte is in the destination's memory.
 pub const STATUS_COMPLETED: c_int = 4;
@@ -63,7 +63,7 @@ pub type transfer_request_t = transfer_request;
 #[repr(C)]
 pub struct transfer_status {
     pub status: c_int,
-    /// 0 until it is completed.
+    /// The bytes moved, which are 0 until the request is completed.
     pub transferred_bytes: u64,
 }
 
@@ -73,7 +73,7 @@ pub(super) struct Batch(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    /// How many more requests it takes.
+    /// How many more requests the batch takes.
     room: usize,
     /// The position of each request's group, and its length.
     requests: Vec<(usize, u64)>,
@@ -166,7 +166,7 @@ impl State {
     }
 }
 
-/// Also gives the position of each request's order.
+/// Groups the requests by peer and direction. Also returns the position of each request's group.
 fn sort(
     instance: &Instance,
     engine: &Engine,
@@ -223,8 +223,8 @@ pub extern "C" fn submitTransfer(
     })
 }
 
-/// The same. The call that first sees the whole batch completed sends the notification to the peer
-/// of `entries[0]`, and gives 1 if it cannot.
+/// Starts the requests as `submitTransfer` does. The call that first sees the whole batch completed
+/// sends the notification to the peer of `entries[0]`, and gives 1 if it cannot.
 #[unsafe(no_mangle)]
 pub extern "C" fn submitTransferWithNotify(
     engine: transfer_engine_t,

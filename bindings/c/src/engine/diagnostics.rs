@@ -12,7 +12,7 @@ use std::ffi::{c_char, c_int};
 #[repr(C)]
 pub struct nic_load_stat {
     pub device_name: [c_char; 64],
-    /// What this engine has under way on it.
+    /// The bytes that this engine has under way on the NIC.
     pub inflight_bytes: u64,
     /// Always 0: rails are chosen by `inflight_bytes` alone.
     pub ewma_bandwidth_bps: f64,

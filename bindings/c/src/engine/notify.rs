@@ -31,10 +31,10 @@ struct Loan {
     _texts: Vec<[Vec<u8>; 2]>,
 }
 
-// SAFETY: its pointers lead to its own texts.
+// SAFETY: the list's pointers lead only to texts that the same value owns.
 unsafe impl Send for Loan {}
 
-/// One that is yet to be sent.
+/// A notification that is yet to be sent.
 pub(super) struct Notice {
     peer: Arc<str>,
     name: String,
@@ -43,7 +43,8 @@ pub(super) struct Notice {
 
 impl Notice {
     pub(super) fn new(instance: &Instance, target: i64, given: &notify_msg) -> Result<Self> {
-        // SAFETY: it is the caller's, and so holds two pointers that are null or strings.
+        // SAFETY: the caller made `given`, which therefore holds two pointers that are null or
+        // strings.
         let [name, message] = unsafe { ptr::from_ref(given).cast::<[Text<'_>; 2]>().read() };
         Ok(Self {
             peer: instance.segments.name(&instance.engine(), target)?,

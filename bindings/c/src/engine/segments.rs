@@ -25,7 +25,7 @@ pub(super) struct Segments(RwLock<Table>);
 
 #[derive(Default)]
 struct Table {
-    /// The first has the id 1.
+    /// The peers' names, of which the first has the id 1.
     names: Vec<Arc<str>>,
     ids: HashMap<Arc<str>, segment_id_t>,
 }
@@ -75,7 +75,7 @@ pub extern "C" fn openSegment(engine: transfer_engine_t, segment_name: Text<'_>)
     open(engine, segment_name, false)
 }
 
-/// The same, after it has looked the peer up again.
+/// Looks the peer up again, and then works as `openSegment`.
 #[unsafe(no_mangle)]
 pub extern "C" fn openSegmentNoCache(
     engine: transfer_engine_t,
@@ -99,7 +99,7 @@ pub extern "C" fn syncSegmentCache(engine: transfer_engine_t) -> c_int {
     code(|| Instance::of(engine).map(drop))
 }
 
-/// Does nothing, for the same reason.
+/// Does nothing: the engine notices by itself when a peer or its memory has changed.
 #[unsafe(no_mangle)]
 pub extern "C" fn removeLocalSegment(engine: transfer_engine_t, segment_name: Text<'_>) -> c_int {
     code(|| Instance::of(engine).and(segment_name.get("segment's name")).map(drop))

@@ -49,8 +49,12 @@ fn watch() -> io::Result<()> {
     WATCHER.store(process::id(), Ordering::Relaxed);
     for signal in [SIGINT, SIGTERM] {
         // A forked child has no such thread, and would otherwise ignore the signal.
-        let end_child = move || _ = (!is_watched()).then(|| die_of(signal));
-        // SAFETY: it makes only calls that are safe in a signal handler.
+        let end_child = move || {
+            if !is_watched() {
+                die_of(signal);
+            }
+        };
+        // SAFETY: `end_child` makes only calls that are safe in a signal handler.
         unsafe { register(signal, end_child) }?;
     }
     // SAFETY: the function cannot unwind, and the library is never unloaded.

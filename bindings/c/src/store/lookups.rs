@@ -14,7 +14,8 @@ pub extern "C" fn mooncake_store_is_exist(store: mooncake_store_t, key: Text<'_>
     call(find).map_or_else(|code| code, c_int::from)
 }
 
-/// The same for each key. Like every batch call, it gives 0 once it has filled `results_out`.
+/// Answers as `mooncake_store_is_exist` for each key. Like every batch call, this gives 0 once it
+/// has filled `results_out`.
 #[unsafe(no_mangle)]
 pub extern "C" fn mooncake_store_batch_is_exist(
     store: mooncake_store_t,

@@ -65,7 +65,7 @@ unsafe fn items<'a>(
     sizes: *const usize,
     count: usize,
 ) -> Result<Vec<Item<'a>>> {
-    // SAFETY: the caller's duty is the same.
+    // SAFETY: our caller vouches that each list is null or has `count` items.
     let (keys, buffers, sizes) = unsafe {
         let keys = list(keys, count, "list of keys")?;
         (keys, list(buffers, count, "list of buffers")?, list(sizes, count, "list of sizes")?)
@@ -105,7 +105,7 @@ pub extern "C" fn mooncake_store_put(
     code(|| Member::of(store)?.put(&[item(key, value, size)?], &options_of(config)?)?.remove(0))
 }
 
-/// The same, with no copy on the way.
+/// Stores a value as `mooncake_store_put` does, with no copy on the way.
 #[unsafe(no_mangle)]
 pub extern "C" fn mooncake_store_put_from(
     store: mooncake_store_t,
@@ -120,7 +120,7 @@ pub extern "C" fn mooncake_store_put_from(
     })
 }
 
-/// The same for each key.
+/// Stores a value for each key, as `mooncake_store_put_from` does.
 #[unsafe(no_mangle)]
 pub extern "C" fn mooncake_store_batch_put_from(
     store: mooncake_store_t,
@@ -134,7 +134,7 @@ pub extern "C" fn mooncake_store_batch_put_from(
     code(|| {
         // SAFETY: the caller vouches for its lists.
         let items = unsafe { items(keys, buffers, sizes, count) }?;
-        // SAFETY: likewise.
+        // SAFETY: the caller vouches for its list of results.
         let results = unsafe { room(results_out, count, "list of results") }?;
         let outcome = Member::of(store)?.put_in_place(&items, &options_of(config)?);
         fill(results, codes(outcome, count, |()| 0));
@@ -153,7 +153,7 @@ pub extern "C" fn mooncake_store_get_into(
     number(|| Member::of(store)?.get(&[item(key, buffer, size)?])?.remove(0))
 }
 
-/// The same for each key.
+/// Reads the object of each key, as `mooncake_store_get_into` does.
 #[unsafe(no_mangle)]
 pub extern "C" fn mooncake_store_batch_get_into(
     store: mooncake_store_t,

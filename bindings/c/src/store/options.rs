@@ -24,7 +24,7 @@ pub struct mooncake_replicate_config<'a> {
     pub preferred_segments: *mut Text<'a>,
     pub preferred_segments_count: usize,
     pub soft_pin_action: c_int,
-    /// Without it, a soft pin lasts for the master's default.
+    /// Whether `soft_pin_ttl_ms` counts. Otherwise a soft pin lasts for the master's default.
     pub has_soft_pin_ttl: c_int,
     pub soft_pin_ttl_ms: u64,
 }

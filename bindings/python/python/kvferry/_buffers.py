@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from . import _native
 from ._errors import InvalidInputError, UnsupportedError
 
-# By index, since the attributes are shared, and other libraries set their argument types.
+# Functions are taken by index, since the attributes are shared, and other libraries set their
+# argument types.
 _get_buffer = ctypes.pythonapi["PyObject_GetBuffer"]
 _release_buffer = ctypes.pythonapi["PyBuffer_Release"]
-# NCHW, NHWC, ND and NCDHW.
+# The plain formats: NCHW, NHWC, ND and NCDHW.
 _PLAIN_FORMATS = 0, 1, 2, 30
 _POINTER_TYPES = ctypes.py_object, ctypes.c_char_p, ctypes.c_wchar_p, ctypes._Pointer, CFuncPtr
 

@@ -66,7 +66,7 @@ class Engine:
 
     @property
     def name(self) -> str:
-        """What peers call it: `host:port`, or with a metadata service the name it was given."""
+        """What peers call the engine: `host:port`, or with a metadata service its given name."""
         return self._native.name
 
     def register(self, buffer: object) -> Region:
@@ -133,11 +133,11 @@ class Engine:
         return [Notification(name=name, message=it) for name, it in self._native.notifications()]
 
     def stats(self) -> Stats:
-        """How many bytes it has moved."""
+        """How many bytes the engine has moved."""
         return from_values(Stats, self._native.stats())
 
     def traffic(self) -> list[Traffic]:
-        """The transfers that it has started, by peer, path and direction."""
+        """The transfers that the engine has started, by peer, path and direction."""
         return [from_values(Traffic, row) for row in self._native.traffic()]
 
     def close(self) -> None:
@@ -164,10 +164,10 @@ class Region:
         self._engine = engine
         self._address, self._nbytes = memory.address, memory.nbytes
         self._key = object()
-        # Re-entrant, since a signal handler may clean up too.
+        # The lock is re-entrant, since a signal handler may clean up too.
         self._lock = threading.RLock()
         precede_torch_npu()
-        # Held first, so that no exception can leave the memory registered but free to go.
+        # The owner is held first, so that no exception can leave registered memory free to go.
         engine._registered[self._key] = memory
         try:
             engine._native.register([memory.address], [memory.nbytes])
@@ -177,12 +177,12 @@ class Region:
 
     @property
     def address(self) -> int:
-        """Where it starts, which is the number that peers need."""
+        """Where the region starts, which is the number that peers need."""
         return self._address
 
     @property
     def nbytes(self) -> int:
-        """Its length."""
+        """The region's length in bytes."""
         return self._nbytes
 
     def unregister(self) -> None:

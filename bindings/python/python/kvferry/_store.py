@@ -55,7 +55,7 @@ class Store:
 
     @property
     def name(self) -> str:
-        """What `prefer` calls its segment."""
+        """What `prefer` calls the store's segment."""
         return self._native.name
 
     @property

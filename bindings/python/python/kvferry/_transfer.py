@@ -48,7 +48,7 @@ class Transfer(Coroutine[Any, Any, None]):
         self._engine = engine
 
     def done(self) -> bool:
-        """Whether it has succeeded or failed. Does not block."""
+        """Whether the transfer has succeeded or failed. Does not block."""
         return self._pending.release_if_done(self._native)
 
     @property
@@ -57,14 +57,14 @@ class Transfer(Coroutine[Any, Any, None]):
         return self._native.path
 
     def wait(self) -> None:
-        """Blocks until it is done, and raises if it failed. Ctrl-C cancels it."""
+        """Blocks until the transfer is done, and raises if it failed. Ctrl-C cancels it."""
         try:
             self._native.wait()
         finally:
             self.cancel()
 
     def cancel(self) -> None:
-        """Stops it, unless it is done. That leaves its destination undefined."""
+        """Stops the transfer, unless it is done. That leaves its destination undefined."""
         if not self.done():
             self._native.cancel()
             self.done()

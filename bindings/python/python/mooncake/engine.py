@@ -362,7 +362,7 @@ class TransferEngine:
         # Callers count on 0 for a peer that is not there.
         self._engine.connect(peer)
         batch_id = next(self._batch_ids)
-        # It holds the managed buffers, so that dropping this object cannot free them under it.
+        # The native engine holds the managed buffers, so dropping this object cannot free them.
         self._batches[batch_id] = self._engine.submit(peer, is_write, blocks, self._buffers)
         return batch_id
 

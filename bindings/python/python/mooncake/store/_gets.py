@@ -11,7 +11,7 @@ from ._session import Session
 
 
 class Gets(Session):
-    """Those that take pointers give each object's size."""
+    """The reads. A call that takes pointers returns each object's size."""
 
     def get(self, key: Key, /) -> bytes:
         """`b""` on every failure."""

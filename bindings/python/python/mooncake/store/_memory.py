@@ -40,7 +40,7 @@ class MooncakeHostMemAllocator:
     """Page-aligned memory. The store takes any other memory just as well."""
 
     def alloc(self, size: SupportsIndex) -> int:
-        """Its address, or 0 if there is none to be had."""
+        """Returns the new memory's address, or 0 if there is none to be had."""
         try:
             memory = mmap.mmap(-1, operator.index(size), mmap.MAP_PRIVATE)
         except (OSError, OverflowError) as error:

@@ -21,7 +21,7 @@ _PLAIN_OPTIONS = {False: _native.PutOptions(), True: _native.PutOptions(replaces
 
 
 class Puts(Session):
-    """Each gives 0 for success, also if the key has an object already."""
+    """The puts. Each returns 0 for success, also if the key has an object already."""
 
     def put(self, key: Key, value: object, config: ReplicateConfig = _PLAIN) -> int:
         return self._put_buffer(key, value, config)
@@ -118,7 +118,7 @@ class Puts(Session):
         config: ReplicateConfig,
         replaces: bool = False,
     ) -> int:
-        """One code for all."""
+        """Stores Python's buffers, and returns one code for all the keys."""
         try:
             memories = [[_memory_of(part) for part in parts] for parts in values]
             lens = [[each.nbytes for each in parts] for parts in memories]
@@ -131,7 +131,7 @@ class Puts(Session):
     def _put_buffer(
         self, key: Key, value: object, config: ReplicateConfig, replaces: bool = False
     ) -> int:
-        """The same for one, without a batch's lists, which a small put would notice."""
+        """Stores one value without a batch's lists, which a small put would notice."""
         try:
             memory = _memory_of(value)
             self._check_lens(1, [memory.nbytes])
