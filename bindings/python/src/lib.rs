@@ -26,7 +26,7 @@ mod _native {
         reading::Reading,
         settings::{Setting, is_possible_segment_len, tenant_refusal},
         store::{PutOptions, Store, address_towards, ask_node},
-        transfer::{Doorbell, Transfer},
+        transfer::{Notifier, Transfer},
     };
 
     #[pymodule_export]

@@ -44,8 +44,8 @@ impl Transfer {
     }
 
     /// Posts `id` to `notifier` when the transfer is done, which may be now.
-    fn ring_when_done(&self, doorbell: &Doorbell, token: u64) {
-        let waker = Waker::from(Arc::new(Ring { bell: doorbell.0.clone(), token }));
+    fn notify_when_done(&self, notifier: &Notifier, id: u64) {
+        let waker = Waker::from(Arc::new(Notify { completions: notifier.0.clone(), id }));
         if pin!(&self.transfer).poll(&mut Context::from_waker(&waker)).is_ready() {
             waker.wake();
         }
@@ -55,19 +55,19 @@ impl Transfer {
 /// A descriptor that is readable while ids of finished transfers wait. With it the engine's
 /// threads, which serve every peer, never queue for the GIL.
 #[pyclass(frozen, module = "kvferry._native")]
-pub(crate) struct Doorbell(Arc<Bell>);
+pub(crate) struct Notifier(Arc<Completions>);
 
-struct Bell {
+struct Completions {
     event: EventFd,
-    tokens: Mutex<Vec<u64>>,
+    ids: Mutex<Vec<u64>>,
 }
 
 #[pymethods]
-impl Doorbell {
+impl Notifier {
     #[new]
     fn new() -> io::Result<Self> {
         let event = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
-        Ok(Self(Arc::new(Bell { event, tokens: Mutex::default() })))
+        Ok(Self(Arc::new(Completions { event, ids: Mutex::default() })))
     }
 
     fn fileno(&self) -> RawFd {
@@ -77,19 +77,19 @@ impl Doorbell {
     fn take(&self) -> Vec<u64> {
         // The event is cleared first, so that an id that comes after this sets it again.
         let _ = self.0.event.read();
-        std::mem::take(&mut self.0.tokens.lock().unwrap_or_else(PoisonError::into_inner))
+        std::mem::take(&mut self.0.ids.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }
 
-struct Ring {
-    bell: Arc<Bell>,
-    token: u64,
+struct Notify {
+    completions: Arc<Completions>,
+    id: u64,
 }
 
-impl Wake for Ring {
+impl Wake for Notify {
     fn wake(self: Arc<Self>) {
-        self.bell.tokens.lock().unwrap_or_else(PoisonError::into_inner).push(self.token);
+        self.completions.ids.lock().unwrap_or_else(PoisonError::into_inner).push(self.id);
         // The write fails only when the count is full, and then the descriptor is readable already.
-        let _ = self.bell.event.write(1);
+        let _ = self.completions.event.write(1);
     }
 }

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use std::{ffi::OsString, process::Command};
 
 /// This script imports neither package, since either may be broken.
-const SURVEY: &str = "
+const SCRIPT: &str = "
 import importlib.metadata as metadata, importlib.util, json, os, sys
 def folder(name):
     spec = importlib.util.find_spec(name)
@@ -16,7 +16,7 @@ print(json.dumps(dict(python=sys.executable, ours=folder('kvferry'), found=folde
 ";
 
 #[derive(Deserialize)]
-struct Survey {
+struct Packages {
     python: String,
     ours: Option<String>,
     found: Option<String>,
@@ -26,8 +26,8 @@ struct Survey {
 /// Asks the interpreter that runs this program, or else the one on the path.
 pub(super) fn check(report: &mut Report, launcher: &[OsString]) {
     let python = if let [python, _, ..] = launcher { python.clone() } else { "python3".into() };
-    let output = Command::new(python).args(["-c", SURVEY]).output().ok();
-    let Some(Survey { python, ours, found, rivals }) =
+    let output = Command::new(python).args(["-c", SCRIPT]).output().ok();
+    let Some(Packages { python, ours, found, rivals }) =
         output.and_then(|it| serde_json::from_slice(&it.stdout).ok())
     else {
         return report.add("python", Level::Note, "there is no python3 to ask");

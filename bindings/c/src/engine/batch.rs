@@ -89,7 +89,7 @@ enum Group {
 }
 
 /// The blocks for one peer in one direction.
-type Order = (Arc<str>, Direction, Vec<Block>);
+type GroupPlan = (Arc<str>, Direction, Vec<Block>);
 
 impl Group {
     fn ended(outcome: kvferry::Result<()>) -> Self {
@@ -152,12 +152,12 @@ impl State {
         let room = room.checked_sub(count);
         let room = room.ok_or_else(|| Failure::new(TOO_MANY_REQUESTS, excess()))?;
         let engine = instance.engine_for_good();
-        let (orders, positions) = sort(instance, &engine, requests)?;
+        let (plans, positions) = sort(instance, &engine, requests)?;
         let first = self.groups.len();
         self.room = room;
         self.requests
             .extend(positions.iter().zip(requests).map(|(at, it)| (first + at, it.length)));
-        self.groups.extend(orders.into_iter().map(|(peer, direction, blocks)| {
+        self.groups.extend(plans.into_iter().map(|(peer, direction, blocks)| {
             // SAFETY: the caller keeps the memory, as the header tells it to.
             let transfer = unsafe { engine.submit(&peer, direction, blocks) };
             transfer.map_or_else(|error| Group::ended(Err(error)), Group::Running)
@@ -171,25 +171,25 @@ fn sort(
     instance: &Instance,
     engine: &Engine,
     requests: &[transfer_request],
-) -> Result<(Vec<Order>, Vec<usize>)> {
-    let (mut orders, mut known) = (Vec::<Order>::new(), BTreeMap::new());
+) -> Result<(Vec<GroupPlan>, Vec<usize>)> {
+    let (mut plans, mut known) = (Vec::<GroupPlan>::new(), BTreeMap::new());
     let place = |request: &transfer_request| {
-        let position = *known.entry((request.target_id, request.opcode)).or_insert(orders.len());
-        if position == orders.len() {
+        let position = *known.entry((request.target_id, request.opcode)).or_insert(plans.len());
+        if position == plans.len() {
             let direction = match request.opcode {
                 OPCODE_READ => Direction::Read,
                 OPCODE_WRITE => Direction::Write,
                 other => return Err(Failure::invalid(format!("{other} is no opcode"))),
             };
             let peer = instance.segments.name(engine, request.target_id.into())?;
-            orders.push((peer, direction, Vec::new()));
+            plans.push((peer, direction, Vec::new()));
         }
         let (local, remote) = (LocalAddr::of(request.source), RemoteAddr(request.target_offset));
-        orders[position].2.push(Block { local, remote, len: request.length });
+        plans[position].2.push(Block { local, remote, len: request.length });
         Ok(position)
     };
     let positions = requests.iter().map(place).collect::<Result<_>>()?;
-    Ok((orders, positions))
+    Ok((plans, positions))
 }
 
 /// The engine's codes mean something else without their sign.

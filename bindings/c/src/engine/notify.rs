@@ -24,15 +24,16 @@ pub struct notify_msg {
 pub type notify_msg_t = notify_msg;
 
 /// What the caller has yet to free, by the address of its list.
-static LENT: PerProcess<Mutex<BTreeMap<usize, Loan>>> = PerProcess::new(Mutex::default);
+static UNFREED: PerProcess<Mutex<BTreeMap<usize, NotificationList>>> =
+    PerProcess::new(Mutex::default);
 
-struct Loan {
+struct NotificationList {
     list: Vec<notify_msg>,
     _texts: Vec<[Vec<u8>; 2]>,
 }
 
 // SAFETY: the list's pointers lead only to texts that the same value owns.
-unsafe impl Send for Loan {}
+unsafe impl Send for NotificationList {}
 
 /// A notification that is yet to be sent.
 pub(super) struct Notice {
@@ -58,7 +59,7 @@ impl Notice {
     }
 }
 
-impl Loan {
+impl NotificationList {
     fn of(notifications: Vec<Notification>) -> Self {
         let end = |it: Notification| [it.name, it.message].map(|text| (text + "\0").into_bytes());
         let mut texts: Vec<_> = notifications.into_iter().map(end).collect();
@@ -91,13 +92,13 @@ pub extern "C" fn getNotifsFromEngine(
 ) -> *mut notify_msg_t {
     let take = || {
         let size = required(size, "size")?.write(0);
-        let mut loan = Loan::of(Instance::of(engine)?.engine().notifications()?);
-        if loan.list.is_empty() {
+        let mut taken = NotificationList::of(Instance::of(engine)?.engine().notifications()?);
+        if taken.list.is_empty() {
             return Ok(ptr::null_mut());
         }
-        *size = loan.list.len().try_into().map_err(Failure::invalid)?;
-        let list = loan.list.as_mut_ptr();
-        LENT.lock().unwrap_or_else(PoisonError::into_inner).insert(list.addr(), loan);
+        *size = taken.list.len().try_into().map_err(Failure::invalid)?;
+        let list = taken.list.as_mut_ptr();
+        UNFREED.lock().unwrap_or_else(PoisonError::into_inner).insert(list.addr(), taken);
         Ok(list)
     };
     call(take).unwrap_or(ptr::null_mut())
@@ -107,7 +108,7 @@ pub extern "C" fn getNotifsFromEngine(
 #[unsafe(no_mangle)]
 pub extern "C" fn freeNotifsMsgBuf(msg: *mut notify_msg_t, size: c_int) -> c_int {
     let _ = size;
-    code(|| match LENT.lock().unwrap_or_else(PoisonError::into_inner).remove(&msg.addr()) {
+    code(|| match UNFREED.lock().unwrap_or_else(PoisonError::into_inner).remove(&msg.addr()) {
         None if !msg.is_null() => Err(Failure::invalid(format!("{msg:p} has no notifications"))),
         _ => Ok(()),
     })

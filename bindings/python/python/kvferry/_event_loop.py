@@ -8,14 +8,14 @@ from . import _native
 
 class _Watch:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.doorbell = _native.Doorbell()
+        self.notifier = _native.Notifier()
         self.futures: dict[int, asyncio.Future[None]] = {}
-        self.tokens = itertools.count()
-        loop.add_reader(self.doorbell.fileno(), self._wake)
+        self.ids = itertools.count()
+        loop.add_reader(self.notifier.fileno(), self._wake)
 
     def _wake(self) -> None:
-        for token in self.doorbell.take():
-            future = self.futures.get(token)
+        for wait_id in self.notifier.take():
+            future = self.futures.get(wait_id)
             if future is not None and not future.done():
                 future.set_result(None)
 
@@ -29,13 +29,13 @@ async def until_done(transfer: _native.Transfer) -> None:
     if loop not in _watches:
         _watches[loop] = _Watch(loop)
     watch = _watches[loop]
-    token = next(watch.tokens)
-    future = watch.futures[token] = loop.create_future()
+    wait_id = next(watch.ids)
+    future = watch.futures[wait_id] = loop.create_future()
     try:
-        transfer.ring_when_done(watch.doorbell, token)
+        transfer.notify_when_done(watch.notifier, wait_id)
         await future
     finally:
-        del watch.futures[token]
+        del watch.futures[wait_id]
         if not watch.futures:
             del _watches[loop]
-            loop.remove_reader(watch.doorbell.fileno())
+            loop.remove_reader(watch.notifier.fileno())
