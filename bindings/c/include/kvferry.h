@@ -25,7 +25,7 @@
 // Never given.
 #define STATUS_INVALID 2
 
-// The engine was shut down under it.
+// The engine was shut down during the request.
 #define STATUS_CANCELED 3
 
 // Every byte is in the destination's memory.
@@ -48,7 +48,7 @@
 // An engine. Any number of threads can share one.
 typedef void *transfer_engine_t;
 
-// Null if a transport could not be installed. It has no other use.
+// A transport, or null if it could not be installed. The value has no other use.
 typedef void *transport_t;
 
 // A batch of requests.
@@ -81,7 +81,7 @@ typedef struct notify_msg notify_msg_t;
 // How a request stands.
 struct transfer_status {
   int status;
-  // 0 until it is completed.
+  // The bytes moved, which are 0 until the request is completed.
   uint64_t transferred_bytes;
 };
 
@@ -90,7 +90,7 @@ typedef struct transfer_status transfer_status_t;
 // The load of one RDMA NIC.
 struct nic_load_stat {
   char device_name[64];
-  // What this engine has under way on it.
+  // The bytes that this engine has under way on the NIC.
   uint64_t inflight_bytes;
   // Always 0: rails are chosen by `inflight_bytes` alone.
   double ewma_bandwidth_bps;
@@ -118,7 +118,7 @@ struct mooncake_replicate_config {
   const char* *preferred_segments;
   size_t preferred_segments_count;
   int soft_pin_action;
-  // Without it, a soft pin lasts for the master's default.
+  // Whether `soft_pin_ttl_ms` counts. Otherwise a soft pin lasts for the master's default.
   int has_soft_pin_ttl;
   uint64_t soft_pin_ttl_ms;
 };
@@ -146,9 +146,9 @@ transfer_engine_t createTransferEngine(const char* metadata_conn_string,
                                        uint64_t rpc_port,
                                        int auto_discover);
 
-// Cancels its transfers and cuts off its peers. Its memory may then be freed, unless this logs
-// that a frozen peer of this host is in the middle of a copy; `unregisterLocalMemory` returns that
-// as a code.
+// Cancels the engine's transfers and cuts off its peers. Its memory may then be freed, unless this
+// logs that a frozen peer of this host is in the middle of a copy; `unregisterLocalMemory` returns
+// that as a code.
 void destroyTransferEngine(transfer_engine_t engine);
 
 // Adds "rdma" or "ascend", which must come before any memory is registered or moved. `args` is
@@ -176,8 +176,8 @@ int submitTransfer(transfer_engine_t engine,
                    const transfer_request_t *entries,
                    size_t count);
 
-// The same. The call that first sees the whole batch completed sends the notification to the peer
-// of `entries[0]`, and gives 1 if it cannot.
+// Starts the requests as `submitTransfer` does. The call that first sees the whole batch completed
+// sends the notification to the peer of `entries[0]`, and gives 1 if it cannot.
 int submitTransferWithNotify(transfer_engine_t engine,
                              batch_id_t batch_id,
                              const transfer_request_t *entries,
@@ -231,7 +231,7 @@ int freeNotifsMsgBuf(notify_msg_t *msg, int size);
 // Connects to a peer, and gives its id or a negative code.
 segment_id_t openSegment(transfer_engine_t engine, const char* segment_name);
 
-// The same, after it has looked the peer up again.
+// Looks the peer up again, and then works as `openSegment`.
 segment_id_t openSegmentNoCache(transfer_engine_t engine, const char* segment_name);
 
 // Does nothing, as in Mooncake.
@@ -240,7 +240,7 @@ int closeSegment(transfer_engine_t engine, segment_id_t segment_id);
 // Does nothing: the engine notices by itself when a peer or its memory has changed.
 int syncSegmentCache(transfer_engine_t engine);
 
-// Does nothing, for the same reason.
+// Does nothing: the engine notices by itself when a peer or its memory has changed.
 int removeLocalSegment(transfer_engine_t engine, const char* segment_name);
 
 // Does nothing, as in a Mooncake that has no EFA.
@@ -282,7 +282,8 @@ int mooncake_store_unregister_buffer(mooncake_store_t store, void *buffer);
 // 1 if the key has an object, which is then leased, 0 if not, or a negative code.
 int mooncake_store_is_exist(mooncake_store_t store, const char* key);
 
-// The same for each key. Like every batch call, it gives 0 once it has filled `results_out`.
+// Answers as `mooncake_store_is_exist` for each key. Like every batch call, this gives 0 once it
+// has filled `results_out`.
 int mooncake_store_batch_is_exist(mooncake_store_t store,
                                   const char* *keys,
                                   size_t count,
@@ -307,14 +308,14 @@ int mooncake_store_put(mooncake_store_t store,
                        size_t size,
                        const mooncake_replicate_config_t *config);
 
-// The same, with no copy on the way.
+// Stores a value as `mooncake_store_put` does, with no copy on the way.
 int mooncake_store_put_from(mooncake_store_t store,
                             const char* key,
                             void *buffer,
                             size_t size,
                             const mooncake_replicate_config_t *config);
 
-// The same for each key.
+// Stores a value for each key, as `mooncake_store_put_from` does.
 int mooncake_store_batch_put_from(mooncake_store_t store,
                                   const char* *keys,
                                   void *const *buffers,
@@ -326,7 +327,7 @@ int mooncake_store_batch_put_from(mooncake_store_t store,
 // Reads an object, and gives its length or a negative code: -704 if the key has none.
 int64_t mooncake_store_get_into(mooncake_store_t store, const char* key, void *buffer, size_t size);
 
-// The same for each key.
+// Reads the object of each key, as `mooncake_store_get_into` does.
 int mooncake_store_batch_get_into(mooncake_store_t store,
                                   const char* *keys,
                                   void *const *buffers,
