@@ -13,7 +13,9 @@ use fastrand::Rng;
 use kvferry_store::{Policy, PutOptions, SoftPin, Status, Store};
 use std::{cell::RefCell, rc::Rc, time::Duration};
 
-const STORM: Duration = Duration::from_secs(40);
+/// A long storm reaches deeper states. After a short one, fewer holders have died, so the check for
+/// lost objects excuses fewer.
+const STORM_SECONDS: [u64; 8] = [4, 4, 4, 8, 8, 8, 16, 40];
 
 pub(crate) fn run(seed: u64) -> Tally {
     let mut rng = Rng::with_seed(seed);
@@ -26,8 +28,8 @@ pub(crate) fn run(seed: u64) -> Tally {
     (policy.evicts, policy.evicts_soft_pinned) = (rng.u8(..10) > 0, false);
     let loses_state = rng.u8(..3) == 0;
     let (masters, afflicted) = (RefCell::default(), RefCell::default());
-    let cluster =
-        Rc::new(Cluster { nodes, policy, loses_state, storm_end: STORM, masters, afflicted });
+    let storm_end = Duration::from_secs(STORM_SECONDS[rng.usize(..STORM_SECONDS.len())]);
+    let cluster = Rc::new(Cluster { nodes, policy, loses_state, storm_end, masters, afflicted });
 
     world(|it| *it = World { rng, has_elections, shares_memory, ..World::default() });
     let outside = world(|it| it.start_process(Node::Outside));
@@ -59,7 +61,7 @@ fn storm(cluster: &Rc<Cluster>) {
     let (delay_max, pause_max) = random(|it| ([5, 100, 1500][it.usize(..3)], it.u64(500..6000)));
     let byte_time = Duration::from_micros(random(|it| [0, 0, 100, 1000][it.usize(..4)]));
     world(|it| (it.network.delay_max, it.network.byte_time) = (ms(delay_max), byte_time));
-    while now() < STORM {
+    while now() < cluster.storm_end {
         sleep(ms(random(|it| it.u64(..pause_max))));
         cluster.afflict_one();
     }
