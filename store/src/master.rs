@@ -123,7 +123,10 @@ impl State {
     fn perform(&mut self, line: LineId, request: Request<'_>) -> Outcome<Option<(Reply, Gate)>> {
         let open = |reply| Ok(Some((reply, Gate::Open)));
         match request {
-            Request::Ping => return open(Reply::Done),
+            Request::Ping => {
+                self.hear(line);
+                return open(Reply::Done);
+            }
             Request::Exists(keys) => return open(Reply::Found(self.exists(&keys))),
             Request::Describe(keys) => return open(Reply::Placed(self.describe(&keys))),
             Request::Open(keys) => return open(Reply::Placed(self.open(line, &keys)?)),

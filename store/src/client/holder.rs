@@ -119,6 +119,11 @@ impl Holder {
         let Admission { member, backlog, timeout, evicts } =
             self.dialer.interpret(reply, admission)?;
 
+        if self.ledger.is_none() {
+            // The master uses a new segment only once it hears from us again, and our caller's first
+            // put may need it. If this fails, so does the session, and we mount again by our name.
+            let _ = self.dialer.exchange(&mut line, &Request::Ping, self.dialer.reply_timeout());
+        }
         let name = &self.mount.name;
         match self.ledger.take_if(|it| it.member != member).map(|it| it.len()) {
             Some(count @ 1..) => log::warn!(

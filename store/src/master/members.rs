@@ -29,6 +29,9 @@ pub(super) struct Members {
 pub(super) struct Pulse {
     pub(super) heard_at: Time,
     pub(super) closed_at: Option<Time>,
+    /// Whether it is a new member that has sent nothing since its mount. If the reply to that
+    /// is lost, it comes back under another, and could not claim what was put in it.
+    is_unconfirmed: bool,
     /// A page that it has to record, and by when.
     test: Option<(u64, Time)>,
 }
@@ -56,6 +59,7 @@ impl Members {
 impl Pulse {
     fn is_weak(&self, now: Time) -> bool {
         self.closed_at.is_some()
+            || self.is_unconfirmed
             || later(self.heard_at, SILENCE_MAX) < now
             || self.test.is_some_and(|(_, due)| due < now)
     }
@@ -98,10 +102,7 @@ impl State {
         self.hear(line);
         match returning {
             Some(past) => self.start_loading(id, past.stamp),
-            None => {
-                self.welcome(id);
-                self.pool.set_present(id, true);
-            }
+            None => self.pool.segment_mut(id).pulse.is_unconfirmed = true,
         }
         let (timeout, evicts) = (self.policy.holder_timeout, self.policy.evicts);
         Ok(Admission { member, backlog: self.roster.backlog_of(member).into(), timeout, evicts })
@@ -110,7 +111,12 @@ impl State {
     /// The segment of a line from which something has come.
     pub(super) fn hear(&mut self, line: LineId) -> Option<SegmentId> {
         let id = *self.members.by_line.get(&line)?;
-        self.pool.segment_mut(id).pulse.heard_at = self.now;
+        let pulse = &mut self.pool.segment_mut(id).pulse;
+        pulse.heard_at = self.now;
+        if std::mem::take(&mut pulse.is_unconfirmed) {
+            self.welcome(id);
+            self.pool.set_present(id, true);
+        }
         Some(id)
     }
 

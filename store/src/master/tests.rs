@@ -79,6 +79,7 @@ impl Rig {
         self.page_counts.insert(line, 0);
         let reply = self.send(line, Request::Mount(mount));
         let Some(Reply::Mounted(admission)) = reply else { panic!("{reply:?}") };
+        self.send(line, Request::Ping);
         admission
     }
 

@@ -24,6 +24,15 @@ fn silent_holder_is_hidden_and_later_given_up() {
 }
 
 #[test]
+fn new_segment_gets_no_object_until_its_holder_knows_its_name() {
+    let mut rig = Rig::new(&[]);
+    rig.send(0, Request::Mount(Mount { len: MIB, ..Mount::default() }));
+    assert!(rig.put("a", 8).is_err());
+    rig.send(0, Request::Ping);
+    assert_eq!(rig.put("a", 8), Ok(()));
+}
+
+#[test]
 fn master_that_hears_nobody_gives_nobody_up() {
     let mut rig = Rig::new(&[MIB, MIB]);
     rig.put_with("a", 8, &on(1)).unwrap();
@@ -70,6 +79,7 @@ fn replicas_go_to_different_hosts() {
         let (name, start) = (format!("host-{}:{}", line / 4, line + 1), line * STRIDE);
         rig.page_counts.insert(line, 0);
         rig.send(line, Request::Mount(Mount { name, start, len: MIB, ..Mount::default() }));
+        rig.send(line, Request::Ping);
     }
     for key in (0..200).map(|n| n.to_string()) {
         rig.put_with(&key, MIB / 8, &options(|it| it.replica_count = 2)).unwrap();
