@@ -21,7 +21,9 @@ struct Value {
     bytes: Vec<u8>,
     /// When its put succeeded, or it was first read. That of a put that failed may arrive any time.
     known_at: Option<Duration>,
-    /// When a removal that began after that succeeded.
+    /// When its put returned, or its writer died. Until then the put may store it a second time.
+    put_ended_at: Option<Duration>,
+    /// When a removal that began after both succeeded.
     gone_at: Option<Duration>,
 }
 
@@ -36,7 +38,13 @@ impl World {
         let mut bytes = vec![0; len];
         Rng::with_seed(number as u64).fill(&mut bytes);
         bytes[..size_of::<usize>()].copy_from_slice(&number.to_le_bytes());
-        let value = Value { key: key.into(), bytes: bytes.clone(), known_at: None, gone_at: None };
+        let value = Value {
+            key: key.into(),
+            bytes: bytes.clone(),
+            known_at: None,
+            put_ended_at: None,
+            gone_at: None,
+        };
         self.checker.values.push(value);
         bytes
     }
@@ -44,6 +52,11 @@ impl World {
     pub(crate) fn note_put(&mut self, key: &str, bytes: &[u8]) {
         let now = self.now;
         self.value(key, bytes).known_at.get_or_insert(now);
+    }
+
+    pub(crate) fn note_end_of_put(&mut self, key: &str, bytes: &[u8]) {
+        let now = self.now;
+        self.value(key, bytes).put_ended_at = Some(now);
     }
 
     pub(crate) fn note_read(&mut self, key: &str, bytes: &[u8], began_at: Duration) {
@@ -59,7 +72,7 @@ impl World {
     /// A call that began at `began_at` has removed or replaced the values of some keys.
     pub(crate) fn note_removal(&mut self, is_among: impl Fn(&str) -> bool, began_at: Duration) {
         let is_hit = |value: &&mut Value| {
-            value.known_at.is_some_and(|known_at| known_at < began_at)
+            [value.known_at, value.put_ended_at].iter().all(|it| it.is_some_and(|it| it < began_at))
                 && (value.gone_at.is_none() && is_among(&value.key))
         };
         self.checker.values.iter_mut().filter(is_hit).for_each(|it| it.gone_at = Some(self.now));

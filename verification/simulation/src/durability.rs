@@ -15,6 +15,7 @@ use std::{
 };
 
 const KEY_COUNT_MAX: usize = 16;
+pub(crate) const VALUE_LEN: usize = 24;
 
 #[derive(Default)]
 pub(crate) struct Debts {
@@ -53,7 +54,7 @@ pub(crate) fn call(store: &Store, keys: &mut Vec<String>) {
     }
     (options.is_hard_pinned, options.replica_count) = random(|it| (it.bool(), it.usize(1..3)));
     options.soft_pin = SoftPin::On(Some(ms(3_600_000)));
-    let values = vec![world(|it| it.new_value(&key, 24))];
+    let values = vec![world(|it| it.new_value(&key, VALUE_LEN))];
     let is_stored = put_values(store, std::slice::from_ref(&key), &values, &options) == 1;
     let is_durable = options.is_hard_pinned || options.replaces;
     let debt = match earlier {
@@ -87,7 +88,7 @@ impl World {
 
     fn add_debt(&mut self, key: String, mut debt: Debt) {
         let holders =
-            self.segments.iter().filter(|it| debt.values.iter().any(|value| it.1.has(value)));
+            self.segments.iter().filter(|it| debt.values.iter().any(|value| it.1.has_had(value)));
         debt.holders.extend(holders.map(|it| *it.0));
         self.debts.by_key.insert(key, debt);
     }

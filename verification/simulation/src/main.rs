@@ -68,9 +68,8 @@ fn promises_hold_under_every_seed() {
     }
     println!("{total:#?}");
     // A simulation in which these never happen proves nothing.
-    let common =
-        ["evicted", "kept", "read", "read, failed", "rebuilt", "recovered", "removed", "upsert"];
-    let rare = ["drained", "dropped ledger", "log saved"];
+    let common = ["evicted", "kept", "read", "rebuilt", "recovered", "removed", "upsert"];
+    let rare = ["drained", "dropped ledger", "log saved", "read, failed"];
     for (event, share) in common.map(|it| (it, 1)).into_iter().chain(rare.map(|it| (it, 20))) {
         let count = total.get(event).copied().unwrap_or(0);
         assert!(

@@ -1,6 +1,7 @@
 //! The holders' segments, and transfers that reach them piece by piece under a permit.
 
 use crate::{
+    durability::VALUE_LEN,
     network::cross,
     tasks::{sleep, spawn},
     world::{Node, Pid, World, ms, now, random, world},
@@ -14,7 +15,13 @@ use kvferry_store::{
     Error, ErrorKind,
     internal::{Memory, Shipment},
 };
-use std::{cell::Cell, collections::BTreeMap, ops::Range, ptr, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    ptr,
+    time::Duration,
+};
 
 pub(crate) const SEGMENT_LEN: usize = 4096;
 const TICK: Duration = Duration::from_millis(50);
@@ -26,6 +33,8 @@ pub(crate) struct Segment {
     revocation_counts: BTreeMap<u64, u64>,
     /// The processes that are in the middle of a copy into it, with the words of their permits.
     writers: Vec<(Pid, u64)>,
+    /// The words that short writes have left in it, even if they were overwritten since.
+    past_words: RefCell<BTreeSet<Vec<u8>>>,
 }
 
 pub(crate) struct Lent(Pid);
@@ -50,13 +59,15 @@ impl Segment {
         self.permit_value.wrapping_add(count) == value
     }
 
-    /// Goes by the value's second word, which is random, and whole even if the value is in pieces.
-    pub(crate) fn has(&self, value: &[u8]) -> bool {
-        self.bytes.chunks(8).any(|word| word.iter().map(Cell::get).eq(value[8..16].iter().copied()))
+    /// Whether it has had a value of the check for lost objects. Goes by the value's second word,
+    /// which is random, and whole even if the value is in pieces.
+    pub(crate) fn has_had(&self, value: &[u8]) -> bool {
+        self.past_words.borrow().contains(&value[8..16])
     }
 
     pub(crate) fn wipe(&self) {
         self.bytes.iter().for_each(|cell| cell.set(0));
+        self.past_words.take();
     }
 
     fn cells(&self, piece: Block) -> &[Cell<u8>] {
@@ -66,6 +77,12 @@ impl Segment {
 
     fn write(&self, piece: Block, bytes: &[u8]) {
         self.cells(piece).iter().zip(bytes).for_each(|(cell, &byte)| cell.set(byte));
+        if bytes.len() <= VALUE_LEN {
+            let start = usize::try_from(piece.remote.0 - self.span().start).unwrap();
+            let words =
+                self.bytes[start / 8 * 8..(start + bytes.len()).next_multiple_of(8)].chunks(8);
+            self.past_words.borrow_mut().extend(words.map(|it| it.iter().map(Cell::get).collect()));
+        }
     }
 }
 
@@ -80,7 +97,8 @@ impl World {
 impl Lent {
     pub(crate) fn new(pid: Pid) -> Self {
         let (bytes, revocation_counts) = (vec![Cell::new(0); SEGMENT_LEN].into(), BTreeMap::new());
-        let segment = Segment { bytes, permit_value: 0, revocation_counts, writers: Vec::new() };
+        let (writers, past_words) = Default::default();
+        let segment = Segment { bytes, permit_value: 0, revocation_counts, writers, past_words };
         world(|it| it.segments.insert(pid, segment));
         Self(pid)
     }

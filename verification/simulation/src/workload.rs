@@ -60,7 +60,17 @@ pub(crate) fn put_values(
     values: &[Vec<u8>],
     options: &PutOptions,
 ) -> usize {
-    let began_at = now();
+    /// Also dropped if the writer is killed.
+    struct Call<'a>(&'a [String], &'a [Vec<u8>]);
+    impl Drop for Call<'_> {
+        fn drop(&mut self) {
+            for (key, value) in self.0.iter().zip(self.1) {
+                world(|it| it.note_end_of_put(key, value));
+            }
+        }
+    }
+
+    let (began_at, _call) = (now(), Call(keys, values));
     let span = |value: &Vec<u8>| [Span::new(LocalAddr::of(value.as_ptr()).0, value.len() as u64)];
     let (spans, is_grouped) =
         (values.iter().map(span).collect::<Vec<_>>(), random(|it| it.u8(..8) == 0));
