@@ -124,6 +124,11 @@ impl Holder {
         let MountGrant { member, backlog, timeout, evicts } =
             self.dialer.interpret(reply, grant)?;
 
+        if self.index.is_none() {
+            // The master uses a new segment only once it hears from us again, and our caller's first
+            // put may need it. If this fails, so does the session, and we mount again under our id.
+            let _ = connection.exchange(&Request::Ping);
+        }
         let name = &self.mount.name;
         match self.index.take_if(|it| it.member != member).map(|it| it.len()) {
             Some(count @ 1..) => log::warn!(

@@ -21,6 +21,9 @@ pub(super) struct MountedHolder {
     pub(super) member: Stamp,
     pub(super) heard_at: Time,
     contact: Contact,
+    /// False for a new member that has sent nothing since its mount. If the reply to that is lost,
+    /// the holder comes back as another member, and could not claim what was put in its segment.
+    knows_its_id: bool,
     /// A log batch that the holder must apply to prove that it lives, and by when.
     check: Option<(u64, Time)>,
 }
@@ -47,6 +50,7 @@ impl MountedHolder {
 
     pub(super) fn answers(&self, now: Time) -> bool {
         self.connection().is_some()
+            && self.knows_its_id
             && now <= later(self.heard_at, SILENCE_MAX)
             && self.check.is_none_or(|(_, due)| now <= due)
     }
@@ -93,12 +97,13 @@ impl Holders {
     pub(super) fn add(
         &mut self,
         id: SegmentId,
-        member: Stamp,
+        (member, knows_its_id): (Stamp, bool),
         connection: ConnectionId,
         now: Time,
     ) {
         let contact = Contact::Open(connection);
-        self.all.insert(id, MountedHolder { member, heard_at: now, contact, check: None });
+        let holder = MountedHolder { member, heard_at: now, contact, knows_its_id, check: None };
+        self.all.insert(id, holder);
         self.by_connection.insert(connection, id);
         self.by_member.insert(member, id);
     }
@@ -115,6 +120,7 @@ impl Holders {
     pub(super) fn hear(&mut self, connection: ConnectionId, now: Time) -> Option<SegmentId> {
         let id = self.segment_on(connection)?;
         self.all[id].heard_at = now;
+        self.all[id].knows_its_id = true;
         Some(id)
     }
 

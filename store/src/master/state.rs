@@ -101,7 +101,10 @@ impl State {
     ) -> Outcome<Option<Answer>> {
         let at_once = |reply| Ok(Some((reply, Barrier::None)));
         match request {
-            Request::Ping => return at_once(Reply::Done),
+            Request::Ping => {
+                self.ping(connection);
+                return at_once(Reply::Done);
+            }
             Request::Summarize => return at_once(Reply::Summary(self.summarize())),
             Request::Exists(keys) => return at_once(Reply::Found(self.exists(&keys))),
             Request::Describe(keys) => return at_once(Reply::Placed(self.describe(&keys))),

@@ -22,7 +22,9 @@ struct Value {
     /// When the value's put succeeded, or it was first read. A failed put's value may arrive at any
     /// time.
     known_at: Option<Duration>,
-    /// When a removal succeeded that began after `known_at`.
+    /// When its put returned, or its writer died. Until then the put may store it a second time.
+    put_ended_at: Option<Duration>,
+    /// When a removal that began after both succeeded.
     gone_at: Option<Duration>,
 }
 
@@ -37,7 +39,13 @@ impl World {
         let mut bytes = vec![0; len];
         Rng::with_seed(number as u64).fill(&mut bytes);
         bytes[..size_of::<usize>()].copy_from_slice(&number.to_le_bytes());
-        let value = Value { key: key.into(), bytes: bytes.clone(), known_at: None, gone_at: None };
+        let value = Value {
+            key: key.into(),
+            bytes: bytes.clone(),
+            known_at: None,
+            put_ended_at: None,
+            gone_at: None,
+        };
         self.checker.values.push(value);
         bytes
     }
@@ -45,6 +53,11 @@ impl World {
     pub(crate) fn record_put(&mut self, key: &str, bytes: &[u8]) {
         let now = self.now;
         self.value(key, bytes).known_at.get_or_insert(now);
+    }
+
+    pub(crate) fn record_end_of_put(&mut self, key: &str, bytes: &[u8]) {
+        let now = self.now;
+        self.value(key, bytes).put_ended_at = Some(now);
     }
 
     pub(crate) fn record_read(&mut self, key: &str, bytes: &[u8], began_at: Duration) {
@@ -60,7 +73,7 @@ impl World {
     /// A call that began at `began_at` has removed or replaced the values of some keys.
     pub(crate) fn record_removal(&mut self, is_among: impl Fn(&str) -> bool, began_at: Duration) {
         let is_hit = |value: &&mut Value| {
-            value.known_at.is_some_and(|known_at| known_at < began_at)
+            [value.known_at, value.put_ended_at].iter().all(|it| it.is_some_and(|it| it < began_at))
                 && (value.gone_at.is_none() && is_among(&value.key))
         };
         self.checker.values.iter_mut().filter(is_hit).for_each(|it| it.gone_at = Some(self.now));

@@ -13,7 +13,9 @@ use fastrand::Rng;
 use kvferry_store::{Policy, PutOptions, SoftPin, Status, Store};
 use std::{cell::RefCell, rc::Rc, time::Duration};
 
-const FAULT_PHASE: Duration = Duration::from_secs(40);
+/// A long fault phase reaches deeper states. After a short one, fewer holders have died, so the check for
+/// lost objects excuses fewer.
+const FAULT_PHASE_SECONDS: [u64; 8] = [4, 4, 4, 8, 8, 8, 16, 40];
 
 pub(crate) fn run(seed: u64) -> Tally {
     let mut rng = Rng::with_seed(seed);
@@ -28,14 +30,9 @@ pub(crate) fn run(seed: u64) -> Tally {
     policy.evicts_soft_pinned = false;
     let loses_state = rng.u8(..3) == 0;
     let (masters, faulty) = (RefCell::default(), RefCell::default());
-    let cluster = Rc::new(Cluster {
-        nodes,
-        policy,
-        loses_state,
-        fault_phase_end: FAULT_PHASE,
-        masters,
-        faulty,
-    });
+    let fault_phase_end =
+        Duration::from_secs(FAULT_PHASE_SECONDS[rng.usize(..FAULT_PHASE_SECONDS.len())]);
+    let cluster = Rc::new(Cluster { nodes, policy, loses_state, fault_phase_end, masters, faulty });
 
     world(|it| *it = World { rng, has_elections, shares_memory, ..World::default() });
     let outside = world(|it| it.start_process(Node::Outside));
@@ -68,7 +65,7 @@ fn inject_faults(cluster: &Rc<Cluster>) {
     let byte_time = Duration::from_micros(random(|it| [0, 0, 100, 1000][it.usize(..4)]));
     world(|it| it.network.delay_max = ms(delay_max));
     world(|it| it.network.byte_time = byte_time);
-    while now() < FAULT_PHASE {
+    while now() < cluster.fault_phase_end {
         sleep(ms(random(|it| it.u64(..pause_max))));
         cluster.inject_random();
     }

@@ -65,16 +65,22 @@ impl State {
         }
 
         let id = self.pool.mount(mount);
-        self.holders.add(id, member, connection, self.now);
+        self.holders.add(id, (member, accepted.is_some()), connection, self.now);
         self.logs.insert(id, ReplicaLog::default());
         if let Some(previous) = accepted {
             self.recovery.begin_inventory(id, previous.stamp);
         } else {
             self.round_robin.add_segment(&self.pool, id);
-            self.pool.set_present(id, true);
         }
         let (timeout, evicts) = (self.policy.holder_timeout, self.policy.evicts);
         Ok(MountGrant { member, backlog: self.members.backlog_of(member).into(), timeout, evicts })
+    }
+
+    /// A holder pings right after its first mount, which makes its segment present.
+    pub(super) fn ping(&mut self, connection: ConnectionId) {
+        if let Some(id) = self.holders.hear(connection, self.now) {
+            self.update_presence(id);
+        }
     }
 
     /// The result differs from `old_id`, which a master with the same epoch may have given out.

@@ -86,6 +86,7 @@ impl Fixture {
         self.batch_counts.insert(connection, 0);
         let reply = self.send(connection, Request::Mount(mount));
         let Some(Reply::Mounted(grant)) = reply else { panic!("{reply:?}") };
+        self.send(connection, Request::Ping);
         grant
     }
 

@@ -24,6 +24,15 @@ fn silent_holder_is_hidden_and_later_given_up() {
 }
 
 #[test]
+fn new_segment_gets_no_object_until_its_holder_knows_its_id() {
+    let mut fixture = Fixture::new(&[]);
+    fixture.send(0, Request::Mount(Mount { len: MIB, ..Mount::default() }));
+    assert!(fixture.put("a", 8).is_err());
+    fixture.send(0, Request::Ping);
+    assert_eq!(fixture.put("a", 8), Ok(()));
+}
+
+#[test]
 fn master_that_hears_nobody_gives_nobody_up() {
     let mut fixture = Fixture::new(&[MIB, MIB]);
     fixture.put_with("a", 8, &on(1)).unwrap();
@@ -75,6 +84,7 @@ fn replicas_go_to_different_hosts() {
         fixture.batch_counts.insert(connection, 0);
         fixture
             .send(connection, Request::Mount(Mount { name, start, len: MIB, ..Mount::default() }));
+        fixture.send(connection, Request::Ping);
     }
     for key in (0..200).map(|n| n.to_string()) {
         fixture.put_with(&key, MIB / 8, &options(|it| it.replica_count = 2)).unwrap();
