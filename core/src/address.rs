@@ -28,7 +28,8 @@ pub fn pointer<T>(address: u64) -> *mut T {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RemoteAddr(pub u64);
 
-/// A range of addresses. It may come from a peer, so it may be empty or wrap around.
+/// A range of addresses, as the process that has the memory knows them. It may come from a peer's
+/// request, so it may be empty or wrap around.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Span {
     /// The first address.
@@ -52,6 +53,32 @@ impl Span {
     pub fn contains(self, inner: Span) -> bool {
         let (Some(end), Some(inner_end)) = (self.end(), inner.end()) else { return false };
         inner.len > 0 && self.start <= inner.start && inner_end <= end
+    }
+}
+
+/// A range of a peer's addresses. Nothing that touches this process's memory takes one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RemoteSpan(Span);
+
+impl RemoteSpan {
+    /// The `len` bytes from `start` on.
+    pub const fn new(start: RemoteAddr, len: u64) -> Self {
+        Self(Span::new(start.0, len))
+    }
+
+    /// What the peer has called `span`, in a message or a table of its own.
+    pub const fn from_peer(span: Span) -> Self {
+        Self(span)
+    }
+
+    /// What the peer calls it, for a message to the peer or a search in its tables.
+    pub const fn for_peer(self) -> Span {
+        self.0
+    }
+
+    /// How far into this span `inner` starts, if it has at least one byte and none outside.
+    pub fn offset_of(self, inner: Self) -> Option<u64> {
+        self.0.contains(inner.0).then(|| inner.0.start - self.0.start)
     }
 }
 
@@ -111,8 +138,8 @@ impl Block {
     }
 
     /// Its range in the peer.
-    pub const fn remote_span(self) -> Span {
-        Span::new(self.remote.0, self.len)
+    pub const fn remote_span(self) -> RemoteSpan {
+        RemoteSpan::new(self.remote, self.len)
     }
 }
 
@@ -127,7 +154,7 @@ pub struct BlockOverflow {
 /// Checks that no block wraps around, and adds up their lengths.
 pub fn total_len(blocks: &[Block]) -> Result<u64, BlockOverflow> {
     blocks.iter().enumerate().try_fold(0u64, |total, (index, block)| {
-        (block.local_span().end().and(block.remote_span().end()))
+        (block.local_span().end().and(block.remote_span().0.end()))
             .and(total.checked_add(block.len))
             .ok_or(BlockOverflow { index })
     })

@@ -7,7 +7,7 @@ mod ports;
 mod text;
 
 pub use client::replies;
-pub use kvferry::internal::read_descriptor as descriptors;
+pub use kvferry_hal_rdma::fuzz as descriptors;
 pub use master::{records, requests};
 pub use models::{allocators, batch};
 pub use ports::{control_frames, data_frames};

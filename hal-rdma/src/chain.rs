@@ -124,7 +124,7 @@ pub(crate) fn unregistered(span: Span) -> Fault {
 
 fn refused(block: Block) -> Fault {
     let cause = "the peer's range is not inside its registered regions";
-    Fault::new(FaultKind::Refused, cause).with_span(Some(block.remote_span()))
+    Fault::new(FaultKind::Refused, cause).with_span(Some(block.remote_span().for_peer()))
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use crate::{
     region_cache::KnownRegion,
 };
 use kvferry_core::{
-    address::{Block, Direction, FencingToken, LocalAddr, Span},
+    address::{Block, Direction, FencingToken, LocalAddr, RemoteSpan, Span},
     slice::SliceLimits,
 };
 use kvferry_hal::{
@@ -100,7 +100,7 @@ impl ShmLane {
         };
         let listings = || plan.regions.iter().map(|known| &known.listing);
         let may_copy = || match listings().find(|it| !control.region_table.is_listed(it)) {
-            Some(unlisted) => Err(refused(unlisted.span)),
+            Some(unlisted) => Err(refused(RemoteSpan::from_peer(unlisted.span))),
             None => control.admits().and(check_token()),
         };
         // SAFETY: `submit`'s caller answers for the local ranges.
@@ -127,7 +127,7 @@ impl ShmLane {
 }
 
 fn find_table(peer: &Peer, token: FencingToken) -> Result<Arc<KnownRegion>, Fault> {
-    let region = peer.find(Span::new(token.word.0, 1));
+    let region = peer.find(RemoteSpan::new(token.word, 1));
     region.filter(|known| known.listing.is_read_only).ok_or(Fault::REVOKED)
 }
 
@@ -151,7 +151,7 @@ impl Plan {
         let mut is_mapped = false;
         for &piece in &op.blocks {
             let span = piece.remote_span();
-            if !self.regions.last().is_some_and(|known| known.listing.span.contains(span)) {
+            if !self.regions.last().is_some_and(|known| known.span().offset_of(span).is_some()) {
                 let known = peer.find(span).filter(|it| !(is_write && it.listing.is_read_only));
                 let known = known.ok_or(refused(span))?;
                 is_mapped = peer.map(&known)?.is_some();
@@ -180,8 +180,8 @@ impl Plan {
         }
         for &(piece, at) in &self.mapped {
             let region = &self.regions[at];
-            let offset = piece.remote.0 - region.listing.span.start;
-            let remote = region.memory().and_then(|memory| memory.subslice(offset, piece.len));
+            let offset = region.span().offset_of(piece.remote_span());
+            let remote = offset.and_then(|offset| region.memory()?.subslice(offset, piece.len));
             let remote = remote.expect("`make` has mapped the region, which holds the piece");
             // SAFETY: the caller answers for the local range, in this direction.
             let local = unsafe { VolatileSlice::new(piece.local_span()) };
@@ -205,9 +205,9 @@ fn map_pages(memory: VolatileSlice<'_>) {
     }
 }
 
-fn refused(span: Span) -> Fault {
+fn refused(span: RemoteSpan) -> Fault {
     let cause = "the peer's range is not inside one of its registered regions";
-    Fault::new(FaultKind::Refused, cause).with_span(Some(span))
+    Fault::new(FaultKind::Refused, cause).with_span(Some(span.for_peer()))
 }
 
 impl Lane for ShmLane {

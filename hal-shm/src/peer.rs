@@ -9,7 +9,7 @@ use crate::{
     offer::Offer,
     region_cache::{KnownRegion, RegionCache},
 };
-use kvferry_core::address::{Block, Direction, LocalAddr, RemoteAddr, Span};
+use kvferry_core::address::{Block, Direction, LocalAddr, RemoteAddr, RemoteSpan};
 use kvferry_hal::{Fault, RegionFile, VolatileSlice};
 use kvferry_os::{fork::without_forks, panic::Unpoisoned};
 use std::{
@@ -96,7 +96,7 @@ impl Peer {
     }
 
     /// The region that holds all of `span` now.
-    pub(crate) fn find(&self, span: Span) -> Option<Arc<KnownRegion>> {
+    pub(crate) fn find(&self, span: RemoteSpan) -> Option<Arc<KnownRegion>> {
         let region_table = &self.control_block().region_table;
         let look_up = |region_cache: &RegionCache| {
             region_cache.find(span).filter(|known| region_table.is_listed(&known.listing)).cloned()

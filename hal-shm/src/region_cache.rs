@@ -2,7 +2,7 @@
 
 use crate::{mapping::Mapping, region_table::Listing};
 use kvferry_core::{
-    address::Span,
+    address::{RemoteSpan, Span},
     region::{RegionError, RegionTable},
 };
 use kvferry_hal::VolatileSlice;
@@ -28,6 +28,10 @@ pub(crate) struct KnownRegion {
 }
 
 impl KnownRegion {
+    pub(crate) fn span(&self) -> RemoteSpan {
+        RemoteSpan::from_peer(self.listing.span)
+    }
+
     /// `None` unless the region's file is mapped, and holds all of it.
     pub(crate) fn memory(&self) -> Option<VolatileSlice<'_>> {
         let Listing { span, file, .. } = self.listing;
@@ -36,8 +40,8 @@ impl KnownRegion {
 }
 
 impl RegionCache {
-    pub(crate) fn find(&self, span: Span) -> Option<&Arc<KnownRegion>> {
-        self.table.find(span)
+    pub(crate) fn find(&self, span: RemoteSpan) -> Option<&Arc<KnownRegion>> {
+        self.table.find(span.for_peer())
     }
 
     /// `listing` was read after all that the cache has, so whatever is in its way is gone.

@@ -85,7 +85,7 @@ impl Exchange {
         fencing_token: Option<FencingToken>,
         grant: Option<Grant>,
     ) -> Self {
-        let (first, more) = (blocks[0].remote_span(), &blocks[1..]);
+        let (first, more) = (blocks[0].remote_span().for_peer(), &blocks[1..]);
         let (has_fencing_token, expiry) =
             (fencing_token.is_some(), grant.map(|grant| grant.expiry));
         let mut heads = Vec::from(
@@ -93,7 +93,9 @@ impl Exchange {
                 .encode(),
         );
         heads.extend(fencing_token.into_iter().flat_map(native::encode_fencing_token));
-        heads.extend(more.iter().flat_map(|block| native::encode_span(block.remote_span())));
+        heads.extend(
+            more.iter().flat_map(|block| native::encode_span(block.remote_span().for_peer())),
+        );
         let mut exchange = Self { grant, ..Self::new(Statuses::Native, heads, 1, blocks) };
         exchange.send_heads(0, exchange.heads.len());
         exchange.expect_status(0);
@@ -228,8 +230,10 @@ impl Exchange {
     }
 
     fn check_status(&self, index: usize) -> Result<(), Fault> {
-        let out_of_range =
-            |index| OUT_OF_RANGE.with_span(self.blocks.get(index).map(|b: &Block| b.remote_span()));
+        let out_of_range = |index| {
+            OUT_OF_RANGE
+                .with_span(self.blocks.get(index).map(|b: &Block| b.remote_span().for_peer()))
+        };
         let bytes = &self.replies[index];
         match self.statuses {
             Statuses::Mooncake => match mooncake::Status::decode(bytes).map_err(|_| GARBLED)? {
@@ -256,5 +260,8 @@ fn mooncake_head(version: Version, direction: Direction, span: Span) -> [u8; HEA
 }
 
 fn mooncake_heads(version: Version, direction: Direction, blocks: &[Block]) -> Vec<u8> {
-    blocks.iter().flat_map(|block| mooncake_head(version, direction, block.remote_span())).collect()
+    blocks
+        .iter()
+        .flat_map(|block| mooncake_head(version, direction, block.remote_span().for_peer()))
+        .collect()
 }

@@ -29,8 +29,6 @@ pub use region::{Memory, PeerAccess, Region, RegionFile};
 pub use volatile::VolatileSlice;
 pub use wait::Wait;
 
-#[cfg(feature = "conformance")]
-pub mod conformance;
 #[cfg(feature = "alloc")]
 mod descriptor;
 #[cfg(feature = "alloc")]

@@ -17,7 +17,7 @@ pub(crate) use export::ExportTable;
 pub(crate) use import::Import;
 pub(crate) use server::serve;
 
-use kvferry_core::address::Span;
+use kvferry_core::address::{RemoteSpan, Span};
 use serde::{Deserialize, Serialize};
 
 /// A start and a length.
@@ -99,7 +99,8 @@ pub(crate) struct RemoteRegion {
 }
 
 impl RegionList {
-    pub(crate) fn find(&self, span: Span) -> Option<RemoteRegion> {
+    pub(crate) fn find(&self, span: RemoteSpan) -> Option<RemoteRegion> {
+        let span = span.for_peer();
         let at = self.regions.partition_point(|it| it.start <= span.start).checked_sub(1)?;
         Some(self.regions[at]).filter(|it| Span::new(it.start, it.len).contains(span))
     }

@@ -44,6 +44,9 @@ mod engine;
 mod diagnosis;
 mod segment;
 
+#[cfg(feature = "conformance")]
+pub mod conformance;
+
 pub use backends::Extensions;
 pub use config::{Config, Protocol};
 pub use engine::Engine;

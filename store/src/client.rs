@@ -1,17 +1,15 @@
-//! The client's public face.
+//! The store's client.
 
+mod background;
+mod backoff;
+mod connection;
 mod copier;
 mod holder;
-mod ledger;
-mod line;
-mod lines;
-mod moves;
-mod object;
 mod put;
 mod reading;
-mod shunned;
+mod replica_index;
+mod transfer;
 
-pub use object::{Location, Object};
 pub use put::Entry;
 pub use reading::{Fragment, Reading};
 
@@ -19,16 +17,19 @@ use crate::{
     Error, ErrorKind, PutOptions, Result, address,
     host::{Host, Memory, Task},
     machine::{self, Machine},
-    protocol::{Key, Mount, Presence, Refusal, Reply, Request, Scope, Stamp, Summary},
+    protocol::{
+        Key, Mount, Place, Placed, Placement, Presence, Refusal, Reply, Request, Scope, Stamp,
+        Summary,
+    },
 };
-use copier::Source;
+use backoff::Backoff;
+use connection::{Connections, Dialer};
+use copier::CopySource;
 use holder::Holder;
-use kvferry::{Engine, LocalAddr, Span, internal::Owner};
+use kvferry::{Engine, LocalAddr, RemoteAddr, Span};
 use kvferry_core::address::word;
-use kvferry_os::panic::Unpoisoned;
-use line::Dialer;
-use lines::Lines;
-use shunned::Shunned;
+use kvferry_os::process::Owner;
+use kvferry_os::sync::Unpoisoned;
 use std::{
     fmt, mem,
     sync::{Arc, Mutex},
@@ -44,7 +45,7 @@ pub struct StoreConfig {
     pub master: String,
     /// The bytes of memory to lend to the pool, which are taken at once. None by default.
     pub segment_len: u64,
-    /// What puts call the segment. It starts with the host's name. By default it is the engine's.
+    /// What puts call the segment. The name starts with the host's, and by default is the engine's.
     pub segment_name: Option<String>,
 }
 
@@ -71,32 +72,67 @@ impl fmt::Debug for StoreConfig {
 /// takes one or two round trips to the master, and one transfer to each holder, all at once.
 pub struct Store {
     shared: Arc<Shared>,
-    /// What drains its segment, and what waits for the holder's thread.
-    holder: Mutex<Option<(Arc<Source>, Task)>>,
+    /// What drains the segment, and what waits for the holder's thread to end.
+    holder: Mutex<Option<(Arc<CopySource>, Task)>>,
     owner: Owner,
 }
 
 struct Shared {
-    lines: Lines,
-    shunned: Shunned,
+    connections: Connections,
+    backoff: Backoff,
     name: String,
 }
 
+/// An object's length and places.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Object {
+    /// The object's length in bytes.
+    pub len: u64,
+    /// The object's copies, each in another segment.
+    pub replicas: Vec<Location>,
+}
+
+/// Where one copy of an object is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Location {
+    /// The name of the segment.
+    pub segment: String,
+    /// The name of the holder's engine.
+    pub engine: String,
+    /// Where the copy starts. Only in a pool with no long enough hole does it go on elsewhere.
+    pub address: RemoteAddr,
+}
+
+impl Object {
+    pub(crate) fn all_of(Placement { holders, objects, .. }: Placement) -> Vec<Result<Self>> {
+        let locate = |(holder, place): (usize, &Place)| {
+            let (segment, engine) =
+                (holders[holder].segment.clone(), holders[holder].engine.clone());
+            Location { segment, engine, address: RemoteAddr(place.start()) }
+        };
+        let describe =
+            |it: Placed| Self { len: it.len, replicas: it.places().map(locate).collect() };
+        objects.into_iter().map(|object| Ok(describe(object?))).collect()
+    }
+}
+
 /// What a [`Store`] is made of.
-pub struct Parts {
-    /// For its calls.
+pub struct StoreParts {
+    /// The host that the store's calls run on.
     pub host: Arc<dyn Host>,
-    /// For its own threads.
+    /// The host that the store's own threads run on.
     pub background: Arc<dyn Host>,
     /// What errors call the master.
     pub master: String,
-    /// That of its segment.
+    /// The name of the store's segment.
     pub name: String,
-    /// What transfers call it.
+    /// The name of the store's engine.
     pub engine: String,
-    /// The host and control port of that engine, or nothing.
+    /// The host and control port of the engine, or an empty text.
     pub address: String,
-    /// Whether only this host can use that address, although the master is on another.
+    /// Whether only this host can use `address`, although the master is on another.
     pub is_loopback_only: bool,
     /// How long a call may take.
     pub timeout: Duration,
@@ -109,12 +145,11 @@ impl Store {
         let engine = engine.into();
         let mut host = Machine::new(engine.clone(), &config.master)?;
         let address = engine.control_address();
-        let parts = Parts {
-            is_loopback_only: config.segment_len > 0
-                && address::is_loopback_only(&address, &config.master),
+        let parts = StoreParts {
+            is_loopback_only: config.segment_len > 0 && host.master().is_cut_off_from(&address),
             address,
             background: Arc::new(host.for_background()?),
-            master: host.master_name(),
+            master: host.master().to_string(),
             host: Arc::new(host),
             name: config.segment_name.unwrap_or_else(|| engine.name().into()),
             engine: engine.name().into(),
@@ -124,17 +159,27 @@ impl Store {
         Self::assemble(parts, || len.map(|len| machine::lend(&engine, len)).transpose())
     }
 
-    /// Asks for its `memory` once the master has answered.
+    /// Joins the pool from `parts`, and asks for the `memory` to lend once the master has answered.
     #[doc(hidden)]
     pub fn assemble(
-        Parts { host, background, master, name, engine, address, is_loopback_only, timeout }: Parts,
+        parts: StoreParts,
         memory: impl FnOnce() -> Result<Option<Arc<dyn Memory>>>,
     ) -> Result<Self> {
+        let StoreParts {
+            host,
+            background,
+            master,
+            name,
+            engine,
+            address,
+            is_loopback_only,
+            timeout,
+        } = parts;
         let dialer = Dialer { host, master: master.into(), timeout };
         let background = Dialer { host: background, ..dialer.clone() };
-        let (lines, shunned) =
-            (Lines::open(dialer, background.clone())?, Shunned::new(background.host.clone()));
-        let shared = Shared { lines, shunned, name: name.clone() };
+        let connections = Connections::open(dialer, background.clone())?;
+        let backoff = Backoff::new(background.host.clone());
+        let shared = Shared { connections, backoff, name: name.clone() };
         let mut store =
             Self { shared: shared.into(), holder: None.into(), owner: Owner::this_process() };
         let mount = Mount { name, engine, address, is_loopback_only, ..Mount::default() };
@@ -143,7 +188,7 @@ impl Store {
         Ok(store)
     }
 
-    /// The name of its segment, even if it lends none.
+    /// The name of the store's segment, even if it lends none.
     pub fn name(&self) -> &str {
         &self.shared.name
     }
@@ -156,16 +201,16 @@ impl Store {
     /// What the master says of its pool.
     #[doc(hidden)]
     pub fn summary(&self) -> Result<Summary> {
-        self.ask(
-            &Request::Summarize,
-            |it| if let Reply::Summary(it) = it { Some(it) } else { None },
-        )
+        self.ask(&Request::Summarize, |reply| match reply {
+            Reply::Summary(summary) => Some(summary),
+            _ => None,
+        })
     }
 
     /// Has the holders of `segments` move their objects away, to `targets` first. With
     /// `is_cancelled` they stop, and take objects again. The summary tells how far they are.
     #[doc(hidden)]
-    pub fn order_drain(
+    pub fn request_drain(
         &self,
         segments: &[String],
         targets: &[String],
@@ -192,16 +237,16 @@ impl Store {
             }
             len => len?,
         };
-        let (mut value, room) = (Vec::<u8>::new(), word(len));
-        value.try_reserve_exact(room).map_err(|_| {
+        let (mut value, capacity) = (Vec::<u8>::new(), word(len));
+        value.try_reserve_exact(capacity).map_err(|_| {
             let cause = format!("no memory is left for an object of {len} bytes");
             Error::new(ErrorKind::Engine(kvferry::ErrorKind::Exhausted), cause)
         })?;
         let whole = Fragment::new(0, 0, Span::new(LocalAddr::of(value.as_mut_ptr()).0, len));
-        // SAFETY: `value` is ours and has that much room, all of which a read that succeeds fills.
+        // SAFETY: `value` is ours and has that capacity, all of which a read that succeeds fills.
         unsafe {
             reading.read(&[whole])?.into_iter().collect::<Result<()>>()?;
-            value.set_len(room);
+            value.set_len(capacity);
         }
         Ok(Some(value))
     }
@@ -215,18 +260,18 @@ impl Store {
         entries: &[Entry<'_>],
         options: &PutOptions,
     ) -> Result<Vec<Result<()>>> {
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: our caller keeps the parts valid to read.
         unsafe { put::put(&self.shared, entries, options) }
     }
 
     /// Fills each entry's parts in order with its object, and gives that object's length. They may
-    /// have room to spare, which stays as it is.
+    /// have space to spare, which stays as it is.
     ///
     /// # Safety
-    /// As for [`Reading::read`].
+    /// During the call, the parts must be valid to write, with no reference to them in use.
     pub unsafe fn get_many(&self, entries: &[Entry<'_>]) -> Result<Vec<Result<u64>>> {
         let keys = entries.iter().map(|entry| entry.key.into()).collect();
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: our caller keeps the parts valid to write, and leaves them alone.
         unsafe { Reading::open(&self.shared, keys)?.read_whole(entries) }
     }
 
@@ -248,7 +293,7 @@ impl Store {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn open(&self, keys: &[impl AsRef<[u8]>]) -> Result<Reading> {
-        Reading::open(&self.shared, wire_keys(keys))
+        Reading::open(&self.shared, as_keys(keys))
     }
 
     /// Which keys have an object. Each that has is leased: it stays until the lease ends, unless it
@@ -261,7 +306,7 @@ impl Store {
         Ok(all.into_iter().map(|it| it == Presence::Leased).collect())
     }
 
-    /// As [`exists`](Self::exists), where a silent holder fails only the keys that it may have.
+    /// Works as [`exists`](Self::exists), but a silent holder fails only the keys that it may have.
     pub fn look_up(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Result<bool>>> {
         let answer = |presence| match presence {
             Presence::Unavailable => Err(Refusal::Unavailable.into()),
@@ -271,26 +316,26 @@ impl Store {
     }
 
     fn presences(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Presence>> {
-        self.ask(&Request::Exists(wire_keys(keys)), |reply| match reply {
+        self.ask(&Request::Exists(as_keys(keys)), |reply| match reply {
             Reply::Found(all) if all.len() == keys.len() => Some(all),
             _ => None,
         })
     }
 
-    /// How long the objects are, and where. They are leased as by `exists`.
+    /// How long the objects are, and where. The objects are leased as by `exists`.
     pub fn describe(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Result<Object>>> {
-        self.ask(&Request::Describe(wire_keys(keys)), |reply| match reply {
-            Reply::Placed(placement) if placement.is_sound(keys.len()) => {
+        self.ask(&Request::Describe(as_keys(keys)), |reply| match reply {
+            Reply::Placed(placement) if placement.is_valid(keys.len()) => {
                 Some(Object::all_of(placement))
             }
             _ => None,
         })
     }
 
-    /// Removes objects; leased ones only by `force`. Reads that have begun still finish. This waits
-    /// until their holders have recorded it, and for a silent one at most 2 s.
+    /// Removes objects; leased ones only by `force`. Reads that have begun still finish. The call
+    /// waits until the holders have applied the removal, and for a silent one at most 2 s.
     pub fn remove(&self, keys: &[impl AsRef<[u8]>], force: bool) -> Result<Vec<Result<()>>> {
-        self.ask(&Request::Remove { keys: wire_keys(keys), force }, |reply| match reply {
+        self.ask(&Request::Remove { keys: as_keys(keys), force }, |reply| match reply {
             Reply::Outcomes(outcomes) if outcomes.len() == keys.len() => {
                 Some(outcomes.into_iter().map(|it| it.map_err(Error::from)).collect())
             }
@@ -303,22 +348,24 @@ impl Store {
     pub fn remove_matching(&self, pattern: Option<&str>, force: bool) -> Result<u64> {
         let (mut total, mut step) = (0u64, Some(Stamp::default()));
         while let Some(from) = step {
-            let request = Request::Sweep { pattern, force, from };
+            let request = Request::RemoveMatching { pattern, force, from };
             let goes_on = |next: Stamp| next.epoch != from.epoch || next > from;
-            let count;
-            (count, step) = self.ask(&request, |reply| match reply {
-                Reply::Swept { count, next } if next.is_none_or(goes_on) => Some((count, next)),
+            let (count, next) = self.ask(&request, |reply| match reply {
+                Reply::RemovedMatching { count, next } if next.is_none_or(goes_on) => {
+                    Some((count, next))
+                }
                 _ => None,
             })?;
             total = total.saturating_add(count);
+            step = next;
         }
         Ok(total)
     }
 
     /// Moves the objects that only its segment has to other holders, the pinned ones first, for up
-    /// to 25 s. From then on the segment takes no objects. Gives how many found no room.
+    /// to 25 s. From then on the segment takes no objects. Returns how many found no space.
     pub fn drain(&self) -> Result<u64> {
-        self.shared.lines.dialer.host.check_open()?;
+        self.shared.connections.dialer.host.check_open()?;
         let source = self.holder.lock().unpoisoned().as_ref().map(|it| it.0.clone());
         source.map_or(Ok(0), |source| source.drain(Scope::All))
     }
@@ -330,22 +377,25 @@ impl Store {
         if self.owner.check().is_err() {
             return;
         }
-        // Held throughout, so that a second caller also returns only once the segment has left.
+        // The lock is held throughout, so that a second caller also returns only once the segment
+        // has left.
         let mut holder = self.holder.lock().unpoisoned();
-        self.shared.lines.dialer.host.close();
+        self.shared.connections.dialer.host.close();
         if let Some((source, _)) = holder.as_ref().filter(|it| it.0.must_drain())
             && let Err(error) = source.drain(Scope::Durable)
         {
             log::warn!("cannot drain the segment {:?}: {error}", self.name());
         }
-        self.shared.lines.close();
-        self.shared.shunned.close();
-        holder.take().into_iter().for_each(|(_, join)| join());
+        self.shared.connections.close();
+        self.shared.backoff.close();
+        if let Some((_, join)) = holder.take() {
+            join();
+        }
     }
 
     fn ask<T>(&self, request: &Request<'_>, read: impl FnOnce(Reply) -> Option<T>) -> Result<T> {
-        let (line, answer) = self.shared.lines.ask(request, read)?;
-        self.shared.lines.put_back(line);
+        let (connection, answer) = self.shared.connections.ask(request, read)?;
+        self.shared.connections.put_back(connection);
         Ok(answer)
     }
 }
@@ -366,6 +416,6 @@ impl fmt::Debug for Store {
     }
 }
 
-fn wire_keys(keys: &[impl AsRef<[u8]>]) -> Vec<Key<'_>> {
+fn as_keys(keys: &[impl AsRef<[u8]>]) -> Vec<Key<'_>> {
     keys.iter().map(|key| key.as_ref().into()).collect()
 }

@@ -11,7 +11,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[error("{message}")]
 pub struct Error {
     kind: ErrorKind,
-    /// Borrowed for a miss, which is common.
+    /// The text is borrowed for a miss, which is common.
     message: Cow<'static, str>,
 }
 
@@ -27,9 +27,9 @@ pub enum ErrorKind {
     Unfinished,
     /// The object is promised to a caller that looked it up.
     Leased,
-    /// A read outlasted its lease, and was cut off.
+    /// A read outlasted its lease, and was fenced.
     LeaseExpired,
-    /// No segment has room, and nothing can be evicted to make it.
+    /// No segment has space, and nothing can be evicted to make it.
     NoSpace,
     /// The bytes could not be moved to or from their holder, or that holder does not answer.
     Transfer,
@@ -69,7 +69,7 @@ impl Error {
         matches!(self.kind, ErrorKind::Master(Unreachable | UnknownHost | TimedOut))
     }
 
-    /// What kind of failure it is.
+    /// What kind of failure this is.
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
@@ -93,7 +93,7 @@ impl From<Refusal> for Error {
             }
             Refusal::NoSpace => (
                 ErrorKind::NoSpace,
-                "pinned, leased or unfinished objects leave no room, or eviction is off",
+                "pinned, leased or unfinished objects leave no space, or eviction is off",
             ),
             Refusal::Unavailable => {
                 (ErrorKind::Transfer, "a holder that may have this key does not answer; call again")

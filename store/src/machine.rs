@@ -1,50 +1,52 @@
-//! The real machine, behind the traits of [`host`](crate::host).
+//! The real machine behind the traits of [`host`](crate::host): the engine, TCP, etcd and the
+//! clock.
 
-mod etcd;
 mod folder;
-mod memory;
-mod wire;
 
 use crate::{
     Error, ErrorKind, Result,
-    address::{self, MASTER_PORT_DEFAULT},
-    host::{Clock, Host, NoLine, Shipment, Task, Wire},
-    protocol::MASTER,
+    address::{self, MASTER_PORT_DEFAULT, MasterAddress},
+    host::{Clock, Connection, DialError, ElectionService, HolderTransfer, Host, Memory, Task},
+    protocol::{FENCE_COUNT, MASTER},
 };
-pub(crate) use etcd::Etcd;
 pub(crate) use folder::Folder;
 use kvferry::{
     Direction, Engine,
     ErrorKind::{Cancelled, Closed, Exhausted, TimedOut},
-    RemoteAddr,
-    internal::{Callers, Channel, Election, Owner, Terms, sleep, within},
+    RemoteAddr, Span,
+    internal::{Election, Segment, TransferOptions},
 };
 use kvferry_core::address::FencingToken;
-pub(crate) use memory::lend;
+use kvferry_os::{
+    channel::Channel,
+    executor::{Callers, sleep, within},
+    process::Owner,
+};
 use std::{
+    ops::Range,
     sync::{Arc, LazyLock},
     time::{Duration, Instant},
 };
-use wire::Socket;
 
-/// A client's.
+/// The shortest segment. Anything less is a size whose unit was forgotten.
+pub const SEGMENT_LEN_MIN: u64 = 1 << 20;
+const FINISH_TIMEOUT: Duration = Duration::from_secs(1);
+/// Longer than the engine's own timeout for etcd, whose error says more.
+const TIMEOUT: Duration = Duration::from_secs(5);
+const RESIGN_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// The real [`Host`] of a client.
 pub struct Machine {
     engine: Arc<Engine>,
-    master: Whereabouts,
-    waits: Waits,
-    /// False if another shares the election, and is closed later.
+    master: MasterAddress,
+    blocker: Blocker,
+    /// False if another `Machine` shares the election, and is closed later.
     closes_election: bool,
 }
 
+/// Runs futures to their end on the calling thread, until it is closed.
 #[derive(Clone)]
-enum Whereabouts {
-    At(String),
-    Elected(Arc<Election>),
-}
-
-/// Runs the executor's tasks on the calling thread.
-#[derive(Clone)]
-struct Waits {
+struct Blocker {
     callers: Arc<Callers>,
     owner: Owner,
 }
@@ -63,35 +65,27 @@ pub(crate) fn spawn(name: &str, task: Task) -> Result<Task> {
 impl Machine {
     /// `master` is as in [`StoreConfig`](crate::StoreConfig).
     pub fn new(engine: Arc<Engine>, master: &str) -> Result<Self> {
-        let master = match address::election(master, engine.config())? {
-            Some(election) => Whereabouts::Elected(election.into()),
-            None => address::split(master, MASTER_PORT_DEFAULT)
-                .map(|_| Whereabouts::At(master.into()))?,
-        };
+        let master = MasterAddress::parse(master, engine.config())?;
         Ok(Self {
-            waits: Waits::new(engine.config().interrupt)?,
+            blocker: Blocker::new(engine.config().interrupt)?,
             engine,
             master,
             closes_election: true,
         })
     }
 
-    /// The same for threads of our own, which Ctrl-C does not concern. It is to be closed last.
+    /// A second host for the store's own threads, which Ctrl-C does not concern. Close it last.
     pub(crate) fn for_background(&mut self) -> Result<Self> {
         Ok(Self {
             engine: self.engine.clone(),
             master: self.master.clone(),
-            waits: Waits::new(None)?,
+            blocker: Blocker::new(None)?,
             closes_election: std::mem::take(&mut self.closes_election),
         })
     }
 
-    /// Without a login.
-    pub(crate) fn master_name(&self) -> String {
-        match &self.master {
-            Whereabouts::At(address) => address.clone(),
-            Whereabouts::Elected(election) => election.to_string(),
-        }
+    pub(crate) fn master(&self) -> &MasterAddress {
+        &self.master
     }
 }
 
@@ -101,18 +95,18 @@ impl Clock for Machine {
     }
 
     fn sleep(&self, time: Duration) -> Result<()> {
-        self.waits.run(sleep(time))
+        self.blocker.run(sleep(time))
     }
 
     fn close(&self) {
-        self.waits.callers.close();
-        if let (Whereabouts::Elected(election), true) = (&self.master, self.closes_election) {
-            election.close();
+        self.blocker.callers.close();
+        if self.closes_election {
+            self.master.close();
         }
     }
 
     fn check_open(&self) -> Result<()> {
-        self.waits.check_open()
+        self.blocker.check_open()
     }
 }
 
@@ -122,55 +116,68 @@ impl Host for Machine {
     }
 
     fn has_elections(&self) -> bool {
-        matches!(self.master, Whereabouts::Elected(_))
+        matches!(self.master, MasterAddress::Elected(_))
     }
 
     fn leader(&self, timeout: Duration) -> Result<Option<String>> {
         match &self.master {
-            Whereabouts::At(address) => Ok(Some(address.clone())),
-            Whereabouts::Elected(election) => {
-                self.waits.in_time(timeout, "etcd", election.leader())
+            MasterAddress::Fixed(address) => Ok(Some(address.clone())),
+            MasterAddress::Elected(election) => {
+                self.blocker.in_time(timeout, "etcd", election.leader())
             }
         }
     }
 
-    fn dial(&self, address: &str, timeout: Duration) -> std::result::Result<Box<dyn Wire>, NoLine> {
-        let unsure = |error| NoLine { error, is_vacant: false };
+    fn dial(
+        &self,
+        address: &str,
+        timeout: Duration,
+    ) -> std::result::Result<Box<dyn Connection>, DialError> {
+        let unsure = |error| DialError { error, has_no_master: false };
         let (host, port) = address::split(address, MASTER_PORT_DEFAULT).map_err(unsure)?;
         let access = self.engine.config().access();
         let connect = async { Ok(Channel::connect(MASTER, (&host, port), &access, timeout).await) };
-        match self.waits.in_time(2 * timeout, "it", connect).map_err(unsure)? {
-            Ok(channel) => Ok(Box::new(Socket { channel, waits: self.waits.clone() })),
-            Err(error) => Err(NoLine { is_vacant: error.is_port_closed(), error: remote(&error) }),
+        match self.blocker.in_time(2 * timeout, "it", connect).map_err(unsure)? {
+            Ok(channel) => Ok(Box::new(Socket { channel, blocker: self.blocker.clone() })),
+            Err(error) => {
+                Err(DialError { has_no_master: error.is_port_closed(), error: remote(&error) })
+            }
         }
     }
 
     fn reaches(&self, engine: &str, timeout: Duration) -> bool {
-        self.waits.in_time(timeout, "it", self.engine.connecting(engine)).is_ok()
+        self.blocker.in_time(timeout, "it", self.engine.connecting(engine)).is_ok()
     }
 
     unsafe fn transfer(
         &self,
         direction: Direction,
-        mut shipments: Vec<Shipment<'_>>,
-        patience: Duration,
+        mut transfers: Vec<HolderTransfer<'_>>,
+        stall_timeout: Duration,
         tick: &mut dyn FnMut() -> bool,
     ) -> Result<Vec<Option<Error>>> {
-        let terms = |(word, value)| {
-            let permit = Some(FencingToken { word: RemoteAddr(word), value });
-            Terms { fencing_token: permit, patience, may_stage: true }
+        let options = |(word, value)| {
+            let fencing_token = Some(FencingToken { word: RemoteAddr(word), value });
+            TransferOptions { fencing_token, stall_timeout, may_stage: true }
         };
-        let last = shipments.pop();
-        let submit = |Shipment { engine, permit, blocks }| {
-            // SAFETY: the caller's duty is the same, and the transfer is dropped before we return.
-            unsafe { self.engine.submit_under(terms(permit), engine, direction, blocks) }
+        let last = transfers.pop();
+        let submit = |HolderTransfer { engine, fencing_token, blocks }| {
+            // SAFETY: our caller keeps the local ranges valid, and the transfer is dropped before
+            // we return.
+            unsafe { self.engine.submit_with(options(fencing_token), engine, direction, blocks) }
         };
-        let others: Vec<_> = shipments.into_iter().map(submit).collect();
-        // The last runs on this thread, which for most calls saves every thread switch.
-        let ours = last.map(|Shipment { engine, permit, blocks }| {
-            // SAFETY: the caller's duty is the same.
+        let others: Vec<_> = transfers.into_iter().map(submit).collect();
+        // The last transfer runs on this thread, which for most calls saves every thread switch.
+        let ours = last.map(|HolderTransfer { engine, fencing_token, blocks }| {
+            // SAFETY: our caller keeps the local ranges valid, and this call blocks until the end.
             unsafe {
-                self.engine.transfer_under(terms(permit), engine, direction, blocks, Some(tick))
+                self.engine.transfer_with(
+                    options(fencing_token),
+                    engine,
+                    direction,
+                    blocks,
+                    Some(tick),
+                )
             }
             .map(drop)
         });
@@ -187,12 +194,12 @@ fn failure_of(result: kvferry::Result<()>) -> Result<Option<Error>> {
     }
 }
 
-impl Waits {
+impl Blocker {
     fn new(interrupt: Option<fn() -> bool>) -> Result<Self> {
         Ok(Self { callers: Callers::new(interrupt)?.into(), owner: Owner::this_process() })
     }
 
-    /// Fails if the thread is interrupted, or we close.
+    /// Runs `task`. Fails if the thread is interrupted, or the blocker is closed.
     fn run<T>(&self, task: impl Future<Output = T>) -> Result<T> {
         self.check_open()?;
         let result = self.callers.block_on(async { Ok(task.await) });
@@ -216,7 +223,7 @@ impl Waits {
     }
 }
 
-/// A failure of the master, or of the way to it.
+/// Reports `error` as a failure of the master, or of the way to it.
 fn remote(error: &kvferry::Error) -> Error {
     let kind = match error.kind() {
         kvferry::ErrorKind::InvalidInput => ErrorKind::InvalidInput,
@@ -224,4 +231,148 @@ fn remote(error: &kvferry::Error) -> Error {
         kind => ErrorKind::Master(kind),
     };
     Error::new(kind, error.to_string())
+}
+
+/// A connection to the master over TCP.
+struct Socket {
+    channel: Channel,
+    blocker: Blocker,
+}
+
+impl Connection for Socket {
+    fn send(&mut self, encode: &dyn Fn(Vec<u8>) -> Vec<u8>, timeout: Duration) -> Result<()> {
+        self.blocker.in_time(timeout, "it", self.channel.send(encode))
+    }
+
+    fn receive(&mut self, timeout: Duration) -> Result<Option<&[u8]>> {
+        let message = self.blocker.run(within(timeout, self.channel.receive()))?;
+        message.transpose().map_err(|error| remote(&error))
+    }
+
+    fn expect_delivery_within(&self, timeout: Duration) -> Result<()> {
+        Ok(self.channel.expect_delivery_within(timeout)?)
+    }
+
+    fn finish(mut self: Box<Self>, encode: &dyn Fn(Vec<u8>) -> Vec<u8>) {
+        let finish = async {
+            if self.channel.send(encode).await.is_ok() {
+                self.channel.finish().await;
+            }
+        };
+        // Our own blocker is closed by now.
+        let _ = Blocker::new(None).map(|it| it.run(within(FINISH_TIMEOUT, finish)));
+    }
+}
+
+pub(crate) fn lend(engine: &Engine, len: u64) -> Result<Arc<dyn Memory>> {
+    if len < SEGMENT_LEN_MIN {
+        return Err(Error::invalid(format!("a segment of {len} bytes is below 1 MiB")));
+    }
+    Ok(Arc::new(Segment::allocate(engine, len, FENCE_COUNT)?))
+}
+
+impl Memory for Segment {
+    fn payload(&self) -> Span {
+        Self::payload(self)
+    }
+
+    fn fence_table_start(&self) -> u64 {
+        Self::table_start(self)
+    }
+
+    fn reset(&self) -> Result<u64> {
+        Ok(Self::reset(self)?)
+    }
+
+    fn revoke(&self, fence_index: u32) {
+        Self::revoke(self, fence_index);
+    }
+
+    fn is_fenced(&self, fence_indices: Range<u32>) -> bool {
+        Self::is_fenced(self, fence_indices)
+    }
+
+    fn is_served(&self) -> bool {
+        Self::is_served(self)
+    }
+
+    fn is_displaced(&self) -> bool {
+        Self::is_displaced(self)
+    }
+}
+
+/// The real etcd of a master.
+pub(crate) struct Etcd {
+    pub(crate) election: Election,
+    blocker: Blocker,
+}
+
+impl Etcd {
+    pub(crate) fn new(election: Election) -> Result<Self> {
+        Ok(Self { election, blocker: Blocker::new(None)? })
+    }
+}
+
+impl Clock for Etcd {
+    fn now(&self) -> Duration {
+        now()
+    }
+
+    fn sleep(&self, time: Duration) -> Result<()> {
+        self.blocker.run(sleep(time))
+    }
+
+    fn close(&self) {
+        self.blocker.callers.close();
+    }
+
+    fn check_open(&self) -> Result<()> {
+        self.blocker.check_open()
+    }
+}
+
+impl ElectionService for Etcd {
+    fn leader(&self) -> Result<Option<String>> {
+        self.blocker.in_time(TIMEOUT, "etcd", self.election.leader())
+    }
+
+    fn epoch(&self) -> Result<Option<u64>> {
+        self.blocker.in_time(TIMEOUT, "etcd", self.election.epoch())
+    }
+
+    fn claim(&self, address: &str, epochs: (Option<u64>, u64), lifetime: Duration) -> Result<bool> {
+        self.blocker.in_time(TIMEOUT, "etcd", self.election.claim(address, epochs, lifetime))
+    }
+
+    fn renew(&self, epoch: u64) -> Result<bool> {
+        self.blocker.in_time(TIMEOUT, "etcd", self.election.renew(epoch))
+    }
+
+    fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        self.blocker.in_time(TIMEOUT, "etcd", self.election.read(name))
+    }
+
+    fn write(&self, epoch: u64, name: &str, blob: Option<&[u8]>) -> Result<()> {
+        self.blocker.in_time(TIMEOUT, "etcd", self.election.write(epoch, name, blob))
+    }
+
+    /// The server unparks the thread that saves.
+    fn pause(&self, time: Duration) -> Result<()> {
+        std::thread::park_timeout(time);
+        self.check_open()
+    }
+
+    fn resign(&self, epoch: u64) {
+        let resign =
+            |blocker: Blocker| blocker.in_time(RESIGN_TIMEOUT, "etcd", self.election.resign(epoch));
+        if let Err(error) = Blocker::new(None).and_then(resign) {
+            log::debug!("{error}");
+        }
+    }
+}
+
+impl Drop for Etcd {
+    fn drop(&mut self) {
+        self.election.close();
+    }
 }

@@ -5,9 +5,11 @@ use crate::{
     address::{self, without_login},
     protocol::encoder,
 };
-use kvferry::{
-    Config,
-    internal::{Access, Callers, Channel, Server, Service, within},
+use kvferry::Config;
+use kvferry_os::{
+    access::Access,
+    channel::{Channel, Server, Service},
+    executor::{Callers, within},
 };
 use minicbor::{Decode, Encode};
 use std::{net::SocketAddr, time::Duration};
@@ -20,11 +22,11 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 /// What a process needs to join the pool of a holder.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 #[non_exhaustive]
-pub struct Directions {
+pub struct Redirect {
     /// The master's address or its etcd, without a login.
     #[n(0)]
     pub master: String,
-    /// As in [`Config::metadata`], without a login.
+    /// The metadata service, as in [`Config::metadata`] but without a login.
     #[n(1)]
     pub metadata: String,
     /// The name of the holder's transport.
@@ -32,17 +34,17 @@ pub struct Directions {
     pub protocol: String,
 }
 
-/// Gives [`Directions`] to each process that it admits, until it is dropped.
-pub struct Signpost(Server);
+/// Sends a [`Redirect`] to each process that it admits, until it is dropped.
+pub struct RedirectServer(Server);
 
-impl Directions {
-    /// Those of a holder with these settings.
+impl Redirect {
+    /// The redirect of a holder with these settings.
     pub fn new(engine: &Config, master: &str) -> Self {
         let (metadata, protocol) = (without_login(&engine.metadata), engine.protocol.to_string());
         Self { master: without_login(master), metadata, protocol }
     }
 
-    /// Asks the [`Signpost`] at `node`, with the token and the interrupt hook of `config`.
+    /// Asks the [`RedirectServer`] at `node`, with the token and the interrupt hook of `config`.
     pub fn ask(node: &str, config: &Config) -> Result<Self> {
         let (host, port) = address::split(node, PORT_DEFAULT)?;
         let exchange = async {
@@ -56,21 +58,21 @@ impl Directions {
         };
         (Callers::new(config.interrupt)?.block_on(timed))
             .map_err(|error| failed(error.kind(), &error))?
-            .ok_or_else(|| failed(kvferry::ErrorKind::Protocol, &"it gives no directions"))
+            .ok_or_else(|| failed(kvferry::ErrorKind::Protocol, &"it gives no redirect"))
     }
 }
 
-impl Signpost {
-    /// Port 0 takes a free one.
-    pub fn start(address: SocketAddr, access: Access, directions: Directions) -> Result<Self> {
+impl RedirectServer {
+    /// Listens at `address`. Port 0 takes a free one.
+    pub fn start(address: SocketAddr, access: Access, redirect: Redirect) -> Result<Self> {
         let tell = move |mut channel: Channel| {
-            let directions = directions.clone();
-            async move { _ = channel.send(encoder(&directions)).await }
+            let redirect = redirect.clone();
+            async move { _ = channel.send(encoder(&redirect)).await }
         };
         Ok(Self(Server::start(NODE, address, access, 1, tell)?))
     }
 
-    /// Where it listens.
+    /// Where the server listens.
     pub fn address(&self) -> SocketAddr {
         self.0.address()
     }

@@ -109,7 +109,7 @@ impl Pair {
         let pieces: Vec<_> = slice.pieces(&self.blocks).collect();
         assert!((1..=limits.piece_count_max).contains(&pieces.len()));
         assert!(pieces.iter().all(|piece| piece.len > 0));
-        assert_eq!(slice.byte_count(), pieces.iter().map(|piece| piece.len).sum());
+        assert_eq!(slice.byte_count(), pieces.iter().map(|piece| piece.len).sum::<u64>());
         assert!(slice.byte_count() <= limits.len_max);
         let is_full =
             pieces.len() == limits.piece_count_max || slice.byte_count() == limits.len_max;

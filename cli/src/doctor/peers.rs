@@ -59,7 +59,9 @@ pub(super) fn check_peer(report: &mut Report, subject: &'static str, engine: &En
             explain("the same-host path", same_host_obstacle.as_deref().unwrap_or(other));
             explain(
                 "rdma",
-                rdma_obstacle.unwrap_or("no rail to it opens; check the links and MC_GID_INDEX"),
+                rdma_obstacle
+                    .as_deref()
+                    .unwrap_or("no rail to it opens; check the links and MC_GID_INDEX"),
             );
         }
         Path::CrossMemory => {

@@ -8,8 +8,9 @@ use axum::{
     middleware::{Next, from_fn_with_state},
     response::{IntoResponse, Response},
 };
-use kvferry::internal::{self, Access, CHALLENGE_HEADER, PROOF_HEADER, Throttle, Verifier};
+use kvferry::internal::{self, CHALLENGE_HEADER, PROOF_HEADER, Verifier};
 use kvferry_core::access::REMEDIES;
+use kvferry_os::{access::Access, warning::Throttle};
 use std::sync::{Arc, atomic::Ordering};
 
 pub(crate) struct Guard {
@@ -19,7 +20,7 @@ pub(crate) struct Guard {
 }
 
 impl Guard {
-    /// One that admits whom the environment does.
+    /// A guard that admits whom the environment's settings admit.
     pub(crate) fn new() -> kvferry::Result<Arc<Self>> {
         let access = internal::access()?;
         let verifier = access.token.clone().map(Verifier::new).transpose()?;

@@ -9,7 +9,7 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{get, post},
 };
-use kvferry_os::panic::Unpoisoned;
+use kvferry_os::sync::Unpoisoned;
 use kvferry_store::{Error, ErrorKind, Master, internal::DrainSummary};
 use serde::Deserialize;
 use serde_json::json;
@@ -19,7 +19,7 @@ use std::{
     time::SystemTime,
 };
 
-/// Beyond this, the oldest is forgotten.
+/// Beyond this many jobs, the oldest is forgotten.
 const JOB_COUNT_MAX: usize = 1024;
 
 struct Jobs {
@@ -32,12 +32,12 @@ struct Job {
     segments: Vec<String>,
     status: Status,
     progress: DrainSummary,
-    /// In milliseconds since 1970.
+    /// When the job was created, in milliseconds since 1970.
     created_at: u128,
     updated_at: u128,
 }
 
-/// With Mooncake's numbers.
+/// A job's status, with Mooncake's numbers.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Status {
     Running = 2,
@@ -72,7 +72,7 @@ pub(super) fn router<S>(master: Arc<Master>) -> Router<S> {
 async fn create(State(jobs): State<Arc<Jobs>>, body: String) -> Result<Response, Failure> {
     let Order { segments, target_segments } = serde_json::from_str(&body)
         .map_err(|error| Failure(StatusCode::BAD_REQUEST, -600, format!("bad JSON: {error}")))?;
-    jobs.master.order_drain(&segments, &target_segments, false)?;
+    jobs.master.request_drain(&segments, &target_segments, false)?;
     let (id, created_at) = (format!("{}-{}", fastrand::u64(..), fastrand::u64(..)), now());
     let (status, progress) = (Status::Running, DrainSummary::default());
     let mut all = jobs.all.lock().unpoisoned();
@@ -108,8 +108,9 @@ async fn query(State(jobs): State<Arc<Jobs>>, name: Query<JobName>) -> Result<Re
 
 async fn cancel(State(jobs): State<Arc<Jobs>>, name: Query<JobName>) -> Result<Response, Failure> {
     jobs.with(&name.job_id, |job| {
-        jobs.master.order_drain(&job.segments, &[], true)?;
-        (job.status, job.updated_at) = (Status::Canceled, now());
+        jobs.master.request_drain(&job.segments, &[], true)?;
+        job.status = Status::Canceled;
+        job.updated_at = now();
         Ok(receipt(job, "CANCELED"))
     })
 }
@@ -132,7 +133,8 @@ impl Jobs {
                 Some(DrainSummary { left_objects: 0, .. }) => Status::Succeeded,
                 _ => Status::Failed,
             };
-            (job.progress, job.updated_at) = (progress.unwrap_or(job.progress), now());
+            job.progress = progress.unwrap_or(job.progress);
+            job.updated_at = now();
         }
         answer(job)
     }

@@ -7,7 +7,7 @@ use prometheus::{
     proto::{MetricFamily, MetricType},
 };
 
-/// Each with its name, and whether Mooncake counts its batches apart.
+/// Each kind of call with its name, and whether Mooncake counts its batches apart.
 const CALLS: [(Call, &str, bool); 10] = [
     (Call::PutStart, "put_start", true),
     (Call::PutEnd, "put_end", true),
@@ -15,7 +15,7 @@ const CALLS: [(Call, &str, bool); 10] = [
     (Call::Locate, "get_replica_list", true),
     (Call::Exists, "exist_key", true),
     (Call::Remove, "remove", true),
-    (Call::Sweep, "remove_all", false),
+    (Call::RemoveMatching, "remove_all", false),
     (Call::Mount, "mount_segment", false),
     (Call::Unmount, "unmount_segment", false),
     (Call::Ping, "ping", false),

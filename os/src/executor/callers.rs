@@ -3,14 +3,14 @@
 use super::{notifier::Notifier, spin, step};
 use crate::{
     process::Owner,
-    sync::{AtomicBool, AtomicUsize, Mutex, Ordering, Unpoisoned},
+    sync::{AtomicBool, AtomicUsize, Instant, Mutex, Ordering, Unpoisoned},
 };
 use kvferry_hal::{Error, ErrorKind, Result};
 use std::{
     pin::pin,
     sync::Arc,
     task::{Wake, Waker},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 /// How often a blocking call asks its interrupt hook.

@@ -1,12 +1,13 @@
 //! What a suspended task waits for, and the futures that say so.
 
+use crate::sync::Instant;
 use kvferry_hal::Wait;
 use std::{
     cell::RefCell,
     future::{pending, poll_fn},
     pin::{Pin, pin},
     task::{Context, Poll, Waker},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 /// A task that waits on more descriptors than this is polled every `OVERFLOW_PERIOD`.

@@ -6,7 +6,7 @@ use super::{
     spin, step,
 };
 use crate::sync::{
-    AtomicBool, AtomicUsize, Mutex, Ordering, Unpoisoned, is_this_thread,
+    AtomicBool, AtomicUsize, Instant, Mutex, Ordering, Unpoisoned, is_this_thread,
     thread::{self, JoinHandle},
 };
 use crate::{panic::AbortOnPanic, process::Owner};
@@ -17,7 +17,7 @@ use std::{
     pin::Pin,
     sync::{Arc, Weak},
     task::{Wake, Waker},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 /// How long a task keeps its thread when no other thread is free.

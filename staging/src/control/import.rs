@@ -2,7 +2,7 @@
 
 use super::{Reply, Request, connection::Connection, socket::garbled};
 use crate::{Shared, device::Device};
-use kvferry_core::address::{LocalAddr, Span};
+use kvferry_core::address::{LocalAddr, RemoteAddr, RemoteSpan, Span};
 use kvferry_hal::{Error, Export, Result};
 use std::{fmt::Display, sync::Arc};
 
@@ -18,8 +18,7 @@ pub(crate) struct Import {
     connection: Arc<Connection>,
     device: Arc<Device>,
     number: u64,
-    /// By the peer's addresses.
-    region: Span,
+    region: RemoteSpan,
     /// `None` within one process.
     mapping: Option<(Export, LocalAddr)>,
 }
@@ -27,7 +26,13 @@ pub(crate) struct Import {
 impl Import {
     /// One of no memory, until it is opened.
     pub(crate) fn new(connection: Arc<Connection>, device: Arc<Device>, number: u64) -> Self {
-        Self { connection, device, number, region: Span::new(0, 0), mapping: None }
+        Self {
+            connection,
+            device,
+            number,
+            region: RemoteSpan::new(RemoteAddr(0), 0),
+            mapping: None,
+        }
     }
 
     pub(crate) async fn open(
@@ -42,14 +47,14 @@ impl Import {
         let Reply::Exported { region, export } = self.connection.ask(&request).get().await? else {
             return Err(garbled());
         };
-        self.region = Span::new(region.0, region.1);
+        self.region = RemoteSpan::new(RemoteAddr(region.0), region.1);
         if is_same_process {
             return Ok(self);
         }
         let (key, (start, len)) = export.ok_or_else(garbled)?;
         let export =
             Export { key: key.try_into().or(Err(garbled()))?, allocation: Span::new(start, len) };
-        if !export.allocation.contains(self.region) {
+        if !export.allocation.contains(self.region.for_peer()) {
             return Err(garbled());
         }
         // The task has the import, so that it cannot go back while it is being imported.
@@ -61,11 +66,13 @@ impl Import {
     }
 
     /// Where this process has the peer's `span`.
-    pub(crate) fn address_of(&self, span: Span) -> Option<u64> {
-        self.region.contains(span).then(|| match self.mapping {
-            Some((export, start)) => start.0.wrapping_add(span.start - export.allocation.start),
-            None => span.start,
-        })
+    pub(crate) fn address_of(&self, span: RemoteSpan) -> Option<LocalAddr> {
+        self.region.offset_of(span)?;
+        let address = span.for_peer().start;
+        Some(LocalAddr(match self.mapping {
+            Some((export, start)) => start.0.wrapping_add(address - export.allocation.start),
+            None => address,
+        }))
     }
 }
 

@@ -56,7 +56,7 @@ impl Planner<'_> {
             if let Some((local, remote)) = local.zip(remote)
                 && (block.local.0 | block.remote.0).is_multiple_of(alignment)
                 && let Some(import) = self.import(&mut imports, (local.device, remote), waker)?
-                && let Some(there) = import.address_of(block.remote_span())
+                && let Some(LocalAddr(there)) = import.address_of(block.remote_span())
             {
                 let (here, copies) = (block.local.0, by_ipc.entry(local.device).or_default());
                 match op.direction {

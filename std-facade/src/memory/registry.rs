@@ -250,7 +250,7 @@ pub(crate) fn drain(deadline: Instant, attempt: impl Fn() -> Result<(), Fault>) 
     let mut pause = DRAIN_PAUSE;
     loop {
         match attempt() {
-            Err(fault) if fault.kind == FaultKind::Busy && Instant::now() > deadline => {
+            Err(fault) if fault.kind == FaultKind::Busy && Instant::now() >= deadline => {
                 return Err(Error::from(fault).with_hint("keep the memory, and try again"));
             }
             Err(fault) if fault.kind == FaultKind::Busy => thread::sleep(pause),

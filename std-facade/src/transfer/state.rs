@@ -121,7 +121,7 @@ impl TransferState {
             spans.sort_unstable_by_key(|span| span.start);
             spans
         };
-        if overlap(&sorted(|it| it.local_span()), &sorted(|it| Span::new(it.remote.0, it.len))) {
+        if overlap(&sorted(|it| it.local_span()), &sorted(|it| it.remote_span().for_peer())) {
             let cause = "the peer is in this process, and the source overlaps the destination";
             return Err(Error::invalid(cause).with_hint("copy the source first"));
         }

@@ -1,17 +1,17 @@
 //! Copying objects out of our segment: in place of replicas that were lost, or to drain it.
 
 use super::{
-    line::{Dialer, Line},
-    lines::RETRY_PAUSE,
-    moves::{Moves, Operation, PATIENCE, positions},
+    background::OnDemandThread,
+    connection::{Dialer, MasterConnection, RETRY_PAUSE},
+    transfer::{Operation, STALL_TIMEOUT, TransferPlan, positions},
 };
 use crate::{
     Error, ErrorKind, Result,
-    host::{Memory, Task},
+    host::Memory,
     protocol::{Place, Placement, Refusal, Reply, Request, Scope, Stamp},
 };
 use kvferry::{Direction, Span};
-use kvferry_os::panic::Unpoisoned;
+use kvferry_os::sync::Unpoisoned;
 use std::{
     sync::{
         Arc, Mutex,
@@ -24,91 +24,71 @@ use std::{
 const DRAIN_LIMIT: Duration = Duration::from_secs(25);
 /// A holder that is to leave waits no longer than this for a master that fails.
 const OUTAGE_MAX: Duration = Duration::from_secs(2);
-/// Between requests while a drain waits for readers and writers.
+/// The pause between requests while a drain waits for readers and writers.
 const POLL_PAUSE: Duration = Duration::from_millis(10);
 
-/// When it is dropped it waits for its thread, which keeps the engine open.
+/// Dropping a copier waits for its thread, which keeps the engine open.
 pub(super) struct Copier {
-    pub(super) source: Arc<Source>,
-    /// What waits for its thread, and a token that the thread drops as it ends.
-    thread: Option<(Task, Arc<()>)>,
+    pub(super) source: Arc<CopySource>,
+    thread: OnDemandThread,
 }
 
-pub(super) struct Source {
+pub(super) struct CopySource {
     dialer: Dialer,
     memory: Arc<dyn Memory>,
-    /// What the master calls us.
+    /// The segment's member id.
     pub(super) member: Mutex<Stamp>,
     /// Whether the segment has objects that may not be evicted.
     pub(super) has_durable: AtomicBool,
     /// Whether a drain has had its time since the segment last gained an object.
     pub(super) was_drained: AtomicBool,
-    /// Two batches at once would copy the same objects.
+    /// Whether an operation is under way. Two at once would copy the same objects.
     is_copying: AtomicBool,
 }
 
-/// A run of batches.
+/// A series of copy operations: one rebuild, or one drain.
 #[derive(Default)]
-struct Run {
+struct CopyJob {
     drain: Option<Scope>,
     deadline: Option<Duration>,
-    line: Option<Line>,
-    /// The engines that have failed it.
-    shunned: Vec<String>,
+    connection: Option<MasterConnection>,
+    /// The engines that have failed this job.
+    avoided: Vec<String>,
 }
 
 impl Copier {
     pub(super) fn new(dialer: Dialer, memory: Arc<dyn Memory>) -> Self {
         let (member, has_durable, was_drained, is_copying) = Default::default();
-        Self {
-            source: Source { dialer, memory, member, has_durable, was_drained, is_copying }.into(),
-            thread: None,
-        }
+        let source = CopySource { dialer, memory, member, has_durable, was_drained, is_copying };
+        Self { source: source.into(), thread: OnDemandThread::default() }
     }
 
     /// Copies what the master asks for, on a thread of its own, unless that is under way.
     pub(super) fn start(&mut self) {
-        if self.thread.as_ref().is_some_and(|it| Arc::strong_count(&it.1) > 1) {
-            return;
-        }
-        self.wait();
-        let report = |error| log::debug!("cannot copy replicas: {error}");
-        let (source, token) = (self.source.clone(), Arc::new(()));
-        let running = token.clone();
-        let copy = Box::new(move || {
-            let mut run = Run::default();
-            while source.copy_batch(&mut run).map_err(report) == Ok(None) {}
-            drop(running);
+        let source = self.source.clone();
+        self.thread.start(&*self.source.dialer.host, "kvferry-copier", move |_running| {
+            let report = |error| log::debug!("cannot copy replicas: {error}");
+            let mut job = CopyJob::default();
+            while source.copy_next(&mut job).map_err(report) == Ok(None) {}
         });
-        let join = self.source.dialer.host.spawn("kvferry-copier", copy).map_err(report);
-        self.thread = join.ok().map(|join| (join, token));
-    }
-
-    fn wait(&mut self) {
-        self.thread.take().into_iter().for_each(|(join, _)| join());
     }
 }
 
-impl Drop for Copier {
-    fn drop(&mut self) {
-        self.wait();
-    }
-}
-
-impl Source {
-    /// Whether it has objects that may not be evicted, and no drain has had its time for them.
+impl CopySource {
+    /// Whether the segment has objects that may not be evicted, and no drain has had its time.
     pub(super) fn must_drain(&self) -> bool {
         self.has_durable.load(Ordering::Relaxed) && !self.was_drained.load(Ordering::Relaxed)
     }
 
-    /// Moves objects to other holders for up to `DRAIN_LIMIT`. Gives how many found no room.
+    /// Moves objects to other holders for up to `DRAIN_LIMIT`. Returns how many found no space.
     pub(super) fn drain(&self, scope: Scope) -> Result<u64> {
         let host = &self.dialer.host;
         let (mut worked_at, deadline) = (host.now(), host.now().saturating_add(DRAIN_LIMIT));
-        let mut run = Run { drain: Some(scope), deadline: Some(deadline), ..Run::default() };
+        let mut job =
+            CopyJob { drain: Some(scope), deadline: Some(deadline), ..CopyJob::default() };
         while self.memory.is_served() && host.now() < deadline {
             host.check_open()?;
-            match self.copy_batch(&mut run) {
+            match self.copy_next(&mut job) {
                 Ok(Some(left_count)) => {
                     self.was_drained.store(true, Ordering::Relaxed);
                     return Ok(left_count);
@@ -120,84 +100,81 @@ impl Source {
             }
         }
         self.was_drained.store(true, Ordering::Relaxed);
-        let kind = ErrorKind::Engine(kvferry::ErrorKind::TimedOut);
-        Err(Error::new(
-            kind,
-            format!("it did not end within {DRAIN_LIMIT:?}, or its engine closed"),
-        ))
+        let cause = format!("it did not end within {DRAIN_LIMIT:?}, or its engine closed");
+        Err(Error::new(ErrorKind::Engine(kvferry::ErrorKind::TimedOut), cause))
     }
 
-    /// `None` if there is more to do. Otherwise gives how many objects a drain has left.
-    fn copy_batch(&self, run: &mut Run) -> Result<Option<u64>> {
+    /// Runs one copy operation. Returns `None` if there is more to do, or else how many objects a
+    /// drain has left.
+    fn copy_next(&self, job: &mut CopyJob) -> Result<Option<u64>> {
         if self.is_copying.swap(true, Ordering::Acquire) {
             return self.dialer.host.sleep(POLL_PAUSE).map(|()| None);
         }
-        let result = self.copy_alone(run);
+        let result = self.copy_alone(job);
         self.is_copying.store(false, Ordering::Release);
         result
     }
 
-    fn copy_alone(&self, run: &mut Run) -> Result<Option<u64>> {
+    fn copy_alone(&self, job: &mut CopyJob) -> Result<Option<u64>> {
         let (dialer, member) = (&self.dialer, *self.member.lock().unpoisoned());
-        let mut line = run.line.take().map_or_else(|| dialer.dial().map_err(|it| it.error), Ok)?;
-        let shunned = run.shunned.iter().map(String::as_str).collect();
-        let request = Request::Copy { member, drain: run.drain, shunned };
-        let reply = match dialer.exchange(&mut line, &request, dialer.reply_timeout())? {
+        let mut connection =
+            job.connection.take().map_or_else(|| dialer.dial().map_err(|it| it.error), Ok)?;
+        let avoided = job.avoided.iter().map(String::as_str).collect();
+        let request = Request::Copy { member, drain: job.drain, avoided };
+        let reply = match connection.exchange(&request)? {
             Reply::Drained { left_count } => return Ok(Some(left_count)),
             Reply::Refused(Refusal::NotYet) => return dialer.host.sleep(POLL_PAUSE).map(|()| None),
             reply => reply,
         };
         let (placement, sources, is_draining) = dialer.interpret(reply, |reply| match reply {
             Reply::Copies { placement, sources, is_draining }
-                if placement.is_sound(sources.len()) =>
+                if placement.is_valid(sources.len()) =>
             {
                 Some((placement, sources, is_draining))
             }
             _ => None,
         })?;
         if placement.has_bytes_to_move() {
-            line = self.write(line, &placement, &sources, run)?;
+            connection = self.write(connection, &placement, &sources, job)?;
         } else if is_draining {
             dialer.host.sleep(POLL_PAUSE)?;
         }
-        run.line = Some(line);
+        job.connection = Some(connection);
         Ok((!is_draining).then_some(0))
     }
 
     fn write(
         &self,
-        line: Line,
+        connection: MasterConnection,
         placement: &Placement,
         sources: &[Place],
-        run: &mut Run,
-    ) -> Result<Line> {
+        job: &mut CopyJob,
+    ) -> Result<MasterConnection> {
         let (dialer, holders) = (&self.dialer, &placement.holders);
-        let (mut moves, mut is_ours) = (Moves::new(holders), true);
+        let (mut plan, mut is_ours) = (TransferPlan::new(holders), true);
         for (copy, source) in placement.objects.iter().zip(sources) {
             let copy = copy.as_ref().ok().filter(|it| it.is_known() && source.holds(it.len));
-            let (copy, mut offset) = (copy.ok_or_else(|| dialer.garbled())?, 0);
+            let (copy, mut offset) = (copy.ok_or_else(|| dialer.protocol_error())?, 0);
             source.visit(0, copy.len, |start, len| {
                 is_ours &= self.memory.payload().contains(Span::new(start, len));
-                copy.places().for_each(|replica| moves.add(replica, offset, Span::new(start, len)));
+                copy.places().for_each(|replica| plan.add(replica, offset, Span::new(start, len)));
                 offset += len;
             });
         }
-        is_ours.then_some(()).ok_or_else(|| dialer.garbled())?;
-        let mut operation = Operation::new(line, placement.lease, dialer.host.now());
+        if !is_ours {
+            return Err(dialer.protocol_error());
+        }
+        let mut operation = Operation::new(connection, placement.timeout);
         let mut tick = || {
-            operation.renew(dialer);
-            dialer.host.check_open().is_ok() && run.deadline.is_none_or(|it| dialer.host.now() < it)
+            operation.renew();
+            dialer.host.check_open().is_ok() && job.deadline.is_none_or(|it| dialer.host.now() < it)
         };
-        // SAFETY: each source is in our segment, which `self` keeps.
+        // SAFETY: each source lies in our segment, as checked above, and `self` keeps that alive.
         let failures =
-            unsafe { moves.run(dialer, Direction::Write, holders, PATIENCE, &mut tick) }?;
+            unsafe { plan.run(dialer, Direction::Write, holders, STALL_TIMEOUT, &mut tick) }?;
         let failed: Vec<_> = positions(&failures).collect();
-        run.shunned.extend(failed.iter().map(|&at| holders[at as usize].engine.clone()));
-        dialer.exchange(
-            &mut operation.line,
-            &Request::Commit { failed },
-            dialer.reply_timeout(),
-        )?;
-        Ok(operation.line)
+        job.avoided.extend(failed.iter().map(|&at| holders[at as usize].engine.clone()));
+        operation.connection.exchange(&Request::Commit { failed })?;
+        Ok(operation.connection)
     }
 }

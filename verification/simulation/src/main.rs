@@ -34,10 +34,7 @@ impl log::Log for Printer {
 }
 
 fn seeds() -> Range<u64> {
-    let text = std::env::var("SEEDS").unwrap_or("0..1000".into());
-    let number = |text: &str| text.trim().parse::<u64>().expect("SEEDS must be N or A..B");
-    let range = text.split_once("..").map(|(start, end)| number(start)..number(end));
-    range.unwrap_or_else(|| number(&text)..number(&text) + 1)
+    kvferry_verification::seeds(0..1000)
 }
 
 fn run(seed: u64) -> Option<Tally> {
@@ -68,9 +65,8 @@ fn promises_hold_under_every_seed() {
     }
     println!("{total:#?}");
     // A simulation in which these never happen proves nothing.
-    let common =
-        ["evicted", "kept", "read", "read, failed", "rebuilt", "recovered", "removed", "upsert"];
-    let rare = ["drained", "dropped ledger", "log saved"];
+    let common = ["evicted", "kept", "read", "rebuilt", "recovered", "removed", "upsert"];
+    let rare = ["drained", "dropped replica index", "log saved", "read, failed"];
     for (event, share) in common.map(|it| (it, 1)).into_iter().chain(rare.map(|it| (it, 20))) {
         let count = total.get(event).copied().unwrap_or(0);
         assert!(

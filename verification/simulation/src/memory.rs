@@ -1,6 +1,7 @@
-//! The holders' segments, and transfers that reach them piece by piece under a permit.
+//! The holders' segments, and transfers that reach them piece by piece under a fencing token.
 
 use crate::{
+    durability::VALUE_LEN,
     network::cross,
     tasks::{sleep, spawn},
     world::{Node, Pid, World, ms, now, random, world},
@@ -12,31 +13,40 @@ use kvferry::{
 };
 use kvferry_store::{
     Error, ErrorKind,
-    internal::{Memory, Shipment},
+    internal::{HolderTransfer, Memory},
 };
-use std::{cell::Cell, collections::BTreeMap, ops::Range, ptr, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    ptr,
+    time::Duration,
+};
 
 pub(crate) const SEGMENT_LEN: usize = 4096;
 const TICK: Duration = Duration::from_millis(50);
 
-/// It outlives its process, so that no address is used twice.
+/// A holder's memory. It outlives its process, so that no address is used twice.
 pub(crate) struct Segment {
     bytes: Box<[Cell<u8>]>,
-    permit_value: u64,
+    fence_value: u64,
     revocation_counts: BTreeMap<u64, u64>,
-    /// The processes that are in the middle of a copy into it, with the words of their permits.
+    /// The processes that are in the middle of a copy into the segment, each with the address of
+    /// its fencing token.
     writers: Vec<(Pid, u64)>,
+    /// The words that short writes have left in it, even if they were overwritten since.
+    past_words: RefCell<BTreeSet<Vec<u8>>>,
 }
 
-pub(crate) struct Lent(Pid);
+pub(crate) struct SegmentMemory(Pid);
 
-/// What is left of a shipment.
-struct Flight {
+/// What is left of a transfer.
+struct PendingTransfer {
     node: Node,
-    permit: (u64, u64),
+    fencing_token: (u64, u64),
     pieces: Vec<Block>,
     failure: Option<kvferry::ErrorKind>,
-    /// When its latest piece has crossed the link, which is progress until then.
+    /// When the latest piece has crossed the link, which counts as progress until then.
     ready_at: Duration,
 }
 
@@ -47,16 +57,18 @@ impl Segment {
 
     fn allows(&self, (word, value): (u64, u64)) -> bool {
         let count = self.revocation_counts.get(&word).copied().unwrap_or(0);
-        self.permit_value.wrapping_add(count) == value
+        self.fence_value.wrapping_add(count) == value
     }
 
-    /// Goes by the value's second word, which is random, and whole even if the value is in pieces.
-    pub(crate) fn has(&self, value: &[u8]) -> bool {
-        self.bytes.chunks(8).any(|word| word.iter().map(Cell::get).eq(value[8..16].iter().copied()))
+    /// Whether it has had a value of the check for lost objects. Goes by the value's second word,
+    /// which is random, and whole even if the value is in pieces.
+    pub(crate) fn has_had(&self, value: &[u8]) -> bool {
+        self.past_words.borrow().contains(&value[8..16])
     }
 
     pub(crate) fn wipe(&self) {
         self.bytes.iter().for_each(|cell| cell.set(0));
+        self.past_words.take();
     }
 
     fn cells(&self, piece: Block) -> &[Cell<u8>] {
@@ -66,21 +78,29 @@ impl Segment {
 
     fn write(&self, piece: Block, bytes: &[u8]) {
         self.cells(piece).iter().zip(bytes).for_each(|(cell, &byte)| cell.set(byte));
+        if bytes.len() <= VALUE_LEN {
+            let start = usize::try_from(piece.remote.0 - self.span().start).unwrap();
+            let words =
+                self.bytes[start / 8 * 8..(start + bytes.len()).next_multiple_of(8)].chunks(8);
+            self.past_words.borrow_mut().extend(words.map(|it| it.iter().map(Cell::get).collect()));
+        }
     }
 }
 
 impl World {
-    /// A fault seldom happens to freeze a process in a copy, so during the storm some copies stall.
+    /// A fault seldom happens to freeze a process in a copy, so in the fault phase some copies
+    /// stall.
     fn copy_time(&mut self) -> Duration {
         let stalls = !self.network.delay_max.is_zero() && self.rng.u8(..200) == 0;
         if stalls { ms(self.rng.u64(..10_000)) } else { self.delay() }
     }
 }
 
-impl Lent {
+impl SegmentMemory {
     pub(crate) fn new(pid: Pid) -> Self {
         let (bytes, revocation_counts) = (vec![Cell::new(0); SEGMENT_LEN].into(), BTreeMap::new());
-        let segment = Segment { bytes, permit_value: 0, revocation_counts, writers: Vec::new() };
+        let (writers, past_words) = Default::default();
+        let segment = Segment { bytes, fence_value: 0, revocation_counts, writers, past_words };
         world(|it| it.segments.insert(pid, segment));
         Self(pid)
     }
@@ -90,27 +110,30 @@ impl Lent {
     }
 }
 
-impl Memory for Lent {
+impl Memory for SegmentMemory {
     fn payload(&self) -> Span {
         self.with(|it| it.span())
     }
 
-    fn table_start(&self) -> u64 {
+    fn fence_table_start(&self) -> u64 {
         0
     }
 
     fn reset(&self) -> kvferry_store::Result<u64> {
         let value = random(|it| it.u64(..));
-        self.with(|it| (it.permit_value, it.revocation_counts) = (value, BTreeMap::new()));
+        self.with(|it| {
+            it.fence_value = value;
+            it.revocation_counts.clear();
+        });
         Ok(value)
     }
 
-    fn revoke(&self, slot: u32) {
-        self.with(|it| *it.revocation_counts.entry(8 * u64::from(slot)).or_default() += 1);
+    fn revoke(&self, fence_index: u32) {
+        self.with(|it| *it.revocation_counts.entry(8 * u64::from(fence_index)).or_default() += 1);
     }
 
-    fn is_cut_off(&self, slots: Range<u32>) -> bool {
-        let words = 8 * u64::from(slots.start)..8 * u64::from(slots.end);
+    fn is_fenced(&self, fence_indices: Range<u32>) -> bool {
+        let words = 8 * u64::from(fence_indices.start)..8 * u64::from(fence_indices.end);
         world(|it| {
             let mut writers = it.segments[&self.0].writers.iter();
             !writers.any(|(pid, word)| words.contains(word) && !it.processes[*pid].is_dead)
@@ -131,46 +154,49 @@ impl Memory for Lent {
 pub(crate) unsafe fn transfer(
     pid: Pid,
     direction: Direction,
-    shipments: &[Shipment<'_>],
-    patience: Duration,
+    transfers: &[HolderTransfer<'_>],
+    stall_timeout: Duration,
     tick: &mut dyn FnMut() -> bool,
 ) -> kvferry_store::Result<Vec<Option<Error>>> {
     let error = |kind| Error::new(ErrorKind::Engine(kind), "the transfer failed");
-    let mut flights: Vec<_> = shipments.iter().map(Flight::of).collect();
-    while flights.iter().any(Flight::is_under_way) {
+    let mut all_pending: Vec<_> = transfers.iter().map(PendingTransfer::of).collect();
+    while all_pending.iter().any(PendingTransfer::is_under_way) {
         let (mut pause, goes_on) = (TICK, tick());
-        for flight in flights.iter_mut().filter(|it| it.is_under_way()) {
-            // SAFETY: the caller's duty is the same.
-            if goes_on && (now() < flight.ready_at || unsafe { flight.advance(pid, direction) }) {
-                pause = pause.min(flight.ready_at.saturating_sub(now()));
-            } else if !goes_on || flight.ready_at + patience < now() {
-                flight.failure = Some(TimedOut);
+        for pending in all_pending.iter_mut().filter(|it| it.is_under_way()) {
+            // SAFETY: our caller keeps the local ranges valid.
+            if goes_on && (now() < pending.ready_at || unsafe { pending.advance(pid, direction) }) {
+                pause = pause.min(pending.ready_at.saturating_sub(now()));
+            } else if !goes_on || pending.ready_at + stall_timeout < now() {
+                pending.failure = Some(TimedOut);
                 let is_sent = direction == Direction::Write && !world(|it| it.shares_memory);
-                if let Some(&piece) = flight.pieces.first().filter(|_| is_sent) {
-                    // SAFETY: the caller's duty is the same.
-                    flight.land_late(pid, unsafe { local_bytes(piece) });
+                if let Some(&piece) = pending.pieces.first().filter(|_| is_sent) {
+                    // SAFETY: this is a write, so our caller keeps the local range valid to read.
+                    pending.deliver_late(pid, unsafe { local_bytes(piece) });
                 }
             }
         }
-        goes_on.then_some(()).ok_or_else(|| error(Cancelled))?;
+        if !goes_on {
+            return Err(error(Cancelled));
+        }
         sleep(pause);
     }
-    Ok(flights.into_iter().map(|flight| flight.failure.map(error)).collect())
+    Ok(all_pending.into_iter().map(|pending| pending.failure.map(error)).collect())
 }
 
-impl Flight {
-    fn of(shipment: &Shipment<'_>) -> Self {
+impl PendingTransfer {
+    fn of(transfer: &HolderTransfer<'_>) -> Self {
         let halves = |&block: &Block| {
             let (mut rest, len) = (block, block.len / 2);
-            (rest.local.0, rest.remote.0, rest.len) =
-                (rest.local.0 + len, rest.remote.0 + len, rest.len - len);
+            rest.local.0 += len;
+            rest.remote.0 += len;
+            rest.len -= len;
             [Block { len, ..block }, rest]
         };
-        let mut pieces: Vec<_> = shipment.blocks.iter().flat_map(halves).collect();
+        let mut pieces: Vec<_> = transfer.blocks.iter().flat_map(halves).collect();
         random(|it| it.shuffle(&mut pieces));
         Self {
-            node: Node::named(shipment.engine),
-            permit: shipment.permit,
+            node: Node::named(transfer.engine),
+            fencing_token: transfer.fencing_token,
             pieces,
             failure: None,
             ready_at: now(),
@@ -184,7 +210,7 @@ impl Flight {
     /// Moves one piece or fails, unless the holder is out of reach.
     ///
     /// # Safety
-    /// As for `transfer`.
+    /// The local ranges of the pieces must be valid for `direction`.
     unsafe fn advance(&mut self, pid: Pid, direction: Direction) -> bool {
         let (holder, is_direct) =
             world(|it| (it.running.get(&self.node).copied(), it.shares_memory));
@@ -193,31 +219,32 @@ impl Flight {
             return false;
         }
         let allows = |holder: &Pid| {
-            world(|it| it.segments.get(holder).is_some_and(|it| it.allows(self.permit)))
+            world(|it| it.segments.get(holder).is_some_and(|it| it.allows(self.fencing_token)))
         };
-        let Some(segment) = holder.filter(allows).map(Lent) else {
+        let Some(segment) = holder.filter(allows).map(SegmentMemory) else {
             self.failure = Some(if holder.is_some() { Refused } else { Unreachable });
             return true;
         };
-        let (piece, seat) = (self.pieces.remove(0), (pid, self.permit.0));
+        let (piece, writer) = (self.pieces.remove(0), (pid, self.fencing_token.0));
         self.ready_at = world(|it| it.send_payload(self.node, piece.len));
-        let is_seated = is_direct && direction == Direction::Write;
+        let is_announced = is_direct && direction == Direction::Write;
         if is_direct {
-            // It may be frozen here, past its check of the permit.
-            segment.with(|it| it.writers.extend(is_seated.then_some(seat)));
+            // The process may be frozen here, past its check of the fencing token.
+            segment.with(|it| it.writers.extend(is_announced.then_some(writer)));
             sleep(world(World::copy_time));
-            segment.with(|it| it.writers.retain(|&other| other != seat));
+            segment.with(|it| it.writers.retain(|&other| other != writer));
         }
         match direction {
             Direction::Write => {
-                // SAFETY: the caller's duty is the same.
+                // SAFETY: this is a write, so our caller keeps the local range valid to read.
                 let bytes = unsafe { local_bytes(piece) };
                 segment.with(|it| it.write(piece, &bytes));
             }
             Direction::Read => {
                 let bytes: Vec<_> =
                     segment.with(|it| it.cells(piece).iter().map(Cell::get).collect());
-                // SAFETY: the caller's duty is the same, and `bytes` has the length of the piece.
+                // SAFETY: our caller keeps the local range valid to write, and `bytes` has its
+                // length.
                 unsafe { ptr::copy(bytes.as_ptr(), local(piece), bytes.len()) };
             }
         }
@@ -226,14 +253,16 @@ impl Flight {
     }
 
     /// What was sent before a timeout may still arrive.
-    fn land_late(&self, pid: Pid, bytes: Vec<u8>) {
-        let (node, permit, piece) = (self.node, self.permit, self.pieces[0]);
+    fn deliver_late(&self, pid: Pid, bytes: Vec<u8>) {
+        let (node, fencing_token, piece) = (self.node, self.fencing_token, self.pieces[0]);
         spawn(0, move || {
             sleep(ms(random(|it| it.u64(..3000))));
             cross(pid, node, now() + ms(30_000));
             world(|it| {
                 let segment = it.running.get(&node).and_then(|holder| it.segments.get(holder));
-                segment.filter(|it| it.allows(permit)).inspect(|it| it.write(piece, &bytes));
+                if let Some(segment) = segment.filter(|it| it.allows(fencing_token)) {
+                    segment.write(piece, &bytes);
+                }
             });
         });
     }

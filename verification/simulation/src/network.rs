@@ -7,7 +7,7 @@ use crate::{
 use kvferry::ErrorKind::{TimedOut, Unreachable};
 use kvferry_store::{
     Result,
-    internal::{NoLine, Wire},
+    internal::{Connection, DialError},
 };
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -19,7 +19,7 @@ const RESEND_PERIOD: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 pub(crate) struct Network {
-    /// Each from one node to another.
+    /// The links that are cut, each from one node to another.
     pub(crate) cuts: BTreeSet<[Node; 2]>,
     /// How long a holder's link takes for a byte of payload.
     pub(crate) byte_time: Duration,
@@ -29,13 +29,14 @@ pub(crate) struct Network {
     pub(crate) delay_max: Duration,
     /// The two ends of a connection differ in the last bit of their positions.
     ends: Vec<End>,
-    /// Each with the task that accepts, and the connections that wait for it.
+    /// For each listening process, the task that accepts, and the connections that wait for it.
     listeners: BTreeMap<Pid, (TaskId, Vec<usize>)>,
 }
 
 struct End {
     pid: Pid,
-    /// Each with the time when it arrives. Nothing stands for the closing of the other end.
+    /// Messages, each with the time when it arrives. `None` stands for the closing of the other
+    /// end.
     incoming: VecDeque<(Duration, Option<Vec<u8>>)>,
     reader: Option<TaskId>,
     delivery_timeout: Option<Duration>,
@@ -52,7 +53,7 @@ impl World {
         !self.network.cuts.contains(&[from, to]) && !self.network.cuts.contains(&[to, from])
     }
 
-    /// Gives when it has crossed the holder's link, behind what is there already.
+    /// Returns when `len` bytes have crossed the holder's link, behind what is there already.
     pub(crate) fn send_payload(&mut self, holder: Node, len: u64) -> Duration {
         let (time, delay) = (self.network.byte_time.mul_f64(len as f64), self.delay());
         let end = self.network.busy_until.entry(holder).or_default();
@@ -82,7 +83,9 @@ impl World {
         let arrival = self.now + self.delay();
         let end = &mut self.network.ends[from ^ 1];
         end.incoming.push_back((arrival, message));
-        end.reader.into_iter().for_each(|task| self.scheduler.wake(task, arrival));
+        if let Some(task) = end.reader {
+            self.scheduler.wake(task, arrival);
+        }
     }
 
     /// Whether packets come to `end`.
@@ -91,7 +94,8 @@ impl World {
         self.network.cuts.is_empty() || !self.network.cuts.contains(&way())
     }
 
-    /// Whether nothing is on its way to or from `end`, and its reader would be woken if that changed.
+    /// Whether nothing is on its way to or from `end`, and its reader would be woken if that
+    /// changed.
     fn is_quiet(&self, end: usize) -> bool {
         let ends = &self.network.ends;
         ends[end].reader.is_some() && [end, end ^ 1].iter().all(|&it| ends[it].incoming.is_empty())
@@ -120,20 +124,25 @@ impl World {
 
 impl Socket {
     /// Waits for the master's greeting, as a real client does.
-    pub(crate) fn dial(pid: Pid, to: Node, timeout: Duration) -> std::result::Result<Self, NoLine> {
-        let silent = || NoLine { error: failure(TimedOut, "it is silent"), is_vacant: false };
+    pub(crate) fn dial(
+        pid: Pid,
+        to: Node,
+        timeout: Duration,
+    ) -> std::result::Result<Self, DialError> {
+        let silent =
+            || DialError { error: failure(TimedOut, "it is silent"), has_no_master: false };
         let deadline = now() + timeout;
         if !cross(pid, to, deadline) {
             return Err(silent());
         }
         let Some(mut socket) = world(|it| Self::connect(it, pid, to)) else {
-            let refused = NoLine { error: failure(Unreachable, "refused"), is_vacant: true };
+            let refused = DialError { error: failure(Unreachable, "refused"), has_no_master: true };
             return Err(if cross(pid, to, deadline) { refused } else { silent() });
         };
         match socket.receive(deadline.saturating_sub(now())) {
             Ok(Some(_)) => Ok(socket),
             Ok(None) => Err(silent()),
-            Err(error) => Err(NoLine { error, is_vacant: false }),
+            Err(error) => Err(DialError { error, has_no_master: false }),
         }
     }
 
@@ -148,7 +157,7 @@ impl Socket {
         Some(Self { end, message: Vec::new() })
     }
 
-    /// The next message, nothing once the line has closed, or else when to look again.
+    /// The next message, nothing once the connection has closed, or else when to look again.
     pub(crate) fn poll(&self) -> std::result::Result<Option<Vec<u8>>, Duration> {
         world(|it| it.fetch(self.end))
     }
@@ -186,7 +195,7 @@ pub(crate) fn cross(pid: Pid, node: Node, deadline: Duration) -> bool {
     }
 }
 
-impl Wire for Socket {
+impl Connection for Socket {
     fn send(&mut self, encode: &dyn Fn(Vec<u8>) -> Vec<u8>, _: Duration) -> Result<()> {
         self.post(encode(Vec::new()));
         Ok(())

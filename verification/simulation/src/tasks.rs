@@ -18,7 +18,8 @@ const TASK_BITS: u32 = 16;
 
 #[derive(Default)]
 pub(crate) struct Scheduler {
-    /// Each a time in nanoseconds, and below that a task. It counts only if it is that task's `alarm`.
+    /// An alarm is a time in nanoseconds, and below that a task. It is stale unless it is that
+    /// task's `alarm`.
     alarms: BinaryHeap<Reverse<u64>>,
     tasks: Vec<Task>,
     pub(crate) current: TaskId,
@@ -32,7 +33,8 @@ struct Task {
 }
 
 thread_local! {
-    /// By task. Apart from the world, since their destructors use that.
+    /// The coroutines, by task. They are kept apart from the world, since their destructors use
+    /// that.
     static THREADS: RefCell<Vec<Option<Box<Thread>>>> = const { RefCell::new(Vec::new()) };
     /// To map a stack for each task would take a fifth of the time.
     static SPARE_STACKS: RefCell<Vec<DefaultStack>> = const { RefCell::new(Vec::new()) };
@@ -56,7 +58,7 @@ impl World {
     pub(crate) fn thaw(&mut self, pid: Pid) {
         self.processes[pid].is_frozen = false;
         for id in mem::take(&mut self.scheduler.held) {
-            // In any order.
+            // The tasks go on in any order.
             self.scheduler.wake(id, self.now + Duration::from_micros(self.rng.u64(..100)));
         }
     }
@@ -119,7 +121,7 @@ pub(crate) fn sleep(time: Duration) {
 
 /// Ends the process and its tasks, whose destructors close its connections.
 pub(crate) fn kill(pid: Pid) {
-    let doomed: Vec<_> = world(|it| {
+    let killed: Vec<_> = world(|it| {
         it.processes[pid].is_dead = true;
         it.running.retain(|_, &mut running| running != pid);
         THREADS.with_borrow_mut(|threads| {
@@ -127,15 +129,15 @@ pub(crate) fn kill(pid: Pid) {
             own.filter_map(|(thread, _)| thread.take()).collect()
         })
     });
-    doomed.into_iter().for_each(|thread| finish(*thread));
+    killed.into_iter().for_each(|thread| finish(*thread));
 }
 
 /// Runs all tasks until the one called `main` ends, and then kills every process.
 pub(crate) fn run_until_end_of(main: TaskId) {
-    struct Sweeper;
-    impl Drop for Sweeper {
+    struct Cleanup;
+    impl Drop for Cleanup {
         fn drop(&mut self) {
-            // After a failure they are left alone, since to unwind them would hide it.
+            // After a failure the tasks are left alone, since to unwind them would hide it.
             if std::thread::panicking() {
                 return mem::forget(THREADS.take());
             }
@@ -143,7 +145,7 @@ pub(crate) fn run_until_end_of(main: TaskId) {
             THREADS.take();
         }
     }
-    let _sweeper = Sweeper;
+    let _cleanup = Cleanup;
     while let Some(id) = world(World::next_task) {
         let Some(mut thread) = THREADS.with_borrow_mut(|it| it[id].take()) else { continue };
         if thread.resume(()) == CoroutineResult::Yield(()) {

@@ -1,7 +1,7 @@
 //! All that is simulated. One thread has one world.
 
 use crate::{
-    checker::Checker, disk::Blobs, durability::Debts, etcd::Etcd, memory::Segment,
+    checker::Checker, disk::Blobs, durability::Durability, etcd::Etcd, memory::Segment,
     network::Network, tasks::Scheduler,
 };
 use fastrand::Rng;
@@ -11,7 +11,7 @@ use std::{cell::RefCell, collections::BTreeMap, time::Duration};
 /// A machine. It runs one process at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Node {
-    /// That of the scenario, and of packets whose senders are gone. No fault touches it.
+    /// The node of the scenario, and of packets whose senders are gone. No fault touches it.
     Outside,
     Etcd,
     Master(u8),
@@ -25,12 +25,12 @@ pub(crate) struct Process {
     pub(crate) node: Node,
     pub(crate) is_dead: bool,
     pub(crate) is_frozen: bool,
-    /// Whether it is a client in the middle of a call.
+    /// Whether the process is a client in the middle of a call.
     pub(crate) is_calling: bool,
-    /// Whether it is a holder that is to drain its segment.
+    /// Whether the process is a holder that is to drain its segment.
     pub(crate) is_stopping: bool,
-    /// How many ticks its clock makes in 65,536 true ones.
-    pub(crate) pace: u64,
+    /// How many ticks the process's clock makes in 65,536 true ones.
+    pub(crate) clock_rate: u64,
 }
 
 #[derive(Default)]
@@ -48,15 +48,15 @@ pub(crate) struct World {
     pub(crate) etcd: Etcd,
     /// The masters' state: in etcd, or on the lone master's disk.
     pub(crate) state: Blobs,
-    /// Whether that is gone when it is next read.
+    /// Whether the state is gone when it is next read.
     pub(crate) loses_state: bool,
     pub(crate) checker: Checker,
-    pub(crate) debts: Debts,
+    pub(crate) durability: Durability,
 }
 
 thread_local!(static WORLD: RefCell<World> = RefCell::default());
 
-/// `look` must not wait.
+/// Runs `look` on this thread's world. `look` must not wait.
 pub(crate) fn world<T>(look: impl FnOnce(&mut World) -> T) -> T {
     WORLD.with_borrow_mut(look)
 }
@@ -79,14 +79,14 @@ pub(crate) fn failure(kind: kvferry::ErrorKind, cause: &'static str) -> Error {
 
 impl World {
     pub(crate) fn start_process(&mut self, node: Node) -> Pid {
-        let pace = self.rng.u64(64_881..66_191);
+        let clock_rate = self.rng.u64(64_881..66_191);
         self.processes.push(Process {
             node,
             is_dead: false,
             is_frozen: false,
             is_calling: false,
             is_stopping: false,
-            pace,
+            clock_rate,
         });
         self.running.insert(node, self.processes.len() - 1);
         self.processes.len() - 1
@@ -94,7 +94,7 @@ impl World {
 
     pub(crate) fn clock_of(&self, pid: Pid) -> Duration {
         let nanos = u64::try_from(self.now.as_nanos()).expect("a seed takes minutes");
-        Duration::from_nanos((nanos * self.processes[pid].pace) >> 16) + ms(1000 * pid as u64)
+        Duration::from_nanos((nanos * self.processes[pid].clock_rate) >> 16) + ms(1000 * pid as u64)
     }
 
     pub(crate) fn node_of(&self, pid: Pid) -> Node {
@@ -111,7 +111,7 @@ impl Node {
         }
     }
 
-    /// For a master or a holder.
+    /// The master or holder that is called `name`.
     pub(crate) fn named(name: &str) -> Self {
         let kind = if name.starts_with('m') { Self::Master } else { Self::Holder };
         kind(name[1..].parse().expect("the store passes names on as they are"))

@@ -1,15 +1,17 @@
-//! A batch's completion against its carriers, its deadline and its owner.
+//! A batch's completion against its drivers, its deadline and its owner.
 
-use crate::{
-    Memory,
-    completion::{Completion, Outcome},
-};
+#[path = "../../../std-facade/src/transfer/completion.rs"]
+mod shipped;
+
+use crate::Memory;
 use kvferry_core::{
     address::{Block, LocalAddr, RemoteAddr},
     batch::{Batch, Failure, OpId},
     slice::SliceLimits,
 };
+use kvferry_hal::Path;
 use loom::{future::block_on, thread};
+use shipped::{Completion, Outcome};
 use std::{
     future::poll_fn,
     rc::Rc,
@@ -46,8 +48,10 @@ impl Job {
         Some(op_id)
     }
 
-    fn carry_one(&self) {
-        self.fill().into_iter().for_each(|op_id| _ = self.completion.complete(op_id, Ok(())));
+    fn move_one(&self) {
+        self.fill()
+            .into_iter()
+            .for_each(|op_id| _ = self.completion.complete(Path::Tcp, Some(op_id)));
     }
 
     /// Loom's timed wait never times out, so a lost wake-up shows as a deadlock.
@@ -62,21 +66,21 @@ impl Job {
 }
 
 #[test]
-fn sleeper_sees_the_bytes_of_every_carrier() {
+fn sleeper_sees_the_bytes_of_every_driver() {
     loom::model(|| {
         let job = Job::new();
-        job.spawn(Job::carry_one);
-        job.spawn(Job::carry_one);
+        job.spawn(Job::move_one);
+        job.spawn(Job::move_one);
         assert_eq!((job.wait(), job.reuse()), (Ok(()), [1, 1]));
     });
 }
 
 #[test]
-fn awaiting_task_is_woken_after_the_last_carrier() {
+fn awaiting_task_is_woken_after_the_last_driver() {
     loom::model(|| {
         let job = Job::new();
-        job.spawn(Job::carry_one);
-        job.spawn(Job::carry_one);
+        job.spawn(Job::move_one);
+        job.spawn(Job::move_one);
         let outcome = block_on(poll_fn(|context| {
             job.completion.outcome(Some(context.waker())).map_or(Poll::Pending, Poll::Ready)
         }));
@@ -88,8 +92,8 @@ fn awaiting_task_is_woken_after_the_last_carrier() {
 fn cancel_ends_in_one_outcome_with_the_memory_free() {
     loom::model(|| {
         let job = Job::new();
-        job.spawn(Job::carry_one);
-        job.spawn(Job::carry_one);
+        job.spawn(Job::move_one);
+        job.spawn(Job::move_one);
         job.completion.stop(Failure::Cancelled);
         let (outcome, bytes) = (job.wait(), job.reuse());
         assert!(outcome == Err(Failure::Cancelled) || (&outcome, bytes) == (&Ok(()), [1, 1]));
@@ -98,7 +102,7 @@ fn cancel_ends_in_one_outcome_with_the_memory_free() {
 }
 
 #[test]
-fn failure_or_deadline_wakes_a_carrier_whose_peer_is_silent() {
+fn failure_or_deadline_wakes_a_driver_whose_peer_is_silent() {
     let fail: fn(&Job) = |job| job.completion.stop(Failure::Error('x'));
     let expire: fn(&Job) = |job| assert!(!job.completion.is_running(DEADLINE, Waker::noop()));
     for (end, failure) in [(fail, Failure::Error('x')), (expire, Failure::TimedOut)] {
@@ -111,7 +115,7 @@ fn failure_or_deadline_wakes_a_carrier_whose_peer_is_silent() {
                     if is_running { Poll::Pending } else { Poll::Ready(()) }
                 }));
                 job.bytes[0].set(2);
-                job.completion.complete(op_id, Err(Failure::Cancelled));
+                job.completion.abandon(op_id);
             });
             job.spawn(end);
             assert_eq!(job.wait(), Err(failure.clone()));
@@ -130,7 +134,7 @@ fn held_outcome_comes_only_after_the_release() {
             job.bytes[0].set(1);
             job.completion.release();
         });
-        job.completion.complete(op_id, Err(Failure::Cancelled));
+        job.completion.abandon(op_id);
         while job.completion.wait(DEADLINE).is_none() {}
         assert_eq!((job.bytes[0].get(), job.completion.hold()), (1, false));
     });

@@ -4,36 +4,55 @@
 //! neighbours that only call the kernel or a driver have stand-ins, under the same names. Payload
 //! memory is a loom cell, which fails the model if two threads reach it with nothing between them.
 
-#![allow(dead_code, unreachable_pub, reason = "the shipped files do more than is modelled")]
+#![allow(
+    dead_code,
+    unreachable_pub,
+    unused_imports,
+    reason = "the shipped files do more than is modelled"
+)]
 #![allow(unexpected_cfgs, reason = "they name the features of their own crates")]
 
-#[path = "../../../hal-shm/src/catalog.rs"]
-mod catalog;
-#[path = "../../../std-facade/src/transfer/completion.rs"]
-mod completion;
-#[path = "../../../std-facade/src/error.rs"]
-mod error;
+// The shipped files find the modules of `kvferry_os` here.
+extern crate self as kvferry_os;
+
+#[path = "../../../hal-shm/src/hazard.rs"]
+mod hazard;
 #[path = "../../../core/src/in_flight.rs"]
 mod in_flight;
-#[path = "../../../std-facade/src/progress.rs"]
-mod progress;
-#[path = "../../../hal-shm/src/seat.rs"]
-mod seat;
+#[path = "../../../os/src/panic.rs"]
+mod panic;
+#[path = "../../../hal-shm/src/region_table.rs"]
+mod region_table;
+#[path = "../../../std-facade/src/traffic.rs"]
+mod traffic;
+#[path = "../../../std-facade/src/transports.rs"]
+mod transports;
+#[path = "../../../os/src/warning.rs"]
+mod warning;
+#[path = "../../../std-facade/src"]
+mod facade {
+    pub(crate) mod transfer;
+}
+
+#[path = "../shared/mock_connector.rs"]
+mod mock_connector;
+#[path = "../shared/process.rs"]
+mod process;
+mod sync;
 
 mod batch;
-mod device;
-mod fabric;
-mod hall;
+mod driver;
+mod event_queue;
+mod executor;
 mod memory;
 mod pool;
-mod runtime;
 mod same_host;
-mod sync;
+mod shared_core;
+mod staging;
 mod unregister;
 
-use error::{Error, ErrorKind, Result};
-use hall::{candidate, machine, master};
-use kvferry_core::address::{LocalAddr, Span};
+use facade::transfer;
+use shared_core::{election, machine, master};
 
 /// A byte of payload.
 type Memory = loom::cell::Cell<u8>;
@@ -43,20 +62,6 @@ type Memory = loom::cell::Cell<u8>;
 fn bounded_model(preemption_count_max: usize, model: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound.get_or_insert(preemption_count_max);
+    builder.max_branches = 10_000;
     builder.check(model);
-}
-
-/// A process that never forks.
-mod owner {
-    pub(crate) struct Owner;
-
-    impl Owner {
-        pub(crate) fn this_process() -> Self {
-            Self
-        }
-
-        pub(crate) fn check(&self) -> crate::Result<()> {
-            Ok(())
-        }
-    }
 }

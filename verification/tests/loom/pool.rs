@@ -1,68 +1,79 @@
-//! The pool of lanes: no waiter is forgotten, and no lane outlives its closing.
+//! The pool of connections: no waiter is forgotten, and no connection outlives its closing.
 
 #[path = "../../../std-facade/src/transfer/pool.rs"]
 mod shipped;
 
+/// Takes no note of progress.
+mod state {
+    #[derive(Default)]
+    pub(super) struct Progress;
+
+    impl Progress {
+        pub(super) fn latest(&self) -> crate::sync::Instant {
+            crate::sync::Instant::now()
+        }
+    }
+}
+
 use crate::bounded_model;
 use loom::{future::block_on, thread};
-use shipped::{Lease, Pool};
+use shipped::{Checkout, PEER_CONNECTION_COUNT_MAX, Pooled};
 use std::{
     iter,
     pin::pin,
     rc::Rc,
     sync::Arc,
     task::{Context, Waker},
-    time::Instant,
+    time::Duration,
 };
 
-const LANE_COUNT_MAX: usize = 16;
+type Pool = shipped::Pool<Arc<()>>;
 
-trait Link: Send {
+impl Pooled for Arc<()> {
     fn is_reusable(&self) -> bool {
         true
     }
 
-    fn is_stale(&self, _: Instant) -> bool {
+    fn is_stale(&self, _: Duration) -> bool {
         true
     }
 }
 
-impl Link for Arc<()> {}
-
-fn exhausted() -> (Pool, Arc<str>, Vec<Lease>) {
+fn exhausted() -> (Pool, Arc<str>, Vec<Checkout<Arc<()>>>) {
     let (pool, peer) = (Pool::default(), Arc::from("peer"));
-    let leases = iter::from_fn(|| pool.try_lease(&peer, LANE_COUNT_MAX)).collect();
-    (pool, peer, leases)
+    let checkouts =
+        iter::from_fn(|| pool.try_check_out(&peer, PEER_CONNECTION_COUNT_MAX)).collect();
+    (pool, peer, checkouts)
 }
 
 #[test]
-fn one_free_lane_serves_all_waiters_in_turn() {
+fn one_free_connection_serves_all_waiters_in_turn() {
     bounded_model(3, || {
-        let (pool, peer, mut leases) = exhausted();
-        let lane = Rc::new(crate::Memory::default());
+        let (pool, peer, mut checkouts) = exhausted();
+        let connection = Rc::new(crate::Memory::default());
         let waiters = [(); 2].map(|()| {
-            let (pool, peer, lane) = (pool.clone(), peer.clone(), lane.clone());
+            let (pool, peer, connection) = (pool.clone(), peer.clone(), connection.clone());
             thread::spawn(move || {
-                let _lease = block_on(pool.lease(&peer));
-                lane.set(lane.get() + 1);
+                let _checkout = block_on(pool.check_out(&peer));
+                connection.set(connection.get() + 1);
             })
         });
-        leases.pop();
+        checkouts.pop();
         waiters.into_iter().for_each(|waiter| waiter.join().unwrap());
-        assert_eq!(lane.get(), 2);
+        assert_eq!(connection.get(), 2);
     });
 }
 
 #[test]
 fn waiter_that_gives_up_passes_its_turn_on() {
     bounded_model(3, || {
-        let (pool, peer, mut leases) = exhausted();
+        let (pool, peer, mut checkouts) = exhausted();
         let waiter = {
-            let mut first = pin!(pool.lease(&peer));
+            let mut first = pin!(pool.check_out(&peer));
             assert!(first.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
             let (pool, peer) = (pool.clone(), peer.clone());
-            let waiter = thread::spawn(move || block_on(pool.lease(&peer)));
-            leases.pop();
+            let waiter = thread::spawn(move || block_on(pool.check_out(&peer)));
+            checkouts.pop();
             waiter
         };
         assert_eq!(waiter.join().unwrap().peer(), "peer");
@@ -70,14 +81,14 @@ fn waiter_that_gives_up_passes_its_turn_on() {
 }
 
 #[test]
-fn lane_that_comes_back_during_close_is_dropped() {
+fn connection_that_comes_back_during_close_is_dropped() {
     loom::model(|| {
-        let (pool, lane) = (Pool::default(), Arc::new(()));
-        let mut lease = pool.try_lease(&"peer".into(), 1).unwrap();
-        lease.adopt(Box::new(lane.clone()), false);
-        let carrier = thread::spawn(move || drop(lease));
+        let (pool, connection) = (Pool::default(), Arc::new(()));
+        let mut checkout = pool.try_check_out(&"peer".into(), 1).unwrap();
+        checkout.adopt(Box::new(connection.clone()));
+        let driver = thread::spawn(move || drop(checkout));
         pool.close();
-        carrier.join().unwrap();
-        assert_eq!(Arc::strong_count(&lane), 1);
+        driver.join().unwrap();
+        assert_eq!(Arc::strong_count(&connection), 1);
     });
 }

@@ -2,11 +2,11 @@
 
 use crate::{
     Memory,
-    region_table::{SharedRegionTable, Listing},
     hazard::{HazardSlot, before_looking, is_current},
+    region_table::{Listing, SharedRegionTable},
 };
 use kvferry_core::address::Span;
-use kvferry_hal::{Fault, Region, RegionFile};
+use kvferry_hal::RegionFile;
 use loom::{
     sync::atomic::{
         AtomicU64,
@@ -16,20 +16,6 @@ use loom::{
     thread,
 };
 use std::{array, rc::Rc};
-
-/// For the registry's models: the spans that were ever shown to peers who take no lock.
-#[derive(Default)]
-pub(crate) struct SameHost(pub(crate) std::sync::Mutex<Vec<Span>>);
-
-impl SameHost {
-    pub(crate) fn expose(&self, region: &Region) {
-        self.0.lock().unwrap().push(region.span);
-    }
-
-    pub(crate) fn withdraw(&self, _: &Region) -> Result<(), Fault> {
-        Ok(())
-    }
-}
 
 fn region_table<const SLOTS: usize, const RECENT: usize>() -> SharedRegionTable<SLOTS, RECENT> {
     SharedRegionTable {
@@ -64,7 +50,9 @@ fn no_lane_touches_a_region_after_it_is_withdrawn() {
             let shared = Rc::new((region_table::<2, 4>(), hazard(), <[Memory; 2]>::default()));
             let (region_table, hazard, bytes) = &*shared;
             let mut listings = Vec::new();
-            [0, 1].into_iter().for_each(|entry| region_table.list(entry, span(entry.into()), None));
+            [0, 1]
+                .into_iter()
+                .for_each(|entry| region_table.list(entry, span(entry.into()), None, false));
             region_table.catch_up(0, |listing| listings.push(listing));
 
             let theirs = shared.clone();
@@ -99,11 +87,11 @@ fn reader_never_mixes_two_regions_of_one_slot() {
     const FILE: RegionFile = RegionFile { descriptor: 3, id: 4, start: 5 };
     loom::model(|| {
         let region_table = Rc::new(region_table::<1, 4>());
-        region_table.list(0, span(1), None);
+        region_table.list(0, span(1), None, false);
         let theirs = region_table.clone();
         let target = thread::spawn(move || {
             theirs.unlist(0);
-            theirs.list(0, span(2), Some(FILE));
+            theirs.list(0, span(2), Some(FILE), false);
         });
         region_table.catch_up(0, |Listing { id, span: found, file, .. }| {
             assert_eq!((found, file), (span(id), (id == 2).then_some(FILE)));
@@ -116,10 +104,12 @@ fn reader_never_mixes_two_regions_of_one_slot() {
 fn reader_misses_no_region_while_the_target_laps_it() {
     loom::model(|| {
         let region_table = Rc::new(region_table::<3, 2>());
-        region_table.list(0, span(1), None);
+        region_table.list(0, span(1), None, false);
         let theirs = region_table.clone();
         let target = thread::spawn(move || {
-            [1, 2].into_iter().for_each(|entry| theirs.list(entry, span((entry + 1).into()), None));
+            [1, 2]
+                .into_iter()
+                .for_each(|entry| theirs.list(entry, span((entry + 1).into()), None, false));
         });
         let mut ids = Vec::new();
         let seen = region_table.catch_up(0, |listing| ids.push(listing.id));
@@ -129,15 +119,15 @@ fn reader_misses_no_region_while_the_target_laps_it() {
 }
 
 #[test]
-fn no_lane_writes_after_its_permit_is_cut_off() {
+fn no_lane_writes_after_it_is_fenced() {
     // The fencing token of each write. The first is revoked.
-    for permits in [[0, 1], [1, 0], [0, 0]] {
+    for fencing_tokens in [[0, 1], [1, 0], [0, 0]] {
         loom::model(move || {
             let shared = Rc::new((hazard(), <[(AtomicU64, Memory); 2]>::default()));
             let theirs = shared.clone();
             let lane = thread::spawn(move || {
                 let (hazard, places) = &*theirs;
-                for fencing_token in permits {
+                for fencing_token in fencing_tokens {
                     let (word, byte) = &places[fencing_token];
                     let may_copy = || is_current(word, 0).then_some(()).ok_or(());
                     let copy = || Ok(byte.replace(1));
@@ -152,18 +142,18 @@ fn no_lane_writes_after_its_permit_is_cut_off() {
             let (hazard, [(word, byte), _]) = &*shared;
             word.store(1, Relaxed);
             before_looking();
-            let is_cut_off = !hazard.writes_under(|fencing_token| fencing_token == 1);
-            if is_cut_off {
+            let is_fenced = !hazard.writes_under(|fencing_token| fencing_token == 1);
+            if is_fenced {
                 byte.set(u8::MAX);
             }
             lane.join().unwrap();
-            assert_eq!(byte.get() == u8::MAX, is_cut_off);
+            assert_eq!(byte.get() == u8::MAX, is_fenced);
         });
     }
 }
 
 #[test]
-fn reader_that_saw_recycled_bytes_sees_its_permit_gone() {
+fn reader_that_saw_recycled_bytes_sees_its_fencing_token_gone() {
     loom::model(|| {
         let shared = Rc::new((AtomicU64::new(0), AtomicU64::new(0)));
         let theirs = shared.clone();

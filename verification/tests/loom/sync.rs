@@ -1,13 +1,25 @@
 //! The one `sync` that every shipped file gets here.
 
+pub(crate) use crate::panic::Unpoisoned;
+pub(crate) use kvferry_verification::clock::Instant;
 pub(crate) use loom::sync::{
-    Mutex, MutexGuard, RwLock, RwLockReadGuard,
+    Mutex, MutexGuard, RwLock,
     atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering, fence},
 };
 use std::{ops::Deref, sync::LockResult};
 
 pub(crate) mod thread {
     pub(crate) use loom::thread::*;
+
+    /// loom's default stack is too small for a driver.
+    pub(crate) struct Builder;
+
+    impl Builder {
+        #[expect(clippy::new_ret_no_self, reason = "the shipped code calls it by this name")]
+        pub(crate) fn new() -> loom::thread::Builder {
+            loom::thread::Builder::new().stack_size(1 << 15)
+        }
+    }
 
     pub(crate) fn sleep(_: std::time::Duration) {
         yield_now();
@@ -40,16 +52,6 @@ impl Deref for Condvar {
 
     fn deref(&self) -> &Self::Target {
         &self.0
-    }
-}
-
-pub(crate) trait Unpoisoned<G> {
-    fn unpoisoned(self) -> G;
-}
-
-impl<G> Unpoisoned<G> for LockResult<G> {
-    fn unpoisoned(self) -> G {
-        self.unwrap()
     }
 }
 

@@ -36,7 +36,7 @@ pub const STATUS_WAITING: c_int = 0;
 pub const STATUS_PENDING: c_int = 1;
 /// Never given.
 pub const STATUS_INVALID: c_int = 2;
-/// The engine was shut down under it.
+/// The engine was shut down during the request.
 pub const STATUS_CANCELED: c_int = 3;
 /// Every byte is in the destination's memory.
 pub const STATUS_COMPLETED: c_int = 4;
@@ -63,7 +63,7 @@ pub type transfer_request_t = transfer_request;
 #[repr(C)]
 pub struct transfer_status {
     pub status: c_int,
-    /// 0 until it is completed.
+    /// The bytes moved, which are 0 until the request is completed.
     pub transferred_bytes: u64,
 }
 
@@ -73,7 +73,7 @@ pub(super) struct Batch(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    /// How many more requests it takes.
+    /// How many more requests the batch takes.
     room: usize,
     /// The position of each request's group, and its length.
     requests: Vec<(usize, u64)>,
@@ -89,7 +89,7 @@ enum Group {
 }
 
 /// The blocks for one peer in one direction.
-type Order = (Arc<str>, Direction, Vec<Block>);
+type GroupPlan = (Arc<str>, Direction, Vec<Block>);
 
 impl Group {
     fn ended(outcome: kvferry::Result<()>) -> Self {
@@ -152,12 +152,12 @@ impl State {
         let room = room.checked_sub(count);
         let room = room.ok_or_else(|| Failure::new(TOO_MANY_REQUESTS, excess()))?;
         let engine = instance.engine_for_good();
-        let (orders, positions) = sort(instance, &engine, requests)?;
+        let (plans, positions) = sort(instance, &engine, requests)?;
         let first = self.groups.len();
         self.room = room;
         self.requests
             .extend(positions.iter().zip(requests).map(|(at, it)| (first + at, it.length)));
-        self.groups.extend(orders.into_iter().map(|(peer, direction, blocks)| {
+        self.groups.extend(plans.into_iter().map(|(peer, direction, blocks)| {
             // SAFETY: the caller keeps the memory, as the header tells it to.
             let transfer = unsafe { engine.submit(&peer, direction, blocks) };
             transfer.map_or_else(|error| Group::ended(Err(error)), Group::Running)
@@ -166,30 +166,30 @@ impl State {
     }
 }
 
-/// Also gives the position of each request's order.
+/// Groups the requests by peer and direction. Also returns the position of each request's group.
 fn sort(
     instance: &Instance,
     engine: &Engine,
     requests: &[transfer_request],
-) -> Result<(Vec<Order>, Vec<usize>)> {
-    let (mut orders, mut known) = (Vec::<Order>::new(), BTreeMap::new());
+) -> Result<(Vec<GroupPlan>, Vec<usize>)> {
+    let (mut plans, mut known) = (Vec::<GroupPlan>::new(), BTreeMap::new());
     let place = |request: &transfer_request| {
-        let position = *known.entry((request.target_id, request.opcode)).or_insert(orders.len());
-        if position == orders.len() {
+        let position = *known.entry((request.target_id, request.opcode)).or_insert(plans.len());
+        if position == plans.len() {
             let direction = match request.opcode {
                 OPCODE_READ => Direction::Read,
                 OPCODE_WRITE => Direction::Write,
                 other => return Err(Failure::invalid(format!("{other} is no opcode"))),
             };
             let peer = instance.segments.name(engine, request.target_id.into())?;
-            orders.push((peer, direction, Vec::new()));
+            plans.push((peer, direction, Vec::new()));
         }
         let (local, remote) = (LocalAddr::of(request.source), RemoteAddr(request.target_offset));
-        orders[position].2.push(Block { local, remote, len: request.length });
+        plans[position].2.push(Block { local, remote, len: request.length });
         Ok(position)
     };
     let positions = requests.iter().map(place).collect::<Result<_>>()?;
-    Ok((orders, positions))
+    Ok((plans, positions))
 }
 
 /// The engine's codes mean something else without their sign.
@@ -223,8 +223,8 @@ pub extern "C" fn submitTransfer(
     })
 }
 
-/// The same. The call that first sees the whole batch completed sends the notification to the peer
-/// of `entries[0]`, and gives 1 if it cannot.
+/// Starts the requests as `submitTransfer` does. The call that first sees the whole batch completed
+/// sends the notification to the peer of `entries[0]`, and gives 1 if it cannot.
 #[unsafe(no_mangle)]
 pub extern "C" fn submitTransferWithNotify(
     engine: transfer_engine_t,

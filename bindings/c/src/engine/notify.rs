@@ -5,7 +5,8 @@ use crate::{
     boundary::{Failure, Result, call, code},
     pointers::{Text, required},
 };
-use kvferry::{Engine, Notification, internal::PerProcess};
+use kvferry::{Engine, Notification};
+use kvferry_os::process::PerProcess;
 use std::{
     collections::BTreeMap,
     ffi::{c_char, c_int},
@@ -24,17 +25,18 @@ pub struct notify_msg {
 pub type notify_msg_t = notify_msg;
 
 /// What the caller has yet to free, by the address of its list.
-static LENT: PerProcess<Mutex<BTreeMap<usize, Loan>>> = PerProcess::new(Mutex::default);
+static UNFREED: PerProcess<Mutex<BTreeMap<usize, NotificationList>>> =
+    PerProcess::new(Mutex::default);
 
-struct Loan {
+struct NotificationList {
     list: Vec<notify_msg>,
     _texts: Vec<[Vec<u8>; 2]>,
 }
 
-// SAFETY: its pointers lead to its own texts.
-unsafe impl Send for Loan {}
+// SAFETY: the list's pointers lead only to texts that the same value owns.
+unsafe impl Send for NotificationList {}
 
-/// One that is yet to be sent.
+/// A notification that is yet to be sent.
 pub(super) struct Notice {
     peer: Arc<str>,
     name: String,
@@ -43,7 +45,8 @@ pub(super) struct Notice {
 
 impl Notice {
     pub(super) fn new(instance: &Instance, target: i64, given: &notify_msg) -> Result<Self> {
-        // SAFETY: it is the caller's, and so holds two pointers that are null or strings.
+        // SAFETY: the caller made `given`, which therefore holds two pointers that are null or
+        // strings.
         let [name, message] = unsafe { ptr::from_ref(given).cast::<[Text<'_>; 2]>().read() };
         Ok(Self {
             peer: instance.segments.name(&instance.engine(), target)?,
@@ -57,7 +60,7 @@ impl Notice {
     }
 }
 
-impl Loan {
+impl NotificationList {
     fn of(notifications: Vec<Notification>) -> Self {
         let end = |it: Notification| [it.name, it.message].map(|text| (text + "\0").into_bytes());
         let mut texts: Vec<_> = notifications.into_iter().map(end).collect();
@@ -90,13 +93,13 @@ pub extern "C" fn getNotifsFromEngine(
 ) -> *mut notify_msg_t {
     let take = || {
         let size = required(size, "size")?.write(0);
-        let mut loan = Loan::of(Instance::of(engine)?.engine().notifications()?);
-        if loan.list.is_empty() {
+        let mut taken = NotificationList::of(Instance::of(engine)?.engine().notifications()?);
+        if taken.list.is_empty() {
             return Ok(ptr::null_mut());
         }
-        *size = loan.list.len().try_into().map_err(Failure::invalid)?;
-        let list = loan.list.as_mut_ptr();
-        LENT.lock().unwrap_or_else(PoisonError::into_inner).insert(list.addr(), loan);
+        *size = taken.list.len().try_into().map_err(Failure::invalid)?;
+        let list = taken.list.as_mut_ptr();
+        UNFREED.lock().unwrap_or_else(PoisonError::into_inner).insert(list.addr(), taken);
         Ok(list)
     };
     call(take).unwrap_or(ptr::null_mut())
@@ -106,7 +109,7 @@ pub extern "C" fn getNotifsFromEngine(
 #[unsafe(no_mangle)]
 pub extern "C" fn freeNotifsMsgBuf(msg: *mut notify_msg_t, size: c_int) -> c_int {
     let _ = size;
-    code(|| match LENT.lock().unwrap_or_else(PoisonError::into_inner).remove(&msg.addr()) {
+    code(|| match UNFREED.lock().unwrap_or_else(PoisonError::into_inner).remove(&msg.addr()) {
         None if !msg.is_null() => Err(Failure::invalid(format!("{msg:p} has no notifications"))),
         _ => Ok(()),
     })

@@ -1,0 +1,98 @@
+//! The conformance suite, on each of the engine's own transports.
+
+mod mock_device;
+mod mooncake_proxy;
+
+use kvferry::{
+    Config, Engine, ErrorKind, Extensions, Path, Protocol,
+    conformance::{Allocator, HostAllocator, Rig},
+};
+use mock_device::MockDevice;
+use mooncake_proxy::Dialect;
+use std::{env, fs, process::Command};
+
+/// Each pair has the initiator's memory first.
+const STAGED: [(&dyn Allocator, &dyn Allocator); 3] =
+    [(&MockDevice, &MockDevice), (&HostAllocator, &MockDevice), (&MockDevice, &HostAllocator)];
+
+fn start(configure: impl Fn(&mut Config)) -> [Engine; 2] {
+    [(); 2].map(|()| {
+        let (mut config, mut extensions) =
+            (Config::new("127.0.0.1").unwrap(), Extensions::default());
+        config.same_host = false;
+        configure(&mut config);
+        extensions.device_memory = Some(&MockDevice);
+        Engine::start_with(config, extensions).unwrap()
+    })
+}
+
+fn check_staged(
+    configure: impl Fn(&mut Config),
+    path: Path,
+    pairs: &[(&dyn Allocator, &dyn Allocator)],
+) {
+    for &(local, remote) in pairs {
+        let [initiator, target] = start(&configure);
+        let mut rig = Rig::new(&initiator, &target, path);
+        (rig.local_allocator, rig.remote_allocator) = (local, remote);
+        rig.check_all();
+    }
+}
+
+#[test]
+fn tcp() {
+    let [initiator, target] = start(|_| ());
+    Rig::new(&initiator, &target, Path::Tcp).check_all();
+}
+
+#[test]
+fn tcp_with_staged_device_memory() {
+    check_staged(|_| (), Path::Tcp, &STAGED);
+}
+
+/// A segment is in shared memory, and the suite's other memory is not.
+#[test]
+fn same_host() {
+    let [initiator, target] = start(|config| config.same_host = true);
+    Rig::new(&initiator, &target, Path::SharedMemory).check_fencing();
+    let rig = Rig::new(&initiator, &target, Path::CrossMemory);
+    rig.check_transfers();
+    rig.check_closing();
+}
+
+/// They have no fencing tokens, and version 1 refuses by hanging up.
+#[test]
+fn tcp_in_the_dialects_of_mooncake() {
+    for (dialect, refusal) in [
+        (Dialect::V2, ErrorKind::Refused),
+        (Dialect::V1, ErrorKind::Unreachable),
+        (Dialect::V1WithOneRequestEach, ErrorKind::Unreachable),
+    ] {
+        let [initiator, target] = start(|_| ());
+        let proxy = mooncake_proxy::start(&target, dialect);
+        let mut rig = Rig::new(&initiator, &target, Path::Tcp);
+        (rig.target_name, rig.refusal) = (&proxy, refusal);
+        rig.check_transfers();
+    }
+}
+
+/// The test starts itself again in `scripts/roce-vm`.
+#[test]
+fn soft_roce_on_two_rails() {
+    if env::var_os("ROCE_VM").is_none() {
+        let mut vm = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/roce-vm"));
+        return assert!(
+            vm.arg(env::current_exe().unwrap()).arg("soft_roce").status().unwrap().success()
+        );
+    }
+    let configure = |config: &mut Config| config.protocol = Protocol::RDMA;
+    let [initiator, target] = start(configure);
+    Rig::new(&initiator, &target, Path::Rdma).check_all();
+    for nic in ["rxe0", "rxe1"] {
+        let count = fs::read_to_string(format!(
+            "/sys/class/infiniband/{nic}/ports/1/hw_counters/sent_pkts"
+        ));
+        assert!(count.unwrap().trim().parse::<u64>().unwrap() > 2000, "{nic} was not used");
+    }
+    check_staged(configure, Path::Rdma, &STAGED[..1]);
+}

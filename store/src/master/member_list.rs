@@ -1,0 +1,287 @@
+//! The *members*: the holders whose replica indexes a master accepts, since its removal log has
+//! every removal that they have missed.
+//!
+//! A member that is not mounted is *away*, for any length of time. If to wait longer would take too
+//! much log or memory, it is *expelled*.
+
+use super::{
+    Time, later,
+    persistence::{Persistence, SavedMember, SavedMembers},
+};
+use crate::protocol::{SILENCE_MAX, Stamp};
+use hashbrown::{HashMap, hash_map::Entry};
+use std::{collections::BTreeMap, mem, time::Duration};
+
+// Beyond either bound, the members that have been away the longest are expelled.
+const AWAY_COUNT_MAX: usize = 4096;
+const AWAY_KEY_COUNT_MAX: usize = 1 << 23;
+// The pause between probes doubles.
+const PROBE_PAUSE_MIN: Duration = Duration::from_millis(50);
+const PROBE_PAUSE_MAX: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(super) struct MemberList {
+    /// Whether holders that the list lacks may still come, from a master whose state is lost.
+    is_open: bool,
+    members: BTreeMap<Stamp, Member>,
+    away: BTreeMap<Stamp, Away>,
+    /// For each hash of a key, how often the members that are away have it.
+    away_keys: HashMap<u64, u32>,
+    /// How many away members are from an earlier master, so that their keys are unknown.
+    unknown_count: usize,
+    awaited_count: usize,
+    /// From this time on, every away member has been silent for [`SILENCE_MAX`].
+    quiet_at: Time,
+    /// For members whose connections are closed: when each is next probed, and the pause after
+    /// that.
+    probes: BTreeMap<Stamp, (Time, Duration)>,
+}
+
+struct Member {
+    address: String,
+    /// The number of the first removal in the log that the member may need.
+    needs_from: u64,
+    /// The first revision of the state that lists the member, or zero if an earlier master added
+    /// it.
+    revision: u64,
+    /// Whether the member is an earlier master's, and has neither come nor been given up.
+    is_awaited: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Away {
+    /// The hashes of the keys that the member's index may list, if they are known.
+    pub(super) key_hashes: Option<Vec<u64>>,
+    /// The log records that the member has not confirmed.
+    pub(super) backlog: Vec<u8>,
+    pub(super) heard_at: Time,
+}
+
+/// Asks whether a holder's process is gone, which a refused connection shows.
+pub struct Probe {
+    member: Stamp,
+    /// The host and port to connect to.
+    pub address: String,
+}
+
+impl MemberList {
+    /// The list may have been saved later than the removal log, which ends at `removals_end`.
+    pub(super) fn restore(saved: SavedMembers, removals_end: u64) -> Self {
+        let mut list = Self { is_open: saved.is_open, ..Self::default() };
+        for SavedMember { stamp, address, needs_from, is_awaited } in saved.members {
+            let needs_from = needs_from.min(removals_end);
+            list.end_away(stamp);
+            list.members.insert(stamp, Member { address, needs_from, revision: 0, is_awaited });
+            list.begin_away(stamp, Away::default());
+            if is_awaited {
+                list.awaited_count += 1;
+                list.start_probing(stamp, 0);
+            }
+        }
+        list
+    }
+
+    pub(super) fn to_saved(&self) -> SavedMembers {
+        let members = self.members.iter().map(|(&stamp, member)| SavedMember {
+            stamp,
+            address: member.address.clone(),
+            needs_from: member.needs_from,
+            is_awaited: member.is_awaited || !self.away.contains_key(&stamp),
+        });
+        SavedMembers { is_open: self.is_open, members: members.collect() }
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.is_open
+    }
+
+    pub(super) fn contains(&self, member: Stamp) -> bool {
+        self.members.contains_key(&member)
+    }
+
+    pub(super) fn revision_of(&self, member: Stamp) -> u64 {
+        self.members.get(&member).map_or(0, |it| it.revision)
+    }
+
+    pub(super) fn backlog_of(&self, member: Stamp) -> Vec<u8> {
+        self.away.get(&member).map(|away| away.backlog.clone()).unwrap_or_default()
+    }
+
+    /// How many holders of an earlier master have yet to come, or to be given up.
+    pub(super) fn awaited_count(&self) -> usize {
+        self.awaited_count
+    }
+
+    pub(super) fn has_away(&self) -> bool {
+        !self.away.is_empty()
+    }
+
+    /// Whether the index of an away member may list a key with this hash.
+    pub(super) fn away_may_have(&self, key_hash: u64) -> bool {
+        self.unknown_count > 0 || self.away_keys.contains_key(&key_hash)
+    }
+
+    /// Whether no away member can still believe that it has missed nothing.
+    pub(super) fn is_quiet(&self, now: Time) -> bool {
+        !self.has_away() || self.quiet_at <= now
+    }
+
+    /// The members that may need a removal whose number is below `end`.
+    pub(super) fn needing_below(&self, end: u64) -> Vec<Stamp> {
+        self.members.iter().filter(|it| it.1.needs_from < end).map(|it| *it.0).collect()
+    }
+
+    /// The members of an earlier master that have not reported to this one.
+    pub(super) fn unreported(&self) -> Vec<Stamp> {
+        let unknown = self.away.iter().filter(|it| it.1.key_hashes.is_none()).map(|it| *it.0);
+        unknown.filter(|&member| self.revision_of(member) == 0).collect()
+    }
+
+    /// If too many members or keys are away, the `eligible` member that has been away the longest.
+    pub(super) fn excess_away(&self, eligible: impl Fn(Stamp) -> bool) -> Option<Stamp> {
+        if self.away.len() <= AWAY_COUNT_MAX && self.away_keys.len() <= AWAY_KEY_COUNT_MAX {
+            return None;
+        }
+        self.away.iter().filter(|it| eligible(*it.0)).min_by_key(|it| it.1.heard_at).map(|it| *it.0)
+    }
+
+    /// Adds a member, unless it is one. With `away` it counts as away until `mark_back`.
+    pub(super) fn add(
+        &mut self,
+        member: Stamp,
+        address: &str,
+        needs_from: u64,
+        revision: u64,
+        away: Option<Away>,
+    ) {
+        if !self.contains(member) {
+            let address = address.into();
+            self.members
+                .insert(member, Member { address, needs_from, revision, is_awaited: false });
+            if let Some(away) = away {
+                self.begin_away(member, away);
+            }
+        }
+    }
+
+    /// Removes a member whose index lists nothing.
+    pub(super) fn remove(&mut self, member: Stamp, persistence: &mut Persistence) {
+        self.mark_back(member, persistence);
+        self.members.remove(&member);
+    }
+
+    /// Removes a member whose index can no longer be trusted.
+    pub(super) fn expel(&mut self, member: Stamp, cause: &str, persistence: &mut Persistence) {
+        let address = self.members.get(&member).map_or("", |it| &it.address);
+        log::warn!("the objects of the holder at {address:?} can no longer come back: {cause}");
+        self.remove(member, persistence);
+        // Until this is saved, a successor would still accept the member's index.
+        persistence.mark_critical_change();
+    }
+
+    pub(super) fn mark_away(&mut self, member: Stamp, away: Away, persistence: &mut Persistence) {
+        self.probes.remove(&member);
+        if away.key_hashes.as_ref().is_some_and(Vec::is_empty) {
+            return self.remove(member, persistence);
+        }
+        self.begin_away(member, away);
+        persistence.mark_members_changed();
+    }
+
+    pub(super) fn mark_back(&mut self, member: Stamp, persistence: &mut Persistence) {
+        self.end_away(member);
+        persistence.mark_members_changed();
+    }
+
+    /// The member needs no removal whose number is below `needs_from`.
+    pub(super) fn mark_caught_up(&mut self, member: Stamp, needs_from: u64) {
+        if let Some(member) = self.members.get_mut(&member) {
+            member.needs_from = member.needs_from.max(needs_from);
+        }
+    }
+
+    /// Lets unlisted holders come, if the term is young enough.
+    pub(super) fn reopen(&mut self, now: Time) {
+        self.is_open = now < later(0, SILENCE_MAX);
+    }
+
+    pub(super) fn close_if_due(&mut self, now: Time, persistence: &mut Persistence) {
+        if self.is_open && later(0, SILENCE_MAX) <= now {
+            self.is_open = false;
+            persistence.mark_members_changed();
+        }
+    }
+
+    pub(super) fn ids(&self) -> Vec<Stamp> {
+        self.members.keys().copied().collect()
+    }
+
+    /// Stops waiting for an earlier master's member, which stays away.
+    pub(super) fn give_up(&mut self, member: Stamp, cause: &str, persistence: &mut Persistence) {
+        if self.stop_awaiting(member) {
+            let address = &self.members[&member].address;
+            log::warn!("the holder at {address:?} has not come to this master: {cause}");
+            persistence.mark_members_changed();
+        }
+    }
+
+    pub(super) fn start_probing(&mut self, member: Stamp, now: Time) {
+        if self.members.get(&member).is_some_and(|it| !it.address.is_empty()) {
+            self.probes.insert(member, (now, PROBE_PAUSE_MIN));
+        }
+    }
+
+    /// `member` has come, from `address`. Returns the probed members that had that address before.
+    /// They are gone, although a probe would now find their port open.
+    pub(super) fn claim_address(&mut self, member: Stamp, address: &str) -> Vec<Stamp> {
+        self.probes.remove(&member);
+        self.probes.keys().filter(|other| self.members[other].address == address).copied().collect()
+    }
+
+    pub(super) fn take_due_probes(&mut self, now: Time) -> Vec<Probe> {
+        let mut due = Vec::new();
+        for (&member, (time, pause)) in self.probes.iter_mut().filter(|it| it.1.0 <= now) {
+            *time = later(now, *pause);
+            *pause = PROBE_PAUSE_MAX.min(2 * *pause);
+            due.push(Probe { member, address: self.members[&member].address.clone() });
+        }
+        due
+    }
+
+    /// The member that `probe` is for, if it is still being probed.
+    pub(super) fn probed_by(&self, probe: &Probe) -> Option<Stamp> {
+        self.probes.contains_key(&probe.member).then_some(probe.member)
+    }
+
+    /// Returns whether the member was awaited.
+    fn stop_awaiting(&mut self, member: Stamp) -> bool {
+        self.probes.remove(&member);
+        let was_awaited =
+            self.members.get_mut(&member).is_some_and(|it| mem::take(&mut it.is_awaited));
+        self.awaited_count -= usize::from(was_awaited);
+        was_awaited
+    }
+
+    fn begin_away(&mut self, member: Stamp, away: Away) {
+        self.quiet_at = self.quiet_at.max(later(away.heard_at, SILENCE_MAX));
+        self.unknown_count += usize::from(away.key_hashes.is_none());
+        for &hash in away.key_hashes.iter().flatten() {
+            *self.away_keys.entry(hash).or_default() += 1;
+        }
+        self.away.insert(member, away);
+    }
+
+    fn end_away(&mut self, member: Stamp) {
+        self.stop_awaiting(member);
+        let Some(away) = self.away.remove(&member) else { return };
+        self.unknown_count -= usize::from(away.key_hashes.is_none());
+        for hash in away.key_hashes.into_iter().flatten() {
+            match self.away_keys.entry(hash) {
+                Entry::Occupied(mut count) if *count.get() > 1 => *count.get_mut() -= 1,
+                Entry::Occupied(count) => _ = count.remove(),
+                Entry::Vacant(_) => {}
+            }
+        }
+        self.away_keys.shrink_to(2 * self.away_keys.len());
+    }
+}
