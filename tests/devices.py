@@ -141,7 +141,7 @@ def check_both_ways(ends, starts=None, size=32 << 10, count=100, gap=64):
 
 
 def check_conformance(ends, places, long_len=9_000_001):
-    """The cases of `kvferry_hal::conformance`. Returns the path of aligned blocks."""
+    """The cases of `kvferry::conformance`. Returns the path of aligned blocks."""
     initiator, target = ends
     starts = [end.start_of(place) for end, place in zip(ends, places, strict=True)]
     for size, count in (1, 1), (long_len, 1), (1152, long_len // 3600):

@@ -430,12 +430,12 @@ def test_desk_checks_what_it_is_asked(start_pair):
 
 
 @pytest.mark.parametrize("vendor", ["cuda"])
-def test_peer_with_no_window_to_spare_is_reached_by_tcp(start_pair, capfd):
+def test_peer_with_no_bounce_ring_to_spare_is_reached_by_tcp(start_pair, capfd):
     initiator, target = ends = start_pair()
     desks = [open_desk(target) for _ in range(64)]
     assert [ask(3, 1)[0] for _, ask in desks] == [2] * 64
     assert check_both_ways(ends, [initiator.base, target.device]) == "tcp"
-    assert "64 connections have a window" in capfd.readouterr().err
+    assert "64 connections have a bounce ring" in capfd.readouterr().err
     assert len(wire.descriptor_of(target.port)["buffers"]) == 2
     for connection, _ in desks:
         connection.close()

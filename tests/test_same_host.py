@@ -14,7 +14,7 @@ import wire
 from peers import HOST, KIB, MIB, Peer, address, assert_moves, noise, run_python, scatter
 from services import Redis
 
-FALLBACK = "is on this host, but is reached by TCP"
+FALLBACK = "is reached by TCP, which is slower than the same-host path"
 
 
 def allocate(peer, nbytes):

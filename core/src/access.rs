@@ -1,10 +1,10 @@
 //! Who is admitted: a peer that proves a token, one in a trusted [`Network`], or else only a
 //! [process of this host](local).
 //!
-//! In the token's handshake, each end sends a random challenge. Then the initiator, and after it the
-//! target, sends a proof: a MAC under a key that the token, both challenges and the connection's
-//! purpose give. So a proof is of no use on another connection, and the target proves nothing to a
-//! stranger.
+//! In the token's handshake, each end sends a random challenge. Then the initiator, and after it
+//! the target, sends a proof: a MAC under a key that the token, both challenges and the
+//! connection's purpose give. So a proof is of no use on another connection, and the target proves
+//! nothing to a stranger.
 
 mod denial;
 pub mod local;
@@ -50,12 +50,12 @@ pub enum Purpose {
     Http,
 }
 
-/// An end of a connection.
+/// One end of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
-    /// The one that connected.
+    /// The end that connected.
     Initiator = 0,
-    /// The one that accepted.
+    /// The end that accepted.
     Target = 1,
 }
 

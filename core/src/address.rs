@@ -66,12 +66,12 @@ impl RemoteSpan {
         Self(Span::new(start.0, len))
     }
 
-    /// What the peer has called `span`, in a message or a table of its own.
+    /// The range that the peer knows as `span`, from a message or a table of its own.
     pub const fn from_peer(span: Span) -> Self {
         Self(span)
     }
 
-    /// What the peer calls it, for a message to the peer or a search in its tables.
+    /// The range as the peer knows it, for a message to the peer or a search in its tables.
     pub const fn for_peer(self) -> Span {
         self.0
     }

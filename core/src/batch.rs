@@ -15,7 +15,7 @@ pub const IN_FLIGHT_MAX: usize = 64;
 pub struct OpId(Id);
 
 impl OpId {
-    /// One that belongs to no batch, for a lane that hands parts of its slices to another.
+    /// An id that belongs to no batch, for a lane that hands parts of its slices to another lane.
     pub const fn numbered(number: u64) -> Self {
         Self(Id::from_bits(number))
     }
@@ -34,18 +34,19 @@ pub enum Failure<E> {
 
 /// Hands out the slices of a list of blocks, and collects their completions in any order.
 ///
-/// The first failure stops it and decides its outcome. But it has an outcome only when every
-/// op id is back, so a caller who sees one knows that no transport still touches its memory.
+/// The first failure stops the batch and decides its outcome. But the batch has an outcome
+/// only when every op id is back, so a caller who sees one knows that no transport still
+/// touches its memory.
 ///
 /// ```
 /// # use kvferry_core::{address::*, batch::*, slice::SliceLimits};
 /// # use core::time::Duration;
 /// let blocks = [Block { local: LocalAddr(8), remote: RemoteAddr(8), len: 100 }];
 /// let mut batch = Batch::<()>::new(&blocks, Duration::from_secs(30));
-/// let (op id, _) = batch.claim(&blocks, SliceLimits { piece_count_max: 1, len_max: 64 }).unwrap();
+/// let (id, _) = batch.claim(&blocks, SliceLimits { piece_count_max: 1, len_max: 64 }).unwrap();
 /// batch.stop(Failure::Cancelled);
 /// assert_eq!(batch.outcome(), None);
-/// batch.complete(op id, Ok(()));
+/// batch.complete(id, Ok(()));
 /// assert_eq!(batch.outcome(), Some(Err(&Failure::Cancelled)));
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -145,7 +146,7 @@ mod tests {
     }
 
     #[test]
-    fn expired_batch_waits_for_its_tickets_and_ignores_their_results() {
+    fn expired_batch_waits_for_its_op_ids_and_ignores_their_results() {
         let mut batch = Batch::new(BLOCKS, DEADLINE);
         let op_id = claim(&mut batch);
         batch.handle_time(DEADLINE);

@@ -4,7 +4,7 @@ use core::{fmt, net::Ipv6Addr};
 
 /// The longest name, in bytes.
 pub const NAME_LEN_MAX: usize = 512;
-/// As in DNS. It leaves room for whatever an engine adds to its host.
+/// The longest host, as in DNS. It leaves room for whatever an engine adds to its host.
 const HOST_LEN_MAX: usize = 255;
 
 /// A host, with the port and the NPU that may follow it.

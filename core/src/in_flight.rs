@@ -1,4 +1,4 @@
-//! The agreement between those who use a region and the one who unregisters it.
+//! Counting the accesses to a region, so that unregistering it can wait for them.
 
 use crate::sync::{AtomicU32, Ordering};
 
@@ -6,8 +6,8 @@ const CLOSED: u32 = 1 << 31;
 
 /// Counts the users of some memory, and admits no new ones once it is closed.
 ///
-/// A user holds the in-flight guard for one bounded copy and never while it waits for a peer, so a closed
-/// in-flight guard empties promptly. One that holds it for longer must be told when it closes.
+/// A user holds the guard for one bounded copy and never while it waits for a peer, so a closed
+/// guard drains promptly. A user that holds it for longer must be told when it closes.
 #[derive(Debug, Default)]
 pub struct InFlightGuard {
     /// `CLOSED`, plus the number of users.
@@ -15,7 +15,7 @@ pub struct InFlightGuard {
 }
 
 impl InFlightGuard {
-    /// Admits a user, who must later [`leave`](InFlightGuard::leave), unless the in-flight guard is closed.
+    /// Admits a user, who must later [`leave`](InFlightGuard::leave), unless the guard is closed.
     #[must_use]
     pub fn enter(&self) -> bool {
         let admit = |state| (state < CLOSED - 1).then(|| state + 1);
@@ -50,7 +50,7 @@ impl InFlightGuard {
         self.state.load(Ordering::Relaxed) >= CLOSED
     }
 
-    /// Whether the in-flight guard is closed and every user's access is over.
+    /// Whether the guard is closed and every user's access is over.
     pub fn is_drained(&self) -> bool {
         // Acquire: pairs with `leave`.
         self.state.load(Ordering::Acquire) == CLOSED
@@ -62,7 +62,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn closed_gate_admits_nobody_and_drains() {
+    fn closed_guard_admits_nobody_and_drains() {
         let in_flight = InFlightGuard::default();
         assert!(in_flight.enter() && !in_flight.is_closed() && !in_flight.is_drained());
         in_flight.close();
@@ -78,7 +78,7 @@ mod tests {
     }
 
     #[test]
-    fn work_needs_every_gate_and_leaves_each() {
+    fn work_needs_every_guard_and_leaves_each() {
         let guards = [InFlightGuard::default(), InFlightGuard::default()];
         assert_eq!(InFlightGuard::while_open(guards.iter(), || 7), Some(7));
         guards[1].close();

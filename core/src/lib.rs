@@ -3,8 +3,8 @@
 //! Nothing here touches a socket, a clock or the memory that it describes: the caller tells the
 //! time and moves the bytes. Without the `alloc` feature nothing uses the heap either.
 //!
-//! Read [`batch::Batch`] and [`transfer::Dispatcher`] first for the side that starts a transfer, and
-//! [`region::RegionTable`] for the side that serves it.
+//! Read [`batch::Batch`] and [`transfer::Dispatcher`] first for the side that starts a transfer,
+//! and [`region::RegionTable`] for the side that serves it.
 
 #![no_std]
 #![forbid(unsafe_code)]

@@ -34,7 +34,7 @@ pub struct Service<'a> {
     pub is_tls: bool,
     /// Empty if not given. Percent escapes are left as they are.
     pub username: &'a str,
-    /// As for `username`.
+    /// Empty if not given. Percent escapes are left as they are.
     pub password: &'a str,
     /// Empty, or the path and query of an HTTP URL, or `/` and the number of a Redis database.
     pub path: &'a str,

@@ -14,7 +14,7 @@ const NONE: u32 = u32::MAX;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Node {
     span: Span,
-    /// By [`Side`]. A spare's first is the next spare.
+    /// Indexed by [`Side`]. In a spare node, the first is the next spare.
     neighbours: [u32; 2],
     owner: Option<u32>,
 }

@@ -31,7 +31,7 @@ impl NicSet {
     }
 }
 
-/// Leaves out those beyond [`NIC_COUNT_MAX`].
+/// Leaves out the NICs beyond [`NIC_COUNT_MAX`].
 impl FromIterator<usize> for NicSet {
     fn from_iter<I: IntoIterator<Item = usize>>(nics: I) -> Self {
         Self(nics.into_iter().filter(|&nic| nic < NIC_COUNT_MAX).fold(0, |all, nic| all | 1 << nic))
@@ -41,14 +41,14 @@ impl FromIterator<usize> for NicSet {
 /// The NICs that may carry some memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Affinity {
-    /// The near ones.
+    /// The NICs that are near the memory.
     pub preferred: NicSet,
-    /// Those for when no near one works.
+    /// The NICs to use when no preferred one works.
     pub others: NicSet,
 }
 
 impl Affinity {
-    /// That of memory which is as near to each of `nic_count` NICs.
+    /// The affinity of memory that is equally near to each of `nic_count` NICs.
     pub fn any(nic_count: usize) -> Self {
         Self { preferred: (0..nic_count).collect(), others: NicSet::default() }
     }

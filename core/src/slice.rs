@@ -5,9 +5,9 @@ use crate::address::{Block, LocalAddr, RemoteAddr};
 /// The most that one slice may hold. Both limits must be above zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SliceLimits {
-    /// Pieces.
+    /// The number of pieces.
     pub piece_count_max: usize,
-    /// Bytes.
+    /// The number of bytes.
     pub len_max: u64,
 }
 
@@ -65,8 +65,8 @@ impl Slice {
         self.len
     }
 
-    /// The longest start of it that `limits` allow, and the rest. `blocks` is the list that it was cut
-    /// from.
+    /// The longest prefix that `limits` allow, and the rest. `blocks` is the list that the
+    /// slice was cut from.
     pub fn split(self, blocks: &[Block], limits: SliceLimits) -> (Self, Self) {
         let mut cursor = self.start;
         let head =

@@ -14,14 +14,14 @@ use core::time::Duration;
 pub const LANE_COUNT_MAX: usize = 4;
 /// With this share of a batch's slices each, no lane is refused one while some are left.
 const OP_COUNT_MAX: usize = IN_FLIGHT_MAX / LANE_COUNT_MAX;
-/// Fewer bytes than this are no progress, so that no peer holds a connection for ever by sending one
-/// now and then.
+/// Fewer bytes than this are no progress, so that no peer holds a connection for ever by sending
+/// one now and then.
 pub const PROGRESS_LEN_MIN: u64 = 64 << 10;
 /// How often in a row a lane may ask for a retry, with no operation completed between.
 pub const RETRY_COUNT_MAX: u32 = 8;
 /// How long a transfer stays on a fallback before it tries a transport that was unavailable again.
 pub const FALLBACK_TIME: Duration = Duration::from_secs(1);
-/// To ask a lane how much it has moved takes a system call.
+/// How often a lane is asked how much it has moved, since that takes a system call.
 const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
 
 /// How much a lane takes at once.
@@ -36,9 +36,9 @@ pub struct LaneLimits {
 /// What is to become of the operations that a lane has failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Recovery {
-    /// The lane has learnt something, and is to be given them again.
+    /// The lane has learnt something, and is to be given the operations again.
     Retry,
-    /// They go to the next transport that reaches the peer.
+    /// The operations go to the next transport that reaches the peer.
     NextTransport {
         /// Whether later operations stay there too.
         is_lasting: bool,
@@ -50,16 +50,17 @@ pub enum Recovery {
 /// How long a transfer may take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Timeouts {
-    /// In all.
+    /// The limit on the whole transfer.
     pub total: Duration,
-    /// Without progress of its own.
+    /// The longest time without progress of this transfer.
     pub own_stall: Duration,
-    /// Without progress of any transfer to its peer.
+    /// The longest time without progress of any transfer to its peer.
     pub peer_stall: Duration,
 }
 
 impl Timeouts {
-    /// When the transfer fails, given the latest progress of its own and of any transfer to its peer.
+    /// The time at which the transfer fails, given its own latest progress and that of any
+    /// transfer to its peer.
     pub fn deadline(&self, own_progress: Duration, peer_progress: Duration) -> Duration {
         let own_end = own_progress.saturating_add(self.own_stall);
         let peer_end = own_progress.max(peer_progress).saturating_add(self.peer_stall);
@@ -265,7 +266,8 @@ mod tests {
             Self { batch, dispatcher: Dispatcher::default(), now: Duration::ZERO }
         }
 
-        /// The operations that a lane is given, each with its start and length, and what comes then.
+        /// The start and length of each operation that a lane is given, and the
+        /// action that follows.
         fn fill(&mut self, len_max: u64, op_count_max: usize) -> (Vec<(OpId, (u64, u64))>, Action) {
             let slice = SliceLimits { piece_count_max: 1, len_max };
             let mut ops = Vec::new();

@@ -15,7 +15,7 @@ pub(crate) unsafe fn copy(
     binding: &mut Binding,
     kind: CopyKind,
     copies: &[DeviceCopy],
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<(), Fault> {
     let is_aligned = |copy: &DeviceCopy| (copy.from | copy.to).is_multiple_of(COPY_ALIGNMENT);
     let (aligned, odd): (Vec<_>, Vec<_>) = copies.iter().copied().partition(is_aligned);
@@ -25,28 +25,28 @@ pub(crate) unsafe fn copy(
         CopyKind::BetweenDevices => (ACL_MEMCPY_DEVICE_TO_DEVICE, true),
     };
     let at_once = Calls { acl, device: binding.device, kind, stream: None };
-    // SAFETY: the caller's duty is the same.
+    // SAFETY: the caller keeps the ranges valid, and with no stream each copy ends in the call.
     odd.iter().try_for_each(|copy| unsafe { at_once.single(copy) })?;
     if !can_queue || aligned.is_empty() {
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: the caller keeps the ranges valid, and with no stream each copy ends in the call.
         return unsafe { at_once.all(&aligned) };
     }
     if binding.stream.is_null() {
         let mut stream = ptr::null_mut();
-        // SAFETY: it writes only `stream`.
+        // SAFETY: the call writes only `stream`.
         check(unsafe { (acl.aclrtCreateStream)(&mut stream) }, "aclrtCreateStream failed")?;
         binding.stream = stream;
     }
-    // SAFETY: the caller answers for the memory until we return, which is after `finish`.
+    // SAFETY: the caller keeps the memory valid until we return, which is after `finish`.
     let queued = unsafe { Calls { stream: Some(binding.stream), ..at_once }.all(&aligned) };
-    queued.and(finish(acl, binding, patience))
+    queued.and(finish(acl, binding, timeout))
 }
 
-fn finish(acl: &Acl, binding: &mut Binding, patience: Duration) -> Result<(), Fault> {
+fn finish(acl: &Acl, binding: &mut Binding, timeout: Duration) -> Result<(), Fault> {
     let stream = binding.stream;
     // SAFETY: the stream is open.
     let wait = |time| unsafe { (acl.aclrtSynchronizeStreamWithTimeout)(stream, time) };
-    let code = wait(patience.as_millis().max(1).try_into().unwrap_or(FOREVER));
+    let code = wait(timeout.as_millis().max(1).try_into().unwrap_or(FOREVER));
     if code == ACL_SUCCESS {
         return Ok(());
     }
@@ -64,12 +64,13 @@ fn finish(acl: &Acl, binding: &mut Binding, patience: Duration) -> Result<(), Fa
 pub(crate) fn close_stream(acl: &Acl, binding: &mut Binding) {
     let stream = std::mem::replace(&mut binding.stream, ptr::null_mut());
     if !stream.is_null() {
-        // SAFETY: it was open, and has no work left.
+        // SAFETY: the stream is open, and has no work left.
         unsafe { (acl.aclrtDestroyStream)(stream) };
     }
 }
 
-/// Each of its methods is unsafe as [`copy`] is, and with a stream stays so until that is idle.
+/// ACL's copy calls. Each method has the safety duty of [`copy`], which with a stream lasts until
+/// that stream is idle.
 struct Calls<'a> {
     acl: &'a Acl,
     device: u32,
@@ -79,7 +80,7 @@ struct Calls<'a> {
 
 impl Calls<'_> {
     unsafe fn all(&self, copies: &[DeviceCopy]) -> Result<(), Fault> {
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: the caller keeps the ranges valid until the copies are over.
         copies.chunks(BATCH_LEN_MAX).try_for_each(|batch| unsafe {
             // Older runtimes refuse batches for many reasons, and a copy may be made twice.
             match self.batch(batch) {
@@ -91,7 +92,7 @@ impl Calls<'_> {
 
     unsafe fn single(&self, copy: &DeviceCopy) -> Result<(), Fault> {
         let (to, from, len) = (pointer(copy.to), pointer(copy.from), word(copy.len));
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: the caller keeps both ranges valid until the copy is over.
         let code = unsafe {
             match self.stream {
                 Some(stream) => (self.acl.aclrtMemcpyAsync)(to, len, from, len, self.kind, stream),
@@ -101,7 +102,7 @@ impl Calls<'_> {
         check(code, "ACL refuses a copy")
     }
 
-    /// `None` if no call takes them together.
+    /// `None` if no call takes the copies together.
     unsafe fn batch(&self, copies: &[DeviceCopy]) -> Option<aclError> {
         let host = aclrtMemLocation { id: 0, r#type: ACL_MEM_LOCATION_TYPE_HOST };
         let device = aclrtMemLocation { id: self.device, r#type: ACL_MEM_LOCATION_TYPE_DEVICE };
@@ -116,7 +117,7 @@ impl Calls<'_> {
         let mut lens: Vec<_> = copies.iter().map(|copy| word(copy.len)).collect();
         let (to, from, lens) = (to.as_mut_ptr(), from.as_mut_ptr(), lens.as_mut_ptr());
         let (count, first, failed) = (copies.len(), &mut 0, &mut 0);
-        // SAFETY: each list has `count` entries, and the rest is the caller's duty.
+        // SAFETY: each list has `count` entries, and the caller keeps the ranges valid.
         Some(unsafe {
             match self.stream {
                 Some(stream) => self.acl.aclrtMemcpyBatchAsync?(

@@ -15,7 +15,7 @@ type Text = [c_char; 65];
 
 #[derive(Default)]
 pub(crate) struct Keys {
-    /// By their start and length.
+    /// By the start and length of their allocations.
     exports: Mutex<HashMap<(u64, u64), Exported>>,
     imports: Mutex<HashMap<[u8; 64], Imported>>,
 }
@@ -34,7 +34,7 @@ struct Imported {
 /// What to export for `span`. Before CANN 9, that is the span itself.
 pub(crate) fn allocation(acl: &Acl, span: Span, page_len: u64) -> Result<Span, Fault> {
     let (mut start, mut len) = (ptr::null_mut(), 0);
-    // SAFETY: it writes only `start` and `len`.
+    // SAFETY: the call writes only `start` and `len`.
     let ask = |ask: unsafe extern "C" fn(_, _, _) -> _| unsafe {
         ask(pointer(span.start), &raw mut start, &raw mut len)
     };
@@ -102,7 +102,7 @@ impl Keys {
             Entry::Vacant(new) => {
                 let (mut start, flags) =
                     (ptr::null_mut(), ACL_RT_IPC_MEM_IMPORT_FLAG_ENABLE_PEER_ACCESS);
-                // SAFETY: it writes only `start`, and the key ends in a zero.
+                // SAFETY: the call writes only `start`, and the key ends in a zero.
                 let code = unsafe { import(&mut start, text(export.key).as_ptr(), flags) };
                 check(code, "aclrtIpcMemImportByKey failed")?;
                 Ok(new.insert(Imported { start: LocalAddr::of(start), device, use_count: 1 }).start)
@@ -111,12 +111,12 @@ impl Keys {
     }
 
     /// # Safety
-    /// The caller must have imported it, and have no more use for it.
+    /// The caller must have imported `export`, and have no more use for it.
     pub(crate) unsafe fn close_import(&self, acl: &Acl, export: &Export) {
         if let Entry::Occupied(mut known) = lock(&self.imports).entry(export.key) {
             known.get_mut().use_count -= 1;
             if known.get().use_count == 0 {
-                // SAFETY: its last user has just let go.
+                // SAFETY: the import's last user has just let go.
                 unsafe { close(acl, known.remove_entry().0) };
             }
         }
@@ -126,7 +126,7 @@ impl Keys {
 fn make_key(acl: &Acl, Span { start, len }: Span) -> Result<[u8; 64], Fault> {
     let (export, mut key) = (acl.aclrtIpcMemGetExportKey.ok_or(OLD)?, text([0; 64]));
     let flags = ACL_RT_IPC_MEM_EXPORT_FLAG_DEFAULT;
-    // SAFETY: it writes only `key`, which has the length given.
+    // SAFETY: the call writes only `key`, which has the length given.
     let code = unsafe { export(pointer(start), word(len), key.as_mut_ptr(), key.len(), flags) };
     check(code, "aclrtIpcMemGetExportKey failed; expandable segments have no such key")?;
     Ok(std::array::from_fn(|at| key[at].to_ne_bytes()[0]))
@@ -135,7 +135,7 @@ fn make_key(acl: &Acl, Span { start, len }: Span) -> Result<[u8; 64], Fault> {
 /// # Safety
 /// If the key is of an import, that must be out of use.
 unsafe fn close(acl: &Acl, key: [u8; 64]) {
-    // SAFETY: the key ends in a zero, and the rest is the caller's duty.
+    // SAFETY: the key ends in a zero, and the caller no longer uses any import under it.
     acl.aclrtIpcMemClose.map(|close| unsafe { close(text(key).as_ptr()) });
 }
 

@@ -21,7 +21,7 @@ use std::{
 };
 use sys::*;
 
-/// The second is to replace the first.
+/// Newer releases of CANN are to replace the first library with the second.
 const LIBRARY_NAMES: [&str; 2] = ["libascendcl.so", "libacl_rt.so"];
 
 /// The library, of which a process has one. Devices are counted as in `ASCEND_RT_VISIBLE_DEVICES`.
@@ -52,7 +52,7 @@ impl Ascend {
     /// For ordinary memory, some releases fail and others succeed.
     fn attributes(&self, address: u64) -> Option<aclrtPtrAttributes> {
         let mut found = aclrtPtrAttributes::default();
-        // SAFETY: it writes only `found`, and does not follow the address.
+        // SAFETY: the call writes only `found`, and does not follow the address.
         let code = unsafe { (self.acl.aclrtPointerGetAttributes)(pointer(address), &mut found) };
         (code == ACL_SUCCESS && found.location.r#type == ACL_MEM_LOCATION_TYPE_DEVICE)
             .then_some(found)
@@ -77,7 +77,7 @@ impl DeviceMemory for Ascend {
 
     fn context(&self, device: u32) -> Context {
         let (mut current, mut handle) = (0, ptr::null_mut());
-        // SAFETY: each writes only its argument.
+        // SAFETY: each call writes only its argument.
         let is_current = unsafe {
             (self.acl.aclrtGetDevice)(&mut current) == ACL_SUCCESS
                 && current.cast_unsigned() == device
@@ -87,7 +87,8 @@ impl DeviceMemory for Ascend {
     }
 
     fn bind(&self, Context { device, handle }: Context) -> Result<Binding, Fault> {
-        // Only now, since the first configuration counts, and that must be the application's.
+        // ACL is initialised only now, since the first configuration counts, and that must be the
+        // application's.
         // SAFETY: null asks for no configuration file. If this fails, so does the next call.
         self.initialised.call_once(|| _ = unsafe { (self.acl.aclInit)(ptr::null()) });
         // SAFETY: the library checks both the handle and the index.
@@ -98,9 +99,9 @@ impl DeviceMemory for Ascend {
             }
         };
         check(code, "ACL cannot use the NPU")?;
-        // Otherwise our copies are refused while the application captures a graph.
+        // Without the relaxed mode, our copies are refused while the application captures a graph.
         let mut mode = ACL_MODEL_RI_CAPTURE_MODE_RELAXED;
-        // SAFETY: it reads and writes only `mode`.
+        // SAFETY: the call reads and writes only `mode`.
         self.acl.aclmdlRICaptureThreadExchangeMode.map(|exchange| unsafe { exchange(&mut mode) });
         Ok(Binding::new(device))
     }
@@ -114,27 +115,28 @@ impl DeviceMemory for Ascend {
         binding: &mut Binding,
         kind: CopyKind,
         copies: &[DeviceCopy],
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<(), Fault> {
-        // SAFETY: the caller's duty is the same.
-        unsafe { copies::copy(&self.acl, binding, kind, copies, patience) }
+        // SAFETY: the caller gives valid ranges that lie where `kind` says, and uses no reference
+        // to a destination.
+        unsafe { copies::copy(&self.acl, binding, kind, copies, timeout) }
     }
 
     fn allocate_pinned(&self, _: &Binding, len: u64) -> Result<LocalAddr, Fault> {
         let mut start = ptr::null_mut();
-        // SAFETY: it writes only `start`.
+        // SAFETY: the call writes only `start`.
         let code = unsafe { (self.acl.aclrtMallocHost)(&mut start, word(len)) };
         check(code, "aclrtMallocHost failed").map(|()| LocalAddr::of(start))
     }
 
     unsafe fn free_pinned(&self, _: &Binding, start: LocalAddr) {
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: the caller got `start` from `allocate_pinned`, and no longer uses it.
         unsafe { (self.acl.aclrtFreeHost)(pointer(start.0)) };
     }
 
     unsafe fn pin(&self, _: &Binding, pages: Span) -> Result<(), Fault> {
         let register = self.acl.aclrtHostUnregister.and(self.acl.aclrtHostRegisterV2).ok_or(OLD)?;
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: the caller keeps the pages mapped until they are unpinned.
         let code = unsafe { register(pointer(pages.start), pages.len, ACL_HOST_REG_PINNED) };
         check(code, "aclrtHostRegisterV2 failed; it needs a kernel newer than 5.10")
     }
@@ -146,7 +148,7 @@ impl DeviceMemory for Ascend {
 
     fn importer(&self, _: &Binding) -> Result<i32, Fault> {
         let (ask, mut id) = (self.acl.aclrtDeviceGetBareTgid.ok_or(OLD)?, 0);
-        // SAFETY: it writes only `id`.
+        // SAFETY: the call writes only `id`.
         check(unsafe { ask(&mut id) }, "aclrtDeviceGetBareTgid failed").map(|()| id)
     }
 
@@ -164,7 +166,7 @@ impl DeviceMemory for Ascend {
     }
 
     unsafe fn close_import(&self, _: &Binding, export: &Export, _: LocalAddr) {
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: the caller has imported `export`, and no longer uses that import.
         unsafe { self.keys.close_import(&self.acl, export) };
     }
 

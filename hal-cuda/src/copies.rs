@@ -14,13 +14,13 @@ pub(crate) unsafe fn copy(
 ) -> Result<(), Fault> {
     if binding.stream.is_null() {
         let mut stream = ptr::null_mut();
-        // SAFETY: it writes only `stream`.
+        // SAFETY: the call writes only `stream`.
         let code = unsafe { (driver.cuStreamCreate)(&mut stream, CU_STREAM_NON_BLOCKING) };
         check(code, "cuStreamCreate failed")?;
         binding.stream = stream;
     }
     let stream = binding.stream;
-    // SAFETY: the caller answers for the memory until we return, which is after the stream is idle.
+    // SAFETY: the caller keeps the memory valid until we return, which is after the stream is idle.
     unsafe {
         let single = |it: &DeviceCopy| (driver.cuMemcpyAsync)(it.to, it.from, word(it.len), stream);
         let code = match queue_batch(driver, stream, copies) {
@@ -34,7 +34,7 @@ pub(crate) unsafe fn copy(
     }
 }
 
-/// `None` if they are better queued one by one, or must be.
+/// `None` if the copies are better queued one by one, or must be.
 ///
 /// # Safety
 /// As for [`copy`], until `stream` is idle.
@@ -50,6 +50,7 @@ unsafe fn queue_batch(
     let (to, from, lens) = (to.as_mut_ptr(), from.as_mut_ptr(), lens.as_mut_ptr());
     let order = CU_MEMCPY_SRC_ACCESS_ORDER_STREAM;
     let mut attributes = CUmemcpyAttributes { srcAccessOrder: order, ..Default::default() };
-    // SAFETY: each list has the length given, and the rest is the caller's duty.
+    // SAFETY: each list has the length given, and the caller keeps the ranges valid until the
+    // stream is idle.
     Some(unsafe { queue(to, from, lens, copies.len(), &mut attributes, &mut 0, 1, &mut 0, stream) })
 }

@@ -1,7 +1,7 @@
 //! GPU memory, through a CUDA driver that is opened at run time. It has run on a simulator only.
 //!
-//! It never initialises the driver, since a process that has device memory has done so, and one
-//! that has none may yet fork. It uses each device's primary context, as PyTorch does. Read
+//! This crate never initialises the driver, since a process that has device memory has done so, and
+//! one that has none may yet fork. It uses each device's primary context, as PyTorch does. Read
 //! [`Cuda`] first.
 
 mod copies;
@@ -42,7 +42,7 @@ impl Cuda {
         let mut values = [0u32; N];
         let mut places = values.each_mut().map(|value| ptr::from_mut(value).cast());
         let count = N.try_into().unwrap_or(0);
-        // SAFETY: both lists have `count` entries, and it does not follow the address.
+        // SAFETY: both lists have `count` entries, and the call does not follow the address.
         let code = unsafe {
             (self.0.cuPointerGetAttributes)(count, names.as_mut_ptr(), places.as_mut_ptr(), address)
         };
@@ -51,19 +51,19 @@ impl Cuda {
 
     fn handle_of(&self, device: u32) -> Result<CUdevice, Fault> {
         let mut handle = 0;
-        // SAFETY: it writes only `handle`.
+        // SAFETY: the call writes only `handle`.
         let code = unsafe { (self.0.cuDeviceGet)(&mut handle, device.cast_signed()) };
         check(code, "cuDeviceGet failed").map(|()| handle)
     }
 
-    /// Of the span's own pages, since on mapped memory the driver tells only of one chunk.
+    /// A dma-buf of only the span's pages, since for mapped memory the driver tells of one chunk.
     fn dma_buf(&self, device: CUdevice, span: Span) -> Option<(i32, u64)> {
         let export = self.0.cuMemGetHandleForAddressRange?;
         let page_len = u64::try_from(sysconf(SysconfVar::PAGE_SIZE).ok()??).ok()?;
         let start = span.start - span.start % page_len;
         let len = word(span.end()?.checked_next_multiple_of(page_len)? - start);
         let (mut is_supported, mut file) = (0, -1);
-        // SAFETY: each writes only the `int` that it is given.
+        // SAFETY: each call writes only the `int` that it is given.
         let is_exported = unsafe {
             let (attribute, kind) =
                 (CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
@@ -87,9 +87,9 @@ impl DeviceMemory for Cuda {
 
     fn bind(&self, Context { device, .. }: Context) -> Result<Binding, Fault> {
         let (handle, mut context) = (self.handle_of(device)?, ptr::null_mut());
-        // Otherwise our calls spoil a graph that the application is capturing.
+        // Without the relaxed mode, our calls spoil a graph that the application is capturing.
         let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: each writes only the variable that it is given, and the context is retained.
+        // SAFETY: each call writes only the variable that it is given, and the context is retained.
         unsafe {
             (self.0.cuThreadExchangeStreamCaptureMode)(&mut mode);
             check(
@@ -122,26 +122,26 @@ impl DeviceMemory for Cuda {
         copies: &[DeviceCopy],
         _: Duration,
     ) -> Result<(), Fault> {
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: the caller gives valid ranges, and uses no reference to a destination.
         unsafe { copies::copy(&self.0, binding, copies) }
     }
 
     fn allocate_pinned(&self, _: &Binding, len: u64) -> Result<LocalAddr, Fault> {
         let mut start = ptr::null_mut();
-        // SAFETY: it writes only `start`.
+        // SAFETY: the call writes only `start`.
         let code =
             unsafe { (self.0.cuMemHostAlloc)(&mut start, word(len), CU_MEMHOSTALLOC_PORTABLE) };
         check(code, "cuMemHostAlloc failed").map(|()| LocalAddr::of(start))
     }
 
     unsafe fn free_pinned(&self, _: &Binding, start: LocalAddr) {
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: the caller got `start` from `allocate_pinned`, and no longer uses it.
         unsafe { (self.0.cuMemFreeHost)(pointer(start.0)) };
     }
 
     unsafe fn pin(&self, _: &Binding, Span { start, len }: Span) -> Result<(), Fault> {
         let (register, flags) = (self.0.cuMemHostRegister_v2, CU_MEMHOSTREGISTER_PORTABLE);
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: the caller keeps the pages mapped until they are unpinned.
         check(unsafe { register(pointer(start), word(len), flags) }, "cuMemHostRegister failed")
     }
 
@@ -156,7 +156,7 @@ impl DeviceMemory for Cuda {
             return Err(Fault::new(FaultKind::Unsupported, cause));
         }
         let (mut start, mut len, mut handle) = (0, 0, CUipcMemHandle { reserved: [0; 64] });
-        // SAFETY: each writes only the variables that it is given.
+        // SAFETY: each call writes only the variables that it is given.
         unsafe {
             let code = (self.0.cuMemGetAddressRange_v2)(&mut start, &mut len, span.start);
             check(code, "cuMemGetAddressRange failed")?;
@@ -170,7 +170,7 @@ impl DeviceMemory for Cuda {
     /// The driver counts how often a context has opened a handle.
     fn import(&self, _: &Binding, export: &Export) -> Result<LocalAddr, Fault> {
         let (mut start, handle) = (0, CUipcMemHandle { reserved: export.key });
-        // SAFETY: it writes only `start`, and checks the handle.
+        // SAFETY: the call writes only `start`, and checks the handle.
         let code = unsafe {
             (self.0.cuIpcOpenMemHandle_v2)(&mut start, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
         };
@@ -178,21 +178,22 @@ impl DeviceMemory for Cuda {
     }
 
     unsafe fn close_import(&self, _: &Binding, _: &Export, start: LocalAddr) {
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: the caller got `start` from `import`, and no longer uses it.
         unsafe { (self.0.cuIpcCloseMemHandle)(start.0) };
     }
 
     fn nic_access(&self, binding: &Binding, span: Span) -> Option<NicAccess> {
-        // Its pages move between the host and the device.
+        // The pages of managed memory move between the host and the device.
         if self.attributes(span.start, [CU_POINTER_ATTRIBUTE_IS_MANAGED]) != [0] {
             return None;
         }
-        // Otherwise the application's blocking copies can return before a NIC sees their bytes.
+        // Without this, the application's blocking copies can return before a NIC sees their bytes.
         let (is_on, name) = (1u32, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);
-        // SAFETY: it reads only `is_on`. Mapped memory lacks the attribute, which does no harm.
+        // SAFETY: the call reads only `is_on`. Mapped memory lacks the attribute,
+        // which does no harm.
         unsafe { (self.0.cuPointerSetAttribute)((&raw const is_on).cast(), name, span.start) };
         let (device, mut pci_address) = (self.handle_of(binding.device).ok()?, [0u8; 16]);
-        // SAFETY: it writes at most the 15 bytes given. If it fails, the address stays empty.
+        // SAFETY: the call writes at most the 15 bytes given. If it fails, the address stays empty.
         unsafe { (self.0.cuDeviceGetPCIBusId)(pci_address.as_mut_ptr().cast(), 15, device) };
         Some(NicAccess::new(pci_address, self.dma_buf(device, span)))
     }

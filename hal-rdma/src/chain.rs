@@ -25,8 +25,9 @@ impl Chain {
         (self.taken_request_count, self.taken_part_count) = (0, 0);
     }
 
-    /// Fills an empty chain, and returns the number of bytes. Blocks are cut where a key ends. Those
-    /// that follow each other at the peer share a request, of at most `part_count_max` local parts.
+    /// Fills an empty chain, and returns the number of bytes. Blocks are cut where a key
+    /// ends. Those that follow each other at the peer share a request, of at most
+    /// `part_count_max` local parts.
     pub(crate) fn fill(
         &mut self,
         direction: Direction,
@@ -97,8 +98,8 @@ impl Chain {
         self.requests.len() - self.taken_request_count
     }
 
-    /// Links the next `count` requests, at least one, and returns the first. Only the last will have
-    /// a completion, which has `id`. The list is valid until the chain is used again.
+    /// Links the next `count` requests, at least one, and returns the first. Only the last will
+    /// have a completion, which has `id`. The list is valid until the chain is used again.
     pub(crate) fn take(&mut self, count: usize, id: u64) -> *mut ibv_send_wr {
         let taken = &mut self.requests[self.taken_request_count..][..count];
         self.taken_request_count += count;
@@ -160,7 +161,7 @@ mod tests {
         let (mut next, mut requests) = (chain.take(count, 7), Vec::new());
         // SAFETY: the list is valid, since the chain is not used meanwhile.
         while let Some(request) = unsafe { next.as_ref() } {
-            // SAFETY: as above.
+            // SAFETY: the request's parts are in the chain, which is not used meanwhile.
             let parts =
                 unsafe { std::slice::from_raw_parts(request.sg_list, request.num_sge as usize) };
             assert_eq!(u64::from(request.rkey), request.remote_addr / 100);

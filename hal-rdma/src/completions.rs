@@ -56,7 +56,7 @@ impl Completions {
         let code = unsafe {
             while (verbs.ibv_get_cq_event)(self.channel.handle.raw(), &mut queue, &mut context) == 0
             {
-                // Destroying the queue would wait for this.
+                // Destroying the queue waits until every event is acknowledged.
                 (verbs.ibv_ack_cq_events)(self.queue.raw(), 1);
             }
             self.operations.req_notify_cq.map_or(libc::ENOSYS, |ask| ask(self.queue.raw(), 0))
@@ -88,7 +88,7 @@ impl Drop for Completions {
         if self.queue.is_inherited() {
             return;
         }
-        // SAFETY: its queue pairs keep it alive, and so are gone.
+        // SAFETY: each queue pair keeps its completion queue alive, so none is left.
         unsafe { (self.channel.nic.verbs.ibv_destroy_cq)(self.queue.raw()) };
     }
 }
@@ -98,7 +98,7 @@ impl Channel {
         // SAFETY: the context outlives the channel.
         let channel = unsafe { (nic.verbs.ibv_create_comp_channel)(nic.context.raw()) };
         let handle = Handle::made(channel, "the NIC has no completion channel to spare")?;
-        // SAFETY: the library has just filled it in.
+        // SAFETY: the library has just made the channel and filled it in.
         let descriptor = unsafe { (*handle.raw()).fd };
         // SAFETY: the descriptor is the channel's, and so open, which is all that this needs.
         unsafe { libc::fcntl(descriptor, libc::F_SETFL, libc::O_NONBLOCK) };
@@ -111,7 +111,7 @@ impl Drop for Channel {
         if self.handle.is_inherited() {
             return;
         }
-        // SAFETY: its one queue is gone.
+        // SAFETY: the channel's one completion queue is already destroyed.
         unsafe { (self.nic.verbs.ibv_destroy_comp_channel)(self.handle.raw()) };
     }
 }

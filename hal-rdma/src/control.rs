@@ -110,10 +110,15 @@ impl ControlTasks {
 
     pub(crate) fn fetch_keys(self: &Arc<Self>, peer: &PeerNics, control: Arc<dyn Control>) {
         // Only Mooncake's keys come from a metadata service.
-        let lookup = if peer.instance.is_some() { Lookup::Recent } else { Lookup::Latest };
+        // A kvferry peer is asked itself, for an empty list, which shows whether it has moved.
+        let (lookup, buffers_from) = match peer.instance {
+            Some(_) => (Lookup::Recent, Some(u64::MAX)),
+            None => (Lookup::Latest, None),
+        };
         let (timeout, as_of) = (self.shared.host.timeout, Instant::now());
         let fetch = async move {
-            let Reply { body: descriptor, control } = control.describe(lookup, None).await?;
+            let Reply { body: descriptor, control } =
+                control.describe(lookup, buffers_from).await?;
             Ok(Reply { body: PeerKeys::fetch(&*control, &descriptor, Some(as_of)).await?, control })
         };
         self.spawn(async move {
@@ -126,7 +131,7 @@ impl ControlTasks {
     fn spawn(self: &Arc<Self>, task: impl Future<Output = Event> + Send + 'static) {
         let (tasks, workers) = (self.clone(), &self.shared.host.workers);
         if workers.are_ours() {
-            // The write fails only after 2^64 of them.
+            // The write to the notifier fails only after 2^64 events.
             workers.spawn(
                 async move { tasks.events.post(task.await, || _ = tasks.notifier.write(1)) },
             );

@@ -166,7 +166,7 @@ impl PeerKeys {
 }
 
 impl PeerNics {
-    /// Whether rails to the one suit the other. Mooncake has nothing that tells a restart.
+    /// Whether rails to this peer also suit `other`. Mooncake gives no sign of a restart.
     pub(crate) fn is_like(&self, other: &Self) -> bool {
         self.instance == other.instance
             && self.nics.iter().map(|it| &it.0).eq(other.nics.iter().map(|it| &it.0))

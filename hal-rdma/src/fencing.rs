@@ -1,8 +1,9 @@
-//! Keeping to a fencing token, with no help from the target's CPU.
+//! Enforcing a fencing token, with no help from the target's CPU.
 //!
-//! Each operation ends by reading the fencing token's word. A writer also shows the word's address on its
-//! *hazard slot* at the target, and then reads the word before its first byte. The target changes the word,
-//! and then destroys the queue pairs whose hazard slots show it. So one of the two sees the other.
+//! Each operation ends by reading the fencing token's word. A writer also shows the word's address
+//! on its *hazard slot* at the target, and then reads the word before its first byte. The target
+//! changes the word, and then destroys the queue pairs whose hazard slots show it. So one of the
+//! two sees the other.
 
 use crate::{
     chain::Chain,
@@ -17,19 +18,19 @@ use kvferry_core::address::{Direction, FencingToken, LocalAddr};
 use kvferry_hal::Fault;
 use std::sync::{Arc, atomic::Ordering};
 
-/// The most requests of ours in a queue: one clears the hazard slot, one shows a word and one reads it.
+/// The most fencing requests in a queue: to clear the hazard slot, to show a word and to read it.
 pub(crate) const REQUEST_COUNT_MAX: u64 = 3;
 
-// Our words. The first stays zero, and the last are one for each operation.
+// Indexes into `Fencing::words`. The first word stays zero, and the last are one per operation.
 const NOTHING: usize = 0;
 const SHOWN: usize = 1;
 const FIRST_READING: usize = 2;
 const LAST_READINGS: usize = 3;
 
-/// The word at a target in which one queue pair shows what it writes under.
+/// The word at a target in which one queue pair shows the fencing word that it writes under.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct HazardSlot {
-    /// Where it is.
+    /// Its address in the target.
     pub(crate) address: u64,
     /// Its remote key.
     pub(crate) key: u32,
@@ -56,14 +57,14 @@ pub(crate) struct Fencing {
 }
 
 impl Fencing {
-    /// It must outlive the queue that it is used with.
+    /// The result must outlive the send queue that it is used with.
     pub(crate) fn new(nic: &Arc<Nic>, hazard: HazardSlot) -> Result<Self, Fault> {
         let words = Words::new(LAST_READINGS + OP_COUNT_MAX)?;
         let registration = Registration::new(nic, words.span(), 0)?;
         Ok(Self { hazard, showing: Showing::Nothing, chain: Chain::default(), registration, words })
     }
 
-    /// Ends the chain of the operation that has `number` with a reading of its fencing token.
+    /// Ends the chain of the operation that has `number` with a read of its fencing word.
     pub(crate) fn seal(
         &self,
         chain: &mut Chain,
@@ -77,7 +78,7 @@ impl Fencing {
         chain.push(Direction::Read, reading, (fencing_token.0.word.0, fencing_token.1), flags);
     }
 
-    /// For a sealed operation that has retired.
+    /// Fails unless the token was still current at the end of a sealed operation that has retired.
     pub(crate) fn check_seal(&self, fencing_token: KeyedToken, number: usize) -> Result<(), Fault> {
         self.check(LAST_READINGS + number % OP_COUNT_MAX, fencing_token)
     }
@@ -105,8 +106,8 @@ impl Fencing {
         Ok(false)
     }
 
-    /// Clears the hazard slot unless `next` is the fencing token on it. The next writer with that fencing token's word
-    /// may be another, whose revocation should not cost us our queue pair.
+    /// Clears the hazard slot unless it shows `next`. The same fencing word may go to another
+    /// writer, whose revocation should not cost us our queue pair.
     pub(crate) fn leave(
         &mut self,
         queue: &mut SendQueue,
@@ -126,7 +127,7 @@ impl Fencing {
         then: Option<KeyedToken>,
     ) -> Result<(), Fault> {
         self.chain.clear();
-        // Fenced, so that it waits for the last reading under the word that was shown before.
+        // Fenced, so that the write waits for the last read of the word that was shown before.
         let hazard = (self.hazard.address, self.hazard.key);
         self.chain.push(Direction::Write, self.part(word), hazard, IBV_SEND_FENCE);
         if let Some(KeyedToken(fencing_token, key)) = then {

@@ -16,11 +16,11 @@ pub(crate) struct Handle<T> {
 
 // SAFETY: libibverbs locks what its calls share.
 unsafe impl<T> Send for Handle<T> {}
-// SAFETY: as for `Send`.
+// SAFETY: libibverbs locks what its calls share, so threads may use one object at once.
 unsafe impl<T> Sync for Handle<T> {}
 
 impl<T> Handle<T> {
-    /// What the call that has just returned has made. `cause` is for if that is null.
+    /// Wraps the object that a call has just returned. If that is null, fails with `cause`.
     pub(crate) fn made(object: *mut T, cause: &'static str) -> Result<Self, Fault> {
         let object = NonNull::new(object).ok_or_else(|| explain(Errno::last(), cause))?;
         Ok(Self { object, process: process::id() })
@@ -30,7 +30,7 @@ impl<T> Handle<T> {
         self.object.as_ptr()
     }
 
-    /// In a forked child. To destroy the object there would take it from the parent.
+    /// Whether this is a forked child, where destroying the object would take it from the parent.
     pub(crate) fn is_inherited(&self) -> bool {
         self.process != process::id()
     }
@@ -53,7 +53,7 @@ fn explain(error: Errno, cause: &'static str) -> Fault {
     fault.with_os_code(Some(error as i32))
 }
 
-/// For the calls that return an error number.
+/// Checks the result of a call that returns an error number.
 pub(crate) fn check(code: c_int, cause: &'static str) -> Result<(), Fault> {
     match code {
         0 => Ok(()),

@@ -15,8 +15,9 @@ const PAIR_NUMBERS: Range<u32> = 2..0xff_ffff;
 /// A segment's name, a NIC's, and what lies between them.
 const PATH_LEN_MAX: usize = 1024;
 
-/// A request or a reply. It lacks Mooncake's `ready_ack`, which spares the third message. That only holds back a target's own
-/// requests, and no endpoint of ours carries requests both ways.
+/// A request or a reply. It lacks Mooncake's `ready_ack`, which spares the third message.
+/// That message only holds back a target's own requests, and no endpoint of ours carries
+/// requests both ways.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Message {
@@ -64,9 +65,9 @@ impl Message {
         }
     }
 
-    /// Mooncake insists on its own number of queue pairs, which its refusal tells. It never sends on
-    /// them, so the others can lead nowhere. If the path and the numbers were as last time, it would
-    /// keep its old pairs, which take our first writes for repeats.
+    /// Mooncake insists on its own number of queue pairs, which its refusal tells. It never sends
+    /// on them, so the others can lead nowhere. If the path and the numbers were as last time, it
+    /// would keep its old pairs, which take our first writes for repeats.
     fn suit_mooncake(&mut self, pair_count: usize, random: u32) {
         let nowhere = PAIR_NUMBERS.start + random % (PAIR_NUMBERS.end - PAIR_NUMBERS.start);
         self.qp_num.resize(pair_count, nowhere);
@@ -140,7 +141,7 @@ async fn ask(control: &dyn Control, lookup: Lookup, request: &Message) -> Result
     Ok(Reply { body: Message::deserialize(body).map_err(Error::malformed)?, control })
 }
 
-/// The target's side.
+/// The target's side of the handshake.
 pub(crate) async fn answer(shared: &Arc<Shared>, request: &Value) -> Result<Value> {
     let request = Message::deserialize(request).map_err(Error::malformed)?;
     let reply = match find_nic(shared, &request) {

@@ -9,7 +9,7 @@ pub(crate) struct Keyed {
     pub(crate) span: Span,
     /// The NICs that suit it.
     pub(crate) affinity: Affinity,
-    /// One for each NIC.
+    /// One key for each NIC.
     pub(crate) keys: Box<[u32]>,
 }
 

@@ -36,7 +36,7 @@ const SHARE_BLOCK_COUNT_MIN: u64 = 32_768;
 const SHARE_LEN_MIN: u64 = 1 << 30;
 /// Queue pairs are slow to make, and cheap to keep.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
-/// How long an abandoned write's packets are given to land, if the peer cannot be told to refuse them.
+/// How long an abandoned write's packets may take to land, if the peer cannot be told to drop them.
 const PACKET_LIFETIME: Duration = Duration::from_millis(250);
 /// Once a rail has failed, an operation waits this long for another before it takes a fallback.
 const STALL_MAX: Duration = Duration::from_secs(2);
@@ -52,7 +52,7 @@ pub(crate) struct RdmaLane {
     tasks: Arc<ControlTasks>,
     known: PeerKeys,
     is_fetching_keys: bool,
-    /// Which rail to take, to open or to rest.
+    /// Which rail to take, to open or to back off from.
     rails: Rails,
     open: OpenRails,
     /// The operations that are on no rail, the next one first.
@@ -67,7 +67,7 @@ pub(crate) struct RdmaLane {
     backed_off_at: Option<Instant>,
     /// How many broken rails the peer is being told of.
     disconnecting_count: usize,
-    /// Whether the peer has confirmed each. They are kept until the count is zero.
+    /// Whether the peer has confirmed each disconnect. Kept until `disconnecting_count` is zero.
     disconnects: Vec<Oneshot<bool>>,
     /// Why a rail last failed.
     last_loss: Option<Error>,
@@ -231,7 +231,7 @@ impl RdmaLane {
         }
     }
 
-    /// Handles all even after an error, since each rail that is being opened must be heard of.
+    /// Handles every event even after an error, since `rails` must learn how each opening ended.
     fn handle_events(&mut self) -> Result<()> {
         let events = self.tasks.take_events();
         events.into_iter().map(|event| self.handle_event(event)).fold(Ok(()), Result::and)

@@ -26,7 +26,7 @@ pub(crate) struct Matrix(pub BTreeMap<String, [Vec<String>; 2]>);
 
 impl Matrix {
     /// Reads the sysfs at `root`. GPUs are numbered in the order of their PCI addresses.
-    pub(crate) fn survey(root: &Path, nics: &[&str]) -> Self {
+    pub(crate) fn detect(root: &Path, nics: &[&str]) -> Self {
         let sites: Vec<_> = nics
             .iter()
             .map(|name| Site::at(&root.join("class/infiniband").join(name).join("device")))
@@ -52,7 +52,8 @@ impl Matrix {
         )
     }
 
-    /// That of `location`, among `nics`. One that is not listed, or has none of them, may use any.
+    /// The affinity of `location` among `nics`. A location that is not listed, or has none of
+    /// them, may use any.
     pub(crate) fn affinity(&self, location: &str, nics: &[&str]) -> Affinity {
         let among = |names: &Vec<String>| -> NicSet {
             (0..nics.len()).filter(|&nic| names.iter().any(|name| name == nics[nic])).collect()
@@ -132,7 +133,7 @@ pub(crate) fn location_of(span: Span) -> String {
 fn node_of(address: u64) -> Option<libc::c_int> {
     const NODE_OF_ADDRESS: u64 = 3;
     let mut node = 0;
-    // SAFETY: it writes only `node`, and the kernel checks the address.
+    // SAFETY: the call writes only `node`, and the kernel checks the address.
     let code = unsafe {
         libc::syscall(libc::SYS_get_mempolicy, &raw mut node, 0u64, 0u64, address, NODE_OF_ADDRESS)
     };
@@ -170,11 +171,11 @@ mod tests {
     }
 
     #[test]
-    fn survey_pairs_eight_gpus_with_their_nics() {
+    fn detection_pairs_eight_gpus_with_their_nics() {
         let root = std::env::temp_dir().join(format!("kvferry-sysfs-{}", std::process::id()));
         make_sysfs(&root);
         let nics = ["n0", "n1", "n2", "n3", "n4", "n5", "n6", "n7"];
-        let matrix = Matrix::survey(&root, &nics);
+        let matrix = Matrix::detect(&root, &nics);
         let locations = ["0000:30:00.0", "0000:31:00.0"].map(|it| gpu_location(&root, it));
         fs::remove_dir_all(root).unwrap();
         assert_eq!(locations, ["cuda:3", "*"]);

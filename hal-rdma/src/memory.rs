@@ -26,7 +26,7 @@ pub(crate) struct Pinned {
     peer_access: PeerAccess,
     location: String,
     affinity: Affinity,
-    /// Each within the NICs' limit, and registered with each of them.
+    /// Each piece is within the NICs' length limit, and is registered with every NIC.
     pieces: Vec<(Span, Vec<Registration>)>,
 }
 
@@ -58,8 +58,8 @@ struct State {
 }
 
 impl Pinned {
-    /// If a `gpu` gives no dma-buf, or a NIC refuses that, the NIC is given the address alone, which
-    /// needs the module `nvidia-peermem`.
+    /// If a `gpu` gives no dma-buf, or a NIC refuses that, the NIC is given the address alone,
+    /// which needs the module `nvidia-peermem`.
     pub(crate) fn new(
         nics: &[Arc<Nic>],
         matrix: &Matrix,
@@ -88,7 +88,7 @@ impl Pinned {
         };
         let pieces = (0..span.len.div_ceil(piece_len)).map(register).collect::<Result<_, _>>();
         let pieces = pieces.map_err(|fault: Fault| fault.with_span(Some(span)))?;
-        // Only now does all of it have pages.
+        // Only after the registration does the whole region have pages.
         let location = gpu.map_or_else(
             || location_of(span),
             |gpu| gpu_location(Path::new(SYSFS), gpu.pci_address()),

@@ -27,7 +27,7 @@ pub(crate) struct Nic {
 /// How a NIC is reached.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Address {
-    /// On any fabric.
+    /// On both RoCE and InfiniBand.
     pub(crate) gid: Gid,
     /// On InfiniBand; otherwise 0.
     pub(crate) lid: u16,
@@ -36,7 +36,7 @@ pub(crate) struct Address {
 /// What a port is like just now. A link that returns may have another GID index than before.
 #[derive(Clone, Copy)]
 pub(crate) struct Port {
-    /// Its own.
+    /// The port's own address.
     pub(crate) address: Address,
     /// The position of that GID, as `MC_GID_INDEX` counts.
     pub(crate) gid_index: u8,
@@ -47,7 +47,7 @@ pub(crate) struct Port {
 /// A device's name, and the result of opening it.
 type Opening = (String, Result<Nic, Fault>);
 
-/// One for every device. Only one that `is_wanted` is opened.
+/// One result for each device. Only a device that `is_wanted` is opened.
 pub(crate) fn open_all(
     settings: Settings,
     is_wanted: impl Fn(&str) -> bool,
@@ -65,7 +65,7 @@ pub(crate) fn open_all(
         let name = unsafe { CStr::from_ptr((verbs.ibv_get_device_name)(device)) };
         let name = name.to_string_lossy().into_owned();
         let nic = match is_wanted(&name) {
-            // SAFETY: it is listed.
+            // SAFETY: the device is in the list, which is freed only below.
             true => unsafe { Nic::open(verbs, device, name.clone(), settings) },
             false => Err(Fault::new(FaultKind::Refused, "it was not asked for")),
         };
@@ -86,7 +86,7 @@ impl Nic {
         name: String,
         settings: Settings,
     ) -> Result<Self, Fault> {
-        // SAFETY: the caller's duty.
+        // SAFETY: the caller keeps the list that has `device` from being freed.
         let context = unsafe { (verbs.ibv_open_device)(device) };
         let context = Handle::made(context, "it does not open; check /dev/infiniband")?;
         // SAFETY: the context is open.
@@ -161,7 +161,7 @@ impl Drop for Nic {
         if self.context.is_inherited() {
             return;
         }
-        // SAFETY: whatever was made on the NIC keeps it alive, and so is gone.
+        // SAFETY: every object that was made on the NIC keeps the NIC alive, so none is left.
         unsafe {
             (self.verbs.ibv_dealloc_pd)(self.domain.raw());
             (self.verbs.ibv_close_device)(self.context.raw());

@@ -85,7 +85,7 @@ impl OpenRails {
         waiting: &mut VecDeque<PendingOp>,
     ) -> Result<(), Fault> {
         let open = self.all.iter_mut().find(|open| open.rail == rail).expect("a rail that is up");
-        // SAFETY: the lane's caller answers for the memory until the lane lets go of the operation,
+        // SAFETY: the lane's caller keeps the memory valid until the lane lets go of the operation,
         // which leaves this rail only once it has completed or the queue is dropped.
         unsafe { open.queue.submit(waiting[0].op.as_op()) }?;
         if open.ops.is_empty() {

@@ -12,7 +12,7 @@ use kvferry_hal::Fault;
 use nix::libc;
 use std::{ffi::c_int, ptr, sync::Arc};
 
-/// 67 ms for each try.
+/// The verbs encoding of 67 ms for each try.
 const ACK_TIMEOUT: u8 = 14;
 const READS_UNDER_WAY_MAX: u32 = 16;
 const HOP_LIMIT: u8 = 16;
@@ -21,7 +21,7 @@ const SEQUENCE_MASK: u32 = (1 << 24) - 1;
 /// What one end tells the other in a handshake.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Endpoint {
-    /// That of its NIC.
+    /// The address of its NIC.
     pub(crate) address: Address,
     /// The numbers of its queue pairs.
     pub(crate) queue_pairs: Vec<u32>,
@@ -66,8 +66,8 @@ impl QueuePair {
         unsafe { (*self.handle.raw()).qp_num }
     }
 
-    /// Joins it to the pair of `peer` that has `number`. Both count packets from `sequence` on. Only
-    /// if it `is_target` may the peer read and write through it.
+    /// Joins it to the pair of `peer` that has `number`. Both count packets from `sequence` on.
+    /// Only if it `is_target` may the peer read and write through it.
     pub(crate) fn connect(
         &self,
         port: Port,
@@ -132,7 +132,7 @@ impl QueuePair {
     /// The list and its parts must be valid. The memory that they name must be free for the NIC to
     /// use until they complete or the pair is dropped.
     pub(crate) unsafe fn post(&self, first: *mut ibv_send_wr) -> Result<(), Fault> {
-        // SAFETY: the caller's duty, and the pair is alive.
+        // SAFETY: the caller keeps the list and its memory valid, and the pair is alive.
         let post = |post: PostSend| unsafe { post(self.handle.raw(), first, &mut ptr::null_mut()) };
         check(self.post_send.map_or(libc::ENOSYS, post), "the NIC does not take a work request")
     }
@@ -145,7 +145,7 @@ impl Drop for QueuePair {
         }
         // The error state flushes what is queued, and the destruction waits for the NIC to let go.
         self.enter(IBV_QPS_ERR, ibv_qp_attr::default(), 0);
-        // SAFETY: it is ours.
+        // SAFETY: we own the pair, and nothing uses it after this drop.
         unsafe { (self.nic.verbs.ibv_destroy_qp)(self.handle.raw()) };
         // Some NICs mark the error state with a completion, and these would fill a shared queue.
         let _ = self.completions.poll(drop);

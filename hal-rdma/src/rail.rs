@@ -30,10 +30,10 @@ pub(crate) const LIMITS: LaneLimits = LaneLimits {
 
 /// One queue pair. Its operations complete in order.
 ///
-/// Send the peer its [`endpoint`](RailQueue::endpoint), and [`connect`](RailQueue::connect) it to the
-/// answer. It is ready once an empty write has shown that the two NICs reach each other.
+/// Send the peer its [`endpoint`](RailQueue::endpoint), and [`connect`](RailQueue::connect) it to
+/// the answer. It is ready once an empty write has shown that the two NICs reach each other.
 pub(crate) struct RailQueue {
-    /// First, so that the NIC has let go before anything else is dropped.
+    /// The first field, so that the NIC has let go before anything else is dropped.
     queue: SendQueue,
     fencing: Option<Fencing>,
     nic: Arc<Nic>,
@@ -41,12 +41,12 @@ pub(crate) struct RailQueue {
     rail: Rail,
     ours: Arc<PinnedMemory>,
     theirs: Arc<KeyTable>,
-    /// Those that are posted in whole come first.
+    /// The operations that are wholly posted come first.
     ops: VecDeque<PostedOp>,
     posted_op_count: usize,
     submitted_count: usize,
     spare_chains: Vec<Chain>,
-    /// It is told after the operations that retired before it.
+    /// Reported after the operations that retired before it.
     fault: Option<Fault>,
 }
 
@@ -115,7 +115,7 @@ impl RailQueue {
         self.fencing = hazard.map(|hazard| Fencing::new(&self.nic, hazard)).transpose()?;
         let mut probe = Chain::default();
         probe.push(Direction::Write, None, (0, 0), 0);
-        // SAFETY: it names no memory.
+        // SAFETY: the empty write names no memory.
         unsafe { self.queue.post(&mut probe, 0) }.map(drop)
     }
 
@@ -207,7 +207,7 @@ impl RailQueue {
             {
                 break;
             }
-            // SAFETY: the caller of `submit` answers for the local memory.
+            // SAFETY: the caller of `submit` keeps the local memory valid until we let go.
             if !unsafe { self.queue.post(&mut op.chain, fencing::REQUEST_COUNT_MAX) }? {
                 break;
             }

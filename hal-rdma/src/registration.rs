@@ -44,7 +44,7 @@ impl Registration {
 
     fn made(nic: &Arc<Nic>, region: *mut ibv_mr) -> Result<Self, Fault> {
         let handle = Handle::made(region, "the NIC does not take the memory")?;
-        // SAFETY: the library has just filled it in.
+        // SAFETY: the library has just made the registration and filled it in.
         let ibv_mr { lkey: local_key, rkey: remote_key, .. } = unsafe { *handle.raw() };
         Ok(Self { nic: nic.clone(), handle, local_key, remote_key })
     }
@@ -55,7 +55,8 @@ impl Drop for Registration {
         if self.handle.is_inherited() {
             return;
         }
-        // SAFETY: it is ours. With no memory window on it, this fails only on a device that is gone.
+        // SAFETY: we own the registration. With no memory window bound to it, this fails only on a
+        // device that is gone.
         unsafe { (self.nic.verbs.ibv_dereg_mr)(self.handle.raw()) };
     }
 }

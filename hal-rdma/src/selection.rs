@@ -18,9 +18,9 @@ pub struct Settings {
     pub gid_index: Option<u8>,
     /// The most payload in a packet, if the link takes as much.
     pub mtu: u32,
-    /// For the fabric's priorities, on RoCE.
+    /// For the network's priorities, on RoCE.
     pub traffic_class: u8,
-    /// For the fabric's priorities, on InfiniBand.
+    /// For the network's priorities, on InfiniBand.
     pub service_level: u8,
     /// How often a packet is sent again before its rail fails. At 7, Soft-RoCE never gives up.
     pub retry_count: u8,
@@ -68,7 +68,8 @@ impl Selection {
     /// Takes the NICs that `names` and `matrix` both allow, even if their links are down for now.
     /// With neither, it takes those whose links are up. Fails only if libibverbs does not load.
     ///
-    /// `matrix` is Mooncake's priority matrix: for each location, the preferred NICs and the others.
+    /// `matrix` is Mooncake's priority matrix: for each location, the preferred NICs
+    /// and the others.
     pub fn open(
         settings: Settings,
         names: &[String],
@@ -108,7 +109,7 @@ impl Selection {
             }
         }
         let names: Vec<_> = nics.iter().map(|nic| nic.name.as_str()).collect();
-        let mut matrix = matrix.unwrap_or_else(|| Matrix::survey(Path::new(SYSFS), &names));
+        let mut matrix = matrix.unwrap_or_else(|| Matrix::detect(Path::new(SYSFS), &names));
         matrix.keep_only(&names);
         Ok(Self { nics, matrix, settings, left_out })
     }

@@ -41,7 +41,7 @@ impl SendQueue {
         let count = chain.len().min(room.try_into().unwrap_or(0));
         if count > 0 {
             self.posted_count += count as u64;
-            // SAFETY: the list was just made, and the rest is the caller's duty.
+            // SAFETY: the list was just made, and the caller keeps its memory free for the NIC.
             unsafe { self.pair.post(chain.take(count, self.posted_count)) }?;
         }
         Ok(chain.len() == 0)

@@ -25,7 +25,7 @@ macro_rules! structs {
 
             impl Default for $name {
                 fn default() -> Self {
-                    // SAFETY: it holds only numbers, raw pointers and optional functions.
+                    // SAFETY: the struct holds only numbers, raw pointers and optional functions.
                     unsafe { std::mem::zeroed() }
                 }
             }

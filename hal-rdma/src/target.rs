@@ -20,7 +20,8 @@ use std::{
     },
 };
 
-/// No peer says when it leaves, so beyond this the oldest makes room. Its peer connects again.
+/// No peer says when it leaves, so beyond this count the oldest responder is dropped. Its peer
+/// connects again.
 const RESPONDER_COUNT_MAX: usize = 16_384;
 const QUEUE_PAIR_COUNT_MAX: usize = 64;
 const COMPLETION_COUNT_MAX: u32 = 1024;
@@ -36,7 +37,7 @@ pub(crate) struct Target {
 /// What the responders of one NIC share.
 struct NicResources {
     nic: Arc<Nic>,
-    /// Nobody waits on it, since they only respond.
+    /// Nobody waits on this queue, since responders post no requests.
     completions: Arc<Completions>,
     hazards: Registration,
 }
@@ -72,8 +73,8 @@ impl Target {
         Ok(Self { state: Mutex::default(), by_nic, hazards, responder_count_max })
     }
 
-    /// The target's side of a handshake, which replaces any earlier one of `name` on `nic`. It blocks
-    /// while the kernel looks for the peer's NIC, for a second if that does not answer.
+    /// The target's side of a handshake, which replaces any earlier one of `name` on `nic`. It
+    /// blocks while the kernel looks for the peer's NIC, for a second if that does not answer.
     pub(crate) fn accept(
         &self,
         nic: usize,
@@ -107,8 +108,8 @@ impl Target {
         Ok((Endpoint { address: port.address, queue_pairs, mtu: port.mtu }, hazard))
     }
 
-    /// An earlier responder of that name goes even if its numbers were the same. They may be those of a
-    /// restarted peer, whose first writes an old pair would take for repeats, and acknowledge.
+    /// An earlier responder of that name goes even if its numbers were the same. They may be those
+    /// of a restarted peer, whose first writes an old pair would take for repeats, and acknowledge.
     fn admit(&self, name: (usize, String), pairs: Vec<QueuePair>) -> Result<usize, Fault> {
         let state = &mut *self.lock();
         if state.is_closed {

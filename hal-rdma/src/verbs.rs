@@ -56,8 +56,9 @@ pub(crate) fn load() -> Result<&'static Verbs, Fault> {
 }
 
 impl Verbs {
-    /// On older kernels a fork would part our pages from the NIC's. The guard keeps registered pages
-    /// from a child, along with their neighbours on the heap, so it is set only where it is needed.
+    /// On older kernels a fork would part our pages from the NIC's. The library's fork support
+    /// keeps registered pages from a child, along with their neighbours on the heap, so it is
+    /// turned on only where it is needed.
     fn guard_against_forks(&self) {
         // SAFETY: neither call has arguments, and the second fails harmlessly if it comes too late.
         unsafe {

@@ -20,7 +20,7 @@ impl Words {
 
     pub(crate) fn all(&self) -> &[AtomicU64] {
         let count = self.0.len() / size_of::<AtomicU64>();
-        // SAFETY: the mapping is aligned and that long, and we reach it only through this.
+        // SAFETY: the mapping is aligned and that long, and we reach it only as atomics.
         unsafe { slice::from_raw_parts(self.0.as_mut_ptr().cast(), count) }
     }
 }

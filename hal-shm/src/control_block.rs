@@ -1,4 +1,4 @@
-//! The layout of a control block, and who sits where.
+//! The layout of a control block, and which lane has which hazard slot.
 
 use crate::{
     fault::{GONE, because, unsupported},
@@ -34,11 +34,12 @@ pub(crate) const CLOSED: u32 = 1;
 pub(crate) const PAUSED: u32 = 2;
 pub(crate) const OVERFULL: u32 = 4;
 
-/// All atomics, so zeroed memory is a control block, and no bytes that a peer writes make it invalid.
+/// What a target shares with its initiators. It is all atomics, so zeroed memory is a valid control
+/// block, and no bytes that a peer writes make it invalid.
 #[repr(C)]
 pub(crate) struct ControlBlock {
     pub(crate) liveness: LivenessWord,
-    /// Where the target has it.
+    /// The address of this control block in the target.
     pub(crate) address: AtomicU64,
     pub(crate) owner_pid: AtomicU64,
     pub(crate) heartbeat_count: AtomicU64,
@@ -50,8 +51,9 @@ pub(crate) struct ControlBlock {
     pub(crate) region_table: SharedRegionTable<REGION_COUNT_MAX, RECENT_COUNT>,
 }
 
-/// The right to a hazard slot: a lock on that byte of the control block's file, which this mapping alone keeps
-/// open. So the kernel frees it exactly when no thread of the lane's process can copy any more.
+/// The right to a hazard slot: a lock on that byte of the control block's file, which this
+/// mapping alone keeps open. So the kernel frees it exactly when no thread of the lane's process
+/// can copy any more.
 pub(crate) struct HazardLock {
     pub(crate) index: u32,
     _mapping: Mapping,
@@ -85,7 +87,7 @@ impl ControlBlock {
             match fcntl(&file, FcntlArg::F_OFD_SETLK(&lock_of(index))) {
                 Ok(_) => {
                     self.hazard_count.fetch_max(index + 1, Relaxed);
-                    // Its last lane may have been killed in mid-copy.
+                    // The slot's last lane may have been killed in mid-copy.
                     self.hazard(index).clear();
                     return Ok(HazardLock { index, _mapping: mapping });
                 }

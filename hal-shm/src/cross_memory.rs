@@ -44,7 +44,7 @@ impl CrossMemory {
             Direction::Write => libc::process_vm_writev,
         };
         let (Self { local, remote, .. }, pid) = (self, pid.cast_signed());
-        // SAFETY: both lists have the lengths given, and the caller answers for the local ranges.
+        // SAFETY: both lists have the lengths given, and the caller keeps the local ranges valid.
         let copied = unsafe {
             call(pid, local.as_ptr(), local.len() as _, remote.as_ptr(), remote.len() as _, 0)
         };

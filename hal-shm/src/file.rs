@@ -98,7 +98,8 @@ pub(crate) fn open_remote(offer: &Offer, descriptor: RawFd, name: &str) -> Resul
         )(error),
         _ => because("the peer's memory file cannot be opened")(error),
     };
-    // Merely to open a stranger's file, such as a device, could do harm. So its name comes first.
+    // Merely to open a stranger's file, such as a device, could do harm. So its name is
+    // checked first.
     let theirs = format!("/proc/{}/fd/{descriptor}", offer.pid);
     let handle = File::options().read(true).custom_flags(libc::O_PATH).open(theirs);
     let handle = handle.map_err(explain)?;

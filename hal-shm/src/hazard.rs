@@ -1,25 +1,26 @@
 //! How a lane shows the target which regions it is copying.
 //!
-//! The lane shows them and then checks that they are listed. The target unlists one and then looks
-//! at the hazard slots. Each has a full fence between its two steps, so one of them sees the other. A
-//! count of users would not do, since nobody could take back the share of a lane that was killed.
+//! The lane shows the regions and then checks that they are listed. The target unlists a region
+//! and then looks at the hazard slots. Each has a full fence between its two steps, so one of them
+//! sees the other. A count of users would not do, since nobody could take back the share of a lane
+//! that was killed.
 //!
-//! A write's fencing token is shown and checked in the same way. A read checks its fencing token afterwards, so
-//! that a frozen reader holds up no revocation.
+//! A write's fencing token is shown and checked in the same way. A read checks its token
+//! afterwards, so that a frozen reader holds up no revocation.
 //!
 //! The loom models compile this very file, so it uses nothing of this crate but `sync`.
 
 use crate::sync::{AtomicU32, AtomicU64, Ordering, fence};
 use kvferry_core::address::Direction;
 
-/// Written by one lane at a time.
+/// What one lane is copying. Written by one lane at a time.
 #[repr(C, align(128))]
 pub(crate) struct HazardSlot<const HOLD_COUNT_MAX: usize> {
     /// The bytes that all its lanes have moved, by direction.
     pub(crate) moved: [AtomicU64; 2],
     /// For the proof that the lane's peer is the owner of this control block.
     pub(crate) challenge: AtomicU64,
-    /// While it holds entries: the address of the fencing token under which it writes, or zero.
+    /// While the slot holds entries: the address of its write's fencing word, or zero.
     pub(crate) fencing_token: AtomicU64,
     pub(crate) hold_count: AtomicU32,
     /// Entries of the region table.
@@ -63,20 +64,20 @@ impl<const HOLD_COUNT_MAX: usize> HazardSlot<HOLD_COUNT_MAX> {
         self.holds.iter().take(count as usize).any(|entry| is_wanted(entry.load(Ordering::Acquire)))
     }
 
-    /// Whether it writes under a fencing token that `is_wanted`. To be asked after [`before_looking`].
+    /// Whether it writes under a fencing word that `is_wanted`. Ask after [`before_looking`].
     pub(crate) fn writes_under(&self, is_wanted: impl Fn(u64) -> bool) -> bool {
         self.hold_count.load(Ordering::Acquire) > 0
             && is_wanted(self.fencing_token.load(Ordering::Acquire))
     }
 }
 
-/// Whether a fencing token's `word` still has `value`, and so had it throughout the reads before this.
+/// Whether the fencing `word` still has `value`, and so had it throughout the earlier reads.
 pub(crate) fn is_current(word: &AtomicU64, value: u64) -> bool {
     fence(Ordering::Acquire);
     word.load(Ordering::Relaxed) == value
 }
 
-/// The target's fence, between turning lanes away and looking at their hazard slots.
+/// The target's memory fence, between turning lanes away and looking at their hazard slots.
 pub(crate) fn before_looking() {
     fence(Ordering::SeqCst);
 }

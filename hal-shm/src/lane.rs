@@ -27,7 +27,7 @@ use std::{
 
 /// Long enough to hide a system call, and short enough that threads share a batch evenly.
 const SLICE: SliceLimits = SliceLimits { piece_count_max: HOLD_COUNT_MAX, len_max: 512 << 10 };
-/// Below this much for each lane, another costs more than it brings.
+/// With fewer bytes than this for each lane, another lane costs more than it gains.
 const SHARE_LEN_MIN: u64 = 512 << 10;
 /// To reach a block takes about as long as to copy this much.
 const BLOCK_COST: u64 = 2 << 10;
@@ -38,8 +38,9 @@ const PLAUSIBLE_ADDRESSES: Span = Span::new(4096, 1 << 56);
 pub(crate) const HEARTBEAT_PERIOD: Duration = Duration::from_secs(2);
 const SILENCE_MAX: Duration = Duration::from_secs(5);
 
-/// A hazard slot in a peer's control block. Each [`poll`](Lane::poll) copies one whole operation, so
-/// the lane touches nothing after an error, and stays fit for more.
+/// A lane to a process of this host, with a hazard slot in its control block. Each
+/// [`poll`](Lane::poll) copies one whole operation, so the lane touches nothing after an error, and
+/// stays fit for more.
 pub(crate) struct ShmLane {
     peer: Arc<Peer>,
     hazard: HazardLock,
@@ -103,7 +104,7 @@ impl ShmLane {
             Some(unlisted) => Err(refused(RemoteSpan::from_peer(unlisted.span))),
             None => control.admits().and(check_token()),
         };
-        // SAFETY: `submit`'s caller answers for the local ranges.
+        // SAFETY: `submit`'s caller keeps the local ranges valid until the operation completes.
         let copy =
             || unsafe { plan.copy(peer.offer.pid, op.direction) }.and_then(|()| check_token());
         let shown = op.fencing_token.filter(|_| is_write).map_or(0, |token| token.word.0);
@@ -175,7 +176,7 @@ impl Plan {
     /// The local ranges must be as [`Lane::submit`] requires.
     unsafe fn copy(&self, pid: u32, direction: Direction) -> Result<(), Fault> {
         if !self.unmapped.is_empty() {
-            // SAFETY: the caller's duty is the same.
+            // SAFETY: the caller keeps the local ranges valid, as `CrossMemory::copy` requires.
             unsafe { self.unmapped.copy(pid, direction) }?;
         }
         for &(piece, at) in &self.mapped {
@@ -183,7 +184,7 @@ impl Plan {
             let offset = region.span().offset_of(piece.remote_span());
             let remote = offset.and_then(|offset| region.memory()?.subslice(offset, piece.len));
             let remote = remote.expect("`make` has mapped the region, which holds the piece");
-            // SAFETY: the caller answers for the local range, in this direction.
+            // SAFETY: the caller keeps the local range valid for a copy in this direction.
             let local = unsafe { VolatileSlice::new(piece.local_span()) };
             match direction {
                 Direction::Read => local.copy_from_volatile(remote),
@@ -235,7 +236,8 @@ impl Lane for ShmLane {
         }
     }
 
-    /// The lane's page tables are costly to fill again, so it is kept for as long as this holds.
+    /// The lane's page tables are costly to fill again, so it is kept for as long as
+    /// it is reusable.
     fn is_reusable(&self) -> bool {
         self.peer.control_block().admits().is_ok() && !self.is_peer_frozen()
     }

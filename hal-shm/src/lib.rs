@@ -39,7 +39,7 @@ use serde::Deserialize;
 use std::sync::Arc;
 use target::Target;
 
-/// What `region_table.rs` and `hazard.rs` are built on. The loom models compile them against their own.
+/// What `region_table.rs` and `hazard.rs` are built on. The loom models supply their own `sync`.
 mod sync {
     pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 }
@@ -85,7 +85,7 @@ impl Transport for Shm {
     }
 
     unsafe fn share(&self, span: Span) -> Result<Option<(RegionFile, Box<dyn Send + Sync>)>> {
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: the caller gives a whole mapping of its own, which nothing uses yet.
         let file = unsafe { MemoryFile::map_over(span, self.target.offer.secret) }?;
         Ok(Some((file.listing(), Box::new(file))))
     }

@@ -1,7 +1,8 @@
 //! Telling, without a system call, that a process lives.
 //!
-//! The word is a robust futex that one of its threads owns. The kernel clears it when that thread
-//! ends, by any signal or by `exec`, and before the process's id can go to another.
+//! The liveness word is a robust futex that one of the process's threads owns. The kernel
+//! clears it when that thread ends, by any signal or by `exec`, and before the process's id can
+//! go to another.
 
 use crate::fault::because;
 use kvferry_hal::Fault;
@@ -18,7 +19,8 @@ use std::{
 
 const THREAD_ID_MASK: u32 = (1 << 30) - 1;
 
-/// The kernel's list is here too, since the OOM killer may take a process's private memory first.
+/// The futex, with its robust list. The list is in shared memory too, since the OOM killer may take
+/// a process's private memory first.
 #[repr(C)]
 pub(crate) struct LivenessWord {
     /// A `robust_list_head`: the first entry, the offset from an entry to its word, and a null.
@@ -44,7 +46,8 @@ impl LivenessWord {
         self.head[0].store(entry, SeqCst);
         self.head[1].store(self.word.as_ptr().addr() - entry, SeqCst);
         self.entry.store(head, SeqCst);
-        // SAFETY: the kernel reads the list when this thread ends, which `LivenessThread::start` allows.
+        // SAFETY: the kernel reads the list when this thread ends, and the caller of
+        // `LivenessThread::start` keeps the list mapped until then.
         let result = unsafe {
             libc::syscall(libc::SYS_set_robust_list, ptr::from_ref(self), size_of_val(&self.head))
         };
@@ -58,10 +61,10 @@ impl LivenessThread {
     /// # Safety
     /// `liveness` must stay mapped until the liveness thread is dropped.
     pub(crate) unsafe fn start(liveness: &LivenessWord) -> Result<Self, Fault> {
-        // SAFETY: only the thread uses it, and the liveness thread's drop waits for the thread's end.
+        // SAFETY: only the thread uses the reference, and our drop waits for the thread to end.
         let liveness: &'static LivenessWord = unsafe { &*ptr::from_ref(liveness) };
         let ((stop, stopped), (report, outcome)) = (mpsc::channel(), mpsc::channel());
-        let thread = spawn("kvferry-liveness word", move || {
+        let thread = spawn("kvferry-alive", move || {
             let _ = report.send(liveness.own());
             let _ = stopped.recv();
         });

@@ -11,25 +11,26 @@ use std::{ffi::c_void, fs::File, num::NonZero, ptr::NonNull};
 
 pub(crate) const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 
-/// A forked child does not inherit it, and so keeps neither a dead peer's memory nor a hazard slot.
+/// A shared mapping of a memory file. A forked child does not inherit it, and so keeps neither a
+/// dead peer's memory nor a hazard slot.
 pub(crate) struct Mapping {
     start: NonNull<c_void>,
     len: usize,
     owner: u32,
 }
 
-// SAFETY: it only hands out its address.
+// SAFETY: a mapping only hands out its address, which any thread may use or unmap.
 unsafe impl Send for Mapping {}
-// SAFETY: as for `Send`.
+// SAFETY: a shared reference gives only the address and volatile views.
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// The first `len` bytes of `file`.
+    /// Maps the first `len` bytes of `file`.
     pub(crate) fn new(file: &File, len: u64) -> Result<Self, Fault> {
         Self::near(0, file, len)
     }
 
-    /// The same at `address`, if that is free.
+    /// As `new`, at `address` if that is free.
     pub(crate) fn near(address: u64, file: &File, len: u64) -> Result<Self, Fault> {
         // Past the end of a file, an access would kill this process.
         let seals = fcntl(file, FcntlArg::F_GET_SEALS).map(SealFlag::from_bits_retain);

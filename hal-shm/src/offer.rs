@@ -9,7 +9,8 @@ use nix::{errno::Errno, libc};
 use serde::{Deserialize, Serialize};
 use std::{fs, os::unix::fs::MetadataExt};
 
-/// Where a process claims that its control block is. An initiator believes none of it without proof.
+/// Where a process claims that its control block is. An initiator believes none of it
+/// without proof.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Offer {
     /// The version of the control block's layout.

@@ -52,12 +52,12 @@ fn open_control_block(offer: &Offer) -> Result<std::fs::File, Fault> {
 
 impl Peer {
     pub(crate) fn control_block(&self) -> &ControlBlock {
-        // SAFETY: the mapping starts at a page, has a control block's size, and any bytes make a control block.
+        // SAFETY: the mapping is page-aligned and long enough, and any bytes are a `ControlBlock`.
         unsafe { &*self.control_block.start().cast() }
     }
 
-    /// Takes a hazard slot, and proves on it that the process with the offer's id has this very control block, and
-    /// that the kernel lets us read and write that process.
+    /// Takes a hazard slot, and proves on it that the process with the offer's id has this very
+    /// control block, and that the kernel lets us read and write that process.
     pub(crate) fn take_hazard_slot(&self) -> Result<HazardLock, Fault> {
         let control_block = self.control_block();
         control_block.admits()?;

@@ -15,7 +15,7 @@ use std::{
 /// larger than the region table has been.
 #[derive(Default)]
 pub(crate) struct RegionCache {
-    /// The id up to which it has read.
+    /// The id up to which the region table has been read.
     pub(crate) seen: u64,
     table: RegionTable<BTreeMap<u64, (Span, Arc<KnownRegion>)>>,
     start_by_entry: HashMap<u32, u64>,

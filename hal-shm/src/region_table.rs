@@ -12,7 +12,7 @@ pub(crate) struct SharedRegionTable<const ENTRY_COUNT: usize, const RECENT_COUNT
     pub(crate) last_id: AtomicU64,
     /// No entry from here on has ever been used.
     pub(crate) entry_count: AtomicU32,
-    /// The entry of each id, modulo the length. With it, to catch up takes time for the changes alone.
+    /// The entry of each id, modulo the length. It lets a reader catch up on the changes alone.
     pub(crate) recent: [AtomicU32; RECENT_COUNT],
     pub(crate) entries: [Entry; ENTRY_COUNT],
 }
@@ -20,7 +20,7 @@ pub(crate) struct SharedRegionTable<const ENTRY_COUNT: usize, const RECENT_COUNT
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct Entry {
-    /// Zero while it is empty. No id is used twice.
+    /// Zero while the entry is empty. No id is used twice.
     id: AtomicU64,
     start: AtomicU64,
     len: AtomicU64,
@@ -55,7 +55,7 @@ impl<const ENTRY_COUNT: usize, const RECENT_COUNT: usize>
     ) {
         let id = self.last_id.load(Ordering::Relaxed).wrapping_add(1);
         let place = &self.entries[entry as usize];
-        // Pairs with the fence in `read`: who sees a new field sees that the old id is gone.
+        // Pairs with the fence in `read`: whoever sees a new field sees that the old id is gone.
         fence(Ordering::Release);
         place.start.store(span.start, Ordering::Relaxed);
         place.len.store(span.len, Ordering::Relaxed);

@@ -27,8 +27,8 @@ use std::{
 const BUSY: Fault =
     Fault::new(FaultKind::Busy, "a process of this host has stopped in the middle of a copy");
 
-/// Where nothing is mapped by custom. A control block lies at a random place here, so that a write to it
-/// fails in any other process.
+/// Addresses at which Linux maps nothing by default. A control block lies at a random place here,
+/// so that a write to its address fails in any other process.
 const UNUSED_ADDRESSES: Span = Span::new(0x3000_0000_0000, 0x2000_0000_0000);
 
 pub(crate) struct Target {
@@ -136,7 +136,7 @@ impl Target {
     }
 
     fn control_block(&self) -> &ControlBlock {
-        // SAFETY: the mapping starts at a page, has a control block's size, and any bytes make a control block.
+        // SAFETY: the mapping is page-aligned and long enough, and any bytes are a `ControlBlock`.
         unsafe { &*self.mapping.start().cast() }
     }
 

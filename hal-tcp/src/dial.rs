@@ -72,8 +72,8 @@ impl Dialer {
         Ok(lane)
     }
 
-    /// Returns once the kvferry peer at `route` has acted on `amendment`. That takes a connection of
-    /// its own, since the amended one is full of payload.
+    /// Returns once the kvferry peer at `route` has acted on `amendment`. That takes a connection
+    /// of its own, since the amended one is full of payload.
     pub(crate) async fn amend(self: Arc<Self>, route: Route, amendment: Amendment) -> Result<()> {
         let timeout = self.settings.timeout;
         let opened = executor::within(timeout, self.open(route, Some(amendment))).await;

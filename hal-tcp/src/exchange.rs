@@ -31,14 +31,14 @@ const GARBLED: Fault = Fault::new(FaultKind::Protocol, "the peer's answer is not
 /// How to read the statuses that an exchange expects.
 #[derive(Clone, Copy)]
 enum Statuses {
-    /// One, for all blocks.
+    /// One status for all blocks.
     Native,
-    /// One for each block.
+    /// One status for each block.
     Mooncake,
 }
 
-/// `outgoing` and `incoming` point into the heap memory of `heads` and `replies`, which therefore
-/// never grow once they are built.
+/// The bytes of one operation. `outgoing` and `incoming` point into the heap memory of `heads` and
+/// `replies`, which therefore never grow once they are built.
 pub(crate) struct Exchange {
     outgoing: Iovecs,
     incoming: Iovecs,
@@ -49,9 +49,9 @@ pub(crate) struct Exchange {
     /// For each status, how many bytes have come in when it is whole.
     status_ends: Vec<u64>,
     checked_count: usize,
-    /// For a write that has an expiry.
+    /// The time granted to a write that has an expiry.
     pub(crate) grant: Option<Grant>,
-    /// The target's time, if it has said since this was last taken that the write is expiring.
+    /// The target's time, if the target has said that the write is expiring since this was taken.
     pub(crate) expiring_at: Option<u64>,
 }
 
@@ -200,7 +200,7 @@ impl Exchange {
     /// # Safety
     /// The blocks' local ranges must be as [`kvferry_hal::Lane::submit`] requires.
     pub(crate) unsafe fn send(&mut self, socket: &TcpStream) -> Result<bool, Fault> {
-        // SAFETY: the ranges are in `heads` or in the blocks, for which the caller vouches.
+        // SAFETY: the ranges are in `heads` or in the blocks, which the caller keeps valid.
         unsafe { self.outgoing.send(socket) }
     }
 
@@ -209,7 +209,7 @@ impl Exchange {
     /// # Safety
     /// As for [`Exchange::send`].
     pub(crate) unsafe fn receive(&mut self, socket: &TcpStream) -> Result<bool, Fault> {
-        // SAFETY: the ranges are in `replies` or in the blocks, for which the caller vouches.
+        // SAFETY: the ranges are in `replies` or in the blocks, which the caller keeps valid.
         let progressed = unsafe { self.incoming.receive(socket) }?;
         while self.status_ends.get(self.checked_count).is_some_and(|&e| e <= self.incoming.moved())
         {

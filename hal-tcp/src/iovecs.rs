@@ -6,7 +6,7 @@ use kvferry_hal::Fault;
 use nix::libc::{self, iovec, msghdr};
 use std::{io, net::TcpStream, os::fd::AsRawFd};
 
-/// The kernel's limit.
+/// The kernel's limit on the ranges of one call.
 const CALL_RANGE_COUNT_MAX: usize = 1024;
 /// Bounds how long one call holds a region's in-flight guard, or keeps its thread from other work.
 const CALL_LEN_MAX: usize = 1 << 20;
@@ -21,7 +21,7 @@ pub(crate) struct Iovecs {
     moved: u64,
 }
 
-// SAFETY: the pointers are only handed to the kernel, by methods whose callers vouch for them.
+// SAFETY: the pointers are only handed to the kernel, by methods whose callers keep them valid.
 unsafe impl Send for Iovecs {}
 
 impl Iovecs {
@@ -58,7 +58,7 @@ impl Iovecs {
     /// # Safety
     /// What is left must be ours to read, where it is mapped.
     pub(crate) unsafe fn send(&mut self, socket: &TcpStream) -> Result<bool, Fault> {
-        // SAFETY: the caller vouches for the ranges, and `call` for the header.
+        // SAFETY: the caller lets us read the ranges, and `call` builds a valid header.
         self.call(|header| unsafe { libc::sendmsg(socket.as_raw_fd(), header, libc::MSG_NOSIGNAL) })
     }
 
@@ -67,7 +67,7 @@ impl Iovecs {
     /// # Safety
     /// What is left must be ours to write, where it is mapped.
     pub(crate) unsafe fn receive(&mut self, socket: &TcpStream) -> Result<bool, Fault> {
-        // SAFETY: the caller vouches for the ranges, and `call` for the header.
+        // SAFETY: the caller lets us write the ranges, and `call` builds a valid header.
         self.call(|header| unsafe { libc::recvmsg(socket.as_raw_fd(), header, 0) })
     }
 

@@ -41,7 +41,7 @@ const TURNED_AWAY: Fault = Fault::new(
     "the peer closed the connection at once: it is exiting, has too many connections, or does not admit this host",
 );
 
-/// Below this much for each lane, another costs more than it brings.
+/// With fewer bytes than this for each lane, another lane costs more than it gains.
 const SHARE_LEN_MIN: u64 = 4 << 20;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Each extension takes a connection, so a peer that keeps asking must not get one each time.
@@ -49,8 +49,8 @@ const EXTENSION_GAP_MIN: Duration = Duration::from_millis(100);
 
 /// A data connection to one peer.
 ///
-/// Its writes to a kvferry peer [expire](Grantor), unless they have a fencing token. It extends them
-/// when the peer asks, and aborts them when it is dropped.
+/// Its writes to a kvferry peer [expire](Grantor), unless they have a fencing token. It extends
+/// them when the peer asks, and aborts them when it is dropped.
 pub(crate) struct TcpLane {
     dialer: Arc<Dialer>,
     route: Route,
@@ -190,7 +190,7 @@ impl TcpLane {
     fn exchange(&mut self) -> Result<Step, Fault> {
         let mut wait = Wait { handle: self.socket.as_raw_fd(), readable: false, writable: false };
         if let Some((_, unsent)) = self.queue.iter_mut().find(|(_, exchange)| !exchange.is_sent()) {
-            // SAFETY: it has not completed, so the caller of `submit` still vouches for it.
+            // SAFETY: the operation has not completed, so `submit`'s caller keeps its memory valid.
             match unsafe { unsent.send(&self.socket) } {
                 Ok(true) => return Ok(Step::Progress),
                 Ok(false) => wait.writable = true,
@@ -199,7 +199,7 @@ impl TcpLane {
         }
         let Some((_, oldest)) = self.queue.front_mut() else { return Ok(Step::Idle) };
         if !oldest.is_received() {
-            // SAFETY: as above.
+            // SAFETY: the operation has not completed, so `submit`'s caller keeps its memory valid.
             if !unsafe { oldest.receive(&self.socket) }? {
                 return Ok(Step::Blocked(Wait { readable: true, ..wait }));
             }
@@ -236,7 +236,8 @@ impl TcpLane {
         let is_disconnected = matches!(fault.kind, FaultKind::Disconnected | FaultKind::HungUp);
         for (_, exchange) in &mut self.queue {
             while is_disconnected && !exchange.is_received() {
-                // SAFETY: it has not completed, so the caller of `submit` still vouches for it.
+                // SAFETY: the operation has not completed, so `submit`'s caller keeps
+                // its memory valid.
                 match unsafe { exchange.receive(&self.socket) } {
                     Ok(true) => {}
                     Err(status)
@@ -267,8 +268,8 @@ impl TcpLane {
         }
     }
 
-    /// A close after one of the probe's two answers marks a one-shot peer. An earlier one must not,
-    /// or a peer that can acknowledge writes would no longer be asked to.
+    /// A close after one of the probe's two answers marks a one-shot peer. An earlier close must
+    /// not, or a peer that can acknowledge writes would no longer be asked to.
     fn handle_close(&mut self, fault: Fault) -> Result<(), Fault> {
         match (self.queue.front(), self.route.dialect) {
             (Some((None, probe)), Dialect::MooncakeV1 { .. }) if probe.has_received_any() => {
@@ -358,7 +359,7 @@ impl Drop for TcpLane {
             hold_until(&self.dialer.workers, transfer, end, async { delivery.await.is_ok() });
         }
         if !self.queue.is_empty() {
-            // So that the kernel sends no more of an abandoned write.
+            // The reset keeps the kernel from sending any more of an abandoned write.
             socket::reset(&self.socket);
         }
     }

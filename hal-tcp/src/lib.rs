@@ -89,7 +89,7 @@ impl Transport for Tcp {
         Ok(Box::new(|| ()))
     }
 
-    /// Sessions enter a region's in-flight guard for each copy, so its closing is all it takes.
+    /// Sessions enter a region's in-flight guard for each copy, so closing the guard is enough.
     fn unregister(&self, _: &Region) -> Result<(), Fault> {
         Ok(())
     }

@@ -26,7 +26,7 @@ use std::{
 };
 
 const CONNECTION_COUNT_MAX: usize = 4096;
-/// Longer than an initiator keeps an idle connection, so that it is the one to close it.
+/// Longer than an initiator keeps an idle connection, so that the initiator closes first.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
 /// What the sessions of one engine share.
@@ -41,7 +41,7 @@ pub(crate) struct Server {
     /// Whether an admitted process of this host that speaks only version 1 of Mooncake's protocol
     /// has asked for our descriptor.
     pub(crate) has_old_local_mooncake: AtomicBool,
-    /// By direction.
+    /// The bytes that peers have moved, by direction.
     pub(crate) served_lens: [AtomicU64; 2],
     refusals: Throttle,
 }
@@ -80,8 +80,8 @@ impl Server {
     async fn serve(self: Arc<Self>, stream: Stream, arrival: Arrival) {
         let (peer, Settings { instance, access, .. }) = (arrival.peer, &self.settings);
         let open = async |origin| {
-            // In version 1 of its protocol, Mooncake closes as soon as it has sent a write, and would
-            // never learn that we had refused it.
+            // In version 1 of its protocol, Mooncake closes as soon as it has sent a write, and
+            // would never learn that we had refused it.
             let is_excused = origin == Err(Denial::Closed)
                 && self.has_old_local_mooncake.load(Ordering::Relaxed);
             let origin = if is_excused { Ok(()) } else { origin };

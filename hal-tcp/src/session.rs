@@ -47,13 +47,13 @@ pub(crate) struct Session {
     enrolment: Enrolment,
     /// How many requests have come, with the current one.
     request_count: u64,
-    /// For a write that has an expiry.
+    /// The times of a write that has an expiry.
     term: Option<expiry::Term>,
     moved_len: u64,
     /// What the phase moves: ranges inside `held`, and `status`.
     iovecs: Iovecs,
     status: Vec<u8>,
-    /// For a request that names device memory.
+    /// The state of a request that names device memory.
     relayed: Option<relay::Relayed>,
 }
 
@@ -70,11 +70,11 @@ enum Phase {
     Relay,
     /// All of a relayed request is in its destination.
     Relayed,
-    /// Waiting for this to take effect.
+    /// Waiting for this amendment to take effect.
     Amend(Amendment),
     Acknowledge,
     Refuse,
-    /// Closing with unread bytes would reset the connection, and could lose the refusal.
+    /// Discarding input, since a close with unread bytes resets the connection and loses a refusal.
     Drain,
     Closed,
 }
@@ -274,7 +274,8 @@ impl Session {
             ControlFlow::Continue(running) => running,
             ControlFlow::Break(activity) => return Ok(activity),
         };
-        // SAFETY: the ranges lie in what is relayed or in the regions of `held`, whose in-flight guards are held.
+        // SAFETY: the ranges lie in the relayed part or in the regions of `held`, whose in-flight
+        // guards `copy` enters.
         match self.copy(|iovecs, socket| unsafe { iovecs.receive(socket) }) {
             Ok(false) => return Ok(Activity::Blocked(self.until_readable())),
             Ok(true) if self.iovecs.is_done() && self.relayed.is_some() => {
@@ -296,7 +297,8 @@ impl Session {
     }
 
     fn send(&mut self) -> Result<Activity, Fault> {
-        // SAFETY: the ranges lie in `status`, or as in `receive`.
+        // SAFETY: the ranges lie in `status`, in the relayed part or in the regions of `held`,
+        // whose in-flight guards `copy` enters.
         if !self.copy(|iovecs, socket| unsafe { iovecs.send(socket) })? {
             return Ok(Activity::Blocked(Wait::writable(self.socket.as_raw_fd())));
         }
@@ -319,7 +321,8 @@ impl Session {
         Ok(Activity::Progress)
     }
 
-    /// Runs `copy` while holding the in-flight guards of `held` and the fencing token, unless one is closed or revoked.
+    /// Runs `copy` inside the in-flight guards of `held`, unless one of them is closed or the
+    /// request's fencing token is revoked.
     fn copy(
         &mut self,
         copy: impl FnOnce(&mut Iovecs, &Stream) -> Result<bool, Fault>,

@@ -29,7 +29,7 @@ pub struct Descriptor {
     /// Which of its NICs suit which memory. Left unparsed, as `devices` is.
     #[serde(skip_serializing_if = "Value::is_null")]
     pub priority_matrix: Value,
-    /// If this is not empty, it stands for `name` in handshakes.
+    /// If not empty, this replaces `name` in RDMA handshakes.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub rdma_server_name: String,
     /// The keys of the engine and of each transport. `None` for Mooncake, which ignores it.

@@ -10,7 +10,7 @@ pub const COPY_ALIGNMENT: u64 = 64;
 /// One vendor's library.
 ///
 /// The methods that take a [`Binding`] are for threads that do nothing else, and may block. The
-/// others are for the application's threads, and leave them as they were.
+/// others are for the application's threads, and leave a thread's context as it was.
 pub trait DeviceMemory: Send + Sync {
     /// What the vendor's devices are called in a location such as `cuda:0`.
     fn name(&self) -> &'static str;
@@ -30,7 +30,7 @@ pub trait DeviceMemory: Send + Sync {
     fn unbind(&self, binding: Binding);
 
     /// Makes `copies` as one batch, in no particular order. Whatever the result, none is under way
-    /// on return. If the device can give them up, it does after `patience`.
+    /// on return. If the device can give them up, it does after `timeout`.
     ///
     /// # Safety
     /// The ranges must be valid, not empty, and lie where `kind` says. No reference to a
@@ -40,7 +40,7 @@ pub trait DeviceMemory: Send + Sync {
         binding: &mut Binding,
         kind: CopyKind,
         copies: &[DeviceCopy],
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<(), Fault>;
 
     /// Pinned host memory, which a NIC may be unable to register.
@@ -53,7 +53,7 @@ pub trait DeviceMemory: Send + Sync {
     /// Pins whole pages of ordinary memory, which not every system can.
     ///
     /// # Safety
-    /// They must stay mapped until they are unpinned.
+    /// The pages must stay mapped until they are unpinned.
     unsafe fn pin(&self, binding: &Binding, pages: Span) -> Result<(), Fault>;
 
     /// Undoes [`pin`](Self::pin).
@@ -110,7 +110,7 @@ pub struct Binding {
 }
 
 impl Binding {
-    /// One with no stream.
+    /// A binding with no stream.
     pub fn new(device: u32) -> Self {
         Self { device, stream: ptr::null_mut() }
     }
@@ -136,11 +136,11 @@ pub enum CopyKind {
 /// One run of bytes to copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DeviceCopy {
-    /// Where they are.
+    /// The source address.
     pub from: u64,
-    /// Where they go.
+    /// The destination address.
     pub to: u64,
-    /// How many there are.
+    /// The number of bytes.
     pub len: u64,
 }
 
@@ -157,7 +157,7 @@ pub struct Export {
 #[derive(Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct NicAccess {
-    /// The device's, as text with a zero after it.
+    /// The device's PCI address, as text with a zero after it.
     pub pci_address: [u8; 16],
     /// The descriptor of a dma-buf, which the caller must close, and the address where that starts.
     pub dma_buf: Option<(i32, u64)>,

@@ -13,7 +13,7 @@ pub enum FaultKind {
     HungUp,
     /// The peer does not admit us.
     Denied,
-    /// The peer does not let us at a range.
+    /// The peer refuses access to a range.
     Refused,
     /// Memory of this process cannot be accessed.
     BadLocalMemory,
@@ -50,7 +50,7 @@ impl Fault {
     pub const REVOKED: Self =
         Self::new(FaultKind::Refused, "the peer has revoked the transfer's fencing token");
 
-    /// The fault of an access whose region's in-flight guard has closed.
+    /// The fault of an access to a region that is being unregistered.
     pub const MEMORY_GONE: Self =
         Self::new(FaultKind::Refused, "the memory is unmapped, or was unregistered meanwhile");
 

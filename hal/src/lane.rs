@@ -53,8 +53,8 @@ pub trait Lane: Send {
         1
     }
 
-    /// A count that grows by each byte that reaches the other host. It tells a slow peer from a dead
-    /// one while no operation completes, so a lane whose operations are quick needs none.
+    /// A count that grows by each byte that reaches the other host. It tells a slow peer from a
+    /// dead one while no operation completes, so a lane whose operations are quick needs none.
     fn moved_len(&self) -> u64 {
         0
     }
@@ -79,7 +79,7 @@ pub enum Step {
 /// Why a lane has failed its operations, and what the engine is to do with them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LaneError {
-    /// The caller gets this if the transfer fails. After a fallback it is logged.
+    /// The caller gets this error if the transfer fails. After a fallback it is logged.
     pub error: Error,
     /// What to try next.
     pub recovery: Recovery,

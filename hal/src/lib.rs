@@ -48,7 +48,12 @@ mod transport;
 pub use {
     descriptor::{Descriptor, DescriptorRequest, ListedBuffer, json_len},
     error::{Error, ErrorKind, Result},
-    kvferry_core::transfer::{LaneLimits, Recovery},
+    kvferry_core::{
+        address::{FencingToken, RemoteSpan},
+        batch::OpId,
+        slice::SliceLimits,
+        transfer::{LaneLimits, Recovery},
+    },
     lane::{Hold, Lane, LaneError, Op, OwnedOp, Step, TransferContext},
     path::Path,
     peer::{Control, Lookup, Peer, Reply},

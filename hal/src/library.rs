@@ -1,9 +1,9 @@
 //! Declaring the functions of a library that is opened at run time.
 
-/// Makes a struct with a pointer to each function, and its constructor `find_in`, which gives `None`
-/// if one is missing. Those after `optional` are `Option`s.
+/// Makes a struct with a pointer to each function, and its constructor `find_in`, which gives
+/// `None` if one is missing. Those after `optional` are `Option`s.
 ///
-/// The crate that uses it needs `libloading`, and answers for the types.
+/// The crate that uses it needs `libloading`, and must declare each function with its true type.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! library {
@@ -21,9 +21,10 @@ macro_rules! library {
             pub(crate) fn find_in(library: libloading::Library) -> Option<Self> {
                 let library = ::core::mem::ManuallyDrop::new(library);
                 Some(Self {
-                    // SAFETY: the type is that in the library's header, and it is never unloaded.
+                    // SAFETY: the type is the one in the library's header, and the library is
+                    // never unloaded.
                     $($name: *unsafe { library.get(stringify!($name)) }.ok()?,)*
-                    // SAFETY: as above.
+                    // SAFETY: the type is the header's here too, and the library stays loaded.
                     $($other: unsafe { library.get(stringify!($other)) }.ok().map(|it| *it),)*
                 })
             }

@@ -22,7 +22,7 @@ pub struct Peer {
 }
 
 impl Peer {
-    /// One whose addresses are not known yet.
+    /// A peer whose addresses are not known yet.
     pub fn new(name: String, descriptor: Descriptor, control: Arc<dyn Control>) -> Self {
         let (control_address, data_address) = (None, None);
         Self { name, descriptor, control, control_address, data_address, is_self: false }
@@ -35,8 +35,8 @@ pub trait Control: Send + Sync {
     /// The host and the port.
     fn address(&self) -> (&str, u16);
 
-    /// Asks for the peer's descriptor. With `buffers_from`, the peer itself is asked for the buffers
-    /// from that address on.
+    /// Asks for the peer's descriptor. With `buffers_from`, the peer itself is asked for the
+    /// buffers from that address on.
     fn describe(
         &self,
         lookup: Lookup,

@@ -96,7 +96,7 @@ impl Region {
         &self.in_flight
     }
 
-    /// Fails with [`FaultKind::Busy`] unless the in-flight guard is closed, and every access is over.
+    /// Fails with [`FaultKind::Busy`] unless the in-flight guard is closed and drained.
     pub fn check_drained(&self) -> Result<(), Fault> {
         let cause = match self.memory {
             Memory::Host => "a copy for a peer is still under way",

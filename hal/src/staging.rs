@@ -5,16 +5,17 @@ use alloc::{boxed::Box, sync::Arc, vec::Vec};
 use core::time::Duration;
 use kvferry_core::address::{Block, LocalAddr, Span};
 
-/// Moves memory that a transport cannot use, such as a device's, through bounce buffers that it can.
+/// Moves memory that a transport cannot use, such as a device's, through bounce
+/// buffers that it can.
 ///
-/// Staging serves peers too, and so hears of regions as a [`Transport`] does. It opens no lane of its
-/// own, but wraps those of the others.
+/// Staging serves peers too, and so hears of regions as a [`Transport`] does. It opens no lane of
+/// its own, but wraps those of the others.
 pub trait Staging: Transport {
-    /// The device that has the byte at `address`, by its library's word.
+    /// The device that has the byte at `address`, according to its library.
     fn locate(&self, address: LocalAddr) -> Option<u32>;
 
-    /// Where a range that is about to be registered lives. `location` is what Mooncake's callers say
-    /// of it, such as `npu:0`. To be called on the application's thread.
+    /// Where a range that is about to be registered lives. `location` is what Mooncake's callers
+    /// say of it, such as `npu:0`. To be called on the application's thread.
     fn memory_of(&self, span: Span, location: &str) -> Result<Memory>;
 
     /// Calls `work` with what a NIC needs in order to register a device's `region`.
@@ -48,12 +49,12 @@ pub trait Regions: Send + Sync {
     /// Whether any transport [pins memory](Capabilities::pins_memory).
     fn pins_memory(&self) -> bool;
 
-    /// Gives `region` to those transports alone, until it is [unpinned](Self::unpin).
+    /// Gives `region` only to the transports that pin memory, until it is [unpinned](Self::unpin).
     fn pin(&self, region: &Arc<Region>) -> Result<()>;
 
     /// Undoes [`pin`](Self::pin), and drains the region.
     fn unpin(&self, region: &Region);
 
-    /// Fails unless those transports can use all of `spans` as local memory.
+    /// Fails unless the transports that pin memory can use all of `spans` as local memory.
     fn check_local(&self, spans: &mut dyn Iterator<Item = Span>) -> Result<()>;
 }

@@ -11,7 +11,7 @@ use kvferry_core::address::{Direction, Span};
 /// A future that runs on the engine's executor. It may be dropped at any `await`.
 pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
-/// The second half of [`Transport::register`], which lets peers at the region.
+/// The second half of [`Transport::register`], which opens the region to peers.
 pub type Publish<'a> = Box<dyn FnOnce() + 'a>;
 
 /// Both ends of one way to move bytes: it serves this engine's regions to peers, and opens
@@ -83,8 +83,8 @@ pub trait Transport: Send + Sync {
     /// Frees what the engine's own transfers needed. Called after `close`, once those have stopped.
     fn shut_down(&self) {}
 
-    /// Fails as a lane would, unless lanes can use all of `_spans` as local memory. Only a transport
-    /// that [pins memory](Capabilities::pins_memory) is asked.
+    /// Fails as a lane would, unless lanes can use all of `_spans` as local memory. Only a
+    /// transport that [pins memory](Capabilities::pins_memory) is asked.
     fn check_local(&self, _spans: &mut dyn Iterator<Item = Span>) -> Result<(), Fault> {
         Ok(())
     }
@@ -111,8 +111,9 @@ pub struct Capabilities {
     /// What log messages call the transport.
     pub name: &'static str,
     /// Whether it pins registered pages, and needs local memory to be registered too. It is then
-    /// given the engine's arenas whole, and its bounce buffers, and not each buffer in an arena. Its
-    /// `unregister` must not stay busy for long, since the engine waits for those without a deadline.
+    /// given the engine's arenas whole, and its bounce buffers, and not each buffer in an arena.
+    /// Its `unregister` must not stay busy for long, since the engine waits for arenas and bounce
+    /// buffers without a deadline.
     pub pins_memory: bool,
     /// How it gets at a device's memory.
     pub device_reach: DeviceReach,
@@ -134,7 +135,7 @@ pub enum DeviceReach {
 }
 
 impl Capabilities {
-    /// Those of a transport for host memory that pins nothing, and notices when a peer exits.
+    /// The capabilities of a transport for host memory that pins nothing and notices a peer's exit.
     pub const fn new(name: &'static str) -> Self {
         Self { name, pins_memory: false, device_reach: DeviceReach::None, notices_peer_exit: true }
     }

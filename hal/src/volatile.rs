@@ -72,8 +72,8 @@ impl<'a> VolatileSlice<'a> {
         let is_slow = lead >= len && SLOW_LEADS.contains(&(lead % PAGE_LEN));
         let stride_count = if is_slow { len / size_of::<Stride>() } else { 0 };
         let done_len = stride_count * size_of::<Stride>();
-        // SAFETY: the strides and the rest make up the two ranges, and need no alignment. Strides go
-        // upwards, and are used only where the destination does not start inside the source.
+        // SAFETY: the strides and the rest make up the two ranges, and need no alignment. Strides
+        // go upwards, and are used only where the destination does not start inside the source.
         unsafe {
             for at in 0..stride_count {
                 to.cast::<Stride>().add(at).write(from.cast::<Stride>().add(at).read());

@@ -19,14 +19,14 @@ use std::{
 /// The two settings that admit peers. It prints as who is admitted.
 #[derive(Clone, Debug)]
 pub struct Access {
-    /// With one, peers must prove it. With none, only this host's user and root are admitted.
+    /// With a token, peers must prove it. With none, only this host's user and root are admitted.
     pub token: Option<Token>,
     /// Peers at these addresses are admitted in any case.
     pub trusted_networks: Networks,
 }
 
 impl Access {
-    /// Whether the peer of a connection from `theirs` to `ours` is admitted with no proof of a token.
+    /// Whether the peer at `theirs`, connected to `ours`, is admitted without proving a token.
     pub fn check_origin(
         &self,
         ours: SocketAddr,
@@ -81,7 +81,7 @@ pub fn random() -> Result<u64> {
     challenge().map(|bytes| u64::from_le_bytes(std::array::from_fn(|at| bytes[at])))
 }
 
-/// For a peer that we do not admit or trust.
+/// The error for a peer that we do not admit or trust.
 pub(crate) fn denied(cause: &str) -> Error {
     Error::new(ErrorKind::Denied, cause).with_hint(REMEDIES)
 }

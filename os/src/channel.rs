@@ -45,8 +45,8 @@ pub struct Channel {
 }
 
 impl Service {
-    /// The client says this, and then the server: the mark, the version, and whether the token's
-    /// handshake is to follow.
+    /// The client greets first, and then the server. A greeting has the mark, the version, and
+    /// whether the token's handshake is to follow.
     async fn send_greeting(self, stream: &Stream, uses_token: bool) -> Result<()> {
         let greeting = [&self.mark[..], &[self.version, uses_token.into()]].concat();
         net::write(stream, &greeting).await.map_err(broken)
@@ -191,7 +191,7 @@ impl Server {
         self.address
     }
 
-    /// For more tasks on its threads.
+    /// A handle that starts more tasks on the server's threads.
     pub fn spawner(&self) -> Spawner {
         Spawner(self.workers.clone())
     }
@@ -226,7 +226,7 @@ async fn serve<H: Fn(Channel) -> F, F: Future<Output = ()>>(
         if let (Ok(_), None, Err(denial)) = (&offers_token, token, origin) {
             return Err(access::refuse(&stream, denial).await);
         }
-        // Even to a client of another version, which can then name both.
+        // Greets even a client of another version, which can then name both versions.
         service.send_greeting(&stream, token.is_some()).await?;
         match token {
             Some(token) => access::examine(&stream, token, Purpose::Store).await.map(drop),

@@ -26,8 +26,8 @@ pub trait DeviceService: Send + Sync {
 /// Takes the payload of one request through host memory, part by part.
 ///
 /// # Safety
-/// The ranges that [`next`](Self::next) gives must be host memory, none of them empty. Each must lie
-/// in a region of the request, or be free to read and write until the next call or the drop.
+/// The ranges that [`next`](Self::next) gives must be host memory, none of them empty. Each must
+/// lie in a region of the request, or be free to read and write until the next call or the drop.
 pub unsafe trait Relay: Send {
     /// Where the next bytes of payload go to or come from, once the socket has moved the last part.
     /// Empty when all of the request is in its destination.

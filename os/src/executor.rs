@@ -2,8 +2,8 @@
 //! the caller's own thread ([`Callers`]) or in the background ([`Workers`]).
 //!
 //! As a task suspends, its futures note the descriptors and the deadline that they wait for in a
-//! thread-local `Interest`. So nothing is registered anywhere, and dropping a task is all it takes to
-//! cancel it. Any wait may end early: tasks check their condition in a loop.
+//! thread-local `Interest`. So nothing is registered anywhere, and dropping a task is all it takes
+//! to cancel it. Any wait may end early: tasks check their condition in a loop.
 
 mod callers;
 mod interest;
@@ -107,7 +107,7 @@ mod tests {
         .await
     }
 
-    /// Nine are more than an interest holds.
+    /// Nine descriptors are more than an interest holds.
     #[test]
     fn task_is_woken_by_any_of_its_descriptors() {
         let (workers, callers) = (Workers::start(1).unwrap(), Callers::new(None).unwrap());

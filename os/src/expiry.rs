@@ -1,5 +1,5 @@
-//! The target's side of a write's expiry, after which no copy of that write starts. [`grant`](crate::grant)
-//! is the initiator's side.
+//! The target's side of a write's expiry, after which no copy of that write starts.
+//! [`grant`](crate::grant) is the initiator's side.
 
 use crate::panic::Unpoisoned;
 use kvferry_core::frame::native::Amendment;
@@ -41,7 +41,7 @@ pub struct Expiry {
     session: u64,
     /// How many requests the session had made, with this one.
     request_count: u64,
-    /// What the request itself says.
+    /// The expiry that the request itself gives.
     time: u64,
 }
 
@@ -84,7 +84,8 @@ impl Expiries {
         Enrolment { expiries: self.clone(), session: *last_session }
     }
 
-    /// Extends or aborts the writes of a session. An abort is final. A session that has ended needs no amending.
+    /// Extends or aborts the writes of a session. An abort is final. A session that has ended
+    /// needs no amending.
     pub fn amend(&self, amendment: Amendment) {
         if let Some(latest) = self.state().sessions.get_mut(&amendment.session)
             && latest.is_none_or(|latest| latest.expiry.is_some())
@@ -104,8 +105,8 @@ impl Expiries {
 }
 
 impl Enrolment {
-    /// For the write that is the session's request number `request_count`, from 1 on. With no `time`
-    /// it never expires.
+    /// The expiry of the write that is the session's request number `request_count`, from 1 on.
+    /// With no `time` it never expires.
     pub fn expiry(&self, request_count: u64, time: Option<u64>) -> Expiry {
         let Self { expiries, session } = self;
         let time = time.unwrap_or(u64::MAX);

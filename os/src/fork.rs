@@ -25,12 +25,12 @@ static INSTALL: extern "C" fn() = install;
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
-/// Held through each fork. Not std's, since one handler locks it and another unlocks it.
+/// Held through each fork. Not a `std` mutex, since one handler locks it and another unlocks it.
 static mut FORK_LOCK: libc::pthread_mutex_t = libc::PTHREAD_MUTEX_INITIALIZER;
 
 thread_local! {
-    /// How deeply this thread has nested `FORK_LOCK`. A recursive mutex would not know its owner in the
-    /// child.
+    /// How deeply this thread has nested `FORK_LOCK`. A recursive mutex would not know its
+    /// owner in the child.
     static DEPTH: Cell<u32> = const { Cell::new(0) };
 }
 
@@ -91,7 +91,7 @@ impl<D: AsFd> Drop for Private<D> {
         let number = self.0.as_fd().as_raw_fd();
         // A child has a copy of a socket after all if it was forked before `new`, or by a `vfork`,
         // which runs no handlers.
-        // SAFETY: it takes no pointer, and does nothing to a descriptor that is no socket.
+        // SAFETY: the call takes no pointer, and does nothing to a descriptor that is no socket.
         unsafe { libc::shutdown(number, libc::SHUT_RDWR) };
         mark(number, false);
     }
@@ -103,8 +103,8 @@ pub struct CopyOnWrite(Span);
 
 impl CopyOnWrite {
     /// # Safety
-    /// Until the result is dropped, `span` must be a mapping of `file` from its start on, and `file`
-    /// must stay open.
+    /// Until the result is dropped, `span` must be a mapping of `file` from its start on, and
+    /// `file` must stay open.
     pub unsafe fn new(span: Span, file: BorrowedFd<'_>) -> Self {
         without_forks(|| MAPPINGS.lock().unpoisoned().push((span, file.as_raw_fd())));
         Self(span)
@@ -138,14 +138,14 @@ extern "C" fn lock() {
 
 extern "C" fn unlock() {
     if DEPTH.replace(DEPTH.get() - 1) == 1 {
-        // SAFETY: as in `lock`, which this thread has called.
+        // SAFETY: the mutex is initialised, and this thread holds it through `lock`.
         unsafe { libc::pthread_mutex_unlock(&raw mut FORK_LOCK) };
     }
 }
 
 extern "C" fn enter_child() {
     GENERATION.fetch_add(1, Relaxed);
-    // Before the descriptors, among which are the mappings' files.
+    // The mappings come before the descriptors, among which are the mappings' files.
     MAPPINGS.lock().unpoisoned().drain(..).for_each(remap_privately);
     replace_private_descriptors();
     unlock();

@@ -38,8 +38,8 @@ impl FrameReader {
         self.unread.is_empty()
     }
 
-    /// Reads until a whole message has come, which gives true, or the socket has no more. The end of
-    /// the stream is an error of the kind [`io::ErrorKind::UnexpectedEof`].
+    /// Reads until a whole message has come, which gives true, or the socket has no more. The end
+    /// of the stream is an error of the kind [`io::ErrorKind::UnexpectedEof`].
     pub fn fill(&mut self, mut stream: &TcpStream) -> io::Result<bool> {
         loop {
             let len = self.next_len();
@@ -70,7 +70,7 @@ impl FrameReader {
         prefix.map_or(0, |prefix| u32::from_le_bytes(*prefix) as usize)
     }
 
-    /// The buffer grows as bytes arrive, and not on the peer's word.
+    /// The buffer grows as bytes arrive, and not by the length that the peer claims.
     fn make_room(&mut self) {
         if self.unread.start > 0 {
             self.buffer.copy_within(self.unread.clone(), 0);
@@ -86,7 +86,7 @@ impl FrameReader {
 }
 
 impl FrameWriter {
-    /// One that sends `opening` first, with no length before it.
+    /// A writer that sends `opening` first, with no length before it.
     pub fn starting_with(opening: &[u8]) -> Self {
         Self { buffer: opening.into(), sent_len: 0 }
     }

@@ -1,8 +1,8 @@
 //! The initiator's side of an expiry: choosing it, and putting it on the target's clock.
 //!
-//! A write that fails must not land afterwards, but the initiator's reset can be lost. So each write
-//! is granted a short *term*. An initiator that abandons it, and cannot reach the target, waits for
-//! the end of that term before it reports the failure.
+//! A write that fails must not land afterwards, but the initiator's reset can be lost. So each
+//! write is granted a short *term*. An initiator that abandons it, and cannot reach the target,
+//! waits for the end of that term before it reports the failure.
 
 use crate::{
     executor::{self, Workers},

@@ -1,7 +1,7 @@
 //! Opening ports, and admitting connections on them.
 //!
-//! Connections that have yet to prove the token have a limit of their own, so that strangers can use
-//! up neither a port's connections nor the process's descriptors.
+//! Connections that have yet to prove the token have a limit of their own, so that strangers can
+//! use up neither a port's connections nor the process's descriptors.
 
 use crate::{
     access::{Access, denied},
@@ -156,7 +156,7 @@ pub struct Arrival {
 }
 
 impl Unproved {
-    /// Returns when one more may be added. The oldest is closed if need be.
+    /// Returns when one more connection may be added. The oldest is closed if need be.
     async fn make_room(&self) {
         while !self.try_to_make_room() {
             executor::sleep(FULL_PAUSE).await;
@@ -183,8 +183,9 @@ impl Unproved {
 }
 
 impl Arrival {
-    /// What `open` gives, unless it turns the peer away, which is logged. `open` is told whether the
-    /// peer's origin admits it. If so it has `timeout`, and otherwise a short time for its proof.
+    /// What `open` gives, unless it turns the peer away, which is logged. `open` is told
+    /// whether the peer's origin admits it. If so the peer has `timeout`, and otherwise a short
+    /// time for its proof.
     pub async fn admit<T>(
         self,
         (stream, access): (&TcpStream, &Access),

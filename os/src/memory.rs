@@ -54,7 +54,7 @@ pub struct Available {
 }
 
 impl Limits {
-    /// Those of this process.
+    /// The limits of this process.
     pub fn find() -> Self {
         Self::find_in("/proc".into())
     }

@@ -85,7 +85,8 @@ pub async fn read_array<const N: usize>(stream: &TcpStream) -> io::Result<[u8; N
 
 /// The next `N` bytes, which stay to be read.
 pub async fn peek_array<const N: usize>(stream: &TcpStream) -> io::Result<[u8; N]> {
-    /// A socket that holds a part of them is always readable, so there is no event for the rest.
+    /// A socket that holds only some of the bytes is always readable, so there is no
+    /// event for the rest.
     const PAUSE: Duration = Duration::from_millis(5);
     let mut bytes = [0; N];
     loop {
@@ -116,7 +117,7 @@ pub async fn drain(mut stream: &TcpStream) {
     }
 }
 
-/// Appends the next `len` bytes. Memory is taken as they arrive, and not on the peer's word.
+/// Appends the next `len` bytes. Memory is taken as they arrive, and not by the peer's claim.
 pub async fn read(stream: &TcpStream, len: u64, bytes: &mut Vec<u8>) -> io::Result<()> {
     let mut rest = stream.take(len);
     loop {

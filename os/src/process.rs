@@ -33,7 +33,7 @@ impl Owner {
 }
 
 /// One `T` for each process, made when it is first used. A forked child makes its own, since it may
-/// have inherited the locks of its parent's held.
+/// have inherited the parent's with a lock held.
 pub struct PerProcess<T> {
     /// Null, or a box that is never freed.
     current: AtomicPtr<(Owner, T)>,
@@ -55,7 +55,7 @@ impl<T: Send + Sync> Deref for PerProcess<T> {
         loop {
             // Acquire: pairs with the exchange below.
             let seen = self.current.load(Ordering::Acquire);
-            // SAFETY: it is null, or stays valid for good.
+            // SAFETY: the pointer is null, or leads to a box that is never freed.
             if let Some((owner, value)) = unsafe { seen.as_ref() }
                 && owner.check().is_ok()
             {
@@ -64,7 +64,7 @@ impl<T: Send + Sync> Deref for PerProcess<T> {
             let fresh = Box::into_raw(Box::new((Owner::this_process(), (self.make)())));
             let (success, failure) = (Ordering::Release, Ordering::Relaxed);
             if self.current.compare_exchange(seen, fresh, success, failure).is_err() {
-                // SAFETY: no other thread has seen it.
+                // SAFETY: `fresh` came from a box, and no other thread has seen it.
                 drop(unsafe { Box::from_raw(fresh) });
             }
         }

@@ -132,8 +132,8 @@ pub fn is_our_ip(ip: IpAddr) -> bool {
     is_our_address(&(ip, 0).into())
 }
 
-/// Does [`local::check`] for this process's user. Fails if the kernel is short of something, so that
-/// a shortage admits nobody.
+/// Does [`local::check`] for this process's user. Fails if the kernel is short of something, so
+/// that a shortage admits nobody.
 pub fn check_local_peer(ours: SocketAddr, theirs: SocketAddr) -> io::Result<Result<(), Denial>> {
     let kind = Type::DGRAM.nonblocking();
     let netlink =

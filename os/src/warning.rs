@@ -10,7 +10,7 @@ use std::{
     },
 };
 
-/// A peer can vary a cause without end.
+/// The most causes that are remembered, since a peer can vary a cause without end.
 const CAUSE_COUNT_MAX: usize = 64;
 
 /// Thins out the warnings of one kind of event.

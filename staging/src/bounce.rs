@@ -21,10 +21,12 @@ use std::{
 
 /// Shorter copies waste a device's bandwidth.
 pub(crate) const BUFFER_LEN: u64 = 2 << 20;
+/// For host memory. These count against the limit on locked memory, which is often 8 MiB.
+const HOST_BUFFER_LEN: u64 = 512 << 10;
 /// The most bounce buffers that one connection uses at once.
 pub(crate) const RING_LEN: usize = 8;
-/// With this many in use, a connection gets only one. None ever waits for another's buffers, which a
-/// frozen peer could keep.
+/// With this many buffers in use, a connection gets only one. No connection waits for another's
+/// buffers, which a frozen peer could keep.
 const BUFFER_COUNT_USUAL_MAX: usize = 64;
 
 /// The bounce buffers for one device, or for host memory.
@@ -63,6 +65,10 @@ impl BufferPool {
         Self { spares: Mutex::default(), used_count: AtomicUsize::new(0), regions, device }
     }
 
+    pub(crate) fn buffer_len(&self) -> u64 {
+        if self.device.is_some() { BUFFER_LEN } else { HOST_BUFFER_LEN }
+    }
+
     /// Whether a connection that has `held_count` buffers may take another.
     pub(crate) fn allows(&self, held_count: usize) -> bool {
         held_count == 0
@@ -76,7 +82,9 @@ impl BufferPool {
         let buffer = BounceBuffer { registered, pool: self.clone() };
         match self.device.clone() {
             _ if buffer.registered.is_some() => Pending::ready(Ok(buffer.into())),
-            None => Pending::ready(HostMemory::map(BUFFER_LEN).and_then(|it| buffer.adopt(it))),
+            None => {
+                Pending::ready(HostMemory::map(HOST_BUFFER_LEN).and_then(|it| buffer.adopt(it)))
+            }
             Some(device) => device.clone().run(move |_, binding| {
                 // NICs may refuse the memory that a device's library allocates.
                 let is_for_nics = buffer.pool.regions.upgrade().is_some_and(|it| it.pins_memory());
@@ -193,7 +201,8 @@ impl Drop for HostMemory {
         let (start, pages) = (LocalAddr(span.start), self.pages.take());
         device.clean_up(move |library: Library, binding| {
             match (binding, &pages) {
-                // SAFETY: it came from `allocate_pinned`, and each copy keeps its owner alive.
+                // SAFETY: the memory came from `allocate_pinned`, and each copy keeps
+                // its owner alive.
                 (Some(binding), None) => unsafe { library.free_pinned(binding, start) },
                 (Some(binding), Some(_)) if is_pinned => library.unpin(binding, start),
                 _ => {}
@@ -214,8 +223,8 @@ fn retire(pages: MmapRaw) {
     mem::forget(pages);
 }
 
-/// Lays blocks into a bounce buffer in order, each where a copy of it is fast. Both ends of a bounce ring do the
-/// same, so it is part of the protocol.
+/// Lays blocks into a bounce buffer in order, each where a copy of it is fast. Both ends of a
+/// bounce ring do the same, so the layout is part of the protocol.
 pub(crate) struct Packer {
     end: u64,
     room: u64,
@@ -226,7 +235,8 @@ impl Packer {
         Self { end: 0, room }
     }
 
-    /// The offset for a block of `len` bytes, and how many of them fit. `None` if it is full.
+    /// The offset for a block of `len` bytes, and how many of them fit. `None` if the
+    /// buffer is full.
     pub(crate) fn fit(&mut self, len: u64) -> Option<(u64, u64)> {
         let offset =
             Some(self.end.next_multiple_of(COPY_ALIGNMENT)).filter(|&at| at < self.room)?;

@@ -1,5 +1,6 @@
-//! The device control channel: a connection on which a target lists its device regions, exports
-//! them to a process of its host, and copies between them and a *bounce ring* that any lane can reach.
+//! The device control channel: a connection on which a target lists its device regions,
+//! exports them to a process of its host, and copies between them and a *bounce ring* that any
+//! lane can reach.
 //!
 //! Replies come in the order of the requests, and notices at any time.
 
@@ -41,7 +42,7 @@ pub(crate) enum Request {
     OpenRing {
         device: u32,
     },
-    /// Between one bounce buffer of the bounce ring and ranges of one device.
+    /// Between one buffer of the bounce ring and ranges of one device.
     Copy {
         is_write: bool,
         index: u8,
@@ -73,7 +74,8 @@ pub(crate) enum Reply {
     Revoke {
         import: u64,
     },
-    /// The copy was not made, since it could not start before its expiry. It may be asked for again.
+    /// The copy was not made, since it could not start before its expiry. It may be
+    /// asked for again.
     Expired {
         time: u64,
     },

@@ -22,7 +22,7 @@ use std::{
     time::Duration,
 };
 
-/// While one waits for its batch, the other queues the next.
+/// While one thread waits for its batch, the other queues the next.
 const THREAD_COUNT: usize = 2;
 
 type Task = Box<dyn FnOnce(Result<&mut Binding, Fault>) + Send>;
@@ -41,7 +41,7 @@ pub(crate) struct Device {
 
 struct Threads {
     handles: Vec<JoinHandle<()>>,
-    /// Disconnected once all have ended.
+    /// Disconnected once all the threads have ended.
     running: Mutex<Receiver<Infallible>>,
     timeout: Duration,
 }
@@ -50,9 +50,11 @@ struct Threads {
 #[derive(Clone, Default)]
 pub(crate) struct CopyList {
     copies: Vec<DeviceCopy>,
-    /// Their in-flight guards are held meanwhile. If one is closed, nothing is copied.
+    /// The regions whose in-flight guards are held during the copies. If one is closed,
+    /// nothing is copied.
     regions: Vec<Arc<Region>>,
-    /// For a peer's write. Past it nothing is copied, and the error is [`ErrorKind::TimedOut`].
+    /// For a peer's write. After the expiry nothing is copied, and the error is
+    /// [`ErrorKind::TimedOut`].
     pub(crate) expiry: Option<Expiry>,
 }
 
@@ -122,8 +124,8 @@ impl Device {
     /// `owner` is kept until the copies are over.
     ///
     /// # Safety
-    /// As for [`DeviceMemory::copy`](kvferry_hal::DeviceMemory::copy). Each range must be `owner`'s,
-    /// lie in one of the batch's regions, or stay valid until the result is ready or
+    /// As for [`DeviceMemory::copy`](kvferry_hal::DeviceMemory::copy). Each range must be
+    /// `owner`'s, lie in one of the list's regions, or stay valid until the result is ready or
     /// [cancelled](Pending::cancel_and_wait).
     pub(crate) unsafe fn copy(
         &self,
@@ -139,7 +141,7 @@ impl Device {
             let running = expiry.as_ref().map(Expiry::start_device_copy).transpose();
             let _running =
                 running.map_err(|_| Error::new(ErrorKind::TimedOut, "it has expired"))?;
-            // SAFETY: the in-flight guards are held, and the rest is the caller's duty.
+            // SAFETY: the regions' guards are held, and the caller keeps all other ranges valid.
             let copy = || unsafe { library.copy(binding, kind, &copies, timeout) };
             let guards = regions.iter().map(|region| region.in_flight());
             let result = InFlightGuard::while_open(guards, copy).unwrap_or(Err(Fault::MEMORY_GONE));

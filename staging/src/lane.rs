@@ -29,7 +29,7 @@ use std::{
     net::SocketAddr,
     sync::{Arc, Weak},
     task::{Poll, Waker},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 const STAGED: LaneLimits = LaneLimits {
@@ -52,6 +52,8 @@ struct StagingLane {
     /// The peer's data port and its random number, if it can have device memory.
     control_address: Option<(SocketAddr, u64)>,
     control: Option<ControlClient>,
+    /// Since when transfers have gone to another lane, while this one has had a control channel.
+    standing_by_since: Option<Instant>,
     /// Whether the peer may be on this host, and we use device IPC.
     is_same_host: bool,
     transfer: Option<Weak<dyn TransferContext>>,
@@ -71,7 +73,7 @@ struct StagingLane {
 /// An operation that has not completed. Its list of blocks is empty once they are cut into chunks.
 struct StagedOp {
     op: OwnedOp,
-    /// The slowest that its chunks have taken.
+    /// The slowest path that its chunks have taken.
     path: Path,
 }
 
@@ -94,6 +96,7 @@ pub(crate) fn wrap(
         transport,
         control_address,
         control: None,
+        standing_by_since: None,
         is_same_host: shared.host.uses_ipc
             && control_address.is_some_and(|it| is_our_ip(it.0.ip())),
         transfer: None,
@@ -108,7 +111,7 @@ pub(crate) fn wrap(
 }
 
 impl StagingLane {
-    /// Sees to it that there is a control channel, and that its region list is current or on its way.
+    /// Makes sure of a control channel, whose region list is current or on its way.
     fn list_regions(&mut self, is_doubted: bool) {
         let Some((address, instance)) = self.control_address else { return };
         self.control.take_if(|control| control.check().is_err());
@@ -227,7 +230,8 @@ impl Lane for StagingLane {
         }
         self.transfer = Some(Arc::downgrade(transfer));
         self.waker.clone_from(waker);
-        // What has a fencing token is a store's, and lies in host memory.
+        self.standing_by_since = None;
+        // A transfer with a fencing token goes to a store's segment, which is host memory.
         self.may_relist = self.control_address.is_some() && transfer.fencing_token().is_none();
         let (blocks, has_local_device) = (transfer.blocks(), transfer.has_device_memory());
         self.stages_host_memory =
@@ -254,7 +258,8 @@ impl Lane for StagingLane {
 
     unsafe fn submit(&mut self, op: Op<'_>) {
         match &mut self.inner {
-            // SAFETY: the caller's duty is the same.
+            // SAFETY: the caller keeps the memory valid until we let go, and the inner lane
+            // lets go first.
             Some(inner) if self.limits.is_none() => unsafe { inner.submit(op) },
             _ => self
                 .ops
@@ -293,6 +298,11 @@ impl Lane for StagingLane {
     }
 
     fn keep_alive(&mut self) {
+        let since =
+            self.control.as_ref().map(|_| *self.standing_by_since.get_or_insert_with(Instant::now));
+        self.control.take_if(|control| {
+            control.has_ring() && since.is_some_and(|it| it.elapsed() >= RING_IDLE_TIMEOUT)
+        });
         if let Some(inner) = &mut self.inner {
             inner.keep_alive();
         }
@@ -301,7 +311,7 @@ impl Lane for StagingLane {
 
 impl Drop for StagingLane {
     fn drop(&mut self) {
-        // A forked child has none of the threads that these would wait for.
+        // A forked child has none of the threads that the chunks would wait for.
         if !self.shared.host.workers.are_ours() {
             return mem::forget((mem::take(&mut self.chunks), self.control.take()));
         }

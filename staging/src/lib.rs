@@ -79,8 +79,8 @@ pub struct Stager(Arc<Shared>);
 
 struct Shared {
     host: Host,
-    /// The pools that were needed so far, by device. The one for host memory has none. `None` once
-    /// the engine is closed.
+    /// The pools that were needed so far, by device. The pool for host memory has no device. `None`
+    /// once the engine is closed.
     pools: Mutex<Option<HashMap<Option<u32>, Arc<BufferPool>>>>,
     changes: Changes,
     exports: ExportTable,
@@ -121,8 +121,8 @@ impl Shared {
         self.host.regions.upgrade().ok_or_else(closed)
     }
 
-    /// The bounce buffers for a device, or with `None` for host memory. A device's first call starts
-    /// its threads, with the context that this thread has for it.
+    /// The bounce buffers for a device, or with `None` for host memory. A device's first call
+    /// starts its threads, with the context that this thread has for it.
     fn pool(&self, device: Option<u32>) -> Result<Arc<BufferPool>> {
         let mut pools = self.pools.lock().unpoisoned();
         let pools = pools.as_mut().ok_or_else(closed)?;
@@ -218,13 +218,14 @@ impl Transport for Stager {
         Ok(Box::new(|| self.note_change(region)))
     }
 
-    /// Each export is in the region's in-flight guard, and is revoked once its channel sees that closed.
+    /// Each export holds the region's in-flight guard, and is revoked once its channel sees
+    /// the guard closed.
     fn unregister(&self, region: &Region) -> Result<(), Fault> {
         self.note_change(region);
         Ok(())
     }
 
-    /// What has a fencing token lies in host memory.
+    /// Fencing tokens cover only host memory, so staging has nothing to stop.
     fn fence(&self, _: Span) -> Result<(), Fault> {
         Ok(())
     }

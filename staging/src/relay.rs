@@ -11,8 +11,8 @@ use kvferry_hal::{BoxFuture, Error, ErrorKind, Memory, Region, Result};
 use kvferry_os::{device_service::Relay, executor, expiry::Expiry};
 use std::{collections::VecDeque, iter, sync::Arc};
 
-/// Requests are served one by one, and have about a bounce buffer's length. Cut into parts, they keep
-/// the device and the socket busy together.
+/// Requests are served one by one, and have about a bounce buffer's length. Cut into parts, they
+/// keep the device and the socket busy together.
 const PART_LEN_MAX: u64 = BUFFER_LEN / 4;
 
 pub(crate) struct DeviceRelay {

@@ -21,8 +21,8 @@ pub(crate) struct WriteOrder {
 pub(crate) struct Turn(Arc<WriteOrder>, Destinations);
 
 impl WriteOrder {
-    /// Turns must reach the device's threads in this order, or those could all wait for one that is
-    /// still queued.
+    /// Turns must reach the device's threads in this order, or the threads could all wait for a
+    /// turn that is still queued.
     pub(crate) fn take_turn(self: &Arc<Self>, copies: &[DeviceCopy]) -> Turn {
         let mut spans: Vec<_> = copies.iter().map(|it| Span::new(it.to, it.len)).collect();
         spans.sort_unstable_by_key(|span| span.start);

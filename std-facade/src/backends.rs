@@ -26,7 +26,7 @@ type Library = &'static dyn DeviceMemory;
 #[derive(Default)]
 #[non_exhaustive]
 pub struct Extensions {
-    /// They are tried in this order, before the engine's own. Each serves one engine.
+    /// Transports that are tried in this order, before the engine's own. Each serves one engine.
     pub transports: Vec<Arc<dyn Transport>>,
     /// A kind of device, in place of CUDA and ACL. It needs the feature `cuda`, `ascend` or `rdma`,
     /// each of which brings staging.
@@ -52,7 +52,7 @@ pub(crate) struct Backends {
 
 /// What an engine with some settings would find.
 pub struct Machine {
-    /// Or why there can be none.
+    /// The machine's NICs, or why it can have none.
     pub nics: Result<Vec<Nic>, String>,
     /// The name of each vendor's library, and why it is of no use, if it is not.
     pub drivers: Vec<(&'static str, Option<String>)>,
@@ -246,7 +246,7 @@ fn cuda() -> Result<Library, String> {
 
 /// What `kvferry doctor` says of this machine. Fails on a wrong setting.
 #[cfg_attr(not(feature = "rdma"), expect(unused_variables))]
-pub fn survey(config: &Config) -> Result<Machine> {
+pub fn inspect_machine(config: &Config) -> Result<Machine> {
     #[cfg(feature = "rdma")]
     let nics = select_nics(config)?.map_err(|error| error.to_string()).map(|selection| {
         let asked = config.rdma.named_nics(&config.devices);

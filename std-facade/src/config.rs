@@ -25,7 +25,7 @@ use std::{fmt, ops::RangeInclusive, time::Duration};
 
 const PORT_MIN: u16 = 15000;
 const PORT_MAX: u16 = 17000;
-/// The nanosecond tells it from 30 s that a user has set.
+/// The extra nanosecond tells the default from 30 s that a user has set.
 const TIMEOUT_DEFAULT: Duration = Duration::new(30, 1);
 /// Mooncake raises a lower `MC_TRANSFER_TIMEOUT` to this, and deployments may rely on that.
 const MOONCAKE_TIMEOUT_MIN: Duration = Duration::from_secs(5);
@@ -48,7 +48,7 @@ pub struct Config {
     /// Where engines find each other: `P2PHANDSHAKE`, which is the default, or the URL of an etcd,
     /// Redis or HTTP service.
     pub metadata: String,
-    /// With one, the engine deals only with peers that have the same. With none, it admits only
+    /// With a token, the engine deals only with peers that have the same. With none, it admits only
     /// processes of its own host that are its own user's or root's.
     pub token: Option<Token>,
     /// The engine also deals with any peer at these addresses, whatever the token.
@@ -60,11 +60,12 @@ pub struct Config {
     pub devices: String,
     /// Whether to use and to offer the same-host path, which needs no TCP. On by default.
     pub same_host: bool,
-    /// Whether to let every process of this user trace this one, for the rest of its life. Under
-    /// Yama, the same-host path needs that from all but the initiator's descendants. Off by default.
+    /// Whether to let every process of this user trace this one, for the rest of its life.
+    /// Under Yama, the same-host path needs that from all but the initiator's descendants.
+    /// Off by default.
     pub allow_ptrace: bool,
-    /// How long a call may take. A transfer gets a nanosecond more for each byte. If this is left at
-    /// its default of 30 s, a transfer fails only once it has made no progress for that long.
+    /// How long a call may take. A transfer gets a nanosecond more for each byte. If this is left
+    /// at its default of 30 s, a transfer fails only once it has made no progress for that long.
     pub timeout: Duration,
     /// Asked every 50 ms on a thread that waits in the engine. If it returns true, the call is
     /// cancelled. This is how a binding honours Ctrl-C.
@@ -219,7 +220,7 @@ impl Environment<'_> {
     }
 
     fn ports(self) -> Result<RangeInclusive<u16>> {
-        // Mooncake first spelt these with PRC, and still takes both.
+        // Mooncake first spelt these variables with PRC, and still takes both.
         let min = self.port("MC_MIN_RPC_PORT")?.or(self.port("MC_MIN_PRC_PORT")?);
         let max = self.port("MC_MAX_RPC_PORT")?.or(self.port("MC_MAX_PRC_PORT")?);
         let width = PORT_MAX - PORT_MIN;

@@ -1,7 +1,7 @@
 //! The tests that every transport must pass.
 //!
-//! They run between two engines of one process, so they meet the transport as users do: behind the
-//! engine's registry, driver and staging. Start both engines with the transport, and call
+//! The tests run between two engines of one process, so they meet the transport as users do: behind
+//! the engine's registry, driver and staging. Start both engines with the transport, and call
 //! [`Rig::check_all`]. A check that fails panics.
 
 use crate::{
@@ -45,9 +45,9 @@ pub struct HostAllocator;
 /// Two engines, and what to expect between them.
 #[non_exhaustive]
 pub struct Rig<'a> {
-    /// It starts the transfers.
+    /// The engine that starts the transfers.
     pub initiator: &'a Engine,
-    /// It serves them.
+    /// The engine that serves the transfers.
     pub target: &'a Engine,
     /// What the initiator calls the target.
     pub target_name: &'a str,
@@ -130,7 +130,7 @@ impl<'a> Rig<'a> {
         segment.revoke(0);
         wait_until("the write is fenced", || segment.is_fenced(0..1));
         fill(view, 0);
-        // It may have finished before the revocation.
+        // The write may have finished before the revocation.
         let _ = write.wait();
         assert_eq!(
             kind(run(Direction::Write, token)),

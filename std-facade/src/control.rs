@@ -74,7 +74,7 @@ pub(crate) async fn describe(
     Ok((parse::<Option<Descriptor>>(&reply)?.ok_or_else(missing)?, Some(address)))
 }
 
-/// Others may be able to write the metadata service. So under a token a peer's own word counts,
+/// Others may be able to write the metadata service. So under a token the peer itself is asked,
 /// unless it has no token and we trust its address.
 async fn published_descriptor(config: &Config, peer: &Contact) -> Result<Option<Descriptor>> {
     let is_believed = match &peer.descriptor {

@@ -33,7 +33,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// With two, one can stay with a busy connection while the other listens.
+/// With two workers, one can stay with a busy connection while the other listens.
 const WORKER_COUNT_MIN: usize = 2;
 const WORKER_COUNT_MAX: usize = 8;
 const HEAP_SWEEP_PERIOD: Duration = Duration::from_secs(1);
@@ -85,7 +85,8 @@ impl Parts {
         let (registry, data_port) = (Arc::<Registry>::default(), data.port);
         let regions = Arc::downgrade(&registry);
         let context = Context { config: &config, identity: &identity, workers: &workers, regions };
-        // Nothing may fail after this, since only `close` ends the tasks that keep the workers alive.
+        // Nothing may fail after this, since only `close` ends the tasks that keep the
+        // workers alive.
         let (transports, backends) = backends::start(&context, data, extensions)?;
         log::info!("engine {:?} is up, with its data port at {data_port}", identity.name);
 
@@ -192,7 +193,7 @@ impl Engine {
     /// region's memory must not be freed. Peers may write it at any time, so hold no reference to
     /// a part that they may be writing.
     pub unsafe fn register(&self, regions: &[Span]) -> Result<()> {
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: the caller keeps the memory until it is unregistered or the engine is closed.
         unsafe { self.register_at(regions, "*") }
     }
 
@@ -233,7 +234,7 @@ impl Engine {
     #[doc(hidden)]
     pub fn check_local(&self, spans: impl Iterator<Item = Span> + Clone) -> Result<()> {
         let registry = &self.open_parts()?.node.registry;
-        // The device's library is asked only if some is missing.
+        // The device's library is asked only if some span is not registered.
         registry.check_local(&mut spans.clone()).or_else(|_| {
             let on_host: Vec<_> =
                 spans.filter(|it| !self.is_on_device(LocalAddr(it.start))).collect();
@@ -300,7 +301,7 @@ impl Engine {
         direction: Direction,
         blocks: impl Into<Vec<Block>>,
     ) -> Result<Option<Path>> {
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: the caller keeps the local ranges valid for the whole call.
         unsafe { self.transfer_with(TransferOptions::USUAL, peer, direction, blocks.into(), None) }
     }
 
@@ -356,7 +357,7 @@ impl Engine {
         direction: Direction,
         blocks: impl Into<Vec<Block>>,
     ) -> Result<Transfer> {
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: the caller keeps the local ranges valid until the outcome or the drop.
         unsafe { self.submit_with(TransferOptions::USUAL, peer, direction, blocks.into()) }
     }
 
@@ -487,7 +488,7 @@ impl Engine {
         let has_device_memory =
             transports.staging.as_ref().is_some_and(|it| it.has_device_memory(&blocks));
         let timeouts = |len| config.timeouts(len);
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: the caller keeps the local ranges valid until the transfer has an outcome.
         unsafe {
             TransferState::new((peer, direction), (blocks, has_device_memory), options, timeouts)
         }

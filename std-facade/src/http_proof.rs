@@ -34,7 +34,7 @@ pub struct Verifier {
 }
 
 impl Verifier {
-    /// One that takes no proof that was made for another.
+    /// A verifier that takes no proof that was made for another verifier.
     pub fn new(token: Token) -> Result<Self> {
         Ok(Self { token, name: challenge()?, started: Instant::now(), used: Mutex::default() })
     }
@@ -76,7 +76,7 @@ pub(crate) fn prove(token: &Token, header: &[u8], method: &str, query: &str) -> 
     )
 }
 
-/// It leaves the path out, since a proxy may change that.
+/// What a proof covers. It leaves the path out, since a proxy may change that.
 fn message(method: &str, query: &str) -> Vec<u8> {
     format!("{method} {query}").into()
 }

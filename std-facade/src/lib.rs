@@ -68,7 +68,7 @@ pub mod internal {
     #[cfg(feature = "http")]
     pub use crate::http_proof::{CHALLENGE_HEADER, PROOF_HEADER, Verifier};
     pub use crate::{
-        backends::{Machine, Nic, survey, topology},
+        backends::{Machine, Nic, inspect_machine, topology},
         config::{access, log_level, metrics_address},
         diagnosis::{Route, route},
         discovery::Election,

@@ -37,7 +37,7 @@ pub(crate) struct Identity {
     pub(crate) control_port: u16,
     /// Empty if peers should use the host that they dialled.
     pub(crate) host: String,
-    /// Whether that is none of this host's addresses, and so may not lead back here.
+    /// Whether `host` is none of this host's addresses, and so may not lead back here.
     pub(crate) is_behind_nat: bool,
     /// Whether it is in a metadata service, where any text is a name.
     pub(crate) is_listed: bool,

@@ -1,4 +1,4 @@
-//! Memory that is lent to a store, and the fencing of writes to it.
+//! Memory that a holder gives to a store, and the fencing of writes to it.
 
 use crate::{
     engine::{Engine, Parts},
@@ -35,9 +35,12 @@ impl Segment {
             |len, purpose| engine.change_regions(|it| Buffer::allocate(&it.heap, len, purpose));
         Ok(Self {
             engine: engine.open_parts()?.clone(),
-            payload: allocate(mapped_len.next_multiple_of(HUGE_PAGE_LEN), Purpose::Segment)?,
+            payload: allocate(mapped_len.max(1).next_multiple_of(HUGE_PAGE_LEN), Purpose::Segment)?,
             payload_len: len,
-            table: allocate(word_count as usize * size_of::<AtomicU64>(), Purpose::FencingTable)?,
+            table: allocate(
+                word_count.max(1) as usize * size_of::<AtomicU64>(),
+                Purpose::FencingTable,
+            )?,
         })
     }
 
@@ -81,7 +84,7 @@ impl Segment {
         !self.engine.initiator.callers.is_closed()
     }
 
-    /// Whether another engine has taken the name of its own.
+    /// Whether another engine has taken the name of this segment's engine.
     pub fn is_displaced(&self) -> bool {
         self.engine.node.is_displaced()
     }

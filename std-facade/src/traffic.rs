@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-/// Later peers share the rows of one with an empty name.
+/// Peers beyond this count share the rows of a peer with an empty name.
 const PEER_COUNT_MAX: usize = 1024;
 const LATENCY_BOUNDS_MICROS: [u64; 14] = [
     10, 30, 100, 300, 1_000, 3_000, 10_000, 30_000, 100_000, 300_000, 1_000_000, 3_000_000,
@@ -34,23 +34,23 @@ pub struct Stats {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Traffic {
-    /// Its name, as the calls gave it. Empty for all beyond the first 1,024 peers.
+    /// The peer's name, as the calls gave it. Empty for all beyond the first 1,024 peers.
     pub peer: String,
     /// None for transfers that failed before any bytes arrived.
     pub path: Option<Path>,
     /// As this engine sees it.
     pub direction: Direction,
-    /// All of them.
+    /// All the transfers, whatever their outcome.
     pub transfer_count: u64,
-    /// Those that failed, or were cancelled.
+    /// The transfers that failed, or were cancelled.
     pub error_count: u64,
     /// Slices that were sent again, on another rail or path.
     pub retry_count: u64,
-    /// The payload of those that succeeded.
+    /// The payload of the transfers that succeeded.
     pub byte_count: u64,
     /// The sum of their latencies, from the call to the outcome.
     pub time: Duration,
-    /// Each counts what exceeds the bound before its own.
+    /// A histogram: each bucket counts the latencies between the previous bound and its own.
     latencies: [u64; LATENCY_BOUNDS_MICROS.len()],
 }
 

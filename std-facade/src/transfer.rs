@@ -1,8 +1,8 @@
-//! The initiator's side of the engine. A *driver* moves the slices of a transfer over a `connection`
-//! from the `pool`, and the transfer's owner watches through a [`Transfer`].
+//! The initiator's side of the engine. A *driver* moves the slices of a transfer over a
+//! `connection` from the `pool`, and the transfer's owner watches through a [`Transfer`].
 //!
-//! The loom models and the simulation compile this module as it is, so it takes its locks, its clock
-//! and its executor from `kvferry_os`, and reaches peers only through a [`Connector`].
+//! The loom models and the simulation compile this module as it is, so it takes its locks, its
+//! clock and its executor from `kvferry_os`, and reaches peers only through a [`Connector`].
 
 mod completion;
 mod connection;
@@ -31,7 +31,7 @@ use std::{
     task::{Context, Poll},
 };
 
-/// For each peer, so that a frozen one cannot use up the share of the others.
+/// The limit for each peer, so that a frozen peer cannot use up the share of the others.
 const BACKGROUND_COUNT_MAX: usize = 65_536;
 
 /// Starts an engine's transfers.
@@ -166,7 +166,8 @@ impl Transfer {
         self.wait_with(&mut || true)
     }
 
-    /// As [`wait`](Self::wait), where `tick` is called some twenty times a second, and gives false to cancel.
+    /// As [`wait`](Self::wait), where `tick` is called some twenty times a second, and gives
+    /// false to cancel.
     #[doc(hidden)]
     pub fn wait_with(&self, tick: &mut dyn FnMut() -> bool) -> Result<()> {
         loop {

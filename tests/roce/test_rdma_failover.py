@@ -35,9 +35,14 @@ def test_transfer_outlives_a_link_and_the_rail_returns(engine, memory, peer, lin
     eventually(lambda: move(peer.name, memory[:MIB], peer.base) and sent(link) > before + MIB // 4)
 
 
-def test_with_no_rail_left_tcp_takes_over_until_one_returns(engine, memory, peer, capfd):
-    assert write_while_losing(THEIRS, engine, memory, peer) == "tcp"
-    assert "is reached by TCP" in capfd.readouterr().err
+@pytest.mark.parametrize(("same_host", "fallback"), [("0", "tcp"), ("1", "cross-memory")])
+def test_with_no_rail_left_the_next_transport_takes_over_until_one_returns(
+    start_rdma, memory, peer, capfd, monkeypatch, same_host, fallback
+):
+    monkeypatch.setenv("KVFERRY_SAME_HOST", same_host)
+    engine = start_rdma()
+    assert write_while_losing(THEIRS, engine, memory, peer) == fallback
+    assert "which is slower than RDMA" in capfd.readouterr().err
     set_links("up", THEIRS[0])
     with carried(KIB, OURS):
         eventually(lambda: engine.write(peer.name, memory[:KIB], peer.base) == "rdma", pause=0.1)
@@ -60,7 +65,8 @@ def test_stuck_transfer_sleeps_and_is_drained_at_its_deadline(
     assert not peer.memory.any()
 
 
-def test_rails_that_open_but_drop_payload_give_way_to_tcp(start_rdma, memory, peer):
+def test_rails_that_open_but_drop_payload_give_way_to_tcp(start_rdma, memory, peer, monkeypatch):
+    monkeypatch.setenv("KVFERRY_SAME_HOST", "0")
     engine, memory[:], peer.memory[:] = start_rdma(links=OURS[:1]), 7, 0
     with switch_changed("ip link set {} mtu 1500", "ip link set {} mtu 9000"):
         assert engine.write(peer.name, memory[: 16 * KIB], peer.base) == "tcp"
@@ -72,7 +78,8 @@ def test_rails_that_open_but_drop_payload_give_way_to_tcp(start_rdma, memory, pe
     assert peer.memory[: 16 * KIB].all()
 
 
-def test_held_up_packet_does_not_land_after_success(start_rdma, memory, peer):
+def test_held_up_packet_does_not_land_after_success(start_rdma, memory, peer, monkeypatch):
+    monkeypatch.setenv("KVFERRY_SAME_HOST", "0")
     engine, memory[:] = start_rdma(links=OURS[:1]), 7
     engine.write(peer.name, memory[:KIB], peer.base)
     with switch_changed("tc qdisc add dev {} root netem delay 3s", "tc qdisc del dev {} root"):

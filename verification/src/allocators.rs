@@ -6,14 +6,14 @@ use kvferry_core::{
 };
 use std::{collections::BTreeMap, iter::successors};
 
-/// That of the buddy allocator.
+/// The smallest block of the buddy allocator.
 pub const BLOCK_LEN_MIN: u64 = 4;
 /// Longer requests are all alike.
 const LEN_MAX: u64 = 1 << 20;
 
-/// What the two have in common.
+/// What the two allocators have in common.
 pub trait Allocator: Clone + PartialEq {
-    /// An empty one.
+    /// An empty allocator.
     fn with(capacity: u64) -> Self;
     /// The length and the alignment of the block for a request.
     fn shape(len: u64) -> (u64, u64);
@@ -105,14 +105,14 @@ impl Allocator for Exact {
     }
 }
 
-/// A call.
+/// A call to an allocator.
 #[derive(Clone, Copy, Debug)]
 pub enum Action {
-    /// Of this length.
+    /// Allocates this length.
     Allocate(u64),
-    /// The block at this position, counted round and round, and then once more.
+    /// Frees the block at this position, modulo their number, and then frees it again.
     FreeOne(usize),
-    /// An offset and a length.
+    /// Frees an offset and a length, which may be no block's.
     FreeAnything(u64, u64),
 }
 

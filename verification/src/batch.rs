@@ -14,9 +14,10 @@ pub const DEADLINE: u64 = 10;
 /// What can happen to a batch.
 #[derive(Clone, Copy, Debug)]
 pub enum Event {
-    /// A carrier asks for a slice.
+    /// A driver asks for a slice.
     Claim(SliceLimits),
-    /// Of the op id at this position among all ever given out, so it may be late or repeated.
+    /// Completes the op id at this position among all ever given out, so it may be
+    /// late or repeated.
     Complete(usize, Result<(), u8>),
     /// Its owner gives it up.
     Cancel,
@@ -82,7 +83,7 @@ impl Pair {
         assert_eq!(self.batch.is_running(), self.failure.is_none() && self.outcome().is_none());
     }
 
-    /// The model's.
+    /// The outcome that the model expects.
     pub fn outcome(&self) -> Option<Result<(), &Failure<u8>>> {
         match &self.failure {
             _ if self.out_count() > 0 => None,

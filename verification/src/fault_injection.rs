@@ -11,8 +11,8 @@ use std::{sync::Arc, task::Waker};
 /// What is to go wrong on a lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Injection {
-    /// Its operations run to their end, but the lane reports an error in place of their completions.
-    /// It stays reusable.
+    /// Its operations run to their end, but the lane reports an error in place of their
+    /// completions. It stays reusable.
     LostCompletions(Recovery),
     /// It fails at once, keeps its operations, and is of no more use.
     Break(Recovery),
@@ -105,7 +105,8 @@ impl Lane for FaultInjector<Box<dyn Lane>> {
     }
 
     unsafe fn submit(&mut self, op: Op<'_>) {
-        // SAFETY: our caller keeps the memory valid until we let go of it, which the inner lane does first.
+        // SAFETY: the caller keeps the memory valid until we let go, and the inner lane
+        // lets go first.
         unsafe { self.inner.submit(op) };
     }
 

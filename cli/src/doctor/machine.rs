@@ -5,7 +5,7 @@ use anyhow::Result;
 use indicatif::HumanBytes;
 use kvferry::{
     Config, Protocol,
-    internal::{Machine, Nic, survey},
+    internal::{Machine, Nic, inspect_machine},
 };
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use std::{fs, path::Path};
@@ -13,7 +13,7 @@ use std::{fs, path::Path};
 /// Returns whether RDMA has a NIC. Hardware that is `asked` for is not optional.
 pub(super) fn check(report: &mut Report, config: &Config, asked: Option<Protocol>) -> Result<bool> {
     let (Machine { nics, drivers }, nodes) =
-        (survey(config)?, Path::new("/sys/devices/system/node"));
+        (inspect_machine(config)?, Path::new("/sys/devices/system/node"));
     for node in numbered(nodes, "node") {
         let cores = fs::read_to_string(nodes.join(&node).join("cpulist")).unwrap_or_default();
         report.add("numa", Level::Note, format!("{node} has the cores {}", cores.trim()));

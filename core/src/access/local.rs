@@ -43,7 +43,7 @@ pub fn check(
     }
 }
 
-/// For the socket that has the address `own`, and is connected to `other`.
+/// The request for the socket that has the address `own`, and is connected to `other`.
 fn request(own: SocketAddr, other: SocketAddr) -> Request {
     let mut bytes = [0; _];
     let mut put = |at: usize, field: &[u8]| bytes[at..][..field.len()].copy_from_slice(field);
@@ -51,7 +51,7 @@ fn request(own: SocketAddr, other: SocketAddr) -> Request {
     put(4, &SOCK_DIAG_BY_FAMILY.to_ne_bytes());
     put(6, &NLM_F_REQUEST.to_ne_bytes());
     put(16, &[if own.ip().to_canonical().is_ipv4() { AF_INET } else { AF_INET6 }, IPPROTO_TCP]);
-    // In any state.
+    // Matches a socket in any state.
     put(20, &[0xff; 4]);
     for (end, port_at, ip_at) in [(own, 24, 28), (other, 26, 44)] {
         put(port_at, &end.port().to_be_bytes());
@@ -63,7 +63,7 @@ fn request(own: SocketAddr, other: SocketAddr) -> Request {
     if let SocketAddr::V6(own) = own {
         put(60, &own.scope_id().to_ne_bytes());
     }
-    // With any cookie.
+    // Matches a socket with any cookie.
     put(64, &[0xff; 8]);
     bytes
 }

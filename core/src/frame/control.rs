@@ -14,7 +14,7 @@ pub enum Kind {
     Metadata = 1,
     /// A message for the peer's application.
     Notify = 2,
-    /// A test of life.
+    /// A liveness check.
     Probe = 3,
 }
 
@@ -56,7 +56,7 @@ impl Prefix {
         Ok(bytes)
     }
 
-    /// Reads a prefix, so that a frame above `len_max` is refused before its body is.
+    /// Reads a prefix, so that a frame above `len_max` is refused before its body is read.
     pub fn decode(bytes: &[u8; PREFIX_LEN], len_max: u64) -> Result<Self, PrefixError> {
         let [len @ .., kind] = *bytes;
         let body_len = check_len(u64::from_le_bytes(len), len_max)? - 1;

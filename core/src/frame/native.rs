@@ -10,7 +10,7 @@ use crate::address::{Direction, FencingToken, RemoteAddr, Span};
 
 /// The version that this release speaks.
 pub const VERSION: u64 = 2;
-/// In a [`Hello`], it opens version 2 of the protocol for device memory instead.
+/// In a [`Hello`], this version opens version 2 of the device control channel instead.
 pub const DEVICE_CONTROL_VERSION: u64 = 1 << 32 | 2;
 /// The most spans in one request.
 pub const SPAN_COUNT_MAX: usize = 1024;
@@ -21,7 +21,7 @@ pub const TIME_MAX: u64 = (1 << 40) - 1;
 
 /// Stands where a Mooncake request has its length, and is above any length that could be served.
 pub const HELLO_MAGIC: u64 = u64::from_le_bytes(*b"kvferry\xff");
-const HAS_PERMIT: u64 = 2;
+const HAS_FENCING_TOKEN: u64 = 2;
 const AMEND: u64 = 4;
 const STATUS_MAGIC: [u8; 5] = *b"kvfer";
 
@@ -53,7 +53,7 @@ impl Hello {
 pub struct Welcome {
     /// Names the connection in an [`Amendment`]. Above zero.
     pub session: u64,
-    /// On the target's clock.
+    /// The time on the target's clock.
     pub time: u64,
 }
 
@@ -77,11 +77,12 @@ impl Welcome {
 /// It stands in place of a [`Request`], and is answered with a [`Status`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Amendment {
-    /// From that connection's [`Welcome`].
+    /// The connection's number, from its [`Welcome`].
     pub session: u64,
-    /// It holds for this many requests, counted from that connection's first.
+    /// How many requests the amendment covers, counted from that connection's first.
     pub request_count: u64,
-    /// Their new expiry. `None` aborts the connection: after the answer, no byte of it lands.
+    /// The new expiry of those requests. `None` aborts the connection: after the answer, no
+    /// byte of it lands.
     pub expiry: Option<u64>,
 }
 
@@ -111,7 +112,8 @@ fn decode_expiry(word: u64) -> Option<u64> {
     Some(word >> 24).filter(|&time| time > 0)
 }
 
-/// The head of a request. Any fencing token follows it, then the other spans, and then a write's payload.
+/// The head of a request. Any fencing token follows it, then the other spans, and then a
+/// write's payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request {
     /// Which way the payload goes.
@@ -129,7 +131,7 @@ pub struct Request {
 impl Request {
     /// Its bytes.
     pub fn encode(self) -> [u8; HEAD_LEN] {
-        let flags = if self.has_fencing_token { HAS_PERMIT } else { 0 };
+        let flags = if self.has_fencing_token { HAS_FENCING_TOKEN } else { 0 };
         let opcode = flags | u64::from(self.direction == Direction::Write);
         let last = encode_expiry(self.expiry) | (self.more as u64) << 8 | opcode;
         encode_head([self.first.len, self.first.start, last])
@@ -138,7 +140,7 @@ impl Request {
     /// Reads a request's head.
     pub fn decode(bytes: &[u8; HEAD_LEN]) -> Result<Self, Malformed> {
         let (first, last) = decode_head(bytes);
-        let direction = match last & 0xff & !HAS_PERMIT {
+        let direction = match last & 0xff & !HAS_FENCING_TOKEN {
             0 => Direction::Read,
             1 => Direction::Write,
             _ => return Err(Malformed),
@@ -148,7 +150,7 @@ impl Request {
             direction,
             first,
             more: more.ok_or(Malformed)?,
-            has_fencing_token: last & HAS_PERMIT > 0,
+            has_fencing_token: last & HAS_FENCING_TOKEN > 0,
             expiry: decode_expiry(last),
         })
     }
@@ -284,7 +286,7 @@ mod tests {
     }
 
     #[test]
-    fn desk_keeps_its_hello() {
+    fn device_control_channel_keeps_its_hello() {
         assert_eq!(
             Hello { version: DEVICE_CONTROL_VERSION, instance: 0 }.encode()[8..16],
             [2, 0, 0, 0, 1, 0, 0, 0]

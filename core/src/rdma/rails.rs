@@ -4,15 +4,15 @@ use super::{Affinity, NIC_COUNT_MAX, NicSet};
 use core::time::Duration;
 
 const REST_MIN: Duration = Duration::from_millis(250);
-/// So the longest rest is 4 s.
+/// Caps the back-off of a failed rail at 4 s.
 const DOUBLING_COUNT_MAX: u8 = 4;
 
 /// A connection from one of our NICs to one of the peer's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rail {
-    /// Ours.
+    /// Our NIC.
     pub local: usize,
-    /// The peer's.
+    /// The peer's NIC.
     pub remote: usize,
 }
 
@@ -33,9 +33,9 @@ enum State {
     Closed,
     Opening,
     Up,
-    /// It has failed, and is left alone until this millisecond.
+    /// The rail has failed, and backs off until this millisecond.
     Resting(u64),
-    /// It is being opened after a rest, and no slice waits for that.
+    /// The rail is being opened after a back-off, and no slice waits for it.
     Returning,
 }
 
@@ -43,7 +43,7 @@ enum State {
 #[derive(Clone, Debug)]
 pub struct Rails {
     states: [[State; NIC_COUNT_MAX]; NIC_COUNT_MAX],
-    /// Since each last carried a slice.
+    /// How often each rail has failed since it last carried a slice.
     failure_counts: [[u8; NIC_COUNT_MAX]; NIC_COUNT_MAX],
     twins: [Option<usize>; NIC_COUNT_MAX],
     salt: usize,
@@ -51,7 +51,7 @@ pub struct Rails {
 }
 
 impl Rails {
-    /// `twin` gives the peer's NIC that has the same name as one of ours. Many fabrics join those
+    /// `twin` gives the peer's NIC that has the same name as one of ours. Many networks join those
     /// by the fewest switches, and some join no others. `salt` spreads initiators over the rest.
     pub fn new(twin: impl FnMut(usize) -> Option<usize>, salt: u8) -> Self {
         Self {
@@ -76,7 +76,8 @@ impl Rails {
         let (mut is_opening, mut has_failed) = (false, false);
         for locals in [ours.preferred, ours.others] {
             for remotes in [theirs.preferred, theirs.others] {
-                // A rail can take seconds to fail, so after the first we do not wait for each.
+                // A rail can take seconds to fail, so after one failure we do not try
+                // them one by one.
                 let (mut best, may_open) = (None, !is_opening || has_failed);
                 for (rank, local) in locals.iter().enumerate() {
                     for rail in self.partners(local, rank, remotes) {
@@ -138,23 +139,23 @@ impl Rails {
         *state
     }
 
-    /// It is ready for slices.
+    /// Notes that `rail` is ready for slices.
     pub fn opened(&mut self, rail: Rail) {
         self.states[rail.local][rail.remote] = State::Up;
     }
 
-    /// It has carried a slice.
+    /// Notes that `rail` has carried a slice.
     pub fn carried(&mut self, rail: Rail) {
         self.failure_counts[rail.local][rail.remote] = 0;
     }
 
-    /// It is gone through no fault of the link's.
+    /// Notes that `rail` was closed, and has not failed.
     pub fn closed(&mut self, rail: Rail) {
         self.states[rail.local][rail.remote] = State::Closed;
     }
 
-    /// It broke, or did not open. One that had worked is opened again at once, since the peer may
-    /// only have dropped its end. Otherwise it rests, for longer each time.
+    /// Notes that `rail` broke, or did not open. A rail that had worked is opened again at once,
+    /// since the peer may only have dropped its end. Any other backs off, for longer each time.
     pub fn failed(&mut self, rail: Rail, now: Duration) {
         let state = &mut self.states[rail.local][rail.remote];
         let count = &mut self.failure_counts[rail.local][rail.remote];
@@ -165,7 +166,7 @@ impl Rails {
         *count = DOUBLING_COUNT_MAX.min(*count + 1);
     }
 
-    /// The peer takes no handshake, so the rails that were not tried would fail too.
+    /// Backs off the rails that were not tried, since the peer takes no handshake.
     pub fn rest_untried(&mut self, now: Duration) {
         let untried = self.states.as_flattened_mut().iter_mut().filter(|it| **it == State::Closed);
         untried.for_each(|state| *state = State::Resting(millisecond(now + REST_MIN)));

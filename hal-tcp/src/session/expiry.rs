@@ -13,7 +13,7 @@ use kvferry_os::{
 };
 use std::{io::Write, ops::ControlFlow, time::Duration};
 
-/// In milliseconds. An extension can be lost, so the question is repeated.
+/// How often to ask for an extension, in milliseconds, since one can be lost.
 const ASK_PERIOD: u64 = 1000;
 const PAUSE_MIN: Duration = Duration::from_millis(1);
 /// An expired write polls for its extension after the time since its expiry, divided by this.
@@ -25,14 +25,14 @@ const ABORTED: Fault = Fault::new(FaultKind::Disconnected, "the peer has given i
 /// The times of the current write, on the engine's clock.
 #[derive(Clone, Copy)]
 pub(super) struct Term {
-    /// With the extensions that were seen so far.
+    /// The expiry, with the extensions that were seen so far.
     expiry: u64,
     /// When to ask for an extension.
     ask_at: u64,
 }
 
 impl Term {
-    /// It asks when half of what is left has gone, so that the answer comes before it must stop.
+    /// Asks for an extension after half of the time left, so that the answer comes before expiry.
     pub(super) fn new(expiry: u64, time: u64) -> Self {
         Self { expiry, ask_at: expiry.midpoint(time).min(expiry) }
     }

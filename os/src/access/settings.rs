@@ -31,7 +31,7 @@ impl FromStr for Token {
     fn from_str(text: &str) -> Result<Self> {
         match unquote(text) {
             "" => Err(Error::invalid("the token is empty")),
-            // Bytes that were not UTF-8 have all become this, so less of the secret is left.
+            // Bytes that were not UTF-8 have all become U+FFFD, which weakens the secret.
             text if text.contains(char::REPLACEMENT_CHARACTER) => {
                 Err(Error::invalid("the token is not UTF-8 text"))
             }

@@ -1,4 +1,4 @@
-//! The epoll set on which all workers sleep, so the thread that is woken for a socket also serves it.
+//! The epoll set on which all workers sleep, so the thread that a socket wakes also serves it.
 
 use super::descriptor;
 use kvferry_core::slots::Id;
@@ -36,7 +36,7 @@ impl Reactor {
             notifier: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
             timer: TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?,
         };
-        // Edge-triggered, so that neither has to be read.
+        // Edge-triggered, so that neither the notifier nor the timer has to be read.
         let edge = EpollFlags::EPOLLIN | EpollFlags::EPOLLET;
         reactor.epoll.add(&reactor.notifier, EpollEvent::new(edge, NOTIFIER))?;
         reactor.epoll.add(&reactor.timer, EpollEvent::new(edge, TIMER))?;

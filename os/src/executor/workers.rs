@@ -33,7 +33,7 @@ pub struct Workers {
 struct Shared {
     reactor: Reactor,
     state: Mutex<State>,
-    /// Set while `state` is locked, so that no task is added behind the back of `stop`.
+    /// Set while `state` is locked, so that `stop` misses no task.
     is_stopped: AtomicBool,
     thread_count: usize,
     busy_count: AtomicUsize,
@@ -211,7 +211,7 @@ impl Shared {
 }
 
 impl State {
-    /// True if that put the task in the queue. One that is running is queued when it parks.
+    /// True if the wake has queued the task. A task that is running is queued when it parks.
     fn wake(&mut self, id: Id) -> bool {
         let Some(entry) = self.entries.get_mut(id) else { return false };
         let is_queued = !mem::replace(&mut entry.is_woken, true) && entry.task.is_some();

@@ -50,7 +50,7 @@ pub unsafe fn populate(span: Span) -> Result<()> {
     static UNCHECKED_LEN: AtomicU64 = AtomicU64::new(0);
     let len = span.len.next_multiple_of(PAGE_LEN_MIN as u64).min(UNCHECKED_LEN_MAX);
     if UNCHECKED_LEN.fetch_add(len, Relaxed) + len < UNCHECKED_LEN_MAX {
-        // SAFETY: the caller's duty is the same.
+        // SAFETY: the caller gives a mapped span that starts at a page and holds nothing yet.
         return unsafe { fill(span) };
     }
     let work = Arc::new(Work { span, limits: Limits::find(), next: AtomicU64::new(0) });
@@ -82,7 +82,8 @@ impl Work {
             }
             let step = Span::new(start + offset, STEP_LEN.min(len - offset));
             let fits = available.map_or(Ok(()), |available| self.check_room(available, offset));
-            // SAFETY: `populate` waits for this, and its caller answers for the span.
+            // SAFETY: the step lies in the span, which stays mapped and unused while
+            // `populate` waits for us.
             let result = fits.and_then(|()| unsafe { fill(step) });
             result.inspect_err(|_| self.next.store(len, Relaxed))?;
         }
@@ -118,7 +119,7 @@ unsafe fn fill(span: Span) -> Result<()> {
     }
     match advise(0, len, libc::MADV_POPULATE_WRITE) {
         Ok(_) => {}
-        // Linux before 5.14.
+        // Linux before 5.14 lacks `MADV_POPULATE_WRITE`.
         Err(Errno::EINVAL) => {
             for offset in (0..len).step_by(PAGE_LEN_MIN) {
                 // SAFETY: the byte is in the span, which holds nothing yet.

@@ -25,7 +25,7 @@ pub(crate) struct ControlClient {
     exporter: Option<SocketAddr>,
     region_list: Option<(RegionList, Option<Trust>)>,
     pending_list: Option<Pending<Reply>>,
-    /// Where it starts, and what gives expiries to the writes through it.
+    /// Where the bounce ring starts, and what gives expiries to the writes through it.
     ring: Option<(u64, Grantor)>,
     pending_ring: Option<Pending<Reply>>,
 }

@@ -1,5 +1,5 @@
-//! An initiator's connection to a control channel. A worker listens on it, so that an import can be revoked
-//! while its lane is idle.
+//! An initiator's connection to a control channel. A worker listens on it, so that an import can be
+//! revoked while its lane is idle.
 
 use super::{
     Import, Reply, Request,
@@ -28,14 +28,14 @@ use std::{
     task::{Poll, Waker},
 };
 
-/// A region list of over a million regions.
+/// Enough for a region list of over a million regions.
 const REPLY_LEN_MAX: u32 = 32 << 20;
 
 /// A region's start, and our device.
 type ImportKey = (u64, u32);
 
-/// To hang up releases every import, so the socket stays open for as long as an import holds this. An import
-/// uses the lock as it drops, and so must be dropped without it.
+/// Hanging up releases every import, so the socket stays open for as long as an import holds this.
+/// An import uses the lock as it drops, and so must be dropped without it.
 pub(crate) struct Connection(Mutex<State>);
 
 #[derive(Default)]
@@ -44,7 +44,7 @@ struct State {
     outbox: FrameWriter,
     listener: Option<Waker>,
     completers: VecDeque<Completer<Reply>>,
-    /// Why it is of no more use.
+    /// Why the connection is of no more use.
     end: Option<Error>,
     has_changed: bool,
     import_count: u64,
@@ -85,8 +85,8 @@ impl Connection {
         let (completers, imports) =
             (mem::take(&mut state.completers), mem::take(&mut state.imports));
         state.keys_by_number.clear();
-        // A copy that is given up must not reach the peer later. Imports need the connection, and have no
-        // network on which it could be held up.
+        // A copy that is given up must not reach the peer later. Imports need the connection, and
+        // have no network on which it could be held up.
         if let Some(socket) = &state.socket
             && !completers.is_empty()
             && state.import_count == 0
@@ -116,7 +116,8 @@ impl Connection {
         self.0.lock().unpoisoned().send(&Request::Release { import });
     }
 
-    /// Whether the peer has told of a change since the last call. Failed imports are then tried anew.
+    /// Whether the peer has told of a change since the last call. Failed imports are
+    /// then tried anew.
     pub(crate) fn take_change(&self) -> bool {
         let state = &mut *self.0.lock().unpoisoned();
         if state.has_changed {
@@ -233,7 +234,7 @@ impl Connection {
 }
 
 impl State {
-    /// Sends it from this thread if it can. Otherwise the listener does, or finds the error.
+    /// Sends `request` from this thread if it can. Otherwise the listener does, or finds the error.
     fn send(&mut self, request: &Request) {
         queue(&mut self.outbox, request);
         if let Some(socket) = &self.socket {

@@ -6,8 +6,8 @@ use kvferry_hal::{Export, Fault, Region, Result};
 use kvferry_os::sync::{AtomicUsize, Mutex, Unpoisoned};
 use std::sync::{Arc, OnceLock};
 
-/// A region that another process may map. It stays in the region's in-flight guard, since the memory
-/// must not be freed meanwhile.
+/// A region that another process may map. The export holds the region's in-flight guard, since the
+/// memory must not be freed meanwhile.
 pub(crate) struct IpcExport {
     region: Arc<Region>,
     device: Arc<Device>,

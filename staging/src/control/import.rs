@@ -6,7 +6,7 @@ use kvferry_core::address::{LocalAddr, RemoteAddr, RemoteSpan, Span};
 use kvferry_hal::{Error, Export, Result};
 use std::{fmt::Display, sync::Arc};
 
-/// What lets us import.
+/// Our proof that we may import from a peer.
 #[derive(Clone, Copy)]
 pub(crate) struct Trust {
     pub(crate) secret: u64,
@@ -24,7 +24,7 @@ pub(crate) struct Import {
 }
 
 impl Import {
-    /// One of no memory, until it is opened.
+    /// An import with no memory until it is opened.
     pub(crate) fn new(connection: Arc<Connection>, device: Arc<Device>, number: u64) -> Self {
         Self {
             connection,
@@ -57,7 +57,7 @@ impl Import {
         if !export.allocation.contains(self.region.for_peer()) {
             return Err(garbled());
         }
-        // The task has the import, so that it cannot go back while it is being imported.
+        // The task holds the import, so that it is not released while it is being opened.
         let importing = self.device.clone().run(move |library, binding| {
             self.mapping = Some((export, library.import(binding, &export)?));
             Ok(self)

@@ -2,7 +2,8 @@
 //! registered or not, so only such a process gets one.
 //!
 //! The secret is the name of a memory file. The kernel shows that name under the rule for tracing,
-//! less Yama's part. The name also has the control channel's address, so that no control channel can pass off another's.
+//! less Yama's part. The name also has the control channel's address, so that no channel can pass
+//! off another's secret.
 
 use kvferry_os::access;
 use nix::sys::memfd::{MFdFlags, memfd_create};

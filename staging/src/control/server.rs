@@ -25,7 +25,7 @@ use std::{
 };
 
 const REQUEST_LEN_MAX: u32 = 64 << 10;
-/// With this many unanswered, we read no more.
+/// With this many requests unanswered, we read no more.
 const REQUEST_COUNT_MAX: usize = 64;
 const EXPORT_COUNT_MAX: usize = 1 << 16;
 
@@ -104,7 +104,7 @@ impl Server {
             return;
         }
         if mem::take(&mut self.has_listed) {
-            // In line with the replies, so that it cannot overtake the region list.
+            // The notice queues with the replies, so that it cannot overtake the region list.
             self.replies.push_back(ready(Ok(Reply::Changed)));
         }
         let is_paused = self.shared.is_paused.load(Ordering::Relaxed);

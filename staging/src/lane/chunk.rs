@@ -23,7 +23,7 @@ use std::{
     time::Instant,
 };
 
-/// Dropping a chunk waits for a copy that has started. The inner lane must have let go of it before.
+/// Dropping a chunk waits for a copy that has started. The inner lane must let go of it first.
 pub(super) struct Chunk {
     /// The operation that it is part of.
     pub(super) op_id: OpId,
@@ -212,7 +212,7 @@ impl Chunk {
         }
     }
 
-    /// Goes as far as it can without waiting. True if that was anywhere.
+    /// Goes as far as it can without waiting. True if it made progress.
     pub(super) fn advance(&mut self, context: &mut Context<'_>) -> Result<bool, LaneError> {
         let mut has_moved = false;
         while self.finish_stage(context)?.is_ready() {
@@ -253,7 +253,8 @@ impl Chunk {
                 State::AskingPeer(reply, grant)
             }
             Stage::IpcCopy(device, copies, imports) => {
-                // SAFETY: the imports keep the peer's memory, and ours is kept as in `copy_locally`.
+                // SAFETY: the imports keep the peer's memory. Ours is the lane's until the
+                // operation completes or this chunk is dropped, both of which wait for the copy.
                 State::Copying(unsafe { device.copy(CopyKind::BetweenDevices, copies, imports) })
             }
             Stage::CheckPeer => context.control()?.check().map(|()| State::BetweenStages)?,
@@ -299,7 +300,7 @@ impl Chunk {
             State::Copying(copy) => ready!(copy.poll(context.waker))?,
             State::AskingPeer(reply, grant) => {
                 let reply = ready!(reply.poll(context.waker)).inspect_err(|error| {
-                    // These are the peer's own answers, so it is done with the copy.
+                    // These errors are the peer's own answers, so the peer is done with the copy.
                     if matches!(error.kind(), ErrorKind::Refused | ErrorKind::Device) {
                         *grant = None;
                     }

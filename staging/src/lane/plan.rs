@@ -88,7 +88,8 @@ impl Planner<'_> {
                 None
             };
             let is_staged = pool.is_some() || remote.is_some();
-            let lists = if is_staged { cut_to_fit(blocks) } else { vec![blocks] };
+            let room = pool.as_ref().map_or(BUFFER_LEN, |pool| pool.buffer_len());
+            let lists = if is_staged { cut_to_fit(blocks, room) } else { vec![blocks] };
             chunks.extend(lists.into_iter().map(|it| Chunk::by_lane(op, it, pool.clone(), remote)));
         }
         Poll::Ready(Ok(chunks))
@@ -133,14 +134,14 @@ impl Planner<'_> {
     }
 }
 
-/// Cuts `blocks` into lists, each of which a [`Packer`] lays into one bounce buffer.
-fn cut_to_fit(blocks: Vec<Block>) -> Vec<Vec<Block>> {
-    let (mut lists, mut list, mut packer) = (Vec::new(), Vec::new(), Packer::new(BUFFER_LEN));
+/// Cuts `blocks` into lists, each of which a [`Packer`] lays into a bounce buffer of `room` bytes.
+fn cut_to_fit(blocks: Vec<Block>, room: u64) -> Vec<Vec<Block>> {
+    let (mut lists, mut list, mut packer) = (Vec::new(), Vec::new(), Packer::new(room));
     for mut block in blocks {
         while block.len > 0 {
             let Some((_, len)) = packer.fit(block.len) else {
                 lists.push(mem::take(&mut list));
-                packer = Packer::new(BUFFER_LEN);
+                packer = Packer::new(room);
                 continue;
             };
             list.push(Block { len, ..block });

@@ -14,7 +14,8 @@ impl Protocol {
     pub const TCP: Self = Self("tcp");
     /// InfiniBand or RoCE. It needs local memory to be registered too.
     pub const RDMA: Self = Self("rdma");
-    /// For Ascend NPUs. Between hosts it uses RDMA if [`devices`](crate::Config::devices) names NICs, and else TCP.
+    /// For Ascend NPUs. Between hosts it uses RDMA if [`devices`](crate::Config::devices) names
+    /// NICs, and else TCP.
     pub const ASCEND: Self = Self("ascend");
 
     #[rustfmt::skip]

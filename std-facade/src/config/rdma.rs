@@ -47,7 +47,8 @@ impl RdmaSettings {
             matrix: String::new(),
             matrix_path: env.text("MC_CUSTOM_TOPO_JSON"),
             port: env.get("MC_IB_PORT", "a number from 1 to 255", |text| number(text, 1..=255))?,
-            // The second is another program's, and so no reason to fail.
+            // `NCCL_IB_GID_INDEX` is another program's variable, so a bad value is no
+            // reason to fail.
             gid_index: byte("MC_GID_INDEX")?.or(byte("NCCL_IB_GID_INDEX").ok().flatten()),
             mtu: env.get("MC_MTU", "256, 512, 1024, 2048 or 4096", parse_mtu)?,
             traffic_class: byte("MC_IB_TC")?,

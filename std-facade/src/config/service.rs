@@ -9,7 +9,7 @@ use std::path::PathBuf;
 #[cfg_attr(not(feature = "_service"), allow(dead_code))]
 pub(crate) struct ServiceSettings {
     pub(crate) cluster: Option<String>,
-    /// That of the store's masters.
+    /// The cluster name of the store's masters.
     pub(crate) store_cluster: Option<String>,
     /// The host to list this engine under.
     pub(crate) host: Option<String>,
@@ -32,7 +32,7 @@ impl ServiceSettings {
             (None, Some(_)) => {
                 return Err(Error::invalid("KVFERRY_METADATA_KEY needs KVFERRY_METADATA_CERT"));
             }
-            // One file may hold both.
+            // One file may hold both the certificate and its key.
             (certificate, key) => certificate.clone().zip(key.or(certificate)),
         };
         let database = env.get("MC_REDIS_DB_INDEX", "a database number", |text| text.parse().ok());

@@ -14,7 +14,7 @@ use std::{
 
 /// Long enough that a burst of connections or notifications shares one lookup.
 const AGE_MAX: Duration = Duration::from_millis(100);
-/// After a lookup that has failed.
+/// The pause after a lookup that has failed.
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
 const COUNT_MAX: usize = 16_384;
 
@@ -30,9 +30,9 @@ pub(super) struct Contacts(Mutex<HashMap<String, Entry>>);
 struct Entry {
     contact: Arc<Contact>,
     next_lookup: Instant,
-    /// One that is under way, or has failed.
+    /// A lookup that is under way, or has failed.
     lookup: Option<PendingLookup>,
-    /// How often the service had lost its records when it listed this.
+    /// How often the service had lost its records when it listed this peer.
     loss_count: u64,
 }
 

@@ -66,7 +66,7 @@ impl Election {
         Ok(address.map(|bytes| String::from_utf8_lossy(&bytes).into()))
     }
 
-    /// That of the latest leader.
+    /// The epoch of the latest leader.
     pub async fn epoch(&self) -> Result<Option<u64>> {
         let malformed = |_| {
             let cause = format!("{:?} in etcd is no number; delete it", self.epoch_key);
@@ -103,7 +103,7 @@ impl Election {
         self.service.get(&format!("{}{name}", self.state_prefix)).await
     }
 
-    /// Replaces or deletes one. Fails unless our claim of `epoch` stands.
+    /// Replaces or deletes a blob. Fails unless our claim of `epoch` stands.
     pub async fn write(&self, epoch: u64, name: &str, blob: Option<&[u8]>) -> Result<()> {
         let write = Ballot::Write {
             leader_key: self.leader_key.clone(),
@@ -135,7 +135,7 @@ impl Election {
     }
 }
 
-/// Without a login.
+/// Prints the servers and the leader's key, without the login.
 impl fmt::Display for Election {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "etcd://{}/{}", self.service.servers, self.leader_key)

@@ -120,7 +120,8 @@ impl Listing {
         executor::within(RIVAL_PROBE_TIMEOUT, probe).await == Some(Ok(()))
     }
 
-    /// Whether `listed` has crashed. On HTTP, or if it was Mooncake, its records would stay for good.
+    /// Whether `listed` has crashed. On HTTP, or if it was Mooncake, its records would
+    /// stay for good.
     async fn is_left_over(&self, listed: &Address) -> bool {
         let listed = listed.contact(&self.node.identity.name);
         let connect = control::connect(&self.node.config, &listed);

@@ -69,7 +69,7 @@ impl Publisher {
         self.report(|state| state.is_running = false);
     }
 
-    /// Tells the task of a request, and waits until that `is_over`, the task has ended or time is up.
+    /// Tells the task of a request, and waits until it `is_over`, the task ends or time is up.
     async fn ask(
         &self,
         request: impl FnOnce(&mut State),

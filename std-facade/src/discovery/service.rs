@@ -24,7 +24,7 @@ pub(super) const RECORD_LIFETIME: Duration = Duration::from_secs(10);
 /// The most that is read from etcd or HTTP in one reply.
 const REPLY_LEN_MAX: usize = 64 << 20;
 
-/// Each may be repeated without harm.
+/// Each request may be repeated without harm.
 pub(super) enum Request {
     Get(String),
     /// A `Get` of one of this engine's records. Each renewal starts with one, so it does not wait
@@ -49,14 +49,14 @@ pub(super) enum Ballot {
         serial_key: String,
         lifetime: Duration,
     },
-    /// Writes or deletes `entry`, if the key of the leader hangs on the lease.
+    /// Writes or deletes `entry`, if the key of the leader is attached to the lease.
     Write {
         leader_key: String,
         /// A key, and a number that rises. A write that comes after a later one does nothing.
         serial: (String, u64),
         entry: (String, Option<Vec<u8>>),
     },
-    /// Starts the lease anew, and succeeds if this key still hangs on it.
+    /// Starts the lease anew, and succeeds if this key is still attached to it.
     Keep(String),
     Resign,
 }

@@ -7,7 +7,7 @@ use std::{fmt, mem, sync::Arc};
 
 /// Registered memory from [`Engine::allocate`](crate::Engine::allocate), freed on drop.
 ///
-/// A peer may write it at any time, so it is never lent as a slice. Its first contents are
+/// A peer may write it at any time, so it is never exposed as a slice. Its first contents are
 /// unspecified. It stays valid after its engine is closed. What a forked child writes there, the
 /// parent does not see, but the child may see the parent's later writes.
 pub struct Buffer {

@@ -1,9 +1,9 @@
 //! Allocating memory that is already registered.
 //!
-//! Each allocation is a region of exactly its length, and peers reach only regions. The short
-//! ones are blocks of an *arena*, which saves a file and a mapping for each. A transport that
-//! pins memory is the exception, and is given whole arenas: a Mooncake peer keeps the RDMA keys that
-//! it has once read.
+//! Each allocation is a region of exactly its length, and peers reach only regions. The short ones
+//! are blocks of an *arena*, which saves a file and a mapping for each. A transport that pins
+//! memory is the exception, and is given whole arenas: a Mooncake peer keeps the RDMA keys that it
+//! has once read.
 
 use super::{
     mapping::{Inherit, Mapping, page_len},
@@ -20,7 +20,7 @@ use kvferry_os::{
 };
 use std::{collections::HashMap, mem, sync::Arc, time::Duration};
 
-// Mooncake's sizes.
+// The block and arena sizes are Mooncake's.
 const BLOCK_LEN_MIN: usize = 8 << 10;
 const ARENA_LEN: usize = 2 << 30;
 /// A transport pins all of an arena at once.
@@ -93,11 +93,11 @@ impl Heap {
                 let region = mapping.region(span).with_peer_access(peer_access);
                 let register = |()| self.registry.register(vec![region], origin);
                 if self.is_pinned(origin) {
-                    // It has its pages, but a peer may have written them while it was free.
+                    // The block has its pages, but a peer may have written them while it was free.
                     mapping.clear(span);
                     register(())
                 } else {
-                    // Before the registration, which pins the pages as they are.
+                    // Populated before the registration, which pins the pages as they are.
                     mapping.populate(span).and_then(register)
                 }
             };
@@ -137,7 +137,8 @@ impl Heap {
         let entry = self.state.lock().unpoisoned().mappings.remove(&span.start);
         let (mapping, origin) = entry.expect("an allocation is freed once");
         if span.len > 0 {
-            // SAFETY: its owner and all peers have let go of it, and it is not yet handed out again.
+            // SAFETY: the span's owner and all peers have let go of it, and it is not yet
+            // handed out again.
             unsafe {
                 // If pinned pages were discarded, the NICs would keep them, and miss the new ones.
                 let is_discarded = !self.is_pinned(origin) && mapping.discard(span);

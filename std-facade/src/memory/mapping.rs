@@ -62,7 +62,7 @@ impl Mapping {
     /// The mapping must outlive every access to the region.
     pub(super) unsafe fn region(&self, part: Span) -> Region {
         assert!(self.span.contains(part));
-        // SAFETY: `part` is mapped, and the caller answers for how long.
+        // SAFETY: `part` is mapped, and the caller keeps the mapping beyond every access.
         unsafe { Region::new(part, Memory::Host) }.with_file(self.file.as_ref().map(|it| it.0))
     }
 
@@ -70,11 +70,12 @@ impl Mapping {
     /// `part` must start at a page, and nothing may be using its pages.
     pub(super) unsafe fn populate(&self, part: Span) -> Result<()> {
         assert!(self.span.contains(part));
-        // SAFETY: it is mapped, and the caller answers for the rest.
+        // SAFETY: `part` is mapped, and the caller gives one that starts at a page and is unused.
         unsafe { populate(part) }
     }
 
-    /// Gives the pages of `part` back, even those that a peer has mapped. False if a sandbox refuses.
+    /// Gives the pages of `part` back, even those that a peer has mapped. False if a
+    /// sandbox refuses.
     ///
     /// # Safety
     /// As for [`populate`](Self::populate).
@@ -82,7 +83,7 @@ impl Mapping {
         assert!(self.span.contains(part));
         let (start, len) = (pointer(part.start), word(part.len));
         let advice = if self.file.is_some() { libc::MADV_REMOVE } else { libc::MADV_DONTNEED };
-        // SAFETY: it is mapped, and the caller gives up its contents.
+        // SAFETY: `part` is mapped, and the caller gives up its contents.
         unsafe {
             // The kernel keeps pages that are locked, as after `mlockall`.
             libc::madvise(start, len, advice) == 0
@@ -96,12 +97,12 @@ impl Mapping {
     /// As for [`populate`](Self::populate).
     pub(super) unsafe fn clear(&self, part: Span) {
         assert!(self.span.contains(part));
-        // SAFETY: it is mapped, and the caller gives up its contents.
+        // SAFETY: `part` is mapped, and the caller gives up its contents.
         unsafe { VolatileSlice::new(part) }.clear();
     }
 }
 
 pub(super) fn page_len() -> usize {
-    // SAFETY: it takes no pointer.
+    // SAFETY: `sysconf` takes no pointer.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) }.try_into().expect("Linux knows its page size")
 }

@@ -35,7 +35,7 @@ pub(crate) enum Origin {
 #[derive(Default)]
 pub(crate) struct Registry {
     state: RwLock<State>,
-    /// Set after the registry is made, since the engine's own transports need that.
+    /// Set after the registry is made, since the engine's own transports need the registry.
     transports: OnceLock<Arc<Transports>>,
 }
 
@@ -49,7 +49,7 @@ struct State {
 struct Entry {
     region: Arc<Region>,
     origin: Origin,
-    /// How many were registered before it.
+    /// How many regions were registered before this one.
     order: u64,
 }
 
@@ -92,7 +92,7 @@ impl Registry {
             }
         }
         state.registered_count += regions.len() as u64;
-        // Last, since the peers of some transports do not wait for our lock.
+        // Published last, since the peers of some transports do not wait for our lock.
         prepared.into_iter().for_each(|publish| publish());
         Ok(())
     }
@@ -233,7 +233,7 @@ impl Regions for Registry {
     }
 
     fn check_local(&self, spans: &mut dyn Iterator<Item = Span>) -> Result<()> {
-        // The transports that pin memory are all given the same, so the best speaks for all.
+        // The transports that pin memory all have the same regions, so the best speaks for all.
         self.transports().pinning().next().map_or(Ok(()), |best| Ok(best.check_local(spans)?))
     }
 }

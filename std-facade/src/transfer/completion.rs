@@ -23,7 +23,7 @@ struct State<E> {
     /// Woken when the batch has an outcome.
     watchers: Vec<Waker>,
     has_sleeper: bool,
-    /// The slowest that any bytes have taken.
+    /// The slowest path that any bytes have taken.
     path: Option<Path>,
     /// While this is above zero, the batch's outcome is kept back.
     hold_count: usize,

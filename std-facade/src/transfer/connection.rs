@@ -14,15 +14,22 @@ pub(crate) trait Connector: Send + Sync {
 }
 
 pub(crate) struct Connection {
-    transports: Arc<Transports>,
-    peer: Peer,
     /// Whether the peer is an engine of this very process.
     pub(super) is_own_process: bool,
     in_use: RankedLane,
-    /// Idle lanes of other transports: fallbacks, and better ones that were unavailable.
-    standing_by: Vec<RankedLane>,
+    others: Alternatives,
     /// The transports that were passed over on the way to `in_use`, until they are reported.
     passed_over: Vec<(usize, Error)>,
+}
+
+/// Where a connection gets another lane from.
+struct Alternatives {
+    transports: Arc<Transports>,
+    peer: Peer,
+    /// Idle lanes: fallbacks, and better ones that were unavailable.
+    standing_by: Vec<RankedLane>,
+    /// The ranks of the transports that have failed for good.
+    ruled_out: Vec<usize>,
 }
 
 struct RankedLane {
@@ -34,28 +41,25 @@ impl Connection {
     /// Connects by the best transport that reaches `peer`.
     pub(crate) async fn open(
         transports: Arc<Transports>,
-        mut peer: Peer,
+        peer: Peer,
         is_own_process: bool,
     ) -> Result<Box<Self>> {
-        let (mut standing_by, mut passed_over) = (Vec::new(), Vec::new());
-        let last = transports.last_rank();
+        let (last, mut passed_over) = (transports.last_rank(), Vec::new());
+        let mut others =
+            Alternatives { transports, peer, standing_by: Vec::new(), ruled_out: Vec::new() };
         // TCP comes first in any case, since its handshake shows that the peer admits us.
-        if peer.descriptor.kvferry.is_some() {
-            standing_by.push(
-                first_lane(&transports, &mut peer, last, &mut Vec::new(), &mut passed_over).await?,
-            );
+        if others.peer.descriptor.kvferry.is_some() {
+            let tcp = others.take(last, &mut passed_over).await?;
+            others.standing_by.push(tcp);
         }
-        let in_use =
-            first_lane(&transports, &mut peer, 0, &mut standing_by, &mut passed_over).await?;
-        if transports.get(in_use.rank).1.notices_peer_exit {
-            standing_by.clear();
-        }
+        let in_use = others.take(0, &mut passed_over).await?;
+        others.drop_fallbacks_of(&in_use);
         // Only TCP is sure to be slower than what was passed over.
         if in_use.rank != last {
             passed_over.clear();
         }
-        peer.descriptor.abridge();
-        Ok(Box::new(Self { transports, peer, is_own_process, in_use, standing_by, passed_over }))
+        others.peer.descriptor.abridge();
+        Ok(Box::new(Self { is_own_process, in_use, others, passed_over }))
     }
 
     pub(super) fn lane(&mut self) -> &mut dyn Lane {
@@ -64,12 +68,16 @@ impl Connection {
 
     /// Gets the best lane ready for `transfer`. No lane may have an operation.
     pub(super) fn begin(&mut self, transfer: &Arc<dyn TransferContext>, waker: &Waker) {
-        for other in &mut self.standing_by {
+        let earlier_rank = self.in_use.rank;
+        for other in &mut self.others.standing_by {
             if other.rank < self.in_use.rank {
                 mem::swap(other, &mut self.in_use);
-                self.passed_over.clear();
             }
             other.lane.keep_alive();
+        }
+        if self.in_use.rank != earlier_rank {
+            self.passed_over.clear();
+            self.others.drop_fallbacks_of(&self.in_use);
         }
         self.in_use.lane.begin(transfer, waker);
     }
@@ -77,16 +85,17 @@ impl Connection {
     /// Changes to the next transport that reaches the peer, since the lane in use has failed with
     /// `cause`. That lane is kept for later if it is fit, and the change is not lasting.
     pub(super) async fn fall_back(&mut self, cause: Error, is_lasting: bool) -> Result<()> {
-        let Self { transports, peer, in_use, standing_by, passed_over, .. } = self;
-        if in_use.rank == transports.last_rank() {
+        let Self { in_use, others, passed_over, .. } = self;
+        if in_use.rank == others.transports.last_rank() {
             return Err(cause);
         }
-        let next =
-            first_lane(transports, peer, in_use.rank + 1, standing_by, &mut Vec::new()).await?;
+        let next = others.take(in_use.rank + 1, &mut Vec::new()).await?;
         let failed = mem::replace(in_use, next);
         passed_over.push((failed.rank, cause));
-        if !is_lasting && failed.lane.is_reusable() {
-            standing_by.push(failed);
+        if is_lasting {
+            others.ruled_out.push(failed.rank);
+        } else if failed.lane.is_reusable() {
+            others.standing_by.push(failed);
         }
         Ok(())
     }
@@ -96,8 +105,9 @@ impl Connection {
     #[inline]
     pub(super) fn report_fallbacks(&mut self, warn: impl Fn(&str, std::fmt::Arguments<'_>)) {
         while let Some((rank, cause)) = self.passed_over.pop() {
-            let [taken, better] = [self.in_use.rank, rank].map(|it| self.transports.get(it).1.name);
-            let (peer, cause) = (&self.peer.name, cause.to_string());
+            let [taken, better] =
+                [self.in_use.rank, rank].map(|it| self.others.transports.get(it).1.name);
+            let (peer, cause) = (&self.others.peer.name, cause.to_string());
             warn(
                 &cause,
                 format_args!(
@@ -108,48 +118,64 @@ impl Connection {
     }
 }
 
-/// A lane of the first transport from `first_rank` on that reaches `peer`. It is taken from
-/// `standing_by` if it is there. The transports that should reach the peer and cannot are added to
-/// `passed_over`.
-async fn first_lane(
-    transports: &Transports,
-    peer: &mut Peer,
-    first_rank: usize,
-    standing_by: &mut Vec<RankedLane>,
-    passed_over: &mut Vec<(usize, Error)>,
-) -> Result<RankedLane> {
-    for rank in first_rank..=transports.last_rank() {
-        if let Some(at) = standing_by.iter().position(|it| it.rank == rank) {
-            return Ok(standing_by.swap_remove(at));
+impl Alternatives {
+    /// A lane of the first transport from `first_rank` on that reaches the peer. The transports
+    /// that should reach the peer and cannot are added to `passed_over`.
+    async fn take(
+        &mut self,
+        first_rank: usize,
+        passed_over: &mut Vec<(usize, Error)>,
+    ) -> Result<RankedLane> {
+        let Self { transports, peer, standing_by, ruled_out } = self;
+        for rank in first_rank..=transports.last_rank() {
+            if let Some(at) = standing_by.iter().position(|it| it.rank == rank) {
+                return Ok(standing_by.swap_remove(at));
+            } else if ruled_out.contains(&rank) {
+                continue;
+            }
+            let (transport, capabilities) = transports.get(rank);
+            match transport.connect(peer).await {
+                Ok(Some(lane)) => {
+                    let lane = match &transports.staging {
+                        Some(staging) => staging.wrap(lane, capabilities, peer),
+                        None => lane,
+                    };
+                    return Ok(RankedLane { rank, lane });
+                }
+                Ok(None) => {}
+                Err(LaneError { error, recovery: Recovery::NextTransport { is_lasting } }) => {
+                    ruled_out.extend(is_lasting.then_some(rank));
+                    passed_over.push((rank, error));
+                }
+                Err(LaneError { error, .. }) => return Err(error),
+            }
         }
-        let (transport, capabilities) = transports.get(rank);
-        match transport.connect(peer).await {
-            Ok(Some(lane)) => {
-                let lane = match &transports.staging {
-                    Some(staging) => staging.wrap(lane, capabilities, peer),
-                    None => lane,
-                };
-                return Ok(RankedLane { rank, lane });
-            }
-            Ok(None) => {}
-            Err(LaneError { error, recovery: Recovery::NextTransport { .. } }) => {
-                passed_over.push((rank, error));
-            }
-            Err(LaneError { error, .. }) => return Err(error),
+        Err(Error::new(ErrorKind::Unsupported, "no transport reaches the peer"))
+    }
+
+    /// Each lane that stands by costs a check at every transfer, so they are kept only for a `best`
+    /// lane that needs them to notice that the peer has exited.
+    fn drop_fallbacks_of(&mut self, best: &RankedLane) {
+        if self.transports.get(best.rank).1.notices_peer_exit {
+            self.standing_by.clear();
         }
     }
-    Err(Error::new(ErrorKind::Unsupported, "no transport reaches the peer"))
 }
 
 impl Pooled for Connection {
     fn is_reusable(&self) -> bool {
-        self.in_use.lane.is_reusable() && self.standing_by.iter().all(|it| it.lane.is_reusable())
+        self.in_use.lane.is_reusable()
+            && self.others.standing_by.iter().all(|it| it.lane.is_reusable())
     }
 
-    /// The best lane says how long the connection is worth keeping.
+    /// A TCP lane that is only a fallback does not say how long the connection is worth keeping.
     fn is_stale(&self, idle_time: Duration) -> bool {
-        let best =
-            self.standing_by.iter().fold(&self.in_use, |a, b| if b.rank < a.rank { b } else { a });
-        best.lane.is_stale(idle_time) || !self.standing_by.is_empty() && !self.is_reusable()
+        let Alternatives { transports, standing_by, .. } = &self.others;
+        if standing_by.is_empty() {
+            return self.in_use.lane.is_stale(idle_time);
+        }
+        let mut lanes = standing_by.iter().chain([&self.in_use]);
+        !self.is_reusable()
+            || lanes.any(|it| it.rank != transports.last_rank() && it.lane.is_stale(idle_time))
     }
 }

@@ -1,7 +1,7 @@
 //! Moving a transfer's slices over connections, as a [`Dispatcher`] decides.
 //!
-//! A transfer's first driver could do it all alone. For a large transfer it starts more, each with a
-//! connection of its own, and all claim slices until none is left.
+//! A transfer's first driver could do it all alone. For a large transfer it starts more, each with
+//! a connection of its own, and all claim slices until none is left.
 
 use super::{
     connection::{Connection, Connector},
@@ -64,8 +64,8 @@ impl Drivers {
         self.pool.close();
     }
 
-    /// Leaves a connection to `peer` in the pool. Gives false, and does nothing, if transfers have all
-    /// the peer's connections and none has reached it yet.
+    /// Leaves a connection to `peer` in the pool. Gives false, and does nothing, if transfers have
+    /// all the peer's connections and none has reached it yet.
     pub(crate) async fn connect(&self, peer: &str) -> Result<bool> {
         match self.pool.try_check_out(&peer.into(), 1) {
             Some(mut checkout) => self.ensure_connection(&mut checkout).await.map(|()| true),
@@ -85,7 +85,8 @@ impl Drivers {
         };
         let Some(checkout) = checkout else { return };
         transfer.follow(&checkout.progress);
-        // Pinned here, since each future that takes another by value copies it, and this one is large.
+        // Pinned here, since each future that takes another by value copies it, and
+        // this one is large.
         let work = pin!(async {
             let mut driver = Driver::new(self, transfer, checkout);
             let result = async {
@@ -118,7 +119,8 @@ impl Drivers {
             };
             let (drivers, transfer) = (self.clone(), transfer.clone());
             self.workers.spawn(async move {
-                // The connection is worth having even if this transfer is over by the time it is open.
+                // The connection is worth having even if this transfer is over by the
+                // time it is open.
                 let opening = drivers.ensure_connection(&mut checkout);
                 if let Some(Ok(())) = executor::within(drivers.timeout, opening).await {
                     let work = async {
@@ -176,7 +178,7 @@ impl<'a> Driver<'a> {
                 Action::Submit(id, slice) => {
                     let op = Op::new(id, *direction, slice.pieces(blocks), options.fencing_token);
                     // SAFETY: the memory is ours until the transfer has an outcome, which waits for
-                    // this id. That goes back only after the lane has let go of the operation.
+                    // this id. The id goes back only after the lane has let go of the operation.
                     unsafe { self.connection().lane().submit(op) };
                 }
                 Action::Poll => self.poll().await?,
@@ -240,7 +242,10 @@ impl<'a> Driver<'a> {
             }
         }
         self.has_failed = false;
-        self.transfer.note_retries(self.dispatcher.unfinished().len());
+        // A lane that is unavailable has sent nothing, or has counted what it had sent.
+        if recovery != (Recovery::NextTransport { is_lasting: false }) {
+            self.transfer.note_retries(self.dispatcher.unfinished().len());
+        }
         Ok(())
     }
 
@@ -267,7 +272,8 @@ impl Drop for Driver<'_> {
         let is_lost =
             self.checkout.connection.take_if(|it| !(has_let_go && it.is_reusable())).is_some();
         if is_lost && (self.has_failed || self.transfer.time_left().is_zero()) {
-            // If the peer's host has vanished, its other connections look healthy, and each would fail.
+            // If the peer's host has vanished, its other connections look healthy, and
+            // each would fail.
             self.checkout.close_idle_connections();
         }
         self.dispatcher.unfinished().for_each(|id| self.transfer.completion.abandon(id));

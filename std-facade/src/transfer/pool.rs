@@ -16,7 +16,7 @@ use std::{
 
 /// Further transfers to the peer wait their turn.
 pub(super) const PEER_CONNECTION_COUNT_MAX: usize = 16;
-/// Over all peers. The one that has been idle longest makes room.
+/// The limit over all peers. The connection that has been idle longest makes room.
 const IDLE_COUNT_MAX: usize = 512;
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 
@@ -30,7 +30,7 @@ pub(super) trait Pooled {
 pub(super) struct Pool<C>(Arc<Mutex<State<C>>>);
 
 struct State<C> {
-    /// Only those with a connection, a checkout or a waiter.
+    /// Only the peers that have a connection, a checkout or a waiter.
     peers: BTreeMap<Arc<str>, Peer<C>>,
     idle_count: usize,
     next_turn: u64,
@@ -187,7 +187,8 @@ impl<C: Pooled> Pool<C> {
 }
 
 impl<C> State<C> {
-    /// For the caller to drop without the lock, since a connection may take a dead peer's memory with it.
+    /// Takes out the idle connections that are due. The caller drops them without the lock, since a
+    /// connection may take a dead peer's memory with it.
     fn take_idle(&mut self, is_due: impl Fn(Instant, &C) -> bool) -> Vec<Box<C>> {
         let mut taken = Vec::new();
         self.peers.retain(|_, peer| {

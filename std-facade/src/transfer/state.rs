@@ -24,7 +24,7 @@ use std::{
 pub struct TransferOptions {
     /// The transfer fails unless this token stays current.
     pub fencing_token: Option<FencingToken>,
-    /// It fails once no transfer to its peer has made progress for this long.
+    /// The transfer fails once no transfer to its peer has made progress for this long.
     pub stall_timeout: Duration,
     /// Whether local memory that a transport cannot use is copied, instead of refused.
     pub may_stage: bool,
@@ -70,8 +70,8 @@ impl TransferState {
     /// `timeouts` gives the engine's limits for a transfer of some length.
     ///
     /// # Safety
-    /// Until the transfer has an outcome, the blocks' local ranges must be valid to read for a write,
-    /// and valid to write, with no reference to them in use, for a read.
+    /// Until the transfer has an outcome, the blocks' local ranges must be valid to read for a
+    /// write, and valid to write, with no reference to them in use, for a read.
     pub(crate) unsafe fn new(
         (peer, direction): (&str, Direction),
         (blocks, has_device_memory): (Vec<Block>, bool),
@@ -112,8 +112,8 @@ impl TransferState {
         path
     }
 
-    /// For a peer in this process, whose ranges may be the transfer's own. No order of copying would
-    /// be right for all such batches.
+    /// Fails if local and remote ranges overlap, as they can when the peer is in this process. No
+    /// order of copying would be right for all such batches.
     pub(super) fn check_no_overlap(&self) -> Result<()> {
         let sorted = |span: fn(&Block) -> Span| {
             let moving = self.blocks.iter().filter(|block| block.local.0 != block.remote.0);
@@ -152,8 +152,8 @@ impl TransferState {
         executor::with_moving_deadline(|waker| self.enforce_deadline(waker), work).await
     }
 
-    /// As `while_running`, for the wait for a connection. The progress of the transfers ahead in the
-    /// queue then counts as this one's own.
+    /// As `while_running`, for the wait for a connection. The progress of the transfers ahead in
+    /// the queue then counts as this one's own.
     pub(super) async fn while_queued<T>(
         &self,
         latest_progress: impl Fn() -> Option<Instant>,

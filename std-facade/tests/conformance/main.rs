@@ -60,7 +60,7 @@ fn same_host() {
     rig.check_closing();
 }
 
-/// They have no fencing tokens, and version 1 refuses by hanging up.
+/// Mooncake's dialects have no fencing tokens, and version 1 refuses by hanging up.
 #[test]
 fn tcp_in_the_dialects_of_mooncake() {
     for (dialect, refusal) in [

@@ -53,7 +53,7 @@ impl DeviceMemory for MockDevice {
         };
         for &DeviceCopy { from, to, len } in copies {
             assert_eq!([from, to].map(|address| self.locate(address).is_some()), expected);
-            // SAFETY: our caller vouches for both ranges, which are the host's without the bit.
+            // SAFETY: the caller keeps both ranges valid, and without the bit they are the host's.
             let [from, to] = [from, to]
                 .map(|it| unsafe { VolatileSlice::new(Span::new(it & !DEVICE_BIT, len)) });
             to.copy_from_volatile(from);

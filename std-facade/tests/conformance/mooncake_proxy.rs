@@ -3,10 +3,12 @@
 use kvferry::Engine;
 use kvferry_core::frame::control::PREFIX_LEN;
 use serde_json::Value;
+use socket2::SockRef;
 use std::{
     io::{self, Read, Write},
     net::{Shutdown, TcpListener, TcpStream},
     thread,
+    time::Duration,
 };
 
 /// The length, the address and the opcode, each in a word of its own.
@@ -55,13 +57,15 @@ fn forward_one_request(mut initiator: TcpStream, data_port: u16) -> io::Result<(
     let (mut target, mut header) =
         (TcpStream::connect(("127.0.0.1", data_port))?, [0; V1_HEADER_LEN]);
     initiator.read_exact(&mut header)?;
-    target.write_all(&header)?;
     let (len, is_write) = (u64::from_le_bytes(*header.first_chunk().unwrap()), header[16] == 1);
-    if is_write {
-        io::copy(&mut (&initiator).take(len), &mut target)?;
-    }
+    let mut request = header.to_vec();
+    (&initiator).take(if is_write { len } else { 0 }).read_to_end(&mut request)?;
+    // A reset is all that tells of a refused write, so an error below must be passed on as one.
+    SockRef::from(&initiator).set_linger(Some(Duration::ZERO))?;
+    target.write_all(&request)?;
     target.shutdown(Shutdown::Write)?;
-    io::copy(&mut target, &mut initiator).map(drop)
+    io::copy(&mut target, &mut initiator)?;
+    SockRef::from(&initiator).set_linger(None)
 }
 
 fn read_frame(stream: &mut TcpStream) -> io::Result<(u8, Vec<u8>)> {

@@ -1,5 +1,5 @@
-//! The shipped driver, pool and executor over a mock transport: once the owner of a transfer has its
-//! outcome, no lane touches its memory.
+//! The shipped driver, pool and executor over a mock transport: once the owner of a transfer has
+//! its outcome, no lane touches its memory.
 
 use crate::{
     Memory,
@@ -76,7 +76,8 @@ impl Medium for Payload {
     }
 }
 
-/// Runs `model` with an initiator that has one worker, and up to `driver_count` drivers for a transfer.
+/// Runs `model` with an initiator that has one worker, and up to `driver_count` drivers
+/// for a transfer.
 fn with_initiator(
     driver_count: usize,
     transports: impl Fn(&Arc<Payload>) -> Vec<Arc<dyn Transport>> + Copy + Send + Sync + 'static,

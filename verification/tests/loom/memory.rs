@@ -1,6 +1,7 @@
 //! The registry against sessions, other callers and the locks that are taken around its own.
 //!
-//! These regions have `hal`'s in-flight guards, whose atomics loom does not see; `unregister.rs` has those.
+//! These regions have `hal`'s in-flight guards, whose atomics loom does not see;
+//! `unregister.rs` has those.
 
 #[path = "../../../std-facade/src/memory/heap.rs"]
 mod heap;
@@ -85,7 +86,7 @@ fn neither_of_two_unregisters_succeeds_under_a_copy() {
     bounded_model(3, || {
         let (registry, is_copying) = (registry().0, Rc::new(Cell::new(false)));
         register(&registry, &[SPAN]).unwrap();
-        // Two that wait would yield to each other for ever.
+        // Two callers that both wait would yield to each other for ever.
         let owners = [HOUR, Duration::ZERO].map(|timeout| {
             let (registry, is_copying) = (registry.clone(), is_copying.clone());
             thread::spawn(move || {

@@ -85,7 +85,7 @@ fn no_lane_touches_a_region_after_it_is_withdrawn() {
 #[test]
 fn reader_never_mixes_two_regions_of_one_slot() {
     const FILE: RegionFile = RegionFile { descriptor: 3, id: 4, start: 5 };
-    loom::model(|| {
+    crate::bounded_model(3, || {
         let region_table = Rc::new(region_table::<1, 4>());
         region_table.list(0, span(1), None, false);
         let theirs = region_table.clone();

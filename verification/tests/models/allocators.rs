@@ -39,7 +39,7 @@ fn buddy_of_eight_blocks_agrees_in_every_state() {
     let frees = (0..=capacity).flat_map(|offset| lens.map(|len| Action::FreeAnything(offset, len)));
     let actions: Vec<_> = frees.chain(lens.map(Action::Allocate)).collect();
     let states = crate::walk(Pair::<Buddy<_>>::new(capacity), &actions, Pair::apply);
-    // A block is taken whole, or its halves are in any two states. So each layout is reached, and has
-    // only one tree.
+    // A block is taken whole, or its halves are in any two states. So each layout is reached, and
+    // has only one tree.
     assert_eq!(states.len(), (0..3).fold(2, |halves, _| 1 + halves * halves));
 }

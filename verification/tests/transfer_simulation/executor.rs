@@ -1,5 +1,6 @@
-//! Stands in for the engine's executor. It runs the tasks that are ready in a random order, and when
-//! none is, moves the clock to the next deadline. A wake that is lost therefore shows as a late outcome.
+//! Stands in for the engine's executor. It runs the tasks that are ready in a random order,
+//! and when none is, moves the clock to the next deadline. A wake that is lost therefore shows
+//! as a late outcome.
 
 #[path = "../../../os/src/executor/interest.rs"]
 mod interest;

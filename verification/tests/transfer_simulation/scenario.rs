@@ -1,7 +1,7 @@
 //! One run: transfers to two peers, blocking and in the background, some of them cancelled.
 //!
-//! It checks that success means every byte has arrived, that no byte moves after an outcome, that each
-//! outcome comes in time, and that faults which a fallback can mend fail no transfer.
+//! It checks that success means every byte has arrived, that no byte moves after an outcome, that
+//! each outcome comes in time, and that faults which a fallback can mend fail no transfer.
 
 use crate::{
     executor::{self, Callers, INTERRUPT_PERIOD, Workers},

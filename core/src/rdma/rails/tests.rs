@@ -3,7 +3,7 @@
 use super::*;
 use alloc::{collections::BTreeSet, vec::Vec};
 
-struct Fabric {
+struct Cluster {
     rails: Rails,
     now: Duration,
     works: fn(Rail) -> bool,
@@ -27,7 +27,7 @@ fn nodes(ours: usize, theirs: usize) -> (Affinity, Affinity) {
     (near(4 * ours..4 * ours + 4), near(4 * theirs..4 * theirs + 4))
 }
 
-impl Fabric {
+impl Cluster {
     fn new(works: fn(Rail) -> bool) -> Self {
         let rails = Rails::new(Some, 0);
         Self { rails, now: Duration::ZERO, works, loads: [0; 8], attempts: Vec::new() }
@@ -67,37 +67,37 @@ impl Fabric {
 #[test]
 fn two_gpus_open_only_the_rail_between_their_nics() {
     for (ours, theirs) in (0..64).map(|at| (at / 8, at % 8)) {
-        let mut fabric = Fabric::new(|_| true);
-        assert_eq!(fabric.used(gpus(ours, theirs)), [(ours, theirs)]);
-        assert_eq!(fabric.attempts.len(), 1);
+        let mut cluster = Cluster::new(|_| true);
+        assert_eq!(cluster.used(gpus(ours, theirs)), [(ours, theirs)]);
+        assert_eq!(cluster.attempts.len(), 1);
     }
 }
 
 #[test]
 fn host_memory_is_striped_over_distinct_nics_of_its_node() {
-    assert_eq!(Fabric::new(|_| true).used(nodes(1, 1)), [(4, 4), (5, 5), (6, 6), (7, 7)]);
-    assert_eq!(Fabric::new(|_| true).used(nodes(0, 1)), [(0, 4), (1, 5), (2, 6), (3, 7)]);
+    assert_eq!(Cluster::new(|_| true).used(nodes(1, 1)), [(4, 4), (5, 5), (6, 6), (7, 7)]);
+    assert_eq!(Cluster::new(|_| true).used(nodes(0, 1)), [(0, 4), (1, 5), (2, 6), (3, 7)]);
 }
 
 #[test]
 fn initiators_with_one_nic_spread_over_the_peers() {
     let remote = |salt| {
-        let mut fabric = Fabric { rails: Rails::new(|_| None, salt), ..Fabric::new(|_| true) };
-        fabric.send((Affinity::any(1), Affinity::any(8))).unwrap().1
+        let mut cluster = Cluster { rails: Rails::new(|_| None, salt), ..Cluster::new(|_| true) };
+        cluster.send((Affinity::any(1), Affinity::any(8))).unwrap().1
     };
     assert_eq!((0..8).map(remote).collect::<BTreeSet<_>>().len(), 8);
 }
 
 #[test]
 fn each_rail_carries_in_proportion_to_its_speed() {
-    let (mut fabric, speeds, mut carried) = (Fabric::new(|_| true), [4, 2, 1, 1], [0; 4]);
+    let (mut cluster, speeds, mut carried) = (Cluster::new(|_| true), [4, 2, 1, 1], [0; 4]);
     for _ in 0..1000 {
-        while fabric.loads.iter().sum::<u64>() < 16 {
-            fabric.loads[fabric.send(nodes(0, 0)).unwrap().0] += 1;
+        while cluster.loads.iter().sum::<u64>() < 16 {
+            cluster.loads[cluster.send(nodes(0, 0)).unwrap().0] += 1;
         }
         for nic in 0..4 {
-            let done = fabric.loads[nic].min(speeds[nic]);
-            fabric.loads[nic] -= done;
+            let done = cluster.loads[nic].min(speeds[nic]);
+            cluster.loads[nic] -= done;
             carried[nic] += done;
         }
     }
@@ -108,39 +108,39 @@ fn each_rail_carries_in_proportion_to_its_speed() {
 fn dead_nic_is_avoided_at_either_end_until_it_returns() {
     let faults: [fn(Rail) -> bool; 2] = [|rail| rail.local != 3, |rail| rail.remote != 3];
     for works in faults {
-        let mut fabric = Fabric::new(|_| true);
-        assert_eq!(fabric.send(gpus(3, 3)), Some((3, 3)));
-        fabric.works = works;
-        let (local, remote) = fabric.send(gpus(3, 3)).unwrap();
+        let mut cluster = Cluster::new(|_| true);
+        assert_eq!(cluster.send(gpus(3, 3)), Some((3, 3)));
+        cluster.works = works;
+        let (local, remote) = cluster.send(gpus(3, 3)).unwrap();
         assert!((local == 3) != (remote == 3), "the end that works keeps its near NIC");
-        (fabric.works, fabric.now) = (|_| true, Duration::from_secs(4));
-        fabric.send(gpus(3, 3));
-        assert_eq!(fabric.used(gpus(3, 3)), [(3, 3)]);
+        (cluster.works, cluster.now) = (|_| true, Duration::from_secs(4));
+        cluster.send(gpus(3, 3));
+        assert_eq!(cluster.used(gpus(3, 3)), [(3, 3)]);
     }
 }
 
 #[test]
-fn fabric_that_joins_only_twins_is_found_out() {
-    let used = Fabric::new(|rail| rail.local == rail.remote).used(gpus(2, 5));
+fn network_that_joins_only_twins_is_found_out() {
+    let used = Cluster::new(|rail| rail.local == rail.remote).used(gpus(2, 5));
     assert_eq!(used, [(2, 2)]);
 }
 
 #[test]
 fn matrix_that_leaves_a_nic_out_is_obeyed() {
     let only = Affinity { others: NicSet::default(), ..near(1..=1) };
-    let mut fabric = Fabric::new(|rail| rail.local != 1);
-    assert_eq!(fabric.send((only, Affinity::any(8))), None);
-    assert!(fabric.attempts.iter().all(|rail| rail.local == 1));
+    let mut cluster = Cluster::new(|rail| rail.local != 1);
+    assert_eq!(cluster.send((only, Affinity::any(8))), None);
+    assert!(cluster.attempts.iter().all(|rail| rail.local == 1));
 }
 
 #[test]
 fn dead_rail_is_tried_ever_less_often_and_no_slice_waits_for_it() {
-    let (mut fabric, memory) = (Fabric::new(|_| false), (Affinity::any(1), Affinity::any(1)));
+    let (mut cluster, memory) = (Cluster::new(|_| false), (Affinity::any(1), Affinity::any(1)));
     let mut times = Vec::new();
     for time in (0..12_000).step_by(50) {
-        fabric.now = Duration::from_millis(time);
-        assert_eq!(fabric.send(memory), None);
-        times.extend(fabric.attempts.drain(..).map(|_| time));
+        cluster.now = Duration::from_millis(time);
+        assert_eq!(cluster.send(memory), None);
+        times.extend(cluster.attempts.drain(..).map(|_| time));
     }
     assert_eq!(times, [0, 250, 750, 1750, 3750, 7750, 11_750]);
 }

@@ -1,4 +1,4 @@
-//! etcd. An engine's keys hang on one lease.
+//! etcd. An engine's keys are attached to one lease.
 
 use super::{
     Ballot, RECORD_LIFETIME, REPLY_LEN_MAX, Request,
@@ -93,7 +93,7 @@ impl Etcd {
                     .and_then_do(Put::new(&leader.0).value(leader.1.as_str()).lease(lease))
                     .and_then_do(Put::new(&counter.0).value(counter.1.as_str()))
                     .and_then_do(Put::new(serial_key).value(&*padded(0)));
-                // It may be a repeat of one whose reply was lost.
+                // The claim may repeat one whose reply was lost.
                 Ok(claim.commit().await.map_err(plain)?.succeeded()
                     || self.holds(lease, &leader.0).await?)
             }

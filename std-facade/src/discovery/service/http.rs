@@ -28,7 +28,7 @@ pub(super) struct Http {
     url: String,
     login: Option<(String, Option<String>)>,
     token: Option<Token>,
-    /// The server's latest, if it is kvferry's and has a token.
+    /// The server's latest challenge, if the server is kvferry's and has a token.
     challenge: Mutex<Option<HeaderValue>>,
 }
 
@@ -40,7 +40,7 @@ impl Connection for Http {
             .redirect(redirect::Policy::none())
             .pool_max_idle_per_host(IDLE_CONNECTION_COUNT_MAX);
         match &setup.tls {
-            // Otherwise the system's certificates would be loaded, and it may have none.
+            // Otherwise the system's certificates would be loaded, and the system may have none.
             None => builder = builder.tls_certs_only([]),
             Some(tls) => {
                 if let Some(pem) = &tls.authorities {

@@ -14,7 +14,7 @@ pub(super) struct Redis(MultiplexedConnection);
 
 impl Connection for Redis {
     async fn open(setup: &Setup, server: &(String, u16)) -> Outcome<Self> {
-        // The driver has the deadlines.
+        // The client's thread enforces the deadlines, so the library needs none.
         let config =
             AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
         let client = client(setup, server)?;
