@@ -272,11 +272,13 @@ def test_malformed_control_messages_do_no_harm(engine, peer):
         wire.frame(wire.PROBE, b"[" * 100_000),
         wire.frame(wire.METADATA, b"{"),
         wire.frame(wire.METADATA, b""),
-        wire.frame(0, b'{"qp_num":["x"]}'),
+        wire.frame(0, b'{"qp_num":'),
         wire.frame(9, b"{}"),
         b"\xff" * 9,
     ]:
         assert wire.ask(peer.port, request) is None, request[:40]
+    _, refusal = wire.ask(peer.port, wire.frame(0, b'{"qp_num":["x"]}'))
+    assert "no RDMA transport" in refusal["reply_msg"]
     assert wire.ask(peer.port, wire.frame(0, b'{"qp_num":[7]}'))[1]["reply_msg"]
     engine.probe(peer.name)
     assert peer.eval("engine.get_notifies()") == []

@@ -41,7 +41,7 @@ pub(crate) struct HazardSlot {
 pub(crate) struct KeyedToken(pub(crate) FencingToken, pub(crate) u32);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Showing {
+enum TokenState {
     Nothing,
     /// The word has been read once this many requests have retired.
     Asked(KeyedToken, u64),
@@ -50,7 +50,7 @@ enum Showing {
 
 pub(crate) struct Fencing {
     hazard: HazardSlot,
-    showing: Showing,
+    token_state: TokenState,
     chain: Chain,
     registration: Registration,
     words: Words,
@@ -61,11 +61,17 @@ impl Fencing {
     pub(crate) fn new(nic: &Arc<Nic>, hazard: HazardSlot) -> Result<Self, Fault> {
         let words = Words::new(LAST_READINGS + OP_COUNT_MAX)?;
         let registration = Registration::new(nic, words.span(), 0)?;
-        Ok(Self { hazard, showing: Showing::Nothing, chain: Chain::default(), registration, words })
+        Ok(Self {
+            hazard,
+            token_state: TokenState::Nothing,
+            chain: Chain::default(),
+            registration,
+            words,
+        })
     }
 
     /// Ends the chain of the operation that has `number` with a read of its fencing word.
-    pub(crate) fn seal(
+    pub(crate) fn append_check(
         &self,
         chain: &mut Chain,
         direction: Direction,
@@ -89,18 +95,18 @@ impl Fencing {
         queue: &mut SendQueue,
         fencing_token: KeyedToken,
     ) -> Result<bool, Fault> {
-        match self.showing {
-            Showing::Granted(shown) if shown == fencing_token => return Ok(true),
-            Showing::Asked(shown, count) if count <= queue.retired_count => {
+        match self.token_state {
+            TokenState::Granted(shown) if shown == fencing_token => return Ok(true),
+            TokenState::Asked(shown, count) if count <= queue.retired_count => {
                 self.check(FIRST_READING, shown)?;
-                self.showing = Showing::Granted(shown);
+                self.token_state = TokenState::Granted(shown);
                 return self.admits(queue, fencing_token);
             }
-            Showing::Asked(..) => {}
-            Showing::Nothing | Showing::Granted(_) => {
+            TokenState::Asked(..) => {}
+            TokenState::Nothing | TokenState::Granted(_) => {
                 self.words.all()[SHOWN].store(fencing_token.0.word.0, Ordering::Release);
                 self.show(queue, SHOWN, Some(fencing_token))?;
-                self.showing = Showing::Asked(fencing_token, queue.posted_count);
+                self.token_state = TokenState::Asked(fencing_token, queue.posted_count);
             }
         }
         Ok(false)
@@ -113,8 +119,8 @@ impl Fencing {
         queue: &mut SendQueue,
         next: Option<KeyedToken>,
     ) -> Result<(), Fault> {
-        if matches!(self.showing, Showing::Granted(shown) if Some(shown) != next) {
-            self.showing = Showing::Nothing;
+        if matches!(self.token_state, TokenState::Granted(shown) if Some(shown) != next) {
+            self.token_state = TokenState::Nothing;
             self.show(queue, NOTHING, None)?;
         }
         Ok(())

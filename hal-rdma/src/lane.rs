@@ -81,7 +81,7 @@ pub(crate) struct RdmaLane {
 /// Returns once the rails that the first regions need are up, or have failed.
 pub(crate) async fn open(shared: &Arc<Shared>, peer: &Peer) -> Result<Box<RdmaLane>> {
     let known = PeerKeys::fetch(&*peer.control, &peer.descriptor, None).await?;
-    let twin = |nic: usize| {
+    let same_name = |nic: usize| {
         let name = shared.nics.get(nic).map(|nic| &nic.name);
         known.peer.nics.iter().position(|theirs| Some(&theirs.0) == name)
     };
@@ -94,7 +94,7 @@ pub(crate) async fn open(shared: &Arc<Shared>, peer: &Peer) -> Result<Box<RdmaLa
         control: peer.control.clone(),
         open: OpenRails::new(&tasks.notifier)?,
         tasks,
-        rails: Rails::new(twin, shared.host.instance.to_le_bytes()[0]),
+        rails: Rails::new(same_name, shared.host.instance.to_le_bytes()[0]),
         known,
         is_fetching_keys: false,
         waiting: VecDeque::new(),
@@ -254,7 +254,7 @@ impl RdmaLane {
             }
             Event::Unanswered(rail, error) => {
                 self.note_loss(rail, &error);
-                self.rails.rest_untried(self.opened_at.elapsed());
+                self.rails.back_off_untried(self.opened_at.elapsed());
             }
             Event::Disconnected(result) => {
                 self.disconnecting_count -= 1;

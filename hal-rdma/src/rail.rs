@@ -154,7 +154,7 @@ impl RailQueue {
             chain.fill(direction, pieces, finders, self.queue.part_count_max)
         })?;
         if let Some((fencing, fencing_token)) = self.fencing.as_ref().zip(fencing_token) {
-            fencing.seal(&mut chain, direction, fencing_token, number);
+            fencing.append_check(&mut chain, direction, fencing_token, number);
         }
         self.submitted_count += 1;
         self.nic.load.fetch_add(len, Ordering::Relaxed);

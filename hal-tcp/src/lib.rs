@@ -143,7 +143,7 @@ impl Transport for Tcp {
         self.server.served_lens[direction as usize].load(Ordering::Relaxed)
     }
 
-    fn note_visitor(&self, peer: &Descriptor, address: IpAddr) {
+    fn handle_peer_descriptor(&self, peer: &Descriptor, address: IpAddr) {
         let speaks_only_v1 = peer.protocol == "tcp" && peer.tcp_proto_version < 2;
         if speaks_only_v1 && kvferry_os::socket::is_our_ip(address) {
             self.server.has_old_local_mooncake.store(true, Ordering::Relaxed);

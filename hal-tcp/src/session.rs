@@ -19,7 +19,7 @@ use kvferry_core::{
 };
 use kvferry_hal::{Fault, FaultKind, Memory, Region, Regions, Wait};
 use kvferry_os::{
-    expiry::Enrolment,
+    expiry::SessionEntry,
     socket::{self, Stream},
     sync::Unpoisoned,
 };
@@ -44,7 +44,7 @@ pub(crate) struct Session {
     held: Vec<Arc<Region>>,
     /// The request's fencing token, and the table that has its word.
     fence: Option<(FencingToken, Arc<Region>)>,
-    enrolment: Enrolment,
+    session_entry: SessionEntry,
     /// How many requests have come, with the current one.
     request_count: u64,
     /// The times of a write that has an expiry.
@@ -106,7 +106,7 @@ impl Session {
     pub(crate) fn new(socket: Stream, server: Arc<Server>, regions: Arc<dyn Regions>) -> Self {
         Self {
             socket: Socket(Some(socket)),
-            enrolment: server.expiries.enrol(),
+            session_entry: server.expiries.add_session(),
             server,
             regions,
             phase: Phase::Request,
@@ -187,7 +187,7 @@ impl Session {
             let (fencing_token, more) = table.as_chunks().0.split_at(token_count);
             let fencing_token = fencing_token.first().map(native::decode_fencing_token);
             self.request_count += 1;
-            let time = || self.enrolment.expiries.time();
+            let time = || self.session_entry.expiries.time();
             self.term = request.expiry.map(|expiry| expiry::Term::new(expiry, time()));
             let more = more.iter().map(native::decode_span);
             if self.adopt(fencing_token) {
@@ -223,7 +223,7 @@ impl Session {
             Status::Ok
         });
         if self.phase == Phase::Acknowledge {
-            let (session, time) = (self.enrolment.session, self.enrolment.expiries.time());
+            let (session, time) = (self.session_entry.session, self.session_entry.expiries.time());
             self.status[STATUS_LEN..].copy_from_slice(&Welcome { session, time }.encode());
             self.iovecs.push_raw(self.status.as_mut_ptr().wrapping_add(STATUS_LEN), Welcome::LEN);
         }

@@ -101,7 +101,7 @@ pub trait Transport: Send + Sync {
 
     /// An admitted peer at `_address` has sent its own descriptor while asking for ours, as
     /// Mooncake does.
-    fn note_visitor(&self, _peer: &Descriptor, _address: IpAddr) {}
+    fn handle_peer_descriptor(&self, _peer: &Descriptor, _address: IpAddr) {}
 }
 
 /// What the engine must know of a [`Transport`].

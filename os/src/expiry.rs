@@ -27,7 +27,7 @@ struct State {
 
 /// One session's entry in the [`Expiries`].
 #[derive(Debug)]
-pub struct Enrolment {
+pub struct SessionEntry {
     /// The table that it is in.
     pub expiries: Arc<Expiries>,
     /// The number by which amendments name the session.
@@ -54,7 +54,7 @@ pub struct Running {
 
 /// Why a copy may not start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Barred {
+pub enum Rejection {
     /// The write's expiry has passed, though its initiator may yet extend it.
     Expired,
     /// Its initiator has given it up, or its session has ended.
@@ -77,11 +77,11 @@ impl Expiries {
     }
 
     /// Adds the session of a new connection.
-    pub fn enrol(self: &Arc<Self>) -> Enrolment {
+    pub fn add_session(self: &Arc<Self>) -> SessionEntry {
         let State { last_session, sessions, .. } = &mut *self.state();
         *last_session += 1;
         sessions.insert(*last_session, None);
-        Enrolment { expiries: self.clone(), session: *last_session }
+        SessionEntry { expiries: self.clone(), session: *last_session }
     }
 
     /// Extends or aborts the writes of a session. An abort is final. A session that has ended
@@ -104,7 +104,7 @@ impl Expiries {
     }
 }
 
-impl Enrolment {
+impl SessionEntry {
     /// The expiry of the write that is the session's request number `request_count`, from 1 on.
     /// With no `time` it never expires.
     pub fn expiry(&self, request_count: u64, time: Option<u64>) -> Expiry {
@@ -116,36 +116,36 @@ impl Enrolment {
 
 impl Expiry {
     /// When the write expires, with its extensions so far.
-    pub fn time(&self) -> Result<u64, Barred> {
+    pub fn time(&self) -> Result<u64, Rejection> {
         self.time_in(&self.expiries.state())
     }
 
     /// To be called just before each copy into host memory.
-    pub fn start_copy(&self) -> Result<Running, Barred> {
+    pub fn start_copy(&self) -> Result<Running, Rejection> {
         let state = &mut *self.expiries.state();
         let (expiry, now) = (self.time_in(state)?, self.expiries.time());
         if expiry <= now {
-            return Err(Barred::Expired);
+            return Err(Rejection::Expired);
         }
         if state.running.iter().any(|running| running.1 <= now) {
-            return Err(Barred::Behind);
+            return Err(Rejection::Behind);
         }
         Ok(self.run(state, expiry))
     }
 
     /// To be called just before each copy into a device. The device's own queue must keep those in
     /// order: one that is stuck would otherwise hold up every write of the engine.
-    pub fn start_device_copy(&self) -> Result<Running, Barred> {
+    pub fn start_device_copy(&self) -> Result<Running, Rejection> {
         let state = &mut *self.expiries.state();
         if self.time_in(state)? <= self.expiries.time() {
-            return Err(Barred::Expired);
+            return Err(Rejection::Expired);
         }
         Ok(self.run(state, u64::MAX))
     }
 
-    fn time_in(&self, state: &State) -> Result<u64, Barred> {
+    fn time_in(&self, state: &State) -> Result<u64, Rejection> {
         match state.sessions.get(&self.session) {
-            None | Some(Some(Amendment { expiry: None, .. })) => Err(Barred::Aborted),
+            None | Some(Some(Amendment { expiry: None, .. })) => Err(Rejection::Aborted),
             Some(Some(Amendment { expiry: Some(extended), request_count, .. }))
                 if self.request_count <= *request_count =>
             {
@@ -161,7 +161,7 @@ impl Expiry {
     }
 }
 
-impl Drop for Enrolment {
+impl Drop for SessionEntry {
     fn drop(&mut self) {
         self.expiries.state().sessions.remove(&self.session);
     }
@@ -186,28 +186,31 @@ mod tests {
     #[test]
     fn extension_covers_only_its_requests_and_abort_is_final() {
         let expiries = Arc::<Expiries>::default();
-        let enrolment = expiries.enrol();
+        let session_entry = expiries.add_session();
         let amend = |expiry| {
-            expiries.amend(Amendment { session: enrolment.session, request_count: 2, expiry });
+            expiries.amend(Amendment { session: session_entry.session, request_count: 2, expiry });
         };
-        let barred =
-            |request_count, expiry| enrolment.expiry(request_count, expiry).start_copy().err();
-        assert_eq!(barred(2, Some(1)), Some(Barred::Expired));
+        let rejection =
+            |request_count, expiry| session_entry.expiry(request_count, expiry).start_copy().err();
+        assert_eq!(rejection(2, Some(1)), Some(Rejection::Expired));
         amend(Some(FAR));
-        assert_eq!([barred(2, Some(1)), barred(3, Some(1))], [None, Some(Barred::Expired)]);
+        assert_eq!(
+            [rejection(2, Some(1)), rejection(3, Some(1))],
+            [None, Some(Rejection::Expired)]
+        );
         amend(None);
         amend(Some(FAR));
-        assert_eq!(barred(3, Some(FAR)), Some(Barred::Aborted));
+        assert_eq!(rejection(3, Some(FAR)), Some(Rejection::Aborted));
     }
 
     #[test]
     fn later_write_waits_for_a_copy_that_has_outlasted_its_expiry() {
         let expiries = Arc::<Expiries>::default();
-        let (old, new) = (expiries.enrol(), expiries.enrol());
+        let (old, new) = (expiries.add_session(), expiries.add_session());
         let start = || old.expiry(1, Some(expiries.time() + 5)).start_copy().ok();
         let running = std::iter::repeat_with(start).flatten().next().unwrap();
         thread::sleep(Duration::from_millis(6));
-        assert_eq!(new.expiry(1, None).start_copy().err(), Some(Barred::Behind));
+        assert_eq!(new.expiry(1, None).start_copy().err(), Some(Rejection::Behind));
         drop(running);
         assert!(new.expiry(1, None).start_copy().is_ok());
     }

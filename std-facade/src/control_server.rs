@@ -53,7 +53,9 @@ async fn exchange(node: &Node, stream: &TcpStream, admitted: &Admitted) -> Resul
     if kind == Kind::Metadata
         && let (Ok(theirs), Ok(address)) = (parse(&request), stream.peer_addr())
     {
-        node.transports.all().for_each(|transport| transport.note_visitor(&theirs, address.ip()));
+        node.transports
+            .all()
+            .for_each(|transport| transport.handle_peer_descriptor(&theirs, address.ip()));
     }
     admitted.send(stream, reply(node, kind, &request).await?).await.map_err(broken)
 }

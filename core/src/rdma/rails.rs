@@ -3,7 +3,7 @@
 use super::{Affinity, NIC_COUNT_MAX, NicSet};
 use core::time::Duration;
 
-const REST_MIN: Duration = Duration::from_millis(250);
+const BACKOFF_MIN: Duration = Duration::from_millis(250);
 /// Caps the back-off of a failed rail at 4 s.
 const DOUBLING_COUNT_MAX: u8 = 4;
 
@@ -34,7 +34,7 @@ enum State {
     Opening,
     Up,
     /// The rail has failed, and backs off until this millisecond.
-    Resting(u64),
+    BackingOff(u64),
     /// The rail is being opened after a back-off, and no slice waits for it.
     Returning,
 }
@@ -45,19 +45,20 @@ pub struct Rails {
     states: [[State; NIC_COUNT_MAX]; NIC_COUNT_MAX],
     /// How often each rail has failed since it last carried a slice.
     failure_counts: [[u8; NIC_COUNT_MAX]; NIC_COUNT_MAX],
-    twins: [Option<usize>; NIC_COUNT_MAX],
+    same_named: [Option<usize>; NIC_COUNT_MAX],
     salt: usize,
     turn: usize,
 }
 
 impl Rails {
-    /// `twin` gives the peer's NIC that has the same name as one of ours. Many networks join those
-    /// by the fewest switches, and some join no others. `salt` spreads initiators over the rest.
-    pub fn new(twin: impl FnMut(usize) -> Option<usize>, salt: u8) -> Self {
+    /// `same_name` gives the peer's NIC that has the same name as one of ours. Many networks join
+    /// those by the fewest switches, and some join no others. `salt` spreads initiators over the
+    /// rest.
+    pub fn new(same_name: impl FnMut(usize) -> Option<usize>, salt: u8) -> Self {
         Self {
             states: Default::default(),
             failure_counts: Default::default(),
-            twins: core::array::from_fn(twin),
+            same_named: core::array::from_fn(same_name),
             salt: salt.into(),
             turn: salt.into(),
         }
@@ -92,7 +93,7 @@ impl Rails {
                             }
                             State::Opening => is_opening = true,
                             State::Closed => continue,
-                            State::Resting(_) | State::Returning => {
+                            State::BackingOff(_) | State::Returning => {
                                 has_failed = true;
                                 continue;
                             }
@@ -115,8 +116,8 @@ impl Rails {
         rank: usize,
         remotes: NicSet,
     ) -> impl Iterator<Item = Rail> + use<> {
-        let twin = remotes.iter().position(|remote| Some(remote) == self.twins[local]);
-        let first = twin.unwrap_or((rank + self.salt) % remotes.len().max(1));
+        let same_name = remotes.iter().position(|remote| Some(remote) == self.same_named[local]);
+        let first = same_name.unwrap_or((rank + self.salt) % remotes.len().max(1));
         remotes
             .iter()
             .cycle()
@@ -130,8 +131,8 @@ impl Rails {
         let state = &mut self.states[rail.local][rail.remote];
         let has_failed = self.failure_counts[rail.local][rail.remote] > 0;
         *state = match (*state, now.map(millisecond)) {
-            (State::Resting(end), Some(now)) if end <= now && has_failed => State::Returning,
-            (State::Resting(end), Some(now)) if end <= now => State::Opening,
+            (State::BackingOff(end), Some(now)) if end <= now && has_failed => State::Returning,
+            (State::BackingOff(end), Some(now)) if end <= now => State::Opening,
             (State::Closed, Some(_)) => State::Opening,
             (state, _) => return state,
         };
@@ -161,15 +162,15 @@ impl Rails {
         let count = &mut self.failure_counts[rail.local][rail.remote];
         *state = match (*state, *count) {
             (State::Up, 0) => State::Closed,
-            _ => State::Resting(millisecond(now + REST_MIN * (1 << *count))),
+            _ => State::BackingOff(millisecond(now + BACKOFF_MIN * (1 << *count))),
         };
         *count = DOUBLING_COUNT_MAX.min(*count + 1);
     }
 
     /// Backs off the rails that were not tried, since the peer takes no handshake.
-    pub fn rest_untried(&mut self, now: Duration) {
+    pub fn back_off_untried(&mut self, now: Duration) {
         let untried = self.states.as_flattened_mut().iter_mut().filter(|it| **it == State::Closed);
-        untried.for_each(|state| *state = State::Resting(millisecond(now + REST_MIN)));
+        untried.for_each(|state| *state = State::BackingOff(millisecond(now + BACKOFF_MIN)));
     }
 }
 

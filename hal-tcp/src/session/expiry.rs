@@ -8,7 +8,7 @@ use kvferry_core::frame::{
 };
 use kvferry_hal::{Fault, FaultKind};
 use kvferry_os::{
-    expiry::{Barred, Expiry, Running},
+    expiry::{Expiry, Rejection, Running},
     socket,
 };
 use std::{io::Write, ops::ControlFlow, time::Duration};
@@ -45,7 +45,7 @@ impl Session {
         if socket::is_broken(&self.socket) {
             return Err(CLOSED);
         }
-        let (expiry, time) = (self.expiry(), self.enrolment.expiries.time());
+        let (expiry, time) = (self.expiry(), self.session_entry.expiries.time());
         if let Some(term) = self.term.filter(|term| term.ask_at <= time) {
             match expiry.time() {
                 Ok(extended) if term.expiry < extended => {
@@ -56,9 +56,9 @@ impl Session {
         }
         let pause = match expiry.start_copy() {
             Ok(running) => return Ok(ControlFlow::Continue(running)),
-            Err(Barred::Aborted) => return Err(ABORTED),
-            Err(Barred::Behind) => 0,
-            Err(Barred::Expired) => {
+            Err(Rejection::Aborted) => return Err(ABORTED),
+            Err(Rejection::Behind) => 0,
+            Err(Rejection::Expired) => {
                 self.term.map_or(0, |term| time.saturating_sub(term.expiry)) / PAUSE_RATIO
             }
         };
@@ -68,7 +68,7 @@ impl Session {
 
     /// The current write's expiry.
     pub(super) fn expiry(&self) -> Expiry {
-        self.enrolment.expiry(self.request_count, self.term.map(|term| term.expiry))
+        self.session_entry.expiry(self.request_count, self.term.map(|term| term.expiry))
     }
 
     fn ask(&mut self, time: u64) -> Result<(), Fault> {
@@ -83,7 +83,7 @@ impl Session {
 
     pub(super) fn amend(&mut self, amendment: Amendment) -> Activity {
         if amendment != Amendment::KEEP_ALIVE {
-            self.enrolment.expiries.amend(amendment);
+            self.session_entry.expiries.amend(amendment);
             self.phase = Phase::Amend(amendment);
         }
         Activity::Progress
@@ -91,7 +91,7 @@ impl Session {
 
     /// Confirms an abort only after any running copy of that session has ended.
     pub(super) fn confirm(&mut self, Amendment { session, expiry, .. }: Amendment) -> Activity {
-        if expiry.is_none() && self.enrolment.expiries.is_copying(session) {
+        if expiry.is_none() && self.session_entry.expiries.is_copying(session) {
             return Activity::Paused(PAUSE_MIN);
         }
         self.answer(Status::Ok);

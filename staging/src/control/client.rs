@@ -3,7 +3,7 @@
 use super::{
     Import, Range, RegionList, RemoteRegion, Reply, Request,
     connection::Connection,
-    import::{self, Trust},
+    import::{self, Credentials},
     proof,
     socket::{garbled, gone},
 };
@@ -23,7 +23,7 @@ pub(crate) struct ControlClient {
     connection: Arc<Connection>,
     /// The channel's address, if we may import from its peer.
     exporter: Option<SocketAddr>,
-    region_list: Option<(RegionList, Option<Trust>)>,
+    region_list: Option<(RegionList, Option<Credentials>)>,
     pending_list: Option<Pending<Reply>>,
     /// Where the bounce ring starts, and what gives expiries to the writes through it.
     ring: Option<(u64, Grantor)>,
@@ -84,7 +84,10 @@ impl ControlClient {
                         "the peer is another user's, or in another pid namespace",
                     );
                 }
-                Some(Trust { secret: secret?, is_same_process: place.0 == std::process::id() })
+                Some(Credentials {
+                    secret: secret?,
+                    is_same_process: place.0 == std::process::id(),
+                })
             },
         );
         self.region_list = Some((region_list, trust));
@@ -141,7 +144,7 @@ impl ControlClient {
         waker: &Waker,
     ) -> Poll<Option<Arc<Import>>> {
         // Within a process there is no import to give one device access to another.
-        let is_usable = |it: &Trust| !it.is_same_process || region.device == device.index;
+        let is_usable = |it: &Credentials| !it.is_same_process || region.device == device.index;
         let trust = self.region_list.as_ref().and_then(|it| it.1).filter(is_usable);
         let Some(trust) = trust else { return Poll::Ready(None) };
         let key = (region.start, device.index);

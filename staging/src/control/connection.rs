@@ -85,8 +85,8 @@ impl Connection {
         let (completers, imports) =
             (mem::take(&mut state.completers), mem::take(&mut state.imports));
         state.keys_by_number.clear();
-        // A copy that is given up must not reach the peer later. Imports need the connection, and
-        // have no network on which it could be held up.
+        // A copy that is given up must not reach the peer later. A connection with imports is
+        // kept, since they need it; it is within one host, where no network can delay a request.
         if let Some(socket) = &state.socket
             && !completers.is_empty()
             && state.import_count == 0

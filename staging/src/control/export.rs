@@ -19,7 +19,7 @@ pub(crate) struct IpcExport {
 pub(crate) struct ExportTable {
     pub(crate) ring_count: AtomicUsize,
     /// The channels that still had exports when the engine closed.
-    stranded: Mutex<Vec<(MessageSocket, Vec<Arc<IpcExport>>)>>,
+    orphans: Mutex<Vec<(MessageSocket, Vec<Arc<IpcExport>>)>>,
 }
 
 impl IpcExport {
@@ -64,12 +64,12 @@ impl Drop for IpcExport {
 
 impl ExportTable {
     /// Keeps `exports` until their importer has hung up on `socket`.
-    pub(crate) fn strand(&self, socket: MessageSocket, exports: Vec<Arc<IpcExport>>) {
+    pub(crate) fn orphan(&self, socket: MessageSocket, exports: Vec<Arc<IpcExport>>) {
         socket.stop_sending();
-        self.stranded.lock().unpoisoned().push((socket, exports));
+        self.orphans.lock().unpoisoned().push((socket, exports));
     }
 
     pub(crate) fn forget_ended(&self) {
-        self.stranded.lock().unpoisoned().retain(|(socket, _)| !socket.has_ended());
+        self.orphans.lock().unpoisoned().retain(|(socket, _)| !socket.has_ended());
     }
 }

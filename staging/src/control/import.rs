@@ -8,7 +8,7 @@ use std::{fmt::Display, sync::Arc};
 
 /// Our proof that we may import from a peer.
 #[derive(Clone, Copy)]
-pub(crate) struct Trust {
+pub(crate) struct Credentials {
     pub(crate) secret: u64,
     pub(crate) is_same_process: bool,
 }
@@ -38,7 +38,7 @@ impl Import {
     pub(crate) async fn open(
         mut self,
         start: u64,
-        Trust { secret, is_same_process }: Trust,
+        Credentials { secret, is_same_process }: Credentials,
     ) -> Result<Self> {
         let ask =
             || self.device.run(|library, binding| library.importer(binding).map_err(Error::from));

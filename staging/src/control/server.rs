@@ -12,7 +12,7 @@ use kvferry_core::address::Span;
 use kvferry_hal::{Error, ErrorKind, Memory, Region, Result};
 use kvferry_os::{
     executor,
-    expiry::Enrolment,
+    expiry::SessionEntry,
     frame::FrameWriter,
     socket::{Stream, is_our_ip},
 };
@@ -45,7 +45,7 @@ struct Server {
     /// By the peer's number for its import, each with whether it was revoked.
     exports: HashMap<u64, (Arc<IpcExport>, bool)>,
     ring: Option<Arc<OnceLock<BounceRing>>>,
-    enrolment: Enrolment,
+    session_entry: SessionEntry,
 }
 
 enum PendingReply {
@@ -66,7 +66,7 @@ pub(crate) async fn serve(shared: Arc<Shared>, stream: Stream, peer: SocketAddr)
         replies: VecDeque::new(),
         exports: HashMap::new(),
         ring: None,
-        enrolment: shared.host.expiries.enrol(),
+        session_entry: shared.host.expiries.add_session(),
         shared,
     };
     if let Err(error) = server.run(&waker).await {
@@ -150,7 +150,7 @@ impl Server {
             }
             Request::OpenRing { device } => PendingReply::Reply(self.open_ring(device)?),
             Request::Copy { is_write, index, ranges, expiry } => {
-                let expiry = is_write.then(|| self.enrolment.expiry(1, expiry));
+                let expiry = is_write.then(|| self.session_entry.expiry(1, expiry));
                 let ring = self.ring.as_ref().and_then(|it| it.get()).ok_or_else(garbled)?;
                 PendingReply::Copy(ring.copy(expiry, index, &ranges)?)
             }
@@ -216,7 +216,7 @@ impl Drop for Server {
         self.shared.changes.unwatch(self.watch);
         if let Some(socket) = self.socket.take().filter(|_| !self.exports.is_empty()) {
             let exports = self.exports.drain().map(|(_, (export, _))| export);
-            self.shared.exports.strand(socket, exports.collect());
+            self.shared.exports.orphan(socket, exports.collect());
         }
     }
 }

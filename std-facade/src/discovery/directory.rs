@@ -107,7 +107,8 @@ impl Directory {
     }
 
     async fn look_up(&self, name: &str) -> Result<Arc<Contact>> {
-        // The listing counts a loss before it mends our records, so we see the one or the other.
+        // When the service loses its records, our listing counts that before it writes ours again.
+        // So a lookup during a loss finds either our own records missing, or the count changed.
         let loss_count = || self.loss_count.load(Ordering::SeqCst);
         let earlier_loss_count = loss_count();
         let result = self.fetch(name).await.map(Arc::new);

@@ -1,6 +1,6 @@
 //! The keys in etcd by which a store's masters elect a leader, and its clients find that one.
 
-use super::service::{Ballot, Request, Service};
+use super::service::{ElectionOp, Request, Service};
 use crate::config::Config;
 use kvferry_core::{
     host::Port,
@@ -83,19 +83,19 @@ impl Election {
         (last, epoch): (Option<u64>, u64),
         lifetime: Duration,
     ) -> Result<bool> {
-        let claim = Ballot::Claim {
+        let claim = ElectionOp::Claim {
             leader: (self.leader_key.clone(), address.into()),
             counter: (self.epoch_key.clone(), epoch.to_string()),
             counter_was: last.map(|last| last.to_string()),
             serial_key: self.serial_key(),
             lifetime,
         };
-        self.cast(epoch, claim).await
+        self.request(epoch, claim).await
     }
 
     /// Whether our claim of `epoch` stands, for a whole lifetime from this call on.
     pub async fn renew(&self, epoch: u64) -> Result<bool> {
-        self.cast(epoch, Ballot::Keep(self.leader_key.clone())).await
+        self.request(epoch, ElectionOp::Keep(self.leader_key.clone())).await
     }
 
     /// A blob of the masters' state.
@@ -105,13 +105,13 @@ impl Election {
 
     /// Replaces or deletes a blob. Fails unless our claim of `epoch` stands.
     pub async fn write(&self, epoch: u64, name: &str, blob: Option<&[u8]>) -> Result<()> {
-        let write = Ballot::Write {
+        let write = ElectionOp::Write {
             leader_key: self.leader_key.clone(),
             serial: (self.serial_key(), self.write_count.fetch_add(1, Ordering::Relaxed)),
             entry: (format!("{}{name}", self.state_prefix), blob.map(Vec::from)),
         };
         let deposed = || Error::new(ErrorKind::Service, "this master's claim in etcd is gone");
-        self.cast(epoch, write).await?.then_some(()).ok_or_else(deposed)
+        self.request(epoch, write).await?.then_some(()).ok_or_else(deposed)
     }
 
     fn serial_key(&self) -> String {
@@ -120,7 +120,7 @@ impl Election {
 
     /// Ends our claim of `epoch`.
     pub async fn resign(&self, epoch: u64) -> Result<()> {
-        self.cast(epoch, Ballot::Resign).await.map(drop)
+        self.request(epoch, ElectionOp::Resign).await.map(drop)
     }
 
     /// Ends its thread and its connections.
@@ -129,8 +129,8 @@ impl Election {
     }
 
     /// Each claim has a lease of its own, so that a late request cannot touch a later claim.
-    async fn cast(&self, epoch: u64, ballot: Ballot) -> Result<bool> {
-        let request = Request::Elect(self.instance.wrapping_add(epoch), ballot);
+    async fn request(&self, epoch: u64, op: ElectionOp) -> Result<bool> {
+        let request = Request::Elect(self.instance.wrapping_add(epoch), op);
         Ok(self.service.call(request).await?.is_some())
     }
 }

@@ -35,10 +35,10 @@ pub(super) enum Request {
     Renew([String; 2]),
     Remove(String),
     /// A step in an election, under the lease of this number. It gives a value if it succeeds.
-    Elect(u64, Ballot),
+    Elect(u64, ElectionOp),
 }
 
-pub(super) enum Ballot {
+pub(super) enum ElectionOp {
     /// Writes both keys, if the first is absent and the second is as it was.
     Claim {
         /// A key and a value, which last as long as the lease.

@@ -120,7 +120,7 @@ fn dead_nic_is_avoided_at_either_end_until_it_returns() {
 }
 
 #[test]
-fn network_that_joins_only_twins_is_found_out() {
+fn network_that_joins_only_nics_of_one_name_is_found_out() {
     let used = Cluster::new(|rail| rail.local == rail.remote).used(gpus(2, 5));
     assert_eq!(used, [(2, 2)]);
 }
@@ -160,7 +160,7 @@ fn silent_peer_costs_one_round_of_handshakes() {
     let (mut rails, now, mut wanted) = (Rails::new(Some, 0), Duration::ZERO, Vec::new());
     assert_eq!(rails.choose(gpus(0, 0), now, |_| 0, |rail| wanted.push(rail)), Choice::Wait);
     rails.failed(wanted[0], now);
-    rails.rest_untried(now);
+    rails.back_off_untried(now);
     assert_eq!(rails.choose(gpus(0, 0), now, |_| 0, |rail| wanted.push(rail)), Choice::NoneLeft);
     assert_eq!(wanted.len(), 1);
 }
@@ -195,7 +195,7 @@ fn slices_wait_for_a_rail_that_had_carried_and_not_for_one_that_fails_again() {
 #[test]
 fn slices_wait_for_a_rail_that_never_failed() {
     let mut rails = Rails::new(Some, 0);
-    rails.rest_untried(Duration::ZERO);
+    rails.back_off_untried(Duration::ZERO);
     assert_eq!(choose_only(&mut rails, 249), (Choice::NoneLeft, false));
     assert_eq!(choose_only(&mut rails, 250), (Choice::Wait, true));
     rails.opened(ONLY);
@@ -215,7 +215,7 @@ fn equal_loads_take_turns() {
 }
 
 #[test]
-fn salt_spreads_initiators_that_have_no_twins() {
+fn salt_spreads_initiators_whose_nics_have_other_names() {
     for (salt, remote) in [(0, 0), (4, 1), (8, 2)] {
         let (mut opened, memory) = (Vec::new(), (Affinity::any(1), Affinity::any(3)));
         Rails::new(|_| None, salt).choose(memory, Duration::ZERO, |_| 0, |it| opened.push(it));

@@ -1,7 +1,7 @@
 //! etcd. An engine's keys are attached to one lease.
 
 use super::{
-    Ballot, RECORD_LIFETIME, REPLY_LEN_MAX, Request,
+    ElectionOp, RECORD_LIFETIME, REPLY_LEN_MAX, Request,
     setup::Setup,
     thread::{Connection, Failure, Outcome},
 };
@@ -46,8 +46,8 @@ impl Connection for Etcd {
             Request::Put(key, value) => self.put(key, [value, &b"\n"[..]].concat()).await?,
             Request::Renew(_) => _ = self.renew(self.lease).await?,
             Request::Remove(key) => _ = self.client.delete(key).await.map_err(plain)?,
-            Request::Elect(lease, ballot) => {
-                return Ok(self.elect(lease_of(*lease)?, ballot).await?.then(Vec::new));
+            Request::Elect(lease, op) => {
+                return Ok(self.elect(lease_of(*lease)?, op).await?.then(Vec::new));
             }
         }
         Ok(None)
@@ -80,9 +80,9 @@ impl Etcd {
         Ok(reply.info().ttl.is_some())
     }
 
-    async fn elect(&self, lease: LeaseId, ballot: &Ballot) -> Outcome<bool> {
-        match ballot {
-            Ballot::Claim { leader, counter, counter_was, serial_key, lifetime } => {
+    async fn elect(&self, lease: LeaseId, op: &ElectionOp) -> Outcome<bool> {
+        match op {
+            ElectionOp::Claim { leader, counter, counter_was, serial_key, lifetime } => {
                 self.grant(lease, *lifetime).await?;
                 let is_unchanged = match counter_was {
                     Some(value) => Check::value(&counter.0, Equal, value.as_str()),
@@ -97,7 +97,7 @@ impl Etcd {
                 Ok(claim.commit().await.map_err(plain)?.succeeded()
                     || self.holds(lease, &leader.0).await?)
             }
-            Ballot::Write { leader_key, serial: (serial_key, serial), entry: (key, value) } => {
+            ElectionOp::Write { leader_key, serial: (serial_key, serial), entry: (key, value) } => {
                 let write = self.client.transaction().when([
                     Check::lease(leader_key, Equal, Some(lease)),
                     Check::value(serial_key, Less, &*padded(serial + 1)),
@@ -109,8 +109,10 @@ impl Etcd {
                 };
                 Ok(write.commit().await.map_err(plain)?.succeeded())
             }
-            Ballot::Keep(key) => Ok(self.renew(lease).await? && self.holds(lease, key).await?),
-            Ballot::Resign => self.client.revoke_lease(lease).await.map(|_| true).map_err(plain),
+            ElectionOp::Keep(key) => Ok(self.renew(lease).await? && self.holds(lease, key).await?),
+            ElectionOp::Resign => {
+                self.client.revoke_lease(lease).await.map(|_| true).map_err(plain)
+            }
         }
     }
 
