@@ -254,6 +254,8 @@ mod tests {
     const SECOND: Duration = Duration::from_secs(1);
     const FOR_NOW: Recovery = Recovery::NextTransport { is_lasting: false };
 
+    type Submitted = (OpId, (u64, u64));
+
     struct Run {
         batch: Batch<()>,
         dispatcher: Dispatcher,
@@ -268,7 +270,7 @@ mod tests {
 
         /// The start and length of each operation that a lane is given, and the
         /// action that follows.
-        fn fill(&mut self, len_max: u64, op_count_max: usize) -> (Vec<(OpId, (u64, u64))>, Action) {
+        fn fill(&mut self, len_max: u64, op_count_max: usize) -> (Vec<Submitted>, Action) {
             let slice = SliceLimits { piece_count_max: 1, len_max };
             let mut ops = Vec::new();
             loop {

@@ -364,7 +364,8 @@ impl RdmaLane {
             && transfer.upgrade().is_some_and(|it| it.fencing_token().is_none())
         {
             let (workers, end) = (&self.shared.host.workers, Instant::now() + PACKET_LIFETIME);
-            for is_confirmed in self.disconnects.iter().cloned() {
+            for is_confirmed in &self.disconnects {
+                let is_confirmed = is_confirmed.clone();
                 hold_until(workers, transfer, end, async move { is_confirmed.get().await });
             }
         }

@@ -152,7 +152,7 @@ impl Plan {
         let mut is_mapped = false;
         for &piece in &op.blocks {
             let span = piece.remote_span();
-            if !self.regions.last().is_some_and(|known| known.span().offset_of(span).is_some()) {
+            if self.regions.last().is_none_or(|known| known.span().offset_of(span).is_none()) {
                 let known = peer.find(span).filter(|it| !(is_write && it.listing.is_read_only));
                 let known = known.ok_or(refused(span))?;
                 is_mapped = peer.map(&known)?.is_some();

@@ -268,10 +268,8 @@ unsafe impl Allocator for HostAllocator {
         let padded = [&GAP, bytes, &GAP].concat().leak();
         let start = LocalAddr::of(padded[GAP.len()..].as_mut_ptr()).0;
         // SAFETY: the memory is leaked, and `padded` is not used again.
-        Allocation {
-            start,
-            view: unsafe { VolatileSlice::new(Span::new(start, bytes.len() as u64)) },
-        }
+        let view = unsafe { VolatileSlice::new(Span::new(start, bytes.len() as u64)) };
+        Allocation { start, view }
     }
 }
 

@@ -98,8 +98,16 @@ impl ElectionService for Machine {
     }
 
     fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        let name = String::from(name);
-        ask(self.0, TIMEOUT, move |it| it.read_state(&name))
+        let (pid, name, deadline) = (self.0, String::from(name), now() + TIMEOUT);
+        ask(pid, TIMEOUT, move |it| {
+            // State is lost only as a term begins, and not by a read that outlives its term.
+            let leads = it.claim().as_ref().is_some_and(|claim| claim.owner.0 == pid);
+            if leads && it.now <= deadline {
+                it.read_state(&name)
+            } else {
+                it.state.get(&name).cloned()
+            }
+        })
     }
 
     fn write(&self, epoch: u64, name: &str, blob: Option<&[u8]>) -> Result<()> {

@@ -15,9 +15,9 @@ pub(crate) use {callers::*, interest::*, oneshot::Oneshot, workers::Workers};
 use {kernel as notifier, kernel as reactor};
 
 use crate::{bounded_model, sync::Instant};
-use kvferry_hal::{ErrorKind, Wait};
+use kvferry_hal::{BoxFuture, ErrorKind, Wait};
 use loom::{future::block_on, thread};
-use std::{future::pending, pin::Pin, rc::Rc, sync::Arc};
+use std::{future::pending, rc::Rc, sync::Arc};
 
 fn spin(_: &Interest) -> bool {
     false
@@ -47,7 +47,7 @@ fn woken_task_runs_again() {
 
 #[test]
 fn event_that_comes_while_its_task_is_parked_is_kept() {
-    let waits: [fn() -> Pin<Box<dyn Future<Output = ()> + Send>>; 3] = [
+    let waits: [fn() -> BoxFuture<'static, ()>; 3] = [
         || Box::pin(yield_now()),
         || Box::pin(until(Wait::readable(0))),
         || Box::pin(until_either(Wait::NOTHING, Instant::now())),
@@ -55,7 +55,10 @@ fn event_that_comes_while_its_task_is_parked_is_kept() {
     for wait in waits {
         bounded_model(2, move || {
             let (workers, (reply, answer)) = (Workers::start(2).unwrap(), Oneshot::new());
-            workers.spawn(async move { reply(wait().await) });
+            workers.spawn(async move {
+                wait().await;
+                reply(());
+            });
             block_on(answer.get());
         });
     }

@@ -10,6 +10,7 @@
     unused_imports,
     reason = "the shipped files do more than is modelled"
 )]
+#![allow(clippy::duplicate_mod, reason = "some files are modelled alone, and within the driver")]
 #![allow(unexpected_cfgs, reason = "they name the features of their own crates")]
 
 // The shipped files find the modules of `kvferry_os` here.
