@@ -6,9 +6,7 @@ use crate::{
     node::Identity,
     transports::Transports,
 };
-#[cfg(feature = "rdma")]
-use kvferry_hal::Error;
-use kvferry_hal::{Descriptor, DeviceMemory, Regions, Result, Staging, Transport};
+use kvferry_hal::{Descriptor, DeviceMemory, Error, Regions, Result, Staging, Transport};
 #[cfg(feature = "rdma")]
 use kvferry_hal_rdma::{Rdma, Selection};
 #[cfg(feature = "shm")]
@@ -76,6 +74,9 @@ pub(crate) fn start(
     data_port: Listener,
     Extensions { transports: mut ranked, device_memory }: Extensions,
 ) -> Result<(Transports, Backends)> {
+    if device_memory.is_some() && cfg!(not(feature = "_staging")) {
+        return Err(Error::invalid("a device needs the feature `cuda`, `ascend` or `rdma`"));
+    }
     #[cfg_attr(not(any(feature = "rdma", feature = "shm")), expect(unused_mut))]
     let mut backends = Backends::default();
     if wants_rdma(context.config) {
@@ -125,7 +126,7 @@ fn start_shm(context: &Context<'_>) -> Result<Arc<Shm>> {
     if context.config.allow_ptrace
         && let Err(fault) = kvferry_hal_shm::allow_tracing()
     {
-        log::warn!("{}", kvferry_hal::Error::from(fault));
+        log::warn!("{}", Error::from(fault));
     }
     let shm = Arc::new(Shm::new()?);
     if context.identity.is_listed {

@@ -82,7 +82,7 @@ impl Transport for InProcess {
     }
 
     fn fence(&self, _: Span) -> Result<(), Fault> {
-        // Operations that start after this find the new value of their token's word.
+        // The write lock waits for the operations under way. Later ones find the token's new value.
         drop(self.target.write().unwrap());
         Ok(())
     }
