@@ -41,8 +41,9 @@ def test_with_no_rail_left_the_next_transport_takes_over_until_one_returns(
 ):
     monkeypatch.setenv("KVFERRY_SAME_HOST", same_host)
     engine = start_rdma()
-    assert write_while_losing(THEIRS, engine, memory, peer) == fallback
-    assert "which is slower than RDMA" in capfd.readouterr().err
+    write_while_losing(THEIRS, engine, memory, peer)
+    assert engine.write(peer.name, memory[:KIB], peer.base) == fallback
+    assert "RDMA: no RDMA rail works" in capfd.readouterr().err
     set_links("up", THEIRS[0])
     with carried(KIB, OURS):
         eventually(lambda: engine.write(peer.name, memory[:KIB], peer.base) == "rdma", pause=0.1)

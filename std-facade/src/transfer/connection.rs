@@ -107,12 +107,12 @@ impl Connection {
         while let Some((rank, cause)) = self.passed_over.pop() {
             let [taken, better] =
                 [self.in_use.rank, rank].map(|it| self.others.transports.get(it).1.name);
+            let is_tcp = self.in_use.rank == self.others.transports.last_rank();
+            let relation = if is_tcp { "which is slower than" } else { "and not by" };
             let (peer, cause) = (&self.others.peer.name, cause.to_string());
             warn(
                 &cause,
-                format_args!(
-                    "{peer:?} is reached by {taken}, which is slower than {better}: {cause}"
-                ),
+                format_args!("{peer:?} is reached by {taken}, {relation} {better}: {cause}"),
             );
         }
     }
