@@ -19,6 +19,7 @@ use kvferry_core::{
     transfer::Timeouts,
 };
 use kvferry_hal::{Error, Result};
+use kvferry_metadata::{Election, Login};
 use kvferry_os::access::{Access, Networks, Token};
 use log::LevelFilter;
 use std::{fmt, ops::RangeInclusive, time::Duration};
@@ -100,6 +101,17 @@ impl Config {
     #[doc(hidden)]
     pub fn access(&self) -> Access {
         Access { token: self.token.clone(), trusted_networks: self.trusted_networks.clone() }
+    }
+
+    /// How it logs in to a metadata service.
+    pub(crate) fn login(&self) -> Login {
+        Login { token: self.token.clone(), ..self.service.login.clone() }
+    }
+
+    /// The election of a store's masters in `etcd`, with this login and by default this cluster.
+    #[doc(hidden)]
+    pub fn election(&self, etcd: &str, cluster: Option<&str>) -> Result<Election> {
+        Election::open(etcd, cluster.or(self.service.store_cluster.as_deref()), &self.login())
     }
 
     /// The limits for a transfer of `len` bytes.

@@ -3,14 +3,11 @@
 
 mod contacts;
 mod directory;
-mod election;
 mod listing;
 mod publisher;
 mod records;
-mod service;
 
 pub(crate) use directory::Directory;
-pub use election::Election;
 pub(crate) use records::label;
 
 use crate::{control::Contact, node::Node};

@@ -72,9 +72,9 @@ impl Parts {
         })?;
         let (Ports { identity, control, data }, directory) = match metadata {
             Metadata::PeerToPeer => (callers.block_on(Ports::open_addressed(&config))?, None),
-            Metadata::Service(place) => {
+            Metadata::Service(url) => {
                 let ports = callers.block_on(Ports::open_listed(&config))?;
-                let directory = Directory::new(place, &config, &ports.identity)?;
+                let directory = Directory::new(url, &config, &ports.identity)?;
                 (ports, Some(directory))
             }
         };

@@ -20,8 +20,6 @@
 
 // Each module uses only those above it in this list.
 mod config;
-#[cfg(feature = "http")]
-mod http_proof;
 mod inbox;
 mod traffic;
 mod transports;
@@ -65,13 +63,10 @@ pub use transfer::Transfer;
 /// release.
 #[doc(hidden)]
 pub mod internal {
-    #[cfg(feature = "http")]
-    pub use crate::http_proof::{CHALLENGE_HEADER, PROOF_HEADER, Verifier};
     pub use crate::{
         backends::{Machine, Nic, inspect_machine, topology},
         config::{access, log_level, metrics_address},
         diagnosis::{Route, route},
-        discovery::Election,
         segment::Segment,
         transfer::TransferOptions,
     };

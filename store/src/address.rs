@@ -1,8 +1,9 @@
 //! The addresses of the store's servers.
 
 use crate::{Error, ErrorKind, Result};
-use kvferry::{Config, internal::Election};
+use kvferry::Config;
 use kvferry_core::host::{HostName, Port};
+use kvferry_metadata::Election;
 use std::{
     fmt, io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket},
@@ -22,7 +23,7 @@ impl MasterAddress {
     /// `master` is as in [`StoreConfig`](crate::StoreConfig).
     pub(crate) fn parse(master: &str, config: &Config) -> Result<Self> {
         if master.contains("://") {
-            let election = Election::open(master, None, config);
+            let election = config.election(master, None);
             return Ok(Self::Elected(
                 election.map_err(|it| Error::invalid(it.to_string()))?.into(),
             ));

@@ -125,7 +125,7 @@ pub trait Storage {
     fn write(&self, name: &str, blob: Option<&[u8]>) -> Result<()>;
 }
 
-/// etcd, as a master sees it. The calls are those of [`kvferry::internal::Election`].
+/// etcd, as a master sees it. The calls are those of [`kvferry_metadata::Election`].
 pub trait ElectionService: Clock {
     /// The leader's address.
     fn leader(&self) -> Result<Option<String>>;

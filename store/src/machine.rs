@@ -14,9 +14,10 @@ use kvferry::{
     Direction, Engine,
     ErrorKind::{Cancelled, Closed, Exhausted, TimedOut},
     RemoteAddr, Span,
-    internal::{Election, Segment, TransferOptions},
+    internal::{Segment, TransferOptions},
 };
 use kvferry_core::address::FencingToken;
+use kvferry_metadata::Election;
 use kvferry_os::{
     channel::Channel,
     executor::{Callers, sleep, within},

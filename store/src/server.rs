@@ -11,10 +11,7 @@ use crate::{
     master::{Action, ConnectionId, InitialState, MasterCore, Probe},
     protocol::{MASTER, Refusal, Reply, Request, Summary, encoder},
 };
-use kvferry::{
-    Config, Networks, Token,
-    internal::{self, Election},
-};
+use kvferry::{Config, Networks, Token, internal};
 use kvferry_os::{
     access::Access,
     channel::{Channel, Server, Spawner},
@@ -123,8 +120,7 @@ impl Master {
         let MasterConfig { address, token, trusted_networks, policy, etcd, cluster, state_dir } =
             config;
         let access = Access { token, trusted_networks };
-        let open =
-            |etcd: String| Etcd::new(Election::open(&etcd, cluster.as_deref(), &Config::new("")?)?);
+        let open = |etcd: String| Etcd::new(Config::new("")?.election(&etcd, cluster.as_deref())?);
         let etcd = etcd.map(open).transpose()?.map(Arc::new);
         let (shared_core, saver) =
             (Arc::new(SharedCore::new(MasterCore::new(policy))), Arc::<Saver>::default());

@@ -8,8 +8,9 @@ use axum::{
     middleware::{Next, from_fn_with_state},
     response::{IntoResponse, Response},
 };
-use kvferry::internal::{self, CHALLENGE_HEADER, PROOF_HEADER, Verifier};
+use kvferry::internal;
 use kvferry_core::access::REMEDIES;
+use kvferry_metadata::http_proof::{CHALLENGE_HEADER, PROOF_HEADER, Verifier};
 use kvferry_os::{access::Access, warning::Throttle};
 use std::sync::{Arc, atomic::Ordering};
 

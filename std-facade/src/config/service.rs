@@ -2,11 +2,11 @@
 
 use super::Environment;
 use kvferry_hal::{Error, Result};
+use kvferry_metadata::Login;
 use std::path::PathBuf;
 
 /// Holds passwords, and so does not print.
 #[derive(Clone)]
-#[cfg_attr(not(feature = "_service"), allow(dead_code))]
 pub(crate) struct ServiceSettings {
     pub(crate) cluster: Option<String>,
     /// The cluster name of the store's masters.
@@ -15,14 +15,8 @@ pub(crate) struct ServiceSettings {
     pub(crate) host: Option<String>,
     /// Whether the engine's name gives its host and port, as in Mooncake's early releases.
     pub(crate) is_name_an_address: bool,
-    pub(crate) username: Option<String>,
-    pub(crate) password: Option<String>,
-    pub(crate) redis_username: Option<String>,
-    pub(crate) redis_password: Option<String>,
-    pub(crate) redis_database: u32,
-    pub(crate) authorities: Option<PathBuf>,
-    /// Our certificate and its key.
-    pub(crate) identity: Option<(PathBuf, PathBuf)>,
+    /// Without the token, which a program may set later.
+    pub(super) login: Login,
 }
 
 impl ServiceSettings {
@@ -41,13 +35,16 @@ impl ServiceSettings {
             store_cluster: env.text("MC_STORE_CLUSTER_ID"),
             host: env.text("MC_TCP_BIND_ADDRESS"),
             is_name_an_address: env.is_set("MC_LEGACY_RPC_PORT_BINDING"),
-            username: env.text("KVFERRY_METADATA_USERNAME"),
-            password: env.text("KVFERRY_METADATA_PASSWORD"),
-            redis_username: env.text("MC_REDIS_USERNAME"),
-            redis_password: env.text("MC_REDIS_PASSWORD"),
-            redis_database: database?.unwrap_or(0),
-            authorities: path("KVFERRY_METADATA_CA"),
-            identity,
+            login: Login {
+                username: env.text("KVFERRY_METADATA_USERNAME"),
+                password: env.text("KVFERRY_METADATA_PASSWORD"),
+                redis_username: env.text("MC_REDIS_USERNAME"),
+                redis_password: env.text("MC_REDIS_PASSWORD"),
+                redis_database: database?.unwrap_or(0),
+                authorities: path("KVFERRY_METADATA_CA"),
+                identity,
+                token: None,
+            },
         })
     }
 }

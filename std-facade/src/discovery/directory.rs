@@ -3,7 +3,6 @@
 use super::{
     contacts::{Contacts, PendingLookup},
     records::{self, Address, Keys},
-    service::Service,
 };
 use crate::{
     config::{Config, TIMEOUT_MAX},
@@ -12,6 +11,7 @@ use crate::{
 };
 use kvferry_core::metadata;
 use kvferry_hal::{Descriptor, Error, ErrorKind, Lookup, Result};
+use kvferry_metadata::Service;
 use kvferry_os::executor::{self, Oneshot, Workers};
 use std::{
     sync::{
@@ -35,17 +35,13 @@ pub(crate) struct Directory {
 }
 
 impl Directory {
-    pub(crate) fn new(
-        place: metadata::Service<'_>,
-        config: &Config,
-        us: &Identity,
-    ) -> Result<Self> {
+    pub(crate) fn new(url: metadata::Service<'_>, config: &Config, us: &Identity) -> Result<Self> {
         if ["ram/", "rpc_meta/"].iter().any(|folder| us.name.starts_with(folder)) {
             return Err(Error::invalid("its key would be another engine's; choose another name"));
         }
         let cluster = config.service.cluster.clone();
         Ok(Self {
-            service: Service::open(place, config, us.instance)?,
+            service: Service::open(url, &config.login(), us.instance)?,
             own_keys: Keys::new(cluster.as_deref(), &us.name),
             loss_count: AtomicU64::new(0),
             cluster,

@@ -6,13 +6,13 @@
 use super::{
     directory::Directory,
     records::{self, Address, Keys},
-    service::Request,
 };
 use crate::{
     control,
     node::{Audience, Node},
 };
 use kvferry_hal::{Error, ErrorKind, Result};
+use kvferry_metadata::Request;
 use kvferry_os::executor;
 use std::{
     sync::{Arc, atomic::Ordering},

@@ -2,9 +2,10 @@
 //!
 //! That task makes every write, so they stay in order.
 
-use super::{listing::Listing, service::RECORD_LIFETIME};
+use super::listing::Listing;
 use crate::node::Node;
 use kvferry_hal::Result;
+use kvferry_metadata::RECORD_LIFETIME;
 use kvferry_os::{
     executor::{self, Callers, Workers},
     sync::{Mutex, Unpoisoned},

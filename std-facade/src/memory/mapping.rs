@@ -7,9 +7,11 @@ use kvferry_os::{
     fork::{CopyOnWrite, without_forks},
     memory::populate,
 };
-use memmap2::{Advice, MmapOptions, MmapRaw};
-use nix::libc;
-use std::os::fd::BorrowedFd;
+use nix::{
+    libc,
+    sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous},
+};
+use std::{num::NonZero, os::fd::BorrowedFd};
 
 /// What a forked child gets of a mapping.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,26 +28,42 @@ pub(super) struct Mapping {
     _copy_on_write: Option<CopyOnWrite>,
     /// What peers of this host map, and what keeps it open. `None` if no transport maps memory.
     file: Option<(RegionFile, Box<dyn Send + Sync>)>,
-    _pages: MmapRaw,
+    _pages: Pages,
     pub(super) span: Span,
+}
+
+/// Unmaps its range when it is dropped.
+struct Pages(Span);
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: the range is the mapping that this owns, and its users borrow the `Mapping`.
+        unsafe { libc::munmap(pointer(self.0.start), word(self.0.len)) };
+    }
 }
 
 impl Mapping {
     pub(super) fn new(transports: &Transports, len: usize, inherit: Inherit) -> Result<Self> {
         let failed = |error| Error::os(ErrorKind::Exhausted, "mmap failed", error);
         without_forks(|| {
-            let pages = MmapOptions::new().len(len).no_reserve_swap().map_anon().map_err(failed)?;
-            let pages = MmapRaw::from(pages);
-            let span = Span::new(LocalAddr::of(pages.as_mut_ptr()).0, pages.len() as u64);
+            let len = NonZero::new(len).unwrap_or(NonZero::<usize>::MIN);
+            let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+            let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE;
+            // SAFETY: without an address, the kernel takes a range that is free.
+            let start = unsafe { mmap_anonymous(None, len, access, flags) }.map_err(failed)?;
+            let span = Span::new(LocalAddr::of(start.as_ptr()).0, len.get() as u64);
+            let pages = Pages(span);
+            // SAFETY: the range is the new mapping, and no advice given here changes its bytes.
+            let advise = |advice| unsafe { madvise(start, len.get(), advice) };
             // SAFETY: the mapping was just made, and only one transport puts a file behind it.
             let file = transports
                 .all()
                 .find_map(|it| unsafe { it.share(span) }.transpose())
                 .transpose()?;
             // Huge pages speed up copies, but nothing depends on them.
-            let _ = pages.advise(Advice::HugePage);
+            let _ = advise(MmapAdvise::MADV_HUGEPAGE);
             if inherit == Inherit::Nothing {
-                pages.advise(Advice::DontFork).map_err(failed)?;
+                advise(MmapAdvise::MADV_DONTFORK).map_err(failed)?;
             }
             let shared = file.as_ref().filter(|_| inherit == Inherit::Copy);
             // SAFETY: `span` maps the whole file, and both outlive the result.

@@ -1,6 +1,6 @@
 //! What it takes to connect to a service, gathered from its URL and the settings.
 
-use crate::config::{Config, ServiceSettings};
+use crate::Login;
 use kvferry_core::{
     host::{HostName, Port},
     metadata::{Service, ServiceKind},
@@ -33,24 +33,23 @@ pub(super) struct Tls {
 }
 
 impl Setup {
-    pub(super) fn new(place: Service<'_>, config: &Config, instance: u64) -> Result<Self> {
-        let settings = &config.service;
-        let is_redis = place.kind == ServiceKind::Redis;
+    pub(super) fn new(url: Service<'_>, login: &Login, instance: u64) -> Result<Self> {
+        let is_redis = url.kind == ServiceKind::Redis;
         let choose = |in_url: &str, ours: &Option<String>, for_redis: &Option<String>| {
             let in_url = percent_decode_str(in_url).decode_utf8_lossy().into_owned();
             let for_redis = for_redis.clone().filter(|_| is_redis);
             Some(in_url).filter(|text| !text.is_empty()).or(ours.clone()).or(for_redis)
         };
-        let redis_database = match place.path.trim_matches('/') {
+        let redis_database = match url.path.trim_matches('/') {
             number if is_redis && !number.is_empty() => number
                 .parse()
                 .map_err(|_| Error::invalid("the path of a Redis URL must be a database number"))?,
-            _ => settings.redis_database,
+            _ => login.redis_database,
         };
         // As with etcd's own tools, a certificate is enough to ask for TLS.
-        let has_files = settings.authorities.is_some() || settings.identity.is_some();
-        let is_tls = place.is_tls || place.kind == ServiceKind::Etcd && has_files;
-        let with_port = |server: HostName<'_>| match (server.port, place.kind) {
+        let has_files = login.authorities.is_some() || login.identity.is_some();
+        let is_tls = url.is_tls || url.kind == ServiceKind::Etcd && has_files;
+        let with_port = |server: HostName<'_>| match (server.port, url.kind) {
             (Port::Number(port), _) => port,
             (_, ServiceKind::Etcd) => 2379,
             (_, ServiceKind::Redis) => 6379,
@@ -61,13 +60,13 @@ impl Setup {
         #[allow(deprecated, reason = "it lacks post-quantum key exchange, but is quick to build")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         Ok(Self {
-            servers: place.servers().map(|each| (each.host.into(), with_port(each))).collect(),
-            path: place.path.into(),
-            username: choose(place.username, &settings.username, &settings.redis_username),
-            password: choose(place.password, &settings.password, &settings.redis_password),
-            token: config.token.clone(),
+            servers: url.servers().map(|each| (each.host.into(), with_port(each))).collect(),
+            path: url.path.into(),
+            username: choose(url.username, &login.username, &login.redis_username),
+            password: choose(url.password, &login.password, &login.redis_password),
+            token: login.token.clone(),
             redis_database,
-            tls: is_tls.then(|| Tls::read(settings)).transpose()?,
+            tls: is_tls.then(|| Tls::read(login)).transpose()?,
             instance,
         })
     }
@@ -83,15 +82,15 @@ impl Setup {
 }
 
 impl Tls {
-    fn read(settings: &ServiceSettings) -> Result<Self> {
+    fn read(login: &Login) -> Result<Self> {
         let authorities = |path| read_pem::<CertificateDer>("KVFERRY_METADATA_CA", path);
         let identity = |(certificate, key)| {
             let certificate = read_pem::<CertificateDer>("KVFERRY_METADATA_CERT", certificate)?;
             Ok::<_, Error>((certificate, read_pem::<PrivateKeyDer>("KVFERRY_METADATA_KEY", key)?))
         };
-        let identity_paths = settings.identity.as_ref().map(|(a, b)| (a.as_path(), b.as_path()));
+        let identity_paths = login.identity.as_ref().map(|(a, b)| (a.as_path(), b.as_path()));
         Ok(Self {
-            authorities: settings.authorities.as_deref().map(authorities).transpose()?,
+            authorities: login.authorities.as_deref().map(authorities).transpose()?,
             identity: identity_paths.map(identity).transpose()?,
         })
     }

@@ -1,7 +1,7 @@
 //! Running a service's client library on a thread of its own, and moving to a server that answers.
 
 use super::{Client, Reply, Request, setup::Setup};
-use crate::config::Config;
+use crate::Login;
 use futures_util::{FutureExt, future::select_ok};
 use kvferry_core::metadata;
 use kvferry_hal::{Error, ErrorKind, Result};
@@ -57,12 +57,12 @@ struct Servers<C> {
 }
 
 pub(super) fn start<C: Connection>(
-    place: metadata::Service<'_>,
-    config: &Config,
+    url: metadata::Service<'_>,
+    login: &Login,
     instance: u64,
 ) -> Result<Box<dyn Client>> {
     let servers = Servers::<C> {
-        setup: Setup::new(place, config, instance)?,
+        setup: Setup::new(url, login, instance)?,
         current: None.into(),
         reads: Semaphore::new(READ_COUNT_MAX),
         last_answer: Mutex::new(Instant::now()),

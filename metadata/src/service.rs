@@ -14,31 +14,36 @@ mod setup;
 #[cfg(feature = "_service")]
 mod thread;
 
-use crate::config::Config;
+use crate::Login;
 use kvferry_core::metadata::{self, ServiceKind};
 use kvferry_hal::{Error, ErrorKind, Result};
 use std::{fmt, pin::Pin, time::Duration};
 
 /// How long etcd and Redis keep a record that is not renewed.
-pub(super) const RECORD_LIFETIME: Duration = Duration::from_secs(10);
+pub const RECORD_LIFETIME: Duration = Duration::from_secs(10);
 /// The most that is read from etcd or HTTP in one reply.
 const REPLY_LEN_MAX: usize = 64 << 20;
 
 /// Each request may be repeated without harm.
-pub(super) enum Request {
+pub enum Request {
+    /// Reads a key.
     Get(String),
     /// A `Get` of one of this engine's records. Each renewal starts with one, so it does not wait
     /// behind lookups of peers.
     GetOwn(String),
+    /// Writes a key, which etcd and Redis keep for [`RECORD_LIFETIME`].
     Put(String, Vec<u8>),
     /// Starts the lifetime of this engine's keys anew.
     Renew([String; 2]),
+    /// Deletes a key.
     Remove(String),
     /// A step in an election, under the lease of this number. It gives a value if it succeeds.
     Elect(u64, ElectionOp),
 }
 
-pub(super) enum ElectionOp {
+/// What an [`Election`](crate::Election) asks of etcd.
+#[allow(missing_docs)]
+pub enum ElectionOp {
     /// Writes both keys, if the first is absent and the second is as it was.
     Claim {
         /// A key and a value, which last as long as the lease.
@@ -72,27 +77,24 @@ trait Client: Send + Sync {
     fn close(&self);
 }
 
-pub(super) struct Service {
+/// The client of one service. It has a thread of its own until it is closed.
+pub struct Service {
     client: Box<dyn Client>,
     kind: ServiceKind,
     /// Without the rest of the URL, which may hold a password.
-    pub(super) servers: String,
+    pub(crate) servers: String,
 }
 
 impl Service {
     /// Does not connect yet. `instance` tells this engine's records from those of others.
-    pub(super) fn open(
-        place: metadata::Service<'_>,
-        config: &Config,
-        instance: u64,
-    ) -> Result<Self> {
-        let servers: Vec<_> = place.servers().map(|server| server.to_string()).collect();
-        let client = start_client(place, config, instance)?;
-        Ok(Self { client, kind: place.kind, servers: servers.join(",") })
+    pub fn open(url: metadata::Service<'_>, login: &Login, instance: u64) -> Result<Self> {
+        let servers: Vec<_> = url.servers().map(|server| server.to_string()).collect();
+        let client = start_client(url, login, instance)?;
+        Ok(Self { client, kind: url.kind, servers: servers.join(",") })
     }
 
     /// Sends `request` at once, so that several can be under way before one is awaited.
-    pub(super) fn call(&self, request: Request) -> impl Future<Output = Result<Option<Vec<u8>>>> {
+    pub fn call(&self, request: Request) -> impl Future<Output = Result<Option<Vec<u8>>>> {
         let reply = self.client.send(request);
         async move {
             let failed = |cause| Error::new(ErrorKind::Service, format!("{self} fails: {cause}"));
@@ -100,16 +102,18 @@ impl Service {
         }
     }
 
-    pub(super) fn get(&self, key: &str) -> impl Future<Output = Result<Option<Vec<u8>>>> {
+    /// The value of `key`, if it has one.
+    pub fn get(&self, key: &str) -> impl Future<Output = Result<Option<Vec<u8>>>> {
         self.call(Request::Get(key.into()))
     }
 
     /// Whether Mooncake refuses a second engine of one name here.
-    pub(super) fn protects_names(&self) -> bool {
+    pub fn protects_names(&self) -> bool {
         self.kind == ServiceKind::Http
     }
 
-    pub(super) fn close(&self) {
+    /// Ends its thread and its connections.
+    pub fn close(&self) {
         self.client.close();
     }
 }
@@ -122,17 +126,17 @@ impl fmt::Display for Service {
 
 #[cfg_attr(not(feature = "_service"), allow(unused_variables))]
 fn start_client(
-    place: metadata::Service<'_>,
-    config: &Config,
+    url: metadata::Service<'_>,
+    login: &Login,
     instance: u64,
 ) -> Result<Box<dyn Client>> {
-    match place.kind {
+    match url.kind {
         #[cfg(feature = "etcd")]
-        ServiceKind::Etcd => thread::start::<etcd::Etcd>(place, config, instance),
+        ServiceKind::Etcd => thread::start::<etcd::Etcd>(url, login, instance),
         #[cfg(feature = "redis")]
-        ServiceKind::Redis => thread::start::<redis::Redis>(place, config, instance),
+        ServiceKind::Redis => thread::start::<redis::Redis>(url, login, instance),
         #[cfg(feature = "http")]
-        ServiceKind::Http => thread::start::<http::Http>(place, config, instance),
+        ServiceKind::Http => thread::start::<http::Http>(url, login, instance),
         kind => {
             let message = format!("this build lacks the cargo feature {:?}", feature(kind));
             Err(Error::new(ErrorKind::Unsupported, message))

@@ -1,7 +1,6 @@
 //! The keys in etcd by which a store's masters elect a leader, and its clients find that one.
 
-use super::service::{ElectionOp, Request, Service};
-use crate::config::Config;
+use crate::{ElectionOp, Login, Request, Service};
 use kvferry_core::{
     host::Port,
     metadata::{Metadata, ServiceKind},
@@ -29,23 +28,21 @@ pub struct Election {
 }
 
 impl Election {
-    /// Does not connect yet. The login, the certificates and the default of `cluster` are those of
-    /// `config`.
-    pub fn open(etcd: &str, cluster: Option<&str>, config: &Config) -> Result<Self> {
+    /// Does not connect yet. `cluster` tells the pools of one etcd apart.
+    pub fn open(etcd: &str, cluster: Option<&str>, login: &Login) -> Result<Self> {
         let unusable = |cause| Error::invalid(format!("the address of etcd is unusable: {cause}"));
-        let place = match Metadata::parse(etcd).map_err(|error| unusable(error.to_string()))? {
-            Metadata::Service(place) if place.kind == ServiceKind::Etcd => place,
+        let url = match Metadata::parse(etcd).map_err(|error| unusable(error.to_string()))? {
+            Metadata::Service(url) if url.kind == ServiceKind::Etcd => url,
             _ => return Err(unusable("only etcd elects masters".into())),
         };
-        let servers = place.servers().map(|server| {
+        let servers = url.servers().map(|server| {
             (server.host.into(), if let Port::Number(port) = server.port { port } else { 2379 })
         });
         let servers = servers.collect();
-        let cluster = cluster.or(config.service.store_cluster.as_deref());
         let cluster = cluster.unwrap_or(CLUSTER_DEFAULT).trim().trim_end_matches('/');
         let instance = access::random()?;
         Ok(Self {
-            service: Service::open(place, config, instance)?,
+            service: Service::open(url, login, instance)?,
             leader_key: format!("mooncake-store/{cluster}/master_view"),
             epoch_key: format!("mooncake-store/{cluster}/kvferry_epoch"),
             state_prefix: format!("mooncake-store/{cluster}/kvferry_state/"),
