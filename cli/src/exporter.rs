@@ -17,7 +17,7 @@ use tokio::runtime;
 
 /// The processes of one server share their settings, and so each takes the next port that is free.
 const PORT_COUNT: u16 = 64;
-/// The exporter keeps few connections, since their descriptors are the application's.
+/// The exporter keeps few connections, since their fds are the application's.
 const CONNECTION_COUNT_MAX: usize = 32;
 
 static STATE: PerProcess<Mutex<State>> = PerProcess::new(Mutex::default);

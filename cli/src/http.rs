@@ -10,7 +10,7 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
-use kvferry_os::{fork::Private, socket::descriptor_count_max};
+use kvferry_os::{fork::Private, socket::fd_count_max};
 use std::{
     collections::VecDeque,
     io,
@@ -33,7 +33,7 @@ use tokio::{
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A connection takes no new request after this, and has as long again for its last one.
 const LIFETIME: Duration = Duration::from_secs(60);
-/// The pause after a failure to accept, which lasts for as long as no descriptor is free.
+/// The pause after a failure to accept, which lasts for as long as no fd is free.
 const ACCEPT_RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// What a request's handler knows of its connection.
@@ -45,7 +45,7 @@ struct Connection {
 }
 
 /// Answers on `listener` for as long as `runtime` runs. Beyond `count_max` connections, or a quarter
-/// of the process's descriptors, the oldest is closed, and a stranger's first.
+/// of the process's fds, the oldest is closed, and a stranger's first.
 pub(crate) fn serve(
     runtime: &Runtime,
     listener: std::net::TcpListener,
@@ -55,7 +55,7 @@ pub(crate) fn serve(
     let _context = runtime.enter();
     listener.set_nonblocking(true)?;
     let listener = Private::new(TcpListener::from_std(listener)?);
-    runtime.spawn(accept_forever(listener, routes, count_max.min(descriptor_count_max() / 4)));
+    runtime.spawn(accept_forever(listener, routes, count_max.min(fd_count_max() / 4)));
     Ok(())
 }
 

@@ -187,7 +187,7 @@ impl Memory for Machine {
         SEGMENT
     }
 
-    fn fence_table_start(&self) -> u64 {
+    fn fencing_table_start(&self) -> u64 {
         1 << 30
     }
 
@@ -195,8 +195,8 @@ impl Memory for Machine {
         Ok(0)
     }
 
-    fn revoke(&self, fence_index: u32) {
-        assert!(fence_index < 1 << 16, "there is no such fencing token");
+    fn revoke(&self, token_index: u32) {
+        assert!(token_index < 1 << 16, "there is no such fencing token");
     }
 
     fn is_fenced(&self, _: Range<u32>) -> bool {

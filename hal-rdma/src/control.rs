@@ -73,7 +73,7 @@ impl ControlTasks {
     ) {
         let tasks = self.clone();
         self.spawn(async move {
-            let timeout = tasks.shared.host.timeout;
+            let timeout = tasks.shared.engine.timeout;
             let opened = executor::within(timeout, tasks.open_rail(rail, &peer, &*control)).await;
             opened.unwrap_or_else(|| Event::Unanswered(rail, Error::timed_out(timeout)))
         });
@@ -115,7 +115,7 @@ impl ControlTasks {
             Some(_) => (Lookup::Recent, Some(u64::MAX)),
             None => (Lookup::Latest, None),
         };
-        let (timeout, as_of) = (self.shared.host.timeout, Instant::now());
+        let (timeout, as_of) = (self.shared.engine.timeout, Instant::now());
         let fetch = async move {
             let Reply { body: descriptor, control } =
                 control.describe(lookup, buffers_from).await?;
@@ -129,7 +129,7 @@ impl ControlTasks {
 
     /// If the engine is closing there is no event, and no transfer waits for one.
     fn spawn(self: &Arc<Self>, task: impl Future<Output = Event> + Send + 'static) {
-        let (tasks, workers) = (self.clone(), &self.shared.host.workers);
+        let (tasks, workers) = (self.clone(), &self.shared.engine.workers);
         if workers.are_ours() {
             // The write to the notifier fails only after 2^64 events.
             workers.spawn(
@@ -139,16 +139,16 @@ impl ControlTasks {
     }
 
     fn paths(&self, rail: Rail, peer: &PeerNics) -> Paths {
-        let (host, our_nic) = (&self.shared.host, &self.shared.nics[rail.local].name);
+        let (engine, our_nic) = (&self.shared.engine, &self.shared.nics[rail.local].name);
         Paths {
             // No other engine and no other lane has this path, so it replaces none of theirs.
-            ours: format!("{}#{:x}.{}@{our_nic}", host.name, host.instance, self.number.1),
+            ours: format!("{}#{:x}.{}@{our_nic}", engine.name, engine.instance, self.number.1),
             theirs: format!("{}@{}", peer.name, peer.nics[rail.remote].0),
         }
     }
 
     async fn open_rail(&self, rail: Rail, peer: &PeerNics, control: &dyn Control) -> Event {
-        let Shared { nics, memory, host, .. } = &*self.shared;
+        let Shared { nics, memory, engine, .. } = &*self.shared;
         let queue =
             RailQueue::new(&nics[rail.local], memory.clone(), rail, peer.nics[rail.remote].1);
         let queue = match queue {
@@ -161,7 +161,7 @@ impl ControlTasks {
             Ok(Err(error)) => return Event::Failed(rail, error),
             Err(error) => return Event::Unanswered(rail, error),
         };
-        match executor::within(host.connect_timeout, until_ready(&mut joined.body)).await {
+        match executor::within(engine.connect_timeout, until_ready(&mut joined.body)).await {
             Some(Ok(())) => Event::Opened(rail, joined),
             Some(Err(error)) => Event::Failed(rail, error),
             None => {

@@ -4,7 +4,7 @@ use crate::{
     PROTOCOL, Shared, VERSION, VERSIONS_KEY,
     keys::{KeyTable, Keyed},
     machine::Matrix,
-    memory::Listing,
+    memory::KeyedRegion,
 };
 use kvferry_core::{
     address::Span,
@@ -76,16 +76,19 @@ pub(crate) fn describe(
     let buffer_len = ListedBuffer::BARE_LEN_MAX + LABELS_LEN_MAX + keys_len;
     let count_max =
         usize::try_from(request.room.saturating_sub(nics_len) / buffer_len).unwrap_or(0);
-    let mut listings: Vec<_> = match request.buffers_from {
-        Some(start) => shared.memory.listings(start, count_max + 1),
+    let mut keyed_regions: Vec<_> = match request.buffers_from {
+        Some(start) => shared.memory.keyed_regions(start, count_max + 1),
         None => {
-            // The buffers of an arena have one listing between them.
+            // The buffers of an arena have one keyed_region between them.
             let mut listed = HashSet::new();
-            let all = request.regions.iter().flat_map(|span| shared.memory.listings_of(span.start));
-            all.filter(|listing| listed.insert(listing.span.start)).take(count_max + 1).collect()
+            let all =
+                request.regions.iter().flat_map(|span| shared.memory.keyed_regions_of(span.start));
+            all.filter(|keyed_region| listed.insert(keyed_region.span.start))
+                .take(count_max + 1)
+                .collect()
         }
     };
-    match (listings.get(count_max), request.buffers_from) {
+    match (keyed_regions.get(count_max), request.buffers_from) {
         (Some(next), Some(_)) => descriptor.set(NEXT_BUFFER_KEY, next.span.start),
         (Some(_), None) => shared.warnings.warn(
             "full descriptor",
@@ -95,11 +98,11 @@ pub(crate) fn describe(
         ),
         (None, _) => {}
     }
-    listings.truncate(count_max);
-    descriptor.buffers = listings.into_iter().map(list).collect();
+    keyed_regions.truncate(count_max);
+    descriptor.buffers = keyed_regions.into_iter().map(list).collect();
 }
 
-fn list(Listing { span, location, local_keys, remote_keys }: Listing) -> ListedBuffer {
+fn list(KeyedRegion { span, location, local_keys, remote_keys }: KeyedRegion) -> ListedBuffer {
     let [lkey, rkey] =
         [local_keys, remote_keys].map(|keys| keys.into_iter().map(u64::from).collect());
     ListedBuffer { name: location, addr: span.start, length: span.len, rkey, lkey }

@@ -42,6 +42,7 @@ struct Extension {
     sequence: u32,
     mtu: u32,
     /// In a reply, the address and the key of the hazard slot.
+    // Released peers know it by this key.
     #[serde(rename = "seat")]
     hazard: Option<(u64, u32)>,
 }
@@ -158,12 +159,12 @@ pub(crate) async fn answer(shared: &Arc<Shared>, request: &Value) -> Result<Valu
 }
 
 /// Which of our NICs a request is for.
-fn find_nic(Shared { host, nics, .. }: &Shared, request: &Message) -> Result<usize> {
+fn find_nic(Shared { engine, nics, .. }: &Shared, request: &Message) -> Result<usize> {
     let (name, device) = request.peer_nic_path.rsplit_once('@').unwrap_or_default();
     // Without a metadata service, peers may know us by any of our addresses.
-    let is_misnamed = host.is_listed && name != host.name;
+    let is_misnamed = engine.is_listed && name != engine.name;
     if is_misnamed
-        || request.kvferry.is_some_and(|it| (it.version, it.instance) != (VERSION, host.instance))
+        || request.kvferry.is_some_and(|it| (it.version, it.instance) != (VERSION, engine.instance))
     {
         return Err(Error::invalid("this handshake is meant for another engine"));
     }

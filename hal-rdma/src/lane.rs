@@ -85,7 +85,7 @@ pub(crate) async fn open(shared: &Arc<Shared>, peer: &Peer) -> Result<Box<RdmaLa
         let name = shared.nics.get(nic).map(|nic| &nic.name);
         known.peer.nics.iter().position(|theirs| Some(&theirs.0) == name)
     };
-    let first_start = shared.memory.listings(0, 1).pop().map_or(0, |it| it.span.start);
+    let first_start = shared.memory.keyed_regions(0, 1).pop().map_or(0, |it| it.span.start);
     let usual = (local_affinity(shared, first_start), known.usual_affinity);
     let tasks = ControlTasks::new(shared, &known.peer)?;
     let mut lane = Box::new(RdmaLane {
@@ -94,7 +94,7 @@ pub(crate) async fn open(shared: &Arc<Shared>, peer: &Peer) -> Result<Box<RdmaLa
         control: peer.control.clone(),
         open: OpenRails::new(&tasks.notifier)?,
         tasks,
-        rails: Rails::new(same_name, shared.host.instance.to_le_bytes()[0]),
+        rails: Rails::new(same_name, shared.engine.instance.to_le_bytes()[0]),
         known,
         is_fetching_keys: false,
         waiting: VecDeque::new(),
@@ -363,7 +363,7 @@ impl RdmaLane {
         if let Some(transfer) = &self.transfer
             && transfer.upgrade().is_some_and(|it| it.fencing_token().is_none())
         {
-            let (workers, end) = (&self.shared.host.workers, Instant::now() + PACKET_LIFETIME);
+            let (workers, end) = (&self.shared.engine.workers, Instant::now() + PACKET_LIFETIME);
             for is_confirmed in &self.disconnects {
                 let is_confirmed = is_confirmed.clone();
                 hold_until(workers, transfer, end, async move { is_confirmed.get().await });

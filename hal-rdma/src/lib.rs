@@ -61,7 +61,7 @@ const VERSIONS_KEY: &str = "rdma_versions";
 const PROTOCOL: &str = "rdma";
 
 /// What the transport needs to know of its engine.
-pub struct Host {
+pub struct EngineInfo {
     /// The engine's name.
     pub name: String,
     /// Whether peers know it by that name alone, as they do with a metadata service.
@@ -81,7 +81,7 @@ pub struct Rdma(Arc<Shared>);
 
 /// What an engine's lanes and its target have in common. A NIC is known by its position in `nics`.
 struct Shared {
-    host: Host,
+    engine: EngineInfo,
     settings: Settings,
     target: Target,
     memory: Arc<PinnedMemory>,
@@ -97,7 +97,7 @@ struct Shared {
 
 impl Rdma {
     /// Gets the selected NICs ready for peers.
-    pub fn new(selection: Selection, host: Host) -> Result<Self> {
+    pub fn new(selection: Selection, engine: EngineInfo) -> Result<Self> {
         selection.report()?;
         let Selection { nics, matrix, settings, .. } = selection;
         let address = |nic: &Arc<Nic>| nic.port(None).map(|port| port.address).unwrap_or_default();
@@ -107,7 +107,7 @@ impl Rdma {
             log::info!("RDMA uses {:?}, at {}", nic.name, address.gid);
         }
         Ok(Self(Arc::new(Shared {
-            host,
+            engine,
             settings,
             target,
             memory: Arc::default(),

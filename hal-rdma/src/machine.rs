@@ -4,7 +4,7 @@ use kvferry_core::{
     address::Span,
     rdma::{
         Affinity, NicSet,
-        topology::{Place, near_device, near_node},
+        topology::{PciLocation, near_device, near_node},
     },
 };
 use nix::libc;
@@ -31,16 +31,17 @@ impl Matrix {
             .iter()
             .map(|name| Site::at(&root.join("class/infiniband").join(name).join("device")))
             .collect();
-        let places: Vec<_> = sites.iter().map(Site::place).collect();
+        let pci_locations: Vec<_> = sites.iter().map(Site::pci_location).collect();
 
         let number = |path: PathBuf| path.file_name()?.to_str()?.strip_prefix("node")?.parse().ok();
         let mut nodes: Vec<u32> =
             children(&root.join("devices/system/node")).filter_map(number).collect();
         nodes.extend(nodes.is_empty().then_some(0));
-        let nodes = nodes.into_iter().map(|node| (format!("cpu:{node}"), near_node(node, &places)));
+        let nodes =
+            nodes.into_iter().map(|node| (format!("cpu:{node}"), near_node(node, &pci_locations)));
 
         let gpus = gpus(root).enumerate().map(|(at, path)| {
-            (format!("cuda:{at}"), near_device(Site::at(&path).place(), &places))
+            (format!("cuda:{at}"), near_device(Site::at(&path).pci_location(), &pci_locations))
         });
 
         let names = |set: NicSet| set.iter().map(|nic| nics[nic].to_owned()).collect();
@@ -91,8 +92,8 @@ impl Site {
         Self { node: read(device, "numa_node").parse().ok(), path }
     }
 
-    fn place(&self) -> Place<'_> {
-        Place { node: self.node, path: &self.path }
+    fn pci_location(&self) -> PciLocation<'_> {
+        PciLocation { node: self.node, path: &self.path }
     }
 }
 

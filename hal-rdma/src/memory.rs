@@ -32,7 +32,7 @@ pub(crate) struct Pinned {
 
 /// What a descriptor says of one registered range.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Listing {
+pub(crate) struct KeyedRegion {
     /// Its addresses.
     pub(crate) span: Span,
     /// Its row in the [`Matrix`], or `*`.
@@ -98,14 +98,14 @@ impl Pinned {
         Ok(Self { span, peer_access, affinity, location, pieces })
     }
 
-    fn listings(&self) -> impl Iterator<Item = Listing> {
-        let listing = |(span, each): &(Span, Vec<Registration>)| Listing {
+    fn keyed_regions(&self) -> impl Iterator<Item = KeyedRegion> {
+        let keyed_region = |(span, each): &(Span, Vec<Registration>)| KeyedRegion {
             span: *span,
             location: self.location.clone(),
             local_keys: each.iter().map(|it| it.local_key).collect(),
             remote_keys: each.iter().map(|it| it.remote_key).collect(),
         };
-        self.pieces.iter().filter(|_| self.peer_access != PeerAccess::None).map(listing)
+        self.pieces.iter().filter(|_| self.peer_access != PeerAccess::None).map(keyed_region)
     }
 }
 
@@ -151,15 +151,15 @@ impl PinnedMemory {
     }
 
     /// At most `count_max` of the ranges that peers may reach, from the one at or after `start` on.
-    pub(crate) fn listings(&self, start: u64, count_max: usize) -> Vec<Listing> {
+    pub(crate) fn keyed_regions(&self, start: u64, count_max: usize) -> Vec<KeyedRegion> {
         let state = self.read();
         let first = state.regions.range(..=start).next_back().map_or(0, |it| *it.0);
-        let all = state.regions.range(first..).flat_map(|it| it.1.listings());
+        let all = state.regions.range(first..).flat_map(|it| it.1.keyed_regions());
         all.filter(|it| it.span.start >= start).take(count_max).collect()
     }
 
-    pub(crate) fn listings_of(&self, address: u64) -> Vec<Listing> {
-        self.read().region_at(address).into_iter().flat_map(Pinned::listings).collect()
+    pub(crate) fn keyed_regions_of(&self, address: u64) -> Vec<KeyedRegion> {
+        self.read().region_at(address).into_iter().flat_map(Pinned::keyed_regions).collect()
     }
 
     fn read(&self) -> RwLockReadGuard<'_, State> {

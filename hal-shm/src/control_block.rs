@@ -23,7 +23,7 @@ pub(crate) const VERSION: u64 = 2;
 pub(crate) const LEN: u64 = size_of::<ControlBlock>() as u64;
 pub(crate) const REGION_COUNT_MAX: usize = 1 << 20;
 /// The most regions that one copy touches.
-pub(crate) const HOLD_COUNT_MAX: usize = 128;
+pub(crate) const ENTRY_COUNT_MAX: usize = 128;
 const RECENT_COUNT: usize = 1 << 16;
 const HAZARD_SLOT_COUNT: u32 = 4096;
 /// How many used hazard slots a new lane tries before it takes a fresh one.
@@ -47,7 +47,7 @@ pub(crate) struct ControlBlock {
     /// No hazard slot from here on has ever been taken.
     hazard_count: AtomicU32,
     next_try: AtomicU32,
-    hazards: [HazardSlot<HOLD_COUNT_MAX>; HAZARD_SLOT_COUNT as usize],
+    hazards: [HazardSlot<ENTRY_COUNT_MAX>; HAZARD_SLOT_COUNT as usize],
     pub(crate) region_table: SharedRegionTable<REGION_COUNT_MAX, RECENT_COUNT>,
 }
 
@@ -69,7 +69,7 @@ impl ControlBlock {
         }
     }
 
-    pub(crate) fn hazard(&self, index: u32) -> &HazardSlot<HOLD_COUNT_MAX> {
+    pub(crate) fn hazard(&self, index: u32) -> &HazardSlot<ENTRY_COUNT_MAX> {
         &self.hazards[index as usize]
     }
 

@@ -75,7 +75,7 @@ impl MemoryFile {
         // SAFETY: the range was just mapped.
         let advise = |at| unsafe { madvise(at, len.get(), MmapAdvise::MADV_DONTDUMP) };
         start.and_then(advise).map_err(no_memory)?;
-        let listing = RegionFile { descriptor: file.as_raw_fd(), id, start: span.start };
+        let listing = RegionFile { fd: file.as_raw_fd(), id, start: span.start };
         Ok(Self { _file: file, listing })
     }
 

@@ -6,7 +6,7 @@
 //! that was killed.
 //!
 //! A write's fencing token is shown and checked in the same way. A read checks its token
-//! afterwards, so that a frozen reader holds up no revocation.
+//! afterwards, so that a frozen reader shows up no revocation.
 //!
 //! The loom models compile this very file, so it uses nothing of this crate but `sync`.
 
@@ -15,21 +15,21 @@ use kvferry_core::address::Direction;
 
 /// What one lane is copying. Written by one lane at a time.
 #[repr(C, align(128))]
-pub(crate) struct HazardSlot<const HOLD_COUNT_MAX: usize> {
+pub(crate) struct HazardSlot<const ENTRY_COUNT_MAX: usize> {
     /// The bytes that all its lanes have moved, by direction.
     pub(crate) moved: [AtomicU64; 2],
     /// For the proof that the lane's peer is the owner of this control block.
     pub(crate) challenge: AtomicU64,
-    /// While the slot holds entries: the address of its write's fencing word, or zero.
+    /// While the slot shows entries: the address of its write's fencing word, or zero.
     pub(crate) fencing_token: AtomicU64,
-    pub(crate) hold_count: AtomicU32,
+    pub(crate) entry_count: AtomicU32,
     /// Entries of the region table.
-    pub(crate) holds: [AtomicU32; HOLD_COUNT_MAX],
+    pub(crate) entries: [AtomicU32; ENTRY_COUNT_MAX],
 }
 
-impl<const HOLD_COUNT_MAX: usize> HazardSlot<HOLD_COUNT_MAX> {
+impl<const ENTRY_COUNT_MAX: usize> HazardSlot<ENTRY_COUNT_MAX> {
     /// Shows `entries` and `fencing_token`, and runs `copy` if `may_copy` then still agrees.
-    pub(crate) fn while_holding<T, E>(
+    pub(crate) fn while_showing<T, E>(
         &self,
         entries: impl Iterator<Item = u32>,
         fencing_token: u64,
@@ -39,11 +39,11 @@ impl<const HOLD_COUNT_MAX: usize> HazardSlot<HOLD_COUNT_MAX> {
         // Release, on every store: a target that sees any of them sees the previous copy over.
         let mut count = 0;
         for entry in entries {
-            self.holds[count as usize].store(entry, Ordering::Release);
+            self.entries[count as usize].store(entry, Ordering::Release);
             count += 1;
         }
         self.fencing_token.store(fencing_token, Ordering::Release);
-        self.hold_count.store(count, Ordering::Release);
+        self.entry_count.store(count, Ordering::Release);
         fence(Ordering::SeqCst);
         let result = may_copy().and_then(|()| copy());
         self.clear();
@@ -51,22 +51,25 @@ impl<const HOLD_COUNT_MAX: usize> HazardSlot<HOLD_COUNT_MAX> {
     }
 
     pub(crate) fn clear(&self) {
-        self.hold_count.store(0, Ordering::Release);
+        self.entry_count.store(0, Ordering::Release);
     }
 
     pub(crate) fn count(&self, direction: Direction, len: u64) {
         self.moved[direction as usize].fetch_add(len, Ordering::Relaxed);
     }
 
-    /// Whether it holds an entry that `is_wanted`. To be asked after [`before_looking`].
-    pub(crate) fn holds(&self, is_wanted: impl Fn(u32) -> bool) -> bool {
-        let count = self.hold_count.load(Ordering::Acquire);
-        self.holds.iter().take(count as usize).any(|entry| is_wanted(entry.load(Ordering::Acquire)))
+    /// Whether it shows an entry that `is_wanted`. To be asked after [`before_looking`].
+    pub(crate) fn shows(&self, is_wanted: impl Fn(u32) -> bool) -> bool {
+        let count = self.entry_count.load(Ordering::Acquire);
+        self.entries
+            .iter()
+            .take(count as usize)
+            .any(|entry| is_wanted(entry.load(Ordering::Acquire)))
     }
 
     /// Whether it writes under a fencing word that `is_wanted`. Ask after [`before_looking`].
     pub(crate) fn writes_under(&self, is_wanted: impl Fn(u64) -> bool) -> bool {
-        self.hold_count.load(Ordering::Acquire) > 0
+        self.entry_count.load(Ordering::Acquire) > 0
             && is_wanted(self.fencing_token.load(Ordering::Acquire))
     }
 }

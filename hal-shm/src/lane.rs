@@ -1,7 +1,7 @@
 //! Checking an operation against the peer's region table, and copying it.
 
 use crate::{
-    control_block::{HOLD_COUNT_MAX, HazardLock},
+    control_block::{ENTRY_COUNT_MAX, HazardLock},
     cross_memory::CrossMemory,
     fault::GONE,
     hazard::is_current,
@@ -26,7 +26,7 @@ use std::{
 };
 
 /// Long enough to hide a system call, and short enough that threads share a batch evenly.
-const SLICE: SliceLimits = SliceLimits { piece_count_max: HOLD_COUNT_MAX, len_max: 512 << 10 };
+const SLICE: SliceLimits = SliceLimits { piece_count_max: ENTRY_COUNT_MAX, len_max: 512 << 10 };
 /// With fewer bytes than this for each lane, another lane costs more than it gains.
 const SHARE_LEN_MIN: u64 = 512 << 10;
 /// To reach a block takes about as long as to copy this much.
@@ -108,7 +108,7 @@ impl ShmLane {
         let copy =
             || unsafe { plan.copy(peer.offer.pid, op.direction) }.and_then(|()| check_token());
         let shown = op.fencing_token.filter(|_| is_write).map_or(0, |token| token.word.0);
-        let result = hazard.while_holding(listings().map(|it| it.entry), shown, may_copy, copy);
+        let result = hazard.while_showing(listings().map(|it| it.entry), shown, may_copy, copy);
         // A dead peer's shared memory takes a copy all the same.
         if !control.liveness.is_alive() {
             return Err(GONE);

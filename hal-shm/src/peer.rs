@@ -125,7 +125,7 @@ impl Peer {
 
     fn map_file(
         &self,
-        RegionFile { descriptor, id, .. }: RegionFile,
+        RegionFile { fd: descriptor, id, .. }: RegionFile,
     ) -> Result<Arc<Mapping>, Fault> {
         let mut mappings = self.mappings.lock().unpoisoned();
         if let Some(mapping) = mappings.get(&id).and_then(Weak::upgrade) {

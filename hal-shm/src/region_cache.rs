@@ -1,6 +1,6 @@
 //! What an initiator has read of a region table, sorted by address.
 
-use crate::{mapping::Mapping, region_table::Listing};
+use crate::{mapping::Mapping, region_table::ListedRegion};
 use kvferry_core::{
     address::{RemoteSpan, Span},
     region::{RegionError, RegionTable},
@@ -22,7 +22,7 @@ pub(crate) struct RegionCache {
 }
 
 pub(crate) struct KnownRegion {
-    pub(crate) listing: Listing,
+    pub(crate) listing: ListedRegion,
     /// The mapping of the region's file, made on first use.
     pub(crate) mapping: OnceLock<Arc<Mapping>>,
 }
@@ -34,7 +34,7 @@ impl KnownRegion {
 
     /// `None` unless the region's file is mapped, and holds all of it.
     pub(crate) fn memory(&self) -> Option<VolatileSlice<'_>> {
-        let Listing { span, file, .. } = self.listing;
+        let ListedRegion { span, file, .. } = self.listing;
         self.mapping.get()?.memory().subslice(span.start.checked_sub(file?.start)?, span.len)
     }
 }
@@ -45,7 +45,7 @@ impl RegionCache {
     }
 
     /// `listing` was read after all that the cache has, so whatever is in its way is gone.
-    pub(crate) fn learn(&mut self, listing: Listing) {
+    pub(crate) fn learn(&mut self, listing: ListedRegion) {
         if self.table.get(listing.span.start).is_some_and(|known| known.listing == listing) {
             return;
         }

@@ -34,7 +34,7 @@ pub(crate) struct Entry {
 
 /// A region, as it was once listed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Listing {
+pub(crate) struct ListedRegion {
     pub(crate) entry: u32,
     pub(crate) id: u64,
     pub(crate) span: Span,
@@ -59,10 +59,10 @@ impl<const ENTRY_COUNT: usize, const RECENT_COUNT: usize>
         fence(Ordering::Release);
         place.start.store(span.start, Ordering::Relaxed);
         place.len.store(span.len, Ordering::Relaxed);
-        let file = file.unwrap_or(RegionFile { descriptor: 0, id: 0, start: 0 });
+        let file = file.unwrap_or(RegionFile { fd: 0, id: 0, start: 0 });
         place.file_id.store(file.id, Ordering::Relaxed);
         place.file_start.store(file.start, Ordering::Relaxed);
-        place.file_descriptor.store(file.descriptor.cast_unsigned(), Ordering::Relaxed);
+        place.file_descriptor.store(file.fd.cast_unsigned(), Ordering::Relaxed);
         place.is_read_only.store(is_read_only.into(), Ordering::Relaxed);
         place.id.store(id, Ordering::Release);
         self.entry_count.fetch_max(entry + 1, Ordering::Relaxed);
@@ -70,18 +70,18 @@ impl<const ENTRY_COUNT: usize, const RECENT_COUNT: usize>
         self.last_id.store(id, Ordering::Release);
     }
 
-    /// Empties an entry. Lanes that hold it already are found with `HazardSlot::holds`.
+    /// Empties an entry. Lanes that hold it already are found with `HazardSlot::shows`.
     pub(crate) fn unlist(&self, entry: u32) {
         self.entries[entry as usize].id.store(0, Ordering::Relaxed);
     }
 
-    pub(crate) fn is_listed(&self, listing: &Listing) -> bool {
+    pub(crate) fn is_listed(&self, listing: &ListedRegion) -> bool {
         self.entries[listing.entry as usize].id.load(Ordering::Relaxed) == listing.id
     }
 
     /// Gives `learn` at least the regions that were listed after the id `seen` and still are.
     /// Returns the id that is then seen.
-    pub(crate) fn catch_up(&self, seen: u64, mut learn: impl FnMut(Listing)) -> u64 {
+    pub(crate) fn catch_up(&self, seen: u64, mut learn: impl FnMut(ListedRegion)) -> u64 {
         // Acquire, here and on `recent`: pairs with the stores in `list`.
         let last_id = self.last_id.load(Ordering::Acquire);
         let is_recent = |id: u64| id.wrapping_sub(seen) < RECENT_COUNT as u64;
@@ -97,18 +97,18 @@ impl<const ENTRY_COUNT: usize, const RECENT_COUNT: usize>
         last_id
     }
 
-    fn read(&self, entry: u32) -> Option<Listing> {
+    fn read(&self, entry: u32) -> Option<ListedRegion> {
         let place = self.entries.get(entry as usize)?;
         let id = place.id.load(Ordering::Acquire);
         let span =
             Span::new(place.start.load(Ordering::Relaxed), place.len.load(Ordering::Relaxed));
         let file = Some(place.file_id.load(Ordering::Relaxed)).filter(|&id| id > 0).map(|id| {
-            let descriptor = place.file_descriptor.load(Ordering::Relaxed).cast_signed();
-            RegionFile { descriptor, id, start: place.file_start.load(Ordering::Relaxed) }
+            let fd = place.file_descriptor.load(Ordering::Relaxed).cast_signed();
+            RegionFile { fd, id, start: place.file_start.load(Ordering::Relaxed) }
         });
         let is_read_only = place.is_read_only.load(Ordering::Relaxed) > 0;
         fence(Ordering::Acquire);
-        Some(Listing { entry, id, span, file, is_read_only })
+        Some(ListedRegion { entry, id, span, file, is_read_only })
             .filter(|listing| id > 0 && self.is_listed(listing))
     }
 

@@ -2,7 +2,7 @@
 
 use crate::{
     control_block::{
-        self, CLOSED, ControlBlock, HOLD_COUNT_MAX, OVERFULL, PAUSED, REGION_COUNT_MAX,
+        self, CLOSED, ControlBlock, ENTRY_COUNT_MAX, OVERFULL, PAUSED, REGION_COUNT_MAX,
     },
     file,
     hazard::{self, HazardSlot},
@@ -89,7 +89,7 @@ impl Target {
         let state = &mut *self.state();
         let Some(&entry) = state.entry_by_start.get(&start) else { return Ok(()) };
         self.control_block().region_table.unlist(entry);
-        self.check_idle(|hazard| hazard.holds(|held| held == entry))?;
+        self.check_idle(|hazard| hazard.shows(|held| held == entry))?;
         state.entry_by_start.remove(&start);
         state.free_entries.push(entry);
         Ok(())
@@ -98,7 +98,7 @@ impl Target {
     pub(crate) fn close(&self) -> Result<(), Fault> {
         self.control_block().barriers.fetch_or(CLOSED, Relaxed);
         self.state().liveness_thread = None;
-        self.check_idle(|hazard| hazard.holds(|_| true))
+        self.check_idle(|hazard| hazard.shows(|_| true))
     }
 
     pub(crate) fn check_fenced(&self, words: Span) -> Result<(), Fault> {
@@ -125,7 +125,7 @@ impl Target {
     /// Whether no living lane has a hazard slot that `is_busy`.
     fn check_idle(
         &self,
-        is_busy: impl Fn(&HazardSlot<HOLD_COUNT_MAX>) -> bool,
+        is_busy: impl Fn(&HazardSlot<ENTRY_COUNT_MAX>) -> bool,
     ) -> Result<(), Fault> {
         hazard::before_looking();
         let control_block = self.control_block();

@@ -142,6 +142,9 @@ fn choose_dialect(peer: &Descriptor, forces_mooncake_v1: bool) -> Result<Dialect
         _ if peer.tcp_data_port == 0 => {
             unsupported("the peer names no data port; it needs Mooncake 0.3.5 or later")
         }
+        (Some(_), _) if forces_mooncake_v1 && !peer.has_token() => {
+            Ok(Dialect::MooncakeV1 { readable: peer.first_buffer() })
+        }
         (Some(instance), _) if peer.has_version(VERSIONS_KEY, native::VERSION) => {
             Ok(Dialect::Native { instance })
         }

@@ -118,24 +118,24 @@ impl Exchange {
     }
 
     /// Version 1 has no status. But a target serves in order, so once it has answered a read of
-    /// one byte at each of `fences`, all that came before is done.
+    /// one byte at each of `flushes`, all that came before is done.
     pub(crate) fn mooncake_v1(
         direction: Direction,
         blocks: Vec<Block>,
-        fences: &[RemoteAddr],
+        flushes: &[RemoteAddr],
     ) -> Self {
         let mut heads = mooncake_heads(Version::V1, direction, &blocks);
-        let fence =
+        let flush =
             |at: &RemoteAddr| mooncake_head(Version::V1, Direction::Read, Span::new(at.0, 1));
-        heads.extend(fences.iter().flat_map(fence));
-        let mut exchange = Self::new(Statuses::Mooncake, heads, fences.len(), blocks);
+        heads.extend(flushes.iter().flat_map(flush));
+        let mut exchange = Self::new(Statuses::Mooncake, heads, flushes.len(), blocks);
         for index in 0..exchange.blocks.len() {
             exchange.send_heads(index * HEAD_LEN, HEAD_LEN);
             exchange.carry(direction, index);
         }
-        if !fences.is_empty() {
-            exchange.send_heads(exchange.blocks.len() * HEAD_LEN, fences.len() * HEAD_LEN);
-            exchange.incoming.push_raw(exchange.replies.as_mut_ptr().cast(), fences.len());
+        if !flushes.is_empty() {
+            exchange.send_heads(exchange.blocks.len() * HEAD_LEN, flushes.len() * HEAD_LEN);
+            exchange.incoming.push_raw(exchange.replies.as_mut_ptr().cast(), flushes.len());
         }
         exchange
     }

@@ -188,7 +188,7 @@ impl TcpLane {
     }
 
     fn exchange(&mut self) -> Result<Step, Fault> {
-        let mut wait = Wait { handle: self.socket.as_raw_fd(), readable: false, writable: false };
+        let mut wait = Wait { fd: self.socket.as_raw_fd(), readable: false, writable: false };
         if let Some((_, unsent)) = self.queue.iter_mut().find(|(_, exchange)| !exchange.is_sent()) {
             // SAFETY: the operation has not completed, so `submit`'s caller keeps its memory valid.
             match unsafe { unsent.send(&self.socket) } {
@@ -211,7 +211,7 @@ impl TcpLane {
             return Ok(Step::Blocked(wait));
         }
         if self.is_one_shot && !self.finish_connection()? {
-            return Ok(Step::Blocked(Wait::readable(wait.handle)));
+            return Ok(Step::Blocked(Wait::readable(wait.fd)));
         }
         Ok(self.finish_oldest().map_or(Step::Progress, |id| Step::Completed(id, Path::Tcp)))
     }
@@ -306,9 +306,9 @@ impl Lane for TcpLane {
             _ if op.fencing_token.is_some() => return self.state = State::Unfit,
             Dialect::MooncakeV2 => Exchange::mooncake_v2(op.direction, blocks),
             Dialect::MooncakeV1 { .. } => {
-                let needs_fence = op.direction == Direction::Write && !self.is_one_shot;
-                let fence = needs_fence.then(|| blocks[0].remote);
-                Exchange::mooncake_v1(op.direction, blocks, fence.as_slice())
+                let needs_flush = op.direction == Direction::Write && !self.is_one_shot;
+                let flush = needs_flush.then(|| blocks[0].remote);
+                Exchange::mooncake_v1(op.direction, blocks, flush.as_slice())
             }
         };
         self.queue.push_back((Some(op.id), exchange));

@@ -43,12 +43,12 @@ pub(crate) struct Session {
     /// The regions that hold the request's spans.
     held: Vec<Arc<Region>>,
     /// The request's fencing token, and the table that has its word.
-    fence: Option<(FencingToken, Arc<Region>)>,
+    fencing: Option<(FencingToken, Arc<Region>)>,
     session_entry: SessionEntry,
     /// How many requests have come, with the current one.
     request_count: u64,
     /// The times of a write that has an expiry.
-    term: Option<expiry::Term>,
+    write_times: Option<expiry::WriteTimes>,
     moved_len: u64,
     /// What the phase moves: ranges inside `held`, and `status`.
     iovecs: Iovecs,
@@ -114,9 +114,9 @@ impl Session {
             request: vec![0; HEAD_LEN],
             filled: 0,
             held: Vec::new(),
-            fence: None,
+            fencing: None,
             request_count: 0,
-            term: None,
+            write_times: None,
             moved_len: 0,
             iovecs: Iovecs::default(),
             status: vec![0; STATUS_LEN + Welcome::LEN],
@@ -188,7 +188,7 @@ impl Session {
             let fencing_token = fencing_token.first().map(native::decode_fencing_token);
             self.request_count += 1;
             let time = || self.session_entry.expiries.time();
-            self.term = request.expiry.map(|expiry| expiry::Term::new(expiry, time()));
+            self.write_times = request.expiry.map(|expiry| expiry::WriteTimes::new(expiry, time()));
             let more = more.iter().map(native::decode_span);
             if self.adopt(fencing_token) {
                 self.admit(request.direction, std::iter::once(request.first).chain(more))
@@ -232,11 +232,11 @@ impl Session {
 
     /// Takes the next request's fencing token. False if that is not current.
     fn adopt(&mut self, token: Option<FencingToken>) -> bool {
-        self.fence = token.and_then(|token| {
+        self.fencing = token.and_then(|token| {
             let table = self.regions.find(Span::new(token.word.0, 1))?;
             table.has_current(token).then_some((token, table))
         });
-        self.fence.is_some() == token.is_some()
+        self.fencing.is_some() == token.is_some()
     }
 
     /// Checks every span before any byte of the request moves.
@@ -329,7 +329,7 @@ impl Session {
     ) -> Result<bool, Fault> {
         let moved_before = self.iovecs.moved();
         let copy = || copy(&mut self.iovecs, &self.socket);
-        let fenced_copy = || match &self.fence {
+        let fenced_copy = || match &self.fencing {
             Some((token, table)) => {
                 let _copying = self.server.fenced_copies.read().unpoisoned();
                 if table.has_current(*token) { copy() } else { Err(Fault::REVOKED) }
@@ -353,7 +353,7 @@ impl Session {
     /// Ends the request with `status`, or with what the peer's dialect has in its place.
     fn answer(&mut self, status: Status) {
         self.held.clear();
-        self.fence = None;
+        self.fencing = None;
         self.relayed = None;
         self.iovecs.clear();
         self.queue_status(status);

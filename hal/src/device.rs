@@ -159,7 +159,7 @@ pub struct Export {
 pub struct NicAccess {
     /// The device's PCI address, as text with a zero after it.
     pub pci_address: [u8; 16],
-    /// The descriptor of a dma-buf, which the caller must close, and the address where that starts.
+    /// The fd of a dma-buf, which the caller must close, and the address where that starts.
     pub dma_buf: Option<(i32, u64)>,
 }
 

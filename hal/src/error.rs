@@ -83,7 +83,7 @@ impl Error {
         Self::new(ErrorKind::Protocol, format!("the peer's control message is unusable: {cause}"))
     }
 
-    /// An error of the operating system, which is of `kind` unless descriptors ran out.
+    /// An error of the operating system, which is of `kind` unless fds ran out.
     #[cfg(feature = "std")]
     pub fn os(kind: ErrorKind, what: impl Display, error: impl Into<std::io::Error>) -> Self {
         const EMFILE: i32 = 24;

@@ -41,8 +41,8 @@ pub struct Region {
 /// A memory file that holds one or more regions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RegionFile {
-    /// Its descriptor in the process that has the regions.
-    pub descriptor: i32,
+    /// Its fd in the process that has the regions.
+    pub fd: i32,
     /// Above zero, and never used for another file of that process.
     pub id: u64,
     /// The address at which that process has its first byte.

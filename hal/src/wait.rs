@@ -4,24 +4,24 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Wait {
     /// A file descriptor.
-    pub handle: i32,
-    /// Wake when the descriptor can be read.
+    pub fd: i32,
+    /// Wake when the fd can be read.
     pub readable: bool,
-    /// Wake when the descriptor can be written.
+    /// Wake when the fd can be written.
     pub writable: bool,
 }
 
 impl Wait {
-    /// No descriptor: the lane calls the waker that it was given instead.
-    pub const NOTHING: Self = Self { handle: -1, readable: false, writable: false };
+    /// No fd: the lane calls the waker that it was given instead.
+    pub const NOTHING: Self = Self { fd: -1, readable: false, writable: false };
 
-    /// Until `handle` can be read.
-    pub const fn readable(handle: i32) -> Self {
-        Self { handle, readable: true, writable: false }
+    /// Until `fd` can be read.
+    pub const fn readable(fd: i32) -> Self {
+        Self { fd, readable: true, writable: false }
     }
 
-    /// Until `handle` can be written.
-    pub const fn writable(handle: i32) -> Self {
-        Self { handle, readable: false, writable: true }
+    /// Until `fd` can be written.
+    pub const fn writable(fd: i32) -> Self {
+        Self { fd, readable: false, writable: true }
     }
 }

@@ -1,7 +1,7 @@
 //! Just enough of an executor to write each protocol once, as an `async fn`, and run it either on
 //! the caller's own thread ([`Callers`]) or in the background ([`Workers`]).
 //!
-//! As a task suspends, its futures note the descriptors and the deadline that they wait for in a
+//! As a task suspends, its futures note the fds and the deadline that they wait for in a
 //! thread-local `Interest`. So nothing is registered anywhere, and dropping a task is all it takes
 //! to cancel it. Any wait may end early: tasks check their condition in a loop.
 
@@ -50,18 +50,18 @@ pub async fn spawn_blocking<T: Send + 'static>(
     result.recv().expect("the result was sent before it was announced")
 }
 
-/// A descriptor of a suspended task, for the executor that holds that task.
-fn descriptor(event: &Wait) -> BorrowedFd<'_> {
-    // SAFETY: the task owns the descriptor, and is neither polled nor dropped while its executor
+/// An fd of a suspended task, for the executor that holds that task.
+fn borrowed_fd(event: &Wait) -> BorrowedFd<'_> {
+    // SAFETY: the task owns the fd, and is neither polled nor dropped while its executor
     // acts on its interest.
-    unsafe { BorrowedFd::borrow_raw(event.handle) }
+    unsafe { BorrowedFd::borrow_raw(event.fd) }
 }
 
 fn poll_fd(event: &Wait) -> PollFd<'_> {
     let mut flags = PollFlags::empty();
     flags.set(PollFlags::POLLIN, event.readable);
     flags.set(PollFlags::POLLOUT, event.writable);
-    PollFd::new(descriptor(event), flags)
+    PollFd::new(borrowed_fd(event), flags)
 }
 
 /// Whether one of the interest's events happens within [`SPIN`].
@@ -107,9 +107,9 @@ mod tests {
         .await
     }
 
-    /// Nine descriptors are more than an interest holds.
+    /// Nine fds are more than an interest holds.
     #[test]
-    fn task_is_woken_by_any_of_its_descriptors() {
+    fn task_is_woken_by_any_of_its_fds() {
         let (workers, callers) = (Workers::start(1).unwrap(), Callers::new(None).unwrap());
         for (count, chosen) in [(2, 0), (2, 1), (4, 2), (9, 0), (9, 8)] {
             for is_background in [false, true] {

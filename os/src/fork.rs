@@ -1,6 +1,6 @@
 //! What a forked child inherits of an engine.
 //!
-//! A child has none of the engine's threads. Its copies of the engine's descriptors would keep a
+//! A child has none of the engine's threads. Its copies of the engine's fds would keep a
 //! dead parent's ports, connections and memory, and its writes to shared mappings would change the
 //! parent's bytes. So handlers that run in every fork take those from it.
 
@@ -34,9 +34,9 @@ thread_local! {
     static DEPTH: Cell<u32> = const { Cell::new(0) };
 }
 
-/// Indexed by descriptor, up to the default `fs.nr_open`. Only the pages in use take memory.
+/// Indexed by fd, up to the default `fs.nr_open`. Only the pages in use take memory.
 static IS_PRIVATE: [AtomicBool; 1 << 20] = [const { AtomicBool::new(false) }; _];
-static DESCRIPTOR_MAX: AtomicI32 = AtomicI32::new(-1);
+static FD_MAX: AtomicI32 = AtomicI32::new(-1);
 
 /// Each mapping of [`CopyOnWrite`], with its file. Locked only under `FORK_LOCK`, so that no child
 /// finds it locked.
@@ -64,17 +64,17 @@ pub fn without_forks<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// A descriptor that, in a forked child, is replaced by one that leads nowhere.
+/// An fd that, in a forked child, is replaced by one that leads nowhere.
 #[derive(Debug)]
 pub struct Private<D: AsFd>(D);
 
 impl<D: AsFd> Private<D> {
-    /// Keeps `descriptor` from the children that are forked from now on.
-    pub fn new(descriptor: D) -> Self {
-        let number = descriptor.as_fd().as_raw_fd();
-        DESCRIPTOR_MAX.fetch_max(number, Relaxed);
+    /// Keeps `fd` from the children that are forked from now on.
+    pub fn new(fd: D) -> Self {
+        let number = fd.as_fd().as_raw_fd();
+        FD_MAX.fetch_max(number, Relaxed);
         mark(number, true);
-        Self(descriptor)
+        Self(fd)
     }
 }
 
@@ -91,7 +91,7 @@ impl<D: AsFd> Drop for Private<D> {
         let number = self.0.as_fd().as_raw_fd();
         // A child has a copy of a socket after all if it was forked before `new`, or by a `vfork`,
         // which runs no handlers.
-        // SAFETY: the call takes no pointer, and does nothing to a descriptor that is no socket.
+        // SAFETY: the call takes no pointer, and does nothing to an fd that is no socket.
         unsafe { libc::shutdown(number, libc::SHUT_RDWR) };
         mark(number, false);
     }
@@ -118,8 +118,8 @@ impl Drop for CopyOnWrite {
 }
 
 /// Returns the earlier mark.
-fn mark(descriptor: RawFd, is_private: bool) -> bool {
-    let flag = usize::try_from(descriptor).ok().and_then(|index| IS_PRIVATE.get(index));
+fn mark(fd: RawFd, is_private: bool) -> bool {
+    let flag = usize::try_from(fd).ok().and_then(|index| IS_PRIVATE.get(index));
     flag.is_some_and(|flag| flag.swap(is_private, Relaxed))
 }
 
@@ -145,9 +145,9 @@ extern "C" fn unlock() {
 
 extern "C" fn enter_child() {
     GENERATION.fetch_add(1, Relaxed);
-    // The mappings come before the descriptors, among which are the mappings' files.
+    // The mappings come before the fds, among which are the mappings' files.
     MAPPINGS.lock().unpoisoned().drain(..).for_each(remap_privately);
-    replace_private_descriptors();
+    replace_private_fds();
     unlock();
 }
 
@@ -167,15 +167,15 @@ fn remap_privately((span, file): (Span, RawFd)) {
 }
 
 /// Each number stays taken, since its owner may yet use it and close it.
-fn replace_private_descriptors() {
-    for descriptor in (0..=DESCRIPTOR_MAX.load(Relaxed)).filter(|&each| mark(each, false)) {
-        // SAFETY: these calls take no pointers, and replace only descriptors that a `Private` owns.
+fn replace_private_fds() {
+    for fd in (0..=FD_MAX.load(Relaxed)).filter(|&each| mark(each, false)) {
+        // SAFETY: these calls take no pointers, and replace only fds that a `Private` owns.
         unsafe {
             // Closed first, so that there is a number to spare even when all are in use.
-            libc::close(descriptor);
+            libc::close(fd);
             let nowhere = libc::socket(libc::AF_INET, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0);
-            if nowhere != descriptor {
-                libc::dup3(nowhere, descriptor, libc::O_CLOEXEC);
+            if nowhere != fd {
+                libc::dup3(nowhere, fd, libc::O_CLOEXEC);
                 libc::close(nowhere);
             }
         }

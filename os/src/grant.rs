@@ -1,8 +1,8 @@
 //! The initiator's side of an expiry: choosing it, and putting it on the target's clock.
 //!
 //! A write that fails must not land afterwards, but the initiator's reset can be lost. So each
-//! write is granted a short *term*. An initiator that abandons it, and cannot reach the target,
-//! waits for the end of that term before it reports the failure.
+//! write is granted a short *validity*. An initiator that abandons it, and cannot reach the target,
+//! waits for the end of that validity before it reports the failure.
 
 use crate::{
     executor::{self, Workers},
@@ -16,9 +16,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-const TERM_MIN: Duration = Duration::from_secs(1);
-const TERM_MAX: Duration = Duration::from_secs(30);
-/// A term is this many times as long as the last write took, so that few need extending.
+const VALIDITY_MIN: Duration = Duration::from_secs(1);
+const VALIDITY_MAX: Duration = Duration::from_secs(30);
+/// A validity is this many times as long as the last write took, so that few need extending.
 const LATENCY_FACTOR: u32 = 4;
 /// The target's clock may run slower than ours by one part in this many. NTP keeps each clock
 /// within 500 ppm.
@@ -29,7 +29,7 @@ const DRIFT_RATIO: u64 = 1000;
 pub struct Grantor {
     /// A time that the target's clock had reached by this instant of ours.
     reading: (u64, Instant),
-    term: Duration,
+    validity: Duration,
 }
 
 /// The time that one write has.
@@ -46,24 +46,24 @@ pub struct Grant {
 impl Grantor {
     /// `time` is from a message of the target's that has arrived by `now`.
     pub fn new(time: u64, now: Instant) -> Self {
-        Self { reading: (time, now), term: TERM_MIN }
+        Self { reading: (time, now), validity: VALIDITY_MIN }
     }
 
     /// A grant that lasts for at most `time_left`.
     pub fn grant(&self, now: Instant, time_left: Duration) -> Grant {
-        let end = now + self.term.min(time_left);
+        let end = now + self.validity.min(time_left);
         Grant { start: now, end, expiry: self.earliest_time_at(end) }
     }
 
     /// For a write that has succeeded `latency` after its first grant.
     pub fn note_success(&mut self, latency: Duration) {
-        self.term = (latency * LATENCY_FACTOR).clamp(TERM_MIN, TERM_MAX);
+        self.validity = (latency * LATENCY_FACTOR).clamp(VALIDITY_MIN, VALIDITY_MAX);
     }
 
     /// For a write that the target finds near its expiry. The arguments are as for `new`.
     pub fn note_expiring(&mut self, time: u64, now: Instant) {
         self.reading = (time.max(self.earliest_time_at(now)), now);
-        self.term = TERM_MAX.min(2 * self.term);
+        self.validity = VALIDITY_MAX.min(2 * self.validity);
     }
 
     /// The least that the target's clock can show at `instant`.
@@ -149,17 +149,17 @@ mod tests {
     }
 
     #[test]
-    fn term_follows_the_link_within_its_bounds() {
-        let (now, mut terms) = (Instant::now(), Vec::new());
+    fn validity_follows_the_link_within_its_bounds() {
+        let (now, mut validities) = (Instant::now(), Vec::new());
         let (mut grantor, never) = (Grantor::new(1, now), Duration::MAX);
         for latency in [None, None, None, None, None, Some(SECOND), Some(Duration::ZERO)] {
             match latency {
                 Some(latency) => grantor.note_success(latency),
                 None => grantor.note_expiring(1, now),
             }
-            terms.push((grantor.grant(now, never).end - now).as_secs());
+            validities.push((grantor.grant(now, never).end - now).as_secs());
         }
-        assert_eq!(terms, [2, 4, 8, 16, 30, 4, 1]);
+        assert_eq!(validities, [2, 4, 8, 16, 30, 4, 1]);
     }
 
     #[test]

@@ -1,14 +1,14 @@
 //! Opening ports, and admitting connections on them.
 //!
 //! Connections that have yet to prove the token have a limit of their own, so that strangers can
-//! use up neither a port's connections nor the process's descriptors.
+//! use up neither a port's connections nor the process's fds.
 
 use crate::{
     access::{Access, denied},
     executor::{self, Workers},
     fork::Private,
     net,
-    socket::{self, Stream, descriptor_count_max, is_our_address},
+    socket::{self, Stream, fd_count_max, is_our_address},
     sync::{Mutex, Unpoisoned},
     warning::Throttle,
 };
@@ -88,7 +88,7 @@ impl Listener {
     }
 
     /// Runs `serve` for each connection. Those beyond `count_max` at once are closed, as are those
-    /// beyond half of the process's descriptors.
+    /// beyond half of the process's fds.
     pub async fn accept_forever<F: Future<Output = ()> + Send + 'static>(
         self,
         workers: Arc<Workers>,
@@ -101,7 +101,7 @@ impl Listener {
             (self.port, Throttle::default(), Arc::<Unproved>::default());
         loop {
             unproved.make_room().await;
-            let count_max = count_max.min(descriptor_count_max() / 2);
+            let count_max = count_max.min(fd_count_max() / 2);
             match socket::accept(&self.socket) {
                 Ok((stream, peer)) if Arc::strong_count(&tally) > count_max => {
                     socket::reset(&stream);
@@ -164,7 +164,7 @@ impl Unproved {
     }
 
     fn try_to_make_room(&self) -> bool {
-        let count_max = (descriptor_count_max() / 16).clamp(1, UNPROVED_COUNT_MAX);
+        let count_max = (fd_count_max() / 16).clamp(1, UNPROVED_COUNT_MAX);
         let waiting = &mut self.state.lock().unpoisoned().waiting;
         if waiting.len() >= count_max
             && let Some(oldest) = waiting.first_entry().filter(|it| it.get().0.elapsed() > GRACE)

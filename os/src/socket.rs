@@ -118,7 +118,7 @@ pub fn reset(stream: &TcpStream) {
     const LEN: libc::socklen_t = 16;
     const _: () = assert!(size_of::<libc::sockaddr>() == LEN as usize);
     let unspecified = libc::sockaddr { sa_family: 0, sa_data: [0; 14] };
-    // SAFETY: the descriptor is open, and the address has the length given.
+    // SAFETY: the fd is open, and the address has the length given.
     unsafe { libc::connect(stream.as_raw_fd(), &unspecified, LEN) };
 }
 
@@ -158,7 +158,7 @@ fn unless_forbidden<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-/// How many descriptors this process may have.
-pub fn descriptor_count_max() -> usize {
+/// How many fds this process may have.
+pub fn fd_count_max() -> usize {
     getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft).try_into().unwrap_or(usize::MAX)
 }

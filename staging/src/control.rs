@@ -88,7 +88,7 @@ pub(crate) struct RegionList {
     /// The target's kind of device.
     library: String,
     /// If it exports regions: where a process that it trusts finds the secret.
-    proof: Option<proof::Place>,
+    proof: Option<proof::ProcessFd>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

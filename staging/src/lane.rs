@@ -87,7 +87,7 @@ pub(crate) fn wrap(
     let has_devices = peer.descriptor.has_version(VERSIONS_KEY, DEVICE_CONTROL_VERSION);
     let control_address = peer.data_address.zip(peer.descriptor.instance()).filter(|_| has_devices);
     let stages_remote = control_address.is_some() && transport.device_reach != DeviceReach::Relayed;
-    if shared.host.library.is_none() && !stages_remote && !transport.pins_memory {
+    if shared.engine.library.is_none() && !stages_remote && !transport.pins_memory {
         return inner;
     }
     Box::new(StagingLane {
@@ -97,7 +97,7 @@ pub(crate) fn wrap(
         control_address,
         control: None,
         standing_by_since: None,
-        is_same_host: shared.host.uses_ipc
+        is_same_host: shared.engine.uses_ipc
             && control_address.is_some_and(|it| is_our_ip(it.0.ip())),
         transfer: None,
         waker: Waker::noop().clone(),
@@ -208,7 +208,7 @@ impl StagingLane {
         }
         let granted_until = self.chunks.iter().filter_map(Chunk::granted_until).max();
         if let Some((end, transfer)) = granted_until.zip(self.transfer.as_ref()) {
-            hold_until(&self.shared.host.workers, transfer, end, async { false });
+            hold_until(&self.shared.engine.workers, transfer, end, async { false });
         }
         // The peer may yet use the bounce ring on behalf of these chunks.
         self.control.take_if(|control| control.has_ring() && !self.chunks.is_empty());
@@ -312,7 +312,7 @@ impl Lane for StagingLane {
 impl Drop for StagingLane {
     fn drop(&mut self) {
         // A forked child has none of the threads that the chunks would wait for.
-        if !self.shared.host.workers.are_ours() {
+        if !self.shared.engine.workers.are_ours() {
             return mem::forget((mem::take(&mut self.chunks), self.control.take()));
         }
         self.abandon(false);

@@ -48,14 +48,15 @@ use std::{
     time::Duration,
 };
 
-/// The descriptor's key for the versions of the control channel that an engine serves.
+/// The descriptor's key for the versions of the control channel that an engine serves. Released
+/// peers look for it by this name.
 const VERSIONS_KEY: &str = "desk_versions";
 
 /// A vendor's library.
 pub type Library = &'static dyn DeviceMemory;
 
 /// What staging needs to know of its engine.
-pub struct Host {
+pub struct EngineInfo {
     /// `None` if all its memory is the host's.
     pub library: Option<Library>,
     /// Its regions.
@@ -78,7 +79,7 @@ pub struct Host {
 pub struct Stager(Arc<Shared>);
 
 struct Shared {
-    host: Host,
+    engine: EngineInfo,
     /// The pools that were needed so far, by device. The pool for host memory has no device. `None`
     /// once the engine is closed.
     pools: Mutex<Option<HashMap<Option<u32>, Arc<BufferPool>>>>,
@@ -90,12 +91,12 @@ struct Shared {
 
 impl Stager {
     /// Starts no thread until a device is used.
-    pub fn new(host: Host) -> Self {
-        if let Some(library) = host.library {
+    pub fn new(engine: EngineInfo) -> Self {
+        if let Some(library) = engine.library {
             log::info!("{} memory can be transferred", library.name());
         }
         Self(Arc::new(Shared {
-            host,
+            engine,
             pools: Mutex::new(Some(HashMap::new())),
             changes: Changes::default(),
             exports: ExportTable::default(),
@@ -118,7 +119,7 @@ impl Stager {
 
 impl Shared {
     fn regions(&self) -> Result<Arc<dyn Regions>> {
-        self.host.regions.upgrade().ok_or_else(closed)
+        self.engine.regions.upgrade().ok_or_else(closed)
     }
 
     /// The bounce buffers for a device, or with `None` for host memory. A device's first call
@@ -129,9 +130,10 @@ impl Shared {
         if let Some(known) = pools.get(&device) {
             return Ok(known.clone());
         }
-        let start =
-            |index| Device::start(self.host.library.ok_or_else(closed)?, index, self.host.timeout);
-        let pool = BufferPool::new(device.map(start).transpose()?, self.host.regions.clone());
+        let start = |index| {
+            Device::start(self.engine.library.ok_or_else(closed)?, index, self.engine.timeout)
+        };
+        let pool = BufferPool::new(device.map(start).transpose()?, self.engine.regions.clone());
         Ok(pools.entry(device).or_insert(pool.into()).clone())
     }
 
@@ -140,7 +142,7 @@ impl Shared {
     }
 
     fn locate(&self, address: u64) -> Option<u32> {
-        self.host.library?.locate(address)
+        self.engine.library?.locate(address)
     }
 }
 
@@ -161,7 +163,7 @@ impl Staging for Stager {
             return Err(Error::invalid(format!("{span} goes beyond the device's memory")));
         }
         let named = location.trim().strip_prefix("npu:").and_then(|it| it.trim().parse().ok());
-        if named.is_some() && self.0.host.library.is_none_or(|library| library.name() != "npu") {
+        if named.is_some() && self.0.engine.library.is_none_or(|library| library.name() != "npu") {
             let cause = "this engine has no ACL; start it with the protocol \"ascend\"";
             return Err(Error::new(ErrorKind::Unsupported, cause));
         }
@@ -181,23 +183,24 @@ impl Staging for Stager {
         let asked = self.0.device(index)?.run(move |library, binding| {
             let access = library.nic_access(binding, span);
             let dma_buf = access.as_ref().and_then(|it| it.dma_buf);
-            // SAFETY: `nic_access` leaves the descriptor to its caller to close.
+            // SAFETY: `nic_access` leaves the fd to its caller to close.
             Ok((access, dma_buf.map(|(file, _)| unsafe { OwnedFd::from_raw_fd(file) })))
         });
         let stuck = || Err(Error::new(ErrorKind::TimedOut, "the device is stuck in earlier work"));
         let answer = async {
-            executor::within(self.0.host.timeout, asked.get()).await.unwrap_or_else(stuck)
+            executor::within(self.0.engine.timeout, asked.get()).await.unwrap_or_else(stuck)
         };
         let (access, _dma_buf) = Callers::new(None)?.block_on(answer)?;
         work(access.as_ref())
     }
 
     fn has_device_memory(&self, blocks: &[Block]) -> bool {
-        let Some(regions) = self.0.host.library.and_then(|_| self.0.host.regions.upgrade()) else {
+        let Some(regions) = self.0.engine.library.and_then(|_| self.0.engine.regions.upgrade())
+        else {
             return false;
         };
         let mut locator = Locator::new(&self.0, &*regions);
-        blocks.iter().any(|block| block.len > 0 && locator.place(block.local_span()).is_some())
+        blocks.iter().any(|block| block.len > 0 && locator.residence(block.local_span()).is_some())
     }
 
     fn wrap(&self, lane: Box<dyn Lane>, transport: Capabilities, peer: &Peer) -> Box<dyn Lane> {
@@ -231,7 +234,7 @@ impl Transport for Stager {
     }
 
     fn describe(&self, descriptor: &mut Descriptor, _: &DescriptorRequest<'_>) {
-        if self.0.host.library.is_some() {
+        if self.0.engine.library.is_some() {
             descriptor.set(VERSIONS_KEY, [DEVICE_CONTROL_VERSION]);
         }
     }

@@ -10,7 +10,7 @@ const GRANULE_LEN: u64 = 2 << 20;
 
 /// Where a block lies, if not on the host.
 #[derive(Clone, Copy)]
-pub(crate) struct Place {
+pub(crate) struct Residence {
     pub(crate) device: u32,
     /// Whether our NICs reach it.
     pub(crate) is_direct: bool,
@@ -21,7 +21,7 @@ pub(crate) struct Locator<'a> {
     shared: &'a Shared,
     regions: &'a dyn Regions,
     /// Most blocks lie in the region of the one before.
-    last: (Span, Option<Place>),
+    last: (Span, Option<Residence>),
     /// What the device's library has said.
     granules: BTreeMap<u64, Option<u32>>,
 }
@@ -33,24 +33,24 @@ impl<'a> Locator<'a> {
 
     /// Inlined, since each block of host memory pays for it too.
     #[inline(always)]
-    pub(crate) fn place(&mut self, span: Span) -> Option<Place> {
+    pub(crate) fn residence(&mut self, span: Span) -> Option<Residence> {
         let (region, place) = self.last;
         let room = region.len.saturating_sub(span.start.wrapping_sub(region.start));
         if (1..=room).contains(&span.len) { place } else { self.look_up(span) }
     }
 
     /// Goes by the first byte, since a block may run on into a neighbour.
-    fn look_up(&mut self, span: Span) -> Option<Place> {
+    fn look_up(&mut self, span: Span) -> Option<Residence> {
         let Some(region) = self.regions.find(Span::new(span.start, 1)) else {
             let ask = || self.shared.locate(span.start);
             let found = *self.granules.entry(span.start / GRANULE_LEN).or_insert_with(ask);
-            return found.map(|device| Place { device, is_direct: false });
+            return found.map(|device| Residence { device, is_direct: false });
         };
         let place = match region.memory() {
             Memory::Device(device) => {
                 let is_direct =
                     region.span().contains(span) && is_pinned(self.regions, region.span());
-                Some(Place { device, is_direct })
+                Some(Residence { device, is_direct })
             }
             _ => None,
         };

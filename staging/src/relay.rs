@@ -39,7 +39,7 @@ unsafe impl Relay for DeviceRelay {
     fn next(&mut self) -> BoxFuture<'_, Result<&[Span]>> {
         Box::pin(async {
             let stuck = || Err(Error::new(ErrorKind::Device, "a copy is stuck in the device"));
-            let next = executor::within(self.shared.host.timeout, self.next_part()).await;
+            let next = executor::within(self.shared.engine.timeout, self.next_part()).await;
             self.on_socket = next.unwrap_or_else(stuck)?;
             Ok(self.on_socket.as_ref().map_or(&[][..], |part| &part.spans))
         })

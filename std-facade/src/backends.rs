@@ -53,7 +53,7 @@ pub struct Machine {
     /// The machine's NICs, or why it can have none.
     pub nics: Result<Vec<Nic>, String>,
     /// The name of each vendor's library, and why it is of no use, if it is not.
-    pub drivers: Vec<(&'static str, Option<String>)>,
+    pub libraries: Vec<(&'static str, Option<String>)>,
 }
 
 /// One RDMA device.
@@ -159,7 +159,7 @@ fn wants_rdma(config: &Config) -> bool {
 fn start_rdma(
     Context { config, identity, workers, .. }: &Context<'_>,
 ) -> Result<Result<Arc<Rdma>>> {
-    let host = kvferry_hal_rdma::Host {
+    let engine = kvferry_hal_rdma::EngineInfo {
         name: identity.name.clone(),
         is_listed: identity.is_listed,
         instance: identity.instance,
@@ -167,7 +167,7 @@ fn start_rdma(
         connect_timeout: config.connect_timeout,
         workers: (*workers).clone(),
     };
-    Ok(select_nics(config)?.and_then(|selection| Rdma::new(selection, host)).map(Arc::new))
+    Ok(select_nics(config)?.and_then(|selection| Rdma::new(selection, engine)).map(Arc::new))
 }
 
 /// The errors are as in `start_rdma`.
@@ -195,7 +195,7 @@ fn start_staging(
 ) -> Option<(Arc<dyn Staging>, Arc<dyn DeviceService>)> {
     #[cfg(feature = "_staging")]
     {
-        let stager = kvferry_staging::Stager::new(kvferry_staging::Host {
+        let stager = kvferry_staging::Stager::new(kvferry_staging::EngineInfo {
             library,
             regions: regions.clone(),
             workers: (*workers).clone(),
@@ -262,7 +262,7 @@ pub fn inspect_machine(config: &Config) -> Result<Machine> {
     #[cfg(not(feature = "rdma"))]
     let nics = Err(NO_RDMA.into());
     let acl_obstacle = ascend(true).and_then(Result::err).map(String::from);
-    Ok(Machine { nics, drivers: vec![("CUDA", cuda().err()), ("ACL", acl_obstacle)] })
+    Ok(Machine { nics, libraries: vec![("CUDA", cuda().err()), ("ACL", acl_obstacle)] })
 }
 
 /// The priority matrix that an engine with these settings would have, as JSON.

@@ -7,7 +7,7 @@ use crate::{
     transfer::{Connection, Connector},
 };
 use kvferry_core::frame::control::Kind;
-use kvferry_hal::{BoxFuture, Control, Descriptor, Lookup, Peer, Regions, Reply, Result, Value};
+use kvferry_hal::{BoxFuture, Control, Descriptor, Lookup, Peer, Reply, Result, Value};
 use serde_json::json;
 use std::sync::Arc;
 
@@ -24,18 +24,9 @@ impl Connector for PeerConnector {
         let Self(discovery) = self;
         let node = &discovery.node;
         let attempt = move |contact: Arc<Contact>| async move {
-            let (mut descriptor, control_address) =
+            let (descriptor, control_address) =
                 control::describe(&node.config, contact.clone()).await?;
             let is_own_process = is_of_this_process(&descriptor);
-            let may_use_rdma = descriptor.protocol == "rdma" && node.registry.pins_memory();
-            if node.config.force_mooncake_v1
-                && !may_use_rdma
-                && !descriptor.has_token()
-                && descriptor.kvferry.take().is_some()
-            {
-                // Every kvferry peer serves TCP, whatever it offers to Mooncake.
-                descriptor.protocol = "tcp".into();
-            }
             let is_self = contact.is_self;
             let control = PeerControl { discovery: discovery.clone(), name: name.into(), contact };
             let mut peer = Peer::new(name.into(), descriptor, Arc::new(control));

@@ -97,17 +97,17 @@ pub trait Memory: Send + Sync {
     /// Where objects go.
     fn payload(&self) -> Span;
 
-    /// The address of the fencing token at fence index 0.
-    fn fence_table_start(&self) -> u64;
+    /// The address of the fencing token at token index 0.
+    fn fencing_table_start(&self) -> u64;
 
     /// Returns all fencing tokens one fresh value.
     fn reset(&self) -> Result<u64>;
 
     /// Adds one to a fencing token, so that transfers under its old value fail.
-    fn revoke(&self, fence_index: u32);
+    fn revoke(&self, token_index: u32);
 
-    /// Whether no write goes on under the revoked fencing tokens at `fence_indices`.
-    fn is_fenced(&self, fence_indices: Range<u32>) -> bool;
+    /// Whether no write goes on under the revoked fencing tokens at `token_indices`.
+    fn is_fenced(&self, token_indices: Range<u32>) -> bool;
 
     /// Whether the memory's engine is still open.
     fn is_served(&self) -> bool;

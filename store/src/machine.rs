@@ -7,7 +7,7 @@ use crate::{
     Error, ErrorKind, Result,
     address::{self, MASTER_PORT_DEFAULT, MasterAddress},
     host::{Clock, Connection, DialError, ElectionService, HolderTransfer, Host, Memory, Task},
-    protocol::{FENCE_COUNT, MASTER},
+    protocol::{FENCING_TOKEN_COUNT, MASTER},
 };
 pub(crate) use folder::Folder;
 use kvferry::{
@@ -269,7 +269,7 @@ pub(crate) fn lend(engine: &Engine, len: u64) -> Result<Arc<dyn Memory>> {
     if len < SEGMENT_LEN_MIN {
         return Err(Error::invalid(format!("a segment of {len} bytes is below 1 MiB")));
     }
-    Ok(Arc::new(Segment::allocate(engine, len, FENCE_COUNT)?))
+    Ok(Arc::new(Segment::allocate(engine, len, FENCING_TOKEN_COUNT)?))
 }
 
 impl Memory for Segment {
@@ -277,7 +277,7 @@ impl Memory for Segment {
         Self::payload(self)
     }
 
-    fn fence_table_start(&self) -> u64 {
+    fn fencing_table_start(&self) -> u64 {
         Self::table_start(self)
     }
 
@@ -285,12 +285,12 @@ impl Memory for Segment {
         Ok(Self::reset(self)?)
     }
 
-    fn revoke(&self, fence_index: u32) {
-        Self::revoke(self, fence_index);
+    fn revoke(&self, token_index: u32) {
+        Self::revoke(self, token_index);
     }
 
-    fn is_fenced(&self, fence_indices: Range<u32>) -> bool {
-        Self::is_fenced(self, fence_indices)
+    fn is_fenced(&self, token_indices: Range<u32>) -> bool {
+        Self::is_fenced(self, token_indices)
     }
 
     fn is_served(&self) -> bool {

@@ -22,8 +22,8 @@ use std::time::Duration;
 
 pub(crate) const MASTER: Service =
     Service { name: "master", mark: *b"kvstor", version: 4, message_len_max: 64 << 20 };
-/// Each operation has a *fence index*, and each segment has a fencing token at each fence index.
-pub(crate) const FENCE_COUNT: u32 = 1 << 16;
+/// Each operation has a *token index*, and each segment has a fencing token at each token index.
+pub(crate) const FENCING_TOKEN_COUNT: u32 = 1 << 16;
 pub(crate) const KEY_LEN_MAX: usize = 1 << 20;
 pub(crate) const KEY_COUNT_MAX: usize = 1 << 18;
 pub(crate) const PREFERENCE_COUNT_MAX: usize = 256;
@@ -185,10 +185,10 @@ pub(crate) struct Mount {
     #[n(2)] pub(crate) address: String,
     #[n(3)] pub(crate) start: u64,
     #[n(4)] pub(crate) len: u64,
-    /// The address of the fencing token at fence index 0.
-    #[n(5)] pub(crate) fence_table_start: u64,
+    /// The address of the fencing token at token index 0.
+    #[n(5)] pub(crate) fencing_table_start: u64,
     /// The value that every fencing token has now.
-    #[n(6)] pub(crate) fence_value: u64,
+    #[n(6)] pub(crate) token_value: u64,
     /// Whether a write that an earlier mount allowed may still be going on.
     #[n(7)] pub(crate) has_old_writer: bool,
     /// Whether the engine listens on loopback, although the master is on another host.

@@ -17,13 +17,13 @@ COPY = ROOT / "target" / "planted"
 BUGS = {
     "a holder revokes no fencing token": (
         "client/holder.rs",
-        "self.memory.revoke(fence_index);",
+        "self.memory.revoke(token_index);",
         "",
     ),
     "a holder does not wait for a frozen writer": (
         "client/holder.rs",
-        "self.memory.is_fenced(fence_index..fence_index + 1)",
-        "fence_index < FENCE_COUNT",
+        "self.memory.is_fenced(token_index..token_index + 1)",
+        "token_index < FENCING_TOKEN_COUNT",
     ),
     "a replica index applies no drop": (
         "client/replica_index.rs",

@@ -1,12 +1,12 @@
 //! A wrapper that makes the lanes of any transport fail.
 
-use kvferry_core::address::Span;
+use kvferry_core::address::{Direction, Span};
 use kvferry_hal::{
     BoxFuture, Capabilities, Descriptor, DescriptorRequest, Error, ErrorKind, Fault, Lane,
-    LaneError, LaneLimits, NicAccess, Op, Peer, Publish, Recovery, Region, Result, Step,
-    TransferContext, Transport, Value, Wait,
+    LaneError, LaneLimits, NicAccess, Op, Peer, Publish, Recovery, Region, RegionFile, Result,
+    Step, TransferContext, Transport, Value, Wait,
 };
-use std::{sync::Arc, task::Waker};
+use std::{net::IpAddr, sync::Arc, task::Waker, time::Duration};
 
 /// What is to go wrong on a lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +45,11 @@ fn injected(recovery: Recovery) -> LaneError {
 impl<T: Transport> Transport for FaultInjector<T> {
     fn capabilities(&self) -> Capabilities {
         self.inner.capabilities()
+    }
+
+    unsafe fn share(&self, span: Span) -> Result<Option<(RegionFile, Box<dyn Send + Sync>)>> {
+        // SAFETY: the caller gives a whole mapping of its own, which nothing uses yet.
+        unsafe { self.inner.share(span) }
     }
 
     fn register<'a>(
@@ -93,6 +98,26 @@ impl<T: Transport> Transport for FaultInjector<T> {
     fn close(&self) -> Result<(), Fault> {
         self.inner.close()
     }
+
+    fn shut_down(&self) {
+        self.inner.shut_down();
+    }
+
+    fn check_local(&self, spans: &mut dyn Iterator<Item = Span>) -> Result<(), Fault> {
+        self.inner.check_local(spans)
+    }
+
+    fn served_len(&self, direction: Direction) -> u64 {
+        self.inner.served_len(direction)
+    }
+
+    fn obstacle(&self, peer: &Descriptor) -> Option<String> {
+        self.inner.obstacle(peer)
+    }
+
+    fn handle_peer_descriptor(&self, peer: &Descriptor, address: IpAddr) {
+        self.inner.handle_peer_descriptor(peer, address);
+    }
 }
 
 impl Lane for FaultInjector<Box<dyn Lane>> {
@@ -129,6 +154,14 @@ impl Lane for FaultInjector<Box<dyn Lane>> {
 
     fn is_reusable(&self) -> bool {
         self.injection.is_none() && self.inner.is_reusable()
+    }
+
+    fn is_stale(&self, idle_time: Duration) -> bool {
+        self.injection.is_some() || self.inner.is_stale(idle_time)
+    }
+
+    fn keep_alive(&mut self) {
+        self.inner.keep_alive();
     }
 
     fn parallelism(&self, len: u64, block_count: u64) -> u64 {

@@ -52,7 +52,7 @@ impl Transfer {
     }
 }
 
-/// A descriptor that is readable while ids of finished transfers wait. With it the engine's
+/// An fd that is readable while ids of finished transfers wait. With it the engine's
 /// threads, which serve every peer, never queue for the GIL.
 #[pyclass(frozen, module = "kvferry._native")]
 pub(crate) struct Notifier(Arc<Completions>);
@@ -89,7 +89,7 @@ struct Notify {
 impl Wake for Notify {
     fn wake(self: Arc<Self>) {
         self.completions.ids.lock().unwrap_or_else(PoisonError::into_inner).push(self.id);
-        // The write fails only when the count is full, and then the descriptor is readable already.
+        // The write fails only when the count is full, and then the fd is readable already.
         let _ = self.completions.event.write(1);
     }
 }

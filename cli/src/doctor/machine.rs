@@ -12,7 +12,7 @@ use std::{fs, path::Path};
 
 /// Returns whether RDMA has a NIC. Hardware that is `asked` for is not optional.
 pub(super) fn check(report: &mut Report, config: &Config, asked: Option<Protocol>) -> Result<bool> {
-    let (Machine { nics, drivers }, nodes) =
+    let (Machine { nics, libraries }, nodes) =
         (inspect_machine(config)?, Path::new("/sys/devices/system/node"));
     for node in numbered(nodes, "node") {
         let cores = fs::read_to_string(nodes.join(&node).join("cpulist")).unwrap_or_default();
@@ -27,7 +27,7 @@ pub(super) fn check(report: &mut Report, config: &Config, asked: Option<Protocol
         report.add("rdma", level, format!("other hosts are reached by TCP: {cause}"));
     }
     check_memlock(report, has_nic)?;
-    for (library, obstacle) in drivers {
+    for (library, obstacle) in libraries {
         let is_asked = library == "ACL" && asked == Some(Protocol::ASCEND);
         let devices =
             numbered(Path::new("/dev"), if library == "ACL" { "davinci" } else { "nvidia" });

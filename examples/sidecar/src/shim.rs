@@ -147,7 +147,7 @@ pub(crate) fn poll<const N: usize>(
     let watch = |wait: Wait| {
         let flags = if wait.writable { PollFlags::OUT } else { PollFlags::IN };
         // SAFETY: the caller keeps the sources of `waits` until we return.
-        PollFd::from_borrowed_fd(unsafe { BorrowedFd::borrow_raw(wait.handle) }, flags)
+        PollFd::from_borrowed_fd(unsafe { BorrowedFd::borrow_raw(wait.fd) }, flags)
     };
     let mut events: Vec<_, N> = waits.map(watch).collect();
     match event::poll(&mut events, timeout.and_then(|it| Timespec::try_from(it).ok()).as_ref()) {
@@ -162,11 +162,11 @@ pub(crate) fn now() -> Duration {
 }
 
 /// Prints as much of a line as fits.
-pub(crate) fn print(descriptor: c_int, text: fmt::Arguments<'_>) {
+pub(crate) fn print(fd: c_int, text: fmt::Arguments<'_>) {
     let mut line = String::<256>::new();
     _ = writeln!(line, "{text}");
     // SAFETY: the pointer and the length are those of `line`.
-    unsafe { libc::write(descriptor, line.as_ptr().cast(), line.len()) };
+    unsafe { libc::write(fd, line.as_ptr().cast(), line.len()) };
 }
 
 pub(crate) fn report(fault: Fault) {

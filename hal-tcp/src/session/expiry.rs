@@ -24,14 +24,14 @@ const ABORTED: Fault = Fault::new(FaultKind::Disconnected, "the peer has given i
 
 /// The times of the current write, on the engine's clock.
 #[derive(Clone, Copy)]
-pub(super) struct Term {
+pub(super) struct WriteTimes {
     /// The expiry, with the extensions that were seen so far.
     expiry: u64,
     /// When to ask for an extension.
     ask_at: u64,
 }
 
-impl Term {
+impl WriteTimes {
     /// Asks for an extension after half of the time left, so that the answer comes before expiry.
     pub(super) fn new(expiry: u64, time: u64) -> Self {
         Self { expiry, ask_at: expiry.midpoint(time).min(expiry) }
@@ -46,10 +46,11 @@ impl Session {
             return Err(CLOSED);
         }
         let (expiry, time) = (self.expiry(), self.session_entry.expiries.time());
-        if let Some(term) = self.term.filter(|term| term.ask_at <= time) {
+        if let Some(write_times) = self.write_times.filter(|write_times| write_times.ask_at <= time)
+        {
             match expiry.time() {
-                Ok(extended) if term.expiry < extended => {
-                    self.term = Some(Term::new(extended, time))
+                Ok(extended) if write_times.expiry < extended => {
+                    self.write_times = Some(WriteTimes::new(extended, time))
                 }
                 _ => self.ask(time)?,
             }
@@ -59,7 +60,8 @@ impl Session {
             Err(Rejection::Aborted) => return Err(ABORTED),
             Err(Rejection::Behind) => 0,
             Err(Rejection::Expired) => {
-                self.term.map_or(0, |term| time.saturating_sub(term.expiry)) / PAUSE_RATIO
+                self.write_times.map_or(0, |write_times| time.saturating_sub(write_times.expiry))
+                    / PAUSE_RATIO
             }
         };
         let pause = Duration::from_millis(pause).clamp(PAUSE_MIN, PAUSE_MAX);
@@ -68,12 +70,13 @@ impl Session {
 
     /// The current write's expiry.
     pub(super) fn expiry(&self) -> Expiry {
-        self.session_entry.expiry(self.request_count, self.term.map(|term| term.expiry))
+        self.session_entry
+            .expiry(self.request_count, self.write_times.map(|write_times| write_times.expiry))
     }
 
     fn ask(&mut self, time: u64) -> Result<(), Fault> {
-        if let Some(term) = &mut self.term {
-            term.ask_at = time + ASK_PERIOD;
+        if let Some(write_times) = &mut self.write_times {
+            write_times.ask_at = time + ASK_PERIOD;
         }
         match unless_blocked((&**self.socket).write(&Status::Expiring(time).encode()))? {
             None | Some(STATUS_LEN) => Ok(()),

@@ -27,7 +27,7 @@ impl Session {
         len: u64,
     ) -> Activity {
         // Fencing waits for the copies under a token, and a device's could take any time.
-        let Some(devices) = self.server.devices.clone().filter(|_| self.fence.is_none()) else {
+        let Some(devices) = self.server.devices.clone().filter(|_| self.fencing.is_none()) else {
             self.answer(Status::Revoked);
             return Activity::Progress;
         };

@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-/// A task that waits on more descriptors than this is polled every `OVERFLOW_PERIOD`.
+/// A task that waits on more fds than this is polled every `OVERFLOW_PERIOD`.
 pub(super) const EVENT_COUNT_MAX: usize = 4;
 const OVERFLOW_PERIOD: Duration = Duration::from_millis(1);
 
@@ -29,7 +29,7 @@ impl Interest {
     const NONE: Self =
         Self { at_once: false, deadline: None, events: [Wait::NOTHING; _], event_count: 0 };
 
-    /// One descriptor may be in several of them.
+    /// One fd may be in several of them.
     pub(super) fn events(&self) -> &[Wait] {
         &self.events[..self.event_count]
     }
@@ -81,9 +81,9 @@ async fn suspend(note: impl FnOnce(&mut Interest)) {
     .await;
 }
 
-/// Suspends until `event`. The task must own the event's descriptor.
+/// Suspends until `event`. The task must own the event's fd.
 pub async fn until(event: Wait) {
-    /// The loser of a `select` is dropped in the step that polled it, and may close its descriptor.
+    /// The loser of a `select` is dropped in the step that polled it, and may close its fd.
     /// That number could be another task's by the time that the executor watches it.
     struct Withdrawal(Wait);
     impl Drop for Withdrawal {

@@ -13,7 +13,7 @@ pub(super) struct Notifier(EventFd);
 impl Notifier {
     pub(super) fn new() -> Result<Arc<Self>> {
         let event = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
-        let event = event.map_err(|e| Error::os(ErrorKind::Exhausted, "no event descriptor", e))?;
+        let event = event.map_err(|e| Error::os(ErrorKind::Exhausted, "no event fd", e))?;
         Ok(Arc::new(Self(event)))
     }
 

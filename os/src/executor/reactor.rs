@@ -1,6 +1,6 @@
 //! The epoll set on which all workers sleep, so the thread that a socket wakes also serves it.
 
-use super::descriptor;
+use super::borrowed_fd;
 use kvferry_core::slots::Id;
 use kvferry_hal::Wait;
 use nix::{
@@ -60,17 +60,17 @@ impl Reactor {
         let _ = self.notifier.write(1);
     }
 
-    /// Each descriptor wakes the task once. One that the task no longer waits on may still do so.
+    /// Each fd wakes the task once. One that the task no longer waits on may still do so.
     pub(super) fn watch(&self, id: Id, events: &[Wait]) -> io::Result<()> {
         for event in events {
-            // epoll has one entry for a descriptor, which must cover all of its events.
-            let mut same = events.iter().filter(|other| other.handle == event.handle);
+            // epoll has one entry for an fd, which must cover all of its events.
+            let mut same = events.iter().filter(|other| other.fd == event.fd);
             let mut flags = EpollFlags::EPOLLONESHOT;
             flags.set(EpollFlags::EPOLLIN, same.clone().any(|other| other.readable));
             flags.set(EpollFlags::EPOLLOUT, same.any(|other| other.writable));
             let mut entry = EpollEvent::new(flags, id.to_bits());
-            match self.epoll.modify(descriptor(event), &mut entry) {
-                Err(Errno::ENOENT) => self.epoll.add(descriptor(event), entry)?,
+            match self.epoll.modify(borrowed_fd(event), &mut entry) {
+                Err(Errno::ENOENT) => self.epoll.add(borrowed_fd(event), entry)?,
                 result => result?,
             }
         }

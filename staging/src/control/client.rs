@@ -74,7 +74,7 @@ impl ControlClient {
         self.pending_list = None;
         let Reply::RegionList(region_list) = reply? else { return Poll::Ready(Err(garbled())) };
         let is_alike =
-            self.shared.host.library.is_some_and(|library| library.name() == region_list.library);
+            self.shared.engine.library.is_some_and(|library| library.name() == region_list.library);
         let trust = self.exporter.zip(region_list.proof).filter(|_| is_alike).and_then(
             |(control, place)| {
                 let secret = proof::read(control, place);
@@ -152,7 +152,7 @@ impl ControlClient {
             let (connection, shared) = (self.connection.clone(), self.shared.clone());
             let opening =
                 Import::new(connection.clone(), device.clone(), number).open(region.start, trust);
-            self.shared.host.workers.spawn(async move {
+            self.shared.engine.workers.spawn(async move {
                 let report = |error: Error| {
                     // Otherwise the transfer fails on every path.
                     if error.kind() != ErrorKind::Refused && connection.check().is_ok() {

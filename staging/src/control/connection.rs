@@ -6,7 +6,7 @@ use super::{
     socket::{MessageSocket, garbled, gone, queue},
 };
 use crate::{
-    Host, Shared,
+    EngineInfo, Shared,
     pending::{Completer, Pending},
 };
 use kvferry_core::{
@@ -65,9 +65,9 @@ impl Connection {
         );
         let connection = Arc::new(Self(Mutex::new(State { outbox, ..State::default() })));
         let (listener, for_task) = (Listener(connection.clone()), shared.clone());
-        shared.host.workers.spawn(async move {
+        shared.engine.workers.spawn(async move {
             let Listener(connection) = &listener;
-            let Err(error) = connection.listen(&for_task.host, address, instance).await;
+            let Err(error) = connection.listen(&for_task.engine, address, instance).await;
             connection.end(error);
         });
         connection
@@ -178,16 +178,16 @@ impl Connection {
 
     async fn listen(
         &self,
-        host: &Host,
+        engine: &EngineInfo,
         address: SocketAddr,
         instance: u64,
     ) -> Result<std::convert::Infallible> {
         let connect = async |address| {
             let stream = net::connect(address).await?;
-            access::enter(&stream, &host.access, Purpose::Data { instance }).await?;
+            access::enter(&stream, &engine.access, Purpose::Data { instance }).await?;
             Ok(stream)
         };
-        let stream = net::first_to_answer(vec![address], host.connect_timeout, connect).await?;
+        let stream = net::first_to_answer(vec![address], engine.connect_timeout, connect).await?;
         let waker = executor::waker().await;
         {
             let mut state = self.0.lock().unpoisoned();

@@ -13,8 +13,8 @@ use std::{
     os::fd::{AsRawFd, OwnedFd},
 };
 
-/// A process, and its descriptor of the file.
-pub(crate) type Place = (u32, u32);
+/// A process, and its fd of the file.
+pub(crate) type ProcessFd = (u32, u32);
 
 pub(crate) struct Secret {
     pub(crate) value: u64,
@@ -29,13 +29,13 @@ impl Secret {
         Some(Self { value, file })
     }
 
-    pub(crate) fn place(&self) -> Place {
+    pub(crate) fn process_fd(&self) -> ProcessFd {
         (std::process::id(), self.file.as_raw_fd().cast_unsigned())
     }
 }
 
-pub(crate) fn read(address: SocketAddr, (process, descriptor): Place) -> Option<u64> {
-    let path = fs::read_link(format!("/proc/{process}/fd/{descriptor}")).ok()?;
+pub(crate) fn read(address: SocketAddr, (process, fd): ProcessFd) -> Option<u64> {
+    let path = fs::read_link(format!("/proc/{process}/fd/{fd}")).ok()?;
     let name = path.to_str()?.strip_prefix("/memfd:")?.strip_suffix(" (deleted)")?;
     name.strip_prefix(&prefix(address))?.parse().ok()
 }
@@ -52,7 +52,7 @@ mod tests {
     fn secret_is_read_only_for_its_own_channel() {
         let secret = Secret::new("[::ffff:127.0.0.1]:15".parse().unwrap()).unwrap();
         let found = ["127.0.0.1:15", "127.0.0.1:1", "127.0.0.2:15"]
-            .map(|address| read(address.parse().unwrap(), secret.place()));
+            .map(|address| read(address.parse().unwrap(), secret.process_fd()));
         assert_eq!(found, [Some(secret.value), None, None]);
     }
 }

@@ -55,7 +55,7 @@ enum PendingReply {
 
 pub(crate) async fn serve(shared: Arc<Shared>, stream: Stream, peer: SocketAddr) {
     let waker = executor::waker().await;
-    let is_same_host = shared.host.uses_ipc && is_our_ip(peer.ip());
+    let is_same_host = shared.engine.uses_ipc && is_our_ip(peer.ip());
     let mut server = Server {
         secret: stream.local_addr().ok().filter(|_| is_same_host).and_then(Secret::new),
         socket: Some(MessageSocket::new(stream, REQUEST_LEN_MAX)),
@@ -66,7 +66,7 @@ pub(crate) async fn serve(shared: Arc<Shared>, stream: Stream, peer: SocketAddr)
         replies: VecDeque::new(),
         exports: HashMap::new(),
         ring: None,
-        session_entry: shared.host.expiries.add_session(),
+        session_entry: shared.engine.expiries.add_session(),
         shared,
     };
     if let Err(error) = server.run(&waker).await {
@@ -120,7 +120,7 @@ impl Server {
             PendingReply::Reply(reply) => reply.poll(waker),
             PendingReply::Copy(copy) => copy.poll(waker).map(|result| match result {
                 Err(error) if error.kind() == ErrorKind::TimedOut => {
-                    Ok(Reply::Expired { time: self.shared.host.expiries.time() })
+                    Ok(Reply::Expired { time: self.shared.engine.expiries.time() })
                 }
                 result => result.map(|()| Reply::Copied),
             }),
@@ -170,8 +170,8 @@ impl Server {
         self.has_listed = true;
         Ok(RegionList {
             regions: regions.device_regions().iter().filter_map(describe).collect(),
-            library: self.shared.host.library.map_or("", |library| library.name()).into(),
-            proof: self.secret.as_ref().map(Secret::place),
+            library: self.shared.engine.library.map_or("", |library| library.name()).into(),
+            proof: self.secret.as_ref().map(Secret::process_fd),
         })
     }
 
@@ -202,7 +202,7 @@ impl Server {
         Ok(device.clone().run(move |_, binding| {
             let ring = BounceRing::open(shared.clone(), device, binding)?;
             let start = place.get_or_init(|| ring).start();
-            Ok(Reply::BounceRing { start, time: shared.host.expiries.time() })
+            Ok(Reply::BounceRing { start, time: shared.engine.expiries.time() })
         }))
     }
 }

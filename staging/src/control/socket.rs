@@ -39,7 +39,7 @@ impl MessageSocket {
     }
 
     pub(crate) fn event(&self, readable: bool, outbox: &FrameWriter) -> Wait {
-        Wait { handle: self.stream.as_raw_fd(), readable, writable: !outbox.is_empty() }
+        Wait { fd: self.stream.as_raw_fd(), readable, writable: !outbox.is_empty() }
     }
 
     /// Whether the peer has closed its end, though messages may be unread.

@@ -6,7 +6,7 @@ use crate::{
     bounce::{BUFFER_LEN, Packer},
     control::{ControlClient, Import, RemoteRegion},
     device::CopyList,
-    locator::{Locator, Place, is_pinned},
+    locator::{Locator, Residence, is_pinned},
 };
 use kvferry_core::address::{Block, Direction, LocalAddr, RemoteAddr};
 use kvferry_hal::{DeviceReach, OwnedOp, Regions, Result};
@@ -45,13 +45,13 @@ impl Planner<'_> {
         let mut locator = Locator::new(self.shared, &*regions);
         let list = self.control.and_then(ControlClient::region_list);
         let list = list.filter(|_| op.fencing_token.is_none());
-        let alignment = self.shared.host.library.map_or(1, |library| library.direct_alignment());
+        let alignment = self.shared.engine.library.map_or(1, |library| library.direct_alignment());
         let mut imports = Imports::new();
         let mut by_ipc = BTreeMap::<u32, CopyList>::new();
         // By the local way, and the peer's device if the blocks pass through its bounce ring.
         let mut by_lane = BTreeMap::<(Local, Option<u32>), Vec<Block>>::new();
         for &block in &op.blocks {
-            let local = locator.place(block.local_span());
+            let local = locator.residence(block.local_span());
             let remote = list.and_then(|list| list.find(block.remote_span()));
             if let Some((local, remote)) = local.zip(remote)
                 && (block.local.0 | block.remote.0).is_multiple_of(alignment)
@@ -95,12 +95,17 @@ impl Planner<'_> {
         Poll::Ready(Ok(chunks))
     }
 
-    fn local_way(&self, regions: &dyn Regions, block: Block, place: Option<Place>) -> Local {
-        match place {
-            Some(Place { is_direct: true, .. }) if self.device_reach == DeviceReach::Direct => {
+    fn local_way(
+        &self,
+        regions: &dyn Regions,
+        block: Block,
+        residence: Option<Residence>,
+    ) -> Local {
+        match residence {
+            Some(Residence { is_direct: true, .. }) if self.device_reach == DeviceReach::Direct => {
                 Local::DirectDevice
             }
-            Some(Place { device, .. }) => Local::Staged(Some(device)),
+            Some(Residence { device, .. }) => Local::Staged(Some(device)),
             None if self.stages_host_memory && !is_pinned(regions, block.local_span()) => {
                 Local::Staged(None)
             }

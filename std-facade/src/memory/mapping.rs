@@ -68,7 +68,7 @@ impl Mapping {
             let shared = file.as_ref().filter(|_| inherit == Inherit::Copy);
             // SAFETY: `span` maps the whole file, and both outlive the result.
             let copy_on_write = shared.map(|(file, _)| unsafe {
-                CopyOnWrite::new(span, BorrowedFd::borrow_raw(file.descriptor))
+                CopyOnWrite::new(span, BorrowedFd::borrow_raw(file.fd))
             });
             Ok(Self { _copy_on_write: copy_on_write, file, _pages: pages, span })
         })

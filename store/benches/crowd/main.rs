@@ -1,6 +1,6 @@
 //! One real master, in a process of its own, under a crowd of holders and clients.
 //!
-//! The arguments are the numbers of holders to try. Each takes some six descriptors.
+//! The arguments are the numbers of holders to try. Each takes some six fds.
 
 mod stub;
 

@@ -88,7 +88,7 @@ impl Memory for StubMemory {
         Span::new(1 << 40, self.0)
     }
 
-    fn fence_table_start(&self) -> u64 {
+    fn fencing_table_start(&self) -> u64 {
         0
     }
 

@@ -9,8 +9,8 @@ use crate::{
     Error, ErrorKind, Result,
     host::{Memory, Task},
     protocol::{
-        FENCE_COUNT, Heartbeat, LogBatch, LogRecord, Mount, MountGrant, Reply, Request, encoder,
-        records_in,
+        FENCING_TOKEN_COUNT, Heartbeat, LogBatch, LogRecord, Mount, MountGrant, Reply, Request,
+        encoder, records_in,
     },
 };
 use kvferry_os::sync::Unpoisoned;
@@ -46,7 +46,7 @@ struct Session {
     timeout: Duration,
     evicts: bool,
     batch_count: u64,
-    /// The fence indexes that are revoked, and not yet fenced.
+    /// The token indexes that are revoked, and not yet fenced.
     revoked: Vec<u32>,
     has_old_writer: bool,
 }
@@ -67,8 +67,8 @@ impl Holder {
                 mount.address
             );
         }
-        let (payload, fence_table_start) = (memory.payload(), memory.fence_table_start());
-        let mount = Mount { start: payload.start, len: payload.len, fence_table_start, ..mount };
+        let (payload, fencing_table_start) = (memory.payload(), memory.fencing_table_start());
+        let mount = Mount { start: payload.start, len: payload.len, fencing_table_start, ..mount };
         let (host, copier) = (dialer.host.clone(), Copier::new(dialer.clone(), memory.clone()));
         let source = copier.source.clone();
         let mut holder = Self { dialer, memory, mount, index: None, copier };
@@ -113,12 +113,13 @@ impl Holder {
             }
             failure.error
         })?;
-        let fence_value = self.memory.reset()?;
+        let token_value = self.memory.reset()?;
         // Until an earlier mount's write is over, none of the space may be given out again.
-        let (has_old_writer, asked_at) = (!self.memory.is_fenced(0..FENCE_COUNT), host.now());
+        let (has_old_writer, asked_at) =
+            (!self.memory.is_fenced(0..FENCING_TOKEN_COUNT), host.now());
         let previous = self.index.as_ref().map(|index| index.previous(asked_at));
         let request =
-            Request::Mount(Mount { fence_value, has_old_writer, previous, ..self.mount.clone() });
+            Request::Mount(Mount { token_value, has_old_writer, previous, ..self.mount.clone() });
         let reply = connection.exchange(&request)?;
         let grant = |reply| if let Reply::Mounted(it) = reply { Some(it) } else { None };
         let MountGrant { member, backlog, timeout, evicts } =
@@ -157,10 +158,10 @@ impl Holder {
         while self.memory.is_served() {
             self.check_name()?;
             let is_fenced =
-                |&mut fence_index: &mut u32| self.memory.is_fenced(fence_index..fence_index + 1);
+                |&mut token_index: &mut u32| self.memory.is_fenced(token_index..token_index + 1);
             let fenced: Vec<_> = session.revoked.extract_if(.., is_fenced).collect();
             let now = host.now();
-            if session.has_old_writer && self.memory.is_fenced(0..FENCE_COUNT) {
+            if session.has_old_writer && self.memory.is_fenced(0..FENCING_TOKEN_COUNT) {
                 session.has_old_writer = false;
                 next_heartbeat = now;
             } else if session.has_old_writer && warn_at.take_if(|time| *time <= now).is_some() {
@@ -211,9 +212,9 @@ impl Holder {
         let (Some(index), now) = (&mut self.index, self.dialer.host.now()) else { return Ok(()) };
         for record in records_in(records) {
             match record.map_err(|_| self.dialer.protocol_error())? {
-                LogRecord::Revoke(fence_index @ ..FENCE_COUNT) => {
-                    self.memory.revoke(fence_index);
-                    session.revoked.push(fence_index);
+                LogRecord::Revoke(token_index @ ..FENCING_TOKEN_COUNT) => {
+                    self.memory.revoke(token_index);
+                    session.revoked.push(token_index);
                 }
                 LogRecord::Revoke(_) => return Err(self.dialer.protocol_error()),
                 LogRecord::Copy => self.copier.start(),

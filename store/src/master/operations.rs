@@ -8,11 +8,13 @@ use super::{
     pool::{Pool, ReplicaId, SegmentId},
     table::{Id, Table},
 };
-use crate::protocol::{FENCE_COUNT, HolderInfo, Outcome, Placed, Placement, Replica, SoftPin};
+use crate::protocol::{
+    FENCING_TOKEN_COUNT, HolderInfo, Outcome, Placed, Placement, Replica, SoftPin,
+};
 use hashbrown::{HashMap, HashSet};
 use std::{mem, time::Duration};
 
-/// The number of an operation's id is its fence index.
+/// The number of an operation's id is its token index.
 pub(super) type OperationId = Id<Operation>;
 /// The segments that failed an operation.
 pub(super) type Failed = HashSet<SegmentId>;
@@ -66,7 +68,7 @@ pub(super) struct PlacementBuilder {
 pub(super) struct Operations {
     all: Table<Operation>,
     by_connection: HashMap<ConnectionId, OperationId>,
-    /// How often each segment's fencing token at each fence index was revoked.
+    /// How often each segment's fencing token at each token index was revoked.
     revocation_counts: HashMap<(SegmentId, OperationId), u64>,
 }
 
@@ -132,7 +134,7 @@ impl Operations {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.len() >= FENCE_COUNT as usize
+        self.len() >= FENCING_TOKEN_COUNT as usize
     }
 
     pub(super) fn of(&self, connection: ConnectionId) -> Option<&Operation> {
@@ -170,8 +172,8 @@ impl Operations {
         let placement = builder.finish(pool, |segment| {
             let count = self.revocation_counts.get(&(segment, id)).copied().unwrap_or(0);
             let mount = &pool[segment].mount;
-            let address = mount.fence_table_start.wrapping_add(8 * u64::from(id.number()));
-            (address, mount.fence_value.wrapping_add(count))
+            let address = mount.fencing_table_start.wrapping_add(8 * u64::from(id.number()));
+            (address, mount.token_value.wrapping_add(count))
         });
         if placement.has_bytes_to_move() {
             let PlacementBuilder { replicas, segments, .. } = builder;
@@ -201,12 +203,12 @@ impl Operations {
         connections
     }
 
-    /// Takes the operation from its connection. Its fence index stays in use until `retire`.
+    /// Takes the operation from its connection. Its token index stays in use until `retire`.
     pub(super) fn take(&mut self, connection: ConnectionId) -> Option<(OperationId, Operation)> {
         self.by_connection.remove(&connection).map(|id| (id, mem::take(&mut self.all[id])))
     }
 
-    /// Frees the fence index of a taken operation, unless its client may still reach `replicas`.
+    /// Frees the token index of a taken operation, unless its client may still reach `replicas`.
     /// Returns the segments of those, which must be told to revoke the fencing token.
     pub(super) fn retire(
         &mut self,

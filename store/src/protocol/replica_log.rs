@@ -42,7 +42,7 @@ pub(crate) enum LogRecord<'a> {
     #[n(0)] Stored(#[b(0)] IndexEntry<'a>),
     /// The replica at this offset is no more.
     #[n(1)] Dropped(#[n(0)] u64),
-    /// Revoke the fencing token at this fence index.
+    /// Revoke the fencing token at this token index.
     #[n(2)] Revoke(#[n(0)] u32),
     /// Asks only for an answer.
     #[n(3)] Check,
@@ -69,7 +69,7 @@ pub(crate) struct Heartbeat {
     #[n(0)] pub(crate) sent_at: Duration,
     /// How many log batches with records the holder has applied from this connection.
     #[n(1)] pub(crate) batch_count: u64,
-    /// The fence indexes under whose revoked fencing tokens nothing goes on any more.
+    /// The token indexes under whose revoked fencing tokens nothing goes on any more.
     #[n(2)] pub(crate) fenced: Vec<u32>,
     /// Whether a write that an earlier mount allowed may still be going on.
     #[n(3)] pub(crate) has_old_writer: bool,

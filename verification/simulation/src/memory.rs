@@ -29,7 +29,7 @@ const TICK: Duration = Duration::from_millis(50);
 /// A holder's memory. It outlives its process, so that no address is used twice.
 pub(crate) struct Segment {
     bytes: Box<[Cell<u8>]>,
-    fence_value: u64,
+    token_value: u64,
     revocation_counts: BTreeMap<u64, u64>,
     /// The processes that are in the middle of a copy into the segment, each with the address of
     /// its fencing token.
@@ -57,7 +57,7 @@ impl Segment {
 
     fn allows(&self, (word, value): (u64, u64)) -> bool {
         let count = self.revocation_counts.get(&word).copied().unwrap_or(0);
-        self.fence_value.wrapping_add(count) == value
+        self.token_value.wrapping_add(count) == value
     }
 
     /// Whether it has had a value of the check for lost objects. Goes by the value's second word,
@@ -100,7 +100,7 @@ impl SegmentMemory {
     pub(crate) fn new(pid: Pid) -> Self {
         let (bytes, revocation_counts) = (vec![Cell::new(0); SEGMENT_LEN].into(), BTreeMap::new());
         let (writers, past_words) = Default::default();
-        let segment = Segment { bytes, fence_value: 0, revocation_counts, writers, past_words };
+        let segment = Segment { bytes, token_value: 0, revocation_counts, writers, past_words };
         world(|it| it.segments.insert(pid, segment));
         Self(pid)
     }
@@ -115,25 +115,25 @@ impl Memory for SegmentMemory {
         self.with(|it| it.span())
     }
 
-    fn fence_table_start(&self) -> u64 {
+    fn fencing_table_start(&self) -> u64 {
         0
     }
 
     fn reset(&self) -> kvferry_store::Result<u64> {
         let value = random(|it| it.u64(..));
         self.with(|it| {
-            it.fence_value = value;
+            it.token_value = value;
             it.revocation_counts.clear();
         });
         Ok(value)
     }
 
-    fn revoke(&self, fence_index: u32) {
-        self.with(|it| *it.revocation_counts.entry(8 * u64::from(fence_index)).or_default() += 1);
+    fn revoke(&self, token_index: u32) {
+        self.with(|it| *it.revocation_counts.entry(8 * u64::from(token_index)).or_default() += 1);
     }
 
-    fn is_fenced(&self, fence_indices: Range<u32>) -> bool {
-        let words = 8 * u64::from(fence_indices.start)..8 * u64::from(fence_indices.end);
+    fn is_fenced(&self, token_indices: Range<u32>) -> bool {
+        let words = 8 * u64::from(token_indices.start)..8 * u64::from(token_indices.end);
         world(|it| {
             let mut writers = it.segments[&self.0].writers.iter();
             !writers.any(|(pid, word)| words.contains(word) && !it.processes[*pid].is_dead)

@@ -3,7 +3,7 @@
 use crate::{
     Memory,
     hazard::{HazardSlot, before_looking, is_current},
-    region_table::{Listing, SharedRegionTable},
+    region_table::{ListedRegion, SharedRegionTable},
 };
 use kvferry_core::address::Span;
 use kvferry_hal::RegionFile;
@@ -31,8 +31,8 @@ fn hazard() -> HazardSlot<2> {
         moved: Default::default(),
         challenge: Default::default(),
         fencing_token: Default::default(),
-        hold_count: Default::default(),
-        holds: Default::default(),
+        entry_count: Default::default(),
+        entries: Default::default(),
     }
 }
 
@@ -66,25 +66,25 @@ fn no_lane_touches_a_region_after_it_is_withdrawn() {
                         entries.iter().for_each(|&entry| bytes[entry].set(1));
                         Ok(())
                     };
-                    let _ = hazard.while_holding(held().map(|each| each.entry), 0, may_copy, copy);
+                    let _ = hazard.while_showing(held().map(|each| each.entry), 0, may_copy, copy);
                 }
             });
             region_table.unlist(0);
             before_looking();
-            let is_withdrawn = !hazard.holds(|entry| entry == 0);
+            let is_withdrawn = !hazard.shows(|entry| entry == 0);
             if is_withdrawn {
                 bytes[0].set(u8::MAX);
             }
             lane.join().unwrap();
             assert_eq!(bytes[0].get() == u8::MAX, is_withdrawn);
-            assert!(!hazard.holds(|_| true));
+            assert!(!hazard.shows(|_| true));
         });
     }
 }
 
 #[test]
 fn reader_never_mixes_two_regions_of_one_slot() {
-    const FILE: RegionFile = RegionFile { descriptor: 3, id: 4, start: 5 };
+    const FILE: RegionFile = RegionFile { fd: 3, id: 4, start: 5 };
     crate::bounded_model(3, || {
         let region_table = Rc::new(region_table::<1, 4>());
         region_table.list(0, span(1), None, false);
@@ -93,7 +93,7 @@ fn reader_never_mixes_two_regions_of_one_slot() {
             theirs.unlist(0);
             theirs.list(0, span(2), Some(FILE), false);
         });
-        region_table.catch_up(0, |Listing { id, span: found, file, .. }| {
+        region_table.catch_up(0, |ListedRegion { id, span: found, file, .. }| {
             assert_eq!((found, file), (span(id), (id == 2).then_some(FILE)));
         });
         target.join().unwrap();
@@ -131,7 +131,7 @@ fn no_lane_writes_after_it_is_fenced() {
                     let (word, byte) = &places[fencing_token];
                     let may_copy = || is_current(word, 0).then_some(()).ok_or(());
                     let copy = || Ok(byte.replace(1));
-                    let _ = hazard.while_holding(
+                    let _ = hazard.while_showing(
                         [0].into_iter(),
                         fencing_token as u64 + 1,
                         may_copy,

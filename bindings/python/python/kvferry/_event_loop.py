@@ -1,4 +1,4 @@
-"""Waking asyncio tasks when their transfers are done, with one descriptor for each loop."""
+"""Waking asyncio tasks when their transfers are done, with one fd for each loop."""
 
 import asyncio
 import itertools

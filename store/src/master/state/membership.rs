@@ -253,8 +253,8 @@ impl State {
         let Some(id) = self.holders.hear(connection, self.now) else { return };
         self.counters.count_one(Call::Ping);
         self.confirm_batches(id, heartbeat.batch_count);
-        for &fence_index in &heartbeat.fenced {
-            self.confirm_fenced(id, Id::from_number(fence_index));
+        for &token_index in &heartbeat.fenced {
+            self.confirm_fenced(id, Id::from_number(token_index));
         }
         self.logs[id].echo(heartbeat.sent_at);
         self.pool.set_has_old_writer(id, heartbeat.has_old_writer);

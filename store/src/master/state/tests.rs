@@ -30,7 +30,7 @@ struct Fixture {
     now: Time,
     /// For each holder that answers, how many log batches it has applied.
     batch_counts: BTreeMap<ConnectionId, u64>,
-    /// The fence indexes that holders were told to revoke, and have not.
+    /// The token indexes that holders were told to revoke, and have not.
     revoked: Vec<(ConnectionId, u32)>,
     disk: Disk,
     /// Whether the state's saves wait.
@@ -133,8 +133,8 @@ impl Fixture {
                     (Action::Send(Reply::LogBatch(batch)), Some(count)) => {
                         *count += 1;
                         for record in records_in(&batch.records) {
-                            if let LogRecord::Revoke(fence_index) = record.unwrap() {
-                                self.revoked.push((connection, fence_index));
+                            if let LogRecord::Revoke(token_index) = record.unwrap() {
+                                self.revoked.push((connection, token_index));
                             }
                         }
                         self.heartbeat(connection, Vec::new());
@@ -260,8 +260,8 @@ impl Fixture {
 
     /// Every holder fences what it was told to revoke.
     fn fenced(&mut self) {
-        for (connection, fence_index) in std::mem::take(&mut self.revoked) {
-            self.heartbeat(connection, vec![fence_index]);
+        for (connection, token_index) in std::mem::take(&mut self.revoked) {
+            self.heartbeat(connection, vec![token_index]);
         }
     }
 }

@@ -110,9 +110,9 @@ impl World {
     }
 
     fn deliver(&mut self, fixture: &mut Fixture, index: usize) {
-        let (connection, fence_index) = fixture.revoked.swap_remove(index);
-        *self.words.entry((connection, 8 * u64::from(fence_index))).or_default() += 1;
-        fixture.heartbeat(connection, vec![fence_index]);
+        let (connection, token_index) = fixture.revoked.swap_remove(index);
+        *self.words.entry((connection, 8 * u64::from(token_index))).or_default() += 1;
+        fixture.heartbeat(connection, vec![token_index]);
     }
 
     fn step(&mut self, fixture: &mut Fixture, rng: &mut Rng) {
