@@ -7,24 +7,24 @@ import numpy as np
 
 import kvferry
 
-PAGE_COUNT, PAGE_LEN = 64, 32 << 10
+LAYER_COUNT = 4
+# Keys and values, pages, the tokens of a page, heads, and the length of a head.
+SHAPE = 2, 64, 16, 8, 128
 
 
 def prefill(pipe: Connection) -> None:
-    cache = np.full((PAGE_COUNT, PAGE_LEN), 7, np.uint8)
-    peer, address, free_pages = pipe.recv()
-    blocks = [(at * PAGE_LEN, page * PAGE_LEN, PAGE_LEN) for at, page in enumerate(free_pages)]
-    with kvferry.Engine("127.0.0.1") as engine:
-        engine.write(peer, cache, address, blocks)
-    pipe.send("done")
+    layers = [np.ones(SHAPE, np.float16) for _ in range(LAYER_COUNT)]
+    with kvferry.Engine("127.0.0.1") as engine, engine.register_cache(layers, page_axis=1) as cache:
+        decode_layout, free_pages = pipe.recv()
+        cache.write(decode_layout, [0, 1, 2], free_pages, notify="request-1")
 
 
 def decode(pipe: Connection) -> None:
-    cache = np.zeros((PAGE_COUNT, PAGE_LEN), np.uint8)
-    with kvferry.Engine("127.0.0.1") as engine, engine.register(cache) as region:
-        pipe.send((engine.name, region.address, [40, 3, 17]))
-        pipe.recv()
-    print("filled pages:", np.flatnonzero(cache.all(axis=1)))
+    layers = [np.zeros(SHAPE, np.float16) for _ in range(LAYER_COUNT)]
+    with kvferry.Engine("127.0.0.1") as engine, engine.register_cache(layers, page_axis=1) as cache:
+        pipe.send((cache.layout, [40, 3, 17]))
+        engine.notifications(timeout=30)
+    print("filled pages:", np.flatnonzero(np.all(layers, axis=(0, 1, 3, 4, 5))))
 
 
 if __name__ == "__main__":

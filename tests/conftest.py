@@ -19,21 +19,21 @@ def _state_home(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
-@pytest.fixture(autouse=True)
-def _settings(monkeypatch):
-    # So that the same-host path is taken under Yama too.
-    monkeypatch.setenv("KVFERRY_ALLOW_PTRACE", "1")
-
-
 @pytest.fixture
 def tcp_only(monkeypatch):
     monkeypatch.setenv("KVFERRY_SAME_HOST", "0")
 
 
-@pytest.fixture(params=["tcp", "same-host"])
+@pytest.fixture
+def ring_only(monkeypatch):
+    """Each `Peer` listens as another user, so that it is reached through its ring alone."""
+    monkeypatch.setenv("PEER_LISTENS_AS", "4321")
+
+
+@pytest.fixture(params=["tcp", "same-host", "ring"])
 def each_path(request):
-    if request.param == "tcp":
-        request.getfixturevalue("tcp_only")
+    if request.param != "same-host":
+        request.getfixturevalue(f"{request.param}_only")
 
 
 @pytest.fixture

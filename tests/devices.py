@@ -16,6 +16,12 @@ FRONT_ENDS = {"npu": ("acl.c", "libascendcl.so"), "cuda": ("cuda.c", "libcuda.so
 TCP_ONLY = {"KVFERRY_SAME_HOST": "0"}
 
 
+def prepared(peer, is_write, *lists):
+    """Code for a transfer of these local addresses, remote addresses and lengths."""
+    blocks = f"kvferry._native.Blocks(*{lists})"
+    return f"kvferry._native.Prepared({peer.name!r}, {is_write}, {blocks})"
+
+
 class Simulator:
     def __init__(self, folder):
         self.folder = Path(folder)
@@ -92,7 +98,7 @@ class DevicePeer(Peer):
 
     def start_move(self, peer, is_write, blocks):
         lists = [list(map(int, each)) for each in zip(*blocks, strict=True)]
-        move = f"native.transfer({peer.name!r}, {is_write}, kvferry._native.Blocks(*{lists}))"
+        move = f"native.run({prepared(peer, is_write, *lists)})"
         self.start(f"result = cards.attempt(lambda: {move})")
 
     def move(self, *arguments):
@@ -170,7 +176,7 @@ def check_conformance(ends, places, long_len=9_000_001):
     # A cancelled read leaves its destination alone from then on.
     blocks = [[starts[0]] * 4, [starts[1]] * 4, [long_len] * 4]
     initiator.run(f"""
-        transfer = native.submit({target.name!r}, False, kvferry._native.Blocks(*{blocks}), None)
+        transfer = native.spawn({prepared(target, False, *blocks)}, None)
         __import__("time").sleep(0.002)
         transfer.cancel()
     """)

@@ -15,7 +15,10 @@ host, metadata, protocol, devices, memory_fd, reply_fd = *sys.argv[1:5], *map(in
 memory = mmap.mmap(memory_fd, 0)
 base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
 engine = TransferEngine()
+user = os.geteuid()
+os.seteuid(int(os.environ.get("PEER_LISTENS_AS", user)))
 assert engine.initialize(host, metadata, protocol, devices) == 0
+os.seteuid(user)
 assert engine.register_memory(base, len(memory)) == 0
 
 with os.fdopen(reply_fd, "w") as replies:

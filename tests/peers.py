@@ -33,6 +33,7 @@ class Peer:
         nbytes=64 * MIB,
         env=None,
         transport=("tcp", ""),
+        launcher=(),
     ):
         memory_fd, (replies, reply_fd) = os.memfd_create("peer"), os.pipe()
         os.ftruncate(memory_fd, nbytes)
@@ -40,7 +41,7 @@ class Peer:
         script = Path(__file__).with_name("peer_main.py")
         settings = host, metadata or "P2PHANDSHAKE", *transport
         self.process = subprocess.Popen(
-            [python, script, *settings, str(memory_fd), str(reply_fd)],
+            [*launcher, python, script, *settings, str(memory_fd), str(reply_fd)],
             stdin=subprocess.PIPE,
             text=True,
             pass_fds=[memory_fd, reply_fd],

@@ -1,20 +1,10 @@
-// Preloaded, it makes two short moments of the same-host path long enough to test.
+// Preloaded, it makes a short moment of the same-host path long enough to test.
 
 #define _GNU_SOURCE
-#include <linux/fcntl.h>
 #include <signal.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
-
-// Lingers after taking a seat's lock.
-int fcntl(int descriptor, int command, long argument) {
-    int result = syscall(SYS_fcntl, descriptor, command, argument);
-    if (command == F_OFD_SETLK && result == 0) {
-        usleep(500000);
-    }
-    return result;
-}
 
 // Freezes the process just before a write whose last range has 99 bytes.
 ssize_t process_vm_writev(pid_t pid, const struct iovec *local, unsigned long local_count,

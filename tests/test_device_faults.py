@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import wire
-from devices import TCP_ONLY, check_blocks, check_both_ways
+from devices import TCP_ONLY, check_blocks, check_both_ways, prepared
 from peers import HOST, KIB, MIB, eventually, noise
 
 IMPATIENT = {"KVFERRY_TIMEOUT": "0.5"}
@@ -60,7 +60,7 @@ def test_network_goes_on_while_the_device_copies(start_pair):
     initiator.set("stall")
     initiator.run(f"""
         blocks = kvferry._native.Blocks([{initiator.device}], [{target.base}], [{6 * MIB}])
-        transfer = native.submit({target.name!r}, False, blocks, None)
+        transfer = native.spawn(kvferry._native.Prepared({target.name!r}, False, blocks), None)
     """)
     eventually(lambda: target.eval("native.stats()[2]") == 6 * MIB)
     assert not initiator.eval("transfer.done()")
@@ -148,15 +148,15 @@ def test_peers_let_go_before_torch_npu_shuts_down(start_pair):
 @pytest.mark.parametrize("vendor", ["cuda"])
 def test_write_that_was_given_up_does_not_land_over_its_retry(start_pair):
     initiator, target = start_pair(env=TCP_ONLY)
-    blocks = f"kvferry._native.Blocks([base], [{target.device}], [{KIB}])"
+    write = prepared(target, True, [initiator.base], [target.device], [KIB])
     target.set("straggle")
     initiator.memory[:KIB] = 1
-    initiator.run(f"transfer = native.submit({target.name!r}, True, {blocks}, None)")
+    initiator.run(f"transfer = native.spawn({write}, None)")
     eventually(lambda: target.counts()["waiting"])
     initiator.run("transfer.cancel()")
     # A first retry, which waits behind that copy and is given up too.
     initiator.memory[:KIB] = 3
-    initiator.run(f"transfer = native.submit({target.name!r}, True, {blocks}, None)")
+    initiator.run(f"transfer = native.spawn({write}, None)")
     initiator.run("__import__('time').sleep(0.1); transfer.cancel()")
     initiator.memory[:KIB] = 2
     target.run("__import__('threading').Timer(0.3, card.set, ['']).start()")
@@ -268,8 +268,8 @@ def test_write_succeeds_only_once_it_is_in_the_device(start_pair, env):
     initiator, target = start_pair(env=env)
     initiator.put(initiator.base, noise(MIB))
     target.set("stall")
-    blocks = f"kvferry._native.Blocks([base], [{target.device}], [{MIB}])"
-    initiator.run(f"transfer = native.submit({target.name!r}, True, {blocks}, None)")
+    write = prepared(target, True, [initiator.base], [target.device], [MIB])
+    initiator.run(f"transfer = native.spawn({write}, None)")
     eventually(lambda: target.counts()["waiting"])
     # Host memory is served meanwhile.
     check_blocks([initiator, target], [initiator.device, target.base], True, KIB, 1)
@@ -341,8 +341,8 @@ def test_copy_into_a_dead_peers_memory_fails(start_pair):
     initiator, target = ends = start_pair()
     assert check_both_ways(ends) == "device-ipc"
     initiator.set("stall")
-    blocks = f"kvferry._native.Blocks([{initiator.device}], [{target.device}], [{MIB}])"
-    initiator.run(f"transfer = native.submit({target.name!r}, True, {blocks}, None)")
+    write = prepared(target, True, [initiator.device], [target.device], [MIB])
+    initiator.run(f"transfer = native.spawn({write}, None)")
     eventually(lambda: initiator.counts()["waiting"])
     target.kill()
     initiator.set("")
@@ -477,8 +477,8 @@ def test_write_that_expires_in_the_devices_queue_lands_only_if_still_wanted(
     initiator.memory[:KIB] = 1
     # The first two take both of the device's threads.
     for index in range(3):
-        blocks = f"kvferry._native.Blocks([base], [{target.device + index * KIB}], [{KIB}])"
-        initiator.run(f"write{index} = native.submit({target.name!r}, True, {blocks}, None)")
+        write = prepared(target, True, [initiator.base], [target.device + index * KIB], [KIB])
+        initiator.run(f"write{index} = native.spawn({write}, None)")
         eventually(lambda index=index: target.counts()["waiting"] == min(index + 1, 2))
     initiator.run("__import__('time').sleep(1.2)" if is_wanted else "write2.cancel()")
     target.set("")

@@ -7,7 +7,7 @@ from devices import HARDWARE, TCP_ONLY, check_both_ways, check_conformance
 from peers import HOST, KIB, MIB, noise
 
 # PyTorch's allocator may give memory that cannot be shared.
-STAGED = ["cross-memory"] if HARDWARE else []
+STAGED = ["cross-memory", "shared-ring"] if HARDWARE else []
 PLACES = [("device", "device"), ("device", "host"), ("host", "device")]
 
 
@@ -15,7 +15,7 @@ PLACES = [("device", "device"), ("device", "host"), ("host", "device")]
 def test_conformance(start_device_peer, vendor, env):
     ends = [start_device_peer(vendor, env=env, index=index) for index in (0, 1)]
     paths = [check_conformance(ends, places) for places in PLACES]
-    assert paths == (["tcp"] * 3 if env else ["device-ipc", "cross-memory", "cross-memory"])
+    assert paths == (["tcp"] * 3 if env else ["device-ipc", "shared-ring", "shared-ring"])
 
 
 @pytest.mark.parametrize("env", [TCP_ONLY, {}], ids=["tcp", "same-host"])

@@ -58,7 +58,8 @@ def test_results_are_those_of_mooncakes_wheel(start_peer, mooncake_python):
         peer.run(f"own, buffer = {peer.name!r}, engine.allocate_managed_buffer(100)")
     for expression in AGREED:
         assert ours.eval(expression) == theirs.eval(expression), expression
-    methods = "[name for name in dir(engine) if name[0] != '_']"
+    # The calls that take arrays are newer than this wheel.
+    methods = "[name for name in dir(engine) if name[0] != '_' and not name.endswith('_arrays')]"
     assert ours.eval(methods) == theirs.eval(methods)
 
 

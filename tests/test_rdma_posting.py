@@ -23,7 +23,7 @@ def library(tmp_path_factory):
 @pytest.fixture
 def start_pair(library, start_peer):
     def start(devices="", **env):
-        env = {"LD_PRELOAD": str(library), **env}
+        env = {"LD_PRELOAD": str(library), "KVFERRY_SAME_HOST": "0", **env}
         return [start_peer(env=env, transport=("rdma", devices)) for _ in range(2)]
 
     return start
@@ -51,6 +51,13 @@ def test_blocks_are_merged_and_chained(start_pair):
     assert write(pair, range(0, 2560 * KIB, 2 * KIB), KIB)[0, REQUESTS] == 1280
     counts = write(pair, range(0, 1024 * KIB, 2 * KIB), KIB)
     assert counts[0, DOORBELLS] == counts[0, SIGNALS] == 4
+
+
+def test_host_memory_of_one_host_leaves_the_nics_alone(start_pair):
+    initiator, target = start_pair(KVFERRY_SAME_HOST="1")
+    initiator.memory[:MIB] = 7
+    assert initiator.call("transfer_sync_write", target.name, initiator.base, target.base, MIB) == 0
+    assert target.memory[:MIB].all() and not initiator.eval(f"sum(map(sum, {COUNTS}))")
 
 
 def test_short_queue_is_never_overrun(start_pair):

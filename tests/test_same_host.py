@@ -1,8 +1,9 @@
 """Which path two processes of one host take, and when they fall back to TCP."""
 
+import json
 import os
 import re
-import signal
+import socket
 from dataclasses import astuple
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 
 import kvferry
 import wire
-from peers import HOST, KIB, MIB, Peer, address, assert_moves, noise, run_python, scatter
+from peers import HOST, KIB, MIB, Peer, address, noise, run_python, scatter
 from services import Redis
 
 FALLBACK = "is reached by TCP, which is slower than the same-host path"
@@ -47,6 +48,19 @@ def test_path_follows_the_peers_memory(engine, peer):
     assert transfer.path == "shared-memory"
 
 
+@pytest.mark.parametrize(
+    ("size", "count", "path"),
+    [(1152, 1, "cross-memory"), (1152, 500, "shared-ring"), (32 * KIB, 500, "cross-memory")],
+)
+def test_path_to_the_peers_own_memory_follows_the_blocks(engine, peer, size, count, path):
+    there, index = scatter(32 * MIB, size, count, seed=1)
+    blocks = [(at * size, offset, size) for at, offset in enumerate(there)]
+    data, back = noise(size * count), noise(size * count, 1)
+    assert engine.write(peer.name, data, peer.base, blocks) == path
+    assert engine.read(peer.name, back, peer.base, blocks) == path
+    assert np.array_equal(peer.memory[index], data) and np.array_equal(back, data)
+
+
 @pytest.mark.parametrize(("size", "count"), [(1, 5000), (1152, 5000), (5 * MIB + 1, 3)])
 def test_scattered_blocks_reach_a_managed_buffer(engine, peer, size, count):
     there, index = scatter(16 * MIB, size, count, seed=1)
@@ -59,9 +73,9 @@ def test_scattered_blocks_reach_a_managed_buffer(engine, peer, size, count):
     assert np.array_equal(back, data)
 
 
-def test_frozen_target_is_not_needed(impatient, peer):
+def test_direct_copy_does_not_need_a_frozen_target(impatient, peer):
     managed, data = allocate(peer, 32 * MIB), noise(32 * MIB)
-    assert_moves(impatient, peer)
+    impatient.write(peer.name, b"x", managed)
     peer.freeze()
     assert impatient.write(peer.name, data, managed) == "shared-memory"
     assert impatient.write(peer.name, data, peer.base) == "cross-memory"
@@ -106,17 +120,23 @@ def test_either_end_turns_it_off_quietly(start_peer, end, capfd):
 
 
 def forged(peer, **claims):
-    """A control port that gives the peer's descriptor, with other claims about its process."""
-    descriptor = wire.descriptor_of(peer.port)
-    descriptor["kvferry"]["same_host"] |= claims
-    return wire.MockTarget(descriptor=descriptor)
+    """A way to the peer's control port, which changes the claims in its descriptor."""
+
+    def change(part):
+        if b'"boot_id"' not in part:
+            return part
+        descriptor = json.loads(part[9:])
+        descriptor["kvferry"]["same_host"] |= claims
+        return wire.frame(wire.METADATA, json.dumps(descriptor).encode())
+
+    return wire.relay(peer.port, change)
 
 
 def assert_falls_back(engine, peer, claims):
-    with forged(peer, **claims) as front:
+    with forged(peer, **claims) as (front, _):
         for seed in range(3):
             data = noise(32 * MIB, seed)
-            assert engine.write(front.name, data, peer.base) == "tcp"
+            assert engine.write(front, data, peer.base) == "tcp"
             assert np.array_equal(peer.memory[: len(data)], data)
 
 
@@ -124,12 +144,10 @@ def assert_falls_back(engine, peer, claims):
     ("claims", "cause"),
     [
         ({"boot_id": "another host's"}, None),
-        ({"pid": "a later release's"}, None),
-        ({"pid_namespace": 1}, "another pid namespace"),
+        ({"version": "a later release's"}, None),
         ({"version": 99}, "another version"),
-        ({"pid": 1 << 30}, "not to be seen"),
-        ({"secret": 1}, "is not the peer"),
-        ({"descriptor": 0}, "is not the peer"),
+        ({"socket": 1}, "takes no connection"),
+        ({"identity": {"namespace": 1, "file": None}}, "KVFERRY_SOCKET_DIR"),
     ],
 )
 def test_false_claim_leads_to_tcp(engine, peer, claims, cause, capfd):
@@ -138,61 +156,114 @@ def test_false_claim_leads_to_tcp(engine, peer, claims, cause, capfd):
     assert [FALLBACK in line and cause in line for line in warnings] == [True] * bool(cause)
 
 
-def test_another_engine_with_the_peers_pid_is_left_alone(engine, start_peer):
-    peer, namesake = start_peer(), start_peer()
-    assert_falls_back(engine, peer, {"pid": namesake.process.pid})
-    assert not namesake.memory.any()
+def test_another_engine_on_the_peers_socket_is_left_alone(engine, start_peer, capfd):
+    peer, other = start_peer(), start_peer()
+    assert_falls_back(engine, peer, wire.descriptor_of(other.port)["kvferry"]["same_host"])
+    assert not other.memory.any() and "false ticket" in capfd.readouterr().err
 
 
-def test_forked_child_does_not_pass_for_its_parent(engine, peer, capfd):
-    # It has the parent's addresses, and even its descriptor of the board.
-    child = peer.run("import time\nif (result := os.fork()) == 0: time.sleep(60); os._exit(0)")
-    try:
-        assert_falls_back(engine, peer, {"pid": child})
-    finally:
-        os.kill(child, signal.SIGKILL)
-    assert capfd.readouterr().err.count(FALLBACK) == 1
+CONTAINER = "unshare", "--pid", "--fork", "--mount-proc", "--kill-child"
 
 
-def test_root_does_not_trust_another_users_board(start_peer, capfd):
-    initiator, target = start_peer(), start_peer()
-    is_root = target.eval("os.getuid() == 0")
-    board = wire.descriptor_of(target.port)["kvferry"]["same_host"]["descriptor"]
-    target.run(f"os.fchown({board}, 65534 if {is_root} else -1, -1)")
-    assert paths_from(initiator, target, target.base) == ["tcp" if is_root else "cross-memory"]
-    assert capfd.readouterr().err.count("another user's") == is_root
+def test_containers_need_no_setting(start_peer, capfd):
+    initiator, target = (start_peer(launcher=CONTAINER) for _ in range(2))
+    paths = paths_from(initiator, target, target.base, allocate(target, MIB))
+    assert paths == ["shared-ring", "shared-memory"] and capfd.readouterr().err == ""
 
 
-def test_process_that_may_not_trace_uses_tcp(start_peer, capfd, monkeypatch):
+def test_containers_with_networks_of_their_own_meet_in_a_folder(
+    network, start_peer, tmp_path, capfd
+):
+    # Longer than the address of a socket can be.
+    folder = tmp_path / ("a folder " * 15) / "sockets"
+
+    def start(host, is_shared):
+        env = {"KVFERRY_TOKEN": "pods", "KVFERRY_SOCKET_DIR": str(folder) * is_shared}
+        with host.entered():
+            return start_peer(host=host.address, env=env, launcher=CONTAINER)
+
+    here, there = network.add_host(), network.add_host()
+    initiator, target, outsider = start(here, True), start(there, True), start(there, False)
+    paths = paths_from(initiator, target, target.base, allocate(target, MIB))
+    assert paths == ["shared-ring", "shared-memory"] and capfd.readouterr().err == ""
+    assert paths_from(initiator, outsider, outsider.base) == ["tcp"]
+    assert capfd.readouterr().err.count("KVFERRY_SOCKET_DIR") == 1
+
+    # Whoever can write the folder is shown no ticket by taking a socket's name.
+    before, later = set(folder.iterdir()), start(there, True)
+    [path] = set(folder.iterdir()) - before
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as impostor:
+        impostor.bind(str(tmp_path / "s"))
+        impostor.listen()
+        (tmp_path / "s").replace(path)
+        assert paths_from(initiator, later, later.base) == ["tcp"]
+        with pytest.raises(BlockingIOError):
+            impostor.accept()
+
+
+def test_folder_keeps_only_the_sockets_of_living_engines(start_peer, tmp_path, monkeypatch):
+    monkeypatch.setenv("KVFERRY_SOCKET_DIR", f" '{tmp_path}/' ")
+    (tmp_path / "notes").touch()
+    start_peer()
+    expected = set(tmp_path.iterdir())
+    start_peer().kill()
+    assert len(set(tmp_path.iterdir()) - expected) == 1
+    kvferry.Engine(HOST).close()
+    assert set(tmp_path.iterdir()) == expected and len(expected) == 2
+    monkeypatch.setenv("KVFERRY_SOCKET_DIR", f"{tmp_path}/notes")
+    with pytest.raises(kvferry.InvalidInputError, match=r"KVFERRY_SOCKET_DIR names .*notes"):
+        kvferry.Engine(HOST)
+
+
+def test_store_copies_once_between_containers(master, start_peer):
+    holder, client = (start_peer(launcher=CONTAINER) for _ in range(2))
+    holder.run(f"import kvferry; store = kvferry.Store({master.address!r}, segment='8MB')")
+    paths = client.run(f"""
+        import kvferry
+        native, value = kvferry.Engine(host), os.urandom({MIB})
+        store = kvferry.Store({master.address!r}, engine=native)
+        assert store.put("key", value) and store.get("key") == value
+        result = [row.path for row in native.traffic()]
+    """)
+    assert paths == ["shared-memory"] * 2
+
+
+@pytest.mark.parametrize("end", ["initiator", "target"])
+def test_another_user_gets_the_ring_and_no_mapping(start_peer, monkeypatch, end):
     monkeypatch.setenv("KVFERRY_TOKEN", "for another user")
-    initiator, target = start_peer(), start_peer()
-    target.run("set_dumpable = 4; ctypes.CDLL(None).prctl(set_dumpable, ctypes.c_ulong(0))")
-    initiator.run("if os.getuid() == 0: os.setuid(65534)")
-    assert paths_from(initiator, target, target.base, allocate(target, MIB)) == ["tcp", "tcp"]
-    assert capfd.readouterr().err.count("run both as one user") == 1
+    target = start_peer(env={"PEER_LISTENS_AS": "4321"} if end == "target" else {})
+    initiator = start_peer()
+    initiator.run(f"if {end == 'initiator'}: os.setuid(4321)")
+    assert paths_from(initiator, target, target.base, allocate(target, MIB)) == ["shared-ring"] * 2
+    assert "kvferry-memory" not in Path(f"/proc/{initiator.process.pid}/maps").read_text()
 
 
 @pytest.mark.parametrize("call", ["readv", "writev"])
-def test_seccomp_leads_to_tcp(start_peer, call, capfd):
-    initiator, targets = start_peer(), [start_peer(), start_peer()]
-    initiator.run(f"import seccomp; seccomp.refuse({call!r})")
-    for target in targets:
-        assert paths_from(initiator, target, target.base, allocate(target, MIB)) == ["tcp", "tcp"]
-    assert capfd.readouterr().err.count("under seccomp, allow those calls") == 1
-
-
-def test_refusal_after_the_set_up_fails_no_transfer(start_peer, capfd):
+def test_seccomp_leads_quietly_to_the_ring(start_peer, call, capfd):
     initiator, target = start_peer(), start_peer()
+    initiator.run(f"import seccomp; seccomp.refuse({call!r})")
+    paths = paths_from(initiator, target, target.base, allocate(target, MIB))
+    assert paths == ["shared-ring", "shared-memory"] and capfd.readouterr().err == ""
+
+
+def test_batch_of_both_kinds_of_memory_needs_no_tracing(start_peer):
+    initiator, target = start_peer(launcher=CONTAINER), start_peer()
     managed = allocate(target, MIB)
+    initiator.memory[: 2 * MIB] = data = noise(2 * MIB)
+    lists = [initiator.base, initiator.base + MIB], [managed, target.base], [MIB, MIB]
+    assert initiator.call("batch_transfer_sync_write", target.name, *lists) == 0
+    target.run(f"memory[{MIB} : {2 * MIB}] = engine.read_bytes_from_buffer({managed}, {MIB})")
+    assert np.array_equal(target.memory[: 2 * MIB], np.roll(data, MIB))
+
+
+def test_refusal_after_the_set_up_fails_no_transfer(start_peer):
+    initiator, target = start_peer(), start_peer()
     assert paths_from(initiator, target, target.base) == ["cross-memory"]
     initiator.run("import seccomp; seccomp.refuse('writev'); seccomp.refuse('readv')")
-    one = f"{target.name!r}, b'late'"
-    assert initiator.eval(f"native.write({one}, {managed})") == "shared-memory"
-    assert paths_from(initiator, target, target.base, target.base) == ["tcp", "tcp"]
-    assert capfd.readouterr().err.count(FALLBACK) == 1
+    assert paths_from(initiator, target, target.base, target.base) == ["shared-ring"] * 2
 
 
-def run_restricted(restriction, **env):
+def run_restricted(restriction):
     """The path from an engine to itself, and its log."""
     done = run_python(
         f"""
@@ -202,7 +273,6 @@ def run_restricted(restriction, **env):
         print(engine.write(engine.name, b"x", kvferry.address_of(memory := engine.allocate(1))))
         """,
         PYTHONPATH=str(Path(__file__).parent),
-        **env,
     )
     return done.stdout.strip(), done.stderr
 
@@ -219,18 +289,10 @@ def test_engine_works_without_memory_files(restriction, cause):
     assert path == "tcp" and log.count(cause) == 1
 
 
-def test_ptrace_protection_is_loosened_only_on_request():
-    # The kernel's refusal shows whether the engine asked.
-    for setting, request_count in ("", 0), ("1", 1):
-        path, log = run_restricted("seccomp.refuse('prctl')", KVFERRY_ALLOW_PTRACE=setting)
-        assert (path, log.count("PR_SET_PTRACER")) == ("shared-memory", request_count)
-
-
 def test_token_gates_the_set_up(start_service, start_engine):
     service = start_service(Redis)
     target = start_engine("target", metadata=service.url, token="right")
     region = target.register(memory := np.zeros(1, np.uint8))
-    assert "same_host" not in service.records("target")[1]["kvferry"]
     for token in None, "wrong":
         with pytest.raises(kvferry.DeniedError):
             start_engine(f"{token}", metadata=service.url, token=token).write(

@@ -1,4 +1,4 @@
-"""The promises on the same-host path, where the target takes no part in a copy."""
+"""The promises of the copies that an initiator of the same host makes alone."""
 
 import gc
 import os
@@ -22,7 +22,7 @@ MAP_UNLESS_TAKEN = 0x100000
 
 def shared_files(pid="self"):
     lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
-    return {line.split()[5] for line in lines if "/memfd:kvferry" in line}
+    return {line.split()[4] for line in lines if "/memfd:kvferry" in line}
 
 
 def freeze_in_mid_copy(engine, peer, verb="write"):
@@ -97,7 +97,7 @@ def test_killed_initiator_lets_go_although_its_child_lives(impatient, start_peer
         region, memory = freeze_in_mid_copy(impatient, peer)
         peer.kill()
         region.unregister()
-        # Those who take over its seats do not inherit what it held.
+        # Those who take over its hazard slots do not inherit what it held.
         region, heir = impatient.register(memory), start_peer()
         assert heir.call("transfer_sync_write", impatient.name, heir.base, region.address, 8) == 0
         heir.freeze()
@@ -180,25 +180,6 @@ def test_stalled_write_spares_the_next_program_with_that_pid(stalling, peer):
     assert initiator.result() == -1 and not target.memory[:99].any()
 
 
-def test_fork_during_the_set_up_inherits_no_seat(stalling, peer):
-    status = stalling.run(f"""
-        import contextlib, kvferry, pathlib
-        def has_lock():
-            for info in pathlib.Path("/proc/self/fdinfo").iterdir():
-                with contextlib.suppress(OSError):
-                    if "OFDLCK" in info.read_text():
-                        return True
-            return False
-        transfer = kvferry.Engine(host).start_write({peer.name!r}, b"x", {peer.base})
-        while not has_lock():
-            assert not transfer.done(), "the moment was missed"
-        if (child := os.fork()) == 0:
-            os._exit(has_lock())
-        result = os.waitpid(child, 0)[1]
-    """)
-    assert status == 0
-
-
 def test_refusal_keeps_the_connection(engine, peer):
     engine.write(peer.name, b"x", peer.base)
     peer.freeze()
@@ -210,7 +191,7 @@ def test_refusal_keeps_the_connection(engine, peer):
 def test_crash_leaves_no_file_and_no_memory(engine, peer):
     engine.write(peer.name, b"x", peer.call("allocate_managed_buffer", 1))
     theirs = shared_files(peer.process.pid)
-    assert len(theirs) == 2 and theirs < shared_files()
+    assert len(theirs) == 3 and theirs < shared_files()
     links = [os.readlink(each) for each in Path(f"/proc/{peer.process.pid}/fd").iterdir()]
     assert not [each for each in links if "kvferry" in each and not each.startswith("/memfd:")]
     peer.kill()

@@ -61,7 +61,9 @@ def test_many_callers_share_a_bounded_pool(engine, peer):
 
     with ThreadPoolExecutor(count) as pool:
         list(pool.map(there_and_back, range(count)))
-    assert peer.descriptor_count() <= descriptor_count + 16
+    # 16 lanes. On one host, each has a socket and a ring's file.
+    per_lane = 1 if engine.write(peer.name, b"x", peer.base) == "tcp" else 2
+    assert peer.descriptor_count() <= descriptor_count + 16 * per_lane
 
 
 @on_each_path

@@ -1,6 +1,8 @@
 """`kvferry.Store` and `kvferry.Master`."""
 
+import asyncio
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -72,3 +74,36 @@ def test_example_runs():
     example = Path(__file__).parents[1] / "examples" / "share_cache.py"
     output = subprocess.check_output([sys.executable, example], text=True)
     assert output == f"bytes found: {[2 * MIB, 2 * MIB, None]}\n"
+
+
+def test_put_tells_whether_it_stored_the_value():
+    with kvferry.Store(segment="4MB") as store:
+        assert [store.put("a", b"1"), store.put("a", b"2"), store.put("a", b"3", replace=True)] == [
+            True,
+            False,
+            True,
+        ]
+        results = store.put_many(["a", "b", "b", "c"], [b"4", b"5", b"6", bytes(8 * MIB)])
+        assert (results, results.stored) == ([True, True, True, False], [False, True, False, False])
+        assert store.get_many(["a", "b"]) == [b"3", b"5"]
+
+
+def test_calls_can_be_awaited(master):
+    async def main():
+        assert await store.put_async("a", b"value") and await store.exists_async("a")
+        assert await asyncio.gather(store.get_async("a"), store.get_async("no")) == [b"value", None]
+        master.process.send_signal(signal.SIGSTOP)
+        into = bytearray(5)
+        call = asyncio.create_task(store.get_into_async("a", into))
+        await asyncio.sleep(0.05)
+        call.cancel()
+        # The loop goes on, and the call keeps its buffer until it has really ended.
+        await asyncio.sleep(0.05)
+        assert not call.done()
+        master.process.send_signal(signal.SIGCONT)
+        with pytest.raises(asyncio.CancelledError):
+            await call
+        assert into == b"value"
+
+    with kvferry.Store(master.address, segment=MIB) as store:
+        asyncio.run(main())

@@ -1,7 +1,7 @@
 //! The life of one transfer, from its first slice to its outcome.
 
 use crate::{
-    address::Block,
+    blocks::BlockList,
     slice::{Cursor, Slice, SliceLimits},
     slots::{Id, Slot, Slots},
 };
@@ -56,21 +56,47 @@ pub struct Batch<E> {
     in_flight: Slots<(), heapless::Vec<Slot<()>, IN_FLIGHT_MAX>>,
     deadline: Duration,
     failure: Option<Failure<E>>,
+    awaits_notification: bool,
 }
 
 impl<E> Batch<E> {
     /// A batch of `blocks`, which passed [`total_len`](crate::address::total_len).
     /// `deadline` is a time on the caller's clock.
-    pub fn new(blocks: &[Block], deadline: Duration) -> Self {
+    pub fn new<'a>(blocks: impl Into<BlockList<'a>>, deadline: Duration) -> Self {
         let mut start = Cursor::default();
         let unclaimed = start.seek_byte(blocks).then_some(start);
-        Self { unclaimed, in_flight: Slots::default(), deadline, failure: None }
+        Self {
+            unclaimed,
+            in_flight: Slots::default(),
+            deadline,
+            failure: None,
+            awaits_notification: false,
+        }
+    }
+
+    /// The same batch, which succeeds only once [`notified`](Self::notified) is called.
+    pub fn with_notification(self) -> Self {
+        Self { awaits_notification: true, ..self }
+    }
+
+    /// Whether every byte has arrived, and only the notification is left.
+    pub fn is_notification_due(&self) -> bool {
+        self.awaits_notification && self.unclaimed.is_none() && self.in_flight.is_empty()
+    }
+
+    /// The peer has the notification.
+    pub fn notified(&mut self) {
+        self.awaits_notification = false;
     }
 
     /// The next slice of `blocks`, the list given to [`Batch::new`]. There is none when the batch
     /// has stopped, when all are claimed, and while [`IN_FLIGHT_MAX`] are in flight.
-    pub fn claim(&mut self, blocks: &[Block], limits: SliceLimits) -> Option<(OpId, Slice)> {
-        let mut cursor = self.unclaimed?;
+    pub fn claim<'a>(
+        &mut self,
+        blocks: impl Into<BlockList<'a>>,
+        limits: SliceLimits,
+    ) -> Option<(OpId, Slice)> {
+        let (mut cursor, blocks) = (self.unclaimed?, blocks.into());
         let op_id = OpId(self.in_flight.insert(()).ok()?);
         let slice = cursor.cut(blocks, limits);
         self.unclaimed = cursor.seek_byte(blocks).then_some(cursor);
@@ -92,6 +118,7 @@ impl<E> Batch<E> {
         if self.is_running() {
             self.failure = Some(failure);
             self.unclaimed = None;
+            self.awaits_notification = false;
         }
     }
 
@@ -109,7 +136,8 @@ impl<E> Batch<E> {
 
     /// The result, once it is final. It never changes afterwards.
     pub fn outcome(&self) -> Option<Result<(), &Failure<E>>> {
-        let is_final = self.unclaimed.is_none() && self.in_flight.is_empty();
+        let is_final =
+            self.unclaimed.is_none() && self.in_flight.is_empty() && !self.awaits_notification;
         is_final.then(|| self.failure.as_ref().map_or(Ok(()), Err))
     }
 }
@@ -117,7 +145,7 @@ impl<E> Batch<E> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::address::{LocalAddr, RemoteAddr};
+    use crate::address::{Block, LocalAddr, RemoteAddr};
 
     const BLOCKS: &[Block] = &[Block { local: LocalAddr(8), remote: RemoteAddr(8), len: 2 }];
     const ONE_BYTE: SliceLimits = SliceLimits { piece_count_max: 1, len_max: 1 };
@@ -154,6 +182,22 @@ mod tests {
         assert_eq!(batch.outcome(), None);
         batch.complete(op_id, Err(Failure::Error('x')));
         assert_eq!(batch.outcome(), Some(Err(&Failure::TimedOut)));
+    }
+
+    #[test]
+    fn notification_is_due_after_the_last_byte_and_never_after_a_failure() {
+        let mut batch = Batch::new(BLOCKS, DEADLINE).with_notification();
+        for op_id in [claim(&mut batch), claim(&mut batch)] {
+            assert!(!batch.is_notification_due());
+            batch.complete(op_id, Ok(()));
+        }
+        assert!(batch.is_notification_due() && batch.is_running());
+        let mut failed = batch.clone();
+        failed.stop(Failure::Cancelled);
+        assert!(!failed.is_notification_due());
+        assert_eq!(failed.outcome(), Some(Err(&Failure::Cancelled)));
+        batch.notified();
+        assert_eq!(batch.outcome(), Some(Ok(())));
     }
 
     #[test]

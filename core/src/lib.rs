@@ -15,11 +15,14 @@ extern crate alloc;
 pub mod access;
 pub mod address;
 pub mod batch;
+pub mod blocks;
 pub mod buddy;
 pub mod frame;
 pub mod host;
 pub mod in_flight;
 pub mod metadata;
+#[cfg(any(feature = "alloc", test))]
+pub mod paged;
 pub mod ranges;
 pub mod rdma;
 pub mod region;

@@ -4,8 +4,8 @@
 //! All times count from the start of the transfer.
 
 use crate::{
-    address::Block,
     batch::{IN_FLIGHT_MAX, OpId},
+    blocks::BlockList,
     slice::{Slice, SliceLimits},
 };
 use core::time::Duration;
@@ -133,9 +133,9 @@ impl Dispatcher {
     /// What to do with a lane that has `limits`. `claim` takes the batch's next slice of `blocks`.
     /// `now` is called only on a fallback.
     #[inline]
-    pub fn next_action(
+    pub fn next_action<'a>(
         &mut self,
-        blocks: &[Block],
+        blocks: impl Into<BlockList<'a>>,
         limits: LaneLimits,
         now: impl FnOnce() -> Duration,
         claim: impl FnOnce(SliceLimits) -> Option<(OpId, Slice)>,
@@ -245,7 +245,7 @@ impl Dispatcher {
 mod tests {
     use super::*;
     use crate::{
-        address::{LocalAddr, RemoteAddr},
+        address::{Block, LocalAddr, RemoteAddr},
         batch::Batch,
     };
     use alloc::vec::Vec;

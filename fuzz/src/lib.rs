@@ -8,6 +8,7 @@ mod text;
 
 pub use client::replies;
 pub use kvferry_hal_rdma::fuzz as descriptors;
+pub use kvferry_hal_shm::fuzz as ring;
 pub use master::{records, requests};
 pub use models::{allocators, batch};
 pub use ports::{control_frames, data_frames};
@@ -48,5 +49,5 @@ mod tests {
         )*};
     }
 
-    replay!(allocators batch control_frames data_frames descriptors names records replies requests sizes);
+    replay!(allocators batch control_frames data_frames descriptors names records replies requests ring sizes);
 }

@@ -1,8 +1,6 @@
 //! Copying to and from another process with one system call.
 
-use crate::fault;
 use kvferry_core::address::{Block, Direction, word};
-use kvferry_hal::Fault;
 use nix::{errno::Errno, libc};
 use std::ptr;
 
@@ -38,7 +36,7 @@ impl CrossMemory {
 
     /// # Safety
     /// The local ranges must be as [`Lane::submit`](kvferry_hal::Lane::submit) requires.
-    pub(crate) unsafe fn copy(&self, pid: u32, direction: Direction) -> Result<(), Fault> {
+    pub(crate) unsafe fn copy(&self, pid: u32, direction: Direction) -> nix::Result<()> {
         let call = match direction {
             Direction::Read => libc::process_vm_readv,
             Direction::Write => libc::process_vm_writev,
@@ -51,7 +49,7 @@ impl CrossMemory {
         match Errno::result(copied) {
             Ok(copied) if copied.cast_unsigned() as u64 == self.len => Ok(()),
             // The kernel stops short only at a page that it cannot reach.
-            result => Err(fault::of_cross_memory(result.err().unwrap_or(Errno::EFAULT))),
+            result => Err(result.err().unwrap_or(Errno::EFAULT)),
         }
     }
 }

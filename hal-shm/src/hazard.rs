@@ -6,7 +6,7 @@
 //! that was killed.
 //!
 //! A write's fencing token is shown and checked in the same way. A read checks its token
-//! afterwards, so that a frozen reader shows up no revocation.
+//! afterwards, so that a frozen reader delays no revocation.
 //!
 //! The loom models compile this very file, so it uses nothing of this crate but `sync`.
 

@@ -1,18 +1,21 @@
-//! Mappings of control blocks, and of peers' memory.
+//! Mappings of rings, of control blocks and of peers' memory.
 
-use crate::fault::{IMPOSTOR, because};
+use crate::fault::{because, unsupported};
 use kvferry_core::address::{LocalAddr, Span, word};
 use kvferry_hal::{Fault, VolatileSlice};
 use nix::{
     fcntl::{FcntlArg, SealFlag, fcntl},
-    sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munmap},
+    sys::{
+        mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munmap},
+        statfs::{TMPFS_MAGIC, fstatfs},
+    },
 };
 use std::{ffi::c_void, fs::File, num::NonZero, ptr::NonNull};
 
 pub(crate) const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 
-/// A shared mapping of a memory file. A forked child does not inherit it, and so keeps neither a
-/// dead peer's memory nor a hazard slot.
+/// A shared mapping of a memory file. A forked child does not inherit it, and so keeps no
+/// dead peer's memory.
 pub(crate) struct Mapping {
     start: NonNull<c_void>,
     len: usize,
@@ -32,11 +35,15 @@ impl Mapping {
 
     /// As `new`, at `address` if that is free.
     pub(crate) fn near(address: u64, file: &File, len: u64) -> Result<Self, Fault> {
-        // Past the end of a file, an access would kill this process.
+        // An access would kill this process past the end of a file, and also in a hole of a HugeTLB
+        // file when no huge page is free.
         let seals = fcntl(file, FcntlArg::F_GET_SEALS).map(SealFlag::from_bits_retain);
         let has_room = seals.is_ok_and(|seals| seals.contains(SealFlag::F_SEAL_SHRINK))
+            && fstatfs(file).is_ok_and(|it| it.filesystem_type() == TMPFS_MAGIC)
             && file.metadata().is_ok_and(|metadata| metadata.len() >= len);
-        let len = NonZero::new(word(len)).filter(|_| has_room).ok_or(IMPOSTOR)?;
+        let len = NonZero::new(word(len))
+            .filter(|_| has_room)
+            .ok_or(unsupported("the peer's memory file is short, or could shrink"))?;
 
         let failed = because("shared memory cannot be mapped");
         let hint = NonZero::new(word(address));

@@ -1,47 +1,66 @@
-//! How a process says where it runs, and who may reach it there.
+//! How an engine says where it runs, and how it admits a lane.
+//!
+//! Any process of the host can connect to the socket. So an initiator first asks for a *ticket* on
+//! the control port, which applies the access rules, and then shows it on the socket. The target
+//! answers with the ticket's *receipt*, which shows that the socket is really its own.
 
 use crate::{
-    control_block,
     fault::{because, unsupported},
+    listener::{SocketIdentity, network_namespace},
 };
-use kvferry_hal::Fault;
-use nix::{errno::Errno, libc};
+use kvferry_hal::{Fault, Result};
+use kvferry_os::{access::random, panic::Unpoisoned};
 use serde::{Deserialize, Serialize};
-use std::{fs, os::unix::fs::MetadataExt};
+use std::{collections::VecDeque, fs, sync::Mutex};
 
-/// Where a process claims that its control block is. An initiator believes none of it
-/// without proof.
+/// Changes with the layout or the meaning of the control block, the ring or a message.
+const VERSION: u64 = 3;
+/// Beyond this many tickets that were not shown, the oldest is void.
+const TICKET_COUNT_MAX: usize = 4096;
+
+/// An engine's part of the descriptor. It holds no secret.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Offer {
-    /// The version of the control block's layout.
-    pub(crate) version: u64,
+    version: u64,
     /// The id of the running kernel, which all its containers share.
-    pub(crate) boot_id: String,
-    /// The inode of the process's pid namespace.
-    pub(crate) pid_namespace: u64,
-    /// Its id in that namespace.
-    pub(crate) pid: u32,
-    /// Its descriptor of the control block.
-    pub(crate) descriptor: i32,
-    /// Part of the names of its memory files.
-    pub(crate) secret: u64,
+    boot_id: String,
+    /// Random, and part of the name of its socket. Other versions may lack this and the rest.
+    #[serde(default)]
+    socket: u64,
+    #[serde(default)]
+    pub(crate) identity: SocketIdentity,
 }
 
+/// The target's answer to a handshake.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Admission {
+    pub(crate) ticket: [u64; 2],
+    pub(crate) receipt: u64,
+}
+
+/// The admissions whose tickets are yet to be shown, the oldest first.
+#[derive(Default)]
+pub(crate) struct Tickets(Mutex<VecDeque<Admission>>);
+
 impl Offer {
-    pub(crate) fn of_this_process(descriptor: i32, secret: u64) -> Result<Self, Fault> {
-        let unreadable = because("/proc is not readable");
-        let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").map_err(&unreadable)?;
-        Ok(Self {
-            version: control_block::VERSION,
-            boot_id: boot_id.trim().into(),
-            pid_namespace: fs::metadata("/proc/self/ns/pid").map_err(&unreadable)?.ino(),
-            pid: std::process::id(),
-            descriptor,
-            secret,
-        })
+    pub(crate) fn new() -> Result<Self> {
+        let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id");
+        let boot_id = boot_id.map_err(because("/proc is not readable"))?;
+        let identity = SocketIdentity { namespace: network_namespace()?, file: None };
+        Ok(Self { version: VERSION, boot_id: boot_id.trim().into(), socket: random()?, identity })
     }
 
-    /// Whether both claim to run on one kernel.
+    /// How the names of all sockets of this kernel start. Other hosts may share the folder.
+    pub(crate) fn socket_prefix(&self) -> String {
+        format!("kvferry-{}-", self.boot_id)
+    }
+
+    /// Only for an offer that [shares our host](Self::shares_host_with). Its boot id then equals
+    /// ours, and so is safe in a path.
+    pub(crate) fn socket_name(&self) -> String {
+        format!("{}{:016x}", self.socket_prefix(), self.socket)
+    }
+
     pub(crate) fn shares_host_with(&self, other: &Self) -> bool {
         self.boot_id == other.boot_id
     }
@@ -51,8 +70,6 @@ impl Offer {
             "the peer is on another host"
         } else if self.version != ours.version {
             "the peer has another version of the same-host transport; run one release at both ends"
-        } else if self.pid_namespace != ours.pid_namespace {
-            "the peer is in another pid namespace; let the two containers share one"
         } else {
             return Ok(());
         };
@@ -60,12 +77,23 @@ impl Offer {
     }
 }
 
-/// Lets every process of this user trace this one, which Yama allows only to its ancestors.
-/// Without Yama it does nothing.
-pub fn allow_tracing() -> Result<(), Fault> {
-    // SAFETY: this option takes no pointer.
-    match Errno::result(unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY) }) {
-        Ok(_) | Err(Errno::EINVAL) => Ok(()),
-        Err(errno) => Err(because("the kernel refuses PR_SET_PTRACER")(errno)),
+impl Tickets {
+    pub(crate) fn issue(&self) -> Result<Admission> {
+        let admission = Admission { ticket: [random()?, random()?], receipt: random()? };
+        let mut issued = self.0.lock().unpoisoned();
+        if issued.len() == TICKET_COUNT_MAX {
+            issued.pop_front();
+        }
+        issued.push_back(admission);
+        Ok(admission)
+    }
+
+    /// The receipt of a ticket that was issued, and not shown before.
+    pub(crate) fn redeem(&self, [first, second]: [u64; 2]) -> Option<u64> {
+        let mut issued = self.0.lock().unpoisoned();
+        // Both words are always compared, so that the time taken tells nothing of either.
+        let is_it = |it: &Admission| (it.ticket[0] ^ first) | (it.ticket[1] ^ second) == 0;
+        let at = issued.iter().position(is_it)?;
+        issued.remove(at).map(|admission| admission.receipt)
     }
 }

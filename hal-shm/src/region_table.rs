@@ -4,7 +4,6 @@
 
 use crate::sync::{AtomicU32, AtomicU64, Ordering, fence};
 use kvferry_core::address::Span;
-use kvferry_hal::RegionFile;
 
 /// Holds `ENTRY_COUNT` regions, and remembers where the latest `RECENT_COUNT` went.
 #[repr(C)]
@@ -27,9 +26,17 @@ pub(crate) struct Entry {
     /// Zero if the region has no file.
     file_id: AtomicU64,
     file_start: AtomicU64,
-    file_descriptor: AtomicU32,
     /// Above zero for a fencing table.
     is_read_only: AtomicU32,
+}
+
+/// The memory file that holds a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct SharedFile {
+    /// What an initiator asks for it by.
+    pub(crate) id: u64,
+    /// The address at which the target has its first byte.
+    pub(crate) start: u64,
 }
 
 /// A region, as it was once listed.
@@ -38,7 +45,7 @@ pub(crate) struct ListedRegion {
     pub(crate) entry: u32,
     pub(crate) id: u64,
     pub(crate) span: Span,
-    pub(crate) file: Option<RegionFile>,
+    pub(crate) file: Option<SharedFile>,
     pub(crate) is_read_only: bool,
 }
 
@@ -50,7 +57,7 @@ impl<const ENTRY_COUNT: usize, const RECENT_COUNT: usize>
         &self,
         entry: u32,
         span: Span,
-        file: Option<RegionFile>,
+        file: Option<SharedFile>,
         is_read_only: bool,
     ) {
         let id = self.last_id.load(Ordering::Relaxed).wrapping_add(1);
@@ -59,10 +66,9 @@ impl<const ENTRY_COUNT: usize, const RECENT_COUNT: usize>
         fence(Ordering::Release);
         place.start.store(span.start, Ordering::Relaxed);
         place.len.store(span.len, Ordering::Relaxed);
-        let file = file.unwrap_or(RegionFile { fd: 0, id: 0, start: 0 });
+        let file = file.unwrap_or(SharedFile { id: 0, start: 0 });
         place.file_id.store(file.id, Ordering::Relaxed);
         place.file_start.store(file.start, Ordering::Relaxed);
-        place.file_descriptor.store(file.fd.cast_unsigned(), Ordering::Relaxed);
         place.is_read_only.store(is_read_only.into(), Ordering::Relaxed);
         place.id.store(id, Ordering::Release);
         self.entry_count.fetch_max(entry + 1, Ordering::Relaxed);
@@ -102,10 +108,9 @@ impl<const ENTRY_COUNT: usize, const RECENT_COUNT: usize>
         let id = place.id.load(Ordering::Acquire);
         let span =
             Span::new(place.start.load(Ordering::Relaxed), place.len.load(Ordering::Relaxed));
-        let file = Some(place.file_id.load(Ordering::Relaxed)).filter(|&id| id > 0).map(|id| {
-            let fd = place.file_descriptor.load(Ordering::Relaxed).cast_signed();
-            RegionFile { fd, id, start: place.file_start.load(Ordering::Relaxed) }
-        });
+        let file = Some(place.file_id.load(Ordering::Relaxed))
+            .filter(|&id| id > 0)
+            .map(|id| SharedFile { id, start: place.file_start.load(Ordering::Relaxed) });
         let is_read_only = place.is_read_only.load(Ordering::Relaxed) > 0;
         fence(Ordering::Acquire);
         Some(ListedRegion { entry, id, span, file, is_read_only })

@@ -1,27 +1,37 @@
-//! Keeping this process's own control block.
+//! Keeping this process's own control block, its memory files and its list of lanes.
 
 use crate::{
     control_block::{
-        self, CLOSED, ControlBlock, ENTRY_COUNT_MAX, OVERFULL, PAUSED, REGION_COUNT_MAX,
+        self, CLOSED, ControlBlock, ENTRY_COUNT_MAX, LANE_COUNT_MAX, OVERFULL, PAUSED,
+        REGION_COUNT_MAX,
     },
+    fault::{GONE, unsupported},
     file,
     hazard::{self, HazardSlot},
     liveness::LivenessThread,
     mapping::Mapping,
-    offer::Offer,
+    region_table::SharedFile,
+    socket::{CONTROL_BLOCK_ID, Socket},
 };
 use kvferry_core::address::{Direction, Span};
-use kvferry_hal::{Fault, FaultKind, PeerAccess, Region};
+use kvferry_hal::{Fault, FaultKind, PeerAccess, Region, RegionFile};
 use kvferry_os::{
     fork::{Private, without_forks},
     panic::Unpoisoned,
+    socket::fd_count_max,
 };
 use std::{
     collections::HashMap,
     fs::File,
     hash::{BuildHasher, RandomState},
     os::fd::AsRawFd,
-    sync::{Mutex, MutexGuard, atomic::Ordering::Relaxed},
+    sync::{
+        Arc, Mutex, MutexGuard, Weak,
+        atomic::{
+            AtomicU32,
+            Ordering::{Relaxed, Release},
+        },
+    },
 };
 
 const BUSY: Fault =
@@ -32,39 +42,96 @@ const BUSY: Fault =
 const UNUSED_ADDRESSES: Span = Span::new(0x3000_0000_0000, 0x2000_0000_0000);
 
 pub(crate) struct Target {
-    pub(crate) offer: Offer,
     // Fields drop in order, so the liveness thread ends before the control block is unmapped.
     state: Mutex<State>,
     mapping: Mapping,
-    file: Private<File>,
+    file: Arc<Private<File>>,
+    /// As in the control block, where a peer could clear them.
+    barriers: AtomicU32,
 }
 
 /// Kept out of the control block, since peers can write that.
+#[derive(Default)]
 struct State {
     liveness_thread: Option<LivenessThread>,
     entry_by_start: HashMap<u64, u32>,
     free_entries: Vec<u32>,
+    /// By their index, which is also that of their hazard slot.
+    lanes: Vec<Option<Arc<Socket>>>,
+    files: HashMap<u64, Weak<Private<File>>>,
+    last_file_id: u64,
 }
 
 impl Target {
-    pub(crate) fn new(secret: u64) -> Result<Self, Fault> {
-        let file = file::create(&file::control_block_name(secret), control_block::LEN)?;
+    pub(crate) fn new() -> Result<Self, Fault> {
+        let file = file::create("kvferry-control", control_block::LEN)?;
         let address =
-            UNUSED_ADDRESSES.start + RandomState::new().hash_one(secret) % UNUSED_ADDRESSES.len;
+            UNUSED_ADDRESSES.start + RandomState::new().hash_one(0) % UNUSED_ADDRESSES.len;
         let mapping = without_forks(|| Mapping::near(address, &file, control_block::LEN))?;
-        let state = State {
-            liveness_thread: None,
-            entry_by_start: HashMap::new(),
-            free_entries: Vec::new(),
-        };
-        let offer = Offer::of_this_process(file.as_raw_fd(), secret)?;
-        let target = Self { offer, state: Mutex::new(state), mapping, file };
+        let (state, barriers) = Default::default();
+        let target = Self { state, mapping, file: file.into(), barriers };
         target.control_block().address.store(target.mapping.start().addr() as u64, Relaxed);
-        target.control_block().owner_pid.store(target.offer.pid.into(), Relaxed);
         // SAFETY: `mapping` outlives `state`.
         target.state().liveness_thread =
             Some(unsafe { LivenessThread::start(&target.control_block().liveness) }?);
         Ok(target)
+    }
+
+    /// Lets initiators ask for `file`, which is mapped at `start`, for as long as it is kept.
+    pub(crate) fn add_file(&self, file: &Arc<Private<File>>, start: u64) -> RegionFile {
+        let state = &mut *self.state();
+        state.last_file_id += 1;
+        state.files.retain(|_, file| file.strong_count() > 0);
+        state.files.insert(state.last_file_id, Arc::downgrade(file));
+        RegionFile { fd: file.as_raw_fd(), id: state.last_file_id, start }
+    }
+
+    pub(crate) fn file(&self, id: u64) -> Option<Arc<Private<File>>> {
+        match id {
+            CONTROL_BLOCK_ID => Some(self.file.clone()),
+            _ => self.state().files.get(&id).and_then(Weak::upgrade),
+        }
+    }
+
+    /// Gives the new lane's index.
+    pub(crate) fn add_lane(&self, socket: &Arc<Socket>) -> Result<u32, Fault> {
+        let lanes = &mut self.state().lanes;
+        if !self.is_serving() {
+            return Err(GONE);
+        }
+        let at = lanes.iter().position(Option::is_none).unwrap_or(lanes.len());
+        // A lane has two fds, and all lanes may have half of the process's.
+        let index =
+            u32::try_from(at).ok().filter(|&it| it < LANE_COUNT_MAX && at < fd_count_max() / 4);
+        let full = "there are 4,096 same-host connections, or a quarter of `ulimit -n`";
+        let index = index.ok_or(unsupported(full))?;
+        // The slot's last lane may have been killed in mid-copy.
+        self.control_block().hazard(index).clear();
+        lanes.resize_with(lanes.len().max(at + 1), || None);
+        lanes[at] = Some(socket.clone());
+        Ok(index)
+    }
+
+    /// Only for a lane that has hung up.
+    pub(crate) fn remove_lane(&self, index: u32) {
+        self.state().lanes[index as usize] = None;
+    }
+
+    /// Closes the sockets of the lanes that can copy no more, once the sessions have ended.
+    pub(crate) fn remove_idle_lanes(&self) {
+        let lanes = &mut self.state().lanes;
+        for (index, lane) in (0..).zip(lanes) {
+            lane.take_if(|_| !self.control_block().hazard(index).shows(|_| true));
+        }
+    }
+
+    pub(crate) fn end_abandoned_copy(&self) {
+        // Release: pairs with the load before a direct write.
+        self.control_block().abandoned_copy_count.fetch_sub(1, Release);
+    }
+
+    pub(crate) fn is_serving(&self) -> bool {
+        self.barriers.load(Relaxed) == 0
     }
 
     pub(crate) fn list(&self, region: &Region) {
@@ -77,7 +144,7 @@ impl Target {
                 self.control_block().region_table.list(
                     entry,
                     region.span(),
-                    region.file(),
+                    region.file().map(|RegionFile { id, start, .. }| SharedFile { id, start }),
                     is_read_only,
                 );
             }
@@ -89,27 +156,37 @@ impl Target {
         let state = &mut *self.state();
         let Some(&entry) = state.entry_by_start.get(&start) else { return Ok(()) };
         self.control_block().region_table.unlist(entry);
-        self.check_idle(|hazard| hazard.shows(|held| held == entry))?;
+        self.check_idle(state, |hazard| hazard.shows(|held| held == entry))?;
         state.entry_by_start.remove(&start);
         state.free_entries.push(entry);
         Ok(())
     }
 
     pub(crate) fn close(&self) -> Result<(), Fault> {
+        let state = &mut *self.state();
+        self.barriers.fetch_or(CLOSED, Relaxed);
         self.control_block().barriers.fetch_or(CLOSED, Relaxed);
-        self.state().liveness_thread = None;
-        self.check_idle(|hazard| hazard.shows(|_| true))
+        state.liveness_thread = None;
+        self.check_idle(state, |hazard| hazard.shows(|_| true))
     }
 
     pub(crate) fn check_fenced(&self, words: Span) -> Result<(), Fault> {
-        self.check_idle(|hazard| hazard.writes_under(|word| words.contains(Span::new(word, 1))))
+        let is_wanted = |word| words.contains(Span::new(word, 1));
+        self.check_idle(&self.state(), |hazard| hazard.writes_under(is_wanted))
     }
 
     pub(crate) fn set_paused(&self, is_paused: bool) {
-        match is_paused {
-            true => self.control_block().barriers.fetch_or(PAUSED, Relaxed),
-            false => self.control_block().barriers.fetch_and(!PAUSED, Relaxed),
-        };
+        let state = self.state();
+        for barriers in [&self.barriers, &self.control_block().barriers] {
+            match is_paused {
+                true => barriers.fetch_or(PAUSED, Relaxed),
+                false => barriers.fetch_and(!PAUSED, Relaxed),
+            };
+        }
+        // Another user's lanes have no control block by which to learn of it.
+        let others =
+            state.lanes.iter().flatten().filter(|lane| is_paused && lane.same_user_pid.is_none());
+        others.for_each(|lane| lane.stop_sending());
     }
 
     pub(crate) fn beat(&self) {
@@ -119,20 +196,22 @@ impl Target {
     pub(crate) fn served(&self, direction: Direction) -> u64 {
         let control_block = self.control_block();
         let moved = |index| control_block.hazard(index).moved[direction as usize].load(Relaxed);
-        control_block.used_hazards().map(moved).fold(0, u64::wrapping_add)
+        (0..).take(self.state().lanes.len()).map(moved).fold(0, u64::wrapping_add)
     }
 
-    /// Whether no living lane has a hazard slot that `is_busy`.
+    /// Fails if a living lane has a hazard slot that `is_busy`.
     fn check_idle(
         &self,
+        state: &State,
         is_busy: impl Fn(&HazardSlot<ENTRY_COUNT_MAX>) -> bool,
     ) -> Result<(), Fault> {
         hazard::before_looking();
-        let control_block = self.control_block();
-        let mut holders =
-            control_block.used_hazards().filter(|&index| is_busy(control_block.hazard(index)));
-        let is_busy = holders.any(|index| control_block::is_taken(&self.file, index));
-        if is_busy { Err(BUSY) } else { Ok(()) }
+        let is_copying = |(index, lane): (u32, &Option<Arc<Socket>>)| {
+            lane.as_ref().is_some_and(|lane| {
+                is_busy(self.control_block().hazard(index)) && !lane.has_hung_up()
+            })
+        };
+        if (0..).zip(&state.lanes).any(is_copying) { Err(BUSY) } else { Ok(()) }
     }
 
     fn control_block(&self) -> &ControlBlock {

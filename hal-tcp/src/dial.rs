@@ -1,11 +1,7 @@
 //! Choosing a protocol for a peer, and connecting to its data port.
 
-use crate::{Settings, VERSIONS_KEY, lane::TcpLane};
-use kvferry_core::{
-    access::Purpose,
-    address::RemoteAddr,
-    frame::native::{self, Amendment},
-};
+use crate::{Settings, VERSIONS, VERSIONS_KEY, lane::TcpLane};
+use kvferry_core::{access::Purpose, address::RemoteAddr, frame::native::Amendment};
 use kvferry_hal::{Descriptor, Error, ErrorKind, Lane, Peer, Result, Step};
 use kvferry_os::{
     access,
@@ -27,7 +23,7 @@ pub(crate) struct Route {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Dialect {
     /// kvferry's own, to the engine that has this random number.
-    Native { instance: u64 },
+    Native { version: u64, instance: u64 },
     /// Mooncake's, with statuses.
     MooncakeV2,
     /// Mooncake's, without statuses.
@@ -97,7 +93,7 @@ impl Dialer {
     async fn connect(&self, route: Route) -> Result<Stream> {
         let (stream, access) = (net::connect(route.address).await?, &self.settings.access);
         match route.dialect {
-            Dialect::Native { instance } => {
+            Dialect::Native { instance, .. } => {
                 access::enter(&stream, access, Purpose::Data { instance }).await?;
             }
             _ => access.check_target(route.address.ip())?,
@@ -127,6 +123,7 @@ async fn data_addresses(peer: &Peer) -> Result<Vec<SocketAddr>> {
 /// The best protocol that both ends speak. Only our own can follow a token's handshake.
 fn choose_dialect(peer: &Descriptor, forces_mooncake_v1: bool) -> Result<Dialect> {
     let unsupported = |message: &str| Err(Error::new(ErrorKind::Unsupported, message));
+    let latest_common = VERSIONS.into_iter().rfind(|&it| peer.has_version(VERSIONS_KEY, it));
     match (peer.instance(), &*peer.protocol) {
         (None, "rdma") => unsupported(
             "the peer offers only RDMA; give this engine a NIC and the protocol \"rdma\", \
@@ -145,8 +142,8 @@ fn choose_dialect(peer: &Descriptor, forces_mooncake_v1: bool) -> Result<Dialect
         (Some(_), _) if forces_mooncake_v1 && !peer.has_token() => {
             Ok(Dialect::MooncakeV1 { readable: peer.first_buffer() })
         }
-        (Some(instance), _) if peer.has_version(VERSIONS_KEY, native::VERSION) => {
-            Ok(Dialect::Native { instance })
+        (Some(instance), _) if let Some(version) = latest_common => {
+            Ok(Dialect::Native { version, instance })
         }
         _ if peer.has_token() => unsupported(
             "the peer has another version of the protocol; run one release at both ends",
@@ -183,6 +180,7 @@ mod tests {
             })
         };
         assert_eq!(of_kvferry(&[9]), Ok(Dialect::MooncakeV2));
-        assert_eq!(of_kvferry(&[native::VERSION, 9]), Ok(Dialect::Native { instance: 7 }));
+        assert_eq!(of_kvferry(&[2, 9]), Ok(Dialect::Native { version: 2, instance: 7 }));
+        assert_eq!(of_kvferry(&[2, 3]), Ok(Dialect::Native { version: 3, instance: 7 }));
     }
 }

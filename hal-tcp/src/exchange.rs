@@ -3,14 +3,14 @@
 use crate::iovecs::Iovecs;
 use kvferry_core::{
     access::Denial,
-    address::{Block, Direction, FencingToken, RemoteAddr, Span},
+    address::{Block, Direction, RemoteAddr, Span},
     frame::{
         HEAD_LEN, STATUS_LEN,
         mooncake::{self, Version},
         native::{self, Amendment, Welcome},
     },
 };
-use kvferry_hal::{Fault, FaultKind};
+use kvferry_hal::{Fault, FaultKind, Op};
 use kvferry_os::grant::Grant;
 use std::net::TcpStream;
 
@@ -56,8 +56,8 @@ pub(crate) struct Exchange {
 }
 
 impl Exchange {
-    pub(crate) fn hello(instance: u64) -> Self {
-        let hello = native::Hello { version: native::VERSION, instance };
+    pub(crate) fn hello(version: u64, instance: u64) -> Self {
+        let hello = native::Hello { version, instance };
         let mut exchange = Self::new(Statuses::Native, hello.encode().into(), 3, Vec::new());
         exchange.send_heads(0, HEAD_LEN);
         exchange.expect_status(0);
@@ -79,23 +79,11 @@ impl Exchange {
         exchange
     }
 
-    pub(crate) fn native(
-        direction: Direction,
-        blocks: Vec<Block>,
-        fencing_token: Option<FencingToken>,
-        grant: Option<Grant>,
-    ) -> Self {
-        let (first, more) = (blocks[0].remote_span().for_peer(), &blocks[1..]);
-        let (has_fencing_token, expiry) =
-            (fencing_token.is_some(), grant.map(|grant| grant.expiry));
-        let mut heads = Vec::from(
-            native::Request { direction, first, more: more.len(), has_fencing_token, expiry }
-                .encode(),
-        );
-        heads.extend(fencing_token.into_iter().flat_map(native::encode_fencing_token));
-        heads.extend(
-            more.iter().flat_map(|block| native::encode_span(block.remote_span().for_peer())),
-        );
+    pub(crate) fn native(op: Op<'_>, grant: Option<Grant>, may_use_pattern: bool) -> Self {
+        let Op { direction, pieces, fencing_token, .. } = op;
+        let (mut heads, blocks) = (Vec::new(), pieces.clone().collect());
+        let conditions = (fencing_token, grant.map(|grant| grant.expiry));
+        native::Request::encode_whole(&mut heads, direction, pieces, conditions, may_use_pattern);
         let mut exchange = Self { grant, ..Self::new(Statuses::Native, heads, 1, blocks) };
         exchange.send_heads(0, exchange.heads.len());
         exchange.expect_status(0);

@@ -8,7 +8,7 @@ use crate::{
 use kvferry_core::{
     address::{Block, Direction},
     batch::OpId,
-    frame::native::{Amendment, SPAN_COUNT_MAX},
+    frame::native::{Amendment, PATTERN_VERSION, SPAN_COUNT_MAX},
     slice::SliceLimits,
 };
 use kvferry_hal::{
@@ -90,7 +90,7 @@ impl TcpLane {
         amendment: Option<Amendment>,
     ) -> Self {
         let greeting = match route.dialect {
-            Dialect::Native { instance } => Some(Exchange::hello(instance)),
+            Dialect::Native { version, instance } => Some(Exchange::hello(version, instance)),
             Dialect::MooncakeV1 { readable: Some(byte) } => {
                 Some(Exchange::mooncake_v1(Direction::Read, Vec::new(), &[byte, byte]))
             }
@@ -294,24 +294,25 @@ impl Lane for TcpLane {
     }
 
     unsafe fn submit(&mut self, op: Op<'_>) {
-        let blocks: Vec<Block> = op.pieces.collect();
+        let op_id = op.id;
         let exchange = match self.route.dialect {
-            Dialect::Native { .. } => {
+            Dialect::Native { version, .. } => {
                 // A fencing token's owner revokes it before the range is used again.
                 let expires = op.direction == Direction::Write && op.fencing_token.is_none();
                 let grant = if expires { self.grant() } else { None };
                 self.request_count += 1;
-                Exchange::native(op.direction, blocks, op.fencing_token, grant)
+                Exchange::native(op, grant, version == PATTERN_VERSION)
             }
             _ if op.fencing_token.is_some() => return self.state = State::Unfit,
-            Dialect::MooncakeV2 => Exchange::mooncake_v2(op.direction, blocks),
+            Dialect::MooncakeV2 => Exchange::mooncake_v2(op.direction, op.pieces.collect()),
             Dialect::MooncakeV1 { .. } => {
+                let blocks: Vec<Block> = op.pieces.collect();
                 let needs_flush = op.direction == Direction::Write && !self.is_one_shot;
                 let flush = needs_flush.then(|| blocks[0].remote);
                 Exchange::mooncake_v1(op.direction, blocks, flush.as_slice())
             }
         };
-        self.queue.push_back((Some(op.id), exchange));
+        self.queue.push_back((Some(op_id), exchange));
     }
 
     fn poll(&mut self) -> Result<Step, LaneError> {

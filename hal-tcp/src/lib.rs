@@ -36,6 +36,8 @@ use std::{
 
 /// The descriptor's key for the versions of our own protocol that an engine serves.
 const VERSIONS_KEY: &str = "versions";
+/// Those versions, the latest last.
+const VERSIONS: [u64; 2] = [native::VERSION, native::PATTERN_VERSION];
 
 /// What the transport needs to know of its engine.
 #[derive(Clone)]
@@ -105,7 +107,7 @@ impl Transport for Tcp {
         descriptor.tcp_data_host.clone_from(&self.server.settings.host);
         descriptor.tcp_data_port = self.port;
         descriptor.tcp_proto_version = 2;
-        descriptor.set(VERSIONS_KEY, [native::VERSION]);
+        descriptor.set(VERSIONS_KEY, VERSIONS);
         // A better transport that Mooncake knows has listed the buffers in its own way.
         if !descriptor.protocol.is_empty() {
             return;

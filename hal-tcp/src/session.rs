@@ -4,6 +4,7 @@ mod expiry;
 mod relay;
 
 use crate::{
+    VERSIONS,
     fault::{CLOSED, fault, unless_blocked},
     iovecs::Iovecs,
     server::Server,
@@ -13,7 +14,7 @@ use kvferry_core::{
     frame::{
         HEAD_LEN, STATUS_LEN,
         mooncake::{self, Version},
-        native::{self, Amendment, SPAN_LEN, Status, Welcome},
+        native::{self, Amendment, Status, Welcome},
     },
     in_flight::InFlightGuard,
 };
@@ -40,6 +41,8 @@ pub(crate) struct Session {
     /// A head, and perhaps a table of spans, of which `filled` bytes have come.
     request: Vec<u8>,
     filled: usize,
+    /// The list of the last request, to be used again.
+    spare_spans: Vec<Span>,
     /// The regions that hold the request's spans.
     held: Vec<Arc<Region>>,
     /// The request's fencing token, and the table that has its word.
@@ -113,6 +116,7 @@ impl Session {
             mooncake: Some(Version::V2),
             request: vec![0; HEAD_LEN],
             filled: 0,
+            spare_spans: Vec::new(),
             held: Vec::new(),
             fencing: None,
             request_count: 0,
@@ -172,30 +176,29 @@ impl Session {
     }
 
     fn handle_request(&mut self, bytes: &mut Vec<u8>) -> Result<Activity, Fault> {
-        let (head, table) = bytes.split_first_chunk().ok_or(MALFORMED)?;
+        let (head, rest) = bytes.split_first_chunk().ok_or(MALFORMED)?;
         let amendment = Amendment::decode(head).filter(|_| self.is_native());
         let activity = if let Some(amendment) = amendment {
             self.amend(amendment)
         } else if self.is_native() {
             let request = native::Request::decode(head).map_err(|_| MALFORMED)?;
-            let token_count = usize::from(request.has_fencing_token);
-            let table_len = (token_count + request.more) * SPAN_LEN;
-            if table.len() < table_len {
-                bytes.resize(HEAD_LEN + table_len, 0);
+            if rest.len() < request.rest_len() {
+                bytes.resize(HEAD_LEN + request.rest_len(), 0);
                 return Ok(Activity::Progress);
             }
-            let (fencing_token, more) = table.as_chunks().0.split_at(token_count);
-            let fencing_token = fencing_token.first().map(native::decode_fencing_token);
+            let mut spans = std::mem::take(&mut self.spare_spans);
+            let fencing_token = request.decode_rest(rest, &mut spans).map_err(|_| MALFORMED)?;
             self.request_count += 1;
             let time = || self.session_entry.expiries.time();
             self.write_times = request.expiry.map(|expiry| expiry::WriteTimes::new(expiry, time()));
-            let more = more.iter().map(native::decode_span);
-            if self.adopt(fencing_token) {
-                self.admit(request.direction, std::iter::once(request.first).chain(more))
+            let activity = if self.adopt(fencing_token) {
+                self.admit(request.direction, spans.iter().copied())
             } else {
                 self.answer(Status::Revoked);
                 Activity::Progress
-            }
+            };
+            self.spare_spans = spans;
+            activity
         } else if let Some(hello) = native::Hello::decode(head) {
             self.greet(hello)
         } else {
@@ -215,7 +218,7 @@ impl Session {
         if is_for_us && devices.is_some_and(|it| it.hello_version() == hello.version) {
             return Activity::HandOver;
         }
-        self.answer(if hello.version != native::VERSION {
+        self.answer(if !VERSIONS.contains(&hello.version) {
             Status::WrongVersion
         } else if !is_for_us {
             Status::WrongInstance

@@ -9,6 +9,7 @@ use core::{task::Waker, time::Duration};
 use kvferry_core::{
     address::{Block, Direction, FencingToken},
     batch::OpId,
+    blocks::BlockList,
     slice::Pieces,
 };
 
@@ -168,7 +169,10 @@ impl OwnedOp {
 /// The whole transfer whose slices a lane moves. A lane keeps only a [`Weak`] of it.
 pub trait TransferContext: Send + Sync {
     /// All its blocks, of which other lanes may be moving some.
-    fn blocks(&self) -> &[Block];
+    fn blocks(&self) -> BlockList<'_>;
+
+    /// The sum of their lengths.
+    fn byte_count(&self) -> u64;
 
     /// The token that each of its operations has.
     fn fencing_token(&self) -> Option<FencingToken>;

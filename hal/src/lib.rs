@@ -51,6 +51,7 @@ pub use {
     kvferry_core::{
         address::{FencingToken, RemoteSpan},
         batch::OpId,
+        blocks::BlockList,
         slice::SliceLimits,
         transfer::{LaneLimits, Recovery},
     },

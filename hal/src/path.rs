@@ -8,6 +8,9 @@ use core::fmt;
 pub enum Path {
     /// Through a socket. It prints as `tcp`.
     Tcp,
+    /// On one host, through a ring in shared memory, with one copy at each end. It prints as
+    /// `shared-ring`.
+    SharedRing,
     /// On one host, by one copy in the kernel. It prints as `cross-memory`.
     CrossMemory,
     /// On one host, by a plain copy to or from memory that the peer's engine has allocated. It
@@ -27,6 +30,7 @@ impl Path {
     pub fn name(self) -> &'static str {
         match self {
             Self::Tcp => "tcp",
+            Self::SharedRing => "shared-ring",
             Self::CrossMemory => "cross-memory",
             Self::SharedMemory => "shared-memory",
             Self::Rdma => "rdma",
@@ -45,9 +49,10 @@ impl Path {
             Self::Tcp => 0,
             Self::Other(_) => 1,
             Self::Rdma => 2,
-            Self::CrossMemory => 3,
-            Self::SharedMemory => 4,
-            Self::DeviceIpc => 5,
+            Self::SharedRing => 3,
+            Self::CrossMemory => 4,
+            Self::SharedMemory => 5,
+            Self::DeviceIpc => 6,
         }
     }
 }

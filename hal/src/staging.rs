@@ -3,7 +3,10 @@
 use crate::{Capabilities, Lane, Memory, NicAccess, Peer, Region, Result, Transport};
 use alloc::{boxed::Box, sync::Arc, vec::Vec};
 use core::time::Duration;
-use kvferry_core::address::{Block, LocalAddr, Span};
+use kvferry_core::{
+    address::{LocalAddr, Span},
+    blocks::BlockList,
+};
 
 /// Moves memory that a transport cannot use, such as a device's, through bounce
 /// buffers that it can.
@@ -26,7 +29,7 @@ pub trait Staging: Transport {
     ) -> Result<()>;
 
     /// Whether any of the blocks' local memory is a device's.
-    fn has_device_memory(&self, blocks: &[Block]) -> bool;
+    fn has_device_memory(&self, blocks: BlockList<'_>) -> bool;
 
     /// `lane`, made to take any memory at either end.
     fn wrap(&self, lane: Box<dyn Lane>, transport: Capabilities, peer: &Peer) -> Box<dyn Lane>;

@@ -120,6 +120,8 @@ pub struct Capabilities {
     /// Whether its lanes stop being reusable when their peer exits. If not, the engine keeps a TCP
     /// lane beside each, which does.
     pub notices_peer_exit: bool,
+    /// Whether a small transfer is over sooner than a thread could sleep and be woken.
+    pub has_low_latency: bool,
 }
 
 /// How a [`Transport`] gets at a device's memory.
@@ -137,6 +139,12 @@ pub enum DeviceReach {
 impl Capabilities {
     /// The capabilities of a transport for host memory that pins nothing and notices a peer's exit.
     pub const fn new(name: &'static str) -> Self {
-        Self { name, pins_memory: false, device_reach: DeviceReach::None, notices_peer_exit: true }
+        Self {
+            name,
+            pins_memory: false,
+            device_reach: DeviceReach::None,
+            notices_peer_exit: true,
+            has_low_latency: false,
+        }
     }
 }

@@ -1,8 +1,10 @@
 //! The one way to touch memory that a peer or a device may be writing.
 
-use core::{marker::PhantomData, ops::Range, ptr, sync::atomic::AtomicU64};
+use core::{arch::asm, marker::PhantomData, ops::Range, ptr, sync::atomic::AtomicU64};
 use kvferry_core::address::{LocalAddr, Span, pointer, word};
 
+const CACHE_LINE_LEN: usize = 64;
+const PREFETCH_LEN_MAX: usize = 256;
 const PAGE_LEN: usize = 4096;
 /// With the destination this far ahead of the source within a page, Zen 3 runs the C library's
 /// `rep movsb` at a quarter of its speed. `malloc` puts every large buffer there.
@@ -79,6 +81,22 @@ impl<'a> VolatileSlice<'a> {
                 to.cast::<Stride>().add(at).write(from.cast::<Stride>().add(at).read());
             }
             ptr::copy(from.add(done_len), to.add(done_len), len - done_len);
+        }
+    }
+
+    /// Has the CPU start to load its first bytes, which are about to be copied. The CPU finds the
+    /// rest of a long range by itself, but not the next block of a scattered transfer.
+    #[inline]
+    pub fn prefetch(self) {
+        for offset in (0..word(self.span.len).min(PREFETCH_LEN_MAX)).step_by(CACHE_LINE_LEN) {
+            let line = self.start().wrapping_add(offset);
+            // SAFETY: a prefetch changes no memory, and never faults.
+            unsafe {
+                #[cfg(target_arch = "x86_64")]
+                asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+                #[cfg(target_arch = "aarch64")]
+                asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+            }
         }
     }
 

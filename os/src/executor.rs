@@ -12,7 +12,7 @@ mod oneshot;
 mod reactor;
 mod workers;
 
-pub use callers::{Callers, INTERRUPT_PERIOD, Tick, interrupted};
+pub use callers::{Callers, Detach, INTERRUPT_PERIOD, Tick, interrupted, run_detached};
 pub use interest::{
     as_long_as, sleep, until, until_either, waker, with_moving_deadline, within, yield_now,
 };
@@ -20,7 +20,7 @@ pub use oneshot::Oneshot;
 pub use workers::Workers;
 
 use crate::panic::spawn;
-use interest::{Interest, step};
+use interest::{Interest, MAY_SPIN, step};
 use kvferry_hal::{Error, ErrorKind, Result, Wait};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use std::{
@@ -62,6 +62,31 @@ fn poll_fd(event: &Wait) -> PollFd<'_> {
     flags.set(PollFlags::POLLIN, event.readable);
     flags.set(PollFlags::POLLOUT, event.writable);
     PollFd::new(borrowed_fd(event), flags)
+}
+
+/// Whether `is_ready`, which reads shared memory, turns true within [`SPIN`]. It is asked only once
+/// if the executor has other work for this thread.
+pub fn spin_until(is_ready: impl Fn() -> bool) -> bool {
+    /// About a microsecond's worth.
+    const PAUSES_PER_YIELD: usize = 64;
+    let has_turned = || {
+        (0..PAUSES_PER_YIELD).any(|_| {
+            std::hint::spin_loop();
+            is_ready()
+        })
+    };
+    if is_ready() || !MAY_SPIN.get() || has_turned() {
+        return is_ready();
+    }
+    let start = Instant::now();
+    while !has_turned() {
+        if start.elapsed() > SPIN {
+            return false;
+        }
+        // The thread that we wait for may need this very core.
+        std::thread::yield_now();
+    }
+    true
 }
 
 /// Whether one of the interest's events happens within [`SPIN`].

@@ -14,6 +14,7 @@ use crate::{
 use chunk::{Chunk, Context};
 use kvferry_core::{
     address::Block,
+    blocks::BlockList,
     frame::native::{DEVICE_CONTROL_VERSION, SPAN_COUNT_MAX},
     slice::SliceLimits,
 };
@@ -217,8 +218,8 @@ impl StagingLane {
         self.ops.clear();
     }
 
-    fn has_unpinned_memory(&self, blocks: &[Block]) -> bool {
-        let mut spans = blocks.iter().map(|block| block.local_span());
+    fn has_unpinned_memory(&self, blocks: BlockList<'_>) -> bool {
+        let mut spans = blocks.samples().map(|block| block.local_span());
         self.shared.regions().is_ok_and(|regions| regions.check_local(&mut spans).is_err())
     }
 }
@@ -239,11 +240,11 @@ impl Lane for StagingLane {
 
         let control = self.control.as_ref().filter(|_| self.may_relist);
         let list = control.and_then(ControlClient::region_list);
-        let find = |block: &Block| list?.find(block.remote_span());
+        let find = |block: Block| list?.find(block.remote_span());
         let has_remote_device = list.is_some()
             && self.transport.device_reach != DeviceReach::Relayed
-            && blocks.iter().any(|block| find(block).is_some());
-        let first = blocks.first().and_then(find).filter(|_| has_local_device);
+            && blocks.samples().any(|block| find(block).is_some());
+        let first = blocks.samples().next().and_then(find).filter(|_| has_local_device);
         let is_direct = first.zip(control).is_some_and(|(region, it)| it.has_import(region));
         let is_staged = has_local_device || has_remote_device || self.stages_host_memory;
         self.limits = is_staged.then_some(if is_direct { DIRECT } else { STAGED });

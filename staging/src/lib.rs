@@ -23,7 +23,8 @@ use changes::Changes;
 use control::ExportTable;
 use device::Device;
 use kvferry_core::{
-    address::{Block, LocalAddr, Span},
+    address::{LocalAddr, Span},
+    blocks::BlockList,
     frame::native::DEVICE_CONTROL_VERSION,
 };
 use kvferry_hal::{
@@ -194,13 +195,15 @@ impl Staging for Stager {
         work(access.as_ref())
     }
 
-    fn has_device_memory(&self, blocks: &[Block]) -> bool {
+    fn has_device_memory(&self, blocks: BlockList<'_>) -> bool {
         let Some(regions) = self.0.engine.library.and_then(|_| self.0.engine.regions.upgrade())
         else {
             return false;
         };
         let mut locator = Locator::new(&self.0, &*regions);
-        blocks.iter().any(|block| block.len > 0 && locator.residence(block.local_span()).is_some())
+        blocks
+            .samples()
+            .any(|block| block.len > 0 && locator.residence(block.local_span()).is_some())
     }
 
     fn wrap(&self, lane: Box<dyn Lane>, transport: Capabilities, peer: &Peer) -> Box<dyn Lane> {

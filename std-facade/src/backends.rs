@@ -37,6 +37,8 @@ pub(crate) struct Context<'a> {
     pub(crate) identity: &'a Identity,
     pub(crate) workers: &'a Arc<Workers>,
     pub(crate) regions: Weak<dyn Regions>,
+    #[cfg_attr(not(feature = "shm"), expect(dead_code))]
+    pub(crate) core_count: usize,
 }
 
 /// The backends that diagnostics ask for by name.
@@ -79,6 +81,9 @@ pub(crate) fn start(
     }
     #[cfg_attr(not(any(feature = "rdma", feature = "shm")), expect(unused_mut))]
     let mut backends = Backends::default();
+    // The same-host path ranks above RDMA, but starts after it: nothing may fail once it has tasks.
+    #[cfg(feature = "shm")]
+    let own_count = ranked.len();
     if wants_rdma(context.config) {
         #[cfg(feature = "rdma")]
         let started =
@@ -91,14 +96,17 @@ pub(crate) fn start(
             );
         }
     }
+    let expiries = Arc::<Expiries>::default();
     #[cfg(feature = "shm")]
     if context.config.same_host {
-        match start_shm(context) {
-            Ok(shm) => ranked.push(backends.shm.insert(shm).clone()),
+        match start_shm(context, &expiries) {
+            Ok(shm) => ranked.insert(own_count, backends.shm.insert(shm.into()).clone()),
+            Err(error) if error.kind() == kvferry_hal::ErrorKind::InvalidInput => {
+                return Err(error);
+            }
             Err(error) => log::warn!("peers of this host use TCP, which is slower: {error}"),
         }
     }
-    let expiries = Arc::<Expiries>::default();
     let library = device_memory.or_else(|| choose_library(context.config));
     let (staging, devices) = start_staging(context, library, &expiries).unzip();
     ranked.push(Arc::new(start_tcp(context, data_port, (expiries, devices))));
@@ -106,7 +114,7 @@ pub(crate) fn start(
 }
 
 fn start_tcp(
-    Context { config, identity, workers, regions }: &Context<'_>,
+    Context { config, identity, workers, regions, .. }: &Context<'_>,
     listener: Listener,
     devices: (Arc<Expiries>, Option<Arc<dyn DeviceService>>),
 ) -> Tcp {
@@ -122,17 +130,19 @@ fn start_tcp(
 }
 
 #[cfg(feature = "shm")]
-fn start_shm(context: &Context<'_>) -> Result<Arc<Shm>> {
-    if context.config.allow_ptrace
-        && let Err(fault) = kvferry_hal_shm::allow_tracing()
-    {
-        log::warn!("{}", Error::from(fault));
-    }
-    let shm = Arc::new(Shm::new()?);
-    if context.identity.is_listed {
-        context.workers.spawn(shm.clone().send_heartbeats());
-    }
-    Ok(shm)
+fn start_shm(
+    Context { config, identity, workers, regions, core_count }: &Context<'_>,
+    expiries: &Arc<Expiries>,
+) -> Result<Shm> {
+    Shm::start(kvferry_hal_shm::EngineInfo {
+        socket_dir: config.socket_dir.clone(),
+        is_listed: identity.is_listed,
+        core_count: *core_count,
+        connect_timeout: config.connect_timeout,
+        regions: regions.clone(),
+        workers: (*workers).clone(),
+        expiries: expiries.clone(),
+    })
 }
 
 #[cfg(not(feature = "rdma"))]

@@ -22,7 +22,7 @@ use kvferry_hal::{Error, Result};
 use kvferry_metadata::{Election, Login};
 use kvferry_os::access::{Access, Networks, Token};
 use log::LevelFilter;
-use std::{fmt, ops::RangeInclusive, time::Duration};
+use std::{fmt, ops::RangeInclusive, path::PathBuf, time::Duration};
 
 const PORT_MIN: u16 = 15000;
 const PORT_MAX: u16 = 17000;
@@ -61,10 +61,8 @@ pub struct Config {
     pub devices: String,
     /// Whether to use and to offer the same-host path, which needs no TCP. On by default.
     pub same_host: bool,
-    /// Whether to let every process of this user trace this one, for the rest of its life.
-    /// Under Yama, the same-host path needs that from all but the initiator's descendants.
-    /// Off by default.
-    pub allow_ptrace: bool,
+    /// A folder in which engines of one host meet, if their containers have separate networks.
+    pub socket_dir: Option<PathBuf>,
     /// How long a call may take. A transfer gets a nanosecond more for each byte. If this is left
     /// at its default of 30 s, a transfer fails only once it has made no progress for that long.
     pub timeout: Duration,
@@ -114,8 +112,11 @@ impl Config {
         Election::open(etcd, cluster.or(self.service.store_cluster.as_deref()), &self.login())
     }
 
-    /// The limits for a transfer of `len` bytes.
-    pub(crate) fn timeouts(&self, len: u64) -> Timeouts {
+    /// The limits for a transfer of `len` bytes, which may have a `timeout` of its own.
+    pub(crate) fn timeouts(&self, len: u64, timeout: Option<Duration>) -> Timeouts {
+        if let Some(total) = timeout.map(|timeout| timeout.min(TIMEOUT_MAX)) {
+            return Timeouts { total, own_stall: total, peer_stall: total };
+        }
         let is_set = self.timeout != TIMEOUT_DEFAULT;
         let stall = if is_set { self.timeout + Duration::from_nanos(len) } else { self.timeout };
         Timeouts {
@@ -151,7 +152,7 @@ impl Config {
             protocol: Protocol::TCP,
             devices: String::new(),
             same_host: env.switch("KVFERRY_SAME_HOST")?.unwrap_or(true),
-            allow_ptrace: env.switch("KVFERRY_ALLOW_PTRACE")?.unwrap_or(false),
+            socket_dir: env.text("KVFERRY_SOCKET_DIR").map(PathBuf::from),
             timeout: timeout.unwrap_or(TIMEOUT_DEFAULT),
             interrupt: None,
             service: ServiceSettings::read(env)?,
@@ -272,10 +273,9 @@ mod tests {
     #[test]
     fn switch_is_read_as_people_type_it() {
         for (text, is_on) in [("0", false), ("'False'", false), (" OFF\n", false), ("yes", true)] {
-            let both = config(&[("KVFERRY_SAME_HOST", text), ("KVFERRY_ALLOW_PTRACE", text)]);
-            assert_eq!(both.map(|both| (both.same_host, both.allow_ptrace)), Ok((is_on, is_on)));
+            assert_eq!(config(&[("KVFERRY_SAME_HOST", text)]).unwrap().same_host, is_on);
         }
-        assert_eq!(config(&[]).map(|both| (both.same_host, both.allow_ptrace)), Ok((true, false)));
+        assert!(config(&[]).unwrap().same_host);
     }
 
     #[test]

@@ -53,6 +53,8 @@ pub struct Rig<'a> {
     pub target_name: &'a str,
     /// The path that every transfer must take.
     pub path: Path,
+    /// The path of the one transfer that has thousands of small blocks, if that is another.
+    pub small_block_path: Path,
     /// The error of a range that the target does not allow.
     pub refusal: ErrorKind,
     /// For the initiator's memory.
@@ -69,6 +71,7 @@ impl<'a> Rig<'a> {
             target,
             target_name: target.name(),
             path,
+            small_block_path: path,
             refusal: ErrorKind::Refused,
             local_allocator: &HostAllocator,
             remote_allocator: &HostAllocator,
@@ -173,7 +176,8 @@ impl<'a> Rig<'a> {
             }
         }
         let case = format!("a {direction:?} of {count} x {len} bytes");
-        assert_eq!(self.transfer(direction, blocks, None), Ok(Some(self.path)), "{case}");
+        let path = if count > 1 { self.small_block_path } else { self.path };
+        assert_eq!(self.transfer(direction, blocks, None), Ok(Some(path)), "{case}");
         assert!(contents(local.view) == local_bytes, "{case}: wrong local bytes");
         assert!(contents(remote.view) == remote_bytes, "{case}: wrong remote bytes");
     }

@@ -36,6 +36,16 @@ impl Connector for PeerConnector {
         };
         Box::pin(discovery.reach(name, Lookup::Recent, attempt))
     }
+
+    fn notify<'a>(
+        &'a self,
+        peer: &'a str,
+        name: &'a str,
+        message: &'a str,
+    ) -> BoxFuture<'a, Result<()>> {
+        let notify = move |to| control::notify(&self.0.node.config, to, name, message);
+        Box::pin(self.0.reach(peer, Lookup::Recent, notify))
+    }
 }
 
 impl PeerControl {

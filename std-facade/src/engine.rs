@@ -11,7 +11,7 @@ use crate::{
     node::{Identity, Node},
     ports::Ports,
     traffic::{Stats, Traffic},
-    transfer::{Drivers, Initiator, Transfer, TransferOptions, TransferState, operation},
+    transfer::{Drivers, Initiator, PreparedTransfer, Transfer, TransferOptions, TransferState},
 };
 use kvferry_core::{
     address::{Block, Direction, LocalAddr, RemoteAddr, Span},
@@ -23,7 +23,7 @@ use kvferry_hal::{
     Descriptor, Error, ErrorKind, Lookup, Memory, Path, Region, Regions, Result, Transport,
 };
 use kvferry_os::{
-    executor::{self, Callers, Workers},
+    executor::{self, Callers, Detach, Workers, run_detached},
     process::Owner,
 };
 use std::{
@@ -36,6 +36,9 @@ use std::{
 /// With two workers, one can stay with a busy connection while the other listens.
 const WORKER_COUNT_MIN: usize = 2;
 const WORKER_COUNT_MAX: usize = 8;
+/// A transfer within both limits takes some microseconds on a transport of low latency.
+const BRIEF_LEN_MAX: u64 = 64 << 10;
+const BRIEF_BLOCK_COUNT_MAX: u64 = 64;
 const HEAP_SWEEP_PERIOD: Duration = Duration::from_secs(1);
 
 /// Serves this process's registered memory to peers, and reads and writes theirs.
@@ -84,7 +87,13 @@ impl Parts {
             Arc::new(workers.map_err(|e| Error::os(ErrorKind::Exhausted, "no threads", e))?);
         let (registry, data_port) = (Arc::<Registry>::default(), data.port);
         let regions = Arc::downgrade(&registry);
-        let context = Context { config: &config, identity: &identity, workers: &workers, regions };
+        let context = Context {
+            config: &config,
+            identity: &identity,
+            workers: &workers,
+            regions,
+            core_count,
+        };
         // Nothing may fail after this, since only `close` ends the tasks that keep the
         // workers alive.
         let (transports, backends) = backends::start(&context, data, extensions)?;
@@ -318,9 +327,49 @@ impl Engine {
         blocks: Vec<Block>,
         tick: Option<&mut dyn FnMut() -> bool>,
     ) -> Result<Option<Path>> {
+        let prepared = PreparedTransfer::new(peer, direction, blocks)?.with_options(options);
         // SAFETY: `run` returns only once the transfer has an outcome.
-        let state = unsafe { self.prepare(peer, direction, blocks, options) };
-        self.parts.initiator.run(state.map_err(|e| e.during(operation(peer, direction)))?, tick)
+        self.parts.initiator.run(unsafe { self.state_of(prepared) }?, tick)
+    }
+
+    /// Moves what is `prepared`, as [`transfer`](Engine::transfer) would.
+    ///
+    /// # Safety
+    /// As for `transfer`. The local memory of a transfer of pages is the tensors of its cache.
+    pub unsafe fn run(&self, prepared: &PreparedTransfer) -> Result<Option<Path>> {
+        // SAFETY: `run` returns only once the transfer has an outcome.
+        self.parts.initiator.run(unsafe { self.state_of(prepared.clone()) }?, None)
+    }
+
+    /// As [`run`](Engine::run), for a caller that holds an interpreter's lock. All but a transfer
+    /// of a few microseconds runs inside `detach`: to hand the lock over would take longer.
+    ///
+    /// # Safety
+    /// As for `run`.
+    #[doc(hidden)]
+    pub unsafe fn run_attached(
+        &self,
+        prepared: PreparedTransfer,
+        detach: Detach<'_>,
+    ) -> Result<Option<Path>> {
+        if prepared.byte_count() > BRIEF_LEN_MAX
+            || prepared.blocks().count() > BRIEF_BLOCK_COUNT_MAX
+        {
+            // SAFETY: the caller keeps the local ranges valid for the whole call.
+            return run_detached(detach, || unsafe { self.run(&prepared) });
+        }
+        // SAFETY: `run_briefly` returns only once the transfer has an outcome.
+        self.parts.initiator.run_briefly(unsafe { self.state_of(prepared) }?, detach)
+    }
+
+    /// Starts what is `prepared` in the background.
+    ///
+    /// # Safety
+    /// As for [`run`](Engine::run), until the result has an outcome or is dropped.
+    pub unsafe fn spawn(&self, prepared: &PreparedTransfer) -> Result<Transfer> {
+        // SAFETY: a `Transfer` has an outcome by the time its drop returns.
+        let state = unsafe { self.state_of(prepared.clone()) }?;
+        self.parts.initiator.spawn(state).map_err(|error| error.during(prepared))
     }
 
     /// Starts a [`transfer`](Engine::transfer) in the background.
@@ -371,10 +420,9 @@ impl Engine {
         direction: Direction,
         blocks: Vec<Block>,
     ) -> Result<Transfer> {
-        // SAFETY: a `Transfer` has an outcome by the time its drop returns.
-        let state = unsafe { self.prepare(peer, direction, blocks, options) };
-        let transfer = state.and_then(|state| self.parts.initiator.spawn(state));
-        transfer.map_err(|error| error.during(operation(peer, direction)))
+        let prepared = PreparedTransfer::new(peer, direction, blocks)?.with_options(options);
+        // SAFETY: the caller keeps the local ranges valid until the outcome or the drop.
+        unsafe { self.spawn(&prepared) }
     }
 
     /// Makes sure that a connection to the peer is open, so that the next transfer starts at once.
@@ -418,6 +466,36 @@ impl Engine {
         self.open_parts().map(|it| it.node.inbox.take()).map_err(|e| e.during("take notifications"))
     }
 
+    /// Ready once there are [`notifications`](Engine::notifications) to take, or the engine is
+    /// closed. It takes none itself, so to drop it loses nothing. It runs on any runtime.
+    pub fn notified(&self) -> impl Future<Output = ()> + Send + use<> {
+        let inbox = self.open_parts().ok().map(|parts| parts.node.inbox.clone());
+        async move {
+            if let Some(inbox) = inbox {
+                inbox.filled().await;
+            }
+        }
+    }
+
+    /// As [`notifications`](Engine::notifications), after waiting up to `timeout` for the first.
+    pub fn wait_for_notifications(&self, timeout: Duration) -> Result<Vec<Notification>> {
+        let first = async {
+            loop {
+                match self.notifications() {
+                    Ok(taken) if taken.is_empty() => self.notified().await,
+                    result => return result,
+                }
+            }
+        };
+        let timed = async {
+            executor::within(timeout.min(TIMEOUT_MAX), first)
+                .await
+                .unwrap_or_else(|| self.notifications())
+        };
+        // Not among the engine's own callers, which would stop spinning while this one waits.
+        Callers::new(self.config().interrupt)?.block_on(timed)
+    }
+
     /// Where the earliest of the peer's regions starts, if it has any.
     pub fn first_region(&self, peer: &str) -> Result<Option<RemoteAddr>> {
         Ok(self.describe(peer)?.first_buffer())
@@ -433,6 +511,7 @@ impl Engine {
         }
         let (transports, deadline) = (&node.transports, Instant::now() + node.config.timeout);
         initiator.callers.close();
+        node.inbox.close();
         // Copies that are under way have until the end of this call.
         let _ = transports.close();
         if let Some(staging) = &transports.staging {
@@ -477,21 +556,14 @@ impl Engine {
 
     /// # Safety
     /// As for [`TransferState::new`].
-    unsafe fn prepare(
-        &self,
-        peer: &str,
-        direction: Direction,
-        blocks: Vec<Block>,
-        options: TransferOptions,
-    ) -> Result<TransferState> {
-        let Node { config, transports, .. } = &*self.open_parts()?.node;
+    unsafe fn state_of(&self, prepared: PreparedTransfer) -> Result<TransferState> {
+        let Node { config, transports, .. } =
+            &*self.open_parts().map_err(|e| e.during(&prepared))?.node;
         let has_device_memory =
-            transports.staging.as_ref().is_some_and(|it| it.has_device_memory(&blocks));
-        let timeouts = |len| config.timeouts(len);
+            transports.staging.as_ref().is_some_and(|it| it.has_device_memory(prepared.blocks()));
+        let timeouts = config.timeouts(prepared.byte_count(), prepared.options.timeout);
         // SAFETY: the caller keeps the local ranges valid until the transfer has an outcome.
-        unsafe {
-            TransferState::new((peer, direction), (blocks, has_device_memory), options, timeouts)
-        }
+        Ok(unsafe { TransferState::new(prepared, has_device_memory, timeouts) })
     }
 
     /// Runs a request to `peer` on this thread, within the timeout.

@@ -39,6 +39,7 @@ mod ports;
 
 mod engine;
 
+mod cache;
 mod diagnosis;
 mod segment;
 
@@ -46,6 +47,7 @@ mod segment;
 pub mod conformance;
 
 pub use backends::Extensions;
+pub use cache::{CacheLayout, Selection, Tensor, TensorFormat};
 pub use config::{Config, Protocol};
 pub use engine::Engine;
 pub use inbox::Notification;
@@ -57,7 +59,7 @@ pub use kvferry_hal::{Error, ErrorKind, Path, Result};
 pub use kvferry_os::access::{Networks, Token};
 pub use memory::Buffer;
 pub use traffic::{Stats, Traffic};
-pub use transfer::Transfer;
+pub use transfer::{PreparedTransfer, Transfer};
 
 /// What `kvferry-store` and the bindings are built on. It is no part of the API, and changes in any
 /// release.

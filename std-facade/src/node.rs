@@ -26,7 +26,7 @@ pub(crate) struct Node {
     pub(crate) identity: Identity,
     pub(crate) registry: Arc<Registry>,
     pub(crate) transports: Arc<Transports>,
-    pub(crate) inbox: Inbox,
+    pub(crate) inbox: Arc<Inbox>,
     /// While another engine has our name, we serve nobody, so that peers go and find that one.
     is_displaced: AtomicBool,
 }

@@ -8,20 +8,23 @@ mod completion;
 mod connection;
 mod driver;
 mod pool;
+mod prepared;
 mod state;
 
 pub(crate) use connection::{Connection, Connector};
 pub(crate) use driver::Drivers;
-pub use state::TransferOptions;
-pub(crate) use state::{TransferState, operation};
+pub(crate) use prepared::{Pattern, operation};
+pub use prepared::{PreparedTransfer, TransferOptions};
+pub(crate) use state::TransferState;
 
 use kvferry_core::batch::Failure;
-use kvferry_hal::{Error, ErrorKind, Path, Result};
+use kvferry_hal::{Error, ErrorKind, Path, Result, TransferContext};
 use kvferry_os::{
-    executor::{Callers, INTERRUPT_PERIOD, Tick, interrupted},
+    executor::{Callers, Detach, INTERRUPT_PERIOD, Tick, interrupted, run_detached},
     process::Owner,
     sync::{Mutex, Unpoisoned},
 };
+use pool::Checkout;
 use std::{
     collections::{HashMap, hash_map::Entry},
     fmt,
@@ -64,24 +67,67 @@ impl Initiator {
     }
 
     /// Drives the transfer on this thread, and returns once it has an outcome.
-    pub(crate) fn run(
+    pub(crate) fn run(&self, state: TransferState, tick: Option<Tick<'_>>) -> Result<Option<Path>> {
+        let checkout = self.drivers.try_check_out(&state);
+        self.run_on(&self.handle(state), checkout, tick)
+    }
+
+    /// As [`run`](Self::run), where all that may sleep runs inside `detach`.
+    pub(crate) fn run_briefly(
         &self,
         state: TransferState,
+        detach: Detach<'_>,
+    ) -> Result<Option<Path>> {
+        let checkout = self.drivers.try_check_out(&state);
+        let connection = checkout.as_ref().and_then(|it| it.connection.as_ref());
+        let is_brief =
+            connection.is_some_and(|it| it.has_low_latency()) && !state.has_device_memory();
+        let transfer = self.handle(state);
+        if !is_brief {
+            return run_detached(detach, || self.run_on(&transfer, checkout, None));
+        }
+        let drive = async {
+            self.drivers.drive(&transfer.state, checkout).await;
+            Ok(())
+        };
+        let driven = self.callers.block_on_briefly(drive, detach);
+        match transfer.outcome() {
+            Some(outcome) if driven.is_ok() => self.record(&transfer, outcome),
+            _ => run_detached(detach, || self.finish(&transfer, driven, None)),
+        }
+    }
+
+    fn run_on(
+        &self,
+        transfer: &Transfer,
+        checkout: Option<Checkout<Connection>>,
         mut tick: Option<Tick<'_>>,
     ) -> Result<Option<Path>> {
-        let transfer = self.handle(state);
         // In a block, since the transfer has no outcome until an interrupted driver is dropped.
         let driven = {
             let drive = pin!(async {
-                self.drivers.drive(&transfer.state).await;
+                self.drivers.drive(&transfer.state, checkout).await;
                 Ok(())
             });
             self.callers.block_on_with(drive, tick.as_deref_mut().map(|it| it as Tick<'_>))
         };
+        self.finish(transfer, driven, tick)
+    }
+
+    /// Waits for the outcome, once this thread's driver has ended as `driven` says.
+    fn finish(
+        &self,
+        transfer: &Transfer,
+        driven: Result<()>,
+        tick: Option<Tick<'_>>,
+    ) -> Result<Option<Path>> {
         if let Err(error) = driven {
             transfer.state.completion.stop(Failure::Error(error));
         }
-        let outcome = transfer.wait_with(tick.unwrap_or(&mut || true));
+        self.record(transfer, transfer.wait_with(tick.unwrap_or(&mut || true)))
+    }
+
+    fn record(&self, transfer: &Transfer, outcome: Result<()>) -> Result<Option<Path>> {
         self.owner.check()?;
         let path = transfer.state.record(&self.drivers.traffic, outcome.is_ok());
         outcome.map(|()| path)
@@ -89,7 +135,13 @@ impl Initiator {
 
     /// Leaves the transfer to the workers.
     pub(crate) fn spawn(&self, state: TransferState) -> Result<Transfer> {
-        match self.background_counts.lock().unpoisoned().entry(state.peer.clone()).or_default() {
+        match self
+            .background_counts
+            .lock()
+            .unpoisoned()
+            .entry(state.prepared.peer.clone())
+            .or_default()
+        {
             &mut BACKGROUND_COUNT_MAX => {
                 let cause =
                     format!("{BACKGROUND_COUNT_MAX} transfers are under way; wait for some");
@@ -111,7 +163,7 @@ impl Initiator {
 
 impl BackgroundTask {
     async fn run(&self) {
-        self.drivers.drive(&self.state).await;
+        self.drivers.drive(&self.state, self.drivers.try_check_out(&self.state)).await;
         // Other drivers, or a hold, may still keep the outcome back.
         poll_fn(|context| match self.state.completion.outcome(Some(context.waker())) {
             Some(_) => Poll::Ready(()),
@@ -123,7 +175,7 @@ impl BackgroundTask {
 
 impl Drop for BackgroundTask {
     fn drop(&mut self) {
-        match self.counts.lock().unpoisoned().entry(self.state.peer.clone()) {
+        match self.counts.lock().unpoisoned().entry(self.state.prepared.peer.clone()) {
             Entry::Occupied(last) if *last.get() == 1 => _ = last.remove(),
             entry => _ = entry.and_modify(|count| *count -= 1),
         }

@@ -220,12 +220,12 @@ impl Store {
         self.ask(&request, |reply| (reply == Reply::Done).then_some(()))
     }
 
-    /// Stores `value`, unless `key` has one.
-    pub fn put(&self, key: impl AsRef<[u8]>, value: &[u8]) -> Result<()> {
+    /// Stores `value`, unless `key` has one or is being put. Gives whether it stored it.
+    pub fn put(&self, key: impl AsRef<[u8]>, value: &[u8]) -> Result<bool> {
         let parts = [Span::new(LocalAddr::of(value.as_ptr()).0, value.len() as u64)];
         let entries = [Entry::new(key.as_ref(), &parts)];
         // SAFETY: `value` is borrowed for the whole call.
-        unsafe { self.put_many(&entries, &PutOptions::default()) }?.into_iter().collect()
+        unsafe { self.put_many(&entries, &PutOptions::default()) }?.remove(0)
     }
 
     /// The value of `key`, or `None` if it has none yet.
@@ -251,7 +251,8 @@ impl Store {
         Ok(Some(value))
     }
 
-    /// Stores each entry's parts, end to end. Evicts other objects if it must.
+    /// Stores each entry's parts, end to end. Evicts other objects if it must. Each result is as
+    /// for [`put`](Self::put).
     ///
     /// # Safety
     /// During the call, the parts must be valid to read.
@@ -259,7 +260,7 @@ impl Store {
         &self,
         entries: &[Entry<'_>],
         options: &PutOptions,
-    ) -> Result<Vec<Result<()>>> {
+    ) -> Result<Vec<Result<bool>>> {
         // SAFETY: our caller keeps the parts valid to read.
         unsafe { put::put(&self.shared, entries, options) }
     }

@@ -159,7 +159,7 @@ impl Host for Machine {
     ) -> Result<Vec<Option<Error>>> {
         let options = |(word, value)| {
             let fencing_token = Some(FencingToken { word: RemoteAddr(word), value });
-            TransferOptions { fencing_token, stall_timeout, may_stage: true }
+            TransferOptions { fencing_token, timeout: None, stall_timeout, may_stage: true }
         };
         let last = transfers.pop();
         let submit = |HolderTransfer { engine, fencing_token, blocks }| {

@@ -8,6 +8,9 @@ from links import OURS, THEIRS, nics, set_links
 
 from peers import HOST, MIB, Peer
 
+# Two engines of one host would otherwise leave their NICs alone.
+os.environ["KVFERRY_SAME_HOST"] = "0"
+
 
 @pytest.fixture(autouse=True)
 def _links():

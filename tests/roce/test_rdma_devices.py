@@ -3,7 +3,7 @@
 import pytest
 from links import OURS, THEIRS, carried, nics, set_links
 
-from devices import TCP_ONLY, check_blocks, check_both_ways, check_conformance
+from devices import TCP_ONLY, check_blocks, check_both_ways, check_conformance, prepared
 from peers import KIB, MIB, eventually
 
 
@@ -61,8 +61,21 @@ def test_register_does_not_wait_for_ever_for_a_stuck_device(start_device_peer):
     spare = end.eval(f"card.allocate({MIB})")
     end.set("stall")
     # One copy for each of the device's threads.
-    blocks = f"kvferry._native.Blocks([{end.device}], [base], [{KIB}])"
-    end.run(f"stuck = [native.submit({end.name!r}, True, {blocks}, None) for _ in range(2)]")
+    write = prepared(end, True, [end.device], [end.base], [KIB])
+    end.run(f"stuck = [native.spawn({write}, None) for _ in range(2)]")
     eventually(lambda: end.counts()["waiting"] == 2)
     assert "stuck" in end.eval(f"cards.attempt(lambda: native.register([{spare}], [{MIB}], '*'))")
     end.set("")
+
+
+def test_on_one_host_only_device_memory_takes_the_nics(start_device_peer):
+    options = {"nbytes": MIB, "env": {"KVFERRY_SAME_HOST": "1"}}
+    initiator, target = ends = [
+        start_device_peer("cuda", "dmabuf", nics=nics(it[:1]), **options) for it in (OURS, THEIRS)
+    ]
+    for _ in range(2):
+        assert check_both_ways(ends, [initiator.base, target.base], count=8) == "cross-memory"
+        assert check_both_ways(ends, [initiator.device, target.base], count=8) == "rdma"
+    assert copy_count(initiator) == 0
+    set_links("down", *OURS)
+    assert check_both_ways(ends, [initiator.device, target.base], count=8) == "cross-memory"

@@ -35,14 +35,10 @@ def test_transfer_outlives_a_link_and_the_rail_returns(engine, memory, peer, lin
     eventually(lambda: move(peer.name, memory[:MIB], peer.base) and sent(link) > before + MIB // 4)
 
 
-@pytest.mark.parametrize(("same_host", "fallback"), [("0", "tcp"), ("1", "cross-memory")])
-def test_with_no_rail_left_the_next_transport_takes_over_until_one_returns(
-    start_rdma, memory, peer, capfd, monkeypatch, same_host, fallback
-):
-    monkeypatch.setenv("KVFERRY_SAME_HOST", same_host)
+def test_with_no_rail_left_tcp_takes_over_until_one_returns(start_rdma, memory, peer, capfd):
     engine = start_rdma()
     write_while_losing(THEIRS, engine, memory, peer)
-    assert engine.write(peer.name, memory[:KIB], peer.base) == fallback
+    assert engine.write(peer.name, memory[:KIB], peer.base) == "tcp"
     assert "RDMA: no RDMA rail works" in capfd.readouterr().err
     set_links("up", THEIRS[0])
     with carried(KIB, OURS):

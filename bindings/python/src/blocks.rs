@@ -5,7 +5,7 @@ use kvferry::{Block, LocalAddr, RemoteAddr, Span};
 use pyo3::{
     exceptions::{PyMemoryError, PyOverflowError, PyTypeError},
     prelude::*,
-    types::PyList,
+    types::{PyBytes, PyList, PyMemoryView, PyTuple},
 };
 
 /// An address or a length. As in Mooncake, a number out of range is a `TypeError`.
@@ -22,7 +22,7 @@ impl FromPyObject<'_, '_> for Word {
         }
         number.extract().map(Self).map_err(|error: PyErr| {
             if error.is_instance_of::<PyOverflowError>(number.py()) {
-                PyTypeError::new_err("an address or a length must be from 0 to 2**64 - 1")
+                out_of_range()
             } else {
                 error
             }
@@ -34,6 +34,10 @@ impl Word {
     pub(crate) fn to_usize(self) -> usize {
         self.0.try_into().unwrap_or(usize::MAX)
     }
+}
+
+fn out_of_range() -> PyErr {
+    PyTypeError::new_err("an address or a length must be from 0 to 2**64 - 1")
 }
 
 /// A sequence of [`Word`]s.
@@ -49,6 +53,9 @@ impl FromPyObject<'_, '_> for Words {
         room.map_err(|_| PyMemoryError::new_err("the sequence is too long"))?;
         // A list is read without an iterator object, which counts for a small transfer.
         let Ok(list) = sequence.cast_exact::<PyList>() else {
+            if !sequence.is_instance_of::<PyTuple>() && extend_from_array(&mut words, &sequence)? {
+                return Ok(Self(words));
+            }
             drop(words);
             return sequence.extract().map(Self);
         };
@@ -57,6 +64,29 @@ impl FromPyObject<'_, '_> for Words {
         }
         Ok(Self(words))
     }
+}
+
+/// Reads an array of 4-byte or 8-byte integers without a Python object for each. Gives false for
+/// anything else.
+fn extend_from_array(words: &mut Vec<Word>, array: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let Ok(view) = PyMemoryView::from(array) else { return Ok(false) };
+    let format: String = view.getattr("format")?.extract()?;
+    let is_signed = match format.trim_start_matches(['@', '=']) {
+        _ if view.getattr("ndim")?.extract::<usize>()? != 1 => return Ok(false),
+        "i" | "l" | "q" => true,
+        "I" | "L" | "Q" => false,
+        _ => return Ok(false),
+    };
+    let (item_len, copy) =
+        (view.getattr("itemsize")?.extract::<u32>()?, view.call_method0("tobytes")?);
+    let bytes = copy.cast::<PyBytes>()?.as_bytes();
+    if item_len == u64::BITS / 8 {
+        words.extend(bytes.as_chunks().0.iter().map(|&it| Word(u64::from_ne_bytes(it))));
+    } else {
+        words.extend(bytes.as_chunks().0.iter().map(|&it| Word(u32::from_ne_bytes(it).into())));
+    }
+    let has_top_bit = words.iter().fold(0, |bits, word| bits | word.0) >> (8 * item_len - 1) > 0;
+    if is_signed && has_top_bit { Err(out_of_range()) } else { Ok(true) }
 }
 
 pub(crate) fn spans(

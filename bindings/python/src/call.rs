@@ -12,7 +12,21 @@ pub(crate) fn call<T: Send>(
     py: Python<'_>,
     work: impl FnOnce() -> kvferry::Result<T> + Send,
 ) -> PyResult<T> {
-    detach(py, work)?.map_err(|error| exception(py, class_of(error.kind()), error.to_string()))
+    raise(py, detach(py, work)?)
+}
+
+/// As [`call`], where `work` keeps the GIL, and is given the means to let go of it.
+pub(crate) fn call_attached<T>(
+    py: Python<'_>,
+    work: impl FnOnce(&dyn Fn(&mut (dyn FnMut() + Send))) -> kvferry::Result<T>,
+) -> PyResult<T> {
+    let result = work(&|rest| py.detach(rest));
+    RAISED_BY_HANDLER.take().map_or(Ok(()), Err)?;
+    raise(py, result)
+}
+
+pub(crate) fn raise<T>(py: Python<'_>, result: kvferry::Result<T>) -> PyResult<T> {
+    result.map_err(|error| exception(py, class_of(error.kind()), error.to_string()))
 }
 
 /// Runs a store's `work` without the GIL, as [`call`] does an engine's.

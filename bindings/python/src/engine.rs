@@ -2,11 +2,12 @@
 
 use crate::{
     blocks::{Blocks, Word, Words, spans},
-    call::{call, is_interrupted, seconds},
+    call::{call, call_attached, is_interrupted, raise, seconds},
     memory::Buffer,
-    transfer::Transfer,
+    prepared::{CacheLayout, Prepared, TensorFields, direction, tensor},
+    transfer::{Notifier, Transfer, Watch},
 };
-use kvferry::{Config, Direction, LocalAddr, Path, Traffic};
+use kvferry::{Config, Direction, LocalAddr, Path, PreparedTransfer, Traffic};
 use pyo3::prelude::*;
 use std::sync::Arc;
 
@@ -109,21 +110,31 @@ impl Engine {
         call(py, || self.0.allocate(len.to_usize()).map(Buffer))
     }
 
-    fn transfer(
-        &self,
-        py: Python<'_>,
-        peer: &str,
-        is_write: bool,
-        blocks: &Blocks,
-    ) -> PyResult<Option<&'static str>> {
-        // SAFETY: `kvferry.Engine` keeps the memory's owner during this call, and in Mooncake's API
-        // that is the application's duty.
-        let transfer =
-            || unsafe { self.0.transfer(peer, direction(is_write), blocks.0.as_slice()) };
-        Ok(call(py, transfer)?.map(Path::name))
+    fn register_cache(&self, py: Python<'_>, tensors: Vec<TensorFields>) -> PyResult<CacheLayout> {
+        let tensors: Vec<_> = tensors.into_iter().map(tensor).collect();
+        // SAFETY: `kvferry.Engine` keeps the tensors until they are unregistered.
+        call(py, || unsafe { self.0.register_cache(&tensors) }).map(CacheLayout)
     }
 
-    /// A `transfer` in one call from Python, which counts for a small one. With no bytes to move it
+    fn unregister_cache(&self, py: Python<'_>, layout: &CacheLayout) -> PyResult<()> {
+        call(py, || self.0.unregister_cache(&layout.0))
+    }
+
+    #[pyo3(signature = (prepared, timeout = None, notify = None))]
+    fn run(
+        &self,
+        py: Python<'_>,
+        prepared: &Prepared,
+        timeout: Option<f64>,
+        notify: Option<(String, String)>,
+    ) -> PyResult<Option<&'static str>> {
+        let prepared = prepared.with(py, timeout, notify)?;
+        // SAFETY: `kvferry.Engine` keeps the memory's owner during this call.
+        let path = call_attached(py, |detach| unsafe { self.0.run_attached(prepared, detach) })?;
+        Ok(path.map(Path::name))
+    }
+
+    /// A transfer in one call from Python, which counts for a small one. With no bytes to move it
     /// connects, as Mooncake does.
     fn transfer_lists(
         &self,
@@ -135,25 +146,27 @@ impl Engine {
         lens: Words,
     ) -> PyResult<()> {
         let Blocks(blocks) = Blocks::new(py, local, remote, lens)?;
+        let prepared = raise(py, PreparedTransfer::new(peer, direction(is_write), blocks))?;
         // SAFETY: the application answers for the memory.
-        call(py, || match unsafe { self.0.transfer(peer, direction(is_write), blocks) }? {
+        match call_attached(py, |detach| unsafe { self.0.run_attached(prepared, detach) })? {
             Some(_) => Ok(()),
-            None => self.0.connect(peer),
-        })
+            None => self.connect(py, peer),
+        }
     }
 
     /// `owner` is kept for as long as the transfer may touch its memory.
-    fn submit(
+    #[pyo3(signature = (prepared, owner, timeout = None, notify = None))]
+    fn spawn(
         &self,
         py: Python<'_>,
-        peer: &str,
-        is_write: bool,
-        blocks: &Blocks,
+        prepared: &Prepared,
         owner: Py<PyAny>,
+        timeout: Option<f64>,
+        notify: Option<(String, String)>,
     ) -> PyResult<Transfer> {
+        let prepared = prepared.with(py, timeout, notify)?;
         // SAFETY: the memory is `owner`'s, or in Mooncake's API the application answers for it.
-        let submit = || unsafe { self.0.submit(peer, direction(is_write), blocks.0.as_slice()) };
-        Ok(Transfer::new(call(py, submit)?, owner))
+        Ok(Transfer::new(call(py, || unsafe { self.0.spawn(&prepared) })?, owner))
     }
 
     fn connect(&self, py: Python<'_>, peer: &str) -> PyResult<()> {
@@ -168,8 +181,22 @@ impl Engine {
         call(py, || self.0.notify(peer, name, message))
     }
 
-    fn notifications(&self, py: Python<'_>) -> PyResult<Vec<(String, String)>> {
-        let notifications = call(py, || self.0.notifications())?;
+    /// Posts `id` to `notifier` once there are notifications, unless the result is dropped first.
+    fn notify_when_notified(&self, notifier: &Notifier, id: u64) -> Watch {
+        Watch::start(self.0.notified(), notifier, id)
+    }
+
+    #[pyo3(signature = (timeout = None))]
+    fn notifications(
+        &self,
+        py: Python<'_>,
+        timeout: Option<f64>,
+    ) -> PyResult<Vec<(String, String)>> {
+        let timeout = seconds(py, timeout)?;
+        let notifications = call(py, || match timeout {
+            Some(timeout) => self.0.wait_for_notifications(timeout),
+            None => self.0.notifications(),
+        })?;
         Ok(notifications.into_iter().map(|each| (each.name, each.message)).collect())
     }
 
@@ -190,8 +217,4 @@ pub(crate) fn topology(py: Python<'_>, devices: &str) -> PyResult<String> {
         config.devices = devices.into();
         kvferry::internal::topology(&config)
     })
-}
-
-fn direction(is_write: bool) -> Direction {
-    if is_write { Direction::Write } else { Direction::Read }
 }

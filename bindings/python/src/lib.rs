@@ -7,6 +7,7 @@ mod engine;
 mod keys;
 mod master;
 mod memory;
+mod prepared;
 mod reading;
 mod settings;
 mod store;
@@ -23,10 +24,11 @@ mod _native {
         engine::{Engine, topology},
         master::Master,
         memory::{Buffer, bytes_address, peek, poke},
+        prepared::{CacheLayout, Prepared},
         reading::Reading,
         settings::{Setting, is_possible_segment_len, tenant_refusal},
         store::{PutOptions, Store, address_towards, ask_node},
-        transfer::{Notifier, Transfer},
+        transfer::{Notifier, Transfer, Watch},
     };
 
     #[pymodule_export]

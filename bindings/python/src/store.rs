@@ -2,7 +2,7 @@
 
 use crate::{
     blocks::{Word, Words, pair_up, spans},
-    call::{call, call_store, is_interrupted, seconds},
+    call::{call_store, is_interrupted, raise, seconds},
     engine::Engine,
     keys::{Key, Many, outcomes},
     reading::{self, Reading},
@@ -102,6 +102,7 @@ impl Store {
         outcomes(py, objects.into_iter().map(|object| object.map(plain)))
     }
 
+    /// Gives whether each entry was stored, and not found to have a value.
     #[allow(clippy::too_many_arguments, reason = "one call serves every kind of put")]
     fn put(
         &self,
@@ -124,7 +125,7 @@ impl Store {
         // SAFETY: `kvferry.Store` keeps the memory's owner during the call, and in Mooncake's API
         // that is the application's duty.
         let results = call_store(py, || unsafe { self.0.put_many(&entries, &options.0) })?;
-        outcomes(py, results.into_iter().map(|result| result.map(|()| 0)))
+        outcomes(py, results)
     }
 
     fn get(&self, py: Python<'_>, keys: Many<Key>, len_max: Word) -> Outcomes {
@@ -181,7 +182,7 @@ pub(crate) fn check_raw<'a>(
     spans: impl Iterator<Item = &'a Span> + Clone,
 ) -> PyResult<()> {
     if is_raw && engine.config().protocol == Protocol::RDMA {
-        engine.check_local(spans.copied()).or_else(|error| call(py, || Err(error)))?;
+        raise(py, engine.check_local(spans.copied()))?;
     }
     Ok(())
 }

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use std::{
     io,
     os::fd::{AsRawFd, RawFd},
-    pin::pin,
+    pin::{Pin, pin},
     sync::{Arc, Mutex, PoisonError},
     task::{Context, Wake, Waker},
 };
@@ -45,14 +45,29 @@ impl Transfer {
 
     /// Posts `id` to `notifier` when the transfer is done, which may be now.
     fn notify_when_done(&self, notifier: &Notifier, id: u64) {
-        let waker = Waker::from(Arc::new(Notify { completions: notifier.0.clone(), id }));
-        if pin!(&self.transfer).poll(&mut Context::from_waker(&waker)).is_ready() {
-            waker.wake();
-        }
+        notifier.post_when_ready(pin!(&self.transfer), id);
     }
 }
 
-/// An fd that is readable while ids of finished transfers wait. With it the engine's
+/// Keeps a wait alive until Python drops it.
+#[pyclass(frozen, module = "kvferry._native")]
+pub(crate) struct Watch {
+    _wait: Mutex<Pin<Box<dyn Future<Output = ()> + Send>>>,
+}
+
+impl Watch {
+    pub(crate) fn start(
+        wait: impl Future<Output = ()> + Send + 'static,
+        notifier: &Notifier,
+        id: u64,
+    ) -> Self {
+        let mut wait = Box::pin(wait);
+        notifier.post_when_ready(wait.as_mut(), id);
+        Self { _wait: Mutex::new(wait) }
+    }
+}
+
+/// An fd that is readable while the ids of finished waits are unread. With it the engine's
 /// threads, which serve every peer, never queue for the GIL.
 #[pyclass(frozen, module = "kvferry._native")]
 pub(crate) struct Notifier(Arc<Completions>);
@@ -60,6 +75,16 @@ pub(crate) struct Notifier(Arc<Completions>);
 struct Completions {
     event: EventFd,
     ids: Mutex<Vec<u64>>,
+}
+
+impl Notifier {
+    /// For a future that is woken only when it is ready.
+    fn post_when_ready(&self, future: Pin<&mut impl Future>, id: u64) {
+        let waker = Waker::from(Arc::new(Notify { completions: self.0.clone(), id }));
+        if future.poll(&mut Context::from_waker(&waker)).is_ready() {
+            waker.wake();
+        }
+    }
 }
 
 #[pymethods]

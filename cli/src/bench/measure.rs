@@ -30,7 +30,7 @@ pub(super) fn all(transport: &Transport, peer: &str, row_time: Duration) -> Resu
         [(false, Memory::Own), (true, Memory::Own), (true, Memory::Managed)]
     {
         let mut config = transport.config("127.0.0.1")?;
-        config.same_host &= may_stay_on_host;
+        config.same_host &= may_stay_on_host && transport.protocol != Protocol::RDMA;
         let mut client = Client::connect(config, peer, memory, &mut cache)?;
         ensure!(
             transport.protocol != Protocol::RDMA || client.path == Path::Rdma,

@@ -7,12 +7,12 @@ use kvferry::{
     Config, Engine, ErrorKind, Path,
     internal::{Route, route},
 };
-use std::{ffi::OsString, fs, io::Write, process::Command, time::Duration};
+use std::{ffi::OsString, io::Write, process::Command, time::Duration};
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(5);
 const HOLDER_COUNT_MAX: usize = 4;
 
-/// To Yama, a child that reaches for its parent is like one server that reaches for another.
+/// Starts a second process, which tries this one's socket.
 pub(super) fn check_same_host(
     report: &mut Report,
     launcher: &[OsString],
@@ -23,11 +23,9 @@ pub(super) fn check_same_host(
     let mut child = Command::new(program);
     let done = child.args(words).args(["doctor", "--try-parent", engine.name()]).output()?;
     ensure!(done.status.success(), "a second process failed: {}", done.stderr.escape_ascii());
-    let yama = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
-    let yama = yama.map_or("no Yama".into(), |scope| format!("Yama at scope {}", scope.trim()));
     let (level, text) = match String::from_utf8_lossy(&done.stdout).trim() {
-        "" => (Level::Ok, format!("two processes of this user copy directly ({yama})")),
-        cause => (Level::Warning, format!("processes of this host use TCP ({yama}): {cause}")),
+        "" => (Level::Ok, "processes of this host share memory".into()),
+        cause => (Level::Warning, format!("processes of this host use TCP: {cause}")),
     };
     report.add("same-host", level, text);
     Ok(())
@@ -55,7 +53,7 @@ pub(super) fn check_peer(report: &mut Report, subject: &'static str, engine: &En
         |path, cause: &str| report.add(subject, Level::Note, format!("not {path}: {cause}"));
     match path {
         Path::Tcp => {
-            let other = "its first region cannot be copied between processes";
+            let other = "the peer has turned this process away; see its log";
             explain("the same-host path", same_host_obstacle.as_deref().unwrap_or(other));
             explain(
                 "rdma",
@@ -64,8 +62,8 @@ pub(super) fn check_peer(report: &mut Report, subject: &'static str, engine: &En
                     .unwrap_or("no rail to it opens; check the links and MC_GID_INDEX"),
             );
         }
-        Path::CrossMemory => {
-            explain("shared-memory", "that needs memory from the peer's `allocate`")
+        Path::CrossMemory | Path::SharedRing => {
+            explain("shared-memory", "that needs one user, and memory from the peer's `allocate`")
         }
         _ => {}
     }

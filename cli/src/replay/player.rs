@@ -91,7 +91,7 @@ impl<'a> Player<'a> {
         for result in unsafe { store.put_many(&entries, &PutOptions::default()) }? {
             match result {
                 Err(error) if error.kind() == ErrorKind::NoSpace => refused_count += 1,
-                result => result?,
+                result => _ = result?,
             }
         }
         Ok(refused_count)

@@ -5,11 +5,16 @@
 //! A write may have an *expiry*: a time on the target's clock, in milliseconds, from which on the
 //! target copies none of it. An [`Amendment`], sent on another connection, moves that time.
 
+#[cfg(any(feature = "alloc", test))]
+mod table;
+
 use super::{HEAD_LEN, Malformed, STATUS_LEN, decode_head, decode_words, encode_head};
 use crate::address::{Direction, FencingToken, RemoteAddr, Span};
 
-/// The version that this release speaks.
+/// The version that every target of this release serves.
 pub const VERSION: u64 = 2;
+/// [`VERSION`], and requests whose table is a pattern.
+pub const PATTERN_VERSION: u64 = 3;
 /// In a [`Hello`], this version opens version 2 of the device control channel instead.
 pub const DEVICE_CONTROL_VERSION: u64 = 1 << 32 | 2;
 /// The most spans in one request.
@@ -23,6 +28,7 @@ pub const TIME_MAX: u64 = (1 << 40) - 1;
 pub const HELLO_MAGIC: u64 = u64::from_le_bytes(*b"kvferry\xff");
 const HAS_FENCING_TOKEN: u64 = 2;
 const AMEND: u64 = 4;
+const HAS_PATTERN: u64 = 8;
 const STATUS_MAGIC: [u8; 5] = *b"kvfer";
 
 /// The first message of a connection. The target answers with a [`Status`], and after
@@ -120,8 +126,10 @@ pub struct Request {
     pub direction: Direction,
     /// The first span, which is here so that a lone block needs no table.
     pub first: Span,
-    /// How many spans follow; below [`SPAN_COUNT_MAX`].
+    /// How many entries the table has; below [`SPAN_COUNT_MAX`].
     pub more: usize,
+    /// Whether the table is a pattern, and not a list of spans. `first` is then empty.
+    pub has_pattern: bool,
     /// Whether a fencing token follows, which takes as much room as a span.
     pub has_fencing_token: bool,
     /// For a write: from 1 to [`TIME_MAX`].
@@ -131,8 +139,10 @@ pub struct Request {
 impl Request {
     /// Its bytes.
     pub fn encode(self) -> [u8; HEAD_LEN] {
-        let flags = if self.has_fencing_token { HAS_FENCING_TOKEN } else { 0 };
-        let opcode = flags | u64::from(self.direction == Direction::Write);
+        let flag = |is_set, flag| if is_set { flag } else { 0 };
+        let opcode = flag(self.has_fencing_token, HAS_FENCING_TOKEN)
+            | flag(self.has_pattern, HAS_PATTERN)
+            | u64::from(self.direction == Direction::Write);
         let last = encode_expiry(self.expiry) | (self.more as u64) << 8 | opcode;
         encode_head([self.first.len, self.first.start, last])
     }
@@ -140,7 +150,7 @@ impl Request {
     /// Reads a request's head.
     pub fn decode(bytes: &[u8; HEAD_LEN]) -> Result<Self, Malformed> {
         let (first, last) = decode_head(bytes);
-        let direction = match last & 0xff & !HAS_FENCING_TOKEN {
+        let direction = match last & 0xff & !(HAS_FENCING_TOKEN | HAS_PATTERN) {
             0 => Direction::Read,
             1 => Direction::Write,
             _ => return Err(Malformed),
@@ -150,6 +160,7 @@ impl Request {
             direction,
             first,
             more: more.ok_or(Malformed)?,
+            has_pattern: last & HAS_PATTERN > 0,
             has_fencing_token: last & HAS_FENCING_TOKEN > 0,
             expiry: decode_expiry(last),
         })
@@ -253,6 +264,7 @@ mod tests {
             direction: Direction::Write,
             first: Span::new(2, 3),
             more: 258,
+            has_pattern: false,
             has_fencing_token: false,
             expiry: Some(9),
         };
@@ -279,6 +291,7 @@ mod tests {
             direction,
             first,
             more: SPAN_COUNT_MAX,
+            has_pattern: false,
             has_fencing_token: false,
             expiry: None,
         };

@@ -3,7 +3,7 @@
 use crate::sync::Instant;
 use kvferry_hal::Wait;
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     future::{pending, poll_fn},
     pin::{Pin, pin},
     task::{Context, Poll, Waker},
@@ -24,6 +24,10 @@ pub(super) struct Interest {
 }
 
 thread_local!(static INTEREST: RefCell<Interest> = const { RefCell::new(Interest::NONE) });
+thread_local! {
+    /// Whether the executor has no better use for this thread than to let its task spin.
+    pub(super) static MAY_SPIN: Cell<bool> = const { Cell::new(false) };
+}
 
 impl Interest {
     const NONE: Self =

@@ -1,7 +1,7 @@
 //! Running tasks in the background: those that serve peers, and asynchronous transfers.
 
 use super::{
-    Interest,
+    Interest, MAY_SPIN,
     reactor::{Event, Reactor},
     spin, step,
 };
@@ -177,8 +177,9 @@ impl Shared {
     fn run_until_blocked(&self, task: &mut Task) -> Option<Interest> {
         let turn_end = Instant::now() + QUANTUM;
         loop {
-            let interest = step(task.future.as_mut(), &task.waker).err()?;
             let busy_count = self.busy_count.load(Ordering::Relaxed);
+            MAY_SPIN.set(busy_count < self.thread_count);
+            let interest = step(task.future.as_mut(), &task.waker).err()?;
             let keeps_thread = !self.is_stopped.load(Ordering::Relaxed)
                 && (busy_count < self.thread_count || Instant::now() < turn_end);
             let can_go_on = || interest.at_once || busy_count == 1 && spin(&interest);

@@ -311,18 +311,18 @@ impl Chunk {
             }
             State::OnLane { blocks, unsent, op_ids } => {
                 let limits = context.lane.limits();
-                while unsent.seek_byte(blocks) && context.in_flight_count < limits.op_count_max {
+                while unsent.seek_byte(&*blocks) && context.in_flight_count < limits.op_count_max {
                     *context.submitted_count += 1;
                     context.in_flight_count += 1;
                     let id = *op_ids.push_mut(OpId::numbered(*context.submitted_count));
-                    let pieces = unsent.cut(blocks, limits.slice).pieces(blocks);
+                    let pieces = unsent.cut(&*blocks, limits.slice).pieces(&*blocks);
                     // SAFETY: the memory is our bounce buffer or the operation's own, and the inner
                     // lane lets go of it before this chunk is dropped.
                     unsafe {
                         context.lane.submit(Op::new(id, self.direction, pieces, self.fencing_token))
                     };
                 }
-                if unsent.seek_byte(blocks) || !op_ids.is_empty() {
+                if unsent.seek_byte(&*blocks) || !op_ids.is_empty() {
                     return Poll::Pending;
                 }
             }

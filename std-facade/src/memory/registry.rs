@@ -176,6 +176,12 @@ impl Registry {
         state.table.iter().try_for_each(|(_, entry)| entry.region.check_drained())
     }
 
+    /// Whether all of `span` is in a buffer that the engine has allocated.
+    pub(crate) fn is_allocated(&self, span: Span) -> bool {
+        let state = self.state.read().unpoisoned();
+        state.table.find(span).is_some_and(|it| matches!(it.origin, Origin::Heap | Origin::Arena))
+    }
+
     /// How many regions have come or gone so far, and how many there are.
     pub(crate) fn revision_and_count(&self) -> (u64, u64) {
         let State { registered_count, removed_count, .. } = *self.state.read().unpoisoned();

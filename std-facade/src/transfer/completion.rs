@@ -1,8 +1,8 @@
 //! A batch shared between the threads that drive it and the one that waits for it.
 
 use kvferry_core::{
-    address::Block,
     batch::{Batch, Failure, OpId},
+    blocks::BlockList,
     slice::{Slice, SliceLimits},
 };
 use kvferry_hal::Path;
@@ -18,7 +18,7 @@ pub(crate) struct Completion<E> {
 
 struct State<E> {
     batch: Batch<E>,
-    /// Woken when the batch fails, so that they let go of it.
+    /// Woken when the batch fails, so that they let go of it, and when its notification is due.
     drivers: Vec<Waker>,
     /// Woken when the batch has an outcome.
     watchers: Vec<Waker>,
@@ -42,7 +42,11 @@ impl<E: Clone> Completion<E> {
         Self { state: Mutex::new(state), is_final: Condvar::new() }
     }
 
-    pub(crate) fn claim(&self, blocks: &[Block], limits: SliceLimits) -> Option<(OpId, Slice)> {
+    pub(crate) fn claim<'a>(
+        &self,
+        blocks: impl Into<BlockList<'a>>,
+        limits: SliceLimits,
+    ) -> Option<(OpId, Slice)> {
         self.state.lock().unpoisoned().batch.claim(blocks, limits)
     }
 
@@ -61,6 +65,14 @@ impl<E: Clone> Completion<E> {
     /// Gives a slice up, which fails the batch. Nothing may touch its local memory any more.
     pub(crate) fn abandon(&self, id: OpId) {
         self.update(|state| state.batch.complete(id, Err(Failure::Cancelled)));
+    }
+
+    pub(crate) fn is_notification_due(&self) -> bool {
+        self.state.lock().unpoisoned().is_notification_due()
+    }
+
+    pub(crate) fn notified(&self) {
+        self.update(|state| state.batch.notified());
     }
 
     pub(crate) fn path(&self) -> Option<Path> {
@@ -117,9 +129,12 @@ impl<E: Clone> Completion<E> {
 
     fn update<T>(&self, change: impl FnOnce(&mut State<E>) -> T) -> T {
         let mut state = self.state.lock().unpoisoned();
+        let was_due = state.is_notification_due();
         let result = change(&mut state);
         let mut wakers = Vec::new();
-        if !state.batch.is_running() && !matches!(state.batch.outcome(), Some(Ok(()))) {
+        let has_failed =
+            !state.batch.is_running() && !matches!(state.batch.outcome(), Some(Ok(())));
+        if has_failed || !was_due && state.is_notification_due() {
             wakers.append(&mut state.drivers);
         }
         if state.is_final() {
@@ -136,6 +151,11 @@ impl<E: Clone> Completion<E> {
 }
 
 impl<E: Clone> State<E> {
+    /// A held write may yet land, and the peer must not be told before it has.
+    fn is_notification_due(&self) -> bool {
+        self.hold_count == 0 && self.batch.is_notification_due()
+    }
+
     fn is_final(&self) -> bool {
         self.hold_count == 0 && self.batch.outcome().is_some()
     }

@@ -3,14 +3,25 @@
 use super::pool::Pooled;
 use crate::transports::Transports;
 use kvferry_hal::{
-    BoxFuture, Error, ErrorKind, Lane, LaneError, Peer, Recovery, Result, TransferContext,
+    BoxFuture, DeviceReach, Error, ErrorKind, Lane, LaneError, Peer, Recovery, Result,
 };
-use std::{mem, sync::Arc, task::Waker, time::Duration};
+use kvferry_os::sync::Instant;
+use std::{mem, sync::Arc, time::Duration};
+
+/// How long device memory is staged after the transport that reaches it has failed to connect.
+const DIRECT_RETRY_PAUSE: Duration = Duration::from_secs(30);
 
 /// Finds a peer by its name, and calls [`Connection::open`]. Each connection starts from the peer's
 /// descriptor, which is how one that has restarted is found again.
 pub(crate) trait Connector: Send + Sync {
     fn connect<'a>(&'a self, peer: &'a str) -> BoxFuture<'a, Result<Box<Connection>>>;
+
+    fn notify<'a>(
+        &'a self,
+        peer: &'a str,
+        name: &'a str,
+        message: &'a str,
+    ) -> BoxFuture<'a, Result<()>>;
 }
 
 pub(crate) struct Connection {
@@ -30,6 +41,10 @@ struct Alternatives {
     standing_by: Vec<RankedLane>,
     /// The ranks of the transports that have failed for good.
     ruled_out: Vec<usize>,
+    /// The ranks that have failed the present transfer, which must not go back and forth.
+    failed: Vec<usize>,
+    /// When the transport that reaches devices last failed to connect.
+    direct_failed_at: Option<Instant>,
 }
 
 struct RankedLane {
@@ -45,8 +60,14 @@ impl Connection {
         is_own_process: bool,
     ) -> Result<Box<Self>> {
         let (last, mut passed_over) = (transports.last_rank(), Vec::new());
-        let mut others =
-            Alternatives { transports, peer, standing_by: Vec::new(), ruled_out: Vec::new() };
+        let mut others = Alternatives {
+            transports,
+            peer,
+            standing_by: Vec::new(),
+            ruled_out: Vec::new(),
+            failed: Vec::new(),
+            direct_failed_at: None,
+        };
         // TCP comes first in any case, since its handshake shows that the peer admits us.
         if others.peer.descriptor.kvferry.is_some() {
             let tcp = others.take(last, &mut passed_over).await?;
@@ -66,20 +87,40 @@ impl Connection {
         &mut *self.in_use.lane
     }
 
-    /// Gets the best lane ready for `transfer`. No lane may have an operation.
-    pub(super) fn begin(&mut self, transfer: &Arc<dyn TransferContext>, waker: &Waker) {
+    pub(super) fn has_low_latency(&self) -> bool {
+        self.others.transports.get(self.in_use.rank).1.has_low_latency
+    }
+
+    /// Takes the best lane for the next transfer. No lane may have an operation.
+    pub(super) async fn choose_lane(&mut self, has_device_memory: bool) {
         let earlier_rank = self.in_use.rank;
+        self.others.failed.clear();
         for other in &mut self.others.standing_by {
             if other.rank < self.in_use.rank {
                 mem::swap(other, &mut self.in_use);
             }
-            other.lane.keep_alive();
         }
         if self.in_use.rank != earlier_rank {
             self.passed_over.clear();
             self.others.drop_fallbacks_of(&self.in_use);
         }
-        self.in_use.lane.begin(transfer, waker);
+        if has_device_memory && let Some(rank) = self.others.direct_rank_below(self.in_use.rank) {
+            // Boxed, so that the many transfers of host memory do not carry its state.
+            Box::pin(self.try_lane_of(rank)).await;
+        }
+        self.others.standing_by.iter_mut().for_each(|other| other.lane.keep_alive());
+    }
+
+    /// Changes to the transport of `rank`, if that reaches the peer.
+    async fn try_lane_of(&mut self, rank: usize) {
+        match self.others.take_exactly(rank, &mut self.passed_over).await {
+            Ok(Some(lane)) => {
+                return self.others.standing_by.push(mem::replace(&mut self.in_use, lane));
+            }
+            Ok(None) => {}
+            Err(error) => self.passed_over.push((rank, error)),
+        }
+        self.others.direct_failed_at = Some(Instant::now());
     }
 
     /// Changes to the next transport that reaches the peer, since the lane in use has failed with
@@ -89,7 +130,11 @@ impl Connection {
         if in_use.rank == others.transports.last_rank() {
             return Err(cause);
         }
-        let next = others.take(in_use.rank + 1, &mut Vec::new()).await?;
+        others.failed.push(in_use.rank);
+        // A better lane stands by if the failed one was chosen for device memory.
+        let better =
+            others.standing_by.iter().map(|it| it.rank).filter(|&it| it < in_use.rank).min();
+        let next = others.take(better.unwrap_or(in_use.rank + 1), &mut Vec::new()).await?;
         let failed = mem::replace(in_use, next);
         passed_over.push((failed.rank, cause));
         if is_lasting {
@@ -126,38 +171,66 @@ impl Alternatives {
         first_rank: usize,
         passed_over: &mut Vec<(usize, Error)>,
     ) -> Result<RankedLane> {
-        let Self { transports, peer, standing_by, ruled_out } = self;
-        for rank in first_rank..=transports.last_rank() {
-            if let Some(at) = standing_by.iter().position(|it| it.rank == rank) {
-                return Ok(standing_by.swap_remove(at));
-            } else if ruled_out.contains(&rank) {
-                continue;
-            }
-            let (transport, capabilities) = transports.get(rank);
-            match transport.connect(peer).await {
-                Ok(Some(lane)) => {
-                    let lane = match &transports.staging {
-                        Some(staging) => staging.wrap(lane, capabilities, peer),
-                        None => lane,
-                    };
-                    return Ok(RankedLane { rank, lane });
-                }
-                Ok(None) => {}
-                Err(LaneError { error, recovery: Recovery::NextTransport { is_lasting } }) => {
-                    ruled_out.extend(is_lasting.then_some(rank));
-                    passed_over.push((rank, error));
-                }
-                Err(LaneError { error, .. }) => return Err(error),
+        for rank in first_rank..=self.transports.last_rank() {
+            if !self.failed.contains(&rank)
+                && let Some(lane) = self.take_exactly(rank, passed_over).await?
+            {
+                return Ok(lane);
             }
         }
         Err(Error::new(ErrorKind::Unsupported, "no transport reaches the peer"))
     }
 
-    /// Each lane that stands by costs a check at every transfer, so they are kept only for a `best`
-    /// lane that needs them to notice that the peer has exited.
+    async fn take_exactly(
+        &mut self,
+        rank: usize,
+        passed_over: &mut Vec<(usize, Error)>,
+    ) -> Result<Option<RankedLane>> {
+        let Self { transports, peer, standing_by, ruled_out, .. } = self;
+        if let Some(at) = standing_by.iter().position(|it| it.rank == rank) {
+            return Ok(Some(standing_by.swap_remove(at)));
+        } else if ruled_out.contains(&rank) {
+            return Ok(None);
+        }
+        let (transport, capabilities) = transports.get(rank);
+        match transport.connect(peer).await {
+            Ok(lane) => {
+                let wrap = |lane| match &transports.staging {
+                    Some(staging) => staging.wrap(lane, capabilities, peer),
+                    None => lane,
+                };
+                Ok(lane.map(|lane| RankedLane { rank, lane: wrap(lane) }))
+            }
+            Err(LaneError { error, recovery: Recovery::NextTransport { is_lasting } }) => {
+                ruled_out.extend(is_lasting.then_some(rank));
+                passed_over.push((rank, error));
+                Ok(None)
+            }
+            Err(LaneError { error, .. }) => Err(error),
+        }
+    }
+
+    fn reaches_devices(&self, rank: usize) -> bool {
+        self.transports.get(rank).1.device_reach == DeviceReach::Direct
+    }
+
+    /// A transport that ranks lower for host memory is still the better one for a device's, if it
+    /// reaches that without staging.
+    fn direct_rank_below(&self, rank: usize) -> Option<usize> {
+        if self.direct_failed_at.is_some_and(|time| time.elapsed() < DIRECT_RETRY_PAUSE) {
+            return None;
+        }
+        let is_usable = |&it: &usize| self.reaches_devices(it) && !self.ruled_out.contains(&it);
+        (rank..=self.transports.last_rank()).find(is_usable).filter(|&found| found > rank)
+    }
+
+    /// Each lane that stands by costs a check at every transfer. So one is kept only for device
+    /// memory, or for a `best` lane that needs it to notice that the peer has exited.
     fn drop_fallbacks_of(&mut self, best: &RankedLane) {
         if self.transports.get(best.rank).1.notices_peer_exit {
-            self.standing_by.clear();
+            let mut lanes = mem::take(&mut self.standing_by);
+            lanes.retain(|lane| self.reaches_devices(lane.rank));
+            self.standing_by = lanes;
         }
     }
 }

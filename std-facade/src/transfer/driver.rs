@@ -13,7 +13,7 @@ use kvferry_core::{
     batch::{Failure, OpId},
     transfer::{Action, Dispatcher, LANE_COUNT_MAX, Recovery},
 };
-use kvferry_hal::{Error, ErrorKind, LaneError, Op, Path, Result, Step, TransferContext};
+use kvferry_hal::{Error, ErrorKind, LaneError, Op, Path, Result, Step, TransferContext, Wait};
 use kvferry_os::{
     executor::{self, Workers},
     sync::Instant,
@@ -73,10 +73,20 @@ impl Drivers {
         }
     }
 
+    /// A connection to the peer, unless the transfer must wait for one.
+    pub(super) fn try_check_out(&self, transfer: &TransferState) -> Option<Checkout<Connection>> {
+        self.pool.try_check_out(&transfer.prepared.peer, PEER_CONNECTION_COUNT_MAX)
+    }
+
     /// Returns when the transfer has failed, or other drivers have all that is left of it.
-    pub(super) async fn drive(self: &Arc<Self>, transfer: &Arc<TransferState>) {
-        let (pool, peer) = (&self.pool, &transfer.peer);
-        let checkout = match pool.try_check_out(peer, PEER_CONNECTION_COUNT_MAX) {
+    /// `checkout` is from [`try_check_out`](Self::try_check_out).
+    pub(super) async fn drive(
+        self: &Arc<Self>,
+        transfer: &Arc<TransferState>,
+        checkout: Option<Checkout<Connection>>,
+    ) {
+        let (pool, peer) = (&self.pool, &transfer.prepared.peer);
+        let checkout = match checkout {
             None => {
                 let latest_progress = || pool.latest_progress(peer);
                 Box::pin(transfer.while_queued(latest_progress, pool.check_out(peer))).await
@@ -95,17 +105,32 @@ impl Drivers {
                     transfer.check_no_overlap()?;
                 }
                 driver.begin().await;
-                let block_count = transfer.blocks.len() as u64;
-                self.start_more(
-                    transfer,
-                    driver.connection().lane().parallelism(transfer.len, block_count),
-                );
+                let (len, block_count) = (transfer.byte_count(), transfer.blocks().count());
+                self.start_more(transfer, driver.connection().lane().parallelism(len, block_count));
                 driver.run().await
             };
             let result = result.await;
             driver.finish(result);
         });
         transfer.while_running(work).await;
+        if let Some((name, message)) = transfer.prepared.notification.as_deref() {
+            Box::pin(transfer.while_running(self.notify(transfer, name, message))).await;
+        }
+    }
+
+    /// Waits for the other drivers, and then sends the transfer's notification.
+    async fn notify(&self, transfer: &TransferState, name: &str, message: &str) {
+        // `while_running` has had this task enlisted to be woken.
+        while !transfer.completion.is_notification_due() {
+            executor::until(Wait::NOTHING).await;
+        }
+        match self.connector.notify(&transfer.prepared.peer, name, message).await {
+            Ok(()) => transfer.completion.notified(),
+            Err(error) => {
+                let error = error.with_hint("the bytes arrived, and only the notification failed");
+                transfer.completion.stop(Failure::Error(error));
+            }
+        }
     }
 
     /// Starts drivers on the workers, so that there are up to `parallelism` in all.
@@ -114,7 +139,8 @@ impl Drivers {
         let driver_count = wanted.min(self.core_count).min(LANE_COUNT_MAX);
         for _ in 1..driver_count {
             // Other transfers to the peer count too: together they already keep as many lanes busy.
-            let Some(mut checkout) = self.pool.try_check_out(&transfer.peer, driver_count) else {
+            let Some(mut checkout) = self.pool.try_check_out(&transfer.prepared.peer, driver_count)
+            else {
                 return;
             };
             let (drivers, transfer) = (self.clone(), transfer.clone());
@@ -161,7 +187,8 @@ impl<'a> Driver<'a> {
 
     async fn begin(&mut self) {
         let (transfer, waker) = (self.context(), executor::waker().await);
-        self.connection().begin(&transfer, &waker);
+        self.connection().choose_lane(transfer.has_device_memory()).await;
+        self.connection().lane().begin(&transfer, &waker);
     }
 
     fn context(&self) -> Arc<dyn TransferContext> {
@@ -170,13 +197,14 @@ impl<'a> Driver<'a> {
 
     async fn run(&mut self) -> Result<()> {
         let transfer = &**self.transfer;
-        let TransferState { blocks, completion, direction, options, .. } = transfer;
+        let TransferState { prepared, completion, .. } = transfer;
+        let (blocks, fencing_token) = (prepared.blocks(), prepared.options.fencing_token);
         loop {
             let limits = self.connection().lane().limits();
             let claim = |limits| completion.claim(blocks, limits);
             match self.dispatcher.next_action(blocks, limits, || transfer.elapsed(), claim) {
                 Action::Submit(id, slice) => {
-                    let op = Op::new(id, *direction, slice.pieces(blocks), options.fencing_token);
+                    let op = Op::new(id, prepared.direction, slice.pieces(blocks), fencing_token);
                     // SAFETY: the memory is ours until the transfer has an outcome, which waits for
                     // this id. The id goes back only after the lane has let go of the operation.
                     unsafe { self.connection().lane().submit(op) };
@@ -220,7 +248,7 @@ impl<'a> Driver<'a> {
         // Reported only now, since a wrong address or a dead peer fails on every transport.
         self.connection().report_fallbacks(|cause, message| drivers.fallbacks.warn(cause, message));
         log::debug!("{transfer}: {} bytes by {path}", moved.len);
-        drivers.traffic.add_moved(transfer.direction, moved.len);
+        drivers.traffic.add_moved(transfer.prepared.direction, moved.len);
         self.note_progress(Instant::now());
         self.completed_count += 1;
         let is_running = transfer.completion.complete(path, moved.ends_slice.then_some(id));

@@ -1,10 +1,15 @@
 //! What one transfer is to do and by when, as its drivers and its owner share it.
 
-use super::completion::{Completion, Outcome};
+use super::{
+    completion::{Completion, Outcome},
+    prepared::PreparedTransfer,
+};
 use crate::traffic::{Sample, TrafficTable};
 use kvferry_core::{
-    address::{Block, Direction, FencingToken, Span, overlap, total_len},
+    address::{FencingToken, RemoteSpan, Span, overlap},
     batch::{Batch, Failure},
+    blocks::BlockList,
+    slice::Pieces,
     transfer::Timeouts,
 };
 use kvferry_hal::{Error, ErrorKind, Path, Result, TransferContext};
@@ -19,30 +24,12 @@ use std::{
     time::Duration,
 };
 
-/// What a caller may choose for one transfer.
-#[derive(Clone, Copy, Debug)]
-pub struct TransferOptions {
-    /// The transfer fails unless this token stays current.
-    pub fencing_token: Option<FencingToken>,
-    /// The transfer fails once no transfer to its peer has made progress for this long.
-    pub stall_timeout: Duration,
-    /// Whether local memory that a transport cannot use is copied, instead of refused.
-    pub may_stage: bool,
-}
-
-impl TransferOptions {
-    pub(crate) const USUAL: Self =
-        Self { fencing_token: None, stall_timeout: Duration::MAX, may_stage: false };
-    pub(crate) const STAGED: Self = Self { may_stage: true, ..Self::USUAL };
-}
+/// The most blocks of a pattern that are written out, to look for an overlap among them.
+const WRITTEN_OUT_COUNT_MAX: u64 = 1 << 22;
 
 pub(crate) struct TransferState {
-    pub(super) peer: Arc<str>,
-    pub(super) direction: Direction,
-    pub(super) blocks: Vec<Block>,
-    pub(super) options: TransferOptions,
+    pub(super) prepared: PreparedTransfer,
     has_device_memory: bool,
-    pub(super) len: u64,
     pub(super) completion: Completion<Error>,
     retry_count: AtomicU64,
     timeouts: Timeouts,
@@ -58,53 +45,40 @@ pub(super) struct Progress {
     latest: AtomicU64,
 }
 
-/// Names a transfer in an error.
-pub(crate) fn operation(peer: &str, direction: Direction) -> String {
-    match direction {
-        Direction::Read => format!("read from {peer:?}"),
-        Direction::Write => format!("write to {peer:?}"),
-    }
-}
-
 impl TransferState {
-    /// `timeouts` gives the engine's limits for a transfer of some length.
+    /// `timeouts` are the limits for a transfer of this length.
     ///
     /// # Safety
     /// Until the transfer has an outcome, the blocks' local ranges must be valid to read for a
     /// write, and valid to write, with no reference to them in use, for a read.
     pub(crate) unsafe fn new(
-        (peer, direction): (&str, Direction),
-        (blocks, has_device_memory): (Vec<Block>, bool),
-        options: TransferOptions,
-        timeouts: impl FnOnce(u64) -> Timeouts,
-    ) -> Result<Self> {
-        let len = total_len(&blocks).map_err(Error::invalid)?;
-        let mut timeouts = timeouts(len);
-        timeouts.peer_stall = timeouts.peer_stall.min(options.stall_timeout);
-        Ok(Self {
-            peer: peer.into(),
-            direction,
-            completion: Completion::new(Batch::new(&blocks, timeouts.total)),
-            blocks,
-            options,
+        prepared: PreparedTransfer,
+        has_device_memory: bool,
+        mut timeouts: Timeouts,
+    ) -> Self {
+        timeouts.peer_stall = timeouts.peer_stall.min(prepared.options.stall_timeout);
+        let batch = Batch::new(prepared.blocks(), timeouts.total);
+        let batch = if prepared.notification.is_some() { batch.with_notification() } else { batch };
+        Self {
+            prepared,
             has_device_memory,
-            len,
+            completion: Completion::new(batch),
             retry_count: AtomicU64::new(0),
             timeouts,
             progress: Progress::default(),
             peer_progress: OnceLock::new(),
-        })
+        }
     }
 
     /// Adds the transfer, which has ended, to the engine's `traffic`. Gives the path that it took.
     pub(super) fn record(&self, traffic: &TrafficTable, has_succeeded: bool) -> Option<Path> {
         let path = self.completion.path();
-        if self.len > 0 {
+        if self.byte_count() > 0 {
             traffic.add(Sample {
-                peer: &self.peer,
+                peer: &self.prepared.peer,
                 path,
-                direction: self.direction,
-                byte_count: has_succeeded.then_some(self.len),
+                direction: self.prepared.direction,
+                byte_count: has_succeeded.then_some(self.byte_count()),
                 retry_count: self.retry_count.load(Relaxed),
                 latency: self.elapsed(),
             });
@@ -115,13 +89,22 @@ impl TransferState {
     /// Fails if local and remote ranges overlap, as they can when the peer is in this process. No
     /// order of copying would be right for all such batches.
     pub(super) fn check_no_overlap(&self) -> Result<()> {
-        let sorted = |span: fn(&Block) -> Span| {
-            let moving = self.blocks.iter().filter(|block| block.local.0 != block.remote.0);
-            let mut spans: Vec<_> = moving.map(span).collect();
-            spans.sort_unstable_by_key(|span| span.start);
-            spans
+        let have_overlap = |pairs: &mut dyn Iterator<Item = (Span, RemoteSpan)>| {
+            let (mut ours, mut theirs): (Vec<_>, Vec<_>) =
+                pairs.map(|it| (it.0, it.1.for_peer())).unzip();
+            ours.sort_unstable_by_key(|span| span.start);
+            theirs.sort_unstable_by_key(|span| span.start);
+            overlap(&ours, &theirs)
         };
-        if overlap(&sorted(|it| it.local_span()), &sorted(|it| it.remote_span().for_peer())) {
+        let (blocks, pieces) = (self.blocks(), Pieces::of(self.blocks()));
+        if pieces.is_pattern() && !have_overlap(&mut blocks.extents()) {
+            return Ok(());
+        } else if pieces.is_pattern() && blocks.count() > WRITTEN_OUT_COUNT_MAX {
+            let cause = format!("a copy within one cache has over {WRITTEN_OUT_COUNT_MAX} blocks");
+            return Err(Error::invalid(cause).with_hint("move fewer pages at once"));
+        }
+        let moving = pieces.filter(|block| block.local.0 != block.remote.0);
+        if have_overlap(&mut moving.map(|block| (block.local_span(), block.remote_span()))) {
             let cause = "the peer is in this process, and the source overlaps the destination";
             return Err(Error::invalid(cause).with_hint("copy the source first"));
         }
@@ -190,6 +173,9 @@ impl TransferState {
         outcome.map_err(|failure| {
             let error = match failure {
                 Failure::Error(error) => error,
+                Failure::TimedOut if let Some(timeout) = self.prepared.options.timeout => {
+                    Error::new(ErrorKind::TimedOut, format!("timed out after {timeout:.1?}"))
+                }
                 Failure::TimedOut => Error::timed_out(self.timeouts.total),
                 Failure::Cancelled => {
                     Error::new(ErrorKind::Cancelled, "it was cancelled, or the engine was closed")
@@ -201,16 +187,20 @@ impl TransferState {
 }
 
 impl TransferContext for TransferState {
-    fn blocks(&self) -> &[Block] {
-        &self.blocks
+    fn blocks(&self) -> BlockList<'_> {
+        self.prepared.blocks()
+    }
+
+    fn byte_count(&self) -> u64 {
+        self.prepared.byte_count()
     }
 
     fn fencing_token(&self) -> Option<FencingToken> {
-        self.options.fencing_token
+        self.prepared.options.fencing_token
     }
 
     fn may_stage(&self) -> bool {
-        self.options.may_stage
+        self.prepared.options.may_stage
     }
 
     fn has_device_memory(&self) -> bool {
@@ -236,7 +226,7 @@ impl TransferContext for TransferState {
 
 impl fmt::Display for TransferState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&operation(&self.peer, self.direction))
+        self.prepared.fmt(f)
     }
 }
 

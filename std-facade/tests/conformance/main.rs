@@ -9,6 +9,7 @@ use kvferry::{
 };
 use mock_device::MockDevice;
 use mooncake_proxy::Dialect;
+use nix::libc;
 use std::{env, fs, process::Command};
 
 /// Each pair has the initiator's memory first.
@@ -55,9 +56,36 @@ fn tcp_with_staged_device_memory() {
 fn same_host() {
     let [initiator, target] = start(|config| config.same_host = true);
     Rig::new(&initiator, &target, Path::SharedMemory).check_fencing();
-    let rig = Rig::new(&initiator, &target, Path::CrossMemory);
+    let mut rig = Rig::new(&initiator, &target, Path::CrossMemory);
+    rig.small_block_path = Path::SharedRing;
     rig.check_transfers();
     rig.check_closing();
+}
+
+/// Needs root, as the other tests of users do.
+#[test]
+fn same_host_ring_with_host_and_staged_device_memory() {
+    let configure = |config: &mut Config| config.same_host = true;
+    // From one device to another, a process copies by itself.
+    let [_, mixed @ ..] = STAGED;
+    for (local, remote) in [(&HostAllocator as _, &HostAllocator as _)].into_iter().chain(mixed) {
+        let [initiator, target] = as_another_user(|| start(configure));
+        let mut rig = Rig::new(&initiator, &target, Path::SharedRing);
+        (rig.local_allocator, rig.remote_allocator) = (local, remote);
+        rig.check_all();
+    }
+}
+
+/// A socket keeps the user that opened it, so an engine that starts in `work` gives out only rings.
+/// The system call changes the user of this thread alone, and the engine's threads inherit it.
+fn as_another_user<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: the call takes no pointer.
+    let become_user =
+        |user: i64| assert_eq!(unsafe { libc::syscall(libc::SYS_setresuid, -1, user, -1) }, 0);
+    become_user(4321);
+    let result = work();
+    become_user(0);
+    result
 }
 
 /// Mooncake's dialects have no fencing tokens, and version 1 refuses by hanging up.

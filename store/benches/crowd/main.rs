@@ -133,7 +133,7 @@ impl Crowd {
         let keys = batch_from(self.number.fetch_add(BATCH, Relaxed));
         // SAFETY: a stub touches no memory.
         let results = unsafe { store.put_many(&entries(&keys), &PutOptions::default()) }?;
-        Ok(results.into_iter().collect::<Result<_, _>>()?)
+        Ok(results.into_iter().try_for_each(|result| result.map(drop))?)
     }
 
     fn look_up(&self, store: &Store) -> Outcome {

@@ -46,7 +46,8 @@ struct Put<'a> {
     shared: &'a Shared,
     entries: &'a [Entry<'a>],
     options: &'a PutOptions,
-    results: Vec<Result<()>>,
+    /// For each entry: whether this call has stored it, or why it failed.
+    results: Vec<Result<bool>>,
     /// The engines of the holders that have failed this call.
     failed: Vec<String>,
     /// The engines that have failed earlier calls. They are used only if no other has space.
@@ -62,9 +63,12 @@ pub(super) unsafe fn put(
     shared: &Shared,
     entries: &[Entry<'_>],
     options: &PutOptions,
-) -> Result<Vec<Result<()>>> {
+) -> Result<Vec<Result<bool>>> {
     let mut pending = Vec::new();
-    let measure = |(at, entry): (_, &Entry<'_>)| entry.len().map(|len| pending.push((at, len)));
+    let measure = |(at, entry): (_, &Entry<'_>)| {
+        pending.push((at, entry.len()?));
+        Ok(false)
+    };
     let results = entries.iter().enumerate().map(measure).collect();
     // This check comes first, since a forked child may have inherited a lock that is held.
     shared.connections.dialer.host.check_open()?;
@@ -122,7 +126,7 @@ impl<'a> Put<'a> {
         for ((at, holder), outcome) in written.into_iter().zip(outcomes) {
             let cause =
                 |refusal| failures[holder].as_ref().map_or(Error::from(refusal), transfer_error);
-            self.results[at] = outcome.map_err(cause);
+            self.results[at] = outcome.map(|()| true).map_err(cause);
             if let Err(error) = &self.results[at] {
                 lost.insert(self.entries[at].key, error.clone());
             }
@@ -184,7 +188,8 @@ impl<'a> Put<'a> {
                         offset += part.len;
                     }
                     written.extend(object.places().next().map(|(holder, _)| (at, holder)));
-                    self.results[at] = Ok(());
+                    // An earlier attempt may have stored it.
+                    self.results[at] = Ok(self.results[at] == Ok(true));
                 }
                 // A holder's failure says more than that no other has space.
                 Err(_) if self.results[at].is_err() => {}

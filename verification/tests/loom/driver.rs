@@ -6,7 +6,7 @@ use crate::{
     executor::{Callers, Workers},
     mock_connector::connector,
     sync::thread,
-    transfer::{Drivers, Initiator, TransferOptions, TransferState},
+    transfer::{Drivers, Initiator, PreparedTransfer, TransferState},
 };
 use kvferry_core::{
     address::{Block, Direction, LocalAddr, RemoteAddr, word},
@@ -104,11 +104,10 @@ fn with_initiator(
 
 fn read() -> TransferState {
     let blocks = vec![Block { local: LocalAddr(0), remote: RemoteAddr(0), len: 2 }];
-    let timeouts = |_| Timeouts { total: HOUR, own_stall: HOUR, peer_stall: HOUR };
-    let options = TransferOptions::USUAL;
+    let timeouts = Timeouts { total: HOUR, own_stall: HOUR, peer_stall: HOUR };
+    let prepared = PreparedTransfer::new("peer", Direction::Read, blocks).unwrap();
     // SAFETY: a mock lane takes the addresses for positions in a `Payload`.
-    unsafe { TransferState::new(("peer", Direction::Read), (blocks, false), options, timeouts) }
-        .unwrap()
+    unsafe { TransferState::new(prepared, false, timeouts) }
 }
 
 fn read_succeeds(initiator: &Initiator, payload: &Payload) {

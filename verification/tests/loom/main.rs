@@ -24,6 +24,8 @@ mod in_flight;
 mod panic;
 #[path = "../../../hal-shm/src/region_table.rs"]
 mod region_table;
+#[path = "../../../hal-shm/src/ring_header.rs"]
+mod ring_header;
 #[path = "../../../std-facade/src/traffic.rs"]
 mod traffic;
 #[path = "../../../std-facade/src/transports.rs"]
@@ -47,6 +49,7 @@ mod event_queue;
 mod executor;
 mod memory;
 mod pool;
+mod ring;
 mod same_host;
 mod shared_core;
 mod staging;

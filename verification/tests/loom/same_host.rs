@@ -3,10 +3,9 @@
 use crate::{
     Memory,
     hazard::{HazardSlot, before_looking, is_current},
-    region_table::{ListedRegion, SharedRegionTable},
+    region_table::{ListedRegion, SharedFile, SharedRegionTable},
 };
 use kvferry_core::address::Span;
-use kvferry_hal::RegionFile;
 use loom::{
     sync::atomic::{
         AtomicU64,
@@ -84,7 +83,7 @@ fn no_lane_touches_a_region_after_it_is_withdrawn() {
 
 #[test]
 fn reader_never_mixes_two_regions_of_one_slot() {
-    const FILE: RegionFile = RegionFile { fd: 3, id: 4, start: 5 };
+    const FILE: SharedFile = SharedFile { id: 4, start: 5 };
     crate::bounded_model(3, || {
         let region_table = Rc::new(region_table::<1, 4>());
         region_table.list(0, span(1), None, false);

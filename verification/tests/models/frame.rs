@@ -29,8 +29,8 @@ proptest! {
     }
 
     #[test]
-    fn native_frames_come_back(first in span(), direction in direction(), index in 0..2000u16, has_fencing_token: bool, expiry in proptest::option::of(1..=native::TIME_MAX)) {
-        let request = native::Request { direction, first, more: index.into(), has_fencing_token, expiry };
+    fn native_frames_come_back(first in span(), direction in direction(), index in 0..2000u16, has_fencing_token: bool, has_pattern: bool, expiry in proptest::option::of(1..=native::TIME_MAX)) {
+        let request = native::Request { direction, first, more: index.into(), has_pattern, has_fencing_token, expiry };
         let amendment = native::Amendment { session: first.start, request_count: first.len, expiry };
         prop_assert_eq!(native::Amendment::decode(&amendment.encode()), Some(amendment));
         prop_assert_eq!(native::Amendment::decode(&request.encode()), None);

@@ -5,6 +5,7 @@
 mod allocators;
 mod batch;
 mod frame;
+mod pattern;
 mod region;
 mod slots;
 mod text;

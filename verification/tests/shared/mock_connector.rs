@@ -19,4 +19,8 @@ impl Connector for MockConnector {
     fn connect<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Box<Connection>>> {
         Box::pin(Connection::open(self.0.clone(), peer(name), false))
     }
+
+    fn notify(&self, _: &str, _: &str, _: &str) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async { Ok(()) })
+    }
 }

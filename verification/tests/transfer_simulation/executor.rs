@@ -25,6 +25,8 @@ pub(crate) const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
 
 pub(crate) type Tick<'a> = &'a mut dyn FnMut() -> bool;
 
+pub(crate) type Detach<'a> = &'a dyn Fn(&mut (dyn FnMut() + Send));
+
 pub(crate) struct Workers;
 pub(crate) struct Callers;
 
@@ -41,6 +43,10 @@ thread_local!(static TASKS: RefCell<Vec<Task>> = RefCell::default());
 
 pub(crate) fn interrupted() -> Error {
     Error::new(ErrorKind::Cancelled, "interrupted")
+}
+
+pub(crate) fn run_detached<T>(_: Detach<'_>, work: impl FnOnce() -> T) -> T {
+    work()
 }
 
 /// Runs the workers until `is_done`, or until the clock shows `end`.
@@ -108,6 +114,14 @@ impl Workers {
 }
 
 impl Callers {
+    pub(crate) fn block_on_briefly<T>(
+        &self,
+        task: impl Future<Output = Result<T>>,
+        _: Detach<'_>,
+    ) -> Result<T> {
+        self.block_on_with(task, None)
+    }
+
     pub(crate) fn block_on_with<T>(
         &self,
         task: impl Future<Output = Result<T>>,

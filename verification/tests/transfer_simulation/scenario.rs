@@ -8,7 +8,7 @@ use crate::{
     mock_connector::connector,
     network::{LATE_WRITE_TIME_MAX, Network},
     sync::Instant,
-    transfer::{Drivers, Initiator, TransferOptions, TransferState},
+    transfer::{Drivers, Initiator, PreparedTransfer, TransferState},
 };
 use kvferry_core::{
     address::{Block, Direction},
@@ -96,14 +96,15 @@ impl Run {
         let blocks: Vec<_> = (0..fastrand::usize(1..8)).map(block).collect();
         let peer = if fastrand::u8(..4) == 0 { "quiet" } else { "busy" };
         let direction = if fastrand::bool() { Direction::Read } else { Direction::Write };
-        let options = TransferOptions::USUAL;
+        let mut prepared = PreparedTransfer::new(peer, direction, blocks.clone()).unwrap();
+        if fastrand::u8(..4) == 0 {
+            prepared = prepared.with_notification("", "");
+        }
         // SAFETY: a mock lane takes the addresses for positions in the network's list of bytes.
-        let state = unsafe {
-            TransferState::new((peer, direction), (blocks.clone(), false), options, |_| TIMEOUTS)
-        };
+        let state = unsafe { TransferState::new(prepared, false, TIMEOUTS) };
         let cancel_after =
             (fastrand::u8(..5) == 0).then(|| Duration::from_millis(fastrand::u64(..30)));
-        (state.unwrap(), Owner { blocks, start: Instant::now(), cancel_after })
+        (state, Owner { blocks, start: Instant::now(), cancel_after })
     }
 
     fn block(&self, initiator: &Initiator) {

@@ -30,7 +30,7 @@ impl Member {
         let _moving = self.moving.read();
         // SAFETY: the caller vouches for its buffers.
         let results = unsafe { self.store.put_many(&entries(items), options) }?;
-        Ok(results.into_iter().map(|result| Ok(result?)).collect())
+        Ok(results.into_iter().map(|result| Ok(result.map(drop)?)).collect())
     }
 
     fn put_in_place(&self, items: &[Item<'_>], options: &PutOptions) -> Result<Vec<Result<()>>> {

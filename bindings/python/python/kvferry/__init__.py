@@ -2,7 +2,8 @@
 
 from . import _native
 from ._buffers import address_of
-from ._engine import Engine, Notification, Region
+from ._cache import Cache
+from ._engine import Engine, Notification
 from ._errors import (
     CancelledError,
     ClosedError,
@@ -29,12 +30,16 @@ from ._errors import (
 )
 from ._master import Master
 from ._metrics import Stats, Traffic, prometheus_text
-from ._store import Store
-from ._transfer import Transfer
+from ._native import CacheLayout
+from ._region import Region
+from ._store import PutResults, Store
+from ._transfer import PreparedTransfer, Transfer
 
 __version__ = _native.VERSION
 
 __all__ = [
+    "Cache",
+    "CacheLayout",
     "CancelledError",
     "ClosedError",
     "DeniedError",
@@ -50,7 +55,9 @@ __all__ = [
     "NotRegisteredError",
     "Notification",
     "OverlapError",
+    "PreparedTransfer",
     "ProtocolError",
+    "PutResults",
     "RefusedError",
     "Region",
     "ServiceError",

@@ -4,6 +4,8 @@ import ctypes
 import functools
 import sys
 from _ctypes import CFuncPtr
+from collections import deque
+from collections.abc import Iterable, ValuesView
 from typing import Any, NamedTuple
 
 from . import _native
@@ -21,6 +23,19 @@ _POINTER_TYPES = ctypes.py_object, ctypes.c_char_p, ctypes.c_wchar_p, ctypes._Po
 class Memory(NamedTuple):
     address: int
     nbytes: int
+    # While this lives, the memory is not freed.
+    owner: object
+
+
+class Strided(NamedTuple):
+    """A tensor or an array, whose elements need not be contiguous."""
+
+    address: int
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]
+    # In bytes.
+    strides: tuple[int, ...]
     # While this lives, the memory is not freed.
     owner: object
 
@@ -49,17 +64,61 @@ def memory_of(buffer: Any, *, writable: bool, engine: _native.Engine | None = No
     return Memory(_view_address(view), view.nbytes, view)
 
 
+def strided_of(tensor: Any, engine: _native.Engine) -> Strided:
+    if hasattr(tensor, "data_ptr"):
+        _check_tensor(tensor)
+        if tensor.device.type != "cpu":
+            _prepare_device(tensor, engine)
+        dtype, itemsize = str(tensor.dtype).removeprefix("torch."), tensor.element_size()
+        strides = tuple(stride * itemsize for stride in tensor.stride())
+        storage = tensor.untyped_storage()
+        return Strided(tensor.data_ptr(), dtype, itemsize, tuple(tensor.shape), strides, storage)
+    if not hasattr(tensor, "__array_interface__"):
+        raise InvalidInputError(f"a cache has tensors or arrays, and no {type(tensor).__name__}")
+    _check_plain(tensor)
+    address, is_read_only = tensor.__array_interface__["data"]
+    _check(is_contiguous=True, is_read_only=is_read_only, writable=True)
+    if any(stride < 0 for stride in tensor.strides):
+        raise InvalidInputError("the array is reversed; give one with no negative stride")
+    return Strided(
+        address, str(tensor.dtype), tensor.itemsize, tensor.shape, tensor.strides, tensor
+    )
+
+
+def device_of(buffer: Any) -> Any:
+    """The device of a tensor that is not on the CPU, or else `None`."""
+    return buffer.device if hasattr(buffer, "data_ptr") and buffer.device.type != "cpu" else None
+
+
+def wait_for_stream(device: Any) -> None:
+    # The engine copies on streams of its own, which wait for no other.
+    getattr(sys.modules["torch"], device.type).current_stream(device).synchronize()
+
+
+def wait_for_streams_of(values: Iterable[object]) -> None:
+    """Waits for the device of each tensor among `values`, and in their lists."""
+    for value in values:
+        if isinstance(value, list | tuple | deque | ValuesView):
+            wait_for_streams_of(value)
+        elif (device := device_of(value)) is not None:
+            wait_for_stream(device)
+
+
 def view_of(buffer: _native.Buffer) -> memoryview:
     array = (ctypes.c_ubyte * buffer.nbytes).from_address(buffer.address)
     vars(array)["owner"] = buffer
     return memoryview(array).cast("B") if buffer.nbytes else memoryview(bytearray())
 
 
-def _tensor_memory(tensor: Any) -> Memory:
+def _check_tensor(tensor: Any) -> None:
     if tensor.device.type not in ("cpu", "cuda", "npu"):
         raise UnsupportedError(f"the tensor is on {tensor.device}, and not on a CPU, GPU or NPU")
     if tensor.is_conj() or tensor.is_neg():
         raise InvalidInputError("the tensor's memory does not hold its values; clone it first")
+
+
+def _tensor_memory(tensor: Any) -> Memory:
+    _check_tensor(tensor)
     _check(is_contiguous=tensor.is_contiguous(), is_read_only=False, writable=False)
     return Memory(tensor.data_ptr(), tensor.nbytes, tensor.untyped_storage())
 
@@ -77,8 +136,7 @@ def _prepare_device(tensor: Any, engine: _native.Engine | None) -> None:
         and sys.modules["torch_npu"].get_npu_format(tensor) not in _PLAIN_FORMATS
     ):
         raise InvalidInputError("the tensor has a tiled format; npu_format_cast it to ND first")
-    # The engine copies on streams of its own, which wait for no other.
-    getattr(sys.modules["torch"], device.type).current_stream(device).synchronize()
+    wait_for_stream(device)
 
 
 def _array_memory(array: Any, *, writable: bool) -> Memory:

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from . import _native
-from ._buffers import Memory, memory_of, view_of
-from ._errors import ClosedError, Error, NotRegisteredError, TimedOutError
-from ._exit import close_with, precede_torch_npu
+from ._buffers import device_of, memory_of, view_of
+from ._cache import Cache
+from ._errors import TimedOutError
+from ._exit import close_with
 from ._metrics import Stats, Traffic, from_values
-from ._transfer import Path, Pending, Transfer
+from ._region import Region
+from ._transfer import Notify, Path, Pending, PreparedTransfer, Transfer
 
 # Triples of an offset in the local buffer, an offset from the remote address, and a length.
 Blocks = Iterable[Sequence[int]]
 
 # Buffers that a frozen peer may yet write, and that must therefore outlive their engine.
-_STRANDED: list[dict[object, Memory]] = []
+_STRANDED: list[dict[object, object]] = []
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +61,7 @@ class Engine:
         self._native = _native.Engine(
             name, metadata, protocol, devices=devices, token=token, timeout=timeout
         )
-        self._registered: dict[object, Memory] = {}
+        self._registered: dict[object, object] = {}
         self._pending = Pending()
         # Also runs at exit, before the interpreter frees memory that peers may be writing.
         close_with(self, _close_or_log, self._native, self._registered, self._pending)
@@ -73,52 +75,106 @@ class Engine:
         """Lets peers read and write `buffer`, and keeps it alive until it is unregistered."""
         return Region(self, memory_of(buffer, writable=True, engine=self._native))
 
+    def register_cache(
+        self,
+        tensors: Iterable[object] | Mapping[Any, object],
+        *,
+        page_axis: int = 0,
+        head_axis: int | None = None,
+    ) -> Cache:
+        """Registers the tensors of a paged cache, such as one for each layer.
+
+        They may be strided or permuted, and the gaps inside each are registered too. Pages lie
+        along `page_axis`. A `head_axis` lets a transfer take only some of the heads.
+        """
+        return Cache(self, tensors, page_axis, head_axis)
+
     def allocate(self, nbytes: int) -> memoryview:
         """Memory that is already registered, and is freed with its last view."""
         return view_of(self._native.allocate(nbytes))
 
     def write(
-        self, peer: str, source: object, address: int, blocks: Blocks | None = None
+        self,
+        peer: str,
+        source: object,
+        address: int,
+        blocks: Blocks | None = None,
+        *,
+        timeout: float | None = None,
+        notify: Notify | None = None,
     ) -> Path | None:
         """Copies `source` into the peer's memory at `address`.
 
         With `blocks`, only those parts move: each is an offset in `source`, an offset from
-        `address` and a length, all in bytes. Returns the path that the bytes took, if there were
-        any: "device-ipc", "shared-memory", "cross-memory", "rdma" or "tcp".
+        `address` and a length, all in bytes. `timeout` and `notify` are as in `PreparedTransfer`.
+        Returns the path that the bytes took, if there were any: "device-ipc", "shared-memory",
+        "cross-memory", "shared-ring", "rdma" or "tcp".
         """
-        memory = memory_of(source, writable=False, engine=self._native)
-        return self._native.transfer(peer, True, _place(memory, address, blocks))
+        prepared = self.prepare_write(peer, source, address, blocks)
+        return prepared.run(timeout=timeout, notify=notify)
 
     def read(
-        self, peer: str, destination: object, address: int, blocks: Blocks | None = None
+        self,
+        peer: str,
+        destination: object,
+        address: int,
+        blocks: Blocks | None = None,
+        *,
+        timeout: float | None = None,
+        notify: Notify | None = None,
     ) -> Path | None:
         """Fills `destination` from the peer's memory at `address`. The rest is as in `write`."""
-        memory = memory_of(destination, writable=True, engine=self._native)
-        return self._native.transfer(peer, False, _place(memory, address, blocks))
+        prepared = self.prepare_read(peer, destination, address, blocks)
+        return prepared.run(timeout=timeout, notify=notify)
 
     def start_write(
-        self, peer: str, source: object, address: int, blocks: Blocks | None = None
+        self,
+        peer: str,
+        source: object,
+        address: int,
+        blocks: Blocks | None = None,
+        *,
+        timeout: float | None = None,
+        notify: Notify | None = None,
     ) -> Transfer:
         """Starts a `write` in the background."""
-        return self._start(
-            peer, True, memory_of(source, writable=False, engine=self._native), address, blocks
-        )
+        prepared = self.prepare_write(peer, source, address, blocks)
+        return prepared.start(timeout=timeout, notify=notify)
 
     def start_read(
-        self, peer: str, destination: object, address: int, blocks: Blocks | None = None
+        self,
+        peer: str,
+        destination: object,
+        address: int,
+        blocks: Blocks | None = None,
+        *,
+        timeout: float | None = None,
+        notify: Notify | None = None,
     ) -> Transfer:
         """Starts a `read` in the background."""
-        return self._start(
-            peer, False, memory_of(destination, writable=True, engine=self._native), address, blocks
-        )
+        prepared = self.prepare_read(peer, destination, address, blocks)
+        return prepared.start(timeout=timeout, notify=notify)
 
-    def _start(
-        self, peer: str, is_write: bool, memory: Memory, address: int, blocks: Blocks | None
-    ) -> Transfer:
-        buffers = [memory]
-        native = self._native.submit(peer, is_write, _place(memory, address, blocks), buffers)
-        self._pending.add(native, buffers)
-        return Transfer(native, self._pending, self)
+    def prepare_write(
+        self, peer: str, source: object, address: int, blocks: Blocks | None = None
+    ) -> PreparedTransfer:
+        """Describes and checks a `write` once, to be started many times."""
+        return self._prepare(peer, True, source, address, blocks)
+
+    def prepare_read(
+        self, peer: str, destination: object, address: int, blocks: Blocks | None = None
+    ) -> PreparedTransfer:
+        """Describes and checks a `read` once, to be started many times."""
+        return self._prepare(peer, False, destination, address, blocks)
+
+    def _prepare(
+        self, peer: str, is_write: bool, buffer: object, address: int, blocks: Blocks | None
+    ) -> PreparedTransfer:
+        memory = memory_of(buffer, writable=not is_write, engine=self._native)
+        triples = [(0, 0, memory.nbytes)] if blocks is None else blocks
+        placed = _native.Blocks.at_offsets(memory.address, memory.nbytes, address, triples)
+        native, device = _native.Prepared(peer, is_write, placed), device_of(buffer)
+        return PreparedTransfer(self, native, memory, () if device is None else (device,))
 
     def probe(self, peer: str) -> None:
         """Raises unless the peer answers."""
@@ -128,9 +184,21 @@ class Engine:
         """Adds to the peer's `notifications`."""
         self._native.notify(peer, name, message)
 
-    def notifications(self) -> list[Notification]:
-        """Takes the notifications that have come since the last call, the earliest first."""
-        return [Notification(name=name, message=it) for name, it in self._native.notifications()]
+    def notifications(self, *, timeout: float | None = None) -> list[Notification]:
+        """Takes the notifications that have come since the last call, the earliest first.
+
+        If there is none, it waits for one for up to `timeout` seconds.
+        """
+        taken = self._native.notifications(timeout)
+        return [Notification(name=name, message=message) for name, message in taken]
+
+    async def notifications_async(self) -> list[Notification]:
+        """As `notifications`, once there is at least one. To cancel it loses none."""
+        from ._event_loop import watch
+
+        while not (taken := self.notifications()):
+            await watch(self._native.notify_when_notified)
+        return taken
 
     def stats(self) -> Stats:
         """How many bytes the engine has moved."""
@@ -157,68 +225,7 @@ class Engine:
         return f"<kvferry.Engine {self.name!r}>"
 
 
-class Region:
-    """A registered buffer, from `Engine.register`. Leaving a `with` block unregisters it."""
-
-    def __init__(self, engine: Engine, memory: Memory) -> None:
-        self._engine = engine
-        self._address, self._nbytes = memory.address, memory.nbytes
-        self._key = object()
-        # The lock is re-entrant, since a signal handler may clean up too.
-        self._lock = threading.RLock()
-        precede_torch_npu()
-        # The owner is held first, so that no exception can leave registered memory free to go.
-        engine._registered[self._key] = memory
-        try:
-            engine._native.register([memory.address], [memory.nbytes])
-        except Error:
-            del engine._registered[self._key]
-            raise
-
-    @property
-    def address(self) -> int:
-        """Where the region starts, which is the number that peers need."""
-        return self._address
-
-    @property
-    def nbytes(self) -> int:
-        """The region's length in bytes."""
-        return self._nbytes
-
-    def unregister(self) -> None:
-        """After this returns, no peer reads or writes the buffer. A second call does nothing.
-
-        It raises `TimedOutError` if a peer of this host is frozen in the middle of a copy. The
-        buffer is then kept alive, and the call can be repeated.
-        """
-        with self._lock:
-            if self._key not in self._engine._registered:
-                return
-            try:
-                self._engine._native.unregister([self.address])
-            except NotRegisteredError:
-                pass  # An interrupted call did it.
-            except ClosedError:
-                # Another thread may be closing it, and peers are cut off only when that is over.
-                self._engine.close()
-            self._engine._registered.pop(self._key, None)
-
-    def __enter__(self) -> Region:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.unregister()
-
-    def __repr__(self) -> str:
-        return f"<kvferry.Region of {self.nbytes} bytes at {self.address:#x}>"
-
-
-def _place(memory: Memory, address: int, blocks: Blocks | None) -> _native.Blocks:
-    triples = [(0, 0, memory.nbytes)] if blocks is None else blocks
-    return _native.Blocks.at_offsets(memory.address, memory.nbytes, address, triples)
-
-
-def _close(native: _native.Engine, registered: dict[object, Memory], pending: Pending) -> None:
+def _close(native: _native.Engine, registered: dict[object, object], pending: Pending) -> None:
     try:
         native.close()
     except TimedOutError:
@@ -230,7 +237,7 @@ def _close(native: _native.Engine, registered: dict[object, Memory], pending: Pe
 
 
 def _close_or_log(
-    native: _native.Engine, registered: dict[object, Memory], pending: Pending
+    native: _native.Engine, registered: dict[object, object], pending: Pending
 ) -> None:
     try:
         _close(native, registered, pending)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import ExitStack
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 
 from . import _native
-from ._buffers import Memory, memory_of
+from ._buffers import Memory, memory_of, wait_for_streams_of
 from ._engine import Engine
 from ._errors import Error, InvalidInputError, NoSpaceError, UnfinishedError
 from ._exit import close_with
@@ -17,9 +18,32 @@ from ._master import Master
 Key = str | bytes
 Pin = Literal["soft", "hard"]
 Value = TypeVar("Value")
+Arguments = ParamSpec("Arguments")
 
 _OWN_POOL_SEGMENT = "256MB"
 _NO_LIMIT = 2**64 - 1
+
+
+class PutResults(list[bool]):
+    """For each key of a `put_many`, whether the pool had room."""
+
+    # For each key, whether this call stored its value, as `Store.put` tells.
+    stored: list[bool]
+
+
+def _awaitable(
+    method: Callable[Arguments, Value],
+) -> Callable[Arguments, Coroutine[Any, Any, Value]]:
+    @functools.wraps(method)
+    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Coroutine[Any, Any, Value]:
+        # Imported here, since asyncio takes longer to load than all of kvferry.
+        from ._event_loop import in_thread
+
+        # The stream that counts is the caller's at this moment, and not that of the other thread.
+        wait_for_streams_of([*arguments, *options.values()])
+        return in_thread(functools.partial(method, *arguments, **options))
+
+    return call
 
 
 class Store:
@@ -32,6 +56,10 @@ class Store:
 
     A value is a buffer, as for `Engine`, or a list of buffers that count as laid end to end.
     Threads may share a store; a forked child must make its own.
+
+    The put, get and exists calls and `remove` each have a form to await, such as `get_async`, which
+    runs on the event loop's executor. Cancelling one waits for its end, so its buffers are free
+    afterwards.
     """
 
     def __init__(
@@ -72,14 +100,16 @@ class Store:
         replicas: int = 1,
         pin: Pin | None = None,
         prefer: Sequence[str] = (),
-    ) -> None:
-        """Stores `value`, and evicts others if it must. Without `replace`, a first value stays.
+    ) -> bool:
+        """Stores `value`, and evicts others if it must. Returns whether it stored the value.
+
+        Without `replace` a first value stays, as does one that another client is putting.
 
         There are up to `replicas` copies, first of all in the segments that `prefer` names. An
         object with a "soft" `pin` is evicted last, and one with a "hard" pin never.
         """
         options = _options(replace, replicas, pin, prefer)
-        _value(self._put([key], [value], options, None)[0])
+        return bool(_value(self._put([key], [value], options, None)[0]))
 
     def put_many(
         self,
@@ -91,14 +121,17 @@ class Store:
         pin: Pin | None = None,
         prefer: Sequence[str] = (),
         group: Key = "",
-    ) -> list[bool]:
+    ) -> PutResults:
         """A `put` of each, which tells for each whether the pool had room.
 
         Objects of one `group` are leased and evicted together.
         """
         options = _options(replace, replicas, pin, prefer)
         outcomes = self._put(keys, values, options, [group] * len(keys))
-        return [not isinstance(each, NoSpaceError) and _value(each) == 0 for each in outcomes]
+        stored = [None if isinstance(it, NoSpaceError) else _value(it) for it in outcomes]
+        results = PutResults(it is not None for it in stored)
+        results.stored = [bool(it) for it in stored]
+        return results
 
     def get(self, key: Key) -> bytes | None:
         return self.get_many([key])[0]
@@ -148,6 +181,16 @@ class Store:
         Objects that may not be evicted first move to other holders. The rest go with its segment.
         """
         self._close()
+
+    put_async = _awaitable(put)
+    put_many_async = _awaitable(put_many)
+    get_async = _awaitable(get)
+    get_many_async = _awaitable(get_many)
+    get_into_async = _awaitable(get_into)
+    get_many_into_async = _awaitable(get_many_into)
+    exists_async = _awaitable(exists)
+    exists_many_async = _awaitable(exists_many)
+    remove_async = _awaitable(remove)
 
     def __enter__(self) -> Store:
         return self

@@ -265,6 +265,12 @@ class TransferEngine:
             target_hostname, buffers, peer_buffer_addresses, lengths, _is_write(opcode)
         )
 
+    # Every call reads an array of integers without a Python object for each of them.
+    batch_transfer_sync_write_arrays = batch_transfer_sync_write
+    batch_transfer_sync_read_arrays = batch_transfer_sync_read
+    batch_transfer_async_write_arrays = batch_transfer_async_write
+    batch_transfer_async_read_arrays = batch_transfer_async_read
+
     @on_error(FAILURE)
     def get_batch_transfer_status(self, batch_ids: _Words, /) -> int:
         """Waits for the batches and consumes their ids. After a failure none is left running."""
@@ -358,12 +364,12 @@ class TransferEngine:
         self, target: _Text, local: _Words, remote: _Words, lengths: _Words, is_write: bool
     ) -> int:
         peer = _text(target)
-        blocks = _native.Blocks(local, remote, lengths)
+        prepared = _native.Prepared(peer, is_write, _native.Blocks(local, remote, lengths))
         # Callers count on 0 for a peer that is not there.
         self._engine.connect(peer)
         batch_id = next(self._batch_ids)
         # The native engine holds the managed buffers, so dropping this object cannot free them.
-        self._batches[batch_id] = self._engine.submit(peer, is_write, blocks, self._buffers)
+        self._batches[batch_id] = self._engine.spawn(prepared, self._buffers)
         return batch_id
 
     @on_error(None)

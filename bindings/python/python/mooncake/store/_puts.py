@@ -109,7 +109,8 @@ class Puts(Session):
             outcomes = self._joined.store.put(keys, starts, lens, options, config.group_ids, is_raw)
         except kvferry.Error as error:
             return [code_of(error)] * len(keys)
-        return codes_of(outcomes)
+        # Mooncake gives 0 whether it has stored a value or found one.
+        return [min(0, code) for code in codes_of(outcomes)]
 
     def _put_buffers(
         self,
