@@ -16,7 +16,10 @@ ROWS = {
     "Store: get 4 KiB": ("store", "get 4KiB"),
     "Store: look up 1,024 keys": ("store", "exists 1024"),
 }
-PATHS = [("", "On one host", "#1f5f8b", -0.2), ("--tcp", "TCP on loopback", "#e08e3c", 0.2)]
+PATHS = [
+    ("--apart", "Between containers of one host", "#1f5f8b", -0.2),
+    ("--tcp", "TCP on loopback", "#e08e3c", 0.2),
+]
 
 
 def main(folder: str, picture: str) -> None:

@@ -8,9 +8,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-from pair import Pair
+from container import in_pid_namespace
+from pair import Pair, start_target
 from workloads import MIB, STORE_ROWS, WORKLOADS, require
 
 SECONDS_PER_ROW = 0.5
@@ -38,19 +40,23 @@ def median_seconds(pair: Pair, verb: str, size: int, count: int) -> float:
     return statistics.median(times)
 
 
-def measure(kind: str, path: str) -> None:
-    Path(path).write_text(json.dumps(measure_store() if kind == "store" else measure_engine(kind)))
+def measure(kind: str, path: str, place: str) -> None:
+    def run(work: Callable[[], dict[str, float]]) -> None:
+        Path(path).write_text(json.dumps(in_pid_namespace(work) if place == "apart" else work()))
+
+    if kind == "store":
+        # Only now, since NIXL's interpreter has no store.
+        import pool
+        import store_workloads
+
+        with pool.start_servers(2048 * MIB) as (port, _):
+            run(lambda: store_workloads.measure(port))
+    else:
+        target = start_target(kind)
+        run(lambda: measure_engine(Pair(kind, target)))
 
 
-def measure_store() -> dict[str, float]:
-    # Only now, since NIXL's interpreter has no store.
-    import store_workloads
-
-    return store_workloads.measure()
-
-
-def measure_engine(kind: str) -> dict[str, float]:
-    pair = Pair(kind)
+def measure_engine(pair: Pair) -> dict[str, float]:
     return {
         f"{verb} {name}": median_seconds(pair, verb, *shape)
         for name, shape in WORKLOADS.items()
@@ -58,9 +64,9 @@ def measure_engine(kind: str) -> dict[str, float]:
     }
 
 
-def measure_in(python: str, kind: str) -> dict[str, float]:
+def measure_in(python: str, kind: str, place: str) -> dict[str, float]:
     with tempfile.NamedTemporaryFile() as results:
-        command = [python, __file__, "--measure", kind, results.name]
+        command = [python, __file__, "--measure", kind, results.name, place]
         done = subprocess.run(command, env=os.environ | SETTINGS, capture_output=True, text=True)
         require(done.returncode == 0, f"{python} runs\n{done.stderr}")
         return dict(json.load(results))
@@ -79,13 +85,15 @@ def main() -> None:
     parser.add_argument("python", help="an interpreter that has the rival and numpy")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--tcp", action="store_true", help="keep both to their path between hosts")
+    parser.add_argument("--apart", action="store_true", help="use two pid namespaces, as root")
     parser.add_argument("--store", action="store_true", help="time Mooncake's store API instead")
     parser.add_argument("--json", type=Path, help="also write each row's median speed-up here")
     options = parser.parse_args()
     kinds = ["store"] * 2 if options.store else [options.rival, "mooncake"]
     os.environ.update(TCP_ONLY if options.tcp else {})
+    place = "apart" if options.apart else "together"
     rounds = [
-        (measure_in(options.python, kinds[0]), measure_in(sys.executable, kinds[1]))
+        (measure_in(options.python, kinds[0], place), measure_in(sys.executable, kinds[1], place))
         for _ in range(options.rounds)
     ]
     print(f"{'':13}{options.rival:>13}{'kvferry':>13}  speed-up (range)")

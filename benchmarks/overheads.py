@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from numpy.random import default_rng
-from pair import Pair
+from pair import Pair, start_target
 from workloads import HOST, MIB, random_pool, require, scatter
 
 
@@ -65,7 +65,7 @@ def main() -> None:
         ]
     print(f"Ctrl-C in a transfer, worst of {len(delays)}: {max(delays) * 1e3:.0f} ms")
 
-    pair = Pair("mooncake")
+    pair = Pair("mooncake", start_target("mooncake"))
     case = pair.case("write", 256, 1_000_000)
     pair.check(case, 256)
     show_time("write 1,000,000 blocks of 256 B", case.call)

@@ -24,13 +24,17 @@ def serve(kind: str, pipe: Connection) -> None:
             pipe.send(digest(pool, *pipe.recv()))
 
 
+def start_target(kind: str) -> Connection:
+    pipe, far_end = multiprocessing.Pipe()
+    context = multiprocessing.get_context("spawn")
+    context.Process(target=serve, args=[kind, far_end], daemon=True).start()
+    far_end.close()
+    return pipe
+
+
 class Pair:
-    def __init__(self, kind: str) -> None:
-        self.pipe, far_end = multiprocessing.Pipe()
-        context = multiprocessing.get_context("spawn")
-        self.target = context.Process(target=serve, args=[kind, far_end], daemon=True)
-        self.target.start()
-        far_end.close()
+    def __init__(self, kind: str, target: Connection) -> None:
+        self.pipe = target
         self.rng, self.pool = np.random.default_rng(0), random_pool(2)
         self.engine = ENGINES[kind](self.pool, "initiator")
         self.name, self.base = self.pipe.recv()

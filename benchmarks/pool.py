@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
@@ -28,6 +28,13 @@ class Pool(NamedTuple):
 
 @contextmanager
 def start_pool(segment: int, *flags: str) -> Iterator[Pool]:
+    with start_servers(segment, *flags) as (port, master_pid), closing(join(port, 0)) as client:
+        yield Pool(client, master_pid)
+
+
+@contextmanager
+def start_servers(segment: int, *flags: str) -> Iterator[tuple[int, int]]:
+    """Gives the master's port and its pid."""
     port = free_port()
     program = Path(sys.executable).with_name("mooncake_master")
     ports = f"--rpc_port={port}", f"--metrics_port={free_port()}"
@@ -45,9 +52,7 @@ def start_pool(segment: int, *flags: str) -> Iterator[Pool]:
         holder.start()
         far_end.close()
         pipe.recv()
-        client = join(port, 0)
-        yield Pool(client, master.pid)
-        client.close()
+        yield port, master.pid
         pipe.send(None)
         holder.join()
     finally:

@@ -21,6 +21,7 @@ from workloads import HOST, KIB, POOL_LEN, require, scatter
 
 SIZE, SECONDS_PER_ROW, ROUND_COUNT = 4 * KIB, 0.5, 5
 NIC_COUNTS, BLOCK_COUNTS = (1, 8), (1, 64, 4096, 65_536)
+ONE_CORE = "taskset", "-c", str(min(os.sched_getaffinity(0)))
 POOL = mmap.mmap(-1, POOL_LEN)
 BASE = ctypes.addressof(ctypes.c_char.from_buffer(POOL))
 
@@ -72,11 +73,19 @@ def measure(path: str) -> None:
     Path(path).write_text(json.dumps(rows))
 
 
-def measure_in(command: list[str], nic_count: int, folder: Path) -> list[float]:
+def build_library(folder: Path) -> None:
+    source, name = Path(__file__).with_name("instant_verbs.c"), "libibverbs.so.1"
+    flags = "-O2", "-shared", "-fPIC", f"-Wl,-soname,{name}"
+    subprocess.run(["cc", *flags, "-o", folder / name, source], check=True)
+
+
+def settings(nic_count: int, folder: Path) -> dict[str, str]:
+    """What gives a process the NICs of the library in `folder`."""
     # Without a matrix, Mooncake looks for its NICs in /dev.
-    matrix, results = folder / "matrix.json", folder / "results.json"
+    matrix = folder / "matrix.json"
     matrix.write_text(json.dumps({"cpu:0": [[f"instant{nic}" for nic in range(nic_count)], []]}))
-    env = {
+    return {
+        "KVFERRY_SAME_HOST": "0",
         "LD_PRELOAD": str(folder / "libibverbs.so.1"),
         "INSTANT_NICS": str(nic_count),
         "MC_CUSTOM_TOPO_JSON": str(matrix),
@@ -84,6 +93,10 @@ def measure_in(command: list[str], nic_count: int, folder: Path) -> list[float]:
         # With its default of 2, Mooncake's threads crowd each other out on a small machine.
         "MC_WORKERS_PER_CTX": "1",
     }
+
+
+def measure_in(command: list[str], nic_count: int, folder: Path) -> list[float]:
+    env, results = settings(nic_count, folder), folder / "results.json"
     command = [*command, __file__, "--measure", str(results)]
     done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
     require(done.returncode == 0, f"{command} runs\n{done.stderr}")
@@ -91,11 +104,8 @@ def measure_in(command: list[str], nic_count: int, folder: Path) -> list[float]:
 
 
 def main(mooncake_python: str, folder: Path) -> None:
-    source, name = Path(__file__).with_name("instant_verbs.c"), "libibverbs.so.1"
-    flags = "-O2", "-shared", "-fPIC", f"-Wl,-soname,{name}"
-    subprocess.run(["cc", *flags, "-o", folder / name, source], check=True)
-    one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
-    commands = [mooncake_python], [*one_core, sys.executable]
+    build_library(folder)
+    commands = [mooncake_python], [*ONE_CORE, sys.executable]
     print("NICs  blocks     million blocks/s: mooncake  kvferry (range)")
     for nic_count in NIC_COUNTS:
         rounds = [

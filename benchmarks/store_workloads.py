@@ -4,14 +4,14 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from typing import TypeVar
 
 import numpy as np
-from pool import start_pool
+from pool import join
 from workloads import (
     KEYS_PER_CALL,
     KIB,
-    MIB,
     PAGE,
     PAGES_PER_KEY,
     digest,
@@ -33,7 +33,7 @@ def median_seconds(call: Callable[[Case], bool], cases: Iterable[Case]) -> float
     return statistics.median(times)
 
 
-def measure() -> dict[str, float]:
+def measure(master_port: int) -> dict[str, float]:
     rng, memory = np.random.default_rng(0), random_pool(2)
     sizes = [[PAGE] * PAGES_PER_KEY] * KEYS_PER_CALL
     Batch = tuple[list[str], list[list[int]], list[int]]
@@ -52,7 +52,7 @@ def measure() -> dict[str, float]:
     def get(case: Batch) -> bool:
         return min(store.batch_get_into_multi_buffers(case[0], case[1], sizes)) > 0
 
-    with start_pool(2048 * MIB) as (store, _):
+    with closing(join(master_port, 0)) as store:
         require(store.register_buffer(memory.ctypes.data, memory.nbytes) == 0, "it registers")
         puts, gets = [batch(n) for n in range(32)], [batch(n) for n in range(32)]
         expected = digest(memory, puts[-1][2], PAGE)

@@ -5,7 +5,7 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from pair import Case, Pair
+from pair import Case, Pair, start_target
 from workloads import WORKLOADS, require
 
 THREAD_COUNT = 10
@@ -26,7 +26,7 @@ def calls_per_second(cases: list[Case], thread_count: int) -> float:
 
 
 def main() -> None:
-    pair = Pair("mooncake")
+    pair = Pair("mooncake", start_target("mooncake"))
     print(f"{'':13}{'1 thread':>13}{f'{THREAD_COUNT} threads':>13}  ratio")
     for (name, (size, count)), verb in itertools.product(WORKLOADS.items(), ("write", "read")):
         cases = [pair.case(verb, size, count) for _ in range(32)]
