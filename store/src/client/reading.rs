@@ -11,7 +11,7 @@ use crate::{
 use kvferry::{Direction, Span};
 use kvferry_os::sync::Unpoisoned;
 use std::{
-    fmt, mem,
+    fmt, mem, slice,
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering},
@@ -52,6 +52,26 @@ impl Fragment {
     }
 }
 
+/// A range of an object that fills `parts` in order. It is read from one replica as a whole, so an
+/// object of many parts costs one choice of a replica and one result.
+struct Scatter<'a> {
+    object: usize,
+    offset: u64,
+    len: u64,
+    parts: &'a [Span],
+}
+
+impl Scatter<'_> {
+    /// As much of each part as is filled, with its offset in the object.
+    fn ranges(&self) -> impl Iterator<Item = (u64, Span)> {
+        self.parts.iter().scan(0, |done_len, part| {
+            let (offset, len) = (self.offset + *done_len, part.len.min(self.len - *done_len));
+            *done_len += len;
+            Some((offset, Span::new(part.start, len)))
+        })
+    }
+}
+
 impl Reading {
     pub(super) fn open(shared: &Arc<Shared>, keys: Vec<Key<'_>>) -> Result<Self> {
         let key_count = keys.len();
@@ -89,10 +109,29 @@ impl Reading {
     /// # Safety
     /// During the call, the destinations must be valid to write, with no reference to them in use.
     pub unsafe fn read(&self, fragments: &[Fragment]) -> Result<Vec<Result<()>>> {
+        let checks = fragments.iter().map(|it| self.check(it)).collect();
+        let scatter_of = |at: usize| {
+            let Fragment { object, offset, destination } = &fragments[at];
+            let parts = slice::from_ref(destination);
+            Scatter { object: *object, offset: *offset, len: destination.len, parts }
+        };
+        // SAFETY: our caller keeps the destinations valid.
+        unsafe { self.read_each(checks, scatter_of) }
+    }
+
+    /// Reads the scatter at each position of `results` that has no error yet, and leaves its
+    /// outcome there.
+    ///
+    /// # Safety
+    /// During the call, their parts must be valid to write, with no reference to them in use.
+    unsafe fn read_each<'a>(
+        &self,
+        mut results: Vec<Result<()>>,
+        scatter_of: impl Fn(usize) -> Scatter<'a>,
+    ) -> Result<Vec<Result<()>>> {
         let (dialer, holders) = (&self.shared.connections.dialer, &self.placement.holders);
         dialer.host.check_open()?;
-        let mut results: Vec<_> = fragments.iter().map(|it| self.check(it)).collect();
-        let mut pending: Vec<_> = (0..fragments.len()).filter(|&at| results[at].is_ok()).collect();
+        let mut pending: Vec<_> = (0..results.len()).filter(|&at| results[at].is_ok()).collect();
         let avoided = self.shared.backoff.engines();
         let distance =
             |it: &HolderInfo| Some((avoided.contains(&it.engine), self.distance(&it.segment)));
@@ -110,22 +149,22 @@ impl Reading {
                 (TransferPlan::new(holders), Vec::with_capacity(pending.len()));
             let mut stall_timeout = Duration::MAX;
             for at in mem::take(&mut pending) {
-                let Fragment { object, offset, destination } = fragments[at];
-                let places = self.object(object)?.places();
+                let scatter = scatter_of(at);
+                let places = self.object(scatter.object)?.places();
                 let usable = places.filter_map(|replica| Some((distances[replica.0]?, replica)));
                 if usable.clone().nth(1).is_some() {
                     stall_timeout = STALL_TIMEOUT;
                 }
                 match usable.min_by_key(|it| it.0) {
                     Some((_, replica)) => {
-                        plan.add(replica, offset, destination);
+                        scatter.ranges().for_each(|(offset, part)| plan.add(replica, offset, part));
                         tried.push((at, replica.0));
                     }
                     None if results[at].is_ok() => results[at] = Err(dialer.protocol_error()),
                     None => {}
                 }
             }
-            // SAFETY: the plan's local ranges are the destinations, which our caller keeps valid.
+            // SAFETY: the plan's local ranges lie in the parts, which our caller keeps valid.
             let failures =
                 unsafe { plan.run(dialer, Direction::Read, holders, stall_timeout, &mut tick) }?;
             for (at, error) in errors(&failures) {
@@ -147,29 +186,24 @@ impl Reading {
     /// During the call, the entries' parts must be valid to write, with no reference to them in
     /// use.
     pub(super) unsafe fn read_whole(&self, entries: &[Entry<'_>]) -> Result<Vec<Result<u64>>> {
-        let mut fragments = Vec::new();
-        let mut scatter = |(object, entry): (usize, &Entry<'_>)| {
-            let (len, capacity, mut offset) = (self.len_of(object)?, entry.len()?, 0);
+        let scatter_of = |object: usize| {
+            let len = self.len_of(object).unwrap_or(0);
+            Scatter { object, offset: 0, len, parts: entries[object].parts }
+        };
+        let check = |(object, entry): (usize, &Entry<'_>)| {
+            let (len, capacity) = (self.len_of(object)?, entry.len()?);
             if capacity < len {
                 return Err(Error::invalid(format!(
                     "an object of {len} bytes exceeds the buffer's {capacity}"
                 )));
             }
-            for part in entry.parts {
-                let destination = Span::new(part.start, part.len.min(len - offset));
-                fragments.push(Fragment { object, offset, destination });
-                offset += destination.len;
-            }
-            Ok(len)
+            scatter_of(object).ranges().try_for_each(|(_, part)| check_local(part))
         };
-        let mut results: Vec<_> = entries.iter().enumerate().map(&mut scatter).collect();
-        // SAFETY: each destination lies within a part, which our caller keeps valid.
-        for (fragment, result) in fragments.iter().zip(unsafe { self.read(&fragments) }?) {
-            if let Err(error) = result {
-                results[fragment.object] = Err(error);
-            }
-        }
-        Ok(results)
+        // SAFETY: our caller keeps the parts valid.
+        let results =
+            unsafe { self.read_each(entries.iter().enumerate().map(check).collect(), scatter_of) }?;
+        let with_len = |(object, result): (usize, Result<()>)| result.and(self.len_of(object));
+        Ok(results.into_iter().enumerate().map(with_len).collect())
     }
 
     fn object(&self, position: usize) -> Result<&Placed> {
