@@ -15,6 +15,7 @@ COUNTS = [
     "imports",
     "pinned_peak",
     "waiting",
+    "entries",
 ]
 
 

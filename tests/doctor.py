@@ -7,9 +7,9 @@ import subprocess
 from pools import PROGRAMS
 
 
-def examine(*flags, **env):
+def examine(*flags, launcher=(), **env):
     """Its findings, each as "level subject: text"."""
-    command = [PROGRAMS / "kvferry", "doctor", "--json", *map(str, flags)]
+    command = [*launcher, PROGRAMS / "kvferry", "doctor", "--json", *map(str, flags)]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
     report = json.loads(done.stdout)
     assert done.returncode == (0 if report["healthy"] else 1)

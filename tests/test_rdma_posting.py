@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import kvferry
+from doctor import examine
 from peers import HOST, KIB, MIB, build_library
 from wire import descriptor_of
 
@@ -22,9 +23,9 @@ def library(tmp_path_factory):
 
 @pytest.fixture
 def start_pair(library, start_peer):
-    def start(devices="", **env):
+    def start(devices="", launcher=(), **env):
         env = {"LD_PRELOAD": str(library), "KVFERRY_SAME_HOST": "0", **env}
-        return [start_peer(env=env, transport=("rdma", devices)) for _ in range(2)]
+        return [start_peer(env=env, transport=("rdma", devices), launcher=launcher) for _ in "ab"]
 
     return start
 
@@ -114,7 +115,7 @@ def test_regions_beyond_one_descriptor_are_reached(start_pair):
 
 
 def test_peers_that_have_left_make_room_on_a_full_nic(start_pair):
-    initiator, target = start_pair(INSTANT_PAIRS="3")
+    initiator, target = start_pair(INSTANT_PAIRS="6")
     codes = initiator.run(f"""
         result = []
         for _ in range(10):
@@ -125,3 +126,105 @@ def test_peers_that_have_left_make_room_on_a_full_nic(start_pair):
     """)
     counts = initiator.eval(f"list({COUNTS}[0])")
     assert codes == [0] * 10 and counts[BYTES] == 80
+
+
+def counter(peer, name, count=1):
+    values = peer.eval(f"list((ctypes.c_uint64 * {count}).in_dll(ctypes.CDLL(None), {name!r}))")
+    return values if count > 1 else values[0]
+
+
+def with_sysfs(folder, files):
+    """A launcher under which /sys/class has only `files`."""
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"{text}\n")
+    script = 'mount --bind "$0" /sys/class && exec "$@"'
+    return "unshare", "--mount", "sh", "-c", script, folder
+
+
+def gids(*last_halves):
+    """The first two GIDs of instant0 are of other namespaces, and the third is of this one."""
+    texts = [f"{'0000:' * 5}{it}" if it else ":".join(["0000"] * 8) for it in last_halves]
+    return {f"infiniband/instant0/ports/1/gids/{at}": text for at, text in enumerate(texts)}
+
+
+@pytest.mark.parametrize(
+    ("files", "finding"),
+    [
+        (gids("ffff:c612:0001", "ffff:c612:0101", "ffff:7f00:0001"), "GID 2 is ::ffff:127.0.0.1, "),
+        (gids(None, None, "ffff:7f00:0001"), "GID 2 is ::ffff:127.0.0.1, "),
+        (gids(None, "ffff:c612:0101", None), "GID 1 is ::ffff:198.18.1.1 (of another network"),
+        (gids(None, None, None), "is left out: the NIC has no GID for this network namespace"),
+    ],
+)
+def test_gid_is_one_that_this_namespace_has_and_sysfs_shows(library, tmp_path, files, finding):
+    assert finding in examine(launcher=with_sysfs(tmp_path, files), LD_PRELOAD=str(library))
+
+
+@pytest.mark.parametrize("port_count", [2, 4])
+def test_every_port_of_a_bond_carries_its_share(start_pair, tmp_path, port_count):
+    files = gids(None, None, "ffff:7f00:0001") | {
+        "infiniband/instant0/ports/1/gid_attrs/ndevs/2": "bond0.7",
+        "net/bond0.7/lower_bond0/bonding/slaves": " ".join(f"eth{it}" for it in range(port_count)),
+    }
+    pair = start_pair(launcher=with_sysfs(tmp_path, files), INSTANT_PORTS=str(port_count))
+    write(pair, [0], 64 * MIB)
+    shares = counter(pair[0], "instant_port_bytes", 4)[:port_count]
+    assert shares == [128 * MIB // port_count] * port_count
+
+
+def test_get_posts_no_memory_fence_and_checks_its_token_once(start_pair):
+    peer, _ = start_pair(INSTANT_GBITS="400")
+    peer.run(f"""
+        import kvferry
+        def start(**options):
+            return kvferry.Store(engine=kvferry.Engine(host, protocol="rdma"), **options)
+        holder = start(segment="32MB")
+        client = start(master=holder.master)
+        buffer = client._engine.allocate({8 * MIB})
+        client.put("key", buffer)
+        client.get_into("key", buffer)
+    """)
+    before = counter(peer, "instant_fence_count"), peer.eval(f"{COUNTS}[0][{BYTES}]")
+    assert peer.eval("client.get_into('key', buffer)") == 8 * MIB
+    after = counter(peer, "instant_fence_count"), peer.eval(f"{COUNTS}[0][{BYTES}]")
+    assert np.subtract(after, before).tolist() == [0, 8 * MIB + 8]
+
+
+def test_settings_of_mooncakes_deployments_have_their_effect(start_pair):
+    pair = start_pair(MC_IB_SL="-1", MC_PKEY_INDEX="1", INSTANT_PKEY="1")
+    assert write(pair, [0], KIB)[0, REQUESTS] == 1 and counter(pair[0], "instant_relaxed_count")
+    assert counter(start_pair(MC_IB_PCI_RELAXED_ORDERING="0")[0], "instant_relaxed_count") == 0
+
+
+def test_only_a_store_keeps_to_its_own_list_of_nics(start_pair, master):
+    peer, _ = start_pair(INSTANT_NICS="3", MC_MS_FILTERS="instant1, instant2")
+    port = peer.run(f"""
+        from mooncake.store import MooncakeDistributedStore
+        store = MooncakeDistributedStore()
+        assert store.setup(host, metadata, 0, 0, "rdma", "", {master.address!r}) == 0
+        result = store._membership.engine._native.port
+    """)
+    names = [[nic["name"] for nic in descriptor_of(it)["devices"]] for it in (peer.port, port)]
+    assert names == [["instant0", "instant1", "instant2"], ["instant1", "instant2"]]
+
+
+def test_forced_rdma_never_falls_to_tcp(start_pair, peer, monkeypatch, capfd):
+    initiator, _ = pair = start_pair(MC_FORCE_HCA="1")
+    write(pair, [0], KIB)
+    # This one has no RDMA, and the next has no rail that opens.
+    for other in peer, start_pair(INSTANT_PKEY="1")[0]:
+        assert (
+            initiator.call("transfer_sync_write", other.name, initiator.base, other.base, 8) == -1
+        )
+        assert "MC_FORCE_HCA is set, so TCP is not used" in capfd.readouterr().err
+    monkeypatch.setenv("MC_FORCE_HCA", "1")
+    with pytest.raises(kvferry.Error, match="MC_FORCE_HCA is set, but rdma is not available"):
+        kvferry.Engine(HOST, devices="absent")
+
+
+def test_doctor_explains_efa_and_counts_locked_memory_for_each_nic(library):
+    assert "it is an AWS EFA" in examine(LD_PRELOAD=str(library), INSTANT_VENDOR=str(0x1D0F))
+    launcher = "prlimit", f"--memlock={4 * MIB}", "setpriv", "--bounding-set=-ipc_lock"
+    report = examine(launcher=launcher, LD_PRELOAD=str(library), INSTANT_NICS="8")
+    assert "RDMA can register only 512.00 KiB" in report

@@ -62,6 +62,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     config.metadata = arguments.metadata_server.clone();
     config.protocol = arguments.protocol;
     config.devices.clone_from(&arguments.device_names);
+    config.prefer_store_nics();
     let redirect_server =
         RedirectServer::start(address, config.access(), Redirect::new(&config, master))?;
     // No other process has the redirect server's port, so no other has a name that is made of it.

@@ -4,8 +4,13 @@
 //! one that has none may yet fork. It uses each device's primary context, as PyTorch does. Read
 //! [`Cuda`] first.
 
+mod coalesce;
 mod copies;
+mod rocm;
 mod sys;
+mod virtual_memory;
+
+pub use rocm::Rocm;
 
 use kvferry_core::address::{LocalAddr, Span, pointer, word};
 use kvferry_hal::{
@@ -13,8 +18,10 @@ use kvferry_hal::{
 };
 use libloading::Library;
 use nix::unistd::{SysconfVar, sysconf};
-use std::{ptr, sync::OnceLock, time::Duration};
+use std::{ptr, sync::OnceLock, thread, time::Duration};
 use sys::*;
+
+const STREAM_POLL_PERIOD: Duration = Duration::from_micros(20);
 
 /// The driver, of which a process has one. Devices are counted as in `CUDA_VISIBLE_DEVICES`.
 pub struct Cuda(Driver);
@@ -49,6 +56,35 @@ impl Cuda {
         if code == CUDA_SUCCESS { values } else { [0; N] }
     }
 
+    /// The allocation at `address`, or for virtual memory its whole reservation. It is empty if the
+    /// driver does not know the memory.
+    fn allocation_at(&self, address: u64) -> Span {
+        let mut names = [CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE];
+        let mut values = [0u64; 2];
+        let mut places = values.each_mut().map(|value| ptr::from_mut(value).cast());
+        // SAFETY: both lists have two entries, and the call does not follow the address.
+        let code = unsafe {
+            (self.0.cuPointerGetAttributes)(2, names.as_mut_ptr(), places.as_mut_ptr(), address)
+        };
+        let [start, len] = if code == CUDA_SUCCESS { values } else { [0; 2] };
+        Span::new(start, len)
+    }
+
+    /// The allocation at `address`, or for virtual memory the one chunk that is mapped there.
+    fn mapping_at(&self, address: u64) -> Result<Span, Fault> {
+        let (mut start, mut len) = (0, 0);
+        // SAFETY: the call writes only `start` and `len`.
+        let code = unsafe { (self.0.cuMemGetAddressRange_v2)(&mut start, &mut len, address) };
+        check(code, "cuMemGetAddressRange failed").map(|()| Span::new(start, len as u64))
+    }
+
+    fn device_attribute(&self, device: u32, name: CUdevice_attribute) -> Option<i32> {
+        let (handle, mut value) = (self.handle_of(device).ok()?, 0);
+        // SAFETY: the call writes only `value`.
+        let code = unsafe { (self.0.cuDeviceGetAttribute)(&mut value, name, handle) };
+        (code == CUDA_SUCCESS).then_some(value)
+    }
+
     fn handle_of(&self, device: u32) -> Result<CUdevice, Fault> {
         let mut handle = 0;
         // SAFETY: the call writes only `handle`.
@@ -57,19 +93,17 @@ impl Cuda {
     }
 
     /// A dma-buf of only the span's pages, since for mapped memory the driver tells of one chunk.
-    fn dma_buf(&self, device: CUdevice, span: Span) -> Option<(i32, u64)> {
+    fn dma_buf(&self, device: u32, span: Span) -> Option<(i32, u64)> {
         let export = self.0.cuMemGetHandleForAddressRange?;
         let page_len = u64::try_from(sysconf(SysconfVar::PAGE_SIZE).ok()??).ok()?;
         let start = span.start - span.start % page_len;
         let len = word(span.end()?.checked_next_multiple_of(page_len)? - start);
-        let (mut is_supported, mut file) = (0, -1);
-        // SAFETY: each call writes only the `int` that it is given.
-        let is_exported = unsafe {
-            let (attribute, kind) =
-                (CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
-            (self.0.cuDeviceGetAttribute)(&mut is_supported, attribute, device);
-            is_supported != 0 && export((&raw mut file).cast(), start, len, kind, 0) == CUDA_SUCCESS
-        };
+        self.device_attribute(device, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED)
+            .filter(|&it| it != 0)?;
+        let (mut file, kind) = (-1, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
+        // SAFETY: the call writes only `file`.
+        let is_exported =
+            unsafe { export((&raw mut file).cast(), start, len, kind, 0) } == CUDA_SUCCESS;
         is_exported.then_some((file, start))
     }
 }
@@ -118,12 +152,38 @@ impl DeviceMemory for Cuda {
     unsafe fn copy(
         &self,
         binding: &mut Binding,
-        _: CopyKind,
+        kind: CopyKind,
         copies: &[DeviceCopy],
         _: Duration,
     ) -> Result<(), Fault> {
         // SAFETY: the caller gives valid ranges, and uses no reference to a destination.
-        unsafe { copies::copy(&self.0, binding, copies) }
+        unsafe { copies::copy(self, binding, kind, copies) }
+    }
+
+    /// It polls an event, since a wait in the driver cannot be given up.
+    fn await_default_stream(
+        &self,
+        _: &Binding,
+        is_given_up: &dyn Fn() -> bool,
+    ) -> Result<(), Fault> {
+        let mut event = ptr::null_mut();
+        // SAFETY: the call writes only `event`.
+        let code = unsafe { (self.0.cuEventCreate)(&mut event, CU_EVENT_DISABLE_TIMING) };
+        check(code, "cuEventCreate failed")?;
+        // SAFETY: the event is ours until it is destroyed, and a null stream is the default one.
+        let code = unsafe {
+            let mut code = (self.0.cuEventRecord)(event, ptr::null_mut());
+            if code == CUDA_SUCCESS {
+                code = (self.0.cuEventQuery)(event);
+            }
+            while code == CUDA_ERROR_NOT_READY && !is_given_up() {
+                thread::sleep(STREAM_POLL_PERIOD);
+                code = (self.0.cuEventQuery)(event);
+            }
+            (self.0.cuEventDestroy_v2)(event);
+            code
+        };
+        check(code, "the work on the GPU's default stream has failed, or does not end")
     }
 
     fn allocate_pinned(&self, _: &Binding, len: u64) -> Result<LocalAddr, Fault> {
@@ -150,25 +210,29 @@ impl DeviceMemory for Cuda {
         unsafe { (self.0.cuMemHostUnregister)(pointer(start.0)) };
     }
 
-    fn export(&self, _: &Binding, span: Span, _: i32) -> Result<Export, Fault> {
+    fn export(&self, binding: &Binding, span: Span, _: i32) -> Result<Export, Fault> {
         if self.attributes(span.start, [CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE]) == [0] {
-            let cause = "CUDA cannot share that kind of memory, such as expandable segments";
-            return Err(Fault::new(FaultKind::Unsupported, cause));
+            return virtual_memory::export(Self::load()?, binding.device, span);
         }
-        let (mut start, mut len, mut handle) = (0, 0, CUipcMemHandle { reserved: [0; 64] });
-        // SAFETY: each call writes only the variables that it is given.
-        unsafe {
-            let code = (self.0.cuMemGetAddressRange_v2)(&mut start, &mut len, span.start);
-            check(code, "cuMemGetAddressRange failed")?;
-            check((self.0.cuIpcGetMemHandle)(&mut handle, start), "cuIpcGetMemHandle failed")?;
-        }
-        let export = Export { key: handle.reserved, allocation: Span::new(start, len as u64) };
+        let (allocation, mut handle) =
+            (self.mapping_at(span.start)?, CUipcMemHandle { reserved: [0; 64] });
+        // SAFETY: the call writes only `handle`.
+        let code = unsafe { (self.0.cuIpcGetMemHandle)(&mut handle, allocation.start) };
+        check(code, "cuIpcGetMemHandle failed")?;
+        let export = Export { key: handle.reserved, allocation };
         let astride = Fault::new(FaultKind::Unsupported, "the region is not inside one allocation");
         export.allocation.contains(span).then_some(export).ok_or(astride)
     }
 
+    fn close_export(&self, _: &Binding, export: &Export) {
+        virtual_memory::close_export(export);
+    }
+
     /// The driver counts how often a context has opened a handle.
-    fn import(&self, _: &Binding, export: &Export) -> Result<LocalAddr, Fault> {
+    fn import(&self, binding: &Binding, export: &Export) -> Result<LocalAddr, Fault> {
+        if virtual_memory::has_made(export) {
+            return virtual_memory::import(self, binding.device, export);
+        }
         let (mut start, handle) = (0, CUipcMemHandle { reserved: export.key });
         // SAFETY: the call writes only `start`, and checks the handle.
         let code = unsafe {
@@ -177,9 +241,16 @@ impl DeviceMemory for Cuda {
         check(code, "cuIpcOpenMemHandle failed").map(|()| LocalAddr(start))
     }
 
-    unsafe fn close_import(&self, _: &Binding, _: &Export, start: LocalAddr) {
+    unsafe fn close_import(&self, _: &Binding, export: &Export, LocalAddr(start): LocalAddr) {
+        let len = export.allocation.len;
         // SAFETY: the caller got `start` from `import`, and no longer uses it.
-        unsafe { (self.0.cuIpcCloseMemHandle)(start.0) };
+        unsafe {
+            if virtual_memory::has_made(export) {
+                virtual_memory::free(self, Span::new(start, len), len);
+            } else {
+                (self.0.cuIpcCloseMemHandle)(start);
+            }
+        }
     }
 
     fn nic_access(&self, binding: &Binding, span: Span) -> Option<NicAccess> {
@@ -195,7 +266,7 @@ impl DeviceMemory for Cuda {
         let (device, mut pci_address) = (self.handle_of(binding.device).ok()?, [0u8; 16]);
         // SAFETY: the call writes at most the 15 bytes given. If it fails, the address stays empty.
         unsafe { (self.0.cuDeviceGetPCIBusId)(pci_address.as_mut_ptr().cast(), 15, device) };
-        Some(NicAccess::new(pci_address, self.dma_buf(device, span)))
+        Some(NicAccess::new(pci_address, self.dma_buf(binding.device, span)))
     }
 }
 

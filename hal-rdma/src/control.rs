@@ -147,21 +147,26 @@ impl ControlTasks {
         }
     }
 
-    async fn open_rail(&self, rail: Rail, peer: &PeerNics, control: &dyn Control) -> Event {
-        let Shared { nics, memory, engine, .. } = &*self.shared;
-        let queue =
-            RailQueue::new(&nics[rail.local], memory.clone(), rail, peer.nics[rail.remote].1);
-        let queue = match queue {
-            Ok(queue) => Box::new(queue),
+    /// Ends in [`Event::Opened`], [`Event::Failed`] or [`Event::Unanswered`].
+    pub(crate) async fn open_rail(
+        &self,
+        rail: Rail,
+        peer: &PeerNics,
+        control: &dyn Control,
+    ) -> Event {
+        let Shared { nics, engine, .. } = &*self.shared;
+        let port = match nics[rail.local].port(Some(peer.nics[rail.remote].1)) {
+            Ok(port) => port,
             Err(fault) => return Event::Failed(rail, fault.into()),
         };
         let paths = self.paths(rail, peer);
-        let mut joined = match handshake::offer(&self.shared, (control, peer), paths, queue).await {
-            Ok(Ok(joined)) => joined,
-            Ok(Err(error)) => return Event::Failed(rail, error),
-            Err(error) => return Event::Unanswered(rail, error),
-        };
-        match executor::within(engine.connect_timeout, until_ready(&mut joined.body)).await {
+        let mut joined =
+            match handshake::offer(&self.shared, (control, peer), paths, (rail, port)).await {
+                Ok(Ok(joined)) => joined,
+                Ok(Err(error)) => return Event::Failed(rail, error),
+                Err(error) => return Event::Unanswered(rail, error),
+            };
+        match executor::within(engine.connect_timeout, until_idle(&mut joined.body)).await {
             Some(Ok(())) => Event::Opened(rail, joined),
             Some(Err(error)) => Event::Failed(rail, error),
             None => {
@@ -171,8 +176,9 @@ impl ControlTasks {
     }
 }
 
-/// Waits for the empty write that shows that the two NICs reach each other.
-async fn until_ready(queue: &mut RailQueue) -> Result<()> {
+/// Waits until `queue` has no request left. A new one has the empty writes that show that the two
+/// NICs reach each other.
+pub(crate) async fn until_idle(queue: &mut RailQueue) -> Result<()> {
     loop {
         match queue.poll()? {
             Step::Idle => return Ok(()),

@@ -1,9 +1,11 @@
 //! Enforcing a fencing token, with no help from the target's CPU.
 //!
-//! Each operation ends by reading the fencing token's word. A writer also shows the word's address
-//! on its *hazard slot* at the target, and then reads the word before its first byte. The target
-//! changes the word, and then destroys the queue pairs whose hazard slots show it. So one of the
-//! two sees the other.
+//! A reader reads the fencing token's word once the last of its queued reads has completed. A
+//! memory fence behind each read would do too, but would keep the queue pair idle for a round trip.
+//!
+//! A writer shows the word's address on its *hazard slot* at the target, and then reads the word
+//! before its first byte and behind each operation. The target changes the word, and then destroys
+//! the rails whose hazard slots show it. So one of the two sees the other.
 
 use crate::{
     chain::Chain,
@@ -27,7 +29,7 @@ const SHOWN: usize = 1;
 const FIRST_READING: usize = 2;
 const LAST_READINGS: usize = 3;
 
-/// The word at a target in which one queue pair shows the fencing word that it writes under.
+/// The word at a target in which one rail shows the fencing word that it writes under.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct HazardSlot {
     /// Its address in the target.
@@ -57,7 +59,7 @@ pub(crate) struct Fencing {
 }
 
 impl Fencing {
-    /// The result must outlive the send queue that it is used with.
+    /// The result must outlive the send queues that it is used with.
     pub(crate) fn new(nic: &Arc<Nic>, hazard: HazardSlot) -> Result<Self, Fault> {
         let words = Words::new(LAST_READINGS + OP_COUNT_MAX)?;
         let registration = Registration::new(nic, words.span(), 0)?;
@@ -70,26 +72,28 @@ impl Fencing {
         })
     }
 
-    /// Ends the chain of the operation that has `number` with a read of its fencing word.
-    pub(crate) fn append_check(
-        &self,
-        chain: &mut Chain,
-        direction: Direction,
-        fencing_token: KeyedToken,
-        number: usize,
-    ) {
-        // A read follows earlier writes by itself, but may overtake earlier reads.
-        let flags = if direction == Direction::Read { IBV_SEND_FENCE } else { 0 };
+    /// Adds a read of the fencing word for the operation that has `number`. It follows the earlier
+    /// writes of its queue pair, but may overtake earlier reads.
+    pub(crate) fn append_check(&self, chain: &mut Chain, fencing_token: KeyedToken, number: usize) {
         let reading = self.part(LAST_READINGS + number % OP_COUNT_MAX);
-        chain.push(Direction::Read, reading, (fencing_token.0.word.0, fencing_token.1), flags);
+        chain.push(Direction::Read, reading, (fencing_token.0.word.0, fencing_token.1), 0);
     }
 
-    /// Fails unless the token was still current at the end of a sealed operation that has retired.
-    pub(crate) fn check_seal(&self, fencing_token: KeyedToken, number: usize) -> Result<(), Fault> {
+    /// Fails unless that read, which has retired, found the token current.
+    pub(crate) fn verify_check(
+        &self,
+        fencing_token: KeyedToken,
+        number: usize,
+    ) -> Result<(), Fault> {
         self.check(LAST_READINGS + number % OP_COUNT_MAX, fencing_token)
     }
 
-    /// Whether writes under `fencing_token` may be posted. If not, ask again when more has retired.
+    pub(crate) fn has_granted(&self, fencing_token: KeyedToken) -> bool {
+        self.token_state == TokenState::Granted(fencing_token)
+    }
+
+    /// Whether writes under `fencing_token` may be posted, on any pair of the rail. If not, ask
+    /// again when more has retired. `queue` must always be the same, here and in `leave`.
     pub(crate) fn admits(
         &mut self,
         queue: &mut SendQueue,
@@ -113,7 +117,7 @@ impl Fencing {
     }
 
     /// Clears the hazard slot unless it shows `next`. The same fencing word may go to another
-    /// writer, whose revocation should not cost us our queue pair.
+    /// writer, whose revocation should not cost us our rail.
     pub(crate) fn leave(
         &mut self,
         queue: &mut SendQueue,

@@ -1,9 +1,14 @@
 //! Mooncake's RDMA handshake, from both sides.
 
 use crate::{
-    Shared, VERSION, descriptor::PeerNics, fencing::HazardSlot, nic::Address, queue_pair::Endpoint,
+    Shared, VERSION,
+    descriptor::PeerNics,
+    fencing::HazardSlot,
+    nic::{Address, Port},
+    queue_pair::Endpoint,
     rail::RailQueue,
 };
+use kvferry_core::rdma::rails::Rail;
 use kvferry_hal::{Control, Error, ErrorKind, Lookup, Reply, Result, Value};
 use kvferry_os::{access, executor::spawn_blocking};
 use serde::{Deserialize, Serialize};
@@ -66,17 +71,6 @@ impl Message {
         }
     }
 
-    /// Mooncake insists on its own number of queue pairs, which its refusal tells. It never sends
-    /// on them, so the others can lead nowhere. If the path and the numbers were as last time, it
-    /// would keep its old pairs, which take our first writes for repeats.
-    fn suit_mooncake(&mut self, pair_count: usize, random: u32) {
-        let nowhere = PAIR_NUMBERS.start + random % (PAIR_NUMBERS.end - PAIR_NUMBERS.start);
-        self.qp_num.resize(pair_count, nowhere);
-        if pair_count == 1 {
-            self.local_nic_path = self.local_nic_path.replacen('#', &format!("#{random:x}."), 1);
-        }
-    }
-
     pub(crate) fn endpoint(&self) -> Result<Endpoint> {
         if self.local_gid.is_empty() {
             return Err(Error::new(ErrorKind::Unsupported, "RDMA needs Mooncake 0.3.11 or later"));
@@ -92,27 +86,42 @@ impl Message {
     }
 }
 
-/// The initiator's side, which joins `queue` to the peer. Also gives where the peer was found. The
-/// outer error is the control port's, and the inner one this rail's.
+/// The initiator's side, which opens `rail` from our `port`. Also gives where the peer was found.
+/// The outer error is the control port's, and the inner one this rail's.
 pub(crate) async fn offer(
     shared: &Shared,
     (control, peer): (&dyn Control, &PeerNics),
     paths: Paths,
-    mut queue: Box<RailQueue>,
+    (rail, port): (Rail, Port),
 ) -> Result<Result<Reply<Box<RailQueue>>>> {
     let random = (access::random()? >> u32::BITS).try_into().unwrap_or(0);
     let sequence = if peer.instance.is_some() { random } else { 0 };
     let extension =
         peer.instance.map(|instance| Extension { instance, sequence, ..Extension::default() });
-    let mut request = Message::new(paths, queue.endpoint(), extension);
+    let ours = Endpoint { address: port.address, queue_pairs: Vec::new(), mtu: port.mtu };
+    let (mut request, nic) = (Message::new(paths, ours, extension), &shared.nics[rail.local]);
+    let mut pair_count = usize::from(shared.settings.pair_count);
+    // A queue pair that we lack does no harm, since Mooncake posts no request on a rail of ours.
+    let nowhere = PAIR_NUMBERS.start + random % (PAIR_NUMBERS.end - PAIR_NUMBERS.start);
+    if extension.is_some() {
+        pair_count = pair_count.max(port.link_count);
+    } else {
+        // A first handshake names only that pair. The reply gives the count of pairs that Mooncake
+        // insists on. And Mooncake drops the pairs of an earlier rail, which it would keep if our
+        // numbers were as last time, and which would take our first writes for repeats.
+        request.qp_num = vec![nowhere; pair_count];
+        let told_count = ask(control, Lookup::Recent, &request).await?.body.qp_num.len();
+        pair_count = if told_count > 0 { told_count } else { pair_count };
+    }
+    let mut queue = match RailQueue::new((nic, port), shared.memory.clone(), rail, pair_count) {
+        Ok(queue) => Box::new(queue),
+        Err(fault) => return Ok(Err(fault.into())),
+    };
+    request.qp_num = queue.pair_numbers();
     if extension.is_none() {
-        request.suit_mooncake(shared.settings.mooncake_pair_count.into(), random);
+        request.qp_num.resize(pair_count, nowhere);
     }
-    let Reply { body: mut reply, control } = ask(control, Lookup::Recent, &request).await?;
-    if !reply.reply_msg.is_empty() && ![0, request.qp_num.len()].contains(&reply.qp_num.len()) {
-        request.suit_mooncake(reply.qp_num.len(), random);
-        reply = ask(&*control, Lookup::Never, &request).await?.body;
-    }
+    let Reply { body: reply, control } = ask(control, Lookup::Recent, &request).await?;
     if !reply.reply_msg.is_empty() {
         let cause = format!("the peer says {:?}", reply.reply_msg);
         return Ok(Err(Error::new(ErrorKind::Unreachable, cause)));

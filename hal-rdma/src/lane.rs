@@ -307,13 +307,17 @@ impl RdmaLane {
         fault: Fault,
         mut ops: VecDeque<PendingOp>,
     ) -> Result<()> {
+        // Even after a refusal, the rail's other queue pairs may have packets on their way.
+        // The holder itself destroys a rail that writes under a revoked token.
+        if ops.front().is_some_and(|it| it.op.direction == Direction::Write)
+            && fault != Fault::REVOKED
+        {
+            self.disconnect(rail);
+        }
         if fault.kind == FaultKind::Disconnected {
             let (name, peer, cause) = (self.name(rail), &self.peer_name, Error::from(fault));
             self.shared.lost_rails.warn(format_args!("lost {name} of {peer:?}: {cause}"));
             self.note_loss(rail, &cause);
-            if ops[0].op.direction == Direction::Write {
-                self.disconnect(rail);
-            }
             if self.open.failure_count() >= FAILURE_COUNT_MAX {
                 self.backed_off_at = Some(Instant::now());
             }
@@ -321,7 +325,7 @@ impl RdmaLane {
             self.rails.closed(rail);
             // The peer may only have registered the range anew, under another key.
             let is_denial = fault.kind == FaultKind::Refused && fault != Fault::REVOKED;
-            if !is_denial || ops[0].had_fresh_keys {
+            if !is_denial || ops.iter().all(|op| op.had_fresh_keys) {
                 return Err(fault.into());
             }
             ops.iter_mut().for_each(|op| op.needs_fresh_keys = true);
@@ -374,7 +378,7 @@ impl RdmaLane {
 
     /// A Mooncake peer offers only one transport.
     fn has_fallback(&self) -> bool {
-        self.known.peer.instance.is_some()
+        self.shared.settings.may_fall_back && self.known.peer.instance.is_some()
     }
 
     fn is_idle(&self) -> bool {
@@ -387,11 +391,15 @@ impl RdmaLane {
     }
 
     fn no_rail_left(&self) -> Error {
-        match &self.last_loss {
+        let error = match &self.last_loss {
             Some(loss) => {
                 Error::new(loss.kind(), format!("no RDMA rail works; the last to fail was {loss}"))
             }
             None => Error::new(ErrorKind::Unreachable, "the peer lists no NIC"),
+        };
+        match self.shared.settings.may_fall_back {
+            true => error,
+            false => error.with_hint("MC_FORCE_HCA is set, so TCP is not used"),
         }
     }
 }

@@ -11,6 +11,7 @@ mod chain;
 mod completions;
 mod control;
 mod descriptor;
+mod diagnosis;
 mod event_queue;
 mod fencing;
 mod handle;
@@ -21,6 +22,7 @@ mod machine;
 mod memory;
 mod nic;
 mod open_rails;
+mod port_view;
 mod queue_pair;
 mod rail;
 mod registration;
@@ -33,6 +35,7 @@ mod words;
 
 #[cfg(feature = "_fuzzing")]
 pub use descriptor::fuzz;
+pub use diagnosis::RailReport;
 pub use selection::{NicReport, Selection, Settings};
 
 use kvferry_core::address::{LocalAddr, Span};
@@ -124,6 +127,16 @@ impl Rdma {
     /// Whether the engine of `peer` has this transport.
     pub fn is_offered_by(peer: &Descriptor) -> bool {
         peer.protocol == PROTOCOL
+    }
+
+    /// Reads from `peer` over every rail. It blocks until each has succeeded or failed.
+    pub fn check_rails(&self, peer: &Peer) -> Result<Vec<RailReport>> {
+        diagnosis::check_rails(&self.0, peer)
+    }
+
+    /// The NUMA nodes that have one of the NICs.
+    pub fn near_nodes(&self) -> Vec<u32> {
+        self.0.matrix.near_nodes()
     }
 
     /// Each NIC's name, and the bytes that all lanes have under way on it.

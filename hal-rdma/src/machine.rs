@@ -67,6 +67,12 @@ impl Matrix {
         }
     }
 
+    /// The NUMA nodes that prefer some NIC.
+    pub(crate) fn near_nodes(&self) -> Vec<u32> {
+        let rows = self.0.iter().filter(|(_, [preferred, _])| !preferred.is_empty());
+        rows.filter_map(|(location, _)| location.strip_prefix("cpu:")?.parse().ok()).collect()
+    }
+
     pub(crate) fn names(&self) -> impl Iterator<Item = &String> {
         self.0.values().flatten().flatten()
     }

@@ -24,10 +24,16 @@ use std::{
 pub(crate) struct Pinned {
     span: Span,
     peer_access: PeerAccess,
+    pieces: Vec<Piece>,
+}
+
+/// A part of a region that is within the NICs' length limit, and lies on one NUMA node if it can.
+struct Piece {
+    span: Span,
     location: String,
     affinity: Affinity,
-    /// Each piece is within the NICs' length limit, and is registered with every NIC.
-    pieces: Vec<(Span, Vec<Registration>)>,
+    /// One for each NIC.
+    registrations: Vec<Registration>,
 }
 
 /// What a descriptor says of one registered range.
@@ -68,14 +74,17 @@ impl Pinned {
     ) -> Result<Self, Fault> {
         let (span, peer_access) = (region.span(), region.peer_access());
         let limit = |nic: &Arc<Nic>| nic.limits.max_mr_size.min(nic.settings.region_len_max);
-        let piece_len = nics.iter().map(limit).fold(span.len, u64::min).max(1);
+        let piece_len = nics.iter().map(limit).fold(region.stripe_len(), u64::min).max(1);
         // Without relaxed ordering, many PCIe roots reach only part of a link's speed.
-        let access = IBV_ACCESS_RELAXED_ORDERING
+        let is_relaxed = nics.iter().all(|nic| nic.settings.has_relaxed_ordering);
+        let access = if is_relaxed { IBV_ACCESS_RELAXED_ORDERING } else { 0 }
             | match peer_access {
                 PeerAccess::None => 0,
                 PeerAccess::Read => IBV_ACCESS_REMOTE_READ,
                 PeerAccess::ReadWrite => IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
             };
+        let names: Vec<_> = nics.iter().map(|nic| nic.name.as_str()).collect();
+        let gpu_location = gpu.map(|gpu| gpu_location(Path::new(SYSFS), gpu.pci_address()));
         let register = |index| {
             let offset = index * piece_len;
             let piece = Span::new(span.start + offset, piece_len.min(span.len - offset));
@@ -84,26 +93,23 @@ impl Pinned {
                 let registered = gpu.and_then(|gpu| gpu.dma_buf).and_then(as_file);
                 registered.map_or_else(|| Registration::new(nic, piece, access), Ok)
             });
-            Ok((piece, each.collect::<Result<_, Fault>>()?))
+            let registrations = each.collect::<Result<_, Fault>>()?;
+            // Only after the registration does the whole piece have pages.
+            let location = gpu_location.clone().unwrap_or_else(|| location_of(piece));
+            let affinity = matrix.affinity(&location, &names);
+            Ok(Piece { span: piece, location, affinity, registrations })
         };
         let pieces = (0..span.len.div_ceil(piece_len)).map(register).collect::<Result<_, _>>();
         let pieces = pieces.map_err(|fault: Fault| fault.with_span(Some(span)))?;
-        // Only after the registration does the whole region have pages.
-        let location = gpu.map_or_else(
-            || location_of(span),
-            |gpu| gpu_location(Path::new(SYSFS), gpu.pci_address()),
-        );
-        let names: Vec<_> = nics.iter().map(|nic| nic.name.as_str()).collect();
-        let affinity = matrix.affinity(&location, &names);
-        Ok(Self { span, peer_access, affinity, location, pieces })
+        Ok(Self { span, peer_access, pieces })
     }
 
     fn keyed_regions(&self) -> impl Iterator<Item = KeyedRegion> {
-        let keyed_region = |(span, each): &(Span, Vec<Registration>)| KeyedRegion {
+        let keyed_region = |Piece { span, location, registrations, .. }: &Piece| KeyedRegion {
             span: *span,
-            location: self.location.clone(),
-            local_keys: each.iter().map(|it| it.local_key).collect(),
-            remote_keys: each.iter().map(|it| it.remote_key).collect(),
+            location: location.clone(),
+            local_keys: registrations.iter().map(|it| it.local_key).collect(),
+            remote_keys: registrations.iter().map(|it| it.remote_key).collect(),
         };
         self.pieces.iter().filter(|_| self.peer_access != PeerAccess::None).map(keyed_region)
     }
@@ -118,10 +124,10 @@ impl State {
 
 impl PinnedMemory {
     pub(crate) fn add(&self, pinned: Pinned) {
-        let keyed = |(span, each): &(Span, Vec<Registration>)| Keyed {
+        let keyed = |Piece { span, affinity, registrations, .. }: &Piece| Keyed {
             span: *span,
-            affinity: pinned.affinity,
-            keys: each.iter().map(|it| it.local_key).collect(),
+            affinity: *affinity,
+            keys: registrations.iter().map(|it| it.local_key).collect(),
         };
         let mut state = self.state.write().unpoisoned();
         if !state.is_closed {

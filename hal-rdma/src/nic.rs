@@ -3,13 +3,24 @@
 use crate::{
     Settings,
     handle::{Handle, check},
+    machine::SYSFS,
+    port_view::PortView,
     sys::*,
     verbs::{self, Verbs},
 };
 use kvferry_core::rdma::gid::{self, Gid, GidEntry};
 use kvferry_hal::{Fault, FaultKind};
-use nix::libc;
-use std::{ffi::CStr, ptr, slice, sync::atomic::AtomicU64};
+use std::{
+    ffi::CStr,
+    fmt,
+    net::Ipv6Addr,
+    path::Path,
+    ptr, slice,
+    sync::{Mutex, atomic::AtomicU64},
+};
+
+/// The PCI vendor of the Elastic Fabric Adapter.
+const AMAZON: u32 = 0x1d0f;
 
 pub(crate) const LINK_DOWN: Fault = Fault::new(FaultKind::Disconnected, "the NIC's link is down");
 
@@ -22,6 +33,8 @@ pub(crate) struct Nic {
     pub(crate) domain: Handle<ibv_pd>,
     /// The bytes that lanes have under way on it.
     pub(crate) load: AtomicU64,
+    /// See [`QueuePair::initialize_together`](crate::queue_pair::QueuePair::initialize_together).
+    pub(crate) initializing: Mutex<()>,
 }
 
 /// How a NIC is reached.
@@ -42,6 +55,24 @@ pub(crate) struct Port {
     pub(crate) gid_index: u8,
     /// In bytes.
     pub(crate) mtu: u32,
+    /// Whether the GID is an address of another network namespace.
+    pub(crate) is_foreign: bool,
+    /// How many physical ports it has, which is more than one for a bond.
+    pub(crate) link_count: usize,
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "GID {} is {}", self.gid_index, Ipv6Addr::from(self.address.gid.0))?;
+        if self.is_foreign {
+            f.write_str(" (of another network namespace)")?;
+        }
+        write!(f, ", MTU {}", self.mtu)?;
+        if self.link_count > 1 {
+            write!(f, ", a bond of {} ports", self.link_count)?;
+        }
+        Ok(())
+    }
 }
 
 /// A device's name, and the result of opening it.
@@ -95,11 +126,16 @@ impl Nic {
         // SAFETY: nothing else has the context.
         let close = |_: &Fault| _ = unsafe { (verbs.ibv_close_device)(context.raw()) };
         let domain = domain.inspect_err(close)?;
-        let (limits, load) = Default::default();
-        let mut nic = Self { name, verbs, settings, limits, context, domain, load };
+        let (limits, load, initializing) = Default::default();
+        let mut nic = Self { name, verbs, settings, limits, context, domain, load, initializing };
         // SAFETY: the context is open, and `limits` is valid to write.
         let code = unsafe { (verbs.ibv_query_device)(nic.context.raw(), &mut nic.limits) };
-        check(code, "it does not tell its limits").map(|()| nic)
+        check(code, "it does not tell its limits")?;
+        if nic.limits.vendor_id == AMAZON {
+            let cause = "it is an AWS EFA, which has no reliable connections, and is not supported";
+            return Err(Fault::new(FaultKind::Unsupported, cause));
+        }
+        Ok(nic)
     }
 
     /// Fails unless the link is up. `peer` is whom the GID should suit.
@@ -113,20 +149,26 @@ impl Nic {
         if state.state != IBV_PORT_ACTIVE {
             return Err(LINK_DOWN);
         }
-        let entries = self.gids(state.gid_tbl_len);
+        let view = PortView::new(Path::new(SYSFS), &self.name, port);
+        let mut entries = self.gids(state.gid_tbl_len, &view).into_iter();
         let entry = match gid_index {
-            Some(index) => (entries.into_iter().find(|entry| entry.index == u32::from(index)))
-                .ok_or(unfit("the NIC has no GID at MC_GID_INDEX")),
-            None => gid::choose(entries.into_iter(), peer).ok_or(unfit("the NIC has no GID")),
+            Some(index) => (entries.find(|entry| entry.index == u32::from(index)))
+                .ok_or(unfit("the NIC has no GID at MC_GID_INDEX for this network namespace")),
+            None => gid::choose(entries, peer).ok_or(unfit(
+                "the NIC has no GID for this network namespace; a pod needs an interface on it",
+            )),
         }?;
         Ok(Port {
             address: Address { gid: entry.gid, lid: state.lid },
             gid_index: entry.index.try_into().map_err(|_| unfit("its GID index is above 255"))?,
             mtu: mtu.min(128 << state.active_mtu),
+            is_foreign: entry.is_foreign,
+            link_count: view.link_count(entry.index),
         })
     }
 
-    fn gids(&self, port_table_len: u32) -> Vec<GidEntry> {
+    /// The kernel's table has the entries of every network namespace.
+    fn gids(&self, port_table_len: u32, view: &PortView) -> Vec<GidEntry> {
         let len = port_table_len as usize * usize::from(self.limits.phys_port_cnt);
         // The kernel takes a table of less than 64 KiB, and fills in only the entries in use.
         let mut table = vec![ibv_gid_entry::default(); len.min(2047)];
@@ -136,24 +178,22 @@ impl Nic {
             unsafe { query(self.context.raw(), table.as_mut_ptr(), table.len(), 0, entry_len) };
         table.truncate(count.try_into().unwrap_or(0));
         table.retain(|entry| entry.port_num == u32::from(self.settings.port));
-        let translate = |entry: ibv_gid_entry| GidEntry {
-            index: entry.gid_index,
-            gid: Gid(std::array::from_fn(|at| entry.gid[at / 8].to_ne_bytes()[at % 8])),
-            is_roce_v1: entry.gid_type == IBV_GID_TYPE_ROCE_V1,
-            is_foreign: !has_interface(entry.ndev_ifindex),
+        let translate = |entry: ibv_gid_entry| {
+            let gid = Gid(std::array::from_fn(|at| entry.gid[at / 8].to_ne_bytes()[at % 8]));
+            view.shows(entry.gid_index, gid).then(|| GidEntry {
+                index: entry.gid_index,
+                gid,
+                is_roce_v1: entry.gid_type == IBV_GID_TYPE_ROCE_V1,
+                is_foreign: entry.gid_type != IBV_GID_TYPE_IB && !view.has_address(gid),
+            })
         };
-        table.into_iter().map(translate).collect()
+        table.into_iter().filter_map(translate).collect()
     }
 
     pub(crate) fn operations(&self) -> ibv_context_ops {
         // SAFETY: the context is open, and the library never changes its table of functions.
         unsafe { ptr::read(&raw const (*self.context.raw()).ops) }
     }
-}
-
-fn has_interface(index: u32) -> bool {
-    // SAFETY: the buffer has the length that the call asks for.
-    !unsafe { libc::if_indextoname(index, [0; libc::IF_NAMESIZE].as_mut_ptr()) }.is_null()
 }
 
 impl Drop for Nic {

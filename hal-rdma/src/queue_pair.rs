@@ -9,6 +9,7 @@ use crate::{
     sys::*,
 };
 use kvferry_hal::Fault;
+use kvferry_os::panic::Unpoisoned;
 use nix::libc;
 use std::{ffi::c_int, ptr, sync::Arc};
 
@@ -34,7 +35,7 @@ pub(crate) struct QueuePair {
     nic: Arc<Nic>,
     handle: Handle<ibv_qp>,
     post_send: Option<PostSend>,
-    pub(crate) completions: Arc<Completions>,
+    completions: Arc<Completions>,
 }
 
 impl QueuePair {
@@ -66,14 +67,34 @@ impl QueuePair {
         unsafe { (*self.handle.raw()).qp_num }
     }
 
+    /// Gives the new `pairs` of one rail their port and their partition. Only if ours `is_target`
+    /// may the peer read and write through them.
+    ///
+    /// In this step a bonded NIC gives out its physical ports in turn. So no other rail's pairs may
+    /// come in between, or all of these could get the same port.
+    pub(crate) fn initialize_together<'a>(
+        nic: &Nic,
+        mut pairs: impl Iterator<Item = &'a Self>,
+        is_target: bool,
+    ) -> Result<(), Fault> {
+        let attributes = ibv_qp_attr {
+            port_num: nic.settings.port,
+            pkey_index: nic.settings.partition_index,
+            qp_access_flags: if is_target { REMOTE_ACCESS } else { 0 },
+            ..Default::default()
+        };
+        let mask = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
+        let cause = "the NIC does not set a queue pair up; check MC_PKEY_INDEX";
+        let _turn = nic.initializing.lock().unpoisoned();
+        pairs.try_for_each(|pair| check(pair.enter(IBV_QPS_INIT, attributes, mask), cause))
+    }
+
     /// Joins it to the pair of `peer` that has `number`. Both count packets from `sequence` on.
-    /// Only if it `is_target` may the peer read and write through it.
     pub(crate) fn connect(
         &self,
         port: Port,
         (peer, number): (&Endpoint, u32),
         sequence: u32,
-        is_target: bool,
     ) -> Result<(), Fault> {
         let Settings { port: port_num, traffic_class, service_level, retry_count, .. } =
             self.nic.settings;
@@ -89,8 +110,6 @@ impl QueuePair {
         };
         let (dlid, sl) = (peer.address.lid, service_level);
         let attributes = ibv_qp_attr {
-            port_num,
-            qp_access_flags: if is_target { REMOTE_ACCESS } else { 0 },
             ah_attr: ibv_ah_attr { grh, dlid, sl, is_global: 1, port_num, ..Default::default() },
             path_mtu: port.mtu.min(peer.mtu).max(256).ilog2() - 7,
             dest_qp_num: number,
@@ -108,7 +127,6 @@ impl QueuePair {
         let receiving = IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
         let retries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
         let steps = [
-            (IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS),
             (IBV_QPS_RTR, path | receiving),
             (IBV_QPS_RTS, retries | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC),
         ];

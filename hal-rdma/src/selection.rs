@@ -6,7 +6,7 @@ use crate::{
 };
 use kvferry_core::rdma::NIC_COUNT_MAX;
 use kvferry_hal::{Error, ErrorKind, Fault, FaultKind, Result};
-use std::{collections::BTreeMap, net::Ipv6Addr, path::Path, sync::Arc};
+use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 /// How the NICs are used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,8 +26,15 @@ pub struct Settings {
     pub retry_count: u8,
     /// A longer region is registered in pieces, as is one above a NIC's own limit.
     pub region_len_max: u64,
-    /// How many queue pairs Mooncake peers have for an endpoint.
-    pub mooncake_pair_count: u8,
+    /// How many queue pairs a rail has, unless a bond has more ports, or a Mooncake peer insists on
+    /// another count.
+    pub pair_count: u8,
+    /// The position of the partition key in the port's table, on InfiniBand.
+    pub partition_index: u16,
+    /// Whether a NIC may reorder its accesses to payload on PCIe.
+    pub has_relaxed_ordering: bool,
+    /// Whether a lane that has no rail may leave its operations to another transport.
+    pub may_fall_back: bool,
 }
 
 impl Default for Settings {
@@ -40,7 +47,10 @@ impl Default for Settings {
             service_level: 0,
             retry_count: 6,
             region_len_max: u64::MAX,
-            mooncake_pair_count: 2,
+            pair_count: 2,
+            partition_index: 0,
+            has_relaxed_ordering: true,
+            may_fall_back: true,
         }
     }
 }
@@ -123,9 +133,7 @@ impl Selection {
     pub fn nic_reports(&self) -> Vec<NicReport> {
         let describe = |(name, port): (&String, Result<Port, Fault>)| {
             let near = self.matrix.0.iter().filter(|(_, [preferred, _])| preferred.contains(name));
-            let port = port.map(|Port { address, gid_index, mtu, .. }| {
-                format!("GID {gid_index} is {}, MTU {mtu}", Ipv6Addr::from(address.gid.0))
-            });
+            let port = port.map(|port| port.to_string());
             NicReport {
                 name: name.clone(),
                 port: port.map_err(|fault| Error::from(fault).to_string()),

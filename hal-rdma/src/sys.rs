@@ -47,6 +47,7 @@ constants! {
     IBV_ACCESS_REMOTE_READ: u32 = 1 << 2;
     IBV_ACCESS_RELAXED_ORDERING: u32 = 1 << 20;
     IBV_FORK_UNNEEDED: u32 = 2;
+    IBV_GID_TYPE_IB: u32 = 0;
     IBV_GID_TYPE_ROCE_V1: u32 = 1;
     IBV_PORT_ACTIVE: u32 = 4;
     IBV_QPS_INIT: u32 = 1;
@@ -99,7 +100,8 @@ structs! {
     ibv_mr { _earlier: [usize; 4], handle: u32, lkey: u32, rkey: u32, }
     ibv_qp { _earlier: [usize; 6], handle: u32, qp_num: u32, .. "more" }
     ibv_device_attr {
-        _earlier: [u64; 10], max_mr_size: u64, _ids: [u32; 5], max_qp: u32, max_qp_wr: u32,
+        _earlier: [u64; 10], max_mr_size: u64, page_size_cap: u64, vendor_id: u32,
+        _ids: [u32; 2], max_qp: u32, max_qp_wr: u32,
         device_cap_flags: u32, max_sge: u32, max_sge_rd: u32, max_cq: u32, max_cqe: u32,
         _counts: [u32; 2], max_qp_rd_atom: u32, _totals: [u32; 2], max_qp_init_rd_atom: u32,
         _later: [u8; 67], phys_port_cnt: u8,

@@ -31,7 +31,8 @@ pub(crate) struct Target {
     state: Mutex<State>,
     by_nic: Vec<NicResources>,
     hazards: Words,
-    responder_count_max: usize,
+    /// For all responders together.
+    pair_count_max: usize,
 }
 
 /// What the responders of one NIC share.
@@ -69,8 +70,8 @@ impl Target {
         let by_nic = nics.iter().map(resources).collect::<Result<_, Fault>>()?;
         // Responders that have left must not keep a NIC's queue pairs from other programs.
         let shares = nics.iter().map(|nic| nic.limits.max_qp as usize / 4);
-        let responder_count_max = shares.fold(RESPONDER_COUNT_MAX, usize::min).max(1);
-        Ok(Self { state: Mutex::default(), by_nic, hazards, responder_count_max })
+        let pair_count_max = shares.fold(usize::MAX, usize::min);
+        Ok(Self { state: Mutex::default(), by_nic, hazards, pair_count_max })
     }
 
     /// The target's side of a handshake, which replaces any earlier one of `name` on `nic`. It
@@ -90,15 +91,17 @@ impl Target {
         }
         let resources = &self.by_nic[nic];
         let port = resources.nic.port(Some(peer.address.gid))?;
-        let join = |&number| {
-            let make = || QueuePair::new(&resources.nic, resources.completions.clone(), 1, 1);
-            let pair = make().or_else(|_| {
-                self.destroy_oldest(&mut self.lock(), Some(nic));
-                make()
-            })?;
-            pair.connect(port, (peer, number), sequence, true).map(|()| pair)
+        let make = || QueuePair::new(&resources.nic, resources.completions.clone(), 1, 1);
+        let make_room = |_| {
+            self.destroy_oldest(&mut self.lock(), Some(nic));
+            make()
         };
-        let pairs: Vec<_> = peer.queue_pairs.iter().map(join).collect::<Result<_, _>>()?;
+        let pairs = peer.queue_pairs.iter().map(|_| make().or_else(make_room));
+        let pairs: Vec<_> = pairs.collect::<Result<_, _>>()?;
+        QueuePair::initialize_together(&resources.nic, pairs.iter(), true)?;
+        for (pair, &number) in pairs.iter().zip(&peer.queue_pairs) {
+            pair.connect(port, (peer, number), sequence)?;
+        }
         let queue_pairs = pairs.iter().map(QueuePair::number).collect();
         let hazard = &self.hazards.all()[self.admit((nic, name.into()), pairs)?];
         let hazard = HazardSlot {
@@ -116,7 +119,12 @@ impl Target {
             return Err(Fault::new(FaultKind::Disconnected, "the engine is closed"));
         }
         self.destroy_named(state, &name);
-        if state.responders.len() == self.responder_count_max {
+        let is_full = |State { responders, .. }: &State| {
+            let pair_count: usize = responders.values().map(|it| it.pairs.len()).sum();
+            responders.len() == RESPONDER_COUNT_MAX
+                || pair_count + pairs.len() > self.pair_count_max
+        };
+        while !state.responders.is_empty() && is_full(state) {
             self.destroy_oldest(state, None);
         }
         let hazard = state.free_hazards.pop().unwrap_or(state.responders.len());

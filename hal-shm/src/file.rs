@@ -1,11 +1,15 @@
 //! Memory files. No directory lists them, so the kernel frees them with their last user.
 
-use crate::{fault::unsupported, mapping::READ_WRITE};
+use crate::{
+    fault::unsupported,
+    mapping::{Mapping, READ_WRITE},
+};
 use kvferry_core::address::{Span, word};
 use kvferry_hal::{Fault, FaultKind};
 use kvferry_os::fork::{Private, without_forks};
 use nix::{
     fcntl::{FcntlArg, SealFlag, fcntl},
+    libc,
     sys::{
         memfd::{MFdFlags, memfd_create},
         mman::{MapFlags, MmapAdvise, madvise, mmap},
@@ -16,11 +20,15 @@ use std::{fs::File, io, num::NonZero};
 
 /// A file of `len` bytes, which takes pages only where it is used.
 pub(crate) fn create(name: &str, len: u64) -> Result<Private<File>, Fault> {
+    create_with(name, len, MFdFlags::empty())
+}
+
+fn create_with(name: &str, len: u64, flags: MFdFlags) -> Result<Private<File>, Fault> {
     // A file past this limit would kill the process with SIGXFSZ.
     if getrlimit(Resource::RLIMIT_FSIZE).is_ok_and(|(limit, _)| limit != RLIM_INFINITY) {
         return Err(unsupported("shared memory needs `ulimit -f unlimited`"));
     }
-    let flags = MFdFlags::MFD_ALLOW_SEALING | MFdFlags::MFD_CLOEXEC;
+    let flags = flags | MFdFlags::MFD_ALLOW_SEALING | MFdFlags::MFD_CLOEXEC;
     let file = without_forks(|| memfd_create(name, flags).map(File::from).map(Private::new));
     let file = file.map_err(no_memory)?;
     file.set_len(len).map_err(no_memory)?;
@@ -33,8 +41,18 @@ pub(crate) fn create(name: &str, len: u64) -> Result<Private<File>, Fault> {
 ///
 /// # Safety
 /// As for [`Transport::share`](kvferry_hal::Transport::share).
-pub(crate) unsafe fn map_over(span: Span) -> Result<Private<File>, Fault> {
-    let file = create("kvferry-memory", span.len)?;
+pub(crate) unsafe fn map_over(
+    span: Span,
+    huge_page_len: Option<u64>,
+) -> Result<Private<File>, Fault> {
+    let huge =
+        huge_page_len.map_or(0, |len| libc::MFD_HUGETLB | len.ilog2() << libc::MFD_HUGE_SHIFT);
+    let file = create_with("kvferry-memory", span.len, MFdFlags::from_bits_retain(huge))?;
+    if huge_page_len.is_some() {
+        // The first mapping sets the pages aside for the file. That can fail, and a failed
+        // `MAP_FIXED` would leave the caller's range unmapped.
+        Mapping::of_payload(&file, span.len)?;
+    }
     let len = NonZero::new(word(span.len)).ok_or(unsupported("the memory is empty"))?;
     let (start, flags) = (word(span.start), MapFlags::MAP_SHARED | MapFlags::MAP_FIXED);
     // SAFETY: the caller owns the range, and gives up its contents.

@@ -208,9 +208,13 @@ impl Transport for Shm {
         capabilities
     }
 
-    unsafe fn share(&self, span: Span) -> Result<Option<(RegionFile, Box<dyn Send + Sync>)>> {
+    unsafe fn share(
+        &self,
+        span: Span,
+        huge_page_len: Option<u64>,
+    ) -> Result<Option<(RegionFile, Box<dyn Send + Sync>)>> {
         // SAFETY: the caller gives a whole mapping of its own, which nothing uses yet.
-        let file = Arc::new(unsafe { file::map_over(span) }?);
+        let file = Arc::new(unsafe { file::map_over(span, huge_page_len) }?);
         Ok(Some((self.server.target.add_file(&file, span.start), Box::new(file))))
     }
 

@@ -7,7 +7,7 @@ use nix::{
     fcntl::{FcntlArg, SealFlag, fcntl},
     sys::{
         mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munmap},
-        statfs::{TMPFS_MAGIC, fstatfs},
+        statfs::{FsType, HUGETLBFS_MAGIC, TMPFS_MAGIC, fstatfs},
     },
 };
 use std::{ffi::c_void, fs::File, num::NonZero, ptr::NonNull};
@@ -33,13 +33,23 @@ impl Mapping {
         Self::near(0, file, len)
     }
 
+    /// As `new`, for a file that holds regions, which the caller must have from this user. It may
+    /// have HugeTLB pages, since its owner gives them back only when no copy is running.
+    pub(crate) fn of_payload(file: &File, len: u64) -> Result<Self, Fault> {
+        Self::map(0, (file, &[TMPFS_MAGIC, HUGETLBFS_MAGIC]), len)
+    }
+
     /// As `new`, at `address` if that is free.
     pub(crate) fn near(address: u64, file: &File, len: u64) -> Result<Self, Fault> {
+        Self::map(address, (file, &[TMPFS_MAGIC]), len)
+    }
+
+    fn map(address: u64, (file, kinds): (&File, &[FsType]), len: u64) -> Result<Self, Fault> {
         // An access would kill this process past the end of a file, and also in a hole of a HugeTLB
         // file when no huge page is free.
         let seals = fcntl(file, FcntlArg::F_GET_SEALS).map(SealFlag::from_bits_retain);
         let has_room = seals.is_ok_and(|seals| seals.contains(SealFlag::F_SEAL_SHRINK))
-            && fstatfs(file).is_ok_and(|it| it.filesystem_type() == TMPFS_MAGIC)
+            && fstatfs(file).is_ok_and(|it| kinds.contains(&it.filesystem_type()))
             && file.metadata().is_ok_and(|metadata| metadata.len() >= len);
         let len = NonZero::new(word(len))
             .filter(|_| has_room)

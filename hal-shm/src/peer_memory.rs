@@ -145,7 +145,7 @@ impl PeerMemory {
         }
         let file = file.ok_or(unsupported("the peer has freed the memory"))?;
         let len = file.metadata().map_err(because("the peer's memory file is unusable"))?.len();
-        let mapping = Arc::new(without_forks(|| Mapping::new(&file, len))?);
+        let mapping = Arc::new(without_forks(|| Mapping::of_payload(&file, len))?);
         mappings.retain(|_, mapping| mapping.strong_count() > 0);
         mappings.insert(id, Arc::downgrade(&mapping));
         Ok(mapping)

@@ -15,6 +15,11 @@ pub trait DeviceMemory: Send + Sync {
     /// What the vendor's devices are called in a location such as `cuda:0`.
     fn name(&self) -> &'static str;
 
+    /// Fails if this library only recognises its devices' memory, and cannot move it.
+    fn check_supported(&self) -> Result<(), Fault> {
+        Ok(())
+    }
+
     /// The device that has the byte at `address`, if any.
     fn locate(&self, address: u64) -> Option<u32>;
 
@@ -42,6 +47,16 @@ pub trait DeviceMemory: Send + Sync {
         copies: &[DeviceCopy],
         timeout: Duration,
     ) -> Result<(), Fault>;
+
+    /// Waits for the work that the application has queued so far on the device's default stream.
+    /// Fails as soon as `is_given_up` says so.
+    fn await_default_stream(
+        &self,
+        _binding: &Binding,
+        _is_given_up: &dyn Fn() -> bool,
+    ) -> Result<(), Fault> {
+        Ok(())
+    }
 
     /// Pinned host memory, which a NIC may be unable to register.
     fn allocate_pinned(&self, binding: &Binding, len: u64) -> Result<LocalAddr, Fault>;

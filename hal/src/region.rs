@@ -35,6 +35,7 @@ pub struct Region {
     memory: Memory,
     peer_access: PeerAccess,
     file: Option<RegionFile>,
+    stripe_len: u64,
     in_flight: InFlightGuard,
 }
 
@@ -57,7 +58,14 @@ impl Region {
     /// says, until the region's in-flight guard has drained or the region is dropped.
     pub unsafe fn new(span: Span, memory: Memory) -> Self {
         let in_flight = InFlightGuard::default();
-        Self { span, memory, peer_access: PeerAccess::ReadWrite, file: None, in_flight }
+        Self {
+            span,
+            memory,
+            peer_access: PeerAccess::ReadWrite,
+            file: None,
+            stripe_len: span.len,
+            in_flight,
+        }
     }
 
     /// The same region, with other rights for peers.
@@ -68,6 +76,16 @@ impl Region {
     /// The same region, in a file that peers may map.
     pub fn with_file(self, file: Option<RegionFile>) -> Self {
         Self { file, ..self }
+    }
+
+    /// The same region, of which each `stripe_len` bytes may lie on another NUMA node.
+    pub fn with_stripes(self, stripe_len: u64) -> Self {
+        Self { stripe_len, ..self }
+    }
+
+    /// The length of its parts that lie on one NUMA node each. If it has none, this is its own.
+    pub fn stripe_len(&self) -> u64 {
+        self.stripe_len
     }
 
     /// Its addresses.

@@ -29,11 +29,16 @@ pub trait Transport: Send + Sync {
     fn capabilities(&self) -> Capabilities;
 
     /// Lets a transport whose peers map memory put a file behind a mapping that the engine has just
-    /// made for its buffers. Gives the file for their [`Region`]s, and what keeps it open.
+    /// made for its buffers. Gives the file for their [`Region`]s, and what keeps it open. With a
+    /// `_huge_page_len`, the file must have HugeTLB pages of that length, all set aside at once.
     ///
     /// # Safety
     /// `_span` must be a whole mapping of the caller's, which nothing uses yet.
-    unsafe fn share(&self, _span: Span) -> Result<Option<(RegionFile, Box<dyn Send + Sync>)>> {
+    unsafe fn share(
+        &self,
+        _span: Span,
+        _huge_page_len: Option<u64>,
+    ) -> Result<Option<(RegionFile, Box<dyn Send + Sync>)>> {
         Ok(None)
     }
 

@@ -2,7 +2,7 @@
 
 mod populate;
 
-pub use populate::{HUGE_PAGE_LEN, populate};
+pub use populate::{HUGE_PAGE_LEN, populate, populate_reserved};
 
 use kvferry_core::size::ByteSize;
 use std::{

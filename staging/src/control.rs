@@ -50,6 +50,15 @@ pub(crate) enum Request {
         /// For a write, on the target's clock.
         expiry: Option<u64>,
     },
+    /// Is answered with `Copied` once the work on the device's default stream is done.
+    AwaitStream {
+        device: u32,
+    },
+    /// Tells of bytes that have moved without the target's seeing them. It has no reply.
+    Served {
+        is_write: bool,
+        len: u64,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -89,6 +98,8 @@ pub(crate) struct RegionList {
     library: String,
     /// If it exports regions: where a process that it trusts finds the secret.
     proof: Option<proof::ProcessFd>,
+    /// Whether each copy by IPC is to follow an [`AwaitStream`](Request::AwaitStream).
+    pub(crate) awaits_default_stream: bool,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -113,19 +124,26 @@ mod tests {
     use super::*;
 
     #[test]
-    fn version_2_keeps_its_bytes() {
+    fn version_3_keeps_its_bytes() {
         let requests = [
             Request::ListRegions,
             Request::Export { import: 1, start: 2, secret: 3, importer: Some(2) },
             Request::Release { import: 5 },
             Request::OpenRing { device: 6 },
             Request::Copy { is_write: true, index: 7, ranges: vec![(8, 9)], expiry: Some(2) },
+            Request::AwaitStream { device: 3 },
+            Request::Served { is_write: true, len: 4 },
         ];
-        let bytes = [0, 1, 1, 2, 3, 1, 4, 2, 5, 3, 6, 4, 1, 7, 1, 8, 9, 1, 2];
+        let bytes = [0, 1, 1, 2, 3, 1, 4, 2, 5, 3, 6, 4, 1, 7, 1, 8, 9, 1, 2, 5, 3, 6, 1, 4];
         assert_eq!(postcard::to_allocvec(&requests).unwrap(), bytes);
         let regions = vec![RemoteRegion { start: 1, len: 2, device: 3, is_direct: true }];
         let replies = [
-            Reply::RegionList(RegionList { regions, library: "a".into(), proof: Some((4, 5)) }),
+            Reply::RegionList(RegionList {
+                regions,
+                library: "a".into(),
+                proof: Some((4, 5)),
+                awaits_default_stream: false,
+            }),
             Reply::Exported { region: (1, 2), export: Some((vec![3], (4, 5))) },
             Reply::BounceRing { start: 6, time: 7 },
             Reply::Copied,
@@ -135,7 +153,7 @@ mod tests {
             Reply::Revoke { import: 9 },
             Reply::Expired { time: 1 },
         ];
-        let bytes = b"\0\x01\x01\x02\x03\x01\x01a\x01\x04\x05\x01\x01\x02\x01\x01\x03\x04\x05\
+        let bytes = b"\0\x01\x01\x02\x03\x01\x01a\x01\x04\x05\0\x01\x01\x02\x01\x01\x03\x04\x05\
                       \x02\x06\x07\x03\x04\0\x05\0\x06\x07\x09\x08\x01";
         assert_eq!(postcard::to_allocvec(&replies).unwrap(), bytes);
     }

@@ -19,7 +19,7 @@ use std::{
         mpsc::{self, Receiver, RecvTimeoutError, Sender},
     },
     thread::JoinHandle,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 /// While one thread waits for its batch, the other queues the next.
@@ -32,6 +32,7 @@ pub(crate) struct Device {
     pub(crate) library: Library,
     pub(crate) index: u32,
     timeout: Duration,
+    awaits_default_stream: bool,
     /// Locked from taking a turn until its task is queued, so that both have one order.
     writes: Mutex<Arc<WriteOrder>>,
     // Fields drop in order, so the queue ends before the threads are joined.
@@ -46,7 +47,8 @@ struct Threads {
     timeout: Duration,
 }
 
-/// Copies to be made together. Neighbours stay apart, since no copy may span two allocations.
+/// Copies to be made together. Only the vendor's library merges neighbours, since no copy may span
+/// two allocations.
 #[derive(Clone, Default)]
 pub(crate) struct CopyList {
     copies: Vec<DeviceCopy>,
@@ -59,6 +61,10 @@ pub(crate) struct CopyList {
 }
 
 impl CopyList {
+    pub(crate) fn byte_count(&self) -> u64 {
+        self.copies.iter().map(|copy| copy.len).sum()
+    }
+
     pub(crate) fn push(&mut self, from: u64, to: u64, len: u64) {
         self.copies.push(DeviceCopy { from, to, len });
     }
@@ -72,7 +78,12 @@ impl CopyList {
 
 impl Device {
     /// The threads take the context that this one has for the device.
-    pub(crate) fn start(library: Library, index: u32, timeout: Duration) -> Result<Arc<Self>> {
+    pub(crate) fn start(
+        library: Library,
+        index: u32,
+        timeout: Duration,
+        awaits_default_stream: bool,
+    ) -> Result<Arc<Self>> {
         let (context, (tasks, queue)) = (library.context(index), mpsc::channel());
         let queue = Arc::new(Mutex::new(queue));
         let (is_running, running) = mpsc::channel();
@@ -90,6 +101,7 @@ impl Device {
             library,
             index,
             timeout,
+            awaits_default_stream,
             writes: Mutex::default(),
             tasks,
             _threads: Threads { handles: threads, running: Mutex::new(running), timeout },
@@ -100,8 +112,24 @@ impl Device {
         &self,
         work: impl FnOnce(Library, &mut Binding) -> Result<T> + Send + 'static,
     ) -> Pending<T> {
-        let (library, (completer, pending)) = (self.library, Pending::new());
-        self.send(move |binding| {
+        self.run_after(false, work)
+    }
+
+    /// As `run`, but if it `awaits_default_stream`, `work` follows what is queued there. It can
+    /// still be cancelled during that wait.
+    pub(crate) fn run_after<T: Send + 'static>(
+        &self,
+        awaits_default_stream: bool,
+        work: impl FnOnce(Library, &mut Binding) -> Result<T> + Send + 'static,
+    ) -> Pending<T> {
+        let (library, timeout, (completer, pending)) = (self.library, self.timeout, Pending::new());
+        self.send(move |mut binding| {
+            if awaits_default_stream {
+                let start = Instant::now();
+                let is_given_up = || completer.is_cancelled() || start.elapsed() > timeout;
+                binding = binding
+                    .and_then(|it| library.await_default_stream(it, &is_given_up).map(|()| it));
+            }
             if completer.start() {
                 completer.complete(
                     binding.map_err(Error::from).and_then(|binding| work(library, binding)),
@@ -136,7 +164,7 @@ impl Device {
         let (timeout, name, index) = (self.timeout, self.library.name(), self.index);
         let writes = expiry.is_some().then(|| self.writes.lock().unpoisoned());
         let turn = writes.as_ref().map(|writes| writes.take_turn(&copies));
-        self.run(move |library, binding| {
+        self.run_after(self.awaits_default_stream, move |library, binding| {
             turn.iter().for_each(Turn::wait);
             let running = expiry.as_ref().map(Expiry::start_device_copy).transpose();
             let _running =

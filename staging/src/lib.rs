@@ -23,7 +23,7 @@ use changes::Changes;
 use control::ExportTable;
 use device::Device;
 use kvferry_core::{
-    address::{LocalAddr, Span},
+    address::{Direction, LocalAddr, Span},
     blocks::BlockList,
     frame::native::DEVICE_CONTROL_VERSION,
 };
@@ -37,7 +37,7 @@ use kvferry_os::{
     executor::{self, Callers, Workers},
     expiry::{Expiries, Expiry},
     socket::Stream,
-    sync::{AtomicBool, Mutex, Ordering, Unpoisoned},
+    sync::{AtomicBool, AtomicU64, Mutex, Ordering, Unpoisoned},
     warning::WarnOnce,
 };
 use locator::Locator;
@@ -70,6 +70,8 @@ pub struct EngineInfo {
     pub access: Access,
     /// Whether to use device IPC with the processes of this host.
     pub uses_ipc: bool,
+    /// Whether each copy of its device memory first waits for that device's default stream.
+    pub awaits_default_stream: bool,
     /// How long a device may be stuck.
     pub timeout: Duration,
     /// How long a peer's data port is given to answer.
@@ -86,6 +88,8 @@ struct Shared {
     pools: Mutex<Option<HashMap<Option<u32>, Arc<BufferPool>>>>,
     changes: Changes,
     exports: ExportTable,
+    /// What peers say that they have moved where no transport counts it, by direction.
+    served_lens: [AtomicU64; 2],
     is_paused: AtomicBool,
     warnings: WarnOnce,
 }
@@ -93,7 +97,7 @@ struct Shared {
 impl Stager {
     /// Starts no thread until a device is used.
     pub fn new(engine: EngineInfo) -> Self {
-        if let Some(library) = engine.library {
+        if let Some(library) = engine.library.filter(|it| it.check_supported().is_ok()) {
             log::info!("{} memory can be transferred", library.name());
         }
         Self(Arc::new(Shared {
@@ -101,6 +105,7 @@ impl Stager {
             pools: Mutex::new(Some(HashMap::new())),
             changes: Changes::default(),
             exports: ExportTable::default(),
+            served_lens: Default::default(),
             is_paused: AtomicBool::new(false),
             warnings: WarnOnce::default(),
         }))
@@ -132,7 +137,9 @@ impl Shared {
             return Ok(known.clone());
         }
         let start = |index| {
-            Device::start(self.engine.library.ok_or_else(closed)?, index, self.engine.timeout)
+            let library = self.engine.library.ok_or_else(closed)?;
+            library.check_supported()?;
+            Device::start(library, index, self.engine.timeout, self.engine.awaits_default_stream)
         };
         let pool = BufferPool::new(device.map(start).transpose()?, self.engine.regions.clone());
         Ok(pools.entry(device).or_insert(pool.into()).clone())
@@ -264,6 +271,10 @@ impl Transport for Stager {
         }
         self.0.exports.forget_ended();
         regions.iter().try_for_each(|region| region.check_drained())
+    }
+
+    fn served_len(&self, direction: Direction) -> u64 {
+        self.0.served_lens[direction as usize].load(Ordering::Relaxed)
     }
 
     /// A device's threads end when the last transfer has let go of it.

@@ -95,6 +95,10 @@ impl<T> Drop for Pending<T> {
 }
 
 impl<T> Completer<T> {
+    pub(crate) fn is_cancelled(&self) -> bool {
+        matches!(self.0.state.lock().unpoisoned().stage, Stage::Over)
+    }
+
     /// False if the work was cancelled.
     pub(crate) fn start(&self) -> bool {
         let stage = &mut self.0.state.lock().unpoisoned().stage;

@@ -6,7 +6,9 @@ use crate::{
     node::Identity,
     transports::Transports,
 };
-use kvferry_hal::{Descriptor, DeviceMemory, Error, Regions, Result, Staging, Transport};
+use kvferry_hal::{
+    Descriptor, DeviceMemory, Error, ErrorKind, Peer, Regions, Result, Staging, Transport,
+};
 #[cfg(feature = "rdma")]
 use kvferry_hal_rdma::{Rdma, Selection};
 #[cfg(feature = "shm")]
@@ -70,7 +72,18 @@ pub struct Nic {
     pub is_asked: bool,
 }
 
-/// Fails only on a wrong setting. A backend that the machine lacks gets a warning.
+/// How one rail to a peer has done in a trial.
+pub struct Rail {
+    /// The name of our NIC.
+    pub ours: String,
+    /// The name of the peer's NIC.
+    pub theirs: String,
+    /// The bytes that were read, or what failed and the likely cause.
+    pub outcome: Result<u64, String>,
+}
+
+/// Fails only on a wrong setting. A backend that the machine lacks gets a warning, unless a setting
+/// demands it.
 pub(crate) fn start(
     context: &Context<'_>,
     data_port: Listener,
@@ -84,16 +97,26 @@ pub(crate) fn start(
     // The same-host path ranks above RDMA, but starts after it: nothing may fail once it has tasks.
     #[cfg(feature = "shm")]
     let own_count = ranked.len();
-    if wants_rdma(context.config) {
+    let is_rdma_forced = context.config.rdma.is_forced;
+    if is_rdma_forced && context.config.force_tcp {
+        return Err(Error::invalid("MC_FORCE_HCA and MC_FORCE_TCP are both set; unset one"));
+    }
+    let mut has_rdma = false;
+    if is_rdma_forced || wants_rdma(context.config) {
         #[cfg(feature = "rdma")]
         let started =
             start_rdma(context)?.map(|rdma| ranked.push(backends.rdma.insert(rdma).clone()));
         #[cfg(not(feature = "rdma"))]
         let started = Err::<(), _>(NO_RDMA);
-        if let Err(cause) = started {
-            log::warn!(
+        match started {
+            Ok(()) => has_rdma = true,
+            Err(cause) if is_rdma_forced => {
+                let cause = format!("MC_FORCE_HCA is set, but rdma is not available: {cause}");
+                return Err(Error::new(ErrorKind::Unsupported, cause));
+            }
+            Err(cause) => log::warn!(
                 "rdma is not available, so transfers between hosts use TCP, which is slower: {cause}"
-            );
+            ),
         }
     }
     let expiries = Arc::<Expiries>::default();
@@ -101,16 +124,20 @@ pub(crate) fn start(
     if context.config.same_host {
         match start_shm(context, &expiries) {
             Ok(shm) => ranked.insert(own_count, backends.shm.insert(shm.into()).clone()),
-            Err(error) if error.kind() == kvferry_hal::ErrorKind::InvalidInput => {
+            Err(error) if error.kind() == ErrorKind::InvalidInput => {
                 return Err(error);
             }
             Err(error) => log::warn!("peers of this host use TCP, which is slower: {error}"),
         }
     }
     let library = device_memory.or_else(|| choose_library(context.config));
-    let (staging, devices) = start_staging(context, library, &expiries).unzip();
+    let awaits_default_stream = context.config.awaits_default_stream && !has_rdma;
+    let (staging, devices) =
+        start_staging(context, (library, awaits_default_stream), &expiries).unzip();
     ranked.push(Arc::new(start_tcp(context, data_port, (expiries, devices))));
-    Ok((Transports::new(ranked, staging), backends))
+    let mut transports = Transports::new(ranked, staging);
+    transports.forbids_tcp = is_rdma_forced;
+    Ok((transports, backends))
 }
 
 fn start_tcp(
@@ -191,8 +218,11 @@ fn select_nics(config: &Config) -> Result<Result<Selection>> {
     settings.service_level = given.service_level.unwrap_or(settings.service_level);
     settings.retry_count = given.retry_count.unwrap_or(settings.retry_count);
     settings.region_len_max = given.region_len_max.unwrap_or(settings.region_len_max);
-    settings.mooncake_pair_count =
-        given.mooncake_pair_count.unwrap_or(settings.mooncake_pair_count);
+    settings.pair_count = given.pair_count.unwrap_or(settings.pair_count);
+    settings.partition_index = given.partition_index.unwrap_or(settings.partition_index);
+    settings.has_relaxed_ordering =
+        given.has_relaxed_ordering.unwrap_or(settings.has_relaxed_ordering);
+    settings.may_fall_back = !given.is_forced;
     let names = given.named_nics(&config.devices);
     Ok(Selection::open(settings, &names, given.load_matrix()?).map_err(Error::from))
 }
@@ -200,7 +230,7 @@ fn select_nics(config: &Config) -> Result<Result<Selection>> {
 #[cfg_attr(not(feature = "_staging"), expect(unused_variables))]
 fn start_staging(
     Context { config, workers, regions, .. }: &Context<'_>,
-    library: Option<Library>,
+    (library, awaits_default_stream): (Option<Library>, bool),
     expiries: &Arc<Expiries>,
 ) -> Option<(Arc<dyn Staging>, Arc<dyn DeviceService>)> {
     #[cfg(feature = "_staging")]
@@ -212,6 +242,7 @@ fn start_staging(
             expiries: expiries.clone(),
             access: config.access(),
             uses_ipc: config.same_host,
+            awaits_default_stream,
             timeout: config.timeout,
             connect_timeout: config.connect_timeout,
         });
@@ -222,7 +253,7 @@ fn start_staging(
     None
 }
 
-/// ACL if it is asked for or in use, and otherwise CUDA if this host has it.
+/// ACL if it is asked for or in use, then CUDA if this host has it, and then ROCm if it is in use.
 fn choose_library(config: &Config) -> Option<Library> {
     let is_protocol = config.protocol == Protocol::ASCEND;
     match ascend(is_protocol || config.name.contains(":npu_")) {
@@ -233,7 +264,10 @@ fn choose_library(config: &Config) -> Option<Library> {
         ),
         None => {}
     }
-    cuda().inspect_err(|cause| log::debug!("GPU memory cannot move: {cause}")).ok()
+    let found = cuda().inspect_err(|cause| log::debug!("GPU memory cannot move: {cause}")).ok();
+    #[cfg(feature = "cuda")]
+    let found = found.or_else(|| Some(kvferry_hal_cuda::Rocm::find()?));
+    found
 }
 
 /// `None` unless ACL `is_asked` for, or this process already uses it.
@@ -294,6 +328,30 @@ impl Backends {
             return rdma.loads();
         }
         Vec::new()
+    }
+
+    /// The NUMA nodes that have one of the NICs.
+    pub(crate) fn near_nodes(&self) -> Vec<u32> {
+        #[cfg(feature = "rdma")]
+        if let Some(rdma) = &self.rdma {
+            return rdma.near_nodes();
+        }
+        Vec::new()
+    }
+
+    /// Reads from `peer` over every rail. The list is empty unless both ends have RDMA.
+    pub(crate) fn check_rails(&self, peer: &Peer) -> Result<Vec<Rail>> {
+        #[cfg(feature = "rdma")]
+        if let Some(rdma) = self.rdma.as_ref().filter(|it| it.obstacle(&peer.descriptor).is_none())
+        {
+            let rail = |kvferry_hal_rdma::RailReport { ours, theirs, outcome }| Rail {
+                ours,
+                theirs,
+                outcome,
+            };
+            return Ok(rdma.check_rails(peer)?.into_iter().map(rail).collect());
+        }
+        Ok(Vec::new())
     }
 
     /// Why the same-host path does not reach `peer`, if it does not.

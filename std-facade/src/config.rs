@@ -66,6 +66,9 @@ pub struct Config {
     /// How long a call may take. A transfer gets a nanosecond more for each byte. If this is left
     /// at its default of 30 s, a transfer fails only once it has made no progress for that long.
     pub timeout: Duration,
+    /// Whether, without RDMA, copies of a GPU's memory first wait for the work on its default
+    /// stream, as Mooncake's do. Off by default, since that work can be long.
+    pub awaits_default_stream: bool,
     /// Asked every 50 ms on a thread that waits in the engine. If it returns true, the call is
     /// cancelled. This is how a binding honours Ctrl-C.
     #[doc(hidden)]
@@ -77,11 +80,20 @@ pub struct Config {
     pub(crate) peer_port_default: u16,
     pub(crate) connect_timeout: Duration,
     pub(crate) frame_len_max: u64,
+    /// The length of the HugeTLB pages that a store's segment takes, if it takes any.
+    pub(crate) huge_page_len: Option<u64>,
     pub(crate) force_tcp: bool,
     pub(crate) force_mooncake_v1: bool,
 }
 
 impl Config {
+    /// For an engine that serves only a store: if it names no NICs, it takes `MC_MS_FILTERS`'s.
+    pub fn prefer_store_nics(&mut self) {
+        if self.devices.trim().is_empty() {
+            self.devices.clone_from(&self.rdma.store_devices);
+        }
+    }
+
     /// The settings for an engine called `name`: the defaults, and over them the environment
     /// variables of `docs/settings.md`.
     pub fn new(name: impl Into<String>) -> Result<Self> {
@@ -154,6 +166,7 @@ impl Config {
             same_host: env.switch("KVFERRY_SAME_HOST")?.unwrap_or(true),
             socket_dir: env.text("KVFERRY_SOCKET_DIR").map(PathBuf::from),
             timeout: timeout.unwrap_or(TIMEOUT_DEFAULT),
+            awaits_default_stream: false,
             interrupt: None,
             service: ServiceSettings::read(env)?,
             rdma: RdmaSettings::read(env)?,
@@ -161,6 +174,7 @@ impl Config {
             peer_port_default: env.port("MC_HANDSHAKE_PORT")?.unwrap_or(12001),
             connect_timeout: connect_timeout.unwrap_or(Duration::from_secs(5)),
             frame_len_max: frame_len_max.unwrap_or(FRAME_LEN_MAX_DEFAULT),
+            huge_page_len: env.huge_page_len()?,
             force_tcp: env.is_set("MC_FORCE_TCP"),
             force_mooncake_v1: tcp_version == Some(1),
         })

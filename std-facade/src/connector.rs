@@ -24,14 +24,8 @@ impl Connector for PeerConnector {
         let Self(discovery) = self;
         let node = &discovery.node;
         let attempt = move |contact: Arc<Contact>| async move {
-            let (descriptor, control_address) =
-                control::describe(&node.config, contact.clone()).await?;
-            let is_own_process = is_of_this_process(&descriptor);
-            let is_self = contact.is_self;
-            let control = PeerControl { discovery: discovery.clone(), name: name.into(), contact };
-            let mut peer = Peer::new(name.into(), descriptor, Arc::new(control));
-            peer.control_address = control_address;
-            peer.is_self = is_self;
+            let peer = describe_peer(discovery, name, contact).await?;
+            let is_own_process = is_of_this_process(&peer.descriptor);
             Connection::open(node.transports.clone(), peer, is_own_process).await
         };
         Box::pin(discovery.reach(name, Lookup::Recent, attempt))
@@ -46,6 +40,22 @@ impl Connector for PeerConnector {
         let notify = move |to| control::notify(&self.0.node.config, to, name, message);
         Box::pin(self.0.reach(peer, Lookup::Recent, notify))
     }
+}
+
+/// The peer called `name` that is at `contact`, as transports are given it.
+pub(crate) async fn describe_peer(
+    discovery: &Arc<Discovery>,
+    name: &str,
+    contact: Arc<Contact>,
+) -> Result<Peer> {
+    let (descriptor, control_address) =
+        control::describe(&discovery.node.config, contact.clone()).await?;
+    let is_self = contact.is_self;
+    let control = PeerControl { discovery: discovery.clone(), name: name.into(), contact };
+    let mut peer = Peer::new(name.into(), descriptor, Arc::new(control));
+    peer.control_address = control_address;
+    peer.is_self = is_self;
+    Ok(peer)
 }
 
 impl PeerControl {

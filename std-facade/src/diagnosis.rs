@@ -1,6 +1,6 @@
 //! What `kvferry doctor` asks about a peer: which way it is reached, and why by no faster one.
 
-use crate::engine::Engine;
+use crate::{backends::Rail, engine::Engine};
 use kvferry_hal::{Path, Result};
 
 /// How a peer's host memory is reached.
@@ -26,4 +26,9 @@ pub fn route(engine: &Engine, peer: &str) -> Result<Route> {
         same_host_obstacle: backends.same_host_obstacle(&descriptor),
         rdma_obstacle: backends.rdma_obstacle(&descriptor),
     })
+}
+
+/// Reads from `peer` over every rail. The list is empty unless both ends have RDMA.
+pub fn check_rails(engine: &Engine, peer: &str) -> Result<Vec<Rail>> {
+    engine.open_parts()?.backends.check_rails(&engine.find_peer(peer)?)
 }

@@ -7,7 +7,7 @@ use crate::{
     control, control_server,
     discovery::{Directory, Discovery},
     inbox::Notification,
-    memory::{self, Buffer, Heap, Origin, Purpose, Registry},
+    memory::{self, Buffer, Heap, Origin, Placement, Purpose, Registry},
     node::{Identity, Node},
     ports::Ports,
     traffic::{Stats, Traffic},
@@ -101,7 +101,9 @@ impl Parts {
 
         let transports = Arc::new(transports);
         registry.attach(transports.clone());
-        let heap = Arc::new(Heap::new(registry.clone()));
+        let placement =
+            Placement { huge_page_len: config.huge_page_len, nodes: backends.near_nodes() };
+        let heap = Arc::new(Heap::new(registry.clone(), placement));
         workers.spawn(sweep_forever(heap.clone()));
         let node = Arc::new(Node::new(config, identity, registry, transports));
         control_server::start(node.clone(), control, &workers);
@@ -547,6 +549,12 @@ impl Engine {
             parts.discovery.flush(&parts.initiator.callers);
         }
         result
+    }
+
+    pub(crate) fn find_peer(&self, peer: &str) -> Result<kvferry_hal::Peer> {
+        let discovery = &self.parts.discovery;
+        let describe = |contact| crate::connector::describe_peer(discovery, peer, contact);
+        self.ask("look up", peer, discovery.reach(peer, Lookup::Latest, describe))
     }
 
     pub(crate) fn describe(&self, peer: &str) -> Result<Descriptor> {

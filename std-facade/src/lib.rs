@@ -66,9 +66,9 @@ pub use transfer::{PreparedTransfer, Transfer};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::{
-        backends::{Machine, Nic, inspect_machine, topology},
+        backends::{Machine, Nic, Rail, inspect_machine, topology},
         config::{access, log_level, metrics_address},
-        diagnosis::{Route, route},
+        diagnosis::{Route, check_rails, route},
         segment::Segment,
         transfer::TransferOptions,
     };

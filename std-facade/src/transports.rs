@@ -9,6 +9,8 @@ pub(crate) struct Transports {
     ranked: Vec<(Arc<dyn Transport>, Capabilities)>,
     /// `None` in a build without it. It is in `ranked` too, to hear of regions.
     pub(crate) staging: Option<Arc<dyn Staging>>,
+    /// Whether a transfer fails rather than take TCP.
+    pub(crate) forbids_tcp: bool,
 }
 
 impl Transports {
@@ -19,7 +21,7 @@ impl Transports {
             let capabilities = transport.capabilities();
             (transport, capabilities)
         };
-        Self { ranked: all.map(with_capabilities).collect(), staging }
+        Self { ranked: all.map(with_capabilities).collect(), staging, forbids_tcp: false }
     }
 
     pub(crate) fn get(&self, rank: usize) -> (&dyn Transport, Capabilities) {

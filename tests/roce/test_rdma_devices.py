@@ -20,7 +20,7 @@ def start_pair(start_device_peer):
 
 def copy_count(end):
     counts = end.counts()
-    return counts["batches"] + counts["queued_singles"]
+    return counts["batches"] + counts["queued_singles"] + counts["entries"]
 
 
 def test_npus_are_staged_at_both_ends(start_pair):
@@ -79,3 +79,22 @@ def test_on_one_host_only_device_memory_takes_the_nics(start_device_peer):
     assert copy_count(initiator) == 0
     set_links("down", *OURS)
     assert check_both_ways(ends, [initiator.device, target.base], count=8) == "cross-memory"
+
+
+def test_on_one_host_short_blocks_take_the_nics_and_long_ones_ipc(start_device_peer):
+    options = {"nbytes": 4 * MIB, "env": {"KVFERRY_SAME_HOST": "1"}}
+    ends = [
+        start_device_peer("cuda", "dmabuf", nics=nics(it[:1]), **options) for it in (OURS, THEIRS)
+    ]
+    for size, count, path in (
+        (1152, 100, "rdma"),
+        (1152, 8, "device-ipc"),
+        (32 * KIB, 100, "device-ipc"),
+    ):
+        assert check_both_ways(ends, size=size, count=count) == path
+
+
+def test_target_counts_what_its_bounce_ring_has_served(start_pair):
+    initiator, target = start_pair("npu", "", "")
+    assert initiator.move(target, True, [(initiator.base, target.device, 64 * KIB)]) == "rdma"
+    eventually(lambda: target.eval("native.stats()[2:4]") == [0, 64 * KIB])

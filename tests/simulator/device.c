@@ -250,6 +250,38 @@ Status import_range(const char *key, bool has_peer_access, uintptr_t *start) {
     return OK;
 }
 
+// An import whose chunks are yet to be mapped, and that no device may use yet.
+Status reserve(size_t len, uintptr_t *start) {
+    int file = memfd_create("reserved", MFD_CLOEXEC);
+    if (ftruncate(file, HEAD_LEN + len)) return NO_MEMORY;
+    Range *range = map_device(file, 0, len, IMPORTED);
+    range->user = HOST;
+    *start = range->start;
+    return OK;
+}
+
+// The file's position says which chunk it stands for.
+int open_chunk(uintptr_t start) {
+    Range *range = find(start, 1);
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", range->file);
+    int file = open(path, O_RDWR | O_CLOEXEC);
+    lseek(file, HEAD_LEN + (start - range->start), SEEK_SET);
+    return file;
+}
+
+Status map_chunk(uintptr_t start, size_t len, int file) {
+    Range *range = find(start, len);
+    struct Sharing theirs;
+    if (!range || len > HUGE_PAGE || pread(file, &theirs, sizeof theirs, 0) <= 0) return INVALID;
+    range->device = theirs.device;
+    // The mapping keeps the lock.
+    flock(file, LOCK_SH);
+    mmap(range->bytes + (start - range->start), len, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+         file, lseek(file, 0, SEEK_CUR));
+    return OK;
+}
+
 Status close_shared(Range *range) {
     if (!range) return violate("an unknown key was closed");
     if (range->kind == IMPORTED) return --range->open_count ? OK : forget(range);

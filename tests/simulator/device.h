@@ -10,7 +10,11 @@
 //   capture     a graph is being captured
 //   finalised   the runtime is gone
 //   no_devices  there are none
-//   expandable  new memory cannot be exported
+//   expandable  new memory is CUDA's virtual memory, which ACL cannot export
+//   shareable   such memory has exportable handles
+//   sleepy      it is one chunk in a reservation of its own, as under a server's sleep mode
+//   busy        CUDA's default stream has work that does not end
+//   blackwell   the batch call is a violation
 //   shy         ACL cannot tell where host memory is
 //   blind       nor where any memory is
 //   straggle    as stall, but only for the first stream that is awaited
@@ -67,6 +71,7 @@ enum {
     IMPORTS,
     PINNED_PEAK,
     WAITING,
+    ENTRIES,  // Copies that the driver is given, in a batch or alone. A strided one counts once.
     COUNT_COUNT
 };
 extern uint64_t sim_counts[COUNT_COUNT];
@@ -100,6 +105,9 @@ Status export_range(uintptr_t start, size_t len, bool admits_all, char key[KEY_L
 Status admit(const char *key, int id);
 Status import_range(const char *key, bool has_peer_access, uintptr_t *start);
 Range *find_key(const char *key);
+Status reserve(size_t len, uintptr_t *start);
+int open_chunk(uintptr_t start);
+Status map_chunk(uintptr_t start, size_t len, int file);
 Status close_shared(Range *range);
 int bare_id(void);
 

@@ -47,9 +47,13 @@ impl<T: Transport> Transport for FaultInjector<T> {
         self.inner.capabilities()
     }
 
-    unsafe fn share(&self, span: Span) -> Result<Option<(RegionFile, Box<dyn Send + Sync>)>> {
+    unsafe fn share(
+        &self,
+        span: Span,
+        huge_page_len: Option<u64>,
+    ) -> Result<Option<(RegionFile, Box<dyn Send + Sync>)>> {
         // SAFETY: the caller gives a whole mapping of its own, which nothing uses yet.
-        unsafe { self.inner.share(span) }
+        unsafe { self.inner.share(span, huge_page_len) }
     }
 
     fn register<'a>(

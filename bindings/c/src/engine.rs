@@ -129,6 +129,7 @@ pub extern "C" fn createTransferEngine(
         let mut config = Config::new(local_server_name.get("name")?)?;
         config.metadata = metadata_conn_string.get("metadata server")?.into();
         config.ignore_named_port = true;
+        config.awaits_default_stream = true;
         if auto_discover != 0 && topology(&config)? != "{}" {
             config.protocol = Protocol::RDMA;
         }

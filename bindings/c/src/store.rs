@@ -144,6 +144,8 @@ pub extern "C" fn mooncake_store_setup(
         config.protocol = protocol.or_empty("protocol")?.parse()?;
         config.devices = device_name.or_empty("list of devices")?.into();
         config.ignore_named_port = true;
+        config.awaits_default_stream = true;
+        config.prefer_store_nics();
         let mut pool = StoreConfig::new(master_server_addr.get("master's address")?.trim());
         pool.segment_len = global_segment_size;
         let mut place = place.lock().unwrap_or_else(PoisonError::into_inner);

@@ -23,7 +23,8 @@ impl Engine {
     #[new]
     #[pyo3(signature = (
         name, metadata, protocol, *,
-        devices = "", token = None, timeout = None, ignore_named_port = false, preferred_port = None
+        devices = "", token = None, timeout = None, ignore_named_port = false, preferred_port = None,
+        awaits_default_stream = false, is_for_store = false
     ))]
     #[allow(clippy::too_many_arguments, reason = "in Python they are keywords")]
     fn new(
@@ -36,6 +37,8 @@ impl Engine {
         timeout: Option<f64>,
         ignore_named_port: bool,
         preferred_port: Option<u16>,
+        awaits_default_stream: bool,
+        is_for_store: bool,
     ) -> PyResult<Self> {
         let timeout = seconds(py, timeout)?;
         call(py, || {
@@ -47,6 +50,10 @@ impl Engine {
             config.timeout = timeout.unwrap_or(config.timeout);
             config.ignore_named_port = ignore_named_port;
             config.preferred_port = preferred_port;
+            config.awaits_default_stream = awaits_default_stream;
+            if is_for_store {
+                config.prefer_store_nics();
+            }
             config.token = token.map(str::parse).transpose()?.or(config.token);
             config.interrupt = Some(is_interrupted);
             kvferry::Engine::start(config).and_then(kvferry_cli::export_metrics).map(Self)

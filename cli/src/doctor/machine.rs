@@ -18,7 +18,8 @@ pub(super) fn check(report: &mut Report, config: &Config, asked: Option<Protocol
         let cores = fs::read_to_string(nodes.join(&node).join("cpulist")).unwrap_or_default();
         report.add("numa", Level::Note, format!("{node} has the cores {}", cores.trim()));
     }
-    let has_nic = nics.iter().flatten().any(|nic| nic.port.is_ok());
+    let nic_count = nics.iter().flatten().filter(|nic| nic.port.is_ok()).count() as u64;
+    let has_nic = nic_count > 0;
     nics.iter().flatten().for_each(|nic| check_nic(report, nic));
     if !has_nic {
         let level = if asked == Some(Protocol::RDMA) { Level::Warning } else { Level::Note };
@@ -26,7 +27,7 @@ pub(super) fn check(report: &mut Report, config: &Config, asked: Option<Protocol
             nics.err().unwrap_or("no NIC is usable; a container needs /dev/infiniband".into());
         report.add("rdma", level, format!("other hosts are reached by TCP: {cause}"));
     }
-    check_memlock(report, has_nic)?;
+    check_memlock(report, nic_count)?;
     for (library, obstacle) in libraries {
         let is_asked = library == "ACL" && asked == Some(Protocol::ASCEND);
         let devices =
@@ -41,6 +42,10 @@ pub(super) fn check(report: &mut Report, config: &Config, asked: Option<Protocol
             }
         };
         report.add("devices", level, text);
+    }
+    if Path::new("/dev/kfd").exists() {
+        let text = "this host has AMD GPUs, whose memory is refused; only host memory moves";
+        report.add("devices", Level::Warning, text);
     }
     Ok(has_nic)
 }
@@ -62,14 +67,18 @@ fn check_nic(report: &mut Report, Nic { name, port, near, is_asked }: &Nic) {
     }
 }
 
-fn check_memlock(report: &mut Report, has_nic: bool) -> Result<()> {
+fn check_memlock(report: &mut Report, nic_count: u64) -> Result<()> {
     let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
     let size = HumanBytes(limit);
     let remedy = "use `ulimit -l unlimited`, `docker run --ulimit memlock=-1` or CAP_IPC_LOCK";
     let (level, text) = match limit {
         RLIM_INFINITY => (Level::Ok, "unlimited".into()),
         _ if may_lock_any_memory() => (Level::Ok, format!("{size}, which CAP_IPC_LOCK lifts")),
-        _ if has_nic => (Level::Warning, format!("RDMA can register only {size}; {remedy}")),
+        _ if nic_count > 0 => {
+            let share = HumanBytes(limit / nic_count);
+            let text = format!("{size}, against which each NIC counts the memory again");
+            (Level::Warning, format!("{text}, so RDMA can register only {share}; {remedy}"))
+        }
         _ => (Level::Note, format!("{size}, which only RDMA would need more of")),
     };
     report.add("memlock", level, text);

@@ -5,7 +5,7 @@ use crate::{status, text::fill};
 use anyhow::{Context, Result, ensure};
 use kvferry::{
     Config, Engine, ErrorKind, Path,
-    internal::{Route, route},
+    internal::{Rail, Route, check_rails, route},
 };
 use std::{ffi::OsString, io::Write, process::Command, time::Duration};
 
@@ -37,6 +37,8 @@ pub(super) fn try_parent(parent: &str) -> Result<()> {
 }
 
 pub(super) fn check_peer(report: &mut Report, subject: &'static str, engine: &Engine, peer: &str) {
+    // A peer that cannot be asked is reported below.
+    report_rails(report, subject, &check_rails(engine, peer).unwrap_or_default());
     let Route { is_kvferry, path, same_host_obstacle, rdma_obstacle } = match route(engine, peer) {
         Ok(route) => route,
         Err(error) => {
@@ -55,17 +57,34 @@ pub(super) fn check_peer(report: &mut Report, subject: &'static str, engine: &En
         Path::Tcp => {
             let other = "the peer has turned this process away; see its log";
             explain("the same-host path", same_host_obstacle.as_deref().unwrap_or(other));
-            explain(
-                "rdma",
-                rdma_obstacle
-                    .as_deref()
-                    .unwrap_or("no rail to it opens; check the links and MC_GID_INDEX"),
-            );
+            explain("rdma", rdma_obstacle.as_deref().unwrap_or("no rail to it works"));
         }
         Path::CrossMemory | Path::SharedRing => {
             explain("shared-memory", "that needs one user, and memory from the peer's `allocate`")
         }
         _ => {}
+    }
+}
+
+/// Some networks join only the NICs of one name, so a failure between two others is just a note, as
+/// long as each of the two has a rail that works.
+fn report_rails(report: &mut Report, subject: &'static str, rails: &[Rail]) {
+    let working = || rails.iter().filter(|rail| rail.outcome.is_ok());
+    for of_one_nic in rails.chunk_by(|a, b| a.ours == b.ours) {
+        let reached = of_one_nic.iter().filter(|rail| rail.outcome.is_ok());
+        let names: Vec<_> = reached.clone().map(|rail| format!("{:?}", rail.theirs)).collect();
+        if let Some(Rail { ours, outcome, .. }) = reached.clone().next() {
+            let verb = if *outcome == Ok(0) { "reaches" } else { "reads from" };
+            report.add(subject, Level::Ok, format!("{ours} {verb} {}", names.join(", ")));
+        }
+    }
+    for Rail { ours, theirs, outcome } in rails {
+        let Err(cause) = outcome else { continue };
+        let is_spare = ours != theirs
+            && working().any(|rail| rail.ours == *ours)
+            && working().any(|rail| rail.theirs == *theirs);
+        let level = if is_spare { Level::Note } else { Level::Failure };
+        report.add(subject, level, format!("the rail from {ours} to {theirs:?} fails: {cause}"));
     }
 }
 

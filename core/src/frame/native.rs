@@ -15,8 +15,8 @@ use crate::address::{Direction, FencingToken, RemoteAddr, Span};
 pub const VERSION: u64 = 2;
 /// [`VERSION`], and requests whose table is a pattern.
 pub const PATTERN_VERSION: u64 = 3;
-/// In a [`Hello`], this version opens version 2 of the device control channel instead.
-pub const DEVICE_CONTROL_VERSION: u64 = 1 << 32 | 2;
+/// In a [`Hello`], this version opens version 3 of the device control channel instead.
+pub const DEVICE_CONTROL_VERSION: u64 = 1 << 32 | 3;
 /// The most spans in one request.
 pub const SPAN_COUNT_MAX: usize = 1024;
 /// The length of one entry in a request's table of spans.
@@ -302,7 +302,7 @@ mod tests {
     fn device_control_channel_keeps_its_hello() {
         assert_eq!(
             Hello { version: DEVICE_CONTROL_VERSION, instance: 0 }.encode()[8..16],
-            [2, 0, 0, 0, 1, 0, 0, 0]
+            [3, 0, 0, 0, 1, 0, 0, 0]
         );
     }
 }

@@ -15,7 +15,7 @@ pub struct GidEntry {
     pub gid: Gid,
     /// Whether it is of RoCE v1, which no router passes.
     pub is_roce_v1: bool,
-    /// Whether its interface is of another network namespace, as in a container.
+    /// Whether the address is of another network namespace, as the host's is in a container.
     pub is_foreign: bool,
 }
 
@@ -25,11 +25,13 @@ pub struct GidEntry {
 pub struct MalformedGid;
 
 impl Gid {
-    fn is_ipv4(self) -> bool {
+    /// Whether it stands for an IPv4 address.
+    pub fn is_ipv4(self) -> bool {
         Ipv6Addr::from(self.0).to_ipv4_mapped().is_some()
     }
 
-    fn is_link_local(self) -> bool {
+    /// Whether no router passes it.
+    pub fn is_link_local(self) -> bool {
         let ip = Ipv6Addr::from(self.0);
         ip.to_ipv4_mapped().map_or(ip.is_unicast_link_local(), |ip| ip.is_link_local())
     }

@@ -36,7 +36,8 @@ const MADV_COLLAPSE: libc::c_int = 25;
 
 struct Work {
     span: Span,
-    limits: Limits,
+    /// `None` if no limit counts these pages.
+    limits: Option<Limits>,
     /// The offset of the first step that no thread has taken.
     next: AtomicU64,
 }
@@ -53,7 +54,25 @@ pub unsafe fn populate(span: Span) -> Result<()> {
         // SAFETY: the caller gives a mapped span that starts at a page and holds nothing yet.
         return unsafe { fill(span) };
     }
-    let work = Arc::new(Work { span, limits: Limits::find(), next: AtomicU64::new(0) });
+    // SAFETY: the caller gives a mapped span that starts at a page and holds nothing yet.
+    unsafe { fill_in_steps(span, Some(Limits::find())) }
+        .inspect(|()| UNCHECKED_LEN.store(0, Relaxed))
+}
+
+/// As [`populate`], for pages that are set aside in a HugeTLB pool. The memory that is available
+/// does not include those.
+///
+/// # Safety
+/// As for [`populate`].
+pub unsafe fn populate_reserved(span: Span) -> Result<()> {
+    // SAFETY: the caller gives a mapped span that starts at a page and holds nothing yet.
+    unsafe { fill_in_steps(span, None) }
+}
+
+/// # Safety
+/// As for [`populate`].
+unsafe fn fill_in_steps(span: Span, limits: Option<Limits>) -> Result<()> {
+    let work = Arc::new(Work { span, limits, next: AtomicU64::new(0) });
     let core_count = || thread::available_parallelism().map_or(1, usize::from) as u64;
     let wanted = (span.len / THREAD_LEN_MIN).min(THREAD_COUNT_MAX);
     let thread_count = if wanted > 1 { wanted.min(core_count()) } else { 1 };
@@ -64,7 +83,7 @@ pub unsafe fn populate(span: Span) -> Result<()> {
         .collect();
     let ours = work.run(0);
     let results = helpers.into_iter().filter_map(|helper| helper.join().ok());
-    results.fold(ours, Result::and).inspect(|()| UNCHECKED_LEN.store(0, Relaxed))
+    results.fold(ours, Result::and)
 }
 
 impl Work {
@@ -72,7 +91,7 @@ impl Work {
     fn run(&self, available_min: u64) -> Result<()> {
         let Span { start, len } = self.span;
         while self.next.load(Relaxed) < len {
-            let available = self.limits.available();
+            let available = self.limits.as_ref().and_then(Limits::available);
             if available.is_some_and(|available| available.len < available_min) {
                 break;
             }

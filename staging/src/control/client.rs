@@ -126,6 +126,14 @@ impl ControlClient {
         (self.connection.ask(&Request::Copy { is_write, index, ranges, expiry }), grant)
     }
 
+    pub(crate) fn await_stream(&self, device: u32) -> Pending<Reply> {
+        self.connection.ask(&Request::AwaitStream { device })
+    }
+
+    pub(crate) fn report_served(&self, is_write: bool, len: u64) {
+        self.connection.tell(&Request::Served { is_write, len });
+    }
+
     /// Whether the copy that got `reply` was made. If not, it is to be asked for again.
     pub(crate) fn is_copied(&mut self, reply: &Reply, grant: Option<Grant>) -> bool {
         let Some(((_, grantor), grant)) = self.ring.as_mut().zip(grant) else { return true };

@@ -113,7 +113,12 @@ impl Connection {
     }
 
     pub(crate) fn release(&self, import: u64) {
-        self.0.lock().unpoisoned().send(&Request::Release { import });
+        self.tell(&Request::Release { import });
+    }
+
+    /// Sends a request that has no reply.
+    pub(crate) fn tell(&self, request: &Request) {
+        self.0.lock().unpoisoned().send(request);
     }
 
     /// Whether the peer has told of a change since the last call. Failed imports are

@@ -7,8 +7,8 @@ use super::{
     ring::BounceRing,
     socket::{MessageSocket, garbled, queue},
 };
-use crate::{Shared, locator::is_pinned, pending::Pending};
-use kvferry_core::address::Span;
+use crate::{Shared, device::Device, locator::is_pinned, pending::Pending};
+use kvferry_core::address::{Direction, Span};
 use kvferry_hal::{Error, ErrorKind, Memory, Region, Result};
 use kvferry_os::{
     executor,
@@ -141,6 +141,11 @@ impl Server {
                 self.exports.remove(&import);
                 return Ok(None);
             }
+            Request::Served { is_write, len } => {
+                let direction = if is_write { Direction::Write } else { Direction::Read };
+                self.shared.served_lens[direction as usize].fetch_add(len, Ordering::Relaxed);
+                return Ok(None);
+            }
             _ if self.shared.is_paused.load(Ordering::Relaxed) => {
                 return Err(Error::new(ErrorKind::Refused, "another engine has our name"));
             }
@@ -149,6 +154,10 @@ impl Server {
                 PendingReply::Reply(self.export(import, start, secret)?.reply(importer))
             }
             Request::OpenRing { device } => PendingReply::Reply(self.open_ring(device)?),
+            Request::AwaitStream { device } => {
+                let device = self.device_with_regions(device)?;
+                PendingReply::Reply(device.run_after(true, |_, _| Ok(Reply::Copied)))
+            }
             Request::Copy { is_write, index, ranges, expiry } => {
                 let expiry = is_write.then(|| self.session_entry.expiry(1, expiry));
                 let ring = self.ring.as_ref().and_then(|it| it.get()).ok_or_else(garbled)?;
@@ -172,6 +181,7 @@ impl Server {
             regions: regions.device_regions().iter().filter_map(describe).collect(),
             library: self.shared.engine.library.map_or("", |library| library.name()).into(),
             proof: self.secret.as_ref().map(Secret::process_fd),
+            awaits_default_stream: self.shared.engine.awaits_default_stream,
         })
     }
 
@@ -192,12 +202,20 @@ impl Server {
         Ok(export)
     }
 
-    fn open_ring(&mut self, index: u32) -> Result<Pending<Reply>> {
+    /// A peer must not make us start a device that the application does not use.
+    fn device_with_regions(&self, index: u32) -> Result<Arc<Device>> {
         let regions = self.shared.regions()?.device_regions();
-        if self.ring.is_some() || !regions.iter().any(|it| it.memory() == Memory::Device(index)) {
+        if !regions.iter().any(|it| it.memory() == Memory::Device(index)) {
             return Err(Error::new(ErrorKind::Refused, "the device has no region"));
         }
-        let (shared, device) = (self.shared.clone(), self.shared.device(index)?);
+        self.shared.device(index)
+    }
+
+    fn open_ring(&mut self, index: u32) -> Result<Pending<Reply>> {
+        if self.ring.is_some() {
+            return Err(Error::new(ErrorKind::Refused, "the channel has a bounce ring already"));
+        }
+        let (shared, device) = (self.shared.clone(), self.device_with_regions(index)?);
         let place = self.ring.insert(Arc::default()).clone();
         Ok(device.clone().run(move |_, binding| {
             let ring = BounceRing::open(shared.clone(), device, binding)?;

@@ -54,6 +54,10 @@ enum Stage {
     IpcCopy(Arc<Device>, CopyList, Arc<[Arc<Import>]>),
     /// A copy into the memory of a peer that has died may succeed, or fault the whole context.
     CheckPeer,
+    /// Has the peer wait for the default stream of this device.
+    AwaitPeer(u32),
+    /// Tells the peer that this many bytes have moved.
+    Report(u64),
 }
 
 enum State {
@@ -154,17 +158,28 @@ impl Chunk {
         chunk
     }
 
-    /// `copies` are between the operation's memory on `device` and that of `imports`.
+    /// `copies` are between the operation's memory on `device` and that of `imports`. They wait for
+    /// the default stream of the peer's `awaited_device`.
     pub(super) fn by_ipc(
         op: &OwnedOp,
-        device: Arc<Device>,
+        (device, awaited_device): (Arc<Device>, Option<u32>),
         copies: CopyList,
         imports: Arc<[Arc<Import>]>,
     ) -> Self {
-        Self::new(
-            op,
-            vec![Stage::CheckPeer, Stage::IpcCopy(device, copies, imports), Stage::CheckPeer],
-        )
+        let report = Stage::Report(copies.byte_count());
+        let mut stages = vec![
+            report,
+            Stage::CheckPeer,
+            Stage::IpcCopy(device, copies, imports),
+            Stage::CheckPeer,
+        ];
+        stages.extend(awaited_device.map(Stage::AwaitPeer));
+        Self::new(op, stages)
+    }
+
+    /// Has the chunk end by telling the peer of its bytes.
+    pub(super) fn add_report(&mut self) {
+        self.stages.insert(0, Stage::Report(self.blocks.iter().map(|block| block.len).sum()));
     }
 
     fn new(op: &OwnedOp, stages: Vec<Stage>) -> Self {
@@ -258,6 +273,13 @@ impl Chunk {
                 State::Copying(unsafe { device.copy(CopyKind::BetweenDevices, copies, imports) })
             }
             Stage::CheckPeer => context.control()?.check().map(|()| State::BetweenStages)?,
+            Stage::AwaitPeer(device) => {
+                State::AskingPeer(context.control()?.await_stream(device), None)
+            }
+            Stage::Report(len) => {
+                context.control()?.report_served(self.direction == Direction::Write, len);
+                State::BetweenStages
+            }
         }))
     }
 

@@ -17,6 +17,12 @@ use std::{
     task::{Poll, Waker},
 };
 
+/// A driver spends about 0.5 µs on each copy of a batch, and a NIC about a fifth of that on a
+/// request. So where NICs reach both devices, they are the faster for copies below this length.
+const IPC_COPY_LEN_MIN: u64 = 16 << 10;
+/// Up to this many copies are quick by IPC, whatever their length.
+const IPC_COPY_COUNT_SMALL: u64 = 32;
+
 /// What the choice depends on.
 pub(super) struct Planner<'a> {
     pub(super) shared: &'a Shared,
@@ -47,18 +53,22 @@ impl Planner<'_> {
         let list = list.filter(|_| op.fencing_token.is_none());
         let alignment = self.shared.engine.library.map_or(1, |library| library.direct_alignment());
         let mut imports = Imports::new();
-        let mut by_ipc = BTreeMap::<u32, CopyList>::new();
+        let prefers_nics = self.device_reach == DeviceReach::Direct && is_fragmented(&op.blocks);
+        // By our device and the peer's.
+        let mut by_ipc = BTreeMap::<(u32, u32), CopyList>::new();
         // By the local way, and the peer's device if the blocks pass through its bounce ring.
         let mut by_lane = BTreeMap::<(Local, Option<u32>), Vec<Block>>::new();
         for &block in &op.blocks {
             let local = locator.residence(block.local_span());
             let remote = list.and_then(|list| list.find(block.remote_span()));
             if let Some((local, remote)) = local.zip(remote)
+                && !(prefers_nics && local.is_direct && remote.is_direct)
                 && (block.local.0 | block.remote.0).is_multiple_of(alignment)
                 && let Some(import) = self.import(&mut imports, (local.device, remote), waker)?
                 && let Some(LocalAddr(there)) = import.address_of(block.remote_span())
             {
-                let (here, copies) = (block.local.0, by_ipc.entry(local.device).or_default());
+                let here = block.local.0;
+                let copies = by_ipc.entry((local.device, remote.device)).or_default();
                 match op.direction {
                     Direction::Read => copies.push(there, here, block.len),
                     Direction::Write => copies.push(here, there, block.len),
@@ -78,8 +88,10 @@ impl Planner<'_> {
         let open = |import| if let Poll::Ready(import) = import { import } else { None };
         let imports: Arc<[_]> = imports.into_values().filter_map(open).collect();
         let mut chunks = Vec::new();
-        for (device, copies) in by_ipc {
-            chunks.push(Chunk::by_ipc(op, self.shared.device(device)?, copies, imports.clone()));
+        for ((ours, theirs), copies) in by_ipc {
+            let awaited = list.is_some_and(|it| it.awaits_default_stream).then_some(theirs);
+            let devices = (self.shared.device(ours)?, awaited);
+            chunks.push(Chunk::by_ipc(op, devices, copies, imports.clone()));
         }
         for ((local, remote), blocks) in by_lane {
             let pool = if let Local::Staged(device) = local {
@@ -90,7 +102,13 @@ impl Planner<'_> {
             let is_staged = pool.is_some() || remote.is_some();
             let room = pool.as_ref().map_or(BUFFER_LEN, |pool| pool.buffer_len());
             let lists = if is_staged { cut_to_fit(blocks, room) } else { vec![blocks] };
-            chunks.extend(lists.into_iter().map(|it| Chunk::by_lane(op, it, pool.clone(), remote)));
+            for blocks in lists {
+                let chunk = chunks.push_mut(Chunk::by_lane(op, blocks, pool.clone(), remote));
+                // The peer does not see what a NIC moves through its bounce ring.
+                if remote.is_some() && self.device_reach == DeviceReach::Direct {
+                    chunk.add_report();
+                }
+            }
         }
         Poll::Ready(Ok(chunks))
     }
@@ -137,6 +155,15 @@ impl Planner<'_> {
         };
         Ok(if let Poll::Ready(import) = import { import.as_ref() } else { None })
     }
+}
+
+/// Whether `blocks` are many short copies, even with their neighbours merged.
+fn is_fragmented(blocks: &[Block]) -> bool {
+    let follows =
+        |a: &Block, b: &Block| (a.local.0 + a.len, a.remote.0 + a.len) == (b.local.0, b.remote.0);
+    let copy_count = blocks.chunk_by(follows).count() as u64;
+    copy_count > IPC_COPY_COUNT_SMALL
+        && blocks.iter().map(|block| block.len).sum::<u64>() / copy_count < IPC_COPY_LEN_MIN
 }
 
 /// Cuts `blocks` into lists, each of which a [`Packer`] lays into a bounce buffer of `room` bytes.

@@ -1,6 +1,6 @@
 //! Reading variables as people really set them.
 
-use kvferry_core::text::unquote;
+use kvferry_core::{size::ByteSize, text::unquote};
 use kvferry_hal::{Error, Result};
 use std::time::Duration;
 
@@ -45,6 +45,18 @@ impl Environment<'_> {
             "0" | "false" | "off" | "no" => Some(false),
             _ => None,
         })
+    }
+
+    /// The length of a HugeTLB page, if a store is to use such pages.
+    pub(super) fn huge_page_len(self) -> Result<Option<u64>> {
+        if !self.is_set("MC_STORE_USE_HUGEPAGE") {
+            return Ok(None);
+        }
+        let len = self.get("MC_STORE_HUGEPAGE_SIZE", "2MB, 512MB or 1GB", |text| {
+            let ByteSize(len) = text.parse().ok()?;
+            [2 << 20, 512 << 20, 1 << 30].contains(&len).then_some(len)
+        })?;
+        Ok(len.or(Some(2 << 20)))
     }
 
     pub(super) fn port(self, name: &str) -> Result<Option<u16>> {

@@ -16,6 +16,8 @@ type Matrix = BTreeMap<String, [Vec<String>; 2]>;
 pub(crate) struct RdmaSettings {
     /// The NICs, if the caller names none.
     pub(crate) devices: String,
+    /// The same for an engine that a store starts, in place of `devices`.
+    pub(crate) store_devices: String,
     /// The priority matrix as JSON. If it is empty, the file at `matrix_path` has it.
     pub(crate) matrix: String,
     pub(crate) matrix_path: Option<String>,
@@ -26,24 +28,25 @@ pub(crate) struct RdmaSettings {
     pub(crate) service_level: Option<u8>,
     pub(crate) retry_count: Option<u8>,
     pub(crate) region_len_max: Option<u64>,
-    /// How many queue pairs Mooncake peers have for an endpoint.
-    pub(crate) mooncake_pair_count: Option<u8>,
+    /// How many queue pairs a rail has.
+    pub(crate) pair_count: Option<u8>,
+    pub(crate) partition_index: Option<u16>,
+    pub(crate) has_relaxed_ordering: Option<bool>,
+    /// Whether it is an error to do without RDMA.
+    pub(crate) is_forced: bool,
 }
 
 impl RdmaSettings {
     pub(super) fn read(env: Environment<'_>) -> Result<Self> {
-        // Deployments write -1 for the default.
-        let byte = |name| {
-            let parse =
-                |text: &str| if text == "-1" { Some(None) } else { text.parse().ok().map(Some) };
-            env.get(name, "a number from 0 to 255", parse).map(Option::flatten)
-        };
+        let byte = |name| env.get(name, "a number from 0 to 255", |text| or_unset(text, 0..=255));
+        let byte = |name| byte(name).map(Option::flatten);
         let parse_mtu =
             |text: &str| number(text, 256..=4096u32).filter(|mtu| mtu.is_power_of_two());
         let parse_len =
             |text: &str| text.parse().ok().map(|ByteSize(len)| len).filter(|&len| len >= 1 << 20);
         Ok(Self {
             devices: env.text("MC_TE_FILTERS").unwrap_or_default(),
+            store_devices: env.text("MC_MS_FILTERS").unwrap_or_default(),
             matrix: String::new(),
             matrix_path: env.text("MC_CUSTOM_TOPO_JSON"),
             port: env.get("MC_IB_PORT", "a number from 1 to 255", |text| number(text, 1..=255))?,
@@ -53,12 +56,22 @@ impl RdmaSettings {
             mtu: env.get("MC_MTU", "256, 512, 1024, 2048 or 4096", parse_mtu)?,
             traffic_class: byte("MC_IB_TC")?,
             service_level: env
-                .get("MC_IB_SL", "a number from 0 to 15", |text| number(text, 0..=15))?,
+                .get("MC_IB_SL", "a number from 0 to 15", |text| or_unset(text, 0..=15))?
+                .flatten(),
             retry_count: env
                 .get("KVFERRY_RDMA_RETRIES", "a number from 0 to 7", |text| number(text, 0..=7))?,
             region_len_max: env.get("MC_MAX_MR_SIZE", "a size of 1 MiB or more", parse_len)?,
-            mooncake_pair_count: env
+            pair_count: env
                 .get("MC_NUM_QP_PER_EP", "a number from 1 to 255", |text| number(text, 1..=255))?,
+            partition_index: env
+                .get("MC_PKEY_INDEX", "a number from 0 to 65535", |text| or_unset(text, 0..=65535))?
+                .flatten(),
+            // To Mooncake, 2 means the same as 1.
+            has_relaxed_ordering: env
+                .get("MC_IB_PCI_RELAXED_ORDERING", "0, 1 or 2", |text| or_unset(text, 0..=2))?
+                .flatten()
+                .map(|mode| mode > 0),
+            is_forced: env.is_set("MC_FORCE_HCA"),
         })
     }
 
@@ -106,6 +119,11 @@ fn parse_matrix(text: &str) -> Result<Matrix, Box<dyn std::error::Error>> {
 
 fn number<T: FromStr + PartialOrd>(text: &str, range: RangeInclusive<T>) -> Option<T> {
     text.parse().ok().filter(|number| range.contains(number))
+}
+
+/// As `number`, but -1 is what deployments write for the default.
+fn or_unset<T: FromStr + PartialOrd>(text: &str, range: RangeInclusive<T>) -> Option<Option<T>> {
+    if text == "-1" { Some(None) } else { number(text, range).map(Some) }
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@
 //! has once read.
 
 use super::{
-    mapping::{Inherit, Mapping, page_len},
+    mapping::{Inherit, Mapping, Placement, page_len},
     registry::{Origin, Registry},
 };
 use kvferry_core::{
@@ -43,6 +43,7 @@ pub(crate) enum Purpose {
 pub(crate) struct Heap {
     registry: Arc<Registry>,
     pub(super) owner: Owner,
+    segment_placement: Placement,
     state: Mutex<State>,
 }
 
@@ -64,23 +65,25 @@ struct Arena {
 
 impl Heap {
     /// The transports must be closed before the heap is dropped.
-    pub(crate) fn new(registry: Arc<Registry>) -> Self {
-        Self { registry, owner: Owner::this_process(), state: Mutex::default() }
+    pub(crate) fn new(registry: Arc<Registry>, segment_placement: Placement) -> Self {
+        Self { registry, owner: Owner::this_process(), segment_placement, state: Mutex::default() }
     }
 
     pub(super) fn allocate(&self, len: usize, purpose: Purpose) -> Result<LocalAddr> {
-        let own_mapping = |inherit, origin| -> Result<_> {
-            let mapping = Mapping::new(self.registry.transports(), len, inherit)?;
-            Ok((mapping.span.start, Arc::new(mapping), origin))
-        };
+        let transports = self.registry.transports();
+        let own = |mapping: Mapping, origin| (mapping.span.start, Arc::new(mapping), origin);
         let (start, mapping, origin) = match purpose {
             Purpose::Buffer if len <= BLOCK_LEN_MAX => {
                 let (start, mapping) = self.take_block(len)?;
                 (start, mapping, Origin::Arena)
             }
-            Purpose::Buffer => own_mapping(Inherit::Copy, Origin::Heap)?,
-            Purpose::Segment => own_mapping(Inherit::Nothing, Origin::Heap)?,
-            Purpose::FencingTable => own_mapping(Inherit::Nothing, Origin::Unlisted)?,
+            Purpose::Buffer => own(Mapping::new(transports, len, Inherit::Copy)?, Origin::Heap),
+            Purpose::Segment => {
+                own(Mapping::for_segment(transports, len, &self.segment_placement)?, Origin::Heap)
+            }
+            Purpose::FencingTable => {
+                own(Mapping::new(transports, len, Inherit::Nothing)?, Origin::Unlisted)
+            }
         };
         let is_table = purpose == Purpose::FencingTable;
         let peer_access = if is_table { PeerAccess::Read } else { PeerAccess::ReadWrite };

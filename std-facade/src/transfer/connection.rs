@@ -70,10 +70,13 @@ impl Connection {
         };
         // TCP comes first in any case, since its handshake shows that the peer admits us.
         if others.peer.descriptor.kvferry.is_some() {
-            let tcp = others.take(last, &mut passed_over).await?;
-            others.standing_by.push(tcp);
+            let tcp = others.take_exactly(last, &mut passed_over).await?;
+            others.standing_by.extend(tcp);
         }
-        let in_use = others.take(0, &mut passed_over).await?;
+        let Some(in_use) = others.take(0, &mut passed_over).await? else {
+            let none = || Error::new(ErrorKind::Unsupported, "no transport reaches the peer");
+            return Err(others.explain(passed_over.pop().map_or_else(none, |it| it.1)));
+        };
         others.drop_fallbacks_of(&in_use);
         // Only TCP is sure to be slower than what was passed over.
         if in_use.rank != last {
@@ -135,6 +138,7 @@ impl Connection {
         let better =
             others.standing_by.iter().map(|it| it.rank).filter(|&it| it < in_use.rank).min();
         let next = others.take(better.unwrap_or(in_use.rank + 1), &mut Vec::new()).await?;
+        let Some(next) = next else { return Err(others.explain(cause)) };
         let failed = mem::replace(in_use, next);
         passed_over.push((failed.rank, cause));
         if is_lasting {
@@ -170,15 +174,24 @@ impl Alternatives {
         &mut self,
         first_rank: usize,
         passed_over: &mut Vec<(usize, Error)>,
-    ) -> Result<RankedLane> {
-        for rank in first_rank..=self.transports.last_rank() {
+    ) -> Result<Option<RankedLane>> {
+        let end = self.transports.last_rank() + usize::from(!self.transports.forbids_tcp);
+        for rank in first_rank..end {
             if !self.failed.contains(&rank)
                 && let Some(lane) = self.take_exactly(rank, passed_over).await?
             {
-                return Ok(lane);
+                return Ok(Some(lane));
             }
         }
-        Err(Error::new(ErrorKind::Unsupported, "no transport reaches the peer"))
+        Ok(None)
+    }
+
+    /// The error for when the last transport that could be tried has failed with `cause`.
+    fn explain(&self, cause: Error) -> Error {
+        match self.transports.forbids_tcp {
+            true => cause.with_hint("MC_FORCE_HCA is set, so TCP is not used"),
+            false => cause,
+        }
     }
 
     async fn take_exactly(

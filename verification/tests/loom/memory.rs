@@ -30,6 +30,8 @@ mod mapping {
         Nothing,
     }
 
+    pub(crate) struct Placement;
+
     pub(super) fn page_len() -> usize {
         // So that an arena has few blocks.
         1 << 24
@@ -43,6 +45,14 @@ mod mapping {
         pub(super) fn new(_: &Transports, len: usize, _: Inherit) -> Result<Self> {
             static NEXT: AtomicU64 = AtomicU64::new(1 << 20);
             Ok(Self { span: Span::new(NEXT.fetch_add(len as u64, Relaxed), len as u64) })
+        }
+
+        pub(super) fn for_segment(
+            transports: &Transports,
+            len: usize,
+            _: &Placement,
+        ) -> Result<Self> {
+            Self::new(transports, len, Inherit::Nothing)
         }
 
         pub(super) unsafe fn region(&self, part: Span) -> Region {
@@ -129,7 +139,7 @@ fn call_that_loses_a_range_shows_peers_none_of_its_others() {
 fn first_allocations_share_one_arena() {
     bounded_model(3, || {
         let registry = registry().0;
-        let heap = Rc::new(Heap::new(registry.clone()));
+        let heap = Rc::new(Heap::new(registry.clone(), mapping::Placement));
         let theirs = heap.clone();
         let other = thread::spawn(move || theirs.allocate(1, Purpose::Buffer).unwrap());
         heap.free(Span::new(heap.allocate(1 << 30, Purpose::Buffer).unwrap().0, 1 << 30));

@@ -97,6 +97,8 @@ class Engine:
         timeout: float | None = None,
         ignore_named_port: bool = False,
         preferred_port: int | None = None,
+        awaits_default_stream: bool = False,
+        is_for_store: bool = False,
     ) -> Engine: ...
     @property
     def name(self) -> str: ...

@@ -98,7 +98,14 @@ class TransferEngine:
         return 0
 
     def _start(self, name: str, metadata: str, protocol: str, devices: str) -> _native.Engine:
-        return _native.Engine(name, metadata, protocol, devices=devices, ignore_named_port=True)
+        return _native.Engine(
+            name,
+            metadata,
+            protocol,
+            devices=devices,
+            ignore_named_port=True,
+            awaits_default_stream=True,
+        )
 
     def initialize_ext(
         self,

@@ -29,7 +29,12 @@ class _Engine(_current.TransferEngine):
         if protocol.strip().lower() not in ("tcp", "rdma"):
             raise kvferry.InvalidInputError(f'unknown protocol {protocol!r}; use "tcp" or "rdma"')
         return _native.Engine(
-            name, metadata, protocol, devices=devices, preferred_port=_DEFAULT_PORT
+            name,
+            metadata,
+            protocol,
+            devices=devices,
+            preferred_port=_DEFAULT_PORT,
+            awaits_default_stream=True,
         )
 
 

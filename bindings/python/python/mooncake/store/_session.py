@@ -38,7 +38,15 @@ class Membership:
         with ExitStack() as owned:
             name = name if _has_port(name) else _with_reserved_port(name, owned)
             self.engine = shared or InnerTransferEngine(
-                _native.Engine(name, metadata, protocol, devices=devices, ignore_named_port=True)
+                _native.Engine(
+                    name,
+                    metadata,
+                    protocol,
+                    devices=devices,
+                    ignore_named_port=True,
+                    awaits_default_stream=True,
+                    is_for_store=True,
+                )
             )
             if shared is None:
                 owned.callback(on_error(None)(self.engine._native.close))
