@@ -1,6 +1,7 @@
 """Transfers of PyTorch's device tensors between two processes, beside what bounds them.
 
-Its argument is "cuda" or "npu". With "cpu", it tries itself out on host memory.
+It first checks the paged API on them. Its argument is "cuda" or "npu". With "cpu", it tries itself
+out on host memory.
 """
 
 import importlib
@@ -9,6 +10,7 @@ import os
 import statistics
 import sys
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -20,7 +22,18 @@ from workloads import HOST, POOL_LEN, WORKLOADS, digest, random_pool, require, s
 
 import kvferry
 
-SECONDS_PER_ROW = 1.0
+SECONDS_PER_ROW = 0.5
+# Key or value, page, token, head, head dimension.
+LAYER_COUNT, LAYER_SHAPE = 4, (2, 256, 16, 8, 128)
+
+
+def make_layers(kind: str, seed: int) -> list[Any]:
+    """With an odd `seed`, the heads lie before the tokens in memory."""
+    torch.manual_seed(seed)
+    layers = [torch.randn(LAYER_SHAPE).to(kind, torch.bfloat16) for _ in range(LAYER_COUNT)]
+    return (
+        [it.transpose(2, 3).contiguous().transpose(2, 3) for it in layers] if seed % 2 else layers
+    )
 
 
 class End:
@@ -34,6 +47,12 @@ class End:
         self.pools["device"] = self.pools["host"].to(kind, copy=True)
         self.engine = kvferry.Engine(HOST)
         self.starts = {at: self.engine.register(pool).address for at, pool in self.pools.items()}
+        self.layers = make_layers(kind, seed)
+        self.cache = self.engine.register_cache(self.layers, page_axis=1, head_axis=3)
+
+    def layer_digests(self, pages: list[int], heads: slice) -> list[int]:
+        parts = [layer[:, pages, :, heads].contiguous().cpu() for layer in self.layers]
+        return [zlib.crc32(part.view(torch.uint8).numpy().data) for part in parts]
 
     def digest(self, place: str, offsets: list[int], size: int) -> int:
         return digest(self.pools[place].cpu().numpy(), offsets, size)
@@ -47,10 +66,12 @@ class End:
 
 def serve(kind: str, pipe: Connection) -> None:
     end = End(kind, 1)
-    pipe.send((end.engine.name, end.starts))
+    getattr(torch, kind).synchronize()
+    pipe.send((end.engine.name, end.starts, end.cache.layout))
     with end.engine, suppress(EOFError):
         while True:
-            pipe.send(end.digest(*pipe.recv()))
+            method, *arguments = pipe.recv()
+            pipe.send(getattr(end, method)(*arguments))
 
 
 def median_seconds(call: Callable[[], object]) -> float:
@@ -69,7 +90,7 @@ def report(kind: str, is_tcp: bool) -> None:
     target = multiprocessing.get_context("spawn").Process(target=serve, args=[kind, far_end])
     target.start()
     far_end.close()
-    end, rng, (name, starts) = End(kind, 2), np.random.default_rng(0), pipe.recv()
+    end, rng, (name, starts, layout) = End(kind, 2), np.random.default_rng(0), pipe.recv()
     pinned = torch.empty(POOL_LEN, dtype=torch.uint8, pin_memory=kind != "cpu")
     spare = torch.empty_like(end.pools["device"]) if not is_tcp else pinned
 
@@ -81,11 +102,20 @@ def report(kind: str, is_tcp: bool) -> None:
             end.engine.write(*arguments),
             median_seconds(lambda: end.engine.write(*arguments)),
         )
-        pipe.send((place, there, size))
+        pipe.send(("digest", place, there, size))
         require(end.digest(place, here, size) == pipe.recv(), "the bytes arrive")
         return path, seconds
 
+    def check_pages(verb: str, heads: slice) -> None:
+        ours, theirs = (rng.choice(LAYER_SHAPE[1], 32, replace=False).tolist() for _ in range(2))
+        path = getattr(end.cache, verb)(layout, ours, theirs, heads=heads, remote_heads=heads)
+        pipe.send(("layer_digests", theirs, heads))
+        require(end.layer_digests(ours, heads) == pipe.recv(), "the pages arrive")
+        print(f"{verb} of pages with heads {heads.start} to {heads.stop - 1}: right, by {path}")
+
     with end.engine, pipe:
+        check_pages("write", slice(0, 8))
+        check_pages("read", slice(2, 6))
         for row, (size, count) in WORKLOADS.items():
             (path, seconds), copy = (
                 write("device", size, count),
