@@ -15,6 +15,7 @@ from collections.abc import Callable
 from contextlib import closing
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from posting import build_library, posted_bytes, settings
@@ -65,7 +66,7 @@ def measure_engine(peer: str, there: list[int]) -> list[float]:
     engine, (memory, base, here) = TransferEngine(), scattered_pages(0)
     require(engine.initialize(HOST, "P2PHANDSHAKE", "rdma", "") == 0, "initialize")
     require(engine.register_memory(base, len(memory)) == 0, "register_memory")
-    batch = peer, np.array(here), np.array(there), np.full(len(here), PAGE_LEN)
+    batch: tuple[Any, ...] = peer, np.array(here), np.array(there), np.full(len(here), PAGE_LEN)
     return [
         share_of_link(lambda: engine.batch_transfer_sync_write_arrays(*batch) == 0),
         share_of_link(lambda: engine.batch_transfer_sync_read_arrays(*batch) == 0),
