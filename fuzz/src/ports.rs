@@ -11,6 +11,7 @@ use serde_json::Value;
 use std::{
     io::{ErrorKind, Read, Write},
     net::{Ipv4Addr, Shutdown, TcpStream},
+    ops::Range,
     os::fd::AsRawFd,
     ptr, slice,
     sync::LazyLock,
@@ -20,7 +21,7 @@ use std::{
 /// At a fixed address, so that inputs can name it.
 const MAPPING: Span = Span::new(0x1000_0000, 0x1_0000);
 const REGIONS: [Span; 2] = [Span::new(0x1000_4000, 0x100), Span::new(0x1000_4100, 0x100)];
-/// Fills the rest of the mapping, and is in no input and no status.
+/// Fills the rest of the mapping, and is in no input.
 const CANARY: u8 = 0xa5;
 const DATA_LEN_MAX: usize = 2048;
 
@@ -33,6 +34,8 @@ struct Target {
 static TARGET: LazyLock<Target> = LazyLock::new(|| {
     let mut config = Config::new("127.0.0.1").unwrap();
     config.token = None;
+    // A write that is past its expiry waits this long for an extension.
+    config.timeout = Duration::from_millis(200);
     let engine = Engine::start(config).unwrap();
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
     let (start, len) = (pointer(MAPPING), MAPPING.len as usize);
@@ -93,13 +96,29 @@ pub fn data_frames(input: &[u8]) {
     rest.first_chunk().into_iter().for_each(check_status);
     let hello = TARGET.hello.encode().into_iter().filter(|_| manner % 2 == 0);
     let rest = rest.iter().take(DATA_LEN_MAX).map(|&byte| if byte == CANARY { 0 } else { byte });
-    let reply = exchange(TARGET.data_port, &hello.chain(rest).collect::<Vec<_>>());
+    let mut reply = exchange(TARGET.data_port, &hello.chain(rest).collect::<Vec<_>>());
+    blank_numbers(&mut reply, manner % 2 == 0);
     assert!(!reply.contains(&CANARY), "a peer read outside the regions");
     let end = REGIONS[1].end().unwrap();
     for outside in [Span::new(REGIONS[0].start - 1024, 1024), Span::new(end, 1024)] {
         // SAFETY: it is mapped, and nothing writes it, unless this finds a fault.
         let bytes = unsafe { slice::from_raw_parts(pointer(outside), outside.len as usize) };
         assert!(bytes == [CANARY; 1024], "a peer wrote outside the regions");
+    }
+}
+
+/// The welcome and the status of an expiring write have the target's own numbers, in which any byte
+/// may be the canary.
+fn blank_numbers(reply: &mut [u8], has_welcome: bool) {
+    const WELCOME: Range<usize> = 8..24;
+    const EXPIRING: [u8; 3] = [7, 0, 0];
+    if let Some(welcome) = reply.get_mut(WELCOME).filter(|_| has_welcome) {
+        welcome.fill(0);
+    }
+    for at in 0..reply.len().saturating_sub(7) {
+        if reply[at..].starts_with(&EXPIRING) {
+            reply[at..][..8].fill(0);
+        }
     }
 }
 
