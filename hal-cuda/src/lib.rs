@@ -40,13 +40,14 @@ impl Cuda {
         loaded.map_err(|&cause| Fault::new(FaultKind::Unsupported, cause))
     }
 
-    /// For attributes of at most 32 bits. Those of memory that the driver does not know are zero.
+    /// For attributes of at most 64 bits, of which the driver writes only the low bytes of a shorter
+    /// one. Those of memory that the driver does not know are zero.
     fn attributes<const N: usize>(
         &self,
         address: u64,
         mut names: [CUpointer_attribute; N],
-    ) -> [u32; N] {
-        let mut values = [0u32; N];
+    ) -> [u64; N] {
+        let mut values = [0u64; N];
         let mut places = values.each_mut().map(|value| ptr::from_mut(value).cast());
         let count = N.try_into().unwrap_or(0);
         // SAFETY: both lists have `count` entries, and the call does not follow the address.
@@ -59,14 +60,8 @@ impl Cuda {
     /// The allocation at `address`, or for virtual memory its whole reservation. It is empty if the
     /// driver does not know the memory.
     fn allocation_at(&self, address: u64) -> Span {
-        let mut names = [CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE];
-        let mut values = [0u64; 2];
-        let mut places = values.each_mut().map(|value| ptr::from_mut(value).cast());
-        // SAFETY: both lists have two entries, and the call does not follow the address.
-        let code = unsafe {
-            (self.0.cuPointerGetAttributes)(2, names.as_mut_ptr(), places.as_mut_ptr(), address)
-        };
-        let [start, len] = if code == CUDA_SUCCESS { values } else { [0; 2] };
+        let names = [CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE];
+        let [start, len] = self.attributes(address, names);
         Span::new(start, len)
     }
 
@@ -116,7 +111,7 @@ impl DeviceMemory for Cuda {
     fn locate(&self, address: u64) -> Option<u32> {
         let names = [CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL];
         let [kind, device] = self.attributes(address, names);
-        (kind == CU_MEMORYTYPE_DEVICE).then_some(device)
+        device.try_into().ok().filter(|_| kind == u64::from(CU_MEMORYTYPE_DEVICE))
     }
 
     fn bind(&self, Context { device, .. }: Context) -> Result<Binding, Fault> {

@@ -3,7 +3,6 @@
 use crate::{
     Settings,
     handle::{Handle, check},
-    machine::SYSFS,
     port_view::PortView,
     sys::*,
     verbs::{self, Verbs},
@@ -14,7 +13,6 @@ use std::{
     ffi::CStr,
     fmt,
     net::Ipv6Addr,
-    path::Path,
     ptr, slice,
     sync::{Mutex, atomic::AtomicU64},
 };
@@ -149,7 +147,7 @@ impl Nic {
         if state.state != IBV_PORT_ACTIVE {
             return Err(LINK_DOWN);
         }
-        let view = PortView::new(Path::new(SYSFS), &self.name, port);
+        let view = PortView::new(&self.name, port);
         let mut entries = self.gids(state.gid_tbl_len, &view).into_iter();
         let entry = match gid_index {
             Some(index) => (entries.find(|entry| entry.index == u32::from(index)))

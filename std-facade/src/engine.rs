@@ -558,8 +558,7 @@ impl Engine {
     }
 
     pub(crate) fn describe(&self, peer: &str) -> Result<Descriptor> {
-        let describe = |to| control::describe(self.config(), to);
-        Ok(self.ask("look up", peer, self.parts.discovery.reach(peer, Lookup::Latest, describe))?.0)
+        Ok(self.find_peer(peer)?.descriptor)
     }
 
     /// # Safety
