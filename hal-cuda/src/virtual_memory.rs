@@ -10,20 +10,17 @@ use kvferry_hal::{Context, DeviceMemory, Export, Fault, FaultKind};
 use kvferry_os::{
     access::random,
     panic::{Unpoisoned, spawn},
+    rights,
 };
 use nix::{
-    cmsg_space,
-    sys::socket::{
-        ControlMessage, ControlMessageOwned, MsgFlags, Shutdown, getsockopt, recvmsg, sendmsg,
-        shutdown, sockopt::PeerCredentials,
-    },
+    sys::socket::{Shutdown, getsockopt, shutdown, sockopt::PeerCredentials},
     unistd::geteuid,
 };
 use std::{
     collections::BTreeMap,
-    io::{self, IoSlice, IoSliceMut, Read, Write},
+    io::{self, Read, Write},
     os::{
-        fd::{AsRawFd, FromRawFd, OwnedFd, RawFd},
+        fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
         linux::net::SocketAddrExt,
         unix::net::{SocketAddr, UnixListener, UnixStream},
     },
@@ -192,26 +189,14 @@ fn is_importer(mut stream: &UnixStream, key: &Key) -> io::Result<bool> {
 }
 
 fn send(stream: &UnixStream, len: u64, file: &OwnedFd) -> Result<(), Fault> {
-    let (bytes, files) = (len.to_le_bytes(), [file.as_raw_fd()]);
-    let (parts, rights) = ([IoSlice::new(&bytes)], [ControlMessage::ScmRights(&files)]);
-    let sent = sendmsg::<()>(stream.as_raw_fd(), &parts, &rights, MsgFlags::MSG_NOSIGNAL, None);
-    sent.map(drop).map_err(failed)
+    rights::send(stream.as_fd(), &len.to_le_bytes(), Some(file.as_fd())).map_err(failed)
 }
 
 /// The length of a chunk, and its fd.
 fn receive(stream: &UnixStream) -> Result<(u64, OwnedFd), Fault> {
-    let (mut bytes, mut room) = ([0; 8], cmsg_space!(RawFd));
-    let (mut parts, flags) = ([IoSliceMut::new(&mut bytes)], MsgFlags::MSG_CMSG_CLOEXEC);
-    let message =
-        recvmsg::<()>(stream.as_raw_fd(), &mut parts, Some(&mut room), flags).map_err(failed)?;
-    let mut files = Vec::new();
-    for part in message.cmsgs().map_err(failed)? {
-        if let ControlMessageOwned::ScmRights(fds) = part {
-            // SAFETY: the kernel has just given us these fds.
-            files.extend(fds.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
-        }
-    }
-    let file = files.pop().ok_or(unsupported("the peer cannot share all of the memory"))?;
+    let mut bytes = [0; 8];
+    let (_, file) = rights::receive(stream.as_fd(), &mut bytes).map_err(failed)?;
+    let file = file.ok_or(unsupported("the peer cannot share all of the memory"))?;
     Ok((u64::from_le_bytes(bytes), file))
 }
 

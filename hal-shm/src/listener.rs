@@ -11,6 +11,7 @@ use kvferry_os::{
     fork::{Private, without_forks},
 };
 use nix::libc;
+use nix::libc::{SOCK_CLOEXEC, SOCK_NONBLOCK};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, SockAddr, Type};
 use std::{
@@ -110,7 +111,8 @@ impl Listener {
             while Socket::is_closing_many() {
                 executor::sleep(ACCEPT_RETRY_PAUSE).await;
             }
-            match without_forks(|| self.socket.accept().map(|(socket, _)| Private::new(socket))) {
+            let accept = || self.socket.accept4(SOCK_CLOEXEC | SOCK_NONBLOCK);
+            match without_forks(|| accept().map(|(socket, _)| Private::new(socket))) {
                 Ok(socket) => return Socket::new(socket),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     executor::until(Wait::readable(self.socket.as_raw_fd())).await;

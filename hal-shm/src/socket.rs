@@ -7,30 +7,24 @@ use kvferry_os::{
     executor,
     fork::{Private, without_forks},
     panic::spawn,
+    rights,
 };
 use nix::{
-    cmsg_space,
     errno::Errno,
     libc,
     poll::{PollFd, PollFlags, PollTimeout, poll},
-    sys::socket::{
-        ControlMessage, ControlMessageOwned, MsgFlags, getsockopt, recvmsg, sendmsg,
-        sockopt::PeerCredentials,
-    },
+    sys::socket::{MsgFlags, getsockopt, recvmsg, sockopt::PeerCredentials},
     unistd::geteuid,
 };
 use std::{
     fs::{self, File},
-    io::{IoSlice, IoSliceMut},
     net::Shutdown,
-    os::fd::{AsFd, AsRawFd, FromRawFd, RawFd},
+    os::fd::{AsFd, AsRawFd},
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
 /// What the kernel calls a user that this process's user namespace has no number for.
 const UNMAPPED_USER: u32 = 65534;
-/// The most files that the kernel lets one message have.
-const FILE_COUNT_MAX: usize = 253;
 const CLOSING_COUNT_MAX: usize = 64;
 
 pub(crate) const GARBLED: Fault =
@@ -88,6 +82,7 @@ impl Message {
 }
 
 impl Socket {
+    /// `socket` must not block.
     pub(crate) fn new(socket: Private<socket2::Socket>) -> Self {
         Self { same_user_pid: same_user_pid(&socket), inner: Some(socket) }
     }
@@ -107,12 +102,9 @@ impl Socket {
 
     /// Never waits: an end that reads what it is sent has at most a few messages queued.
     pub(crate) fn send(&self, message: Message, file: Option<&File>) -> Result<(), Fault> {
-        let (words, fd) = (message.encode(), file.map(File::as_raw_fd));
-        let rights = fd.is_some().then_some(ControlMessage::ScmRights(fd.as_slice()));
-        let bytes = [IoSlice::new(words.as_flattened())];
-        let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
-        match sendmsg::<()>(self.inner().as_raw_fd(), &bytes, rights.as_slice(), flags, None) {
-            Ok(_) => Ok(()),
+        let (socket, words) = (self.inner().as_fd(), message.encode());
+        match rights::send(socket, words.as_flattened(), file.map(File::as_fd)) {
+            Ok(()) => Ok(()),
             Err(Errno::EPIPE | Errno::ECONNRESET) => Err(GONE),
             Err(errno) => Err(because("a message to the peer's socket fails")(errno)),
         }
@@ -135,13 +127,13 @@ impl Socket {
                 Ok(_) => {}
             }
         }
-        Ok(self.receive_into(None)?.map(|(message, _)| message))
+        Ok(self.receive()?.map(|(message, _)| message))
     }
 
     /// The next message and its file, if one has come.
     pub(crate) fn try_receive_file(&self) -> Result<Option<Received>, Fault> {
         // A child that had the file would keep the memory after the peer's death.
-        without_forks(|| self.receive_into(Some(&mut cmsg_space!([RawFd; FILE_COUNT_MAX]))))
+        without_forks(|| self.receive())
     }
 
     pub(crate) async fn receive_file(&self) -> Result<Received, Fault> {
@@ -153,25 +145,17 @@ impl Socket {
         }
     }
 
-    fn receive_into(&self, file_room: Option<&mut [u8]>) -> Result<Option<Received>, Fault> {
-        let (mut words, takes_files) = ([[0; 8]; 3], file_room.is_some());
-        let mut bytes = [IoSliceMut::new(words.as_flattened_mut())];
-        let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC;
-        let received = match recvmsg::<()>(self.inner().as_raw_fd(), &mut bytes, file_room, flags) {
+    fn receive(&self) -> Result<Option<Received>, Fault> {
+        let mut words = [[0; 8]; 3];
+        let file = match rights::receive(self.inner().as_fd(), words.as_flattened_mut()) {
+            Ok((1.., file)) => file,
             Err(Errno::EAGAIN | Errno::EINTR) => return Ok(None),
-            Ok(received) if received.bytes > 0 => received,
+            Err(errno @ Errno::ENOBUFS) => {
+                return Err(because("no fd is free; raise `ulimit -n`")(errno));
+            }
             _ => return Err(GONE),
         };
-        let mut files = Vec::new();
-        if takes_files {
-            for part in received.cmsgs().map_err(because("no fd is free; raise `ulimit -n`"))? {
-                if let ControlMessageOwned::ScmRights(fds) = part {
-                    // SAFETY: the kernel has just made these fds, for this message alone.
-                    files.extend(fds.into_iter().map(|fd| unsafe { File::from_raw_fd(fd) }));
-                }
-            }
-        }
-        Ok(Some((Message::decode(words).ok_or(GARBLED)?, files.pop().map(Private::new))))
+        Ok(Some((Message::decode(words).ok_or(GARBLED)?, file.map(|it| Private::new(it.into())))))
     }
 
     /// Whether the other end sends no more.

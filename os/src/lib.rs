@@ -16,6 +16,7 @@ pub mod memory;
 pub mod net;
 pub mod panic;
 pub mod process;
+pub mod rights;
 pub mod socket;
 pub mod sync;
 pub mod warning;
