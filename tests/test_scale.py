@@ -107,7 +107,8 @@ def test_background_transfers_have_a_limit(engine, peer):
     peer.thaw()
     for transfer in transfers:
         transfer.wait()
-    assert engine.stats().bytes_written == len(transfers)
+    written = [row.byte_count for row in engine.traffic() if row.direction == "write"]
+    assert engine.stats().bytes_written == sum(written) == len(transfers)
 
 
 def test_notifications_have_limits_and_none_is_lost(engine):

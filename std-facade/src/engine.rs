@@ -179,15 +179,12 @@ impl Engine {
     /// How many bytes it has moved.
     pub fn stats(&self) -> Stats {
         let Parts { owner, node, initiator, .. } = &*self.parts;
-        // A forked child has no mapping of the counts of same-host peers.
-        let is_ours = owner.check().is_ok();
-        let served_len =
-            |direction| if is_ours { node.transports.served_len(direction) } else { 0 };
-        initiator.drivers.traffic.stats(served_len)
+        // A forked child may have inherited a lock that is held, and lacks same-host peers' counts.
+        let stats = |()| initiator.drivers.traffic.stats(|it| node.transports.served_len(it));
+        owner.check().map(stats).unwrap_or_default()
     }
 
-    /// The transfers that it has started and that have ended, by peer, path and direction. One in
-    /// the background is counted a moment after it has an outcome.
+    /// The transfers that it has started and that have ended, by peer, path and direction.
     pub fn traffic(&self) -> Vec<Traffic> {
         self.parts
             .owner

@@ -3,11 +3,7 @@
 use kvferry_core::{address::Direction, host::NAME_LEN_MAX};
 use kvferry_hal::Path;
 use kvferry_os::sync::{Mutex, Unpoisoned};
-use std::{
-    collections::BTreeMap,
-    sync::atomic::{AtomicU64, Ordering},
-    time::Duration,
-};
+use std::{collections::BTreeMap, time::Duration};
 
 /// Peers beyond this count share the rows of a peer with an empty name.
 const PEER_COUNT_MAX: usize = 1024;
@@ -17,16 +13,16 @@ const LATENCY_BOUNDS_MICROS: [u64; 14] = [
 ];
 
 /// The payload that an engine has moved since it started.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// What it read from peers.
+    /// What it read from peers, in the transfers that have succeeded.
     pub bytes_read: u64,
-    /// What it wrote to peers.
+    /// What it wrote to peers, in the transfers that have succeeded.
     pub bytes_written: u64,
-    /// What peers read from it, other than by RDMA or device IPC, in which it takes no part.
+    /// What peers read from it, other than by RDMA, in which it takes no part.
     pub bytes_read_by_peers: u64,
-    /// What peers wrote to it, other than by RDMA or device IPC.
+    /// What peers wrote to it, other than by RDMA.
     pub bytes_written_by_peers: u64,
 }
 
@@ -68,8 +64,6 @@ pub(crate) struct Sample<'a> {
 #[derive(Default)]
 pub(crate) struct TrafficTable {
     by_peer: Mutex<BTreeMap<String, Vec<Traffic>>>,
-    /// By direction. Bytes count as they arrive, whatever becomes of their transfer.
-    moved_lens: [AtomicU64; 2],
 }
 
 impl Traffic {
@@ -95,13 +89,13 @@ impl Traffic {
 }
 
 impl TrafficTable {
-    pub(crate) fn add_moved(&self, direction: Direction, len: u64) {
-        self.moved_lens[direction as usize].fetch_add(len, Ordering::Relaxed);
-    }
-
     /// `served_len` gives what peers have moved, in their direction.
     pub(crate) fn stats(&self, served_len: impl Fn(Direction) -> u64) -> Stats {
-        let moved_len = |direction| self.moved_lens[direction as usize].load(Ordering::Relaxed);
+        let peers = self.by_peer.lock().unpoisoned();
+        let moved_len = |direction| {
+            let rows = peers.values().flatten().filter(|row| row.direction == direction);
+            rows.map(|row| row.byte_count).fold(0, u64::wrapping_add)
+        };
         Stats {
             bytes_read: moved_len(Direction::Read),
             bytes_written: moved_len(Direction::Write),

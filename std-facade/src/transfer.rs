@@ -17,6 +17,8 @@ pub(crate) use prepared::{Pattern, operation};
 pub use prepared::{PreparedTransfer, TransferOptions};
 pub(crate) use state::TransferState;
 
+use crate::traffic::TrafficTable;
+use completion::Outcome;
 use kvferry_core::batch::Failure;
 use kvferry_hal::{Error, ErrorKind, Path, Result, TransferContext};
 use kvferry_os::{
@@ -92,7 +94,7 @@ impl Initiator {
         };
         let driven = self.callers.block_on_briefly(drive, detach);
         match transfer.outcome() {
-            Some(outcome) if driven.is_ok() => self.record(&transfer, outcome),
+            Some(outcome) if driven.is_ok() => outcome.map(|()| transfer.path()),
             _ => run_detached(detach, || self.finish(&transfer, driven, None)),
         }
     }
@@ -124,13 +126,7 @@ impl Initiator {
         if let Err(error) = driven {
             transfer.state.completion.stop(Failure::Error(error));
         }
-        self.record(transfer, transfer.wait_with(tick.unwrap_or(&mut || true)))
-    }
-
-    fn record(&self, transfer: &Transfer, outcome: Result<()>) -> Result<Option<Path>> {
-        self.owner.check()?;
-        let path = transfer.state.record(&self.drivers.traffic, outcome.is_ok());
-        outcome.map(|()| path)
+        transfer.wait_with(tick.unwrap_or(&mut || true)).map(|()| transfer.path())
     }
 
     /// Leaves the transfer to the workers.
@@ -157,7 +153,8 @@ impl Initiator {
     }
 
     fn handle(&self, state: TransferState) -> Transfer {
-        Transfer { state: Arc::new(state), owner: self.owner, interrupt: self.interrupt }
+        let traffic = self.drivers.traffic.clone();
+        Transfer { state: Arc::new(state), traffic, owner: self.owner, interrupt: self.interrupt }
     }
 }
 
@@ -193,6 +190,7 @@ impl Drop for BackgroundTask {
 #[must_use = "dropping a transfer cancels it"]
 pub struct Transfer {
     state: Arc<TransferState>,
+    traffic: Arc<TrafficTable>,
     owner: Owner,
     interrupt: Option<fn() -> bool>,
 }
@@ -201,9 +199,7 @@ impl Transfer {
     /// How it ended, if it has. Does not block.
     pub fn outcome(&self) -> Option<Result<()>> {
         match self.owner.check() {
-            Ok(()) => {
-                self.state.completion.outcome(None).map(|outcome| self.state.explain(outcome))
-            }
+            Ok(()) => self.state.completion.outcome(None).map(|outcome| self.conclude(outcome)),
             forked => Some(forked),
         }
     }
@@ -226,7 +222,7 @@ impl Transfer {
             // Checked each time round, since the interrupt hook may fork.
             self.owner.check()?;
             if let Some(outcome) = self.state.completion.wait(INTERRUPT_PERIOD) {
-                return self.state.explain(outcome);
+                return self.conclude(outcome);
             }
             if self.interrupt.is_some_and(|is_interrupted| is_interrupted())
                 || self.owner.check().is_ok() && !tick()
@@ -245,6 +241,12 @@ impl Transfer {
             while self.state.completion.wait(INTERRUPT_PERIOD).is_none() {}
         }
     }
+
+    /// Counts the transfer before its owner hears of `outcome`.
+    fn conclude(&self, outcome: Outcome<Error>) -> Result<()> {
+        self.state.record(&self.traffic, outcome.is_ok());
+        self.state.explain(outcome)
+    }
 }
 
 impl Future for &Transfer {
@@ -253,7 +255,7 @@ impl Future for &Transfer {
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
         self.owner.check()?;
         let outcome = self.state.completion.outcome(Some(context.waker()));
-        outcome.map_or(Poll::Pending, |outcome| Poll::Ready(self.state.explain(outcome)))
+        outcome.map_or(Poll::Pending, |outcome| Poll::Ready(self.conclude(outcome)))
     }
 }
 

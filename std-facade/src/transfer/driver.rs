@@ -26,7 +26,7 @@ const COMPLETIONS_PER_TURN: u64 = 32;
 /// What all the drivers of an engine share.
 pub(crate) struct Drivers {
     pub(crate) workers: Arc<Workers>,
-    pub(crate) traffic: TrafficTable,
+    pub(crate) traffic: Arc<TrafficTable>,
     pool: Pool<Connection>,
     connector: Box<dyn Connector>,
     core_count: usize,
@@ -248,7 +248,6 @@ impl<'a> Driver<'a> {
         // Reported only now, since a wrong address or a dead peer fails on every transport.
         self.connection().report_fallbacks(|cause, message| drivers.fallbacks.warn(cause, message));
         log::debug!("{transfer}: {} bytes by {path}", moved.len);
-        drivers.traffic.add_moved(transfer.prepared.direction, moved.len);
         self.note_progress(Instant::now());
         self.completed_count += 1;
         let is_running = transfer.completion.complete(path, moved.ends_slice.then_some(id));

@@ -12,8 +12,11 @@ use kvferry_core::{
     slice::Pieces,
     transfer::Timeouts,
 };
-use kvferry_hal::{Error, ErrorKind, Path, Result, TransferContext};
-use kvferry_os::{executor, sync::Instant};
+use kvferry_hal::{Error, ErrorKind, Result, TransferContext};
+use kvferry_os::{
+    executor,
+    sync::{Instant, Mutex, Unpoisoned},
+};
 use std::{
     fmt, mem,
     sync::{
@@ -32,6 +35,8 @@ pub(crate) struct TransferState {
     has_device_memory: bool,
     pub(super) completion: Completion<Error>,
     retry_count: AtomicU64,
+    /// Whether it is in the engine's traffic. Locked until it is.
+    is_recorded: Mutex<bool>,
     timeouts: Timeouts,
     pub(super) progress: Progress,
     /// The progress of all transfers to the peer, once this one has a connection.
@@ -64,26 +69,26 @@ impl TransferState {
             has_device_memory,
             completion: Completion::new(batch),
             retry_count: AtomicU64::new(0),
+            is_recorded: Mutex::new(false),
             timeouts,
             progress: Progress::default(),
             peer_progress: OnceLock::new(),
         }
     }
 
-    /// Adds the transfer, which has ended, to the engine's `traffic`. Gives the path that it took.
-    pub(super) fn record(&self, traffic: &TrafficTable, has_succeeded: bool) -> Option<Path> {
-        let path = self.completion.path();
-        if self.byte_count() > 0 {
+    /// Adds the transfer, which has ended, to the engine's `traffic`, unless it is there already.
+    pub(super) fn record(&self, traffic: &TrafficTable, has_succeeded: bool) {
+        let mut is_recorded = self.is_recorded.lock().unpoisoned();
+        if !mem::replace(&mut *is_recorded, true) && self.byte_count() > 0 {
             traffic.add(Sample {
                 peer: &self.prepared.peer,
-                path,
+                path: self.completion.path(),
                 direction: self.prepared.direction,
                 byte_count: has_succeeded.then_some(self.byte_count()),
                 retry_count: self.retry_count.load(Relaxed),
                 latency: self.elapsed(),
             });
         }
-        path
     }
 
     /// Fails if local and remote ranges overlap, as they can when the peer is in this process. No
