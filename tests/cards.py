@@ -16,6 +16,10 @@ COUNTS = [
     "pinned_peak",
     "waiting",
     "entries",
+    "staged_bytes",
+    "hccs_bytes",
+    "roce_bytes",
+    "connections",
 ]
 
 

@@ -194,3 +194,16 @@ def start_device_peer(simulator, tmp_path):
     statuses = [peer.finish() for peer in peers if peer.process.poll() is None]
     assert not violations.exists(), violations.read_text()
     assert not any(statuses)
+
+
+@pytest.fixture
+def start_npus(start_device_peer):
+    """Starts a peer that has HIXL on each of `hosts`, each with another NPU."""
+
+    def start(hosts, *settings, **options):
+        return [
+            start_device_peer("npu", *settings, index=index, hixl_host=host, **options)
+            for index, host in enumerate(hosts)
+        ]
+
+    return start

@@ -31,18 +31,32 @@ class Simulator:
         source, name = FRONT_ENDS[vendor]
         library = self.folder / "-".join([vendor, *missing[:2], "nic" * gpu_direct]) / name
         if not library.exists():
-            library.parent.mkdir(parents=True)
-            hidden = library.with_name("hidden")
-            hidden.write_text(f"{{ local: {'; '.join([*missing, 'none'])}; }};")
             files = [source, "device.c", "streams.c", *["gpu_direct.c"] * gpu_direct]
-            link = f"-Wl,-Bsymbolic,-soname,{name},--version-script,{hidden}"
-            command = "cc", "-Wall", "-Werror", "-shared", "-fPIC", link, "-o", library, *files
-            subprocess.run(command, cwd=SOURCES, check=True)
+            compile_library(library, files, missing)
         return library
+
+    def build_hixl(self, missing=()):
+        """A folder with HIXL, which lacks the functions in `missing`. It needs ACL's folder too."""
+        library = self.folder / "-".join(["hixl", *missing]) / "libcann_hixl.so"
+        if not library.exists():
+            compile_library(library, ["hixl.c", self.build("npu")], missing)
+        return library.parent
+
+
+def compile_library(library, files, missing):
+    library.parent.mkdir(parents=True)
+    hidden = library.with_name("hidden")
+    hidden.write_text(f"{{ local: {'; '.join([*missing, 'none'])}; }};")
+    link = f"-Wl,-Bsymbolic,-soname,{library.name},--version-script,{hidden}"
+    command = "cc", "-Wall", "-Werror", "-shared", "-fPIC", link, "-o", library, *files
+    subprocess.run(command, cwd=SOURCES, check=True)
 
 
 class DevicePeer(Peer):
-    """It has `nbytes` of host memory at `base`, and as much on its device at `device`."""
+    """It has `nbytes` of host memory at `base`, and as much on its device at `device`.
+
+    With a `hixl_host`, it has HIXL, and is on the simulated host of that number.
+    """
 
     def __init__(
         self,
@@ -56,6 +70,8 @@ class DevicePeer(Peer):
         nbytes=16 * MIB,
         nics="",
         env=None,
+        hixl_host=None,
+        hixl_missing=(),
         **options,
     ):
         env, index = dict(env or {}), index % DEVICE_COUNT
@@ -63,6 +79,14 @@ class DevicePeer(Peer):
             library = simulator.build(vendor, missing, gpu_direct=bool(nics))
             env |= {"LD_LIBRARY_PATH": str(library.parent), "LD_PRELOAD": str(library) * bool(nics)}
             env |= {"SIM_SETTINGS": settings, "SIM_VIOLATIONS": str(violations)}
+        if hixl_host is None:
+            # A real CANN may have it.
+            env = {"KVFERRY_HIXL": "0"} | env if HARDWARE else env
+        elif not HARDWARE:
+            env["LD_LIBRARY_PATH"] += f":{simulator.build_hixl(hixl_missing)}"
+            # All simulated hosts have one address, by which IPC would take them for one.
+            env = TCP_ONLY | env if hixl_host else env
+            options["launcher"] = SOURCES / "on-host", str(hixl_host)
         transport = "ascend" if vendor == "npu" else "rdma" if nics else "tcp", nics
         # Through the second half, the test sees the device's memory.
         super().__init__(nbytes=2 * nbytes, env=env, **{"transport": transport} | options)

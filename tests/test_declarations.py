@@ -16,7 +16,7 @@ VENDORS = {
 }
 C_TYPES = {"c_char": "char", "c_int": "int", "c_uint": "unsigned", "c_void": "void"}
 C_TYPES |= {"c_ulonglong": "unsigned long long", "usize": "size_t", "i32": "int32_t"}
-C_TYPES |= {"u8": "uint8_t", "u32": "uint32_t", "u64": "uint64_t"}
+C_TYPES |= {"u8": "uint8_t", "u32": "uint32_t", "u64": "uint64_t", "i64": "int64_t"}
 PRELUDE = """
 #include <stddef.h>
 #define TEXT(x) #x
@@ -69,9 +69,9 @@ def translate(source):
         for field, _ in fields:
             for measure in f"offsetof({{}}, {field})", f"sizeof((({{}} *)0)->{field})":
                 claim(f"{measure.format(name)} == {measure.format(aliases[name])}")
-    for name, arguments, result in take(r"(\w+)\(([^()]*)\) -> (\w+);"):
-        ours = ", ".join(c_type(each.strip()) for each in arguments.split(","))
-        claim(f"__builtin_types_compatible_p(typeof({name}), {result}({ours}))")
+    for name, arguments, result in take(r"(\w+)\(([^()]*)\) -> ([\w* ]+);"):
+        ours = ", ".join(c_type(each.strip()) for each in arguments.split(",")) or "void"
+        claim(f"__builtin_types_compatible_p(typeof({name}), {c_type(result)}({ours}))")
         # The header renames a function that has a newer interface.
         claim(f"sizeof(NAME({name})) == {len(name) + 1}")
     take(

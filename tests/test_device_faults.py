@@ -11,7 +11,7 @@ from peers import HOST, KIB, MIB, eventually, noise
 
 IMPATIENT = {"KVFERRY_TIMEOUT": "0.5"}
 COPYING = {
-    "npu": ("aclrtMemcpyBatchAsync", "aclrtMemcpyBatch", "aclrtHostRegisterV2"),
+    "npu": ("aclrtMemcpyBatch", "aclrtHostRegisterV2"),
     "cuda": ("cuMemcpyBatchAsync",),
 }
 SHARING = (
@@ -19,6 +19,14 @@ SHARING = (
     "aclrtIpcMemGetExportKey",
     "aclrtIpcMemSetImportPid",
     "aclrtIpcMemImportByKey",
+)
+SHARING_CHUNKS = (
+    "aclrtMemRetainAllocationHandle",
+    "aclrtMemExportToShareableHandle",
+    "aclrtMemSetPidToShareableHandle",
+    "aclrtMemImportFromShareableHandle",
+    "aclrtReserveMemAddress",
+    "aclrtMapMem",
 )
 OTHERS = (
     "aclrtMemGetAddressRange",
@@ -69,7 +77,13 @@ def test_network_goes_on_while_the_device_copies(start_pair):
 
 
 def test_runtime_without_its_optional_functions(start_pair, vendor):
-    missing = (*COPYING[vendor], *SHARING, *OTHERS, "cuMemGetHandleForAddressRange")
+    missing = (
+        *COPYING[vendor],
+        *SHARING,
+        *SHARING_CHUNKS,
+        *OTHERS,
+        "cuMemGetHandleForAddressRange",
+    )
     ends = start_pair(missing=missing)
     assert check_both_ways(ends) == ("cross-memory" if vendor == "npu" else "device-ipc")
     assert check_both_ways(ends, [ends[0].base, ends[1].device]) == "cross-memory"
@@ -89,11 +103,45 @@ def test_each_copying_function_may_be_unsupported(start_pair, vendor):
 @pytest.mark.parametrize(
     ("vendor", "settings"),
     [("npu", f"deny:{function}") for function in SHARING]
-    + [("npu", "expandable"), ("cuda", "expandable"), ("cuda", "fail:cuIpcOpenMemHandle_v2")],
+    + [("npu", f"expandable deny:{function}") for function in SHARING_CHUNKS]
+    + [
+        ("npu", "expandable sleepy"),
+        ("cuda", "expandable"),
+        ("cuda", "fail:cuIpcOpenMemHandle_v2"),
+    ],
 )
 def test_memory_that_cannot_be_shared_is_staged_with_one_warning(start_pair, settings, capfd):
     assert check_both_ways(start_pair(settings)) == "cross-memory"
     assert capfd.readouterr().err.count("through host memory, which is slower") == 1
+
+
+@pytest.mark.parametrize("vendor", ["npu"])
+def test_expandable_segments_are_shared_by_their_chunks(start_pair, capfd):
+    """The two regions have a chunk in common, which ACL exports and imports only once."""
+    initiator, target = ends = start_pair("expandable")
+    starts = [target.device, target.device + 7 * MIB]
+    assert target.call("unregister_memory", target.device) == 0
+    assert target.call("batch_register_memory", starts, [7 * MIB, 9 * MIB]) == 0
+    assert {check_both_ways(ends, [initiator.device, it], count=200) for it in starts} == {
+        "device-ipc"
+    }
+    assert initiator.counts()["imports"] == 8
+    assert target.call("unregister_memory", starts[0]) == 0
+    assert check_both_ways(ends, [initiator.device, starts[1]]) == "device-ipc"
+    assert target.call("register_memory", starts[0], 7 * MIB) == 0
+    assert check_both_ways(ends, count=200) == "device-ipc"
+    assert [end.counts()["staged_bytes"] for end in ends] == [0, 0]
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("vendor", ["npu"])
+def test_short_blocks_take_the_true_batch_and_long_ones_are_queued(start_pair):
+    ends = start_pair(env=TCP_ONLY)
+    check_both_ways(ends, size=1153, count=4000, gap=1)
+    assert all(end.counts()["batches"] > 0 == end.counts()["queued_singles"] for end in ends)
+    before = [end.counts()["batches"] for end in ends]
+    check_both_ways(ends, size=MIB, count=8)
+    assert [end.counts()["batches"] for end in ends] == before
 
 
 @pytest.mark.parametrize("vendor", ["npu"])

@@ -6,6 +6,9 @@ use kvferry_hal::{Binding, COPY_ALIGNMENT, CopyKind, DeviceCopy, Fault};
 use std::{ffi::c_void, ptr, time::Duration};
 
 const BATCH_LEN_MAX: usize = 4096;
+/// Queued copies can be aborted, but each costs a call, and ACL's asynchronous batch is only a loop
+/// of them. So copies that average less than this go in one synchronous batch.
+const QUEUED_LEN_MIN: u64 = 256 << 10;
 const FOREVER: i32 = -1;
 
 /// # Safety
@@ -18,18 +21,30 @@ pub(crate) unsafe fn copy(
     timeout: Duration,
 ) -> Result<(), Fault> {
     let is_aligned = |copy: &DeviceCopy| (copy.from | copy.to).is_multiple_of(COPY_ALIGNMENT);
-    let (aligned, odd): (Vec<_>, Vec<_>) = copies.iter().copied().partition(is_aligned);
     let (kind, can_queue) = match kind {
         CopyKind::ToDevice { is_pinned } => (ACL_MEMCPY_HOST_TO_DEVICE, is_pinned),
         CopyKind::ToHost { is_pinned } => (ACL_MEMCPY_DEVICE_TO_HOST, is_pinned),
         CopyKind::BetweenDevices => (ACL_MEMCPY_DEVICE_TO_DEVICE, true),
     };
-    let at_once = Calls { acl, device: binding.device, kind, stream: None };
+    let is_short =
+        copies.iter().map(|copy| copy.len).sum::<u64>() < copies.len() as u64 * QUEUED_LEN_MIN;
+    let is_batch = is_short && copies.len() > 1 && kind != ACL_MEMCPY_DEVICE_TO_DEVICE;
+    let (mut queued, mut rest): (Vec<_>, Vec<_>) = copies.iter().copied().partition(is_aligned);
+    let calls = Calls { acl, device: binding.device, kind };
+    // Older runtimes refuse batches for many reasons, and a copy may be made twice.
+    // SAFETY: the caller keeps the ranges valid, and each copy ends in the call.
+    if is_batch
+        && copies.chunks(BATCH_LEN_MAX).all(|it| unsafe { calls.batch(it) } == Some(ACL_SUCCESS))
+    {
+        return Ok(());
+    }
+    if !can_queue {
+        rest.append(&mut queued);
+    }
     // SAFETY: the caller keeps the ranges valid, and with no stream each copy ends in the call.
-    odd.iter().try_for_each(|copy| unsafe { at_once.single(copy) })?;
-    if !can_queue || aligned.is_empty() {
-        // SAFETY: the caller keeps the ranges valid, and with no stream each copy ends in the call.
-        return unsafe { at_once.all(&aligned) };
+    rest.iter().try_for_each(|copy| unsafe { calls.single(copy, None) })?;
+    if queued.is_empty() {
+        return Ok(());
     }
     if binding.stream.is_null() {
         let mut stream = ptr::null_mut();
@@ -38,8 +53,9 @@ pub(crate) unsafe fn copy(
         binding.stream = stream;
     }
     // SAFETY: the caller keeps the memory valid until we return, which is after `finish`.
-    let queued = unsafe { Calls { stream: Some(binding.stream), ..at_once }.all(&aligned) };
-    queued.and(finish(acl, binding, timeout))
+    let result =
+        queued.iter().try_for_each(|copy| unsafe { calls.single(copy, Some(binding.stream)) });
+    result.and(finish(acl, binding, timeout))
 }
 
 fn finish(acl: &Acl, binding: &mut Binding, timeout: Duration) -> Result<(), Fault> {
@@ -75,26 +91,14 @@ struct Calls<'a> {
     acl: &'a Acl,
     device: u32,
     kind: aclrtMemcpyKind,
-    stream: Option<aclrtStream>,
 }
 
 impl Calls<'_> {
-    unsafe fn all(&self, copies: &[DeviceCopy]) -> Result<(), Fault> {
-        // SAFETY: the caller keeps the ranges valid until the copies are over.
-        copies.chunks(BATCH_LEN_MAX).try_for_each(|batch| unsafe {
-            // Older runtimes refuse batches for many reasons, and a copy may be made twice.
-            match self.batch(batch) {
-                Some(ACL_SUCCESS) => Ok(()),
-                _ => batch.iter().try_for_each(|copy| self.single(copy)),
-            }
-        })
-    }
-
-    unsafe fn single(&self, copy: &DeviceCopy) -> Result<(), Fault> {
+    unsafe fn single(&self, copy: &DeviceCopy, stream: Option<aclrtStream>) -> Result<(), Fault> {
         let (to, from, len) = (pointer(copy.to), pointer(copy.from), word(copy.len));
         // SAFETY: the caller keeps both ranges valid until the copy is over.
         let code = unsafe {
-            match self.stream {
+            match stream {
                 Some(stream) => (self.acl.aclrtMemcpyAsync)(to, len, from, len, self.kind, stream),
                 None => (self.acl.aclrtMemcpy)(to, len, from, len, self.kind),
             }
@@ -107,7 +111,6 @@ impl Calls<'_> {
         let host = aclrtMemLocation { id: 0, r#type: ACL_MEM_LOCATION_TYPE_HOST };
         let device = aclrtMemLocation { id: self.device, r#type: ACL_MEM_LOCATION_TYPE_DEVICE };
         let mut ends = match self.kind {
-            _ if copies.len() == 1 => return None,
             ACL_MEMCPY_HOST_TO_DEVICE => ends(device, host),
             ACL_MEMCPY_DEVICE_TO_HOST => ends(host, device),
             _ => return None,
@@ -117,17 +120,9 @@ impl Calls<'_> {
         let mut lens: Vec<_> = copies.iter().map(|copy| word(copy.len)).collect();
         let (to, from, lens) = (to.as_mut_ptr(), from.as_mut_ptr(), lens.as_mut_ptr());
         let (count, first, failed) = (copies.len(), &mut 0, &mut 0);
+        let batch = self.acl.aclrtMemcpyBatch?;
         // SAFETY: each list has `count` entries, and the caller keeps the ranges valid.
-        Some(unsafe {
-            match self.stream {
-                Some(stream) => self.acl.aclrtMemcpyBatchAsync?(
-                    to, lens, from, lens, count, &mut ends, first, 1, failed, stream,
-                ),
-                None => self.acl.aclrtMemcpyBatch?(
-                    to, lens, from, lens, count, &mut ends, first, 1, failed,
-                ),
-            }
-        })
+        Some(unsafe { batch(to, lens, from, lens, count, &mut ends, first, 1, failed) })
     }
 }
 

@@ -1,12 +1,14 @@
-//! Ascend NPU memory, through an ACL library that is opened at run time. It has run on a simulator
-//! only.
+//! Ascend NPUs: their memory through ACL, and their own links through [`hixl`]. Both libraries are
+//! opened at run time. This crate has run on a simulator only.
 //!
 //! The application owns the runtime: nothing here finalises it, resets a device or changes the
 //! context of a caller's thread. Read [`Ascend`] first.
 
 mod copies;
+pub mod hixl;
 mod ipc;
 mod sys;
+mod virtual_memory;
 
 use kvferry_core::address::{LocalAddr, Span, pointer, word};
 use kvferry_hal::{
@@ -49,6 +51,18 @@ impl Ascend {
         open(RTLD_NOLOAD).is_some()
     }
 
+    /// The context of this thread, if it has one.
+    fn current_context(&self) -> Option<Context> {
+        let (mut device, mut handle) = (0, ptr::null_mut());
+        // SAFETY: each call writes only its argument.
+        let has_one = unsafe {
+            (self.acl.aclrtGetDevice)(&mut device) == ACL_SUCCESS
+                && (self.acl.aclrtGetCurrentContext)(&mut handle) == ACL_SUCCESS
+        };
+        has_one
+            .then(|| Context { device: device.cast_unsigned(), handle: handle.expose_provenance() })
+    }
+
     /// For ordinary memory, some releases fail and others succeed.
     fn attributes(&self, address: u64) -> Option<aclrtPtrAttributes> {
         let mut found = aclrtPtrAttributes::default();
@@ -76,14 +90,9 @@ impl DeviceMemory for Ascend {
     }
 
     fn context(&self, device: u32) -> Context {
-        let (mut current, mut handle) = (0, ptr::null_mut());
-        // SAFETY: each call writes only its argument.
-        let is_current = unsafe {
-            (self.acl.aclrtGetDevice)(&mut current) == ACL_SUCCESS
-                && current.cast_unsigned() == device
-                && (self.acl.aclrtGetCurrentContext)(&mut handle) == ACL_SUCCESS
-        };
-        Context { device, handle: if is_current { handle.expose_provenance() } else { 0 } }
+        self.current_context()
+            .filter(|it| it.device == device)
+            .unwrap_or(Context { device, handle: 0 })
     }
 
     fn bind(&self, Context { device, handle }: Context) -> Result<Binding, Fault> {
@@ -153,12 +162,17 @@ impl DeviceMemory for Ascend {
     }
 
     fn export(&self, _: &Binding, span: Span, importer: i32) -> Result<Export, Fault> {
+        if let Some(first) = virtual_memory::chunk_at(&self.acl, span.start) {
+            return virtual_memory::export(&self.acl, span, first, importer);
+        }
         let page_len = self.attributes(span.start).map_or(0, |found| found.pageSize.into());
         self.keys.export(&self.acl, ipc::allocation(&self.acl, span, page_len)?, importer)
     }
 
     fn close_export(&self, _: &Binding, export: &Export) {
-        self.keys.close_export(&self.acl, export);
+        if !virtual_memory::has_made(export) {
+            self.keys.close_export(&self.acl, export);
+        }
     }
 
     fn import(&self, binding: &Binding, export: &Export) -> Result<LocalAddr, Fault> {

@@ -8,9 +8,13 @@ use std::ffi::{c_char, c_int, c_void};
 pub(crate) type aclError = c_int;
 pub(crate) type aclrtContext = *mut c_void;
 pub(crate) type aclrtStream = *mut c_void;
+pub(crate) type aclrtDrvMemHandle = *mut c_void;
 // Enums grow between releases, so they are numbers here.
 pub(crate) type aclrtMemcpyKind = u32;
 pub(crate) type aclrtMemLocationType = u32;
+pub(crate) type aclrtMemMallocPolicy = u32;
+pub(crate) type aclrtMemHandleType = u32;
+pub(crate) type aclrtDevAttr = u32;
 pub(crate) type aclmdlRICaptureMode = u32;
 
 pub(crate) const ACL_SUCCESS: aclError = 0;
@@ -21,6 +25,11 @@ pub(crate) const ACL_MEMCPY_DEVICE_TO_DEVICE: aclrtMemcpyKind = 3;
 pub(crate) const ACL_MEM_LOCATION_TYPE_HOST: aclrtMemLocationType = 0;
 pub(crate) const ACL_MEM_LOCATION_TYPE_DEVICE: aclrtMemLocationType = 1;
 pub(crate) const ACL_MODEL_RI_CAPTURE_MODE_RELAXED: aclmdlRICaptureMode = 2;
+pub(crate) const ACL_MEM_MALLOC_HUGE_ONLY: aclrtMemMallocPolicy = 1;
+pub(crate) const ACL_MEM_HANDLE_TYPE_NONE: aclrtMemHandleType = 0;
+pub(crate) const ACL_DEV_ATTR_SUPER_POD_DEVICE_ID: aclrtDevAttr = 403;
+pub(crate) const ACL_DEV_ATTR_SUPER_POD_ID: aclrtDevAttr = 405;
+pub(crate) const ACL_RT_VMM_EXPORT_FLAG_DEFAULT: u64 = 0;
 pub(crate) const ACL_HOST_REG_PINNED: u32 = 0x1000_0000;
 pub(crate) const ACL_RT_IPC_MEM_EXPORT_FLAG_DEFAULT: u64 = 0;
 pub(crate) const ACL_RT_IPC_MEM_IMPORT_FLAG_ENABLE_PEER_ACCESS: u64 = 1;
@@ -55,6 +64,8 @@ kvferry_hal::library! {
         aclrtGetCurrentContext(*mut aclrtContext) -> aclError;
         aclrtSetCurrentContext(aclrtContext) -> aclError;
         aclrtPointerGetAttributes(*const c_void, *mut aclrtPtrAttributes) -> aclError;
+        aclrtMalloc(*mut *mut c_void, usize, aclrtMemMallocPolicy) -> aclError;
+        aclrtFree(*mut c_void) -> aclError;
         aclrtMallocHost(*mut *mut c_void, usize) -> aclError;
         aclrtFreeHost(*mut c_void) -> aclError;
         aclrtMemcpy(*mut c_void, usize, *const c_void, usize, aclrtMemcpyKind) -> aclError;
@@ -75,14 +86,24 @@ kvferry_hal::library! {
             *mut *mut c_void, *mut usize, *mut *mut c_void, *mut usize, usize,
             *mut aclrtMemcpyBatchAttr, *mut usize, usize, *mut usize
         ) -> aclError;
-        aclrtMemcpyBatchAsync(
-            *mut *mut c_void, *mut usize, *mut *mut c_void, *mut usize, usize,
-            *mut aclrtMemcpyBatchAttr, *mut usize, usize, *mut usize, aclrtStream
-        ) -> aclError;
         aclrtDeviceGetBareTgid(*mut i32) -> aclError;
         aclrtIpcMemGetExportKey(*mut c_void, usize, *mut c_char, usize, u64) -> aclError;
         aclrtIpcMemSetImportPid(*const c_char, *mut i32, usize) -> aclError;
         aclrtIpcMemImportByKey(*mut *mut c_void, *const c_char, u64) -> aclError;
         aclrtIpcMemClose(*const c_char) -> aclError;
+        aclrtMemRetainAllocationHandle(*mut c_void, *mut aclrtDrvMemHandle) -> aclError;
+        aclrtFreePhysical(aclrtDrvMemHandle) -> aclError;
+        aclrtMemExportToShareableHandle(
+            aclrtDrvMemHandle, aclrtMemHandleType, u64, *mut u64
+        ) -> aclError;
+        aclrtMemSetPidToShareableHandle(u64, *mut i32, usize) -> aclError;
+        aclrtMemImportFromShareableHandle(u64, i32, *mut aclrtDrvMemHandle) -> aclError;
+        aclrtReserveMemAddress(*mut *mut c_void, usize, usize, *mut c_void, u64) -> aclError;
+        aclrtReleaseMemAddress(*mut c_void) -> aclError;
+        aclrtMapMem(*mut c_void, usize, usize, aclrtDrvMemHandle, u64) -> aclError;
+        aclrtUnmapMem(*mut c_void) -> aclError;
+        aclrtGetSocName() -> *const c_char;
+        aclrtGetPhyDevIdByLogicDevId(i32, *mut i32) -> aclError;
+        aclrtGetDeviceInfo(u32, aclrtDevAttr, *mut i64) -> aclError;
     }
 }

@@ -214,7 +214,7 @@ impl DeviceMemory for Cuda {
         // SAFETY: the call writes only `handle`.
         let code = unsafe { (self.0.cuIpcGetMemHandle)(&mut handle, allocation.start) };
         check(code, "cuIpcGetMemHandle failed")?;
-        let export = Export { key: handle.reserved, allocation };
+        let export = Export { key: handle.reserved.into(), allocation };
         let astride = Fault::new(FaultKind::Unsupported, "the region is not inside one allocation");
         export.allocation.contains(span).then_some(export).ok_or(astride)
     }
@@ -225,10 +225,12 @@ impl DeviceMemory for Cuda {
 
     /// The driver counts how often a context has opened a handle.
     fn import(&self, binding: &Binding, export: &Export) -> Result<LocalAddr, Fault> {
+        let malformed = Fault::new(FaultKind::Protocol, "the peer's key is malformed");
+        let key = *export.key.as_array().ok_or(malformed)?;
         if virtual_memory::has_made(export) {
-            return virtual_memory::import(self, binding.device, export);
+            return virtual_memory::import(self, binding.device, &key, export.allocation.len);
         }
-        let (mut start, handle) = (0, CUipcMemHandle { reserved: export.key });
+        let (mut start, handle) = (0, CUipcMemHandle { reserved: key });
         // SAFETY: the call writes only `start`, and checks the handle.
         let code = unsafe {
             (self.0.cuIpcOpenMemHandle_v2)(&mut start, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)

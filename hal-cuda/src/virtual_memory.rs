@@ -87,11 +87,11 @@ pub(crate) fn export(cuda: &'static Cuda, device: u32, span: Span) -> Result<Exp
         let _ = shutdown(waiting.as_raw_fd(), Shutdown::Both);
     });
     OFFERS.lock().unpoisoned().insert(key, (listener, thread.map_err(failed)?));
-    Ok(Export { key, allocation })
+    Ok(Export { key: key.into(), allocation })
 }
 
 pub(crate) fn close_export(export: &Export) {
-    let offer = OFFERS.lock().unpoisoned().remove(&export.key);
+    let offer = OFFERS.lock().unpoisoned().remove(&export.key[..]);
     if let Some((listener, thread)) = offer {
         // This ends the thread's wait for a connection.
         let _ = shutdown(listener.as_raw_fd(), Shutdown::Both);
@@ -99,13 +99,13 @@ pub(crate) fn close_export(export: &Export) {
     }
 }
 
-pub(crate) fn import(cuda: &Cuda, device: u32, export: &Export) -> Result<LocalAddr, Fault> {
+pub(crate) fn import(cuda: &Cuda, device: u32, key: &Key, len: u64) -> Result<LocalAddr, Fault> {
     let connect = || -> io::Result<_> {
-        let mut stream = UnixStream::connect_addr(&address_of(&export.key)?)?;
+        let mut stream = UnixStream::connect_addr(&address_of(key)?)?;
         stream.set_read_timeout(Some(TIMEOUT))?;
-        stream.write_all(&export.key).map(|()| stream)
+        stream.write_all(key).map(|()| stream)
     };
-    let (stream, len, mut start) = (connect().map_err(failed)?, export.allocation.len, 0);
+    let (stream, mut start) = (connect().map_err(failed)?, 0);
     // SAFETY: the call writes only `start`.
     let code = unsafe { (cuda.0.cuMemAddressReserve)(&mut start, word(len), 0, 0, 0) };
     check(code, "cuMemAddressReserve failed")?;

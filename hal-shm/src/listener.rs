@@ -10,8 +10,7 @@ use kvferry_os::{
     executor,
     fork::{Private, without_forks},
 };
-use nix::libc;
-use nix::libc::{SOCK_CLOEXEC, SOCK_NONBLOCK};
+use nix::libc::{self, SOCK_CLOEXEC, SOCK_NONBLOCK};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, SockAddr, Type};
 use std::{

@@ -11,7 +11,7 @@ use crate::{
 use kvferry_hal::{Fault, Result};
 use kvferry_os::{access::random, panic::Unpoisoned};
 use serde::{Deserialize, Serialize};
-use std::{collections::VecDeque, fs, sync::Mutex};
+use std::{collections::VecDeque, sync::Mutex};
 
 /// Changes with the layout or the meaning of the control block, the ring or a message.
 const VERSION: u64 = 3;
@@ -44,10 +44,9 @@ pub(crate) struct Tickets(Mutex<VecDeque<Admission>>);
 
 impl Offer {
     pub(crate) fn new() -> Result<Self> {
-        let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id");
-        let boot_id = boot_id.map_err(because("/proc is not readable"))?;
+        let boot_id = kvferry_os::process::boot_id().map_err(because("/proc is not readable"))?;
         let identity = SocketIdentity { namespace: network_namespace()?, file: None };
-        Ok(Self { version: VERSION, boot_id: boot_id.trim().into(), socket: random()?, identity })
+        Ok(Self { version: VERSION, boot_id, socket: random()?, identity })
     }
 
     /// How the names of all sockets of this kernel start. Other hosts may share the folder.

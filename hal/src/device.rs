@@ -1,6 +1,7 @@
 //! An accelerator's memory, which the CPU cannot touch.
 
 use crate::Fault;
+use alloc::vec::Vec;
 use core::{ffi::c_void, ptr, time::Duration};
 use kvferry_core::address::{LocalAddr, Span};
 
@@ -160,10 +161,10 @@ pub struct DeviceCopy {
 }
 
 /// An allocation that another process may map.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Export {
     /// The vendor's name for it.
-    pub key: [u8; 64],
+    pub key: Vec<u8>,
     /// Its addresses in the exporter.
     pub allocation: Span,
 }

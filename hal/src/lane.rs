@@ -1,7 +1,8 @@
 //! A connection to one peer, and the operations that it carries.
 
-use crate::{Error, Fault, LaneLimits, Path, Recovery, Wait};
+use crate::{BoxFuture, Error, Fault, LaneLimits, Path, Recovery, Result, Wait};
 use alloc::{
+    boxed::Box,
     sync::{Arc, Weak},
     vec::Vec,
 };
@@ -22,8 +23,18 @@ use kvferry_core::{
 ///   drops it.
 /// - Once the lane is dropped, nothing touches the local memory of its operations. That is how the
 ///   engine cancels them. If a dropped write could still reach the peer's memory, the lane takes a
-///   [`Hold`] until it cannot.
+///   [`Hold`] until it cannot. A lane that cannot cancel may go on with any operation under a hold.
 pub trait Lane: Send {
+    /// Gets ready to move all of `_transfer`, or gives false if that is not for this lane. After
+    /// an error, which is logged once, the transfer takes another lane too. Only a lane with
+    /// [`DeviceReach::Exclusive`](crate::DeviceReach::Exclusive) is asked.
+    fn prepare<'a>(
+        &'a mut self,
+        _transfer: &'a dyn TransferContext,
+    ) -> BoxFuture<'a, Result<bool>> {
+        Box::pin(async { Ok(true) })
+    }
+
     /// Says that the operations to come belong to `transfer`. `waker` has the lane polled again.
     fn begin(&mut self, _transfer: &Arc<dyn TransferContext>, _waker: &Waker) {}
 

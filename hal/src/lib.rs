@@ -1,11 +1,11 @@
 //! What the engine asks of a backend.
 //!
-//! A `Transport` moves bytes between processes over its `Lane`s, and [`DeviceMemory`] moves them
+//! A `Transport` moves bytes between processes over its `Lane`s, and `DeviceMemory` moves them
 //! between a device and its host or another device. Deadlines, pooling, retries and the choice
 //! among transports are written once, above these traits.
 //!
-//! Read `Transport` and `Lane` first. Both need the feature `alloc`, and `examples/transport`
-//! implements them.
+//! Read `Transport` and `Lane` first, which `examples/transport` implements. All three traits need
+//! the feature `alloc`.
 
 #![no_std]
 
@@ -14,16 +14,12 @@ extern crate alloc;
 #[cfg(feature = "std")]
 extern crate std;
 
-mod device;
 mod fault;
 mod library;
 mod region;
 mod volatile;
 mod wait;
 
-pub use device::{
-    Binding, COPY_ALIGNMENT, Context, CopyKind, DeviceCopy, DeviceMemory, Export, NicAccess,
-};
 pub use fault::{Fault, FaultKind};
 pub use region::{Memory, PeerAccess, Region, RegionFile};
 pub use volatile::VolatileSlice;
@@ -31,6 +27,8 @@ pub use wait::Wait;
 
 #[cfg(feature = "alloc")]
 mod descriptor;
+#[cfg(feature = "alloc")]
+mod device;
 #[cfg(feature = "alloc")]
 mod error;
 #[cfg(feature = "alloc")]
@@ -47,6 +45,9 @@ mod transport;
 #[cfg(feature = "alloc")]
 pub use {
     descriptor::{Descriptor, DescriptorRequest, ListedBuffer, json_len},
+    device::{
+        Binding, COPY_ALIGNMENT, Context, CopyKind, DeviceCopy, DeviceMemory, Export, NicAccess,
+    },
     error::{Error, ErrorKind, Result},
     kvferry_core::{
         address::{FencingToken, RemoteSpan},

@@ -20,6 +20,10 @@ pub enum Path {
     Rdma,
     /// On one host, from device to device. It prints as `device-ipc`.
     DeviceIpc,
+    /// From NPU to NPU, within a host or a super pod. It prints as `hccs`.
+    Hccs,
+    /// Through the network ports of two NPUs. It prints as `npu-roce`.
+    NpuRoce,
     /// By a transport of the program's own. It prints as this name, and counts as faster than TCP
     /// and slower than the rest.
     Other(&'static str),
@@ -35,6 +39,8 @@ impl Path {
             Self::SharedMemory => "shared-memory",
             Self::Rdma => "rdma",
             Self::DeviceIpc => "device-ipc",
+            Self::Hccs => "hccs",
+            Self::NpuRoce => "npu-roce",
             Self::Other(name) => name,
         }
     }
@@ -52,7 +58,9 @@ impl Path {
             Self::SharedRing => 3,
             Self::CrossMemory => 4,
             Self::SharedMemory => 5,
-            Self::DeviceIpc => 6,
+            Self::NpuRoce => 6,
+            Self::DeviceIpc => 7,
+            Self::Hccs => 8,
         }
     }
 }

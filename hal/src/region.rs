@@ -118,7 +118,7 @@ impl Region {
     pub fn check_drained(&self) -> Result<(), Fault> {
         let cause = match self.memory {
             Memory::Host => "a copy for a peer is still under way",
-            _ => "a frozen process of this host maps the memory, or a copy is stuck in the device",
+            _ => "a frozen peer is using the memory, or a copy is stuck in the device",
         };
         if self.in_flight.is_drained() { Ok(()) } else { Err(Fault::new(FaultKind::Busy, cause)) }
     }

@@ -139,6 +139,9 @@ pub enum DeviceReach {
     Relayed,
     /// Directly, wherever [`check_local`](Transport::check_local) says so.
     Direct,
+    /// Directly, by links that serve nothing else. Its lanes are never staged. The engine asks them
+    /// to [prepare](Lane::prepare) for each transfer of local device memory, and for no other.
+    Exclusive,
 }
 
 impl Capabilities {

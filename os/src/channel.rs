@@ -107,6 +107,11 @@ impl Channel {
         Self { stream, message_len_max, outgoing: FrameWriter::default(), incoming }
     }
 
+    /// The connection, for asking about it and shutting it down.
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
     /// Breaks the connection once the other host has acknowledged nothing for `timeout`.
     pub fn expect_delivery_within(&self, timeout: Duration) -> Result<()> {
         socket::expect_delivery_within(&self.stream, timeout).map_err(broken)
@@ -180,9 +185,7 @@ impl Server {
         address.set_port(listener.port);
         let workers = Workers::start(thread_count).map_err(|e| failed("no threads".into(), e))?;
         let workers = Arc::new(workers);
-        let shared = Arc::new(Shared { service, access, handler });
-        let serve = move |stream, arrival| serve(shared.clone(), stream, arrival);
-        workers.spawn(listener.accept_forever(workers.clone(), CONNECTION_COUNT_MAX, serve));
+        serve_on(&workers, listener, (service, access), handler);
         Ok(Self { workers, address, owner: Owner::this_process() })
     }
 
@@ -212,6 +215,18 @@ impl Drop for Server {
             Err(_) => std::mem::forget(self.workers.clone()),
         }
     }
+}
+
+/// Runs `handler` for each channel that comes to `listener`, until `workers` stop.
+pub fn serve_on<F: Future<Output = ()> + Send + 'static>(
+    workers: &Arc<Workers>,
+    listener: Listener,
+    (service, access): (Service, Access),
+    handler: impl Fn(Channel) -> F + Send + Sync + 'static,
+) {
+    let shared = Arc::new(Shared { service, access, handler });
+    let serve = move |stream, arrival| serve(shared.clone(), stream, arrival);
+    workers.spawn(listener.accept_forever(workers.clone(), CONNECTION_COUNT_MAX, serve));
 }
 
 async fn serve<H: Fn(Channel) -> F, F: Future<Output = ()>>(

@@ -15,6 +15,7 @@ pub mod listener;
 pub mod memory;
 pub mod net;
 pub mod panic;
+pub mod pending;
 pub mod process;
 pub mod rights;
 pub mod socket;

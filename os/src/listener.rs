@@ -54,6 +54,8 @@ pub fn every_interface() -> SocketAddr {
 /// An open port.
 pub struct Listener {
     socket: Private<TcpListener>,
+    /// The address that it listens on.
+    pub ip: IpAddr,
     /// Its number.
     pub port: u16,
 }
@@ -84,7 +86,7 @@ impl Listener {
     /// Listens on `address`. Port 0 takes a free one.
     pub fn at(address: SocketAddr) -> io::Result<Self> {
         let socket = socket::listen(address)?;
-        Ok(Self { port: socket.local_addr()?.port(), socket })
+        Ok(Self { ip: address.ip(), port: socket.local_addr()?.port(), socket })
     }
 
     /// Runs `serve` for each connection. Those beyond `count_max` at once are closed, as are those

@@ -5,6 +5,7 @@ mod populate;
 pub use populate::{HUGE_PAGE_LEN, populate, populate_reserved};
 
 use kvferry_core::size::ByteSize;
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use std::{
     fmt, fs,
     path::{Path, PathBuf},
@@ -129,6 +130,17 @@ fn read(folder: &Path, name: &str) -> String {
 fn entry(table: &str, name: &str) -> Option<u64> {
     let size = table.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '))?;
     size.parse().ok().map(|ByteSize(len)| len)
+}
+
+/// Whether this process may pin any amount of memory, by its limit or by `CAP_IPC_LOCK`.
+pub fn may_pin_any_memory() -> bool {
+    const CAP_IPC_LOCK: u64 = 1 << 14;
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
+    getrlimit(Resource::RLIMIT_MEMLOCK).is_ok_and(|(limit, _)| limit == RLIM_INFINITY)
+        || mask
+            .and_then(|it| u64::from_str_radix(it.trim(), 16).ok())
+            .is_some_and(|it| it & CAP_IPC_LOCK > 0)
 }
 
 #[cfg(test)]

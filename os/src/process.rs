@@ -70,3 +70,8 @@ impl<T: Send + Sync> Deref for PerProcess<T> {
         }
     }
 }
+
+/// What tells this host, as it is running now, from any other. Containers show their host's.
+pub fn boot_id() -> std::io::Result<String> {
+    Ok(std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into())
+}

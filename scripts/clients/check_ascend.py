@@ -1,72 +1,198 @@
-"""vLLM-Ascend's GlobalTE and store backend, between two processes, on host memory."""
+"""vLLM-Ascend's prefill/decode connector, store backend and GlobalTE, on two simulated NPUs.
+
+Each process has one engine for all three, as a server has. The NPUs are first on one host, and then
+on two.
+"""
 
 import json
+import multiprocessing
 import os
+import subprocess
 import sys
 import tempfile
+import time
 from multiprocessing.connection import Connection
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from servers import HOST, pool, second_process
-from tensors import moved_here, noise
+from devices import SOURCES, Simulator
+from npu import HEAD_COUNT, HEAD_LEN, on_host, on_npu, start_npu, start_vllm
+from npus import PROBE_LEN
+from servers import HOST, START_SECONDS_MAX, free_port, is_listening, program
+from tensors import noise
 
-KEY_COUNT, LAYER_COUNT, BLOCK_LEN = 32, 60, 48 << 10
-KEYS = [f"block-{number}" for number in range(KEY_COUNT)]
-LEN = KEY_COUNT * LAYER_COUNT * BLOCK_LEN
-
-
-def start(cache: torch.Tensor) -> tuple[Any, list[list[int]], list[list[int]]]:
-    """The backend, and where each key's blocks lie: one in each layer."""
-    # The real module needs an NPU.
-    stand_in: Any = SimpleNamespace(get_global_rank=lambda _: 0)
-    sys.modules["vllm_ascend.distributed.parallel_state"] = stand_in
-    from vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store.backend import mooncake_backend
-
-    backend = mooncake_backend.MooncakeBackend(None)
-    backend.register_buffer([cache.data_ptr()], [LEN])
-    layers = cache.view(LAYER_COUNT, KEY_COUNT, BLOCK_LEN)
-    starts = [[layer[key].data_ptr() for layer in layers] for key in range(KEY_COUNT)]
-    return backend, starts, [[BLOCK_LEN] * LAYER_COUNT] * KEY_COUNT
+LAYER_COUNT, BLOCK_COUNT, BLOCK_LEN = 6, 32, 128
+PREFILLED, DECODED, LOADED = [9, 2, 30, 31, 17], [4, 5, 6, 20, 1], [11, 12, 13, 14, 15]
+KEYS = [f"block-{number}" for number in PREFILLED]
+SHAPE = BLOCK_COUNT, BLOCK_LEN, HEAD_COUNT, HEAD_LEN
+BLOCK_BYTES = BLOCK_LEN * HEAD_COUNT * HEAD_LEN * 2
+REQUEST_BYTES = len(PREFILLED) * 2 * LAYER_COUNT * BLOCK_BYTES
 
 
-def save(pipe: Connection) -> None:
-    cache = noise(LEN)
-    backend, starts, lens = start(cache)
-    backend.put(KEYS, starts, lens)
-    pipe.send((backend.local_seg, cache.data_ptr()))
+def contents(seed: int) -> torch.Tensor:
+    return noise(BLOCK_COUNT * BLOCK_BYTES, seed).view(torch.int16).view(SHAPE)
+
+
+class Server:
+    """One rank's caches and connectors."""
+
+    def __init__(self, folder: Path, is_prefill: bool) -> None:
+        self.card = start_npu(int(is_prefill))
+        role = "kv_producer" if is_prefill else "kv_consumer"
+        settings = start_vllm(folder, role, LAYER_COUNT, BLOCK_LEN)
+        from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+        from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
+        from vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake_connector import MooncakeConnector
+        from vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store.backend import (
+            mooncake_backend,
+        )
+
+        names = [f"model.layers.{layer}.self_attn" for layer in range(LAYER_COUNT)]
+        spec = FullAttentionSpec(
+            block_size=BLOCK_LEN, num_kv_heads=HEAD_COUNT, head_size=HEAD_LEN, dtype=torch.bfloat16
+        )
+        layout = KVCacheConfig(BLOCK_COUNT, [], [KVCacheGroupSpec(names, spec)])
+        self.scheduler, self.worker = (
+            MooncakeConnector(settings, role, layout)
+            for role in (KVConnectorRole.SCHEDULER, KVConnectorRole.WORKER)
+        )
+        self.store = mooncake_backend.MooncakeBackend(settings.parallel_config)
+        seeds = range(2 * LAYER_COUNT)
+        self.tensors = [on_npu(self.card, contents(seed) * is_prefill) for seed in seeds]
+        layers = zip(self.tensors[::2], self.tensors[1::2], strict=True)
+        self.worker.register_kv_caches(dict(zip(names, layers, strict=True)))
+
+    def step(self) -> None:
+        self.worker.bind_connector_metadata(self.scheduler.build_connector_meta(None))
+        self.worker.start_load_kv(None)
+
+    def await_request(self) -> None:
+        deadline = time.monotonic() + 60
+        while not any(self.worker.get_finished(set())):
+            assert time.monotonic() < deadline, "the request did not finish"
+            time.sleep(0.01)
+
+    def parts(self, blocks: list[int]) -> tuple[list[list[int]], list[list[int]]]:
+        starts = [[tensor[block].data_ptr() for tensor in self.tensors] for block in blocks]
+        return starts, [[BLOCK_BYTES] * len(self.tensors)] * len(blocks)
+
+    def check(self, blocks: list[int]) -> None:
+        for seed, tensor in enumerate(self.tensors):
+            assert torch.equal(on_host(self.card, tensor)[blocks], contents(seed)[PREFILLED])
+
+    def take_counts(self) -> tuple[dict[str, int], int]:
+        """The bytes so far by path, and those that have been staged in this host's memory."""
+        by_path: dict[str, int] = {}
+        for row in self.worker.connector_worker.engine.get_engine()._native.traffic():
+            by_path[row[1]] = by_path.get(row[1], 0) + row[6]
+        counts = self.card.counts()
+        return by_path, counts["staged_bytes"] - PROBE_LEN * counts["connections"]
+
+    def close(self) -> None:
+        self.store.store.close()
+        self.worker.connector_worker.engine.get_engine()._native.close()
+        self.card.close()
+
+
+def request(**parameters: Any) -> Any:
+    from vllm.v1.request import RequestStatus
+
+    return SimpleNamespace(
+        request_id="request",
+        kv_transfer_params=parameters,
+        prompt_token_ids=[0] * BLOCK_LEN * len(PREFILLED),
+        output_token_ids=[0],
+        status=RequestStatus.FINISHED_LENGTH_CAPPED,
+    )
+
+
+def prefill(server: Server, pipe: Connection) -> None:
+    ours = request(do_remote_decode=True)
+    server.scheduler.update_state_after_alloc(ours, None, 0)
+    _, parameters = server.scheduler.request_finished_all_groups(ours, (PREFILLED,))
+    server.step()
+    pipe.send(parameters)
+    server.await_request()
+    assert server.take_counts() == ({}, 0)
+
+    # By default a put goes to this host, and first to this very process's segment.
+    server.store.put(KEYS, *server.parts(PREFILLED))
+    pipe.send(server.take_counts())
+    before = server.take_counts()
     pipe.recv()
+    assert server.take_counts() == before
 
 
-def load(pipe: Connection) -> None:
-    cache = torch.zeros(LEN, dtype=torch.uint8)
-    backend, starts, lens = start(cache)
-    peer, address = pipe.recv()
-    assert backend.exists([*KEYS, "absent"]) == [1] * KEY_COUNT + [0]
-    backend.get(KEYS, starts, lens)
-    assert torch.equal(cache, noise(LEN)) and moved_here("read") == LEN
-    print(f"vLLM-Ascend's store backend: {LEN:,} bytes, all correct")
+def decode(server: Server, pipe: Connection, path: str) -> None:
+    ours = request(**pipe.recv())
+    token_count, _ = server.scheduler.get_num_new_matched_tokens(ours, 0)
+    blocks = SimpleNamespace(
+        get_unhashed_block_ids_all_groups=lambda: (DECODED,), get_block_ids=lambda: (DECODED,)
+    )
+    server.scheduler.update_state_after_alloc(ours, blocks, token_count)
+    server.step()
+    server.await_request()
+    server.check(DECODED)
+    assert server.take_counts() == ({path: REQUEST_BYTES}, 0)
+    print(f"vLLM-Ascend's MooncakeConnector: {REQUEST_BYTES:,} bytes by {path}, none staged")
 
-    from vllm_ascend.distributed.kv_transfer.utils.mooncake_transfer_engine import global_te
+    put_paths, put_staged = pipe.recv()
+    assert server.store.exists([*KEYS, "absent"]) == [1] * len(KEYS) + [0]
+    server.store.get(KEYS, *server.parts(LOADED))
+    server.check(LOADED)
+    by_path, staged = server.take_counts()
+    by_path[path] -= REQUEST_BYTES
+    # Only a process's own segment is reached through a bounce buffer.
+    for paths, count in (put_paths, put_staged), (by_path, staged):
+        assert paths.get("npu-roce", 0) + count == sum(paths.values()) == REQUEST_BYTES
+    assert by_path["npu-roce"] == put_staged
+    print(f"vLLM-Ascend's MooncakeBackend: puts {put_paths}, gets {by_path}")
+    pipe.send("done")
 
-    engine, here = global_te.get_transfer_engine(HOST, None), cache.zero_().data_ptr()
-    offsets = range(0, LEN, BLOCK_LEN)
-    blocks = [here + at for at in offsets], [address + at for at in offsets]
-    assert engine.batch_transfer_sync_read(peer, *blocks, [BLOCK_LEN] * len(offsets)) == 0
-    assert torch.equal(cache, noise(LEN)) and moved_here("read") == 2 * LEN
-    print(f"vLLM-Ascend's GlobalTE: {LEN:,} bytes, all correct")
-    pipe.send("read")
+
+def run_server(role: str, fd: str, path: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        server, pipe = Server(Path(folder), role == "prefill"), Connection(int(fd))
+        prefill(server, pipe) if role == "prefill" else decode(server, pipe, path)
+        server.close()
 
 
-def main() -> None:
-    with pool() as settings, tempfile.NamedTemporaryFile("w") as file:
-        json.dump(settings | {"protocol": "ascend", "global_segment_size": "256MB"}, file)
-        file.flush()
-        os.environ.update(MOONCAKE_CONFIG_PATH=file.name, VLLM_HOST_IP=HOST, VLLM_PLUGINS="")
-        with second_process(save) as pipe:
-            load(pipe)
+def run_pair(folder: Path, hosts: tuple[int, int], path: str) -> None:
+    simulator, port, violations = Simulator(folder), free_port(), folder / "violations"
+    (folder / "store.json").write_text(
+        json.dumps({"metadata_server": "P2PHANDSHAKE", "master_server_address": f"{HOST}:{port}"})
+    )
+    env = os.environ | {
+        "LD_LIBRARY_PATH": f"{simulator.build('npu').parent}:{simulator.build_hixl()}",
+        "SIM_VIOLATIONS": str(violations),
+        "MOONCAKE_CONFIG_PATH": str(folder / "store.json"),
+        "VLLM_HOST_IP": HOST,
+        "VLLM_PLUGINS": "",
+        "VLLM_LOGGING_LEVEL": "WARNING",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    flags = f"--rpc_address={HOST}", f"--rpc_port={port}", f"--metrics_host={HOST}"
+    with program("mooncake_master", *flags, f"--metrics_port={free_port()}") as wait_until:
+        wait_until(lambda: is_listening(port))
+        servers = []
+        for role, host, pipe in zip(
+            ("prefill", "decode"), hosts, multiprocessing.Pipe(), strict=True
+        ):
+            command = SOURCES / "on-host", host, sys.executable, __file__, role, pipe.fileno(), path
+            with pipe:
+                servers.append(
+                    subprocess.Popen([*map(str, command)], env=env, pass_fds=[pipe.fileno()])
+                )
+        assert [server.wait(START_SECONDS_MAX) for server in servers] == [0, 0]
+    assert not violations.exists(), violations.read_text()
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:]:
+        run_server(*sys.argv[1:])
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            run_pair(Path(folder), (0, 0), "hccs")
+            run_pair(Path(folder), (0, 1), "npu-roce")

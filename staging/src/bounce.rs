@@ -1,12 +1,13 @@
 //! Bounce buffers: the pinned memory through which staged bytes pass, and how blocks lie in one.
 
-use crate::{Library, closed, device::Device, pending::Pending};
+use crate::{Library, closed, device::Device};
 use kvferry_core::address::{LocalAddr, Span, word};
 use kvferry_hal::{
     Binding, COPY_ALIGNMENT, CopyKind, Error, ErrorKind, Memory, PeerAccess, Region, Regions,
     Result, VolatileSlice,
 };
 use kvferry_os::{
+    pending::Pending,
     process::PerProcess,
     sync::{AtomicUsize, Mutex, Ordering, Unpoisoned},
     warning::WarnOnce,

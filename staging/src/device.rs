@@ -2,7 +2,6 @@
 
 use crate::{
     Library,
-    pending::Pending,
     write_order::{Turn, WriteOrder},
 };
 use kvferry_core::in_flight::InFlightGuard;
@@ -10,6 +9,7 @@ use kvferry_hal::{Binding, CopyKind, DeviceCopy, Error, ErrorKind, Fault, Region
 use kvferry_os::{
     expiry::Expiry,
     panic,
+    pending::Pending,
     sync::{Mutex, Unpoisoned, is_this_thread},
 };
 use std::{

@@ -14,7 +14,6 @@ mod control;
 mod device;
 mod lane;
 mod locator;
-mod pending;
 mod relay;
 mod write_order;
 

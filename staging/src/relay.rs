@@ -4,11 +4,10 @@ use crate::{
     Shared,
     bounce::{BUFFER_LEN, BounceBuffer, Packer},
     device::{CopyList, Device},
-    pending::Pending,
 };
 use kvferry_core::address::Span;
 use kvferry_hal::{BoxFuture, Error, ErrorKind, Memory, Region, Result};
-use kvferry_os::{device_service::Relay, executor, expiry::Expiry};
+use kvferry_os::{device_service::Relay, executor, expiry::Expiry, pending::Pending};
 use std::{collections::VecDeque, iter, sync::Arc};
 
 /// Requests are served one by one, and have about a bounce buffer's length. Cut into parts, they

@@ -95,7 +95,7 @@ pub(crate) fn start(
     #[cfg_attr(not(any(feature = "rdma", feature = "shm")), expect(unused_mut))]
     let mut backends = Backends::default();
     // The same-host path ranks above RDMA, but starts after it: nothing may fail once it has tasks.
-    #[cfg(feature = "shm")]
+    #[cfg(any(feature = "ascend", feature = "shm"))]
     let own_count = ranked.len();
     let is_rdma_forced = context.config.rdma.is_forced;
     if is_rdma_forced && context.config.force_tcp {
@@ -114,6 +114,7 @@ pub(crate) fn start(
                 let cause = format!("MC_FORCE_HCA is set, but rdma is not available: {cause}");
                 return Err(Error::new(ErrorKind::Unsupported, cause));
             }
+            Err(cause) if context.config.is_rdma_optional() => log::info!("no RDMA: {cause}"),
             Err(cause) => log::warn!(
                 "rdma is not available, so transfers between hosts use TCP, which is slower: {cause}"
             ),
@@ -131,6 +132,8 @@ pub(crate) fn start(
         }
     }
     let library = device_memory.or_else(|| choose_library(context.config));
+    #[cfg(feature = "ascend")]
+    ranked.splice(own_count..own_count, start_hixl(context, library, &data_port));
     let awaits_default_stream = context.config.awaits_default_stream && !has_rdma;
     let (staging, devices) =
         start_staging(context, (library, awaits_default_stream), &expiries).unzip();
@@ -138,6 +141,29 @@ pub(crate) fn start(
     let mut transports = Transports::new(ranked, staging);
     transports.forbids_tcp = is_rdma_forced;
     Ok((transports, backends))
+}
+
+#[cfg(feature = "ascend")]
+fn start_hixl(
+    Context { config, identity, workers, regions, .. }: &Context<'_>,
+    library: Option<Library>,
+    data_port: &Listener,
+) -> Vec<Arc<dyn Transport>> {
+    let is_wanted = config.uses_hixl && !config.force_tcp;
+    if !is_wanted || library.is_none_or(|library| library.name() != "npu") {
+        return Vec::new();
+    }
+    let engine = kvferry_hal_ascend::hixl::EngineInfo {
+        instance: identity.instance,
+        address: (data_port.ip, 0).into(),
+        ports: config.ports.clone(),
+        access: config.access(),
+        regions: regions.clone(),
+        npu_index: config.npu_index(),
+        uses_ipc: config.same_host,
+        connect_timeout: config.connect_timeout,
+    };
+    kvferry_hal_ascend::hixl::start(engine, workers)
 }
 
 fn start_tcp(
@@ -179,9 +205,7 @@ fn wants_rdma(config: &Config) -> bool {
     match config.protocol {
         _ if config.force_tcp => false,
         Protocol::TCP => false,
-        Protocol::RDMA => true,
-        // The NICs of an NPU's host need not lead anywhere.
-        Protocol::ASCEND => !config.rdma.named_nics(&config.devices).is_empty(),
+        Protocol::RDMA | Protocol::ASCEND => true,
         other => {
             log::warn!(
                 "{other} is not available, so transfers between hosts use TCP, which is slower"
@@ -204,7 +228,17 @@ fn start_rdma(
         connect_timeout: config.connect_timeout,
         workers: (*workers).clone(),
     };
-    Ok(select_nics(config)?.and_then(|selection| Rdma::new(selection, engine)).map(Arc::new))
+    let start = |selection: Selection| {
+        // Under a limit, memory could fail to register that TCP would have taken.
+        let has_nic = || selection.nic_reports().iter().any(|nic| nic.port.is_ok());
+        if config.is_rdma_optional() && !kvferry_os::memory::may_pin_any_memory() && has_nic() {
+            let cause = "pinned memory is limited; lift `ulimit -l`, or name the NICs";
+            log::warn!("the host's RDMA NICs are not used, since {cause}");
+            return Err(Error::new(ErrorKind::Exhausted, cause));
+        }
+        Rdma::new(selection, engine).map(Arc::new)
+    };
+    Ok(select_nics(config)?.and_then(start))
 }
 
 /// The errors are as in `start_rdma`.
@@ -260,7 +294,7 @@ fn choose_library(config: &Config) -> Option<Library> {
         Some(Ok(library)) => return Some(library),
         Some(Err(cause)) => log::log!(
             if is_protocol && !config.force_tcp { Level::Warn } else { Level::Info },
-            "ascend is not available, so only host memory moves, by TCP or the named NICs: {cause}"
+            "ascend is not available, so only host memory moves, by TCP or RDMA: {cause}"
         ),
         None => {}
     }
@@ -306,7 +340,13 @@ pub fn inspect_machine(config: &Config) -> Result<Machine> {
     #[cfg(not(feature = "rdma"))]
     let nics = Err(NO_RDMA.into());
     let acl_obstacle = ascend(true).and_then(Result::err).map(String::from);
-    Ok(Machine { nics, libraries: vec![("CUDA", cuda().err()), ("ACL", acl_obstacle)] })
+    #[cfg_attr(not(feature = "ascend"), expect(unused_mut))]
+    let mut libraries = vec![("CUDA", cuda().err()), ("ACL", acl_obstacle.clone())];
+    #[cfg(feature = "ascend")]
+    if acl_obstacle.is_none() {
+        libraries.push(("HIXL", kvferry_hal_ascend::hixl::obstacle().map(String::from)));
+    }
+    Ok(Machine { nics, libraries })
 }
 
 /// The priority matrix that an engine with these settings would have, as JSON.

@@ -7,6 +7,7 @@ mod service;
 
 pub use protocol::Protocol;
 pub(crate) use rdma::RdmaSettings;
+pub use rdma::nic_names;
 pub(crate) use service::ServiceSettings;
 
 use environment::{Environment, parse_seconds};
@@ -57,7 +58,8 @@ pub struct Config {
     /// The transport to prefer.
     pub protocol: Protocol,
     /// The NICs for RDMA, such as `mlx5_0,mlx5_1`. By default those of `MC_TE_FILTERS`, or else for
-    /// [`Protocol::RDMA`] all whose links are up.
+    /// [`Protocol::RDMA`] and [`Protocol::ASCEND`] all whose links are up. A number in the list is
+    /// the index of the NPU whose links the engine uses.
     pub devices: String,
     /// Whether to use and to offer the same-host path, which needs no TCP. On by default.
     pub same_host: bool,
@@ -83,15 +85,30 @@ pub struct Config {
     /// The length of the HugeTLB pages that a store's segment takes, if it takes any.
     pub(crate) huge_page_len: Option<u64>,
     pub(crate) force_tcp: bool,
+    #[cfg_attr(not(feature = "ascend"), expect(dead_code))]
+    pub(crate) uses_hixl: bool,
     pub(crate) force_mooncake_v1: bool,
 }
 
 impl Config {
     /// For an engine that serves only a store: if it names no NICs, it takes `MC_MS_FILTERS`'s.
     pub fn prefer_store_nics(&mut self) {
-        if self.devices.trim().is_empty() {
-            self.devices.clone_from(&self.rdma.store_devices);
+        if nic_names(&self.devices).is_empty() && !self.rdma.store_devices.is_empty() {
+            self.devices = format!("{} {}", self.devices, self.rdma.store_devices);
         }
+    }
+
+    #[cfg_attr(not(feature = "ascend"), expect(dead_code))]
+    pub(crate) fn npu_index(&self) -> Option<u32> {
+        rdma::npu_index(&self.devices)
+    }
+
+    /// Whether RDMA is used only if the host happens to have it. The caller has then not asked for
+    /// RDMA's rule that local memory be registered, so memory that is not is staged.
+    pub(crate) fn is_rdma_optional(&self) -> bool {
+        self.protocol == Protocol::ASCEND
+            && !self.rdma.is_forced
+            && self.rdma.named_nics(&self.devices).is_empty()
     }
 
     /// The settings for an engine called `name`: the defaults, and over them the environment
@@ -175,6 +192,7 @@ impl Config {
             connect_timeout: connect_timeout.unwrap_or(Duration::from_secs(5)),
             frame_len_max: frame_len_max.unwrap_or(FRAME_LEN_MAX_DEFAULT),
             huge_page_len: env.huge_page_len()?,
+            uses_hixl: env.switch("KVFERRY_HIXL")?.unwrap_or(true),
             force_tcp: env.is_set("MC_FORCE_TCP"),
             force_mooncake_v1: tcp_version == Some(1),
         })

@@ -58,6 +58,8 @@ pub(crate) struct Parts {
     pub(crate) backends: Backends,
     discovery: Arc<Discovery>,
     workers: Arc<Workers>,
+    /// As the settings say.
+    is_rdma_optional: bool,
 }
 
 impl Parts {
@@ -113,6 +115,7 @@ impl Parts {
         let initiator = Initiator::new(drivers, callers, node.config.interrupt);
         Ok(Self {
             owner: Owner::this_process(),
+            is_rdma_optional: node.config.is_rdma_optional(),
             node,
             heap,
             initiator,
@@ -242,6 +245,9 @@ impl Engine {
     #[doc(hidden)]
     pub fn check_local(&self, spans: impl Iterator<Item = Span> + Clone) -> Result<()> {
         let registry = &self.open_parts()?.node.registry;
+        if self.parts.is_rdma_optional {
+            return Ok(());
+        }
         // The device's library is asked only if some span is not registered.
         registry.check_local(&mut spans.clone()).or_else(|_| {
             let on_host: Vec<_> =
@@ -560,9 +566,10 @@ impl Engine {
 
     /// # Safety
     /// As for [`TransferState::new`].
-    unsafe fn state_of(&self, prepared: PreparedTransfer) -> Result<TransferState> {
+    unsafe fn state_of(&self, mut prepared: PreparedTransfer) -> Result<TransferState> {
         let Node { config, transports, .. } =
             &*self.open_parts().map_err(|e| e.during(&prepared))?.node;
+        prepared.options.may_stage |= self.parts.is_rdma_optional;
         let has_device_memory =
             transports.staging.as_ref().is_some_and(|it| it.has_device_memory(prepared.blocks()));
         let timeouts = config.timeouts(prepared.byte_count(), prepared.options.timeout);

@@ -67,7 +67,7 @@ pub use transfer::{PreparedTransfer, Transfer};
 pub mod internal {
     pub use crate::{
         backends::{Machine, Nic, Rail, inspect_machine, topology},
-        config::{access, log_level, metrics_address},
+        config::{access, log_level, metrics_address, nic_names},
         diagnosis::{Route, check_rails, route},
         segment::Segment,
         transfer::TransferOptions,

@@ -1,5 +1,7 @@
 // The simulator as libascendcl.so.
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "device.h"
 
@@ -7,7 +9,8 @@
 #include <acl/acl.h>
 #else
 typedef int aclError;
-typedef void *aclrtContext, *aclrtStream;
+typedef void *aclrtContext, *aclrtStream, *aclrtDrvMemHandle;
+typedef unsigned aclrtMemHandleType, aclrtDevAttr;
 typedef unsigned aclrtMemcpyKind, aclrtMemMallocPolicy, aclrtMemLocationType, aclmdlRICaptureMode;
 typedef struct {
     uint32_t id;
@@ -30,6 +33,9 @@ FIELD(aclrtMemcpyBatchAttr, rsv, 16);
 _Static_assert(sizeof(aclrtPtrAttributes) == 28 && sizeof(aclrtMemcpyBatchAttr) == 32, "sizes");
 CONSTANT(ACL_MEMCPY_HOST_TO_HOST, 0);
 CONSTANT(ACL_MEMCPY_DEVICE_TO_DEVICE, 3);
+CONSTANT(ACL_DEV_ATTR_SUPER_POD_DEVICE_ID, 403);
+CONSTANT(ACL_DEV_ATTR_SUPER_POD_ID, 405);
+CONSTANT(ACL_MEM_MALLOC_HUGE_ONLY, 1);
 CONSTANT(ACL_MEM_MALLOC_NORMAL_ONLY, 2);
 CONSTANT(ACL_MEM_LOCATION_TYPE_HOST, 0);
 CONSTANT(ACL_MEM_LOCATION_TYPE_DEVICE, 1);
@@ -67,6 +73,26 @@ aclError aclrtGetDevice(int32_t *device) {
     return 0;
 }
 
+const char *aclrtGetSocName(void) {
+    __attribute__((cleanup(unlock))) Status entered = enter(__func__, false);
+    return entered ? NULL : is_set("a3") ? "Ascend910_9392" : "Ascend910B3";
+}
+
+aclError aclrtGetPhyDevIdByLogicDevId(int32_t device, int32_t *id) {
+    ENTER(false);
+    *id = physical_id(device);
+    return 0;
+}
+
+aclError aclrtGetDeviceInfo(uint32_t device, aclrtDevAttr attribute, int64_t *value) {
+    ENTER(false);
+    bool is_pod = attribute == ACL_DEV_ATTR_SUPER_POD_ID;
+    if (!is_set("a3") || !(is_pod || attribute == ACL_DEV_ATTR_SUPER_POD_DEVICE_ID))
+        return codes[UNSUPPORTED];
+    *value = is_pod ? SUPER_POD : 16 * host_number() + physical_id(device);
+    return 0;
+}
+
 aclError aclrtGetCurrentContext(aclrtContext *context) {
     ENTER(true);
     *context = &contexts[current_device];
@@ -87,7 +113,10 @@ aclError aclmdlRICaptureThreadExchangeMode(aclmdlRICaptureMode *mode) {
 
 aclError aclrtMalloc(void **start, size_t len, aclrtMemMallocPolicy policy) {
     ENTER(true);
-    return codes[allocate(len, policy != ACL_MEM_MALLOC_NORMAL_ONLY, (uintptr_t *)start)];
+    TRY(allocate(len, policy != ACL_MEM_MALLOC_NORMAL_ONLY, (uintptr_t *)start));
+    // Tests ask for expandable memory by this call too, but never with this policy.
+    find((uintptr_t)*start, 1)->is_expandable &= policy != ACL_MEM_MALLOC_HUGE_ONLY;
+    return 0;
 }
 
 aclError aclrtFree(void *start) {
@@ -134,7 +163,7 @@ aclError aclrtMemGetAddressRange(void *address, void **start, size_t *len) {
     ENTER(true);
     Range *range = find((uintptr_t)address, 1);
     if (!range) return codes[INVALID];
-    *start = (void *)range->start, *len = range->len;
+    *len = chunk_at(range, (uintptr_t)address, (uintptr_t *)start);
     return 0;
 }
 
@@ -171,8 +200,7 @@ static bool lies_at(void *address, aclrtMemLocation location) {
 }
 
 static Status batch(void **to, size_t *rooms, void **from, size_t *lens, size_t count,
-                    aclrtMemcpyBatchAttr *ends, size_t *firsts, size_t ends_count, size_t *failed,
-                    aclrtStream stream) {
+                    aclrtMemcpyBatchAttr *ends, size_t *firsts, size_t ends_count, size_t *failed) {
     static const uint8_t zeros[16];
     *failed = SIZE_MAX;
     if (!count || count > 4096 || ends_count != 1 || *firsts || memcmp(ends->rsv, zeros, 16) ||
@@ -189,8 +217,7 @@ static Status batch(void **to, size_t *rooms, void **from, size_t *lens, size_t 
         if (lens[at] > rooms[at] || !lies_at(to[at], ends->dstLoc) ||
             !lies_at(from[at], ends->srcLoc))
             return violate("a batch's entry does not match its attributes");
-        Status status = stream ? queue_aligned(stream, to[at], from[at], lens[at])
-                               : copy_now((uintptr_t)to[at], (uintptr_t)from[at], lens[at]);
+        Status status = copy_now((uintptr_t)to[at], (uintptr_t)from[at], lens[at]);
         if (status) return status;
     }
     *failed = SIZE_MAX;
@@ -201,14 +228,7 @@ aclError aclrtMemcpyBatch(void **to, size_t *rooms, void **from, size_t *lens, s
                           aclrtMemcpyBatchAttr *ends, size_t *firsts, size_t ends_count,
                           size_t *failed) {
     ENTER(true);
-    return codes[batch(to, rooms, from, lens, count, ends, firsts, ends_count, failed, NULL)];
-}
-
-aclError aclrtMemcpyBatchAsync(void **to, size_t *rooms, void **from, size_t *lens, size_t count,
-                               aclrtMemcpyBatchAttr *ends, size_t *firsts, size_t ends_count,
-                               size_t *failed, aclrtStream stream) {
-    ENTER(true);
-    return codes[batch(to, rooms, from, lens, count, ends, firsts, ends_count, failed, stream)];
+    return codes[batch(to, rooms, from, lens, count, ends, firsts, ends_count, failed)];
 }
 
 aclError aclrtCreateStream(aclrtStream *stream) {
@@ -266,4 +286,131 @@ aclError aclrtIpcMemClose(const char *key) {
     // A runtime that could share can close.
     __attribute__((cleanup(unlock))) Status entered = enter("", true);
     return codes[entered ?: close_shared(find_key(key))];
+}
+
+// A chunk of virtual memory: this process's own at `start`, or an import that is open as `file`.
+typedef struct Chunk {
+    uintptr_t start;
+    uint64_t shareable;
+    int file, reference_count, mapping_count;
+    struct Chunk *next;
+} Chunk;
+
+static Chunk *chunks;
+static struct {
+    uintptr_t start;
+    Chunk *chunk;
+} mappings[4096];
+
+__attribute__((destructor)) static void report_chunks(void) {
+    for (Chunk *it = chunks; it && is_owner() && !is_set("finalised"); it = it->next)
+        if (it->reference_count || it->mapping_count) violate("leaked a handle of physical memory");
+}
+
+static Chunk *add_chunk(Chunk chunk) {
+    chunk.next = chunks;
+    return chunks = memcpy(malloc(sizeof chunk), &chunk, sizeof chunk);
+}
+
+static void close_if_unused(Chunk *it) {
+    if (!it->start && !it->reference_count && !it->mapping_count) close(it->file), it->shareable = 0;
+}
+
+aclError aclrtMemRetainAllocationHandle(void *address, aclrtDrvMemHandle *handle) {
+    ENTER(true);
+    Range *range = find((uintptr_t)address, 1);
+    uintptr_t start;
+    if (!range || !range->is_expandable) return codes[INVALID];
+    chunk_at(range, (uintptr_t)address, &start);
+    if (start != (uintptr_t)address) return codes[INVALID];
+    Chunk *it = chunks;
+    while (it && it->start != start) it = it->next;
+    *handle = it = it ?: add_chunk((Chunk){.start = start});
+    it->reference_count++;
+    return 0;
+}
+
+aclError aclrtFreePhysical(aclrtDrvMemHandle handle) {
+    // A runtime that gave a handle takes it back.
+    __attribute__((cleanup(unlock))) Status entered = enter("", true);
+    Chunk *it = handle;
+    if (entered || !it->reference_count) return codes[entered ?: violate("a handle was freed twice")];
+    it->reference_count--;
+    close_if_unused(it);
+    return 0;
+}
+
+// A shareable handle has the process, the fd of the memory, and the chunk's number.
+aclError aclrtMemExportToShareableHandle(aclrtDrvMemHandle handle, aclrtMemHandleType type,
+                                         uint64_t flags, uint64_t *shareable) {
+    ENTER(true);
+    Chunk *it = handle;
+    if (type || flags || !it->start) return codes[violate("an export of a chunk is malformed")];
+    if (it->shareable) return codes[INVALID];
+    Range *range = find(it->start, 1);
+    uint64_t number = (it->start - range->start) / HUGE_PAGE;
+    *shareable = it->shareable = (uint64_t)getpid() << 32 | range->file << 16 | number;
+    return 0;
+}
+
+aclError aclrtMemSetPidToShareableHandle(uint64_t shareable, int32_t *ids, size_t count) {
+    ENTER(true);
+    Chunk *it = chunks;
+    while (it && !(it->start && it->shareable == shareable)) it = it->next;
+    if (!it || !find(it->start, 1)) return codes[violate("a shareable handle is not ours")];
+    while (count--) admit_to(find(it->start, 1), ids[count]);
+    return 0;
+}
+
+aclError aclrtMemImportFromShareableHandle(uint64_t shareable, int32_t device,
+                                           aclrtDrvMemHandle *handle) {
+    ENTER(true);
+    for (Chunk *it = chunks; it; it = it->next)
+        if (it->shareable == shareable) return codes[violate("this process has the chunk already")];
+    int file = open_peers_chunk(shareable >> 32, shareable >> 16 & 0xFFFF, shareable & 0xFFFF);
+    if (device != current_device || !is_admitted(file)) return close(file), codes[INVALID];
+    *handle = add_chunk((Chunk){.shareable = shareable, .file = file, .reference_count = 1});
+    sim_counts[IMPORTS]++;
+    return 0;
+}
+
+aclError aclrtReserveMemAddress(void **start, size_t len, size_t alignment, void *wanted,
+                                uint64_t flags) {
+    ENTER(true);
+    if (!len || alignment || wanted || flags) return codes[violate("a reservation is malformed")];
+    return codes[reserve(len, (uintptr_t *)start)];
+}
+
+aclError aclrtMapMem(void *start, size_t len, size_t offset, aclrtDrvMemHandle handle,
+                     uint64_t flags) {
+    ENTER(true);
+    Chunk *it = handle;
+    if (offset || flags || !it->reference_count) return codes[violate("a mapping is malformed")];
+    TRY(map_chunk((uintptr_t)start, len, it->file));
+    find((uintptr_t)start, 1)->user = current_device;
+    size_t at = 0;
+    while (mappings[at].chunk) at++;
+    mappings[at].start = (uintptr_t)start, mappings[at].chunk = it, it->mapping_count++;
+    return 0;
+}
+
+aclError aclrtUnmapMem(void *start) {
+    __attribute__((cleanup(unlock))) Status entered = enter("", true);
+    for (size_t at = 0; !entered && at < sizeof mappings / sizeof *mappings; at++)
+        if (mappings[at].chunk && mappings[at].start == (uintptr_t)start) {
+            mappings[at].chunk->mapping_count--;
+            close_if_unused(mappings[at].chunk);
+            mappings[at].chunk = NULL;
+            return 0;
+        }
+    return codes[entered ?: violate("no chunk is mapped there")];
+}
+
+aclError aclrtReleaseMemAddress(void *start) {
+    __attribute__((cleanup(unlock))) Status entered = enter("", true);
+    Range *range = find((uintptr_t)start, 1);
+    for (size_t at = 0; !entered && at < sizeof mappings / sizeof *mappings; at++)
+        if (mappings[at].chunk && find(mappings[at].start, 1) == range)
+            return codes[violate("addresses were released with a chunk mapped")];
+    return codes[entered ?: close_shared(range)];
 }

@@ -169,12 +169,7 @@ CUresult cuMemGetAddressRange_v2(CUdeviceptr *start, size_t *len, CUdeviceptr ad
     ENTER(true);
     Range *range = find(address, 1);
     if (!range) return codes[INVALID];
-    *start = range->start, *len = range->len;
-    if (range->is_expandable && !is_set("sleepy")) {
-        size_t offset = (address - range->start) / HUGE_PAGE * HUGE_PAGE;
-        *start += offset;
-        *len = range->len - offset < HUGE_PAGE ? range->len - offset : HUGE_PAGE;
-    }
+    *len = chunk_at(range, address, (uintptr_t *)start);
     return 0;
 }
 

@@ -24,14 +24,13 @@ enum { HEAD_LEN = 64 << 10 };
 uint64_t sim_counts[COUNT_COUNT];
 bool is_initialised;
 __thread int current_device = HOST;
-__thread bool is_relaxed;
+__thread bool is_relaxed, is_applications;
 
 pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static char settings[1024];
 static Range *ranges;
 static size_t pinned_len;
 static pid_t owner;
-static __thread bool is_applications;
 
 void sim_set(const char *words) {
     pthread_mutex_lock(&lock);
@@ -47,10 +46,17 @@ __attribute__((constructor)) static void start(void) {
     sim_set(getenv("SIM_SETTINGS"));
 }
 
+// False in a forked child.
+bool is_owner(void) { return owner == getpid(); }
+
+int host_number(void) { return atoi(getenv("SIM_HOST") ?: "0"); }
+
+int physical_id(int device) { return 6 - 3 * device; }
+
 __attribute__((destructor)) static void report_leaks(void) {
     static const char *const kinds[] = {"device memory", "an import", "pinned memory",
                                         "host memory"};
-    if (owner != getpid() || is_set("finalised")) return;
+    if (!is_owner() || is_set("finalised")) return;
     for (Range *range = ranges; range; range = range->next)
         violate("leaked %s", kinds[range->kind]);
 }
@@ -163,6 +169,7 @@ Status release(uintptr_t start) {
     Range *range = find(start, 1);
     if (!range || range->kind != OWN || range->start != start) return INVALID;
     if (is_imported(range)) violate("memory was freed while another process maps it");
+    if (range->registration_count) return violate("memory was freed while HIXL had it");
     if (range->is_exported) violate("memory was freed before its key was closed");
     return forget(range);
 }
@@ -221,10 +228,24 @@ Range *find_key(const char *key) {
     return range;
 }
 
+void admit_to(Range *range, int id) {
+    struct Sharing *it = range->sharing;
+    if (it->admitted[(it->admitted_count + 63) % 64] != id)
+        it->admitted[it->admitted_count++ % 64] = id;
+}
+
+// Whether this process may import the memory in `file`.
+bool is_admitted(int file) {
+    struct Sharing theirs = {0};
+    bool is_found = pread(file, &theirs, sizeof theirs, 0) > 0 && theirs.admits_all;
+    for (int at = 0; at < 64; at++) is_found |= theirs.admitted[at] == bare_id();
+    return is_found;
+}
+
 Status admit(const char *key, int id) {
     Range *range = find_key(key);
     if (!range || !range->is_exported) return INVALID;
-    range->sharing->admitted[range->sharing->admitted_count++ % 64] = id;
+    admit_to(range, id);
     return OK;
 }
 
@@ -235,9 +256,8 @@ Status import_range(const char *key, bool has_peer_access, uintptr_t *start) {
     snprintf(path, sizeof path, "/proc/%d/fd/%d", process, descriptor);
     int file = process == getpid() ? -1 : open(path, O_RDWR | O_CLOEXEC);
     struct Sharing theirs = {0};
-    bool is_admitted = pread(file, &theirs, sizeof theirs, 0) > 0 && theirs.admits_all;
-    for (int at = 0; at < 64; at++) is_admitted |= theirs.admitted[at] == bare_id();
-    if (!is_admitted || memcmp(theirs.key, key, KEY_LEN) ||
+    if (!is_admitted(file) || pread(file, &theirs, sizeof theirs, 0) <= 0 ||
+        memcmp(theirs.key, key, KEY_LEN) ||
         (theirs.device != current_device && !has_peer_access)) {
         close(file);
         return INVALID;
@@ -248,6 +268,14 @@ Status import_range(const char *key, bool has_peer_access, uintptr_t *start) {
     *start = range->start;
     sim_counts[IMPORTS]++;
     return OK;
+}
+
+// The length and the start of the allocation, or of the chunk of virtual memory, at `address`.
+size_t chunk_at(const Range *range, uintptr_t address, uintptr_t *start) {
+    size_t len = range->is_expandable && !is_set("sleepy") ? HUGE_PAGE : range->len;
+    size_t offset = (address - range->start) / len * len;
+    *start = range->start + offset;
+    return range->len - offset < len ? range->len - offset : len;
 }
 
 // An import whose chunks are yet to be mapped, and that no device may use yet.
@@ -261,13 +289,17 @@ Status reserve(size_t len, uintptr_t *start) {
 }
 
 // The file's position says which chunk it stands for.
+int open_peers_chunk(int process, int descriptor, size_t number) {
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", process, descriptor);
+    int file = open(path, O_RDWR | O_CLOEXEC);
+    lseek(file, HEAD_LEN + number * HUGE_PAGE, SEEK_SET);
+    return file;
+}
+
 int open_chunk(uintptr_t start) {
     Range *range = find(start, 1);
-    char path[32];
-    snprintf(path, sizeof path, "/proc/self/fd/%d", range->file);
-    int file = open(path, O_RDWR | O_CLOEXEC);
-    lseek(file, HEAD_LEN + (start - range->start), SEEK_SET);
-    return file;
+    return open_peers_chunk(getpid(), range->file, (start - range->start) / HUGE_PAGE);
 }
 
 Status map_chunk(uintptr_t start, size_t len, int file) {
@@ -299,4 +331,10 @@ void *sim_for_nic(void *address, bool by_dma_buf) {
     if (!range || range->kind == PINNED) return address;
     bool is_reached = range->kind == OWN && is_set(by_dma_buf ? "dmabuf" : "peermem");
     return is_reached ? range->bytes + ((uintptr_t)address - range->start) : NULL;
+}
+
+// For tests that watch a device's memory: where the bytes of the allocation at `start` are.
+void *sim_bytes_at(void *start) {
+    __attribute__((cleanup(unlock))) Status entered = enter(__func__, false);
+    return find((uintptr_t)start, 1)->bytes;
 }

@@ -1,4 +1,4 @@
-// Two simulated devices, behind acl.c and cuda.c. They prove logic, and say nothing of speed.
+// Two simulated devices, behind acl.c, hixl.c and cuda.c. They prove logic, and say nothing of speed.
 //
 // Where a real runtime would corrupt memory in silence, this appends a line to the file named by
 // SIM_VIOLATIONS. SIM_SETTINGS, and later sim_set, give words that change its behaviour:
@@ -10,11 +10,12 @@
 //   capture     a graph is being captured
 //   finalised   the runtime is gone
 //   no_devices  there are none
-//   expandable  new memory is CUDA's virtual memory, which ACL cannot export
-//   shareable   such memory has exportable handles
+//   expandable  new memory is virtual memory, as under PyTorch's expandable segments
+//   shareable   CUDA's has exportable handles
 //   sleepy      it is one chunk in a reservation of its own, as under a server's sleep mode
 //   busy        CUDA's default stream has work that does not end
 //   blackwell   the batch call is a violation
+//   a3          the NPUs are of A3, and all hosts are one super pod. SIM_HOST numbers the host
 //   shy         ACL cannot tell where host memory is
 //   blind       nor where any memory is
 //   straggle    as stall, but only for the first stream that is awaited
@@ -24,7 +25,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { DEVICE_COUNT = 2, HOST = -1, HUGE_PAGE = 2 << 20, KEY_LEN = 64 };
+enum { DEVICE_COUNT = 2, HOST = -1, HUGE_PAGE = 2 << 20, KEY_LEN = 64, SUPER_POD = 5 };
 
 typedef enum {
     OK,
@@ -56,7 +57,7 @@ typedef struct Range {
     int user;    // For an import, the device that it is for.
     char *bytes;
     struct Sharing *sharing;
-    int file, open_count;
+    int file, open_count, registration_count;
     bool is_huge, is_expandable, is_exported;
     struct Range *next;
 } Range;
@@ -72,13 +73,17 @@ enum {
     PINNED_PEAK,
     WAITING,
     ENTRIES,  // Copies that the driver is given, in a batch or alone. A strided one counts once.
+    STAGED_BYTES,  // Between a device and its host, other than for the application.
+    HCCS_BYTES,
+    ROCE_BYTES,
+    CONNECTIONS,
     COUNT_COUNT
 };
 extern uint64_t sim_counts[COUNT_COUNT];
 
 extern bool is_initialised;
 extern __thread int current_device;
-extern __thread bool is_relaxed;
+extern __thread bool is_relaxed, is_applications;
 
 // Runs the rest of an entry point under the lock, if the call is possible at all.
 #define ENTER(needs_context)                                                          \
@@ -92,6 +97,9 @@ void unlock(Status *);
 bool is_set(const char *word);
 Status violate(const char *format, ...);
 
+bool is_owner(void);
+int host_number(void);
+int physical_id(int device);
 Status bind_device(int device);
 Range *find(uintptr_t start, size_t len);
 int device_of(uintptr_t address);
@@ -102,10 +110,14 @@ Status pin(void *start, size_t len);
 Status unpin(void *start, Kind kind);
 
 Status export_range(uintptr_t start, size_t len, bool admits_all, char key[KEY_LEN]);
+void admit_to(Range *range, int id);
+bool is_admitted(int file);
 Status admit(const char *key, int id);
 Status import_range(const char *key, bool has_peer_access, uintptr_t *start);
 Range *find_key(const char *key);
+size_t chunk_at(const Range *range, uintptr_t address, uintptr_t *start);
 Status reserve(size_t len, uintptr_t *start);
+int open_peers_chunk(int process, int descriptor, size_t number);
 int open_chunk(uintptr_t start);
 Status map_chunk(uintptr_t start, size_t len, int file);
 Status close_shared(Range *range);

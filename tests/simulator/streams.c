@@ -72,6 +72,8 @@ static Status resolve(uintptr_t to, uintptr_t from, size_t len, Copy *copy) {
         bytes[end] =
             range ? range->bytes + (addresses[end] - range->start) : (char *)addresses[end];
     }
+    if (!is_applications && (device_of(to) == HOST) != (device_of(from) == HOST))
+        sim_counts[STAGED_BYTES] += len;
     copy->to = bytes[0], copy->from = bytes[1], copy->len = len;
     return OK;
 }

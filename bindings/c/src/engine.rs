@@ -85,7 +85,7 @@ impl Instance {
         if !matrix.is_empty() {
             config = config.with_matrix(matrix);
         } else if protocol == Protocol::ASCEND {
-            // The engine has RDMA only on NICs that are named.
+            // NICs that were installed stay in use as they were.
             config.devices = running.engine.nic_loads().into_iter().map(|it| it.0 + ",").collect();
         }
         let port = running.engine.port();

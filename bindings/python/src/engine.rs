@@ -70,6 +70,13 @@ impl Engine {
         self.0.port()
     }
 
+    /// The NICs in a list of `devices` that the engine does not use.
+    fn missing_nics(&self, devices: &str) -> Vec<String> {
+        let (mut names, used) = (kvferry::internal::nic_names(devices), self.0.nic_loads());
+        names.retain(|name| used.iter().all(|nic| nic.0 != *name));
+        names
+    }
+
     fn stats(&self) -> (u64, u64, u64, u64) {
         let s = self.0.stats();
         (s.bytes_read, s.bytes_written, s.bytes_read_by_peers, s.bytes_written_by_peers)

@@ -7,6 +7,7 @@ use kvferry::{
     Config, Protocol,
     internal::{Machine, Nic, inspect_machine},
 };
+use kvferry_os::memory::may_pin_any_memory;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use std::{fs, path::Path};
 
@@ -29,9 +30,9 @@ pub(super) fn check(report: &mut Report, config: &Config, asked: Option<Protocol
     }
     check_memlock(report, nic_count)?;
     for (library, obstacle) in libraries {
-        let is_asked = library == "ACL" && asked == Some(Protocol::ASCEND);
+        let is_asked = library != "CUDA" && asked == Some(Protocol::ASCEND);
         let devices =
-            numbered(Path::new("/dev"), if library == "ACL" { "davinci" } else { "nvidia" });
+            numbered(Path::new("/dev"), if library == "CUDA" { "nvidia" } else { "davinci" });
         let found = if devices.is_empty() { "no device".into() } else { devices.join(", ") };
         let (level, text) = match obstacle {
             None => (Level::Ok, format!("{library} works, with {found} in /dev")),
@@ -73,7 +74,7 @@ fn check_memlock(report: &mut Report, nic_count: u64) -> Result<()> {
     let remedy = "use `ulimit -l unlimited`, `docker run --ulimit memlock=-1` or CAP_IPC_LOCK";
     let (level, text) = match limit {
         RLIM_INFINITY => (Level::Ok, "unlimited".into()),
-        _ if may_lock_any_memory() => (Level::Ok, format!("{size}, which CAP_IPC_LOCK lifts")),
+        _ if may_pin_any_memory() => (Level::Ok, format!("{size}, which CAP_IPC_LOCK lifts")),
         _ if nic_count > 0 => {
             let share = HumanBytes(limit / nic_count);
             let text = format!("{size}, against which each NIC counts the memory again");
@@ -83,14 +84,6 @@ fn check_memlock(report: &mut Report, nic_count: u64) -> Result<()> {
     };
     report.add("memlock", level, text);
     Ok(())
-}
-
-fn may_lock_any_memory() -> bool {
-    const CAP_IPC_LOCK: u64 = 1 << 14;
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
-    mask.and_then(|it| u64::from_str_radix(it.trim(), 16).ok())
-        .is_some_and(|it| it & CAP_IPC_LOCK > 0)
 }
 
 /// The entries of `folder` that are `prefix` and a number, in order.

@@ -7,9 +7,12 @@ use super::{
     proof,
     socket::{garbled, gone},
 };
-use crate::{Shared, device::Device, pending::Pending};
+use crate::{Shared, device::Device};
 use kvferry_hal::{Error, ErrorKind, Result};
-use kvferry_os::grant::{Grant, Grantor};
+use kvferry_os::{
+    grant::{Grant, Grantor},
+    pending::Pending,
+};
 use std::{
     net::SocketAddr,
     sync::Arc,

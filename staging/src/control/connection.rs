@@ -5,10 +5,7 @@ use super::{
     Import, Reply, Request,
     socket::{MessageSocket, garbled, gone, queue},
 };
-use crate::{
-    EngineInfo, Shared,
-    pending::{Completer, Pending},
-};
+use crate::{EngineInfo, Shared};
 use kvferry_core::{
     access::Purpose,
     frame::native::{DEVICE_CONTROL_VERSION, Hello},
@@ -18,6 +15,7 @@ use kvferry_os::{
     access, executor,
     frame::FrameWriter,
     net,
+    pending::{Completer, Pending},
     sync::{Mutex, Unpoisoned},
 };
 use std::{

@@ -1,9 +1,12 @@
 //! The target's end of device IPC.
 
 use super::{Reply, socket::MessageSocket};
-use crate::{device::Device, pending::Pending};
+use crate::device::Device;
 use kvferry_hal::{Export, Fault, Region, Result};
-use kvferry_os::sync::{AtomicUsize, Mutex, Unpoisoned};
+use kvferry_os::{
+    pending::Pending,
+    sync::{AtomicUsize, Mutex, Unpoisoned},
+};
 use std::sync::{Arc, OnceLock};
 
 /// A region that another process may map. The export holds the region's in-flight guard, since the
@@ -44,7 +47,7 @@ impl IpcExport {
         self.device.run(move |library, binding| {
             let export = library.export(binding, span, importer)?;
             let Export { key, allocation } = this.export.get_or_init(|| export);
-            let export = Some((key.into(), (allocation.start, allocation.len)));
+            let export = Some((key.clone(), (allocation.start, allocation.len)));
             Ok(Reply::Exported { region, export })
         })
     }

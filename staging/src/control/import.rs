@@ -52,14 +52,14 @@ impl Import {
             return Ok(self);
         }
         let (key, (start, len)) = export.ok_or_else(garbled)?;
-        let export =
-            Export { key: key.try_into().or(Err(garbled()))?, allocation: Span::new(start, len) };
+        let export = Export { key, allocation: Span::new(start, len) };
         if !export.allocation.contains(self.region.for_peer()) {
             return Err(garbled());
         }
         // The task holds the import, so that it is not released while it is being opened.
         let importing = self.device.clone().run(move |library, binding| {
-            self.mapping = Some((export, library.import(binding, &export)?));
+            let start = library.import(binding, &export)?;
+            self.mapping = Some((export, start));
             Ok(self)
         });
         importing.get().await
@@ -69,7 +69,7 @@ impl Import {
     pub(crate) fn address_of(&self, span: RemoteSpan) -> Option<LocalAddr> {
         self.region.offset_of(span)?;
         let address = span.for_peer().start;
-        Some(LocalAddr(match self.mapping {
+        Some(LocalAddr(match &self.mapping {
             Some((export, start)) => start.0.wrapping_add(address - export.allocation.start),
             None => address,
         }))
@@ -79,7 +79,7 @@ impl Import {
 impl Drop for Import {
     fn drop(&mut self) {
         let (connection, number) = (self.connection.clone(), self.number);
-        let Some((export, start)) = self.mapping else { return connection.release(number) };
+        let Some((export, start)) = self.mapping.take() else { return connection.release(number) };
         self.device.clean_up(move |library, binding| {
             // SAFETY: each copy holds the imports that it uses.
             binding.inspect(|binding| unsafe { library.close_import(binding, &export, start) });

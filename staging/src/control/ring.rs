@@ -5,11 +5,10 @@ use crate::{
     Shared,
     bounce::{BUFFER_LEN, HostMemory, Packer, RING_LEN},
     device::{CopyList, Device},
-    pending::Pending,
 };
 use kvferry_core::address::{LocalAddr, Span};
 use kvferry_hal::{Binding, Error, ErrorKind, Memory, Region, Regions, Result};
-use kvferry_os::expiry::Expiry;
+use kvferry_os::{expiry::Expiry, pending::Pending};
 use std::{
     mem,
     sync::{Arc, atomic::Ordering},

@@ -7,13 +7,14 @@ use super::{
     ring::BounceRing,
     socket::{MessageSocket, garbled, queue},
 };
-use crate::{Shared, device::Device, locator::is_pinned, pending::Pending};
+use crate::{Shared, device::Device, locator::is_pinned};
 use kvferry_core::address::{Direction, Span};
 use kvferry_hal::{Error, ErrorKind, Memory, Region, Result};
 use kvferry_os::{
     executor,
     expiry::SessionEntry,
     frame::FrameWriter,
+    pending::Pending,
     socket::{Stream, is_our_ip},
 };
 use std::{

@@ -4,7 +4,6 @@ use crate::{
     bounce::{BUFFER_LEN, BounceBuffer, BufferPool, Packer, RING_LEN},
     control::{ControlClient, Import, Reply},
     device::{CopyList, Device},
-    pending::Pending,
 };
 use kvferry_core::{
     address::{Block, Direction, FencingToken, LocalAddr, RemoteAddr},
@@ -15,7 +14,7 @@ use kvferry_hal::{
     CopyKind, Error, ErrorKind, Lane, LaneError, Op, OwnedOp, Result, TransferContext,
     VolatileSlice,
 };
-use kvferry_os::grant::Grant;
+use kvferry_os::{grant::Grant, pending::Pending};
 use std::{
     mem,
     sync::Arc,

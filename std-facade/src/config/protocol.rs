@@ -14,8 +14,8 @@ impl Protocol {
     pub const TCP: Self = Self("tcp");
     /// InfiniBand or RoCE. It needs local memory to be registered too.
     pub const RDMA: Self = Self("rdma");
-    /// For Ascend NPUs. Between hosts it uses RDMA if [`devices`](crate::Config::devices) names
-    /// NICs, and else TCP.
+    /// For Ascend NPUs, also by the name `ascend_direct`. It uses their own links, and for all else
+    /// the host's RDMA NICs if it has some.
     pub const ASCEND: Self = Self("ascend");
 
     #[rustfmt::skip]
@@ -30,6 +30,8 @@ impl FromStr for Protocol {
 
     fn from_str(text: &str) -> Result<Self> {
         let wanted = Some(text.trim()).filter(|name| !name.is_empty()).unwrap_or(Self::TCP.0);
+        let wanted =
+            if wanted.eq_ignore_ascii_case("ascend_direct") { Self::ASCEND.0 } else { wanted };
         let name = Self::NAMES.into_iter().find(|name| name.eq_ignore_ascii_case(wanted));
         name.map(Self).ok_or_else(|| {
             Error::invalid(format!(
@@ -52,6 +54,7 @@ mod tests {
     #[test]
     fn protocol_ignores_case_but_not_typos() {
         assert_eq!(" RDMA\n".parse::<Protocol>().unwrap().to_string(), "rdma");
+        assert_eq!("Ascend_Direct".parse(), Ok(Protocol::ASCEND));
         assert_eq!("".parse(), Ok(Protocol::TCP));
         assert!("rmda".parse::<Protocol>().unwrap_err().to_string().contains("\"rmda\""));
     }

@@ -77,9 +77,9 @@ impl RdmaSettings {
 
     /// The NICs of `devices`, which is the caller's list, or else those of the environment.
     pub(crate) fn named_nics(&self, devices: &str) -> Vec<String> {
-        Some(names(devices))
+        Some(nic_names(devices))
             .filter(|given| !given.is_empty())
-            .unwrap_or_else(|| names(&self.devices))
+            .unwrap_or_else(|| nic_names(&self.devices))
     }
 
     pub(crate) fn load_matrix(&self) -> Result<Option<Matrix>> {
@@ -95,6 +95,15 @@ impl RdmaSettings {
             (text, _) => parse_matrix(text).map(Some).map_err(malformed),
         }
     }
+}
+
+/// The names in a list of devices, less the numbers, which are NPUs' indexes.
+pub fn nic_names(list: &str) -> Vec<String> {
+    names(list).into_iter().filter(|name| name.parse::<u32>().is_err()).collect()
+}
+
+pub(super) fn npu_index(list: &str) -> Option<u32> {
+    names(list).iter().find_map(|name| name.parse().ok())
 }
 
 fn names(list: &str) -> Vec<String> {
@@ -136,5 +145,6 @@ mod tests {
             assert_eq!(names(list), ["a", "b"], "{list:?}");
         }
         assert!(names(" , ").is_empty());
+        assert_eq!((nic_names(" 3,a"), npu_index(" 3,a")), (vec!["a".into()], Some(3)));
     }
 }

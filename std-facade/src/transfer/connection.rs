@@ -4,6 +4,7 @@ use super::pool::Pooled;
 use crate::transports::Transports;
 use kvferry_hal::{
     BoxFuture, DeviceReach, Error, ErrorKind, Lane, LaneError, Peer, Recovery, Result,
+    TransferContext,
 };
 use kvferry_os::sync::Instant;
 use std::{mem, sync::Arc, time::Duration};
@@ -49,7 +50,16 @@ struct Alternatives {
 
 struct RankedLane {
     rank: usize,
+    /// Whether it is only for the transfers that it was prepared for.
+    is_exclusive: bool,
     lane: Box<dyn Lane>,
+}
+
+impl RankedLane {
+    /// The lowest is the best lane for a transfer that no lane was prepared for.
+    fn order(&self) -> (bool, usize) {
+        (self.is_exclusive, self.rank)
+    }
 }
 
 impl Connection {
@@ -95,11 +105,11 @@ impl Connection {
     }
 
     /// Takes the best lane for the next transfer. No lane may have an operation.
-    pub(super) async fn choose_lane(&mut self, has_device_memory: bool) {
+    pub(super) async fn choose_lane(&mut self, transfer: &dyn TransferContext) {
         let earlier_rank = self.in_use.rank;
         self.others.failed.clear();
         for other in &mut self.others.standing_by {
-            if other.rank < self.in_use.rank {
+            if other.order() < self.in_use.order() {
                 mem::swap(other, &mut self.in_use);
             }
         }
@@ -107,11 +117,35 @@ impl Connection {
             self.passed_over.clear();
             self.others.drop_fallbacks_of(&self.in_use);
         }
-        if has_device_memory && let Some(rank) = self.others.direct_rank_below(self.in_use.rank) {
+        if transfer.has_device_memory() {
             // Boxed, so that the many transfers of host memory do not carry its state.
-            Box::pin(self.try_lane_of(rank)).await;
+            Box::pin(self.choose_device_lane(transfer)).await;
         }
         self.others.standing_by.iter_mut().for_each(|other| other.lane.keep_alive());
+    }
+
+    /// Changes to a lane that reaches device memory without staging, if one takes `transfer`.
+    async fn choose_device_lane(&mut self, transfer: &dyn TransferContext) {
+        for rank in 0..self.others.transports.last_rank() {
+            if self.others.reach(rank) != DeviceReach::Exclusive {
+                continue;
+            }
+            let Ok(Some(mut lane)) = self.others.take_exactly(rank, &mut self.passed_over).await
+            else {
+                continue;
+            };
+            match lane.lane.prepare(transfer).await {
+                Ok(true) => {
+                    return self.others.standing_by.push(mem::replace(&mut self.in_use, lane));
+                }
+                Ok(false) => {}
+                Err(error) => self.passed_over.push((rank, error)),
+            }
+            self.others.standing_by.push(lane);
+        }
+        if let Some(rank) = self.others.direct_rank_below(self.in_use.rank) {
+            self.try_lane_of(rank).await;
+        }
     }
 
     /// Changes to the transport of `rank`, if that reaches the peer.
@@ -135,8 +169,8 @@ impl Connection {
         }
         others.failed.push(in_use.rank);
         // A better lane stands by if the failed one was chosen for device memory.
-        let better =
-            others.standing_by.iter().map(|it| it.rank).filter(|&it| it < in_use.rank).min();
+        let better = others.standing_by.iter().filter(|it| it.order() < in_use.order());
+        let better = better.map(|it| it.rank).min();
         let next = others.take(better.unwrap_or(in_use.rank + 1), &mut Vec::new()).await?;
         let Some(next) = next else { return Err(others.explain(cause)) };
         let failed = mem::replace(in_use, next);
@@ -178,6 +212,7 @@ impl Alternatives {
         let end = self.transports.last_rank() + usize::from(!self.transports.forbids_tcp);
         for rank in first_rank..end {
             if !self.failed.contains(&rank)
+                && self.reach(rank) != DeviceReach::Exclusive
                 && let Some(lane) = self.take_exactly(rank, passed_over).await?
             {
                 return Ok(Some(lane));
@@ -208,11 +243,12 @@ impl Alternatives {
         let (transport, capabilities) = transports.get(rank);
         match transport.connect(peer).await {
             Ok(lane) => {
+                let is_exclusive = capabilities.device_reach == DeviceReach::Exclusive;
                 let wrap = |lane| match &transports.staging {
-                    Some(staging) => staging.wrap(lane, capabilities, peer),
-                    None => lane,
+                    Some(staging) if !is_exclusive => staging.wrap(lane, capabilities, peer),
+                    _ => lane,
                 };
-                Ok(lane.map(|lane| RankedLane { rank, lane: wrap(lane) }))
+                Ok(lane.map(|lane| RankedLane { rank, is_exclusive, lane: wrap(lane) }))
             }
             Err(LaneError { error, recovery: Recovery::NextTransport { is_lasting } }) => {
                 ruled_out.extend(is_lasting.then_some(rank));
@@ -223,8 +259,8 @@ impl Alternatives {
         }
     }
 
-    fn reaches_devices(&self, rank: usize) -> bool {
-        self.transports.get(rank).1.device_reach == DeviceReach::Direct
+    fn reach(&self, rank: usize) -> DeviceReach {
+        self.transports.get(rank).1.device_reach
     }
 
     /// A transport that ranks lower for host memory is still the better one for a device's, if it
@@ -233,7 +269,8 @@ impl Alternatives {
         if self.direct_failed_at.is_some_and(|time| time.elapsed() < DIRECT_RETRY_PAUSE) {
             return None;
         }
-        let is_usable = |&it: &usize| self.reaches_devices(it) && !self.ruled_out.contains(&it);
+        let is_usable =
+            |&it: &usize| self.reach(it) == DeviceReach::Direct && !self.ruled_out.contains(&it);
         (rank..=self.transports.last_rank()).find(is_usable).filter(|&found| found > rank)
     }
 
@@ -242,7 +279,7 @@ impl Alternatives {
     fn drop_fallbacks_of(&mut self, best: &RankedLane) {
         if self.transports.get(best.rank).1.notices_peer_exit {
             let mut lanes = mem::take(&mut self.standing_by);
-            lanes.retain(|lane| self.reaches_devices(lane.rank));
+            lanes.retain(|lane| lane.is_exclusive || self.reach(lane.rank) == DeviceReach::Direct);
             self.standing_by = lanes;
         }
     }

@@ -187,7 +187,7 @@ impl<'a> Driver<'a> {
 
     async fn begin(&mut self) {
         let (transfer, waker) = (self.context(), executor::waker().await);
-        self.connection().choose_lane(transfer.has_device_memory()).await;
+        self.connection().choose_lane(&*transfer).await;
         self.connection().lane().begin(&transfer, &waker);
     }
 

@@ -2,6 +2,7 @@
 
 mod mock_device;
 mod mooncake_proxy;
+mod simulated_npu;
 
 use kvferry::{
     Config, Engine, ErrorKind, Extensions, Path, Protocol,
@@ -10,6 +11,7 @@ use kvferry::{
 use mock_device::MockDevice;
 use mooncake_proxy::Dialect;
 use nix::libc;
+use simulated_npu::Npu;
 use std::{env, fs, process::Command};
 
 /// Each pair has the initiator's memory first.
@@ -101,6 +103,30 @@ fn tcp_in_the_dialects_of_mooncake() {
         let mut rig = Rig::new(&initiator, &target, Path::Tcp);
         (rig.target_name, rig.refusal) = (&proxy, refusal);
         rig.check_transfers();
+    }
+}
+
+/// HCCS takes only huge pages, and a store's segment is reached by RoCE.
+#[test]
+fn hixl_on_the_simulator() {
+    if simulated_npu::rerun_unless_simulated("hixl_on_the_simulator") {
+        return;
+    }
+    for (path, is_huge) in [(Path::Hccs, true), (Path::NpuRoce, false)] {
+        let npus = [0, 1].map(|index| Npu::new(index, is_huge));
+        let [initiator, target] = [0, 1].map(|index| {
+            let mut config = Config::new("127.0.0.1").unwrap();
+            (config.protocol, config.devices) = (Protocol::ASCEND, index.to_string());
+            config.same_host = false;
+            Engine::start(config).unwrap()
+        });
+        let mut rig = Rig::new(&initiator, &target, path);
+        (rig.local_allocator, rig.remote_allocator) = (&npus[0], &npus[1]);
+        rig.check_transfers();
+        if path == Path::NpuRoce {
+            rig.check_fencing();
+        }
+        rig.check_closing();
     }
 }
 

@@ -2,7 +2,7 @@
 
 #[path = "../../../staging/src/changes.rs"]
 mod changes;
-#[path = "../../../staging/src/pending.rs"]
+#[path = "../../../os/src/pending.rs"]
 mod pending;
 #[path = "../../../staging/src/write_order.rs"]
 mod write_order;

@@ -50,6 +50,11 @@ class Membership:
             )
             if shared is None:
                 owned.callback(on_error(None)(self.engine._native.close))
+            elif missing := shared._native.missing_nics(devices):
+                _native.log_warning(
+                    f"the store does not use the NICs {missing}, since the engine that it shares "
+                    "lacks them; name them in MC_TE_FILTERS, which that engine reads"
+                )
             self.store = _native.Store(self.engine._native, master, segment_len, name)
             owned.callback(self.store.close)
             # The length of each buffer that was registered through the store, by its start.

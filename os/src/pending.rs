@@ -1,7 +1,7 @@
 //! The result of work that another thread or task does, and that can be cancelled until it starts.
 
+use crate::sync::{Condvar, Mutex, Unpoisoned};
 use kvferry_hal::{Error, ErrorKind, Result};
-use kvferry_os::sync::{Condvar, Mutex, Unpoisoned};
 use std::{
     future::poll_fn,
     mem,
@@ -10,10 +10,10 @@ use std::{
 };
 
 /// Dropping it cancels the work, unless that has started.
-pub(crate) struct Pending<T>(Arc<Shared<T>>);
+pub struct Pending<T>(Arc<Shared<T>>);
 
 /// The worker's end. Dropping it fails the work.
-pub(crate) struct Completer<T>(Arc<Shared<T>>);
+pub struct Completer<T>(Arc<Shared<T>>);
 
 struct Shared<T> {
     state: Mutex<State<T>>,
@@ -34,12 +34,14 @@ enum Stage<T> {
 }
 
 impl<T> Pending<T> {
-    pub(crate) fn new() -> (Completer<T>, Self) {
+    /// Work that is queued, and the end by which its worker completes it.
+    pub fn new() -> (Completer<T>, Self) {
         let pending = Self::at(Stage::Queued);
         (Completer(pending.0.clone()), pending)
     }
 
-    pub(crate) fn ready(result: Result<T>) -> Self {
+    /// Work that is done already.
+    pub fn ready(result: Result<T>) -> Self {
         Self::at(Stage::Done(result))
     }
 
@@ -49,7 +51,7 @@ impl<T> Pending<T> {
     }
 
     /// Gives the result only once.
-    pub(crate) fn poll(&mut self, waker: &Waker) -> Poll<Result<T>> {
+    pub fn poll(&mut self, waker: &Waker) -> Poll<Result<T>> {
         let state = &mut *self.0.state.lock().unpoisoned();
         match mem::replace(&mut state.stage, Stage::Over) {
             Stage::Done(result) => Poll::Ready(result),
@@ -61,11 +63,13 @@ impl<T> Pending<T> {
         }
     }
 
-    pub(crate) async fn get(mut self) -> Result<T> {
+    /// Suspends the task until the result has come.
+    pub async fn get(mut self) -> Result<T> {
         poll_fn(|context| self.poll(context.waker())).await
     }
 
-    pub(crate) fn wait(self) -> Result<T> {
+    /// Blocks the thread until the result has come.
+    pub fn wait(self) -> Result<T> {
         let is_due = |state: &mut State<T>| matches!(state.stage, Stage::Queued | Stage::Running);
         let state = self.0.is_done.wait_while(self.0.state.lock().unpoisoned(), is_due);
         match mem::replace(&mut state.unpoisoned().stage, Stage::Over) {
@@ -75,16 +79,18 @@ impl<T> Pending<T> {
     }
 
     /// Returns once the work is over, or will never start.
-    pub(crate) fn cancel_and_wait(self) {
+    pub fn cancel_and_wait(self) {
         self.cancel();
         let _ = self.wait();
     }
 
-    pub(crate) fn cancel(&self) {
+    /// Keeps the work from starting. False if it is running.
+    pub fn cancel(&self) -> bool {
         let stage = &mut self.0.state.lock().unpoisoned().stage;
         if matches!(stage, Stage::Queued) {
             *stage = Stage::Over;
         }
+        !matches!(stage, Stage::Running)
     }
 }
 
@@ -95,12 +101,13 @@ impl<T> Drop for Pending<T> {
 }
 
 impl<T> Completer<T> {
-    pub(crate) fn is_cancelled(&self) -> bool {
+    /// Whether nobody wants the work any more.
+    pub fn is_cancelled(&self) -> bool {
         matches!(self.0.state.lock().unpoisoned().stage, Stage::Over)
     }
 
     /// False if the work was cancelled.
-    pub(crate) fn start(&self) -> bool {
+    pub fn start(&self) -> bool {
         let stage = &mut self.0.state.lock().unpoisoned().stage;
         let is_wanted = matches!(stage, Stage::Queued);
         if is_wanted {
@@ -109,7 +116,8 @@ impl<T> Completer<T> {
         is_wanted
     }
 
-    pub(crate) fn complete(self, result: Result<T>) {
+    /// Gives the waiter `result`, unless the work was cancelled.
+    pub fn complete(self, result: Result<T>) {
         self.finish(|| result);
     }
 

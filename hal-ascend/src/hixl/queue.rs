@@ -1,0 +1,270 @@
+//! The work for one peer over one link, and the thread that does it.
+//!
+//! A connection of HIXL's is slow to make, so all lanes to the peer share one, and it outlives them.
+
+use super::{
+    ALL_MEMORY, Shared,
+    client::{Batch, ClientSession, Coverage, Declined, Ends, Outcome, Target},
+    npu::unsupported,
+    threads::Thread,
+};
+use kvferry_core::address::{FencingToken, RemoteSpan};
+use kvferry_hal::{ErrorKind, Result, Wait};
+use kvferry_os::{
+    executor,
+    panic::Unpoisoned,
+    pending::{Completer, Pending},
+};
+use std::{
+    cell::Cell,
+    collections::VecDeque,
+    sync::{Arc, Mutex},
+    task::Waker,
+    time::{Duration, Instant},
+};
+
+/// How long a connection is kept without work.
+pub(super) const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
+/// How often an idle thread looks whether it is still needed.
+const SWEEP_PERIOD: Duration = Duration::from_secs(10);
+/// How long memory that was declined is not asked about again.
+const DECLINE_TIME: Duration = Duration::from_secs(30);
+/// A link is left alone for this long after a failure, and twice as long after each further one.
+const BACK_OFF_MIN: Duration = Duration::from_secs(1);
+const BACK_OFF_MAX: Duration = Duration::from_secs(256);
+
+pub(super) struct Queue {
+    pub(super) target: Target,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    jobs: VecDeque<Job>,
+    thread: Option<Waker>,
+    has_ended: bool,
+    /// That of the session, if there is one.
+    coverage: Option<Arc<Coverage>>,
+    /// Memory that the link is not tried for, each with the time until when.
+    excluded: Vec<(Ends, Instant)>,
+    /// The last back-off, or zero if a batch has succeeded since.
+    back_off: Duration,
+}
+
+enum Job {
+    /// Gives whether the session now covers the memory. It is done even if nobody waits.
+    Cover(Ends, Option<FencingToken>, Completer<bool>),
+    Run(Batch, Completer<Outcome>),
+}
+
+/// What the thread has.
+struct Runner<'a> {
+    shared: &'a Shared,
+    thread: &'a Thread,
+    queue: &'a Queue,
+    session: Option<ClientSession<'a>>,
+}
+
+impl Queue {
+    /// The queue for `target`, which is started if there is none.
+    pub(super) fn find(shared: &Arc<Shared>, target: Target) -> Result<Arc<Self>> {
+        let mut queues = shared.queues.lock().unpoisoned();
+        if let Some(known) = queues.get(&(target.link, target.instance)) {
+            return Ok(known.clone());
+        }
+        let queue = Arc::new(Self { target, state: Mutex::default() });
+        let (for_thread, its_queue) = (shared.clone(), queue.clone());
+        shared.threads.spawn(async move |thread| {
+            Runner { shared: &for_thread, thread, queue: &its_queue, session: None }
+                .run(&its_queue)
+                .await;
+        })?;
+        queues.insert((target.link, target.instance), queue.clone());
+        Ok(queue)
+    }
+
+    pub(super) fn coverage(&self) -> Option<Arc<Coverage>> {
+        self.state.lock().unpoisoned().coverage.clone()
+    }
+
+    /// Asks for a session that covers `ends`. Gives `None` if that is not worth waiting for: the
+    /// memory was declined, or the link has failed and is tried again in the background.
+    pub(super) fn cover(&self, ends: Ends, token: Option<FencingToken>) -> Option<Pending<bool>> {
+        let mut state = self.state.lock().unpoisoned();
+        let has_failed = !state.back_off.is_zero() && state.coverage.is_none();
+        if state.excludes(ends) || has_failed && !state.jobs.is_empty() {
+            return None;
+        }
+        let (completer, pending) = Pending::new();
+        state.push(Job::Cover(ends, token, completer));
+        (!has_failed).then_some(pending)
+    }
+
+    /// # Safety
+    /// The batch's local memory must be the caller's to use until the result is ready, or was
+    /// [cancelled](Pending::cancel) in time.
+    pub(super) unsafe fn run(&self, batch: Batch) -> Pending<Outcome> {
+        let (completer, pending) = Pending::new();
+        self.state.lock().unpoisoned().push(Job::Run(batch, completer));
+        pending
+    }
+}
+
+impl State {
+    fn push(&mut self, job: Job) {
+        if !self.has_ended {
+            self.jobs.push_back(job);
+            self.thread.iter().for_each(Waker::wake_by_ref);
+        }
+    }
+
+    fn excludes(&mut self, (local, remote): Ends) -> bool {
+        self.excluded.retain(|&(_, end)| Instant::now() < end);
+        let has = |(ours, theirs): Ends| ours.contains(local) && theirs.offset_of(remote).is_some();
+        self.excluded.iter().any(|&(ends, _)| has(ends))
+    }
+}
+
+impl<'a> Runner<'a> {
+    /// `handle` is this thread's handle of the queue.
+    async fn run(mut self, handle: &Arc<Queue>) {
+        let waker = executor::waker().await;
+        self.queue.state.lock().unpoisoned().thread = Some(waker);
+        let mut worked_at = Instant::now();
+        while !self.thread.is_closed() {
+            let is_idle = worked_at.elapsed() > IDLE_TIMEOUT;
+            if self.session.as_ref().is_some_and(|it| is_idle || it.is_outdated()) {
+                self.set_session(None);
+            }
+            let job = self.queue.state.lock().unpoisoned().jobs.pop_front();
+            match job {
+                Some(Job::Cover(ends, token, completer)) => {
+                    completer.complete(self.cover(ends, token).await);
+                }
+                Some(Job::Run(batch, completer)) => {
+                    let outcome = self.run_batch(&batch, &completer).await;
+                    completer.complete(outcome);
+                }
+                None if self.session.is_none() && self.leave_if_unused(handle) => break,
+                None => {
+                    let event = self.session.as_ref().map_or(Wait::NOTHING, |it| it.end_event());
+                    executor::until_either(event, Instant::now() + SWEEP_PERIOD).await;
+                    continue;
+                }
+            }
+            worked_at = Instant::now();
+        }
+        self.set_session(None);
+        let mut state = self.queue.state.lock().unpoisoned();
+        state.has_ended = true;
+        let unfinished = std::mem::take(&mut state.jobs);
+        // They wake their waiters as they drop.
+        drop(state);
+        drop(unfinished);
+    }
+
+    /// Takes the queue off the engine's list if no lane has it, and it has nothing to remember.
+    fn leave_if_unused(&self, handle: &Arc<Queue>) -> bool {
+        let mut queues = self.shared.queues.lock().unpoisoned();
+        let Target { link, instance, .. } = self.queue.target;
+        let excluded = &self.queue.state.lock().unpoisoned().excluded;
+        // The list has one handle, and this thread the other.
+        Arc::strong_count(handle) == 2
+            && excluded.iter().all(|&(_, end)| end <= Instant::now())
+            && queues.remove(&(link, instance)).is_some()
+    }
+
+    fn covers(&self, ends: Ends) -> bool {
+        self.session.as_ref().is_some_and(|it| it.coverage.covers(ends))
+    }
+
+    /// Opens a new session if this one lacks `ends`. Gives false for memory that the link is not for.
+    async fn cover(&mut self, ends: Ends, token: Option<FencingToken>) -> Result<bool> {
+        if self.covers(ends) || self.queue.state.lock().unpoisoned().excludes(ends) {
+            return Ok(self.covers(ends));
+        }
+        match ClientSession::open((self.shared, self.thread), self.queue.target, ends, token).await
+        {
+            Ok(Ok(session)) => self.set_session(Some(session)),
+            Ok(Err(Declined { ends, cause })) => {
+                self.exclude(ends, DECLINE_TIME);
+                return cause.map_or(Ok(false), Err);
+            }
+            Err(error) => {
+                self.back_off();
+                return Err(error);
+            }
+        }
+        if !self.covers(ends) {
+            self.exclude(ends, DECLINE_TIME);
+        }
+        Ok(self.covers(ends))
+    }
+
+    async fn run_batch(
+        &mut self,
+        batch: &Batch,
+        completer: &Completer<Outcome>,
+    ) -> Result<Outcome> {
+        let mut may_retry = true;
+        loop {
+            if completer.is_cancelled() {
+                return Ok(Outcome::Cancelled);
+            }
+            let all_ends = || batch.blocks.iter().map(|it| (it.local_span(), it.remote_span()));
+            if let Some(ends) = all_ends().find(|&ends| !self.covers(ends)) {
+                self.cover(ends, batch.fencing_token).await?;
+            }
+            let is_covered = all_ends().all(|ends| self.covers(ends));
+            let session = self.session.as_mut().filter(|_| is_covered);
+            let session =
+                session.ok_or_else(|| unsupported("the link has failed, or lacks the memory"))?;
+            let has_started = Cell::new(false);
+            let start = || {
+                has_started.set(completer.start());
+                has_started.get()
+            };
+            // SAFETY: the caller of `Queue::run` lends the memory from the completer's start until
+            // its result, which comes after this.
+            match unsafe { session.run(batch, start) }.await {
+                Ok(outcome) => {
+                    self.queue.state.lock().unpoisoned().back_off = Duration::ZERO;
+                    return Ok(outcome);
+                }
+                // The target may just have ended the session, to unregister other memory.
+                Err(error)
+                    if error.kind() == ErrorKind::Unreachable
+                        && may_retry
+                        && !has_started.get() =>
+                {
+                    may_retry = false;
+                    self.set_session(None);
+                }
+                Err(error) => {
+                    self.back_off();
+                    return Err(error);
+                }
+            }
+        }
+    }
+
+    fn back_off(&mut self) {
+        self.set_session(None);
+        let mut state = self.queue.state.lock().unpoisoned();
+        state.back_off = (2 * state.back_off).clamp(BACK_OFF_MIN, BACK_OFF_MAX);
+        let end = Instant::now() + state.back_off;
+        state.excluded.push(((ALL_MEMORY, RemoteSpan::from_peer(ALL_MEMORY)), end));
+    }
+
+    fn exclude(&self, ends: Ends, time: Duration) {
+        if ends.0.len > 0 && ends.1.for_peer().len > 0 {
+            self.queue.state.lock().unpoisoned().excluded.push((ends, Instant::now() + time));
+        }
+    }
+
+    fn set_session(&mut self, session: Option<ClientSession<'a>>) {
+        self.queue.state.lock().unpoisoned().coverage =
+            session.as_ref().map(|it| it.coverage.clone());
+        self.session = session;
+    }
+}
