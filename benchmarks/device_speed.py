@@ -86,6 +86,8 @@ def median_seconds(call: Callable[[], object]) -> float:
 
 def report(kind: str, is_tcp: bool) -> None:
     os.environ["KVFERRY_SAME_HOST"] = "0" if is_tcp else "1"
+    # Both processes use one device, so no link between NPUs is of use.
+    os.environ["KVFERRY_HIXL"] = "0"
     pipe, far_end = multiprocessing.Pipe()
     target = multiprocessing.get_context("spawn").Process(target=serve, args=[kind, far_end])
     target.start()

@@ -187,7 +187,7 @@ def test_restarted_peer_is_connected_anew(start_npus, start_service):
 
 
 def test_hixls_port_is_open_only_until_its_client_has_connected(start_npus):
-    initiator, target = ends = start_npus(APART)
+    _, target = ends = start_npus(APART)
     before = listening_ports(target)
     assert check_both_ways(ends) == "npu-roce"
     assert listening_ports(target) == before
@@ -235,16 +235,13 @@ def test_space_of_a_put_that_is_frozen_in_a_batch_goes_to_nobody_else(start_npus
         0,
         0,
     ]
-    client.run(
-        """
+    client.run(f"""
         import threading
         card.set("link_stall")
         codes = []
-        put = lambda: codes.append(store.put_from("frozen", %d, %d))
+        put = lambda: codes.append(store.put_from("frozen", {client.device}, {3 * MIB // 2}))
         (putting := threading.Thread(target=put)).start()
-    """
-        % (client.device, 3 * MIB // 2)
-    )
+    """)
     eventually(lambda: client.counts()["waiting"])
     client.freeze()
     eventually(lambda: master.metrics()["master_put_revoke_requests_total"])

@@ -1,11 +1,16 @@
-"""The NPUs' own links, when all is well. scripts/device-check runs those for one host on hardware."""
+"""The NPUs' own links, when all is well. scripts/device-check runs these on hardware too."""
+
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
-from devices import DEVICE_COUNT, HARDWARE, check_both_ways, check_conformance
+from devices import DEVICE_COUNT, HARDWARE, SOURCES, check_both_ways, check_conformance
 from npus import assert_nothing_staged, join_pool, parts_of
-from peers import KIB, MIB, noise
+from peers import HOST, KIB, MIB, noise
+from services import free_port
 
 on_simulator = pytest.mark.skipif(bool(HARDWARE), reason="it needs simulated hosts or counts")
 pytestmark = pytest.mark.skipif(
@@ -146,3 +151,30 @@ def test_setup_warns_of_nics_that_its_shared_engine_lacks(start_npus, master, ca
     [warning] = capfd.readouterr().err.splitlines()
     assert "mlx5_7" in warning and "MC_TE_FILTERS" in warning
     client.run("store.close()")
+
+
+@pytest.mark.parametrize("hosts", [(0, 0), pytest.param((0, 1), marks=on_simulator)])
+def test_check_between_two_hosts_passes(simulator, tmp_path, hosts):
+    env = dict(os.environ, SIM_VIOLATIONS=str(tmp_path / "violations"))
+    if not HARDWARE:
+        env["LD_LIBRARY_PATH"] = f"{simulator.build('npu').parent}:{simulator.build_hixl()}"
+    names = [f"{HOST}:{free_port()}", f"{HOST}:0"]
+
+    def start(index, *arguments):
+        launcher = [] if HARDWARE else [SOURCES / "on-host", str(hosts[index])]
+        command = *launcher, sys.executable, SOURCES.with_name("npu_pair.py"), *arguments
+        return subprocess.Popen(
+            command, env=env | {"NPU_INDEX": str(index)}, stdout=subprocess.PIPE
+        )
+
+    # The master takes the port after the first end's.
+    free_port()
+    with start(0, names[0]) as waiting:
+        try:
+            assert b"waiting" in waiting.stdout.readline()
+            with start(1, *names[::-1]) as checking:
+                print(checking.stdout.read().decode())
+            assert checking.returncode == 0 and waiting.wait(20) == 0
+        finally:
+            waiting.kill()
+    assert not (tmp_path / "violations").exists()

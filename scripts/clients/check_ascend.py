@@ -17,11 +17,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from devices import SOURCES, Simulator
 from npu import HEAD_COUNT, HEAD_LEN, on_host, on_npu, start_npu, start_vllm
-from npus import PROBE_LEN
 from servers import HOST, START_SECONDS_MAX, free_port, is_listening, program
 from tensors import noise
+
+from devices import SOURCES, Simulator
+from npus import PROBE_LEN
 
 LAYER_COUNT, BLOCK_COUNT, BLOCK_LEN = 6, 32, 128
 PREFILLED, DECODED, LOADED = [9, 2, 30, 31, 17], [4, 5, 6, 20, 1], [11, 12, 13, 14, 15]

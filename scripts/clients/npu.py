@@ -8,8 +8,9 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
-from cards import Npu
 from servers import HOST, free_port
+
+from cards import Npu
 
 HEAD_COUNT, HEAD_LEN = 8, 128
 

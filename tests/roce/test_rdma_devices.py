@@ -98,3 +98,17 @@ def test_target_counts_what_its_bounce_ring_has_served(start_pair):
     initiator, target = start_pair("npu", "", "")
     assert initiator.move(target, True, [(initiator.base, target.device, 64 * KIB)]) == "rdma"
     eventually(lambda: target.eval("native.stats()[2:4]") == [0, 64 * KIB])
+
+
+def test_ascend_finds_the_hosts_nics_and_takes_a_number_for_an_npu(start_device_peer, capfd):
+    """As vLLM-Ascend starts it: with no device name, or with the NPU's index."""
+    filtered = {"nics": "0", "env": {"MC_TE_FILTERS": nics(THEIRS[:1])}}
+    initiator, target = ends = [
+        start_device_peer("npu", nbytes=MIB, **options) for options in ({}, filtered)
+    ]
+    assert target.eval(f"native.missing_nics({nics(THEIRS)!r})") == [nics(THEIRS[1:])]
+    assert check_both_ways(ends, count=8) == "rdma"
+    # Nobody has asked for RDMA, so its rule that local memory be registered does not hold.
+    assert initiator.call("unregister_memory", initiator.base) == 0
+    assert check_both_ways(ends, [initiator.base, target.base], count=8) == "rdma"
+    assert capfd.readouterr().err == ""

@@ -107,8 +107,8 @@ class Engine:
 
         With `blocks`, only those parts move: each is an offset in `source`, an offset from
         `address` and a length, all in bytes. `timeout` and `notify` are as in `PreparedTransfer`.
-        Returns the path that the bytes took, if there were any: "device-ipc", "shared-memory",
-        "cross-memory", "shared-ring", "rdma" or "tcp".
+        Returns the path that the bytes took, if there were any: "hccs", "device-ipc", "npu-roce",
+        "shared-memory", "cross-memory", "shared-ring", "rdma" or "tcp".
         """
         prepared = self.prepare_write(peer, source, address, blocks)
         return prepared.run(timeout=timeout, notify=notify)
