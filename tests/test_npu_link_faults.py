@@ -11,7 +11,7 @@ from devices import check_both_ways, prepared
 from npus import join_pool
 from peers import HOST, KIB, MIB, eventually, noise
 from pools import Master
-from services import Http
+from services import Http, free_port
 
 APART = (0, 1)
 IMPATIENT = {"KVFERRY_TIMEOUT": "1"}
@@ -277,3 +277,43 @@ def test_child_forked_in_a_batch_gets_an_error(start_npus):
             os._exit(-code)
         result = code, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     """) == [0, 1]
+
+
+def test_port_whose_connection_lives_is_not_taken_again(start_npus, capfd):
+    """The target has three ports of its own, and one for each of three peers."""
+    first, *_ = [free_port() for _ in range(6)]
+    ports = {"MC_MIN_RPC_PORT": str(first), "MC_MAX_RPC_PORT": str(first + 5)}
+    [target] = start_npus((0,), env=ports)
+    for initiator in start_npus((1, 2, 3)):
+        assert initiator.move(target, True, blocks_of(initiator, target)) == "npu-roce"
+    assert capfd.readouterr().err == ""
+
+
+def test_batch_behind_a_slow_new_connection_takes_the_next_path(start_npus):
+    initiator, target = ends = start_npus(APART, env={"KVFERRY_TIMEOUT": "4"})
+    assert check_both_ways(ends) == "npu-roce"
+    later = initiator.run(
+        f"result = card.allocate({2 * MIB}); native.register([result], [{2 * MIB}])"
+    )
+    initiator.set("slow_connect")
+    before = listening_ports(target)
+    move = prepared(target, True, [later], [target.device], [KIB])
+    initiator.run(f"transfer = native.spawn({move}, None)")
+    eventually(lambda: listening_ports(target) - before)
+    assert initiator.move(target, True, blocks_of(*ends)) == "tcp"
+    initiator.set("")
+    assert initiator.eval("cards.attempt(transfer.wait)") is None
+
+
+def test_target_that_is_frozen_before_a_new_connection_does_not_keep_the_initiators_memory(
+    start_npus,
+):
+    initiator, target = ends = start_npus(APART, env={"KVFERRY_TIMEOUT": "2"})
+    assert check_both_ways(ends) == "npu-roce"
+    later = initiator.run(
+        f"result = card.allocate({2 * MIB}); native.register([result], [{2 * MIB}])"
+    )
+    target.freeze()
+    assert "TimedOut" in initiator.move(target, True, [(later, target.device, KIB)])
+    assert initiator.eval(f"cards.attempt(lambda: native.unregister([{initiator.device}]))") is None
+    target.thaw()

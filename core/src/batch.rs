@@ -103,6 +103,11 @@ impl<E> Batch<E> {
         Some((op_id, slice))
     }
 
+    /// Whether nothing is left to claim.
+    pub fn is_claimed(&self) -> bool {
+        self.unclaimed.is_none()
+    }
+
     /// Takes an op id back. One that is already back changes nothing, whatever its result.
     pub fn complete(&mut self, op_id: OpId, result: Result<(), Failure<E>>) {
         if self.in_flight.get_mut(op_id.0).is_some() {

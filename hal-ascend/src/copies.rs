@@ -31,11 +31,10 @@ pub(crate) unsafe fn copy(
     let is_batch = is_short && copies.len() > 1 && kind != ACL_MEMCPY_DEVICE_TO_DEVICE;
     let (mut queued, mut rest): (Vec<_>, Vec<_>) = copies.iter().copied().partition(is_aligned);
     let calls = Calls { acl, device: binding.device, kind };
-    // Older runtimes refuse batches for many reasons, and a copy may be made twice.
     // SAFETY: the caller keeps the ranges valid, and each copy ends in the call.
-    if is_batch
-        && copies.chunks(BATCH_LEN_MAX).all(|it| unsafe { calls.batch(it) } == Some(ACL_SUCCESS))
-    {
+    let copy_batch = |batch| unsafe { calls.batch(batch) } == Some(ACL_SUCCESS);
+    // Older runtimes refuse batches for many reasons, and a copy may be made twice.
+    if is_batch && copies.chunks(BATCH_LEN_MAX).all(copy_batch) {
         return Ok(());
     }
     if !can_queue {

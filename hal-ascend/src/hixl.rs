@@ -1,9 +1,10 @@
 //! Two transports on the NPUs' own links, HCCS and RoCE, through CANN's library HIXL. They have run
 //! on a simulator only.
 //!
-//! Each initiator has a HIXL client, and its target a server for that client alone. A *session*
-//! runs beside the pair, over TCP: it opens them, and lets the target know of every batch. When
-//! memory comes or goes at either end, the three are dropped and opened anew.
+//! Each initiator has a HIXL client, and its target a server for that client alone. A *session* is
+//! the pair's control connection, over TCP: it opens them, and tells the target of every batch.
+//! Unregistering one of their regions ends the client, the server and the session. A new region
+//! replaces them only when a transfer needs it.
 //!
 //! Read `protocol` first, then `session` for the target, and `queue` for the initiator.
 
@@ -57,7 +58,7 @@ const ALL_MEMORY: Span = Span::new(0, u64::MAX);
 
 /// What the transports need to know of their engine.
 pub struct EngineInfo {
-    /// Its random number.
+    /// Its instance id.
     pub instance: u64,
     /// The address that it listens on. The port does not count.
     pub address: SocketAddr,
@@ -90,14 +91,14 @@ struct Shared {
     port: u16,
     /// The context of the thread that started the engine, if it had one.
     starting_context: Option<Context>,
-    /// That of the first region on an NPU, or on the one that the settings name.
+    /// The context of the first region on an NPU, which must be the named NPU if one is named.
     region_context: OnceLock<Context>,
     threads: Threads,
-    /// By link, and the peer's random number.
+    /// By link, and the peer's instance id.
     queues: Mutex<HashMap<(Link, u64), Arc<Queue>>>,
     /// The regions that peers have named with a fencing token.
     segments: Mutex<Vec<Weak<Region>>>,
-    /// By link and direction.
+    /// The bytes served, by link and direction.
     served_lens: [[AtomicU64; 2]; 2],
     is_paused: AtomicBool,
 }
@@ -175,7 +176,7 @@ impl Shared {
         self.engine.regions.upgrade().ok_or_else(|| unsupported("the engine is closed"))
     }
 
-    /// Gives this thread the context of the engine's NPU for good.
+    /// Gives this thread the context of the engine's NPU permanently.
     fn bind(&self) -> Result<Bound> {
         let named = self.engine.npu_index.map(|device| Context { device, handle: 0 });
         let context = self.region_context.get().copied().or(named).or(self.starting_context);

@@ -63,11 +63,10 @@ pub(crate) fn chunk_at(acl: &Acl, address: u64) -> Option<Span> {
     mapping_at(acl, address).filter(|it| Retained::at(acl, it.start).is_ok())
 }
 
-/// Leaves out the regions that may be mapped anew while they are registered: whoever had been given
-/// the old memory would go on using it.
+/// Removes the regions that vLLM's sleep mode may remap, since HIXL would keep the old memory.
 ///
-/// A server's sleep mode does that. It makes each allocation one chunk, and refuses to run beside
-/// expandable segments, which a region of several chunks proves to be in use.
+/// Sleep mode makes each allocation one chunk, and cannot be combined with expandable segments. So
+/// if any region spans several chunks, all are kept. Otherwise all regions of chunks are removed.
 pub(crate) fn retain_lasting(acl: &Acl, regions: &mut Vec<Arc<Region>>) {
     let chunk_of = |region: &Region| chunk_at(acl, region.span().start);
     if !regions.iter().any(|it| chunk_of(it).is_some_and(|chunk| !chunk.contains(it.span()))) {
@@ -111,7 +110,7 @@ fn shareable_handle(acl: &Acl, start: u64) -> Result<u64, Fault> {
     let (export, chunk) =
         (acl.aclrtMemExportToShareableHandle.ok_or(OLD)?, Retained::at(acl, start)?);
     let (mut exported, mut shareable) = (EXPORTED.lock().unpoisoned(), 0);
-    // Tried even for a known chunk, since only its failure shows that the memory is still the same.
+    // A second export of a chunk fails, so success means that the address has a new chunk.
     // SAFETY: the handle is retained, and the call writes only `shareable`.
     let code = unsafe {
         export(chunk.1, ACL_MEM_HANDLE_TYPE_NONE, ACL_RT_VMM_EXPORT_FLAG_DEFAULT, &mut shareable)
@@ -131,10 +130,8 @@ pub(crate) fn import(acl: &Acl, device: u32, export: &Export) -> Result<LocalAdd
     let reserve = acl.aclrtReleaseMemAddress.and(acl.aclrtReserveMemAddress).ok_or(OLD)?;
     let (mut start, len) = (ptr::null_mut(), word(export.allocation.len));
     // SAFETY: the call writes only `start`.
-    check(
-        unsafe { reserve(&mut start, len, 0, ptr::null_mut(), 0) },
-        "the NPU has no addresses free",
-    )?;
+    let code = unsafe { reserve(&mut start, len, 0, ptr::null_mut(), 0) };
+    check(code, "the NPU has no addresses free")?;
     let (start, mut offset) = (LocalAddr::of(start), 0);
     for (mapped_count, (len, shareable)) in chunks(export).enumerate() {
         // SAFETY: nobody has been given the range.

@@ -111,4 +111,5 @@ def test_ascend_finds_the_hosts_nics_and_takes_a_number_for_an_npu(start_device_
     # Nobody has asked for RDMA, so its rule that local memory be registered does not hold.
     assert initiator.call("unregister_memory", initiator.base) == 0
     assert check_both_ways(ends, [initiator.base, target.base], count=8) == "rdma"
-    assert capfd.readouterr().err == ""
+    [warning] = capfd.readouterr().err.splitlines()
+    assert "libcann_hixl.so is missing" in warning

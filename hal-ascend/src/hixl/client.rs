@@ -8,10 +8,10 @@ use super::{
     threads::Thread,
 };
 use kvferry_core::address::{
-    Block, Direction, FencingToken, LocalAddr, RemoteAddr, RemoteSpan, Span,
+    Block, Direction, FencingToken, LocalAddr, RemoteAddr, RemoteSpan, Span, word,
 };
 use kvferry_hal::{Binding, CopyKind, DeviceCopy, DeviceMemory, Error, ErrorKind, Result, Wait};
-use kvferry_os::{access::random, channel::Channel, socket::has_ended};
+use kvferry_os::{access::random, channel::Channel, socket::is_readable};
 use std::{
     net::SocketAddr,
     os::fd::AsRawFd,
@@ -43,11 +43,11 @@ pub(super) struct Coverage {
 /// A session whose client is connected, and has passed the probe.
 pub(super) struct ClientSession<'a> {
     thread: &'a Thread,
-    // Fields drop in order. The target destroys its server once the channel closes, and HIXL would
-    // have the client go first.
+    // Fields drop in order. The target destroys its server once the channel closes, and HIXL
+    // expects the client to be destroyed first.
     client: Option<Client>,
     channel: Channel,
-    /// The server's.
+    /// The address of the server's probe page.
     probe_page: RemoteAddr,
     pub(super) coverage: Arc<Coverage>,
 }
@@ -155,9 +155,10 @@ impl<'a> ClientSession<'a> {
         Ok(Ok(session))
     }
 
-    /// Whether either end is taking memory back, so that the session must be dropped.
+    /// Whether either end is unregistering memory, so that the session must be dropped.
     pub(super) fn is_outdated(&self) -> bool {
-        has_ended(self.channel.stream()) || self.client.as_ref().is_none_or(|it| it.0.is_outdated())
+        is_readable(self.channel.stream())
+            || self.client.as_ref().is_none_or(|it| it.0.is_outdated())
     }
 
     /// What happens when the target ends the session.
@@ -165,7 +166,7 @@ impl<'a> ClientSession<'a> {
         Wait::readable(self.channel.stream().as_raw_fd())
     }
 
-    /// Asks the target for leave, and then runs the batch unless `start` gives false. After an error
+    /// Asks the target's permission, and then runs the batch unless `start` gives false. After an error
     /// nothing touches the batch's memory, and the session must be dropped.
     ///
     /// # Safety
@@ -222,7 +223,7 @@ impl<'a> ClientSession<'a> {
 
     /// Writes random bytes from the page at `ours` to the peer's, reads them back and compares.
     async fn probe(&mut self, (shared, binding): (&Shared, &mut Binding), ours: u64) -> Result<()> {
-        let (mut sent, mut received) = ([0u64; PROBE_LEN as usize / 8], [0u64; _]);
+        let (mut sent, mut received) = ([0u64; word(PROBE_LEN) / 8], [0u64; _]);
         sent.iter_mut().try_for_each(|word| random().map(|it| *word = it))?;
         let mut copy = |kind, from, to| {
             let copies = [DeviceCopy { from, to, len: PROBE_LEN }];

@@ -16,7 +16,7 @@ use kvferry_os::{executor, panic::spawn, pending::Pending};
 use std::{
     sync::{Arc, Weak},
     task::{Poll, Waker},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 /// Each batch costs two round trips between the hosts, so batches are long.
@@ -24,8 +24,8 @@ const LIMITS: LaneLimits = LaneLimits {
     slice: SliceLimits { piece_count_max: BLOCK_COUNT_MAX, len_max: 256 << 20 },
     op_count_max: 1,
 };
-/// A batch that times out takes the connection with it, which all transfers to the peer share. So
-/// one transfer's short deadline must not shorten a batch's beyond this.
+/// A batch that times out closes the session, which all transfers to the peer share. So
+/// one transfer's short deadline must not reduce a batch's timeout below this.
 const BATCH_TIMEOUT_MIN: Duration = Duration::from_millis(250);
 
 pub(super) struct HixlLane {
@@ -33,7 +33,14 @@ pub(super) struct HixlLane {
     queue: Arc<Queue>,
     transfer: Option<Weak<dyn TransferContext>>,
     waker: Waker,
-    batch: Option<(OpId, Pending<Outcome>)>,
+    batch: Option<Submitted>,
+}
+
+struct Submitted {
+    id: OpId,
+    outcome: Pending<Outcome>,
+    /// When it goes to another path, if it is still in the queue.
+    start_deadline: Instant,
 }
 
 /// A batch that HIXL has, and whose transfer has ended. Its drop waits for the batch.
@@ -47,7 +54,7 @@ impl HixlLane {
         Self { shared, queue, transfer: None, waker: Waker::noop().clone(), batch: None }
     }
 
-    /// The first memory of `transfer` that the peer's connection lacks.
+    /// The first memory of `transfer` that the peer's session lacks.
     fn first_missing(&self, transfer: &dyn TransferContext) -> Option<Ends> {
         let coverage = self.queue.coverage();
         let mut all_ends = transfer.blocks().extents().filter(|ends| ends.0.len > 0);
@@ -60,8 +67,8 @@ impl HixlLane {
         if token.is_some() && self.queue.target.link == Link::Hccs {
             return Ok(false);
         }
-        // A new connection has all the memory that the link takes, so a second round only finds out
-        // about the rest.
+        // A new session has all the memory that the link takes, so a second round only learns which
+        // memory the link declines.
         for _ in 0..2 {
             let Some(ends @ (local, _)) = self.first_missing(transfer) else { return Ok(true) };
             match self.shared.regions()?.find(local).map(|region| region.memory()) {
@@ -108,19 +115,24 @@ impl Lane for HixlLane {
         let batch = Batch { direction, blocks: pieces.collect(), fencing_token, timeout };
         // SAFETY: the memory is ours until the batch has a result, or until we are dropped. Our drop
         // cancels the batch, or keeps the memory's owner waiting for it.
-        self.batch = Some((id, unsafe { self.queue.run(batch) }));
+        let outcome = unsafe { self.queue.run(batch) };
+        self.batch = Some(Submitted { id, outcome, start_deadline: Instant::now() + timeout });
     }
 
     fn poll(&mut self) -> Result<Step, LaneError> {
-        let Some((id, batch)) = &mut self.batch else { return Ok(Step::Idle) };
-        let (id, Poll::Ready(outcome)) = (*id, batch.poll(&self.waker)) else {
-            return Ok(Step::Blocked(Wait::NOTHING));
+        let Some(batch) = &mut self.batch else { return Ok(Step::Idle) };
+        let is_given_up = batch.start_deadline <= Instant::now() && batch.outcome.cancel();
+        let outcome = match batch.outcome.poll(&self.waker) {
+            Poll::Ready(outcome) => outcome,
+            Poll::Pending if is_given_up => Err(Error::new(ErrorKind::TimedOut, "HIXL is busy")),
+            Poll::Pending => return Ok(Step::Blocked(Wait::NOTHING)),
         };
+        let id = batch.id;
         self.batch = None;
         match outcome.map_err(LaneError::unavailable)? {
             Outcome::Moved => Ok(Step::Completed(id, self.queue.target.link.path())),
             Outcome::Revoked => Err(Fault::REVOKED.into()),
-            Outcome::Cancelled => unreachable!("only the lane's drop cancels a batch"),
+            Outcome::Cancelled => unreachable!("a cancelled batch gives no result"),
         }
     }
 
@@ -129,13 +141,13 @@ impl Lane for HixlLane {
     }
 
     fn is_stale(&self, idle_time: Duration) -> bool {
-        idle_time >= IDLE_TIMEOUT
+        idle_time >= IDLE_TIMEOUT || self.queue.has_ended()
     }
 }
 
 impl Drop for HixlLane {
     fn drop(&mut self) {
-        let Some((_, batch)) = self.batch.take() else { return };
+        let Some(Submitted { outcome: batch, .. }) = self.batch.take() else { return };
         // A forked child lacks the thread that has the batch.
         if self.shared.owner.check().is_err() {
             return std::mem::forget(batch);

@@ -24,9 +24,9 @@ pub(super) enum Link {
 /// What a peer must know of an NPU.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Npu {
-    /// Its host's.
+    /// The host's boot id.
     pub(super) boot_id: String,
-    /// Its process's, unless that has device IPC off.
+    /// The process's pid namespace, unless it has device IPC off.
     pub(super) pid_namespace: Option<u64>,
     pub(super) physical_id: u32,
     /// On A3: the id of its super pod, and its own id in there.
@@ -94,7 +94,7 @@ impl Npu {
         }
     }
 
-    /// Whether the processes of the two NPUs can map each other's memory.
+    /// Whether both processes have IPC on, on one host and in one pid namespace.
     pub(super) fn may_share_memory_with(&self, other: &Self) -> bool {
         self.pid_namespace.is_some()
             && (&self.boot_id, self.pid_namespace) == (&other.boot_id, other.pid_namespace)

@@ -97,13 +97,14 @@ impl Object {
 
 impl Drop for Object {
     fn drop(&mut self) {
-        // SAFETY: no call on the object is under way, since it stays on one thread. With the object
-        // go its registrations and its batches, so nothing uses the page afterwards.
-        unsafe {
-            (self.destroy)(self.handle);
-            if self.probe_page != 0 {
-                (self.ascend.acl.aclrtFree)(pointer(self.probe_page));
-            }
+        // SAFETY: no call on the object is under way, since it stays on one thread.
+        let code = unsafe { (self.destroy)(self.handle) };
+        if let Err(fault) = check(code, "HIXL cannot destroy a connection") {
+            return log::error!("{fault}, so its memory can no longer be unregistered");
+        }
+        if self.probe_page != 0 {
+            // SAFETY: with the object went its registrations and batches, so nothing uses the page.
+            unsafe { (self.ascend.acl.aclrtFree)(pointer(self.probe_page)) };
         }
         self.regions.iter().for_each(|region| region.in_flight().leave());
     }
@@ -195,7 +196,7 @@ impl Client {
         Ok(sorted(untagged.map(|(it, _)| Span::new(LocalAddr::of(it.addr).0, it.size)).collect()))
     }
 
-    /// Moves up to [`BLOCK_COUNT_MAX`] blocks, of which there must be one.
+    /// Moves up to [`BLOCK_COUNT_MAX`] blocks, and at least one.
     ///
     /// # Safety
     /// The blocks' local memory must be the caller's to use in `direction`, until this has

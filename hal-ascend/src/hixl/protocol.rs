@@ -1,4 +1,4 @@
-//! The messages of a session, which runs beside each pair of a HIXL client and server.
+//! The messages of a session, the control connection of each pair of a HIXL client and server.
 //!
 //! HIXL tells a target nothing, and lets it stop nothing. So the initiator asks before each batch,
 //! and says when that is over. Between batches, the target may end the session by closing its end.

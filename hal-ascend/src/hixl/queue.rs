@@ -1,6 +1,6 @@
 //! The work for one peer over one link, and the thread that does it.
 //!
-//! A connection of HIXL's is slow to make, so all lanes to the peer share one, and it outlives them.
+//! A session is slow to open, so all lanes to the peer share one, and it outlives them.
 
 use super::{
     ALL_MEMORY, Shared,
@@ -18,17 +18,20 @@ use kvferry_os::{
 use std::{
     cell::Cell,
     collections::VecDeque,
+    future::poll_fn,
+    pin::pin,
     sync::{Arc, Mutex},
     task::Waker,
     time::{Duration, Instant},
 };
 
-/// How long a connection is kept without work.
+/// How long a session is kept without work.
 pub(super) const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 /// How often an idle thread looks whether it is still needed.
 const SWEEP_PERIOD: Duration = Duration::from_secs(10);
-/// How long memory that was declined is not asked about again.
+/// How long memory that was declined is not asked about again. Each fault doubles that.
 const DECLINE_TIME: Duration = Duration::from_secs(30);
+const DECLINE_TIME_MAX: Duration = Duration::from_secs(3600);
 /// A link is left alone for this long after a failure, and twice as long after each further one.
 const BACK_OFF_MIN: Duration = Duration::from_secs(1);
 const BACK_OFF_MAX: Duration = Duration::from_secs(256);
@@ -43,7 +46,7 @@ struct State {
     jobs: VecDeque<Job>,
     thread: Option<Waker>,
     has_ended: bool,
-    /// That of the session, if there is one.
+    /// The memory that the session covers, if there is a session.
     coverage: Option<Arc<Coverage>>,
     /// Memory that the link is not tried for, each with the time until when.
     excluded: Vec<(Ends, Instant)>,
@@ -57,30 +60,50 @@ enum Job {
     Run(Batch, Completer<Outcome>),
 }
 
+/// Its drop fails the queue's jobs, even if the thread never came to run them.
+struct ThreadsHandle(Arc<Queue>);
+
 /// What the thread has.
 struct Runner<'a> {
     shared: &'a Shared,
     thread: &'a Thread,
     queue: &'a Queue,
     session: Option<ClientSession<'a>>,
+    /// How long the last memory that was declined for a fault is left alone.
+    fault_time: Duration,
 }
 
 impl Queue {
     /// The queue for `target`, which is started if there is none.
     pub(super) fn find(shared: &Arc<Shared>, target: Target) -> Result<Arc<Self>> {
         let mut queues = shared.queues.lock().unpoisoned();
-        if let Some(known) = queues.get(&(target.link, target.instance)) {
+        if let Some(known) = queues.get(&(target.link, target.instance))
+            && !known.has_ended()
+        {
             return Ok(known.clone());
         }
         let queue = Arc::new(Self { target, state: Mutex::default() });
-        let (for_thread, its_queue) = (shared.clone(), queue.clone());
+        let (for_thread, handle) = (shared.clone(), ThreadsHandle(queue.clone()));
         shared.threads.spawn(async move |thread| {
-            Runner { shared: &for_thread, thread, queue: &its_queue, session: None }
-                .run(&its_queue)
-                .await;
+            let ThreadsHandle(queue) = &handle;
+            Runner {
+                shared: &for_thread,
+                thread,
+                queue,
+                session: None,
+                fault_time: Duration::ZERO,
+            }
+            .run(queue)
+            .await;
+            drop(handle);
         })?;
         queues.insert((target.link, target.instance), queue.clone());
         Ok(queue)
+    }
+
+    /// Whether its thread is gone, so that every job fails.
+    pub(super) fn has_ended(&self) -> bool {
+        self.state.lock().unpoisoned().has_ended
     }
 
     pub(super) fn coverage(&self) -> Option<Arc<Coverage>> {
@@ -125,6 +148,17 @@ impl State {
     }
 }
 
+impl Drop for ThreadsHandle {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock().unpoisoned();
+        state.has_ended = true;
+        let unfinished = std::mem::take(&mut state.jobs);
+        // They wake their waiters as they drop.
+        drop(state);
+        drop(unfinished);
+    }
+}
+
 impl<'a> Runner<'a> {
     /// `handle` is this thread's handle of the queue.
     async fn run(mut self, handle: &Arc<Queue>) {
@@ -155,12 +189,6 @@ impl<'a> Runner<'a> {
             worked_at = Instant::now();
         }
         self.set_session(None);
-        let mut state = self.queue.state.lock().unpoisoned();
-        state.has_ended = true;
-        let unfinished = std::mem::take(&mut state.jobs);
-        // They wake their waiters as they drop.
-        drop(state);
-        drop(unfinished);
     }
 
     /// Takes the queue off the engine's list if no lane has it, and it has nothing to remember.
@@ -183,12 +211,21 @@ impl<'a> Runner<'a> {
         if self.covers(ends) || self.queue.state.lock().unpoisoned().excludes(ends) {
             return Ok(self.covers(ends));
         }
-        match ClientSession::open((self.shared, self.thread), self.queue.target, ends, token).await
-        {
+        let mut opened = self.open(ends, token).await;
+        // The target may just have ended the new session, to unregister other memory.
+        if opened.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unreachable) {
+            opened = self.open(ends, token).await;
+        }
+        match opened {
             Ok(Ok(session)) => self.set_session(Some(session)),
-            Ok(Err(Declined { ends, cause })) => {
+            Ok(Err(Declined { ends, cause: None })) => {
                 self.exclude(ends, DECLINE_TIME);
-                return cause.map_or(Ok(false), Err);
+                return Ok(false);
+            }
+            Ok(Err(Declined { ends, cause: Some(cause) })) => {
+                self.fault_time = (2 * self.fault_time).clamp(DECLINE_TIME, DECLINE_TIME_MAX);
+                self.exclude(ends, self.fault_time);
+                return Err(cause);
             }
             Err(error) => {
                 self.back_off();
@@ -199,6 +236,23 @@ impl<'a> Runner<'a> {
             self.exclude(ends, DECLINE_TIME);
         }
         Ok(self.covers(ends))
+    }
+
+    /// Keeps the old session meanwhile, unless its memory is taken back.
+    async fn open(
+        &mut self,
+        ends: Ends,
+        token: Option<FencingToken>,
+    ) -> Result<Result<ClientSession<'a>, Declined>> {
+        let open = ClientSession::open((self.shared, self.thread), self.queue.target, ends, token);
+        let mut open = pin!(open);
+        poll_fn(|context| {
+            if self.session.as_ref().is_some_and(ClientSession::is_outdated) {
+                self.set_session(None);
+            }
+            open.as_mut().poll(context)
+        })
+        .await
     }
 
     async fn run_batch(

@@ -4,17 +4,15 @@ use super::{
     Bound, Shared,
     npu::{Link, unsupported},
     objects::Server,
-    port,
+    port::{self, Reservation},
     protocol::{self, BATCH_TIMEOUT_MAX, CONNECT_TIMEOUT, Open, Opened, Request, Token},
     threads::Thread,
 };
 use kvferry_core::address::{Direction, FencingToken, RemoteAddr, Span};
 use kvferry_hal::{Error, Memory, PeerAccess, Region, Result};
 use kvferry_os::{
-    access::random,
     channel::Channel,
     executor,
-    listener::Listener,
     panic::Unpoisoned,
     socket::{has_ended, is_our_ip},
 };
@@ -26,7 +24,7 @@ use std::{
 
 /// How long an initiator is given to destroy its client.
 const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(1);
-/// A stranger that connects to HIXL's port is noticed within this time.
+/// An unexpected client that connects to HIXL's port is noticed within this time.
 const PORT_CHECK_PERIOD: Duration = Duration::from_millis(1);
 /// A wait for a request has no deadline, and wakes this seldom.
 const IDLE_PERIOD: Duration = Duration::from_secs(3600);
@@ -66,6 +64,8 @@ pub(super) async fn serve(shared: &Shared, thread: &Thread, channel: Channel) {
 
 impl Session<'_> {
     async fn run(mut self) -> Result<()> {
+        // We wait for a batch's `End` as long as the initiator's host answers on TCP.
+        self.channel.expect_delivery_within(2 * BATCH_TIMEOUT_MAX)?;
         let open: Open =
             self.thread.within(CONNECT_TIMEOUT, protocol::receive(&mut self.channel)).await?;
         let (server, address, reply) = match self.start_server(&open) {
@@ -77,7 +77,7 @@ impl Session<'_> {
             }
         };
         self.send(&reply).await?;
-        self.thread.within(2 * CONNECT_TIMEOUT, self.await_client(address)).await?;
+        self.thread.within(2 * CONNECT_TIMEOUT, self.await_client(&server, address)).await?;
         let is_wanted = |shared: &Shared, thread: &Thread| {
             !(server.0.is_outdated() || thread.is_closed() || shared.is_paused.load(Relaxed))
         };
@@ -95,8 +95,8 @@ impl Session<'_> {
                 None => break,
             }
         }
-        // HIXL would have its client go first. One that is frozen need not be waited for, since it
-        // starts no batch without our answer.
+        // HIXL expects the client to be destroyed first. A frozen one need not be waited for, since
+        // it starts no batch without our answer.
         let _ = self.channel.stream().shutdown(Shutdown::Write);
         let disconnected = async { while self.channel.receive().await.is_ok() {} };
         executor::within(DISCONNECT_TIMEOUT, disconnected).await;
@@ -128,25 +128,25 @@ impl Session<'_> {
             regions.extend(self.segments(Some(&wanted).filter(|_| is_segment)));
         }
         if !regions.iter().any(|region| Arc::ptr_eq(region, &wanted)) {
-            // With a token that is not current, nothing is learnt about the region.
+            // A stale token must not make the initiator exclude the region.
             let span = if open.token.is_some() { Span::new(0, 0) } else { wanted.span() };
             return Err(Decline { span, cause: None });
         }
 
-        // HIXL binds the port only when it listens, so the port is held until then.
         let mut address = self.addresses.0;
-        let placeholder = Listener::bind(address, shared.engine.ports.clone(), random()?)?;
-        address.set_port(placeholder.port);
+        let reservation = Reservation::new(address, shared.engine.ports.clone())?;
+        address.set_port(reservation.port());
         let mut server =
             Server::create((shared.hixl, shared.ascend, &binding), &npu.endpoint(link)?, address)?;
         for region in regions {
-            let is_wanted = Arc::ptr_eq(&region, &wanted);
-            if let (Err(fault), true) = (server.0.add(region), is_wanted) {
+            let Err(fault) = server.0.add(region.clone()) else { continue };
+            // A segment takes long to fail, so only a session that wants it tries it again.
+            shared.segments.lock().unpoisoned().retain(|it| it.as_ptr() != Arc::as_ptr(&region));
+            if Arc::ptr_eq(&region, &wanted) {
                 return Err(decline(Some(fault.into())));
             }
         }
-        drop(placeholder);
-        server.listen()?;
+        reservation.hand_over(|| server.listen())?;
         let reply =
             Opened::Listening { npu, port: address.port(), probe_page: server.0.probe_page() };
         Ok((server, address, reply))
@@ -157,7 +157,7 @@ impl Session<'_> {
     /// No other host memory is served: it comes and goes, and each change takes a new connection.
     fn segments(&self, new: Option<&Arc<Region>>) -> Vec<Arc<Region>> {
         let mut known = self.shared.segments.lock().unpoisoned();
-        // HIXL has no memory that is only read, so it must never get a table of fencing words.
+        // HIXL cannot register memory as read-only, so it must never get a table of fencing words.
         let is_fit = |it: &&Arc<Region>| {
             it.memory() == Memory::Host && it.peer_access() == PeerAccess::ReadWrite
         };
@@ -167,9 +167,13 @@ impl Session<'_> {
         known.iter().filter_map(Weak::upgrade).collect()
     }
 
-    async fn await_client(&self, address: SocketAddr) -> Result<()> {
+    async fn await_client(&self, server: &Server, address: SocketAddr) -> Result<()> {
+        let mut wanted_at = Instant::now();
         while !port::close_if_connected(address, self.addresses.1.ip())? {
-            if has_ended(self.channel.stream()) {
+            if !server.0.is_outdated() {
+                wanted_at = Instant::now();
+            }
+            if has_ended(self.channel.stream()) || wanted_at.elapsed() > DISCONNECT_TIMEOUT {
                 return Err(unsupported("its client has not connected"));
             }
             executor::sleep(PORT_CHECK_PERIOD).await;
@@ -200,8 +204,9 @@ impl Session<'_> {
             // The initiator's NPU may go on though its process or our connection has died.
             executor::sleep(end.saturating_duration_since(Instant::now())).await;
         }
-        self.thread.show_fencing_word(None);
+        // After an error the word stays shown until the thread ends, and so until the server is gone.
         self.shared.served_lens[link as usize][direction as usize].fetch_add(ended?, Relaxed);
+        self.thread.show_fencing_word(None);
         self.answer(token).await
     }
 

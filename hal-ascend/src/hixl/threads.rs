@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Each has a server or a client, which takes some of the NPU's memory and streams.
+/// Each thread may have a server or a client, which takes some of the NPU's memory and streams.
 const COUNT_MAX: usize = 1024;
 
 /// All the threads of one engine.

@@ -50,6 +50,10 @@ impl<E: Clone> Completion<E> {
         self.state.lock().unpoisoned().batch.claim(blocks, limits)
     }
 
+    pub(crate) fn is_claimed(&self) -> bool {
+        self.state.lock().unpoisoned().batch.is_claimed()
+    }
+
     /// Some bytes have arrived by `path`. `finished` is their slice, if they were its last. Returns
     /// whether the batch is still running.
     pub(crate) fn complete(&self, path: Path, finished: Option<OpId>) -> bool {

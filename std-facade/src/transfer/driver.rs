@@ -210,8 +210,9 @@ impl<'a> Driver<'a> {
                     unsafe { self.connection().lane().submit(op) };
                 }
                 Action::Poll => self.poll().await?,
-                Action::LeaveFallback => self.begin().await,
-                Action::Finish => return Ok(()),
+                // Choosing a lane may wait for a new connection, which only more work is worth.
+                Action::LeaveFallback if !completion.is_claimed() => self.begin().await,
+                Action::LeaveFallback | Action::Finish => return Ok(()),
             }
         }
     }
