@@ -1,12 +1,14 @@
 //! `kvferry replay`.
 
 mod player;
+mod reference;
 mod report;
 
 use anyhow::{Context, Result, ensure};
 use kvferry::{ByteSize, Config, Engine};
 use kvferry_store::{Master, MasterConfig, Store, StoreConfig, internal::address_towards};
 use player::Player;
+use reference::Reference;
 use report::Row;
 use serde::Deserialize;
 use std::{
@@ -52,7 +54,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let mut player = Player::new(&trace, arguments.block_size)?;
     let mut play = |master: &str, pool_size| -> Result<Row> {
         let store = join(master, arguments.metadata_server.as_deref(), 0)?;
-        Ok(Row::new(pool_size, player.play(&store)?))
+        let segments = store.summary()?.segments;
+        let room = segments.iter().map(|it| it.capacity_bytes / arguments.block_size.0).sum();
+        Ok(Row::new(pool_size, player.play(&store)?, Reference::of(&trace, room)))
     };
     let mut rows = Vec::new();
     match &arguments.master {

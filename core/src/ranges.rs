@@ -68,9 +68,14 @@ impl<L: List<Node>, M: OrderedMap<HoleKey, Value = RangeId>> Ranges<L, M> {
         ranges
     }
 
+    /// The lengths of the holes, the longest first.
+    pub fn hole_lens(&self) -> impl Iterator<Item = u64> {
+        self.holes.values().map(|&id| self.span(id).len)
+    }
+
     /// The length of the longest hole.
     pub fn largest_free(&self) -> u64 {
-        self.holes.values().next().map_or(0, |&id| self.span(id).len)
+        self.hole_lens().next().unwrap_or(0)
     }
 
     /// A range of `len` bytes, or of one if `len` is zero, which is marked with `owner`.

@@ -1,6 +1,6 @@
 //! What a replay prints.
 
-use super::player::Tally;
+use super::{player::Tally, reference::Reference};
 use anyhow::Result;
 use kvferry::ByteSize;
 use serde::Serialize;
@@ -18,6 +18,8 @@ pub(super) struct Row {
     hits: u64,
     refused_blocks: u64,
     hit_ratio: f64,
+    lru_hit_ratio: f64,
+    optimal_hit_ratio: f64,
     requests_per_second: f64,
     bytes_per_second: f64,
     median_seconds: f64,
@@ -25,7 +27,7 @@ pub(super) struct Row {
 }
 
 impl Row {
-    pub(super) fn new(pool_size: Option<ByteSize>, mut tally: Tally) -> Self {
+    pub(super) fn new(pool_size: Option<ByteSize>, mut tally: Tally, reference: Reference) -> Self {
         tally.latencies.sort_unstable();
         let (requests, seconds) = (tally.latencies.len(), tally.latencies.iter().sum::<Duration>());
         let percentile = |percent| crate::text::percentile(&tally.latencies, percent);
@@ -36,6 +38,8 @@ impl Row {
             hits: tally.hit_count,
             refused_blocks: tally.refused_count,
             hit_ratio: tally.hit_count as f64 / tally.block_count as f64,
+            lru_hit_ratio: reference.lru,
+            optimal_hit_ratio: reference.optimum,
             requests_per_second: requests as f64 / seconds.as_secs_f64(),
             bytes_per_second: tally.len as f64 / seconds.as_secs_f64(),
             median_seconds: percentile(50),
@@ -49,7 +53,7 @@ pub(super) fn print(rows: &[Row], as_json: bool) -> Result<()> {
     if !as_json {
         writeln!(
             out,
-            "      pool  hit ratio  requests/s    GB/s  median ms   p99 ms  refused blocks"
+            "      pool  hit ratio     LRU  optimum  requests/s    GB/s  median ms   p99 ms  refused blocks"
         )?;
     }
     for row in rows {
@@ -59,9 +63,11 @@ pub(super) fn print(rows: &[Row], as_json: bool) -> Result<()> {
         }
         writeln!(
             out,
-            "{:>10}{:>10.2}%{:>12.0}{:>8.2}{:>11.3}{:>9.3}{:>16}",
+            "{:>10}{:>10.2}%{:>7.2}%{:>8.2}%{:>12.0}{:>8.2}{:>11.3}{:>9.3}{:>16}",
             row.pool_bytes.map_or("running".into(), |len| ByteSize(len).to_string()),
             100.0 * row.hit_ratio,
+            100.0 * row.lru_hit_ratio,
+            100.0 * row.optimal_hit_ratio,
             row.requests_per_second,
             row.bytes_per_second / 1e9,
             1e3 * row.median_seconds,

@@ -1,22 +1,23 @@
 //! Choosing what to evict.
 //!
-//! Objects go in the order of their [`Cost`]. With mixed sizes that alone would empty much of a
-//! segment before a long hole appears. So once a little of it is free, a *window* goes instead:
+//! Objects go in the order of their [`Cost`]. With mixed sizes that alone might empty much of a
+//! segment before a few holes are long enough for a new object. So once a little of it is free, a *window* goes instead:
 //! cheap neighbours whose eviction leaves a long enough hole.
 
 use super::{
-    Policy,
-    history::History,
+    Watermark,
+    history::{History, Use},
     objects::{GroupId, ObjectId, Objects},
-    pool::{Pool, Queue, ReplicaId, SegmentId},
+    pool::{Pool, ReplicaId, SegmentId},
+    queues::{Protection, Queue},
     table::Id,
 };
 use hashbrown::HashSet;
 use kvferry_core::ranges::{RangeId, Side};
 use std::cmp::Reverse;
 
-/// How many windows of each queue are compared.
-const WINDOW_COUNT: usize = 4;
+/// How many windows are compared.
+const WINDOW_COUNT: usize = 8;
 /// Once one put has passed this many objects in runs that are too short, each of its searches ends
 /// at the first such run.
 const FUTILE_STEP_COUNT_MAX: usize = 16_384;
@@ -24,10 +25,13 @@ const FUTILE_STEP_COUNT_MAX: usize = 16_384;
 /// What the pool loses by evicting a replica. The cheapest goes first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Cost {
-    pub(super) is_soft_pinned: bool,
+    pub(super) protection: Protection,
     /// The bits of a float that is not negative, which have the same order as the float.
-    hit_density: u64,
+    hit_density: u32,
+    /// The age of the replica's period.
     age: Reverse<u64>,
+    class: u8,
+    order: i64,
 }
 
 /// Describes the space that eviction is to free.
@@ -35,7 +39,8 @@ pub(super) struct Cost {
 pub(super) struct Target {
     pub(super) segment: SegmentId,
     pub(super) len: u64,
-    pub(super) takes_soft_pinned: bool,
+    /// Replicas with more protection than this stay.
+    pub(super) protection: Protection,
 }
 
 struct Window {
@@ -46,7 +51,7 @@ struct Window {
 
 #[derive(Default)]
 pub(super) struct Eviction {
-    policy: Policy,
+    watermark: Option<Watermark>,
     history: History,
     /// Whether the pool is on its way down from the high watermark to the low one.
     is_descending: bool,
@@ -57,14 +62,14 @@ pub(super) struct Eviction {
 impl Cost {
     /// A preferred segment gives up objects that cost twice what another segment would have to.
     fn halved(self) -> Self {
-        let hit_density = (f64::from_bits(self.hit_density) / 2.0).to_bits();
+        let hit_density = (f32::from_bits(self.hit_density) / 2.0).to_bits();
         Self { hit_density, age: Reverse(self.age.0.saturating_mul(2)), ..self }
     }
 }
 
 impl Eviction {
-    pub(super) fn new(policy: Policy) -> Self {
-        Self { policy, ..Self::default() }
+    pub(super) fn new(watermark: Option<Watermark>) -> Self {
+        Self { watermark, ..Self::default() }
     }
 
     pub(super) fn history(&mut self) -> &mut History {
@@ -77,7 +82,7 @@ impl Eviction {
 
     /// Whether the pool has passed the high watermark, and is not yet down to the low one.
     pub(super) fn check_watermark(&mut self, pool: &Pool) -> bool {
-        let Some(watermark) = self.policy.watermark else { return false };
+        let Some(watermark) = self.watermark else { return false };
         let fill = pool.used() as f64 / pool.capacity().max(1) as f64;
         self.is_descending = (self.is_descending || fill > watermark.high) && fill > watermark.low;
         self.is_descending
@@ -87,46 +92,55 @@ impl Eviction {
         self.is_descending = false;
     }
 
-    /// The cheapest replica that has no soft pin, or else the oldest that has one.
-    pub(super) fn next_victim(&self, pool: &Pool, segment: SegmentId) -> Option<(Cost, ReplicaId)> {
-        self.cheapest(pool, segment, false).or_else(|| self.cheapest(pool, segment, true))
+    /// The cheapest replica of the segment.
+    pub(super) fn next_victim(
+        &self,
+        pool: &mut Pool,
+        segment: SegmentId,
+    ) -> Option<(Cost, ReplicaId)> {
+        pool.sort_queues(segment, self.history.densities());
+        Protection::ALL.into_iter().find_map(|it| self.cheapest(pool, segment, it))
     }
 
-    /// The cheapest among the oldest replicas of each queue.
-    pub(super) fn cheapest(
+    /// The cheapest replica with just this protection, in a segment that has been ranked.
+    fn cheapest(
         &self,
         pool: &Pool,
         segment: SegmentId,
-        is_soft_pinned: bool,
+        protection: Protection,
     ) -> Option<(Cost, ReplicaId)> {
-        let oldest = Queue::all(is_soft_pinned).filter_map(|it| pool.queue(segment, it).next());
-        oldest.filter_map(|id| Some((self.cost(pool, id)?, id))).min()
+        let id = self.heads(pool, segment, protection).next()?;
+        Some((self.cost(pool, id)?, id))
     }
 
-    /// Sorts segments by the cost of what they would give up. Within a class that is the order of
-    /// age, although the hit density may rise with age.
-    pub(super) fn rank(
+    /// The first replica of each queue, the cheapest first.
+    fn heads(
         &self,
         pool: &Pool,
+        segment: SegmentId,
+        protection: Protection,
+    ) -> impl Iterator<Item = ReplicaId> {
+        let heads = pool.heads(segment, protection);
+        let is_spared = |&id: &ReplicaId| self.history.is_spared(pool[id].last_use());
+        heads.clone().filter(move |id| !is_spared(id)).chain(heads.filter(is_spared))
+    }
+
+    /// Sorts segments by the cost of what they would give up, once for each protection.
+    pub(super) fn rank(
+        &self,
+        pool: &mut Pool,
         segments: &[SegmentId],
         preferred: &[SegmentId],
     ) -> Vec<(Cost, SegmentId)> {
         let mut offers = Vec::new();
-        for queue in Queue::all(false).chain(Queue::all(true)) {
-            let offer = |&id| Some((self.cost(pool, pool.queue(id, queue).next()?)?, id));
-            let start = offers.len();
-            offers.extend(segments.iter().filter_map(offer));
-            let oldest = offers[start..].iter().map(|offer| offer.0).min_by_key(|cost| cost.age);
-            for (cost, id) in &mut offers[start..] {
-                cost.hit_density = oldest.map_or(0, |oldest| oldest.hit_density);
-                if preferred.contains(id) {
-                    *cost = cost.halved();
-                }
-            }
+        for &id in segments {
+            pool.sort_queues(id, self.history.densities());
+            let cheapest = Protection::ALL.into_iter().filter_map(|it| self.cheapest(pool, id, it));
+            let offer =
+                |(cost, _): (Cost, _)| if preferred.contains(&id) { cost.halved() } else { cost };
+            offers.extend(cheapest.map(|it| (offer(it), id)));
         }
         offers.sort_unstable();
-        let mut seen = HashSet::new();
-        offers.retain(|&(cost, id)| seen.insert((cost.is_soft_pinned, id)));
         offers
     }
 
@@ -137,65 +151,64 @@ impl Eviction {
         pool: &Pool,
         objects: &Objects,
         replicas: &[ReplicaId],
-        takes_soft_pinned: bool,
+        protection: Protection,
         spared: Option<GroupId>,
     ) -> Vec<ObjectId> {
         let owners = || replicas.iter().filter_map(|&id| pool[id].object);
         let grouped = objects.in_groups_of(owners().filter(|&id| objects[id].group != spared));
         let may_go = |&id: &ObjectId| {
             let cost = objects[id].first_replica.and_then(|replica| self.cost(pool, replica));
-            cost.is_some_and(|cost| takes_soft_pinned || !cost.is_soft_pinned)
+            cost.is_some_and(|cost| cost.protection <= protection)
         };
         owners().chain(grouped.into_iter().filter(may_go)).collect()
     }
 
-    /// The replicas of the cheapest window, among a few around the oldest replicas.
+    /// The replicas of the cheapest window, among a few around the cheapest replicas.
     pub(super) fn best_window(
         &mut self,
         pool: &mut Pool,
         target: Target,
     ) -> Option<Vec<ReplicaId>> {
         let (mut windows, mut in_short_runs, mut passed) = (Vec::new(), HashSet::new(), Vec::new());
-        for queue in Queue::all(target.takes_soft_pinned) {
-            let enough = windows.len() + WINDOW_COUNT;
-            for start in pool.queue(target.segment, queue) {
-                let grown = match in_short_runs.contains(&start) {
-                    true => Err(Vec::new()),
-                    false => self.grow(pool, start, target),
-                };
-                let is_done = match grown {
-                    Ok(window) => {
-                        // No later window of this queue can be cheaper than a lone replica.
-                        let is_best = window.replicas.len() == 1;
-                        windows.push(window);
-                        is_best || windows.len() == enough
-                    }
-                    Err(run) => {
-                        self.futile_step_count += run.len();
-                        in_short_runs.extend(run);
-                        passed.push((start, queue));
-                        self.futile_step_count > FUTILE_STEP_COUNT_MAX
-                    }
-                };
-                if is_done {
-                    break;
+        let heads = self.heads(pool, target.segment, target.protection);
+        let mut step_count = self.futile_step_count;
+        for start in heads.flat_map(|head| pool.queue_from(head)) {
+            let grown = match in_short_runs.contains(&start) {
+                true => Err(Vec::new()),
+                false => self.grow(pool, start, target),
+            };
+            let is_done = match grown {
+                Ok(window) => {
+                    // No later window can be cheaper than a lone replica.
+                    let is_best = window.replicas.len() == 1;
+                    windows.push(window);
+                    is_best || windows.len() == WINDOW_COUNT
                 }
+                Err(run) => {
+                    step_count += run.len();
+                    in_short_runs.extend(run);
+                    passed.push(start);
+                    step_count > FUTILE_STEP_COUNT_MAX
+                }
+            };
+            if is_done {
+                break;
             }
         }
-        // The passed replicas go to the back, so that the next search does not pass them again.
-        for (id, queue) in passed {
-            pool.requeue(id, Some(queue));
+        self.futile_step_count = step_count;
+        // The passed replicas count as just used, so that the next search does not pass them again.
+        for id in passed {
+            pool.set_last_use(id, self.history.now(pool[id].last_use().profile));
+            pool.requeue(id, Some(target.protection));
         }
         windows.into_iter().min_by_key(|window| window.cost).map(|window| window.replicas)
     }
 
     /// Whether evictions could make the segment's holes add up to the target.
-    pub(super) fn can_free(
-        pool: &Pool,
-        Target { segment, len, takes_soft_pinned }: Target,
-    ) -> bool {
-        let queues = Queue::all(false).chain(Queue::all(true).filter(|_| takes_soft_pinned));
-        let mut evictable = queues.flat_map(|queue| pool.queue(segment, queue));
+    pub(super) fn can_free(pool: &Pool, Target { segment, len, protection }: Target) -> bool {
+        let taken = Protection::ALL.into_iter().filter(|&it| it <= protection);
+        let heads = taken.flat_map(|it| pool.heads(segment, it));
+        let mut evictable = heads.flat_map(|head| pool.queue_from(head));
         let mut free_len = pool[segment].free_len();
         while free_len < len {
             let Some(replica) = evictable.next() else { return false };
@@ -212,13 +225,13 @@ impl Eviction {
         start: ReplicaId,
         target: Target,
     ) -> Result<Window, Vec<ReplicaId>> {
-        let Target { segment, len, takes_soft_pinned } = target;
+        let Target { segment, len, protection } = target;
         let ranges = &pool[segment].ranges;
         // Gives `Some(None)` for a hole, and `None` for a replica that must stay.
         let cost_of = |range: RangeId| {
             let Some(number) = ranges.owner(range) else { return Some(None) };
             let cost = self.cost(pool, Id::from_number(number));
-            cost.filter(|cost| takes_soft_pinned || !cost.is_soft_pinned).map(Some)
+            cost.filter(|cost| cost.protection <= protection).map(Some)
         };
         let first = pool[start].range;
         let cost = cost_of(first).flatten().ok_or_else(|| vec![start])?;
@@ -243,14 +256,12 @@ impl Eviction {
 
     /// `None` for a replica that cannot be evicted now.
     fn cost(&self, pool: &Pool, id: ReplicaId) -> Option<Cost> {
-        let (is_soft_pinned, last) = (pool[id].queue? == Queue::SOFT_PINNED, pool[id].last_use());
-        if !self.policy.evicts || is_soft_pinned && !self.policy.evicts_soft_pinned {
-            return None;
-        }
-        let density =
-            if is_soft_pinned { 0.0 } else { self.history.hit_density(last, pool.capacity()) };
-        let age = Reverse(self.history.age(last));
-        Some(Cost { is_soft_pinned, hit_density: density.to_bits(), age })
+        let (queue, last) = (pool.queue_of(id)?, pool[id].last_use());
+        let hit_density =
+            if self.history.is_spared(last) { f32::MAX.to_bits() } else { queue.density };
+        let (Queue { protection, class, .. }, order) = (queue, pool[id].order);
+        let age = Reverse(self.history.age(Use { at: queue.period_start, ..last }));
+        Some(Cost { protection, hit_density, age, class, order })
     }
 
     #[cfg(test)]

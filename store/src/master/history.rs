@@ -1,167 +1,304 @@
 //! Learning which objects are worth keeping.
 //!
-//! Time is measured in bytes stored, so the pace of requests does not matter. A key's *class* is
-//! how often it was wanted again. For each class we count at what ages its keys are wanted, evicted
-//! ones too, of which we keep *shadow entries*. That gives, for a class and an age, the hits to be
-//! expected for the space and time that keeping the object would take: its *hit density*. Until
-//! enough is learnt, all densities are equal, and the longest unused object goes.
+//! For each *class* of keys we count at what ages they are wanted again. That gives, for a class and
+//! an age, the hits to be expected for the space and time that keeping an object would take: its
+//! *hit density*. Time is measured in bytes that enter memory, so the pace of requests does not
+//! matter. Until enough is learnt all densities are equal, and the longest unused object goes.
+//!
+//! The sources:
+//! - Hit density by class and age: Beckmann, Chen and Cidon, "LHD", NSDI 2018.
+//! - Keeping an object only up to the best age: Gittins' index, 1979.
+//! - Counting the uses of evicted keys too: the ghost entries of Megiddo and Modha's ARC, FAST 2003.
+//! - The last gap between uses as a class: Jiang and Zhang's LIRS, SIGMETRICS 2002.
+//! - A conversation's turn as a class: Wang et al., "KVCache Cache in the Wild", USENIX ATC 2025.
 
-pub(super) const CLASS_COUNT: usize = 4;
+use super::shadows::{Shadow, Shadows};
+use std::sync::Arc;
+
+const CLASS_COUNT: usize = 15;
 /// There are two buckets for each doubling of age.
 const BUCKET_COUNT: usize = 128;
 
-// The next three are divisors of the pool's capacity.
+// The next three are divisors of the pool's memory.
 /// Uses that follow each other within this age count as one, such as a lookup and its reads.
 const BURST_PARTS: u64 = 32;
-/// An object is spared for this long after a use, whatever its hit density.
-const GRACE_PARTS: u64 = 16;
-const REVIEW_PARTS: u64 = 8;
-/// What is left of the counts after a review. They halve in 16 turnovers of the pool.
-const RETENTION: f64 = 0.9946;
+/// The densities are computed anew once in each *period*, which is this age at most.
+const PERIOD_PARTS: u64 = 16;
+/// A put within this age of its key's miss belongs to the same request.
+const REQUEST_PARTS: u64 = 4;
+/// For each hit, this many more keys are assumed never to return. In a class whose keys nearly all
+/// do, noise could otherwise make the oldest seem sure to, and keep the dead among them for long.
+const DOUBT: f64 = 0.25;
+/// The counts halve in this many turnovers of the pool.
+const HALF_LIFE: f64 = 16.0;
 
 /// Before this many turnovers, late hits have had no time to come.
 const TURNOVER_COUNT_MIN: u64 = 2;
 const HIT_COUNT_MIN: u64 = 256;
-
-const SHADOW_SET_COUNT: usize = 1 << 20;
-const SHADOW_SET_LEN: usize = 4;
-/// A shadow entry is a word: from the top a part of its key's hash, its class, and its last use in
-/// pages.
-const SHADOW_TIME_BITS: u32 = 40;
-const SHADOW_TAG_SHIFT: u32 = SHADOW_TIME_BITS + CLASS_COUNT.ilog2();
-const PAGE_BITS: u32 = 12;
+/// Leaves room for the uses of objects that were stored before the term began.
+const CLOCK_START: u64 = 1 << 62;
 
 /// What is remembered of a key.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Use {
-    pub(super) class: u8,
+    pub(super) profile: Profile,
     pub(super) at: u64,
+}
+
+/// How a key has been used, in one byte: a [`Gap`], a turn and a count. The default is a new key's.
+///
+/// The count is how often the key was wanted again. The turn also counts the requests that came
+/// before the key's first in its conversation, so that a conversation's blocks share a class.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Profile(pub(super) u8);
+
+/// The time between a key's last two uses, against a turnover of the pool.
+#[derive(Clone, Copy)]
+enum Gap {
+    /// There was one use.
+    None,
+    BelowAQuarter,
+    BelowOne,
+    BelowFour,
+    Longer,
+}
+
+/// The sizes that ages are held against.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Room {
+    pub(super) memory: u64,
+    /// Memory and disks.
+    pub(super) total: u64,
 }
 
 pub(super) struct History {
     clock: u64,
-    reviewed_at: u64,
+    room: Room,
     hit_count: u64,
     classes: Vec<Class>,
-    /// Empty until the first eviction. Zero is no entry.
-    shadows: Vec<[u64; SHADOW_SET_LEN]>,
+    densities: Arc<Densities>,
+    shadows: Shadows,
+}
+
+/// The hit densities of one period.
+#[derive(Default)]
+pub(super) struct Densities {
+    computed_at: u64,
+    burst: u64,
+    /// By class and bucket of age. Empty until enough is learnt.
+    table: Vec<[f32; BUCKET_COUNT]>,
+    /// By class: whether hits are rarer within a burst than just after it.
+    is_quiet_at_first: Vec<bool>,
 }
 
 #[derive(Clone)]
 struct Class {
     entry_count: f64,
+    burst_hit_count: f64,
     /// The hits in each bucket of age.
     hit_counts: [f64; BUCKET_COUNT],
-    hit_densities: [f64; BUCKET_COUNT],
+}
+
+impl Profile {
+    const TURN_MAX: u8 = 5;
+    const COUNT_MAX: u8 = 4;
+
+    fn new(gap: Gap, turn: u8, count: u8) -> Self {
+        let turns = gap as u8 * (Self::TURN_MAX + 1) + turn.min(Self::TURN_MAX);
+        Self(turns * (Self::COUNT_MAX + 1) + count.min(Self::COUNT_MAX))
+    }
+
+    fn count(self) -> u8 {
+        self.0 % (Self::COUNT_MAX + 1)
+    }
+
+    fn turn(self) -> u8 {
+        self.0 / (Self::COUNT_MAX + 1) % (Self::TURN_MAX + 1)
+    }
+
+    /// Each gap has three classes, for early, middle and late turns. Where densities are equal, the
+    /// lower class is evicted first.
+    pub(super) fn class(self) -> u8 {
+        let gap = self.0 / (Self::COUNT_MAX + 1) / (Self::TURN_MAX + 1);
+        3 * gap + u8::from(self.turn() >= 2) + u8::from(self.turn() == Self::TURN_MAX)
+    }
+
+    /// The turn of a new key that follows this one in a lookup. If a prefix was wanted often and
+    /// has not grown, it is shared between conversations, as a system prompt is.
+    fn turn_of_next(self) -> u8 {
+        if self.count() < Self::COUNT_MAX { self.turn() } else { 0 }
+    }
+}
+
+impl Densities {
+    /// The density of an object of `class` that was last used `at`.
+    pub(super) fn of(&self, class: u8, at: u64) -> f32 {
+        let age = self.computed_at.saturating_sub(at).max(self.burst);
+        self.table.get(usize::from(class)).map_or(0.0, |by_age| by_age[bucket(age)])
+    }
+}
+
+impl Room {
+    /// The base-2 logarithm of a period's length.
+    pub(super) fn period_bits(self) -> u8 {
+        (self.memory / PERIOD_PARTS).max(1).ilog2().try_into().expect("it is below 64")
+    }
 }
 
 impl History {
+    pub(super) fn set_room(&mut self, room: Room) {
+        self.room = room;
+    }
+
+    pub(super) fn densities(&self) -> &Arc<Densities> {
+        &self.densities
+    }
+
     pub(super) fn age(&self, last: Use) -> u64 {
-        self.clock.wrapping_sub(last.at)
+        self.clock.saturating_sub(last.at)
     }
 
-    pub(super) fn hit_density(&self, last: Use, capacity: u64) -> f64 {
-        match self.age(last) {
-            _ if self.hit_count < HIT_COUNT_MIN || self.clock / TURNOVER_COUNT_MIN < capacity => {
-                0.0
-            }
-            age if age < capacity / GRACE_PARTS => f64::MAX,
-            age => self.classes[usize::from(last.class)].hit_densities[bucket(age)],
+    /// Whether an object goes only when no other can, since it is likely to be used again at once.
+    pub(super) fn is_spared(&self, last: Use) -> bool {
+        let class = usize::from(last.profile.class());
+        self.is_in_burst(last) && self.densities.is_quiet_at_first.get(class) != Some(&true)
+    }
+
+    /// Whether another use now would count as part of the `last`.
+    fn is_in_burst(&self, last: Use) -> bool {
+        self.age(last) < self.room.memory / BURST_PARTS
+    }
+
+    /// A key is wanted again. Returns its new profile.
+    pub(super) fn reuse(&mut self, last: Use) -> Profile {
+        let (age, is_in_burst, profile) = (self.age(last), self.is_in_burst(last), last.profile);
+        let class = &mut self.classes[usize::from(profile.class())];
+        if is_in_burst {
+            class.burst_hit_count += 1.0;
+            return profile;
+        }
+        class.hit_counts[bucket(age)] += 1.0;
+        self.hit_count += 1;
+        let gap = match age.saturating_mul(4) / self.room.total.max(1) {
+            0 => Gap::BelowAQuarter,
+            1..4 => Gap::BelowOne,
+            4..16 => Gap::BelowFour,
+            _ => Gap::Longer,
+        };
+        self.enter(Profile::new(gap, profile.turn() + 1, profile.count() + 1))
+    }
+
+    /// A key that is not stored is wanted, after one with the profile `before`. Returns its own.
+    pub(super) fn miss(&mut self, hash: u64, before: Option<Profile>) -> Profile {
+        let last = self.recall(hash, before);
+        self.shadows.insert_if_in_use(hash, Shadow { last, is_awaited: true }, self.clock);
+        last.profile
+    }
+
+    /// A key is stored. If a miss has just asked for it, that miss counts as its use.
+    pub(super) fn admit(&mut self, hash: u64) -> Use {
+        let last = self.recall(hash, None);
+        if last.profile.count() == 0 {
+            self.enter(last.profile);
+        }
+        last
+    }
+
+    /// Some bytes have entered memory.
+    pub(super) fn advance(&mut self, len: u64) {
+        self.clock = self.clock.saturating_add(len);
+        let elapsed = self.clock - self.densities.computed_at;
+        if elapsed >> self.room.period_bits() == 0 {
+            return;
+        }
+        let burst = self.room.memory / BURST_PARTS;
+        let has_learnt = self.hit_count >= HIT_COUNT_MIN
+            && (self.clock - CLOCK_START) / TURNOVER_COUNT_MIN >= self.room.total;
+        let learnt = self.classes.iter().filter(|_| has_learnt);
+        let table: Vec<_> = learnt.map(|class| class.densities(bucket(burst))).collect();
+        let is_quiet = |(class, densities): (&Class, &[f32; _])| {
+            class.burst_hit_count / class.entry_count / (burst as f64)
+                <= densities[bucket(burst)].into()
+        };
+        let is_quiet_at_first = self.classes.iter().zip(&table).map(is_quiet).collect();
+        self.densities =
+            Arc::new(Densities { computed_at: self.clock, burst, table, is_quiet_at_first });
+        let retention = 0.5f64.powf(elapsed as f64 / self.room.total as f64 / HALF_LIFE);
+        for Class { entry_count, burst_hit_count, hit_counts } in &mut self.classes {
+            hit_counts
+                .iter_mut()
+                .chain([entry_count, burst_hit_count])
+                .for_each(|count| *count *= retention);
         }
     }
 
-    /// A stored key is wanted again.
-    pub(super) fn reuse(&mut self, last: Use, capacity: u64) -> Use {
-        let (age, mut class) = (self.age(last), last.class);
-        if age >= capacity / BURST_PARTS {
-            self.classes[usize::from(class)].hit_counts[bucket(age)] += 1.0;
-            self.hit_count += 1;
-            class += u8::from(usize::from(class) + 1 < CLASS_COUNT);
-            self.classes[usize::from(class)].entry_count += 1.0;
-        }
-        self.now(class)
-    }
-
-    /// A key that is not stored is wanted.
-    pub(super) fn miss(&mut self, hash: u64, capacity: u64) {
-        if let Some(last) = self.take_shadow(hash) {
-            let last = self.reuse(last, capacity);
-            self.remember_evicted(hash, last);
-        }
-    }
-
-    /// A key is stored with `len` bytes.
-    pub(super) fn admit(&mut self, hash: u64, len: u64, capacity: u64) -> Use {
-        let known = self.take_shadow(hash).map(|last| self.reuse(last, capacity));
-        self.classes[0].entry_count += f64::from(known.is_none());
-        self.clock = self.clock.wrapping_add(len);
-        if self.clock.wrapping_sub(self.reviewed_at) >= capacity / REVIEW_PARTS {
-            self.reviewed_at = self.clock;
-            self.classes.iter_mut().for_each(Class::review);
-        }
-        self.now(known.map_or(0, |last| last.class))
-    }
-
-    /// A key is evicted. It takes the place of the oldest shadow entry of its set.
-    pub(super) fn remember_evicted(&mut self, hash: u64, Use { class, at }: Use) {
-        if self.shadows.is_empty() {
-            self.shadows = vec![[0; SHADOW_SET_LEN]; SHADOW_SET_COUNT];
-        }
-        let (clock, set) = (self.clock, &mut self.shadows[shadow_set(hash)]);
-        let staleness = |shadow: &&mut u64| (**shadow == 0, shadow_age(**shadow, clock));
-        if let Some(oldest) = set.iter_mut().max_by_key(staleness) {
-            let time = at >> PAGE_BITS & ((1 << SHADOW_TIME_BITS) - 1);
-            *oldest =
-                shadow_tag(hash) << SHADOW_TAG_SHIFT | u64::from(class) << SHADOW_TIME_BITS | time;
-        }
+    pub(super) fn remember_evicted(&mut self, hash: u64, last: Use) {
+        self.shadows.insert(hash, Shadow { last, is_awaited: false }, self.clock);
     }
 
     /// A use that is later than every earlier one.
-    pub(super) fn now(&mut self, class: u8) -> Use {
-        self.clock = self.clock.wrapping_add(1);
-        Use { class, at: self.clock }
+    pub(super) fn now(&mut self, profile: Profile) -> Use {
+        self.clock = self.clock.saturating_add(1);
+        Use { profile, at: self.clock }
     }
 
-    fn take_shadow(&mut self, hash: u64) -> Option<Use> {
-        let set = self.shadows.get_mut(shadow_set(hash))?;
-        let is_it = |shadow: &&mut u64| **shadow >> SHADOW_TAG_SHIFT == shadow_tag(hash);
-        let shadow = std::mem::take(set.iter_mut().find(is_it)?);
-        let class = u8::try_from((shadow >> SHADOW_TIME_BITS) % CLASS_COUNT as u64).ok()?;
-        Some(Use { class, at: self.clock.wrapping_sub(shadow_age(shadow, self.clock)) })
+    /// Takes the key's shadow entry, and counts a use of it unless an earlier miss has.
+    fn recall(&mut self, hash: u64, before: Option<Profile>) -> Use {
+        let profile = match self.shadows.take(hash, self.clock) {
+            Some(Shadow { last, is_awaited: true }) => {
+                if self.age(last) < self.room.memory / REQUEST_PARTS {
+                    return last;
+                }
+                last.profile
+            }
+            Some(Shadow { last, .. }) => self.reuse(last),
+            None => Profile::new(Gap::None, before.map_or(0, Profile::turn_of_next), 0),
+        };
+        self.now(profile)
+    }
+
+    fn enter(&mut self, profile: Profile) -> Profile {
+        self.classes[usize::from(profile.class())].entry_count += 1.0;
+        profile
     }
 }
 
 impl Class {
-    /// Recomputes the hit densities. That of an age assumes the best age to keep an object until.
-    fn review(&mut self) {
-        let mut waiting = self.entry_count.max(self.hit_counts.iter().sum());
+    /// From the bucket `first` on. That of an age assumes the best age to keep an object until.
+    #[expect(clippy::cast_possible_truncation, reason = "a density is an estimate")]
+    fn densities(&self, first: usize) -> [f32; BUCKET_COUNT] {
+        let hit_count: f64 = self.hit_counts.iter().sum();
+        let mut waiting = self.entry_count.max(hit_count) + DOUBT * hit_count;
         let costs: [f64; BUCKET_COUNT] = std::array::from_fn(|bucket| {
             waiting -= self.hit_counts[bucket];
             (waiting + self.hit_counts[bucket] / 2.0) * bucket_width(bucket)
         });
         let end = self.hit_counts.iter().rposition(|&count| count > 0.0).map_or(0, |last| last + 1);
-        for (start, best) in self.hit_densities.iter_mut().enumerate().take(end) {
+        let mut densities = [0.0; BUCKET_COUNT];
+        for (start, best) in densities.iter_mut().enumerate().take(end).skip(first) {
             let (mut hits, mut cost) = (0.0, 0.0);
             *best = (start..end).fold(0.0, |best: f64, bucket| {
                 hits += self.hit_counts[bucket];
                 cost += costs[bucket];
                 if cost > 0.0 { best.max(hits / cost) } else { best }
-            });
+            }) as f32;
         }
-        self.entry_count *= RETENTION;
-        self.hit_counts.iter_mut().for_each(|count| *count *= RETENTION);
+        densities
     }
 }
 
 impl Default for History {
     fn default() -> Self {
-        let class = Class { entry_count: 0.0, hit_counts: [0.0; _], hit_densities: [0.0; _] };
         Self {
-            clock: 0,
-            reviewed_at: 0,
+            clock: CLOCK_START,
+            room: Room::default(),
             hit_count: 0,
-            classes: vec![class; CLASS_COUNT],
-            shadows: Vec::new(),
+            classes: vec![
+                Class { entry_count: 0.0, burst_hit_count: 0.0, hit_counts: [0.0; _] };
+                CLASS_COUNT
+            ],
+            densities: Arc::new(Densities { computed_at: CLOCK_START, ..Densities::default() }),
+            shadows: Shadows::default(),
         }
     }
 }
@@ -173,17 +310,4 @@ fn bucket(age: u64) -> usize {
 
 fn bucket_width(bucket: usize) -> f64 {
     (1u64 << (bucket / 2)) as f64 / 2.0
-}
-
-fn shadow_set(hash: u64) -> usize {
-    usize::try_from(hash % SHADOW_SET_COUNT as u64).unwrap_or(0)
-}
-
-/// The part of a hash that a shadow entry keeps. It is never zero.
-fn shadow_tag(hash: u64) -> u64 {
-    (hash >> SHADOW_TAG_SHIFT).max(1)
-}
-
-fn shadow_age(shadow: u64, clock: u64) -> u64 {
-    ((clock >> PAGE_BITS).wrapping_sub(shadow) & ((1 << SHADOW_TIME_BITS) - 1)) << PAGE_BITS
 }

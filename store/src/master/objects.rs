@@ -4,9 +4,10 @@
 //! timers and the pool's eviction queues in step with each change.
 
 use super::{
-    Time,
+    Policy, Time,
     history::Use,
-    pool::{Pool, Queue, ReplicaId, SegmentId},
+    pool::{Pool, ReplicaId, SegmentId},
+    queues::Protection,
     table::{Id, Table},
 };
 use crate::protocol::{IndexEntry, Item, Outcome, Refusal, Stamp};
@@ -65,6 +66,7 @@ pub(super) struct Totals {
 
 #[derive(Default)]
 pub(super) struct Objects {
+    policy: Policy,
     all: Table<Object>,
     /// Entries have a part of the key's hash, so that a shard grows without visiting the objects.
     shards: Vec<HashTable<(u32, ObjectId)>>,
@@ -99,8 +101,8 @@ impl Index<ObjectId> for Objects {
 }
 
 impl Objects {
-    pub(super) fn new() -> Self {
-        Self { shards: vec![HashTable::new(); SHARD_COUNT], ..Self::default() }
+    pub(super) fn new(policy: Policy) -> Self {
+        Self { policy, shards: vec![HashTable::new(); SHARD_COUNT], ..Self::default() }
     }
 
     /// Every object, unfinished ones too.
@@ -278,7 +280,6 @@ impl Objects {
             && end <= now
         {
             self.update(pool, id, |object| object.soft_pin_end = 0);
-            pool.requeue_by_age(self.all[id].first_replica);
         }
     }
 
@@ -347,14 +348,19 @@ impl Objects {
     }
 
     fn requeue(&self, pool: &mut Pool, id: ReplicaId) {
-        let replica = &pool[id];
-        let queue = match replica.object.map(|object| &self.all[object]) {
-            Some(object) if replica.ref_count > 0 || !object.is_evictable() => None,
-            Some(object) if object.soft_pin_end > 0 => Some(Queue::SOFT_PINNED),
-            Some(_) => Some(Queue(replica.last_use().class)),
-            None => None,
-        };
-        pool.requeue(id, queue);
+        let object = pool[id].object.filter(|_| pool[id].ref_count == 0).map(|it| &self.all[it]);
+        pool.requeue(id, object.and_then(|object| self.protection(object)));
+    }
+
+    /// `None` for an object that cannot be evicted now.
+    fn protection(&self, object: &Object) -> Option<Protection> {
+        if !self.policy.evicts || !object.is_evictable() {
+            None
+        } else if object.soft_pin_end > 0 {
+            self.policy.evicts_soft_pinned.then_some(Protection::SoftPinned)
+        } else {
+            Some(Protection::None)
+        }
     }
 
     fn count(&mut self, pool: &Pool, id: ObjectId) {

@@ -3,13 +3,17 @@
 //! Other modules can read a [`Segment`] or a [`Replica`], but only the [`Pool`] changes one.
 
 use super::{
-    history::{CLASS_COUNT, Use},
+    history::{Densities, Profile, Room, Use},
     objects::ObjectId,
+    queues::{Links, NEW, OLD, Protection, Queue, Queued, Queues},
     table::{Id, Table},
 };
 use crate::protocol::{Mount, Place, host_of};
 use hashbrown::HashMap;
-use kvferry_core::ranges::{HoleKey, Node, RangeId, Ranges};
+use kvferry_core::{
+    address::word,
+    ranges::{HoleKey, Node, RangeId, Ranges},
+};
 use std::{
     collections::{BTreeMap, BTreeSet},
     iter, mem,
@@ -17,22 +21,18 @@ use std::{
         Bound::{Excluded, Unbounded},
         Index,
     },
+    sync::Arc,
 };
 
 const ALIGNMENT: u64 = 8;
 /// Keeps a replica's place to a small part of a message.
 const EXTENT_COUNT_MAX: usize = 1 << 16;
-const OLD: usize = 0;
-const NEW: usize = 1;
+/// A replica has *few* extents if it has at most this many, of at least this mean length.
+const FEW_EXTENTS_COUNT_MAX: u64 = 8;
+const FEW_EXTENTS_LEN_MIN: u64 = 16 << 10;
 
 pub(super) type SegmentId = Id<Segment>;
 pub(super) type ReplicaId = Id<Replica>;
-/// The ends of a queue, or the neighbours in one, by `OLD` and `NEW`.
-type Links = [Option<ReplicaId>; 2];
-
-/// Names an eviction queue. A segment has one for each class, and one for soft-pinned replicas.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Queue(pub(super) u8);
 
 pub(super) struct Segment {
     pub(super) mount: Mount,
@@ -43,7 +43,7 @@ pub(super) struct Segment {
     pub(super) used: u64,
     /// Each range is marked with the number of its replica.
     pub(super) ranges: Ranges<Vec<Node>, BTreeMap<HoleKey, RangeId>>,
-    queues: [Links; CLASS_COUNT + 1],
+    queues: Queues,
 }
 
 /// A replica lives until it has neither an object nor a reference.
@@ -59,11 +59,13 @@ pub(super) struct Replica {
     /// Whether the replica is in its segment's replica log.
     pub(super) is_logged: bool,
     /// `None` while the replica cannot be evicted.
-    pub(super) queue: Option<Queue>,
+    queued: Option<Queued>,
     // The fields of a `Use`, which pack more tightly apart.
-    class: u8,
+    profile: Profile,
     used_at: u64,
     links: Links,
+    /// Rises along the replica's queue, and along the like queues of all segments as if they were one.
+    pub(super) order: i64,
 }
 
 #[derive(Default)]
@@ -78,6 +80,8 @@ pub(super) struct Pool {
     by_host: HashMap<String, Vec<SegmentId>>,
     capacity: u64,
     used: u64,
+    /// How often a replica was queued.
+    push_count: i64,
 }
 
 /// The space that `len` bytes take.
@@ -94,18 +98,14 @@ fn round_robin(
     later.chain(set.iter().take_while(move |&&id| Some(id) <= last)).copied()
 }
 
-impl Queue {
-    #[expect(clippy::cast_possible_truncation, reason = "there are four classes")]
-    pub(super) const SOFT_PINNED: Self = Self(CLASS_COUNT as u8);
-
-    /// The queue of soft-pinned replicas, or else all the others.
-    pub(super) fn all(is_soft_pinned: bool) -> impl Iterator<Item = Self> {
-        let last = Self::SOFT_PINNED.0;
-        (if is_soft_pinned { last..last + 1 } else { 0..last }).map(Self)
-    }
-}
-
 impl Segment {
+    /// Whether `len` bytes fit in so few extents that their transfers are hardly slower.
+    pub(super) fn has_space_in_few_holes(&self, len: u64) -> bool {
+        let count = (len / FEW_EXTENTS_LEN_MIN).clamp(1, FEW_EXTENTS_COUNT_MAX);
+        let holes = self.ranges.hole_lens().take(word(count));
+        holes.map(|len| len / ALIGNMENT * ALIGNMENT).sum::<u64>() >= len
+    }
+
     /// The bytes of all the segment's holes.
     pub(super) fn free_len(&self) -> u64 {
         (self.mount.len - self.used) / ALIGNMENT * ALIGNMENT
@@ -114,7 +114,7 @@ impl Segment {
 
 impl Replica {
     pub(super) fn last_use(&self) -> Use {
-        Use { class: self.class, at: self.used_at }
+        Use { profile: self.profile, at: self.used_at }
     }
 }
 
@@ -137,6 +137,10 @@ impl Index<ReplicaId> for Pool {
 impl Pool {
     pub(super) fn capacity(&self) -> u64 {
         self.capacity
+    }
+
+    pub(super) fn room(&self) -> Room {
+        Room { memory: self.capacity, total: self.capacity }
     }
 
     pub(super) fn used(&self) -> u64 {
@@ -297,10 +301,11 @@ impl Pool {
             next_of_object: None,
             ref_count: 1,
             is_logged: false,
-            queue: None,
-            class: 0,
+            queued: None,
+            profile: Profile::default(),
             used_at: 0,
             links: [None; 2],
+            order: 0,
         }))
     }
 
@@ -329,8 +334,10 @@ impl Pool {
         mem::replace(&mut self.replicas[id].is_logged, is_logged)
     }
 
+    /// Takes the replica out of its queue.
     pub(super) fn set_last_use(&mut self, id: ReplicaId, last: Use) {
-        self.replicas[id].class = last.class;
+        self.requeue(id, None);
+        self.replicas[id].profile = last.profile;
         self.replicas[id].used_at = last.at;
     }
 
@@ -377,50 +384,64 @@ impl Pool {
         next
     }
 
-    /// The replicas in one of the segment's queues, the longest unused first.
-    pub(super) fn queue(&self, id: SegmentId, queue: Queue) -> impl Iterator<Item = ReplicaId> {
-        iter::successors(self[id].queues[usize::from(queue.0)][OLD], |&id| self[id].links[NEW])
+    /// `None` for a replica that cannot be evicted now.
+    pub(super) fn queue_of(&self, id: ReplicaId) -> Option<Queue> {
+        let replica = &self[id];
+        Some(self[replica.segment?].queues.queue_of(replica.queued?, replica.last_use()))
     }
 
-    /// Makes the replica the newest of `queue`, or takes it out of the queues.
-    pub(super) fn requeue(&mut self, id: ReplicaId, queue: Option<Queue>) {
-        self.relink(id, queue, NEW);
+    /// The first replica of each of the segment's queues with this protection, the cheapest first.
+    pub(super) fn heads(
+        &self,
+        id: SegmentId,
+        protection: Protection,
+    ) -> impl Iterator<Item = ReplicaId> + Clone {
+        self[id].queues.heads(protection)
     }
 
-    /// Moves each replica of a chain to the old end of its queue, if its last use is nearer to
-    /// that.
-    pub(super) fn requeue_by_age(&mut self, first: Option<ReplicaId>) {
-        for id in self.chain(first).collect::<Vec<_>>() {
-            if let Replica { segment: Some(segment), queue: Some(queue), used_at, .. } = self[id] {
-                let distance = |end: Option<ReplicaId>| Some(self[end?].used_at.abs_diff(used_at));
-                if distance(self.queue(segment, queue).next()) < distance(self[id].links[OLD]) {
-                    self.relink(id, Some(queue), OLD);
-                }
-            }
-        }
+    /// `head` and the replicas that follow it in its queue.
+    pub(super) fn queue_from(&self, head: ReplicaId) -> impl Iterator<Item = ReplicaId> {
+        iter::successors(Some(head), |&id| self[id].links[NEW])
     }
 
-    fn relink(&mut self, id: ReplicaId, queue: Option<Queue>, end: usize) {
-        let Replica { segment: Some(segment), queue: old_queue, links, .. } = self[id] else {
-            return;
-        };
-        let (queues, replicas) = (&mut self.segments[segment].queues, &mut self.replicas);
-        if let Some(Queue(number)) = old_queue {
+    pub(super) fn sort_queues(&mut self, id: SegmentId, densities: &Arc<Densities>) {
+        self.segments[id].queues.sort_by(densities);
+    }
+
+    /// Makes the replica the newest of the queue for its last use, or takes it out of the queues.
+    pub(super) fn requeue(&mut self, id: ReplicaId, protection: Option<Protection>) {
+        self.relink(id, protection, NEW);
+    }
+
+    /// Makes the replica the next of its queue to be evicted.
+    pub(super) fn move_to_front(&mut self, id: ReplicaId) {
+        self.relink(id, self[id].queued.map(|it| it.protection), OLD);
+    }
+
+    fn relink(&mut self, id: ReplicaId, protection: Option<Protection>, end: usize) {
+        let Replica { segment: Some(segment), links, queued, .. } = self[id] else { return };
+        if queued.is_some() {
             for (side, other) in [(OLD, NEW), (NEW, OLD)] {
-                match links[side] {
-                    Some(neighbour) => replicas[neighbour].links[other] = links[other],
-                    None => queues[usize::from(number)][side] = links[other],
+                if let Some(neighbour) = links[side] {
+                    self.replicas[neighbour].links[other] = links[other];
                 }
             }
+            if links.contains(&None)
+                && let Some(queue) = self.queue_of(id)
+            {
+                self.segments[segment].queues.unlink(queue, links);
+            }
         }
-        replicas[id].queue = queue;
-        replicas[id].links = [None; 2];
-        if let Some(Queue(number)) = queue {
-            let ends = &mut queues[usize::from(number)];
-            replicas[id].links[1 - end] = ends[end];
-            match ends[end].replace(id) {
-                Some(neighbour) => replicas[neighbour].links[end] = Some(id),
-                None => ends[1 - end] = Some(id),
+        let period_bits = self.room().period_bits();
+        self.replicas[id].queued = protection.map(|protection| Queued { protection, period_bits });
+        if let Some(queue) = self.queue_of(id) {
+            self.push_count += 1;
+            self.replicas[id].order = if end == NEW { self.push_count } else { -self.push_count };
+            let neighbour = self.segments[segment].queues.push(queue, id, end);
+            self.replicas[id].links =
+                if end == NEW { [neighbour, None] } else { [None, neighbour] };
+            if let Some(neighbour) = neighbour {
+                self.replicas[neighbour].links[end] = Some(id);
             }
         }
     }

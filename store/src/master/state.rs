@@ -67,8 +67,8 @@ impl State {
         let members = MemberList::restore(initial.members, initial.removals.numbers().end);
         Self {
             stamp: Stamp { epoch: initial.epoch, sequence: 0 },
-            objects: Objects::new(),
-            eviction: Eviction::new(policy.clone()),
+            objects: Objects::new(policy.clone()),
+            eviction: Eviction::new(policy.watermark),
             recovery: Recovery::new(initial.earlier_epoch, &members),
             removals: initial.removals,
             policy,

@@ -4,7 +4,7 @@ use super::State;
 use crate::{
     master::{
         Action, Call, ConnectionId, Time,
-        history::Use,
+        history::{Profile, Use},
         holders::Holders,
         invalid, later,
         member_list::Away,
@@ -65,6 +65,7 @@ impl State {
         }
 
         let id = self.pool.mount(mount);
+        self.eviction.history().set_room(self.pool.room());
         self.holders.add(id, (member, accepted.is_some()), connection, self.now);
         self.logs.insert(id, ReplicaLog::default());
         if let Some(previous) = accepted {
@@ -197,11 +198,12 @@ impl State {
     fn end_inventory(&mut self, segment: SegmentId) {
         let Some(mut replicas) = self.recovery.end_inventory(segment) else { return };
         replicas.sort_by_cached_key(|&it| self.pool[it].object.map(|id| self.objects[id].version));
-        let mut at = self.eviction.history().now(0).at.wrapping_sub(self.pool[segment].used);
+        let (profile, used) = (Profile::default(), self.pool[segment].used);
+        let mut at = self.eviction.history().now(profile).at - used;
         for replica in replicas {
             if let Some(id) = self.pool[replica].object {
-                at = at.wrapping_add(self.objects[id].len);
-                self.objects.set_last_use(&mut self.pool, id, Use { class: 0, at });
+                at += self.objects[id].len;
+                self.objects.set_last_use(&mut self.pool, id, Use { profile, at });
             }
             self.objects.release(&mut self.pool, replica);
         }
@@ -409,6 +411,7 @@ impl State {
         self.holders.remove(id);
         self.logs.remove(id);
         self.pool.unmount(id);
+        self.eviction.history().set_room(self.pool.room());
     }
 
     /// What the index of a segment with these `replicas` may list, and what it lacks.

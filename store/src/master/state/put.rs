@@ -7,7 +7,9 @@
 use super::{Answer, Barrier, State, space::Preferences};
 use crate::{
     master::{
-        Call, ConnectionId, invalid, later,
+        Call, ConnectionId,
+        history::Profile,
+        invalid, later,
         objects::{Object, ObjectId},
         operations::{Failed, Kind, PlacementBuilder, Put},
         pool::ReplicaId,
@@ -139,13 +141,33 @@ impl State {
     /// The reply has an outcome for each object that had replicas to write.
     fn finish(&mut self, connection: ConnectionId, failed: &Failed) -> Outcome<Answer> {
         let (id, operation) = self.operations.take(connection).ok_or(Refusal::Lost)?;
+        let (start, mut put_replicas) =
+            (self.eviction.history().now(Profile::default()), Vec::new());
         let answer = match &operation.kind {
-            Kind::Put(put) => Ok(self.store_written(put, &operation.replicas, failed)),
+            Kind::Put(put) => {
+                put_replicas.clone_from(&operation.replicas);
+                Ok(self.store_written(put, &operation.replicas, failed))
+            }
             Kind::Copy => Ok(self.commit_copies(&operation.replicas, failed)),
             Kind::Read | Kind::Fencing => Err(Refusal::Lost),
         };
         self.end_operation(id, operation, |segment| failed.contains(&segment));
+        self.queue_later_blocks_first(&put_replicas, start.at);
         answer
+    }
+
+    /// A prefix's later blocks are of no use without the earlier. So the replicas of a put that has
+    /// ended `at` are evicted in reverse, and before the blocks that their request has found.
+    fn queue_later_blocks_first(&mut self, replicas: &[ReplicaId], at: u64) {
+        let mut not_missed = Vec::new();
+        for &id in replicas {
+            match self.pool.replicas().get(id).map(|it| (it.object, it.last_use())) {
+                Some((Some(_), last)) if last.at < at => self.pool.move_to_front(id),
+                Some((Some(object), last)) => not_missed.push((object, last.profile)),
+                _ => {}
+            }
+        }
+        not_missed.into_iter().rev().for_each(|(id, profile)| self.mark_used(id, profile));
     }
 
     fn store_written(&mut self, put: &Put, replicas: &[ReplicaId], failed: &Failed) -> Answer {
@@ -166,13 +188,6 @@ impl State {
             }));
         }
         self.log_written(replicas, failed);
-        // The put's objects are of one age, but for the later blocks of a prefix to go first.
-        for &id in written.iter().flatten().rev() {
-            if self.objects.all().get(id).is_some() {
-                let now = self.eviction.history().now(self.objects.last_use(&self.pool, id).class);
-                self.objects.set_last_use(&mut self.pool, id, now);
-            }
-        }
         let barrier = if put.replaces() {
             Barrier::KeysRemoved(removals)
         } else {
@@ -257,8 +272,8 @@ impl State {
         }
         let Object { key, len, .. } = &self.objects[id];
         self.counters.count_value(*len);
-        let first_use =
-            self.eviction.history().admit(self.objects.hash(key), *len, self.pool.capacity());
+        let first_use = self.eviction.history().admit(self.objects.hash(key));
+        self.eviction.history().advance(*len);
         self.objects.set_last_use(&mut self.pool, id, first_use);
         self.objects.mark_stored(&mut self.pool, id, lease_end);
         Ok(id)

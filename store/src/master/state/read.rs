@@ -3,7 +3,9 @@
 use super::State;
 use crate::{
     master::{
-        ConnectionId, later,
+        ConnectionId,
+        history::Profile,
+        later,
         objects::ObjectId,
         operations::{Failed, Kind, Operation, OperationId, PlacementBuilder},
         pool::SegmentId,
@@ -84,9 +86,14 @@ impl State {
     pub(super) fn touch(&mut self, id: ObjectId) {
         if self.objects[id].is_stored {
             let last = self.objects.last_use(&self.pool, id);
-            let now = self.eviction.history().reuse(last, self.pool.capacity());
-            self.objects.set_last_use(&mut self.pool, id, now);
+            let profile = self.eviction.history().reuse(last);
+            self.mark_used(id, profile);
         }
+    }
+
+    pub(super) fn mark_used(&mut self, id: ObjectId, profile: Profile) {
+        let now = self.eviction.history().now(profile);
+        self.objects.set_last_use(&mut self.pool, id, now);
     }
 
     /// Finds the objects, and counts a use of their keys and their groups.
@@ -96,13 +103,14 @@ impl State {
         for id in self.objects.in_groups_of(found.iter().flatten().copied()) {
             self.touch(id);
         }
-        for (key, id) in keys.iter().zip(&found).rev() {
-            match id {
-                Ok(id) => self.touch(*id),
-                Err(_) => {
-                    self.eviction.history().miss(self.objects.hash(key), self.pool.capacity())
-                }
-            }
+        // A prefix's later blocks are of no use without the earlier, so they count as older.
+        found.iter().flatten().rev().for_each(|&id| self.touch(id));
+        let mut before = None;
+        for (key, id) in keys.iter().zip(&found) {
+            before = Some(match *id {
+                Ok(id) => self.objects.last_use(&self.pool, id).profile,
+                Err(_) => self.eviction.history().miss(self.objects.hash(key), before),
+            });
         }
         found
     }

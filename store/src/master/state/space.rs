@@ -10,6 +10,7 @@ use crate::{
         objects::GroupId,
         placement::{Need, SAMPLE_COUNT},
         pool::{ReplicaId, SegmentId, padded},
+        queues::Protection,
     },
     protocol::{Outcome, PREFERENCE_COUNT_MAX, PutOptions, REPLICA_COUNT_MAX, Refusal},
 };
@@ -153,9 +154,9 @@ impl State {
             return None;
         }
         self.counters.eviction_attempt_count += 1;
-        for (cost, segment) in self.eviction.rank(&self.pool, segments, need.preferred) {
-            let target = Target { segment, len: need.len, takes_soft_pinned: cost.is_soft_pinned };
-            if self.make_hole(target, need.group) || self.make_extents(target, need.group) {
+        for (cost, segment) in self.eviction.rank(&mut self.pool, segments, need.preferred) {
+            let target = Target { segment, len: need.len, protection: cost.protection };
+            if Eviction::can_free(&self.pool, target) && self.make_space(target, need.group) {
                 self.counters.eviction_success_count += 1;
                 return Some(segment);
             }
@@ -163,43 +164,29 @@ impl State {
         None
     }
 
-    /// Evicts until one hole is long enough. Evicts nothing if there is no window to begin with.
-    fn make_hole(&mut self, target: Target, spared: Option<GroupId>) -> bool {
-        let id = target.segment;
-        let best_window = |this: &mut Self| this.eviction.best_window(&mut this.pool, target);
-        let cheapest = |this: &Self| this.eviction.cheapest(&this.pool, id, false).map(|it| it.1);
-        let Some(first) = best_window(self) else { return false };
-        let is_window_cheapest = first == cheapest(self).as_slice();
-        let mut window = Some(first);
-        while self.pool[id].ranges.largest_free() < target.len {
-            let (len, used) = (self.pool[id].mount.len, self.pool[id].used);
-            let is_tight = len - used < len / 100 * SLACK_PERCENT;
-            if is_tight
-                && !is_window_cheapest
-                && let Some(replica) = cheapest(self)
-            {
-                window = None;
-                self.evict(&[replica], false, spared);
-            } else if let Some(replicas) = window.take().or_else(|| best_window(self)) {
-                self.evict(&replicas, target.takes_soft_pinned, spared);
+    /// Evicts until a few holes are long enough, or else until all holes together are.
+    fn make_space(&mut self, target: Target, spared: Option<GroupId>) -> bool {
+        let (id, mut has_windows) = (target.segment, true);
+        loop {
+            let segment = &self.pool[id];
+            let is_short = segment.free_len() < target.len;
+            if !is_short && (!has_windows || segment.has_space_in_few_holes(target.len)) {
+                return true;
+            }
+            let is_tight = segment.free_len() < segment.mount.len / 100 * SLACK_PERCENT;
+            let victim = self.eviction.next_victim(&mut self.pool, id);
+            let Some((cost, replica)) = victim.filter(|it| it.0.protection <= target.protection)
+            else {
+                return !is_short;
+            };
+            if !has_windows || is_tight && (is_short || cost.protection == Protection::None) {
+                self.evict(&[replica], cost.protection, spared);
+            } else if let Some(window) = self.eviction.best_window(&mut self.pool, target) {
+                self.evict(&window, target.protection, spared);
             } else {
-                return false;
+                has_windows = false;
             }
         }
-        true
-    }
-
-    /// Evicts until the holes add up to enough. Evicts nothing unless that can succeed.
-    fn make_extents(&mut self, target: Target, spared: Option<GroupId>) -> bool {
-        if !Eviction::can_free(&self.pool, target) {
-            return false;
-        }
-        while self.pool[target.segment].free_len() < target.len {
-            let victim = self.eviction.next_victim(&self.pool, target.segment);
-            let Some((cost, replica)) = victim else { return false };
-            self.evict(&[replica], cost.is_soft_pinned, spared);
-        }
-        true
     }
 
     /// Returns whether there is more to do.
@@ -208,26 +195,23 @@ impl State {
             if !self.eviction.check_watermark(&self.pool) {
                 return false;
             }
-            let victim = |id| self.eviction.next_victim(&self.pool, id);
-            let sample = self.round_robin.sample(&self.pool, |_, id| victim(id).is_some());
+            let has_victim =
+                |id| Protection::ALL.iter().any(|&it| self.pool.heads(id, it).next().is_some());
+            let sample = self.round_robin.sample(&self.pool, |_, id| has_victim(id));
+            let victim = |id| self.eviction.next_victim(&mut self.pool, id);
             let Some((cost, replica)) = sample.into_iter().filter_map(victim).min() else {
                 self.eviction.stop_descending();
                 return false;
             };
-            self.evict(&[replica], cost.is_soft_pinned, None);
+            self.evict(&[replica], cost.protection, None);
         }
         true
     }
 
     /// Evicts the objects of `replicas`, and what can go of their groups other than `spared`.
-    fn evict(&mut self, replicas: &[ReplicaId], takes_soft_pinned: bool, spared: Option<GroupId>) {
-        for id in self.eviction.with_groups(
-            &self.pool,
-            &self.objects,
-            replicas,
-            takes_soft_pinned,
-            spared,
-        ) {
+    fn evict(&mut self, replicas: &[ReplicaId], protection: Protection, spared: Option<GroupId>) {
+        for id in self.eviction.with_groups(&self.pool, &self.objects, replicas, protection, spared)
+        {
             if self.objects.all().get(id).is_some() {
                 self.counters.evicted_len += self.delete_into_history(id).len;
                 self.counters.evicted_count += 1;
