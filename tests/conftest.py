@@ -167,6 +167,17 @@ def start_store():
 
 
 @pytest.fixture
+def join():
+    """Joins a pool with the native API."""
+    with ExitStack() as stack:
+
+        def join(master, segment=0, **options):
+            return stack.enter_context(kvferry.Store(master.address, segment=segment, **options))
+
+        yield join
+
+
+@pytest.fixture
 def store(master, start_store):
     return start_store(master, 64 * MIB)
 

@@ -215,3 +215,4 @@ def check_conformance(ends, places, long_len=9_000_001):
 if __name__ == "__main__":
     for vendor in VENDORS:
         Simulator(os.environ["SIMULATORS"]).build(vendor, gpu_direct=True)
+    Simulator(os.environ["SIMULATORS"]).build("npu")

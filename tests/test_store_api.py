@@ -137,10 +137,10 @@ def test_dict_setup_takes_the_spellings_of_config_files(master, capfd):
         **{"master_server_address": f" {master.address} ", "global_segment_size": "1.5 mb"},
     }
     for _ in range(2):
-        assert store.setup(settings | {"transfer_timeout": "1", "enable_ssd_offload": "true"}) == 0
+        assert store.setup(settings | {"transfer_timeout": "1"}) == 0
     assert master.metrics()["master_total_capacity_bytes"] == 1.5 * MIB
     log = capfd.readouterr().err
-    assert "'transfer_timeout' is not provided" in log and "enable_ssd_offload is not" in log
+    assert "'transfer_timeout' is not provided" in log
     for name, value in ("local_hostname", None), ("local_buffer_size", "x"), ("tenant_id", "t"):
         assert store.setup(settings | {name: value}) == -600
         assert name in capfd.readouterr().err

@@ -18,19 +18,6 @@ KEYS = [f"key{number}" for number in range(40)]
 VALUES = [noise(64 * KIB, seed).tobytes() for seed in range(len(KEYS))]
 
 
-@pytest.fixture
-def join():
-    stores = []
-
-    def join(master, segment=0):
-        stores.append(kvferry.Store(master.address, segment=segment))
-        return stores[-1]
-
-    yield join
-    for store in stores:
-        store.close()
-
-
 def losses(master):
     counts = {name.split('"')[1]: n for name, n in master.metrics().items() if "lost_obj" in name}
     return {cause: count for cause, count in counts.items() if count}

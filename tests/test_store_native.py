@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -92,7 +91,7 @@ def test_calls_can_be_awaited(master):
     async def main():
         assert await store.put_async("a", b"value") and await store.exists_async("a")
         assert await asyncio.gather(store.get_async("a"), store.get_async("no")) == [b"value", None]
-        master.process.send_signal(signal.SIGSTOP)
+        master.freeze()
         into = bytearray(5)
         call = asyncio.create_task(store.get_into_async("a", into))
         await asyncio.sleep(0.05)
@@ -100,7 +99,7 @@ def test_calls_can_be_awaited(master):
         # The loop goes on, and the call keeps its buffer until it has really ended.
         await asyncio.sleep(0.05)
         assert not call.done()
-        master.process.send_signal(signal.SIGCONT)
+        master.thaw()
         with pytest.raises(asyncio.CancelledError):
             await call
         assert into == b"value"

@@ -13,7 +13,7 @@ from peers import HOST, KIB, MIB, eventually, noise
 from pools import PROGRAMS, put
 from services import free_port
 
-GREETING = b"kvstor\x04\x00"
+GREETING = b"kvstor\x05\x00"
 
 
 def kvferry(*arguments):
@@ -57,6 +57,7 @@ def test_flags_are_taken_as_mooncake_takes_them(start_service, tmp_path, capfd, 
         "http_metadata_server_port": port,
         "eviction_high_watermark_ratio": 0.5,
         "enable_offload": True,
+        "enable_cxl": True,
         "enable_ha": False,
     }
     yaml = "".join(f"{name}: {json.dumps(value)}\r\n" for name, value in settings.items())
@@ -64,11 +65,17 @@ def test_flags_are_taken_as_mooncake_takes_them(start_service, tmp_path, capfd, 
     flags = [
         *("--enable_http_metadata_server", f"-http_metadata_server_host={HOST}"),
         *("--http-metadata-server-port", port, "--eviction_high_watermark_ratio", 0.5),
-        *("--enable_offload", "--enable_ha=false", "--noallow_evict_soft_pinned_objects"),
+        *(
+            "--enable_offload",
+            "--enable_cxl",
+            "--enable_ha=false",
+            "--noallow_evict_soft_pinned_objects",
+        ),
     ]
     master = start_service(pools.Master, *(flags if source == "flags" else ["-config_path", path]))
     log = capfd.readouterr().err
-    assert '"enable_offload" is not provided' in log and "enable_ha" not in log
+    assert '"enable_cxl" is not provided' in log
+    assert "enable_ha" not in log and "enable_offload" not in log
 
     store, url = MooncakeDistributedStore(), f"http://{HOST}:{port}/metadata"
     assert store.setup(HOST, url, MIB, 0, "tcp", "", master.address) == 0
@@ -87,6 +94,7 @@ def test_flags_are_taken_as_mooncake_takes_them(start_service, tmp_path, capfd, 
         (["master", "--rpc_port"], "needs a value"),
         (["node", "--global_segment_size=4 GX"], "the unit must be"),
         (["node", "--tenant_id=other"], "tenant_id"),
+        (["node", "--port=0", "--disk_size=1GB"], "--disk"),
         (["replay", "absent.jsonl"], "absent.jsonl"),
     ],
 )
@@ -129,6 +137,13 @@ def test_replay_counts_leading_blocks(tmp_path, master, start_service):
     running = kvferry(*common, "--master", master.address)
     rows = [json.loads(line) for line in (own.stdout + running.stdout).splitlines()]
     assert [(row["hits"], row["blocks"]) for row in rows] == [(2, 8), (3, 8), (3, 8)]
+    assert [(row["lru_hit_ratio"], row["optimal_hit_ratio"]) for row in rows[:2]] == [
+        (2 / 8, 2 / 8),
+        (3 / 8, 3 / 8),
+    ]
     assert master.metrics()["master_key_count"] == 0
+    disk = "--disk", tmp_path / "disk", "--disk-size=16MB"
+    row = json.loads(kvferry(*common, "--pool-size=1MB", *disk).stdout)
+    assert row["hits"] == 3 and row["disk_reads"] > 0 and not any((tmp_path / "disk").iterdir())
     trace.write_text('{"hash_ids": [1]}\n{"ids": []}\n')
     assert "`hash_ids` at line 2" in kvferry(*common).stderr

@@ -1,6 +1,7 @@
 //! `kvferry doctor`.
 
 mod config_file;
+mod disk;
 mod machine;
 mod peers;
 mod python;
@@ -24,6 +25,10 @@ pub(crate) struct Arguments {
     /// Also test a store's JSON file, or LMCache's YAML; the other flags win over it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+
+    /// Also test this folder as a holder's disk
+    #[arg(long, value_name = "FOLDER")]
+    disk: Option<PathBuf>,
 
     /// Where engines find each other [default: P2PHANDSHAKE]
     #[arg(long, value_name = "URL")]
@@ -56,6 +61,9 @@ pub(crate) fn run(launcher: &[OsString], mut arguments: Arguments) -> Result<()>
     let lends = config_file::apply(&mut report, &mut arguments);
     if let Err(error) = examine(&mut report, launcher, &arguments, lends) {
         report.add("settings", Level::Failure, format!("{error:#}"));
+    }
+    if let Some(folder) = &arguments.disk {
+        disk::check(&mut report, folder);
     }
     python::check(&mut report, launcher);
     let text = if arguments.json { report.json().to_string() } else { report.to_string() };

@@ -113,6 +113,11 @@ pub(crate) struct Arguments {
     /// The most that is copied in a second to replace lost replicas; 0 for none [default: 256MB]
     #[arg(long, value_name = "SIZE")]
     rebuild_rate: Option<ByteSize>,
+
+    /// Not needed: the master always uses the disks that its holders have
+    #[arg(long, value_name = SWITCH, action = Set, value_parser = BoolishValueParser::new())]
+    #[arg(hide = true)]
+    enable_offload: Option<bool>,
 }
 
 /// Serves until SIGINT or SIGTERM.

@@ -3,16 +3,18 @@
 use crate::{
     daemon::{self, Daemon},
     export_metrics,
-    store_settings::TENANTS,
+    gflags::SWITCH,
+    store_settings::{self, TENANTS},
 };
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use clap::{ArgAction::Set, builder::BoolishValueParser};
 use kvferry::{ByteSize, Config, Engine, Protocol};
 use kvferry_core::host::{HostName, Port};
 use kvferry_store::{
-    Store, StoreConfig,
+    DiskConfig, Store, StoreConfig,
     internal::{Redirect, RedirectServer, address_towards},
 };
-use std::net::SocketAddr;
+use std::{net::SocketAddr, path::PathBuf};
 
 #[derive(clap::Args)]
 #[command(rename_all = "snake_case", args_override_self = true)]
@@ -46,12 +48,29 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "SIZE", default_value = "4 GB")]
     global_segment_size: ByteSize,
 
+    /// Also keep the objects in this folder, where they outlast the node
+    #[arg(long, value_name = "FOLDER")]
+    disk: Option<PathBuf>,
+
+    /// The most bytes of objects on the disk [default: 2TB, or what leaves a tenth of it free]
+    #[arg(long, value_name = "SIZE")]
+    disk_size: Option<ByteSize>,
+
+    /// The most bytes to write to the disk in a day [default: any]
+    #[arg(long, value_name = "SIZE")]
+    disk_daily_writes: Option<ByteSize>,
+
+    /// As --disk, with the folder of MOONCAKE_OFFLOAD_FILE_STORAGE_PATH
+    #[arg(long, value_name = SWITCH, action = Set, value_parser = BoolishValueParser::new())]
+    #[arg(default_value_t = false)]
+    enable_offload: bool,
+
     /// Tenants are not provided, so any other is refused
     #[arg(long, hide = true, value_parser = TENANTS)]
     tenant_id: Option<String>,
 }
 
-/// Serves until SIGINT or SIGTERM, and then drains its segment.
+/// Serves until SIGINT or SIGTERM, and then writes out and drains its segment.
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let (daemon, master) = (Daemon::start()?, &arguments.master_server_address);
     let name = HostName::parse(&arguments.host).context("--host is malformed")?;
@@ -75,6 +94,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let mut lending = StoreConfig::new(master);
     lending.segment_len = arguments.global_segment_size.0;
     lending.segment_name = Some(config.name.clone());
+    lending.disk = arguments.disk()?;
     let store = Store::connect(export_metrics(Engine::start(config)?)?, lending)?;
     daemon::announce(format_args!(
         "Lending {} as {}",
@@ -88,4 +108,20 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         Err(error) => log::warn!("cannot drain the segment: {error}"),
     }
     Ok(())
+}
+
+impl Arguments {
+    fn disk(&self) -> Result<Option<DiskConfig>> {
+        if self.disk.is_none() && !self.enable_offload {
+            ensure!(
+                self.disk_size.or(self.disk_daily_writes).is_none(),
+                "a disk's limits need --disk"
+            );
+            return Ok(None);
+        }
+        let mut disk = store_settings::disk(self.disk.clone())?;
+        disk.len = self.disk_size.map(|size| size.0).or(disk.len);
+        disk.daily_write_len = self.disk_daily_writes.map(|size| size.0).or(disk.daily_write_len);
+        Ok(Some(disk))
+    }
 }

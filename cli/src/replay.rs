@@ -6,7 +6,10 @@ mod report;
 
 use anyhow::{Context, Result, ensure};
 use kvferry::{ByteSize, Config, Engine};
-use kvferry_store::{Master, MasterConfig, Store, StoreConfig, internal::address_towards};
+use kvferry_store::{
+    DiskConfig, Master, MasterConfig, Store, StoreConfig,
+    internal::{SegmentSummary, address_towards},
+};
 use player::Player;
 use reference::Reference;
 use report::Row;
@@ -16,6 +19,7 @@ use std::{
     net::{Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
 };
+use tempfile::TempDir;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -25,6 +29,14 @@ pub(crate) struct Arguments {
     /// The size of each pool to start and to play against, such as 1GB,4GB
     #[arg(long, value_name = "SIZES", value_delimiter = ',', default_value = "1GB")]
     pool_size: Vec<ByteSize>,
+
+    /// Give each of those pools a disk in this folder
+    #[arg(long, value_name = "FOLDER", requires = "disk_size", conflicts_with = "master")]
+    disk: Option<PathBuf>,
+
+    /// The size of that disk
+    #[arg(long, value_name = "SIZE", requires = "disk")]
+    disk_size: Option<ByteSize>,
 
     /// The bytes of one block
     #[arg(long, value_name = "SIZE", default_value = "64KB")]
@@ -53,10 +65,16 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let trace = read_trace(path).with_context(|| format!("cannot use the trace {path:?}"))?;
     let mut player = Player::new(&trace, arguments.block_size)?;
     let mut play = |master: &str, pool_size| -> Result<Row> {
-        let store = join(master, arguments.metadata_server.as_deref(), 0)?;
-        let segments = store.summary()?.segments;
-        let room = segments.iter().map(|it| it.capacity_bytes / arguments.block_size.0).sum();
-        Ok(Row::new(pool_size, player.play(&store)?, Reference::of(&trace, room)))
+        let store = join(StoreConfig::new(master), arguments.metadata_server.as_deref())?;
+        let before = store.summary()?;
+        // A disk also has what its holder has in memory.
+        let len_of =
+            |it: &SegmentSummary| it.capacity_bytes.max(it.disk.map_or(0, |it| it.capacity_bytes));
+        let room = before.segments.iter().map(|it| len_of(it) / arguments.block_size.0).sum();
+        let tally = player.play(&store)?;
+        let loaded_count =
+            store.summary()?.disks.loaded_objects.saturating_sub(before.disks.loaded_objects);
+        Ok(Row::new(pool_size, tally, loaded_count, Reference::of(&trace, room)))
     };
     let mut rows = Vec::new();
     match &arguments.master {
@@ -65,7 +83,15 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
             for &size in &arguments.pool_size {
                 ensure!(size >= arguments.block_size, "a pool of {size} holds no block");
                 let master = Master::start(MasterConfig::new((Ipv4Addr::LOCALHOST, 0).into())?)?;
-                let _holder = join(&master.address().to_string(), None, size.0)?;
+                let scratch = arguments.disk.as_deref().map(scratch_folder).transpose()?;
+                let mut holder = StoreConfig::new(master.address().to_string());
+                holder.segment_len = size.0;
+                holder.disk = scratch.as_ref().map(|folder| {
+                    let mut disk = DiskConfig::new(folder.path());
+                    disk.len = arguments.disk_size.map(|size| size.0);
+                    disk
+                });
+                let _holder = join(holder, None)?;
                 rows.push(play(&master.address().to_string(), Some(size))?);
             }
         }
@@ -81,13 +107,18 @@ fn read_trace(path: &Path) -> Result<Vec<Request>> {
     Ok(requests)
 }
 
-fn join(master: &str, metadata: Option<&str>, segment_len: u64) -> Result<Store> {
+/// A new folder in `parent`, which is deleted when the result is dropped.
+fn scratch_folder(parent: &Path) -> Result<TempDir> {
+    let created =
+        fs::create_dir_all(parent).and_then(|()| TempDir::with_prefix_in("replay-", parent));
+    created.with_context(|| format!("cannot keep objects in {parent:?}"))
+}
+
+fn join(config: StoreConfig, metadata: Option<&str>) -> Result<Store> {
     // With a metadata service, the number keeps the name from being another engine's.
-    let name = SocketAddr::new(address_towards(master)?, fastrand::u16(1..));
+    let name = SocketAddr::new(address_towards(&config.master)?, fastrand::u16(1..));
     let mut engine = Config::new(name.to_string())?;
     engine.ignore_named_port = true;
     engine.metadata = metadata.map_or(engine.metadata, str::to_owned);
-    let mut config = StoreConfig::new(master);
-    config.segment_len = segment_len;
     Ok(Store::connect(Engine::start(engine)?, config)?)
 }

@@ -4,7 +4,7 @@ use crate::text::{fill, percentage, plain};
 use anyhow::Result;
 use indicatif::{HumanBytes, HumanCount};
 use kvferry::{Config, Engine};
-use kvferry_store::{Store, StoreConfig, internal::Summary};
+use kvferry_store::{DiskStatus, Store, StoreConfig, internal::Summary};
 use serde_json::json;
 use std::{
     io::{self, Write},
@@ -43,13 +43,23 @@ pub(crate) fn totals(pool: &Summary) -> (u64, u64) {
     })
 }
 
+/// As [`totals`], of the disks.
+pub(crate) fn disk_totals(pool: &Summary) -> (u64, u64) {
+    pool.segments.iter().filter_map(|it| it.disk).fold((0, 0), |(used, capacity), it| {
+        (it.used_bytes.saturating_add(used), it.capacity_bytes.saturating_add(capacity))
+    })
+}
+
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let (pool, out) = (ask(&arguments.master)?, &mut io::stdout());
     let (used, capacity) = totals(&pool);
+    let (disk_used, disk_capacity) = disk_totals(&pool);
     if arguments.json {
         let mut all = json!(pool);
         all["used_bytes"] = used.into();
         all["capacity_bytes"] = capacity.into();
+        all["disk_used_bytes"] = disk_used.into();
+        all["disk_capacity_bytes"] = disk_capacity.into();
         all["hit_ratio"] =
             json!((pool.lookups > 0).then(|| pool.lookup_hits as f64 / pool.lookups as f64));
         return Ok(writeln!(out, "{all}")?);
@@ -57,6 +67,16 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let hits = |hits, all| format!("{}, of which {} hit", HumanCount(all), percentage(hits, all));
     let (objects, lacking) = (HumanCount(pool.objects), HumanCount(pool.under_replicated_objects));
     writeln!(out, "Fill      {}", fill(used, capacity))?;
+    if disk_capacity > 0 {
+        let disks = pool.disks;
+        let [written, loaded] = [disks.written_bytes, disks.loaded_bytes].map(HumanBytes);
+        let [dropped, damaged] = [disks.dropped_objects, disks.damaged_replicas].map(HumanCount);
+        writeln!(out, "Disks     {}", fill(disk_used, disk_capacity))?;
+        writeln!(
+            out,
+            "          {written} written, {loaded} read; {dropped} objects dropped unwritten, {damaged} damaged"
+        )?;
+    }
     writeln!(out, "Objects   {objects}, of which {lacking} lack a replica")?;
     writeln!(out, "Lookups   {}", hits(pool.lookup_hits, pool.lookups))?;
     writeln!(out, "Reads     {}", hits(pool.read_hits, pool.reads))?;
@@ -71,6 +91,17 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         let drain =
             segment.drain.map_or("", |it| if it.is_over { ", drained" } else { ", draining" });
         writeln!(out, "  {name:<24} {fill}{drain}")?;
+        if let Some(disk) = segment.disk {
+            writeln!(out, "  {:<24} {}", "  its disk", describe_disk(disk))?;
+        }
     }
     Ok(())
+}
+
+fn describe_disk(disk: DiskStatus) -> String {
+    let fill = fill(disk.used_bytes, disk.capacity_bytes);
+    match disk.takes_writes {
+        true => format!("{fill}, {} to write", HumanBytes(disk.unwritten_bytes)),
+        false => format!("{fill}, takes no writes"),
+    }
 }

@@ -1,9 +1,13 @@
-//! The settings of a store's client, as Mooncake's callers write them. `MooncakeConfig`, `setup` and
-//! `kvferry doctor` all take their rules from here.
+//! The settings of a store's client, as Mooncake's callers write them. `MooncakeConfig`, `setup`
+//! and `kvferry doctor` all take their rules from here.
 
 use anyhow::{Context, Result, bail};
 use kvferry::ByteSize;
-use kvferry_store::internal::SEGMENT_LEN_MIN;
+use kvferry_store::{DiskConfig, internal::SEGMENT_LEN_MIN};
+use std::{env, path::PathBuf};
+
+const OFFLOAD_PATH: &str = "MOONCAKE_OFFLOAD_FILE_STORAGE_PATH";
+const OFFLOAD_PATH_DEFAULT: &str = "/data/file_storage";
 
 /// The values of `tenant_id` that ask for no isolation, which is not provided.
 pub(crate) const TENANTS: [&str; 2] = ["default", ""];
@@ -65,7 +69,7 @@ pub static SETTINGS: [Setting; 12] = [
     Setting::new("device_name", "MOONCAKE_DEVICE", Kind::Text, [Some(""); 3]).in_setup("rdma_devices"),
     Setting::new("master_server_address", "MOONCAKE_MASTER", Kind::Required, [None, None, Some("127.0.0.1:50051")]).in_setup("master_server_addr"),
     Setting::new("enable_ssd_offload", "MOONCAKE_OFFLOAD_ENABLED", Kind::Switch, [Some("off"); 3]),
-    Setting::new("ssd_offload_path", "MOONCAKE_OFFLOAD_FILE_STORAGE_PATH", Kind::Text, [Some(""); 3]),
+    Setting::new("ssd_offload_path", OFFLOAD_PATH, Kind::Text, [Some(""); 3]),
     Setting::new("tenant_id", "MOONCAKE_TENANT_ID", Kind::Text, [Some("default"); 3]),
     Setting::new("enable_client_http_server", "MOONCAKE_ENABLE_CLIENT_HTTP_SERVER", Kind::Switch, [Some("off"); 3]),
     Setting::new("client_http_port", "MOONCAKE_CLIENT_HTTP_PORT", Kind::Number, [Some("9300"); 3]),
@@ -124,6 +128,29 @@ impl Setting {
 /// Whether a client may ask to lend `len` bytes: none, or enough for a segment.
 pub fn is_possible_segment_len(len: u64) -> bool {
     len == 0 || len >= SEGMENT_LEN_MIN
+}
+
+/// A disk in `folder`, or with none where Mooncake would have it, within the limits that the
+/// environment sets.
+pub fn disk(folder: Option<PathBuf>) -> Result<DiskConfig> {
+    let variable =
+        |name| env::var(name).ok().map(|it| it.trim().to_owned()).filter(|it| !it.is_empty());
+    // As in Mooncake, zero sets no limit.
+    let limit = |name| -> Result<Option<u64>> {
+        let Some(text) = variable(name) else { return Ok(None) };
+        let ByteSize(len) = text.parse().with_context(|| format!("{name} is {text:?}"))?;
+        Ok(Some(len).filter(|&len| len > 0))
+    };
+    let folder = folder.or_else(|| variable(OFFLOAD_PATH).map(PathBuf::from));
+    let mut disk = DiskConfig::new(folder.unwrap_or(OFFLOAD_PATH_DEFAULT.into()));
+    let lens = [
+        limit("MOONCAKE_OFFLOAD_TOTAL_SIZE_LIMIT_BYTES")?,
+        limit("MOONCAKE_OFFLOAD_BUCKET_MAX_TOTAL_SIZE")?,
+    ];
+    disk.len = lens.into_iter().flatten().min();
+    disk.object_count = limit("MOONCAKE_OFFLOAD_TOTAL_KEYS_LIMIT")?;
+    disk.daily_write_len = limit("KVFERRY_DISK_DAILY_WRITES")?;
+    Ok(disk)
 }
 
 /// Fails for a tenant that expects to be isolated.

@@ -23,7 +23,7 @@ pub struct Node {
 pub type HoleKey = Reverse<(u64, u64)>;
 
 /// Names a range until it is freed, and a hole until the next change.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RangeId(u32);
 
 /// A direction among the offsets.

@@ -4,7 +4,9 @@ use crate::messages;
 use kvferry::{Direction, ErrorKind as Cause, Span};
 use kvferry_store::{
     Entry, Error, ErrorKind, PutOptions, Result, Store,
-    internal::{Clock, Connection, DialError, HolderTransfer, Host, Memory, StoreParts, Task},
+    internal::{
+        Clock, Connection, DialError, HolderTransfer, Host, Lending, Memory, StoreParts, Task,
+    },
 };
 use std::{
     collections::VecDeque,
@@ -54,8 +56,8 @@ pub fn replies(input: &[u8]) {
         is_loopback_only,
         timeout,
     };
-    let memory = || Ok((call == 0).then_some(host as Arc<dyn Memory>));
-    let Ok(store) = Store::assemble(parts, memory) else { return };
+    let lending = (call == 0).then_some(Lending { memory: host, disk: None });
+    let Ok(store) = Store::assemble(parts, |_| Ok(lending)) else { return };
     let (keys, entries) = (["a", "b"], [Entry::new(b"a", &PARTS), Entry::new(b"b", &PARTS[..1])]);
     machine.state().allowed =
         [Some(&[SEGMENT][..]), None].get(usize::from(call)).copied().unwrap_or(Some(&PARTS));

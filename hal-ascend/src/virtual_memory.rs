@@ -14,7 +14,8 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-/// A key has this byte, and then each chunk's length and shareable handle. No key of ACL's starts so.
+/// A key has this byte, and then each chunk's length and shareable handle. No key of ACL's starts
+/// so.
 const KEY_MARK: u8 = 0;
 
 /// By a chunk's start: its own handle, and its shareable one. An entry may outlive its chunk.
@@ -44,7 +45,8 @@ impl<'a> Retained<'a> {
 
 impl Drop for Retained<'_> {
     fn drop(&mut self) {
-        // SAFETY: the reference is ours, and a mapping keeps the memory for as long as it is in use.
+        // SAFETY: the reference is ours, and a mapping keeps the memory for as long as it is in
+        // use.
         self.0.aclrtFreePhysical.map(|free| unsafe { free(self.1) });
     }
 }

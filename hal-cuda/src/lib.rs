@@ -40,8 +40,8 @@ impl Cuda {
         loaded.map_err(|&cause| Fault::new(FaultKind::Unsupported, cause))
     }
 
-    /// For attributes of at most 64 bits, of which the driver writes only the low bytes of a shorter
-    /// one. Those of memory that the driver does not know are zero.
+    /// For attributes of at most 64 bits, of which the driver writes only the low bytes of a
+    /// shorter one. Those of memory that the driver does not know are zero.
     fn attributes<const N: usize>(
         &self,
         address: u64,

@@ -42,7 +42,8 @@ pub(crate) enum Message {
     Welcome { receipt: u64, lane_index: u32 },
     /// The ring has changed.
     Wake,
-    /// Asks for the memory file with this id. The answer is the same, with the file if it may be had.
+    /// Asks for the memory file with this id. The answer is the same, with the file if it may be
+    /// had.
     File(u64),
 }
 

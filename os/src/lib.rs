@@ -17,6 +17,7 @@ pub mod net;
 pub mod panic;
 pub mod pending;
 pub mod process;
+#[cfg(feature = "rights")]
 pub mod rights;
 pub mod socket;
 pub mod sync;

@@ -4,32 +4,36 @@ mod background;
 mod backoff;
 mod connection;
 mod copier;
+mod disk_worker;
 mod holder;
+mod lending;
 mod put;
 mod reading;
 mod replica_index;
 mod transfer;
 
+pub use lending::Lending;
 pub use put::Entry;
 pub use reading::{Fragment, Reading};
+pub(crate) use replica_index::{Entries, PART_LEN};
+pub(crate) use transfer::TransferPlan;
 
 use crate::{
-    Error, ErrorKind, PutOptions, Result, address,
-    host::{Host, Memory, Task},
+    DiskConfig, Error, ErrorKind, PutOptions, Result, address,
+    host::Host,
     machine::{self, Machine},
     protocol::{
-        Key, Mount, Place, Placed, Placement, Presence, Refusal, Reply, Request, Scope, Stamp,
+        HolderInfo, Key, Mount, Placed, Placement, Presence, Refusal, Reply, Request, Scope, Stamp,
         Summary,
     },
 };
 use backoff::Backoff;
 use connection::{Connections, Dialer};
-use copier::CopySource;
-use holder::Holder;
 use kvferry::{Engine, LocalAddr, RemoteAddr, Span};
 use kvferry_core::address::word;
 use kvferry_os::process::Owner;
 use kvferry_os::sync::Unpoisoned;
+use lending::Lender;
 use std::{
     fmt, mem,
     sync::{Arc, Mutex},
@@ -47,12 +51,15 @@ pub struct StoreConfig {
     pub segment_len: u64,
     /// What puts call the segment. The name starts with the host's, and by default is the engine's.
     pub segment_name: Option<String>,
+    /// A disk on which the objects of the segment are kept too. They outlast the process there, and
+    /// may be many more than the segment holds. None by default.
+    pub disk: Option<DiskConfig>,
 }
 
 impl StoreConfig {
     /// The settings of a client that lends no memory.
     pub fn new(master: impl Into<String>) -> Self {
-        Self { master: master.into(), segment_len: 0, segment_name: None }
+        Self { master: master.into(), segment_len: 0, segment_name: None, disk: None }
     }
 }
 
@@ -62,6 +69,7 @@ impl fmt::Debug for StoreConfig {
             .field("master", &address::without_login(&self.master))
             .field("segment_len", &self.segment_len)
             .field("segment_name", &self.segment_name)
+            .field("disk", &self.disk)
             .finish()
     }
 }
@@ -72,8 +80,7 @@ impl fmt::Debug for StoreConfig {
 /// takes one or two round trips to the master, and one transfer to each holder, all at once.
 pub struct Store {
     shared: Arc<Shared>,
-    /// What drains the segment, and what waits for the holder's thread to end.
-    holder: Mutex<Option<(Arc<CopySource>, Task)>>,
+    lender: Mutex<Lender>,
     owner: Owner,
 }
 
@@ -89,7 +96,7 @@ struct Shared {
 pub struct Object {
     /// The object's length in bytes.
     pub len: u64,
-    /// The object's copies, each in another segment.
+    /// The object's copies, those in memory first. A holder may have one in memory and one on disk.
     pub replicas: Vec<Location>,
 }
 
@@ -101,19 +108,24 @@ pub struct Location {
     pub segment: String,
     /// The name of the holder's engine.
     pub engine: String,
-    /// Where the copy starts. Only in a pool with no long enough hole does it go on elsewhere.
+    /// Where the copy starts, or zero for one on disk. In a full pool it may go on elsewhere.
     pub address: RemoteAddr,
+    /// Whether the copy is on the holder's disk.
+    pub is_on_disk: bool,
 }
 
 impl Object {
     pub(crate) fn all_of(Placement { holders, objects, .. }: Placement) -> Vec<Result<Self>> {
-        let locate = |(holder, place): (usize, &Place)| {
-            let (segment, engine) =
-                (holders[holder].segment.clone(), holders[holder].engine.clone());
-            Location { segment, engine, address: RemoteAddr(place.start()) }
+        let locate = |holder: usize, address, is_on_disk| {
+            let HolderInfo { segment, engine, .. } = &holders[holder];
+            let (segment, engine, address) = (segment.clone(), engine.clone(), RemoteAddr(address));
+            Location { segment, engine, address, is_on_disk }
         };
-        let describe =
-            |it: Placed| Self { len: it.len, replicas: it.places().map(locate).collect() };
+        let describe = |it: Placed| {
+            let in_memory = it.places().map(|(holder, place)| locate(holder, place.start(), false));
+            let on_disks = it.indirect().map(|(holder, _)| locate(holder, 0, true));
+            Self { len: it.len, replicas: in_memory.chain(on_disks).collect() }
+        };
         objects.into_iter().map(|object| Ok(describe(object?))).collect()
     }
 }
@@ -143,6 +155,9 @@ impl Store {
     /// start.
     pub fn connect(engine: impl Into<Arc<Engine>>, config: StoreConfig) -> Result<Self> {
         let engine = engine.into();
+        if config.disk.is_some() && config.segment_len == 0 {
+            return Err(Error::invalid("a disk needs a segment, through which its objects pass"));
+        }
         let mut host = Machine::new(engine.clone(), &config.master)?;
         let address = engine.control_address();
         let parts = StoreParts {
@@ -155,15 +170,20 @@ impl Store {
             engine: engine.name().into(),
             timeout: engine.config().timeout,
         };
-        let len = Some(config.segment_len).filter(|&len| len > 0);
-        Self::assemble(parts, || len.map(|len| machine::lend(&engine, len)).transpose())
+        let master = parts.master.clone();
+        let lend = |store: &Self| {
+            let memory = machine::lend(&engine, config.segment_len)?;
+            let open = |disk| machine::open_disk(disk, &master, |ids| store.are_members(ids));
+            Ok(Lending { memory, disk: config.disk.as_ref().map(open).transpose()?.flatten() })
+        };
+        Self::assemble(parts, |store| (config.segment_len > 0).then(|| lend(store)).transpose())
     }
 
-    /// Joins the pool from `parts`, and asks for the `memory` to lend once the master has answered.
+    /// Joins the pool from `parts`, and asks for what to lend once the master has answered.
     #[doc(hidden)]
     pub fn assemble(
         parts: StoreParts,
-        memory: impl FnOnce() -> Result<Option<Arc<dyn Memory>>>,
+        lending: impl FnOnce(&Self) -> Result<Option<Lending>>,
     ) -> Result<Self> {
         let StoreParts {
             host,
@@ -180,11 +200,13 @@ impl Store {
         let connections = Connections::open(dialer, background.clone())?;
         let backoff = Backoff::new(background.host.clone());
         let shared = Shared { connections, backoff, name: name.clone() };
-        let mut store =
-            Self { shared: shared.into(), holder: None.into(), owner: Owner::this_process() };
-        let mount = Mount { name, engine, address, is_loopback_only, ..Mount::default() };
-        let lend = |memory| Holder::start(background, memory, mount);
-        store.holder = memory()?.map(lend).transpose()?.into();
+        let store =
+            Self { shared: shared.into(), lender: Mutex::default(), owner: Owner::this_process() };
+        if let Some(lending) = lending(&store)? {
+            let mount = Mount { name, engine, address, is_loopback_only, ..Mount::default() };
+            let is_member = |id| Ok(store.are_members(vec![id])? == [true]);
+            store.lender.lock().unpoisoned().start(&background, lending, mount, is_member)?;
+        }
         Ok(store)
     }
 
@@ -363,35 +385,44 @@ impl Store {
         Ok(total)
     }
 
-    /// Moves the objects that only its segment has to other holders, the pinned ones first, for up
-    /// to 25 s. From then on the segment takes no objects. Returns how many found no space.
+    /// Writes to its disk what is only in memory, and then moves the objects that only its segment
+    /// has to other holders, the pinned ones first. That takes up to 25 s, and from then on the
+    /// segment takes no objects. Returns how many are neither on its disk nor found space.
     pub fn drain(&self) -> Result<u64> {
         self.shared.connections.dialer.host.check_open()?;
-        let source = self.holder.lock().unpoisoned().as_ref().map(|it| it.0.clone());
+        let source = self.lender.lock().unpoisoned().source.clone();
         source.map_or(Ok(0), |source| source.drain(Scope::All))
     }
 
-    /// Leaves the pool. Of its segment's objects, those that may not be evicted first move to other
-    /// holders, as in [`drain`](Self::drain); the rest go with it. Dropping it does the same. The
-    /// engine stays open for its other owners.
+    /// Leaves the pool. First its segment's objects are written to its disk, and those that may not
+    /// be evicted move to other holders, as in [`drain`](Self::drain). The rest go with it.
+    /// Dropping it does the same. The engine stays open for its other owners.
     pub fn close(&self) {
         if self.owner.check().is_err() {
             return;
         }
         // The lock is held throughout, so that a second caller also returns only once the segment
         // has left.
-        let mut holder = self.holder.lock().unpoisoned();
+        let mut lender = self.lender.lock().unpoisoned();
         self.shared.connections.dialer.host.close();
-        if let Some((source, _)) = holder.as_ref().filter(|it| it.0.must_drain())
+        if let Some(source) = lender.source.as_ref().filter(|it| it.must_drain())
             && let Err(error) = source.drain(Scope::Durable)
         {
             log::warn!("cannot drain the segment {:?}: {error}", self.name());
         }
         self.shared.connections.close();
         self.shared.backoff.close();
-        if let Some((_, join)) = holder.take() {
-            join();
-        }
+        mem::take(&mut *lender).wait();
+    }
+
+    fn are_members(&self, ids: Vec<Stamp>) -> Result<Vec<bool>> {
+        let count = ids.len();
+        self.ask(&Request::AreMembers(ids), |reply| match reply {
+            Reply::Outcomes(all) if all.len() == count => {
+                Some(all.iter().map(|it| it.is_ok()).collect())
+            }
+            _ => None,
+        })
     }
 
     fn ask<T>(&self, request: &Request<'_>, read: impl FnOnce(Reply) -> Option<T>) -> Result<T> {
@@ -406,7 +437,7 @@ impl Drop for Store {
         self.close();
         // A forked child has none of the threads, and may have inherited a lock that is held.
         if self.owner.check().is_err() {
-            mem::forget((self.shared.clone(), mem::take(&mut self.holder)));
+            mem::forget((self.shared.clone(), mem::take(&mut self.lender)));
         }
     }
 }

@@ -98,6 +98,13 @@ impl From<Refusal> for Error {
             Refusal::Unavailable => {
                 (ErrorKind::Transfer, "a holder that may have this key does not answer; call again")
             }
+            Refusal::Later => (
+                ErrorKind::Transfer,
+                "its holder's disk does not deliver it, or pinned objects leave no memory for it",
+            ),
+            Refusal::Damaged => {
+                (ErrorKind::Missing, "the object was damaged on its holder's disk, and is dropped")
+            }
             Refusal::Lost => (
                 ErrorKind::Transfer,
                 "its writer was silent for too long, or its holder or key went meanwhile",

@@ -2,7 +2,7 @@
 
 use crate::{Error, Result};
 use kvferry::{Block, Direction, Span};
-use std::{ops::Range, time::Duration};
+use std::{io, ops::Range, time::Duration};
 
 /// Work for another thread, or the wait for its end.
 pub type Task = Box<dyn FnOnce() + Send>;
@@ -114,6 +114,40 @@ pub trait Memory: Send + Sync {
 
     /// Whether another engine has taken the name of the memory's engine, so that no peer finds it.
     fn is_displaced(&self) -> bool;
+}
+
+/// The two files of a holder's disk, which no other holder uses meanwhile.
+pub trait DiskFiles: Send + Sync {
+    /// The file of the objects' bytes. Its reads and writes are whole blocks, aligned in memory
+    /// too.
+    fn data(&self) -> &dyn File;
+
+    /// The file of the replica index.
+    fn index(&self) -> &dyn File;
+
+    /// Makes the data file at least `len` bytes long, and takes the space for that.
+    fn grow_data(&self, len: u64) -> io::Result<()>;
+
+    /// The time since the Unix epoch.
+    fn wall_time(&self) -> Duration;
+}
+
+/// A power cut may lose or tear any change to a file since its last `sync`.
+pub trait File: Send + Sync {
+    /// The file's length.
+    fn size(&self) -> io::Result<u64>;
+
+    /// Fills `buffer` as far as the file goes, and returns how far that is.
+    fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize>;
+
+    /// Writes all of `bytes`.
+    fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
+
+    /// Cuts off all from `len` on.
+    fn truncate(&self, len: u64) -> io::Result<()>;
+
+    /// Makes every earlier change outlast a power cut.
+    fn sync(&self) -> io::Result<()>;
 }
 
 /// Where a master keeps its state, as named blobs.

@@ -21,6 +21,7 @@
 
 mod address;
 mod client;
+mod disk;
 mod election;
 mod error;
 mod host;
@@ -32,9 +33,10 @@ mod server;
 mod sync;
 
 pub use client::{Entry, Fragment, Location, Object, Reading, Store, StoreConfig};
+pub use disk::DiskConfig;
 pub use error::{Error, ErrorKind, Result};
 pub use master::{Counters, Policy, SegmentStatus, Status, Watermark};
-pub use protocol::{Losses, PutOptions, SoftPin};
+pub use protocol::{DiskCounts, DiskStatus, Losses, PutOptions, SoftPin};
 pub use server::{Master, MasterConfig};
 
 /// What the program, the bindings and the simulation are built on. It is no part of the API, and
@@ -43,14 +45,14 @@ pub use server::{Master, MasterConfig};
 pub mod internal {
     pub use crate::{
         address::address_towards,
-        client::StoreParts,
+        client::{Lending, StoreParts},
+        disk::{DiskParts, list_entries},
         election::{CoreAccess, campaign, save_once},
         host::{
-            Clock, Connection, DialError, ElectionService, HolderTransfer, Host, Memory, Storage,
-            Task,
+            Clock, Connection, DialError, DiskFiles, ElectionService, File, HolderTransfer, Host,
+            Memory, Storage, Task,
         },
-        machine::Machine,
-        machine::SEGMENT_LEN_MIN,
+        machine::{FolderReport, Machine, SEGMENT_LEN_MIN, inspect_folder},
         master::{Call, CallCounts, ConnectionId, InitialState, MasterCore, Probe, Save},
         node::{Redirect, RedirectServer},
         protocol::{DrainSummary, SegmentSummary, Summary},

@@ -1,6 +1,8 @@
 //! The real machine behind the traits of [`host`](crate::host): the engine, TCP, etcd and the
 //! clock.
 
+mod disk_files;
+mod disk_folder;
 mod folder;
 
 use crate::{
@@ -9,6 +11,8 @@ use crate::{
     host::{Clock, Connection, DialError, ElectionService, HolderTransfer, Host, Memory, Task},
     protocol::{FENCING_TOKEN_COUNT, MASTER},
 };
+pub(crate) use disk_folder::open_disk;
+pub use disk_folder::{FolderReport, inspect_folder};
 pub(crate) use folder::Folder;
 use kvferry::{
     Direction, Engine,

@@ -5,13 +5,18 @@
 //! replica whose bytes it moves. A replica's space is free once its object is gone and it has no
 //! reference, so an object can always be removed at once.
 //!
+//! A holder's disk is a segment too, and its memory's *sibling*. Clients move bytes only to and
+//! from memory, so a replica on disk is *loaded* before it is read.
+//!
 //! Each module here is one *part* of the master, which alone changes its fields. [`state`] puts the
 //! parts together, and has the requests that span them.
 
 mod copies;
+mod disks;
 mod eviction;
 mod history;
 mod holders;
+mod loads;
 mod member_list;
 mod objects;
 mod operations;
@@ -27,6 +32,7 @@ mod state;
 mod status;
 mod table;
 mod waits;
+mod zones;
 
 pub use member_list::Probe;
 pub use persistence::{InitialState, Save};
@@ -218,9 +224,10 @@ impl MasterCore {
         connection: ConnectionId,
         request: Request<'_>,
     ) -> Option<Reply> {
-        let serves = |it: &&mut Term| {
-            it.first_connection <= connection && !(it.is_ending && request.has_reply())
-        };
+        // A term that is about to end still lets the disks write what is only in memory.
+        let is_call = request.has_reply() && !matches!(request, Request::DiskPoll(_));
+        let serves =
+            |it: &&mut Term| it.first_connection <= connection && !(it.is_ending && is_call);
         match self.term_at(now).filter(serves) {
             Some(term) => term.state.handle(term.time, connection, request),
             None => request.has_reply().then_some(Refusal::Standby.into()),

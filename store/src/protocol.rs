@@ -7,13 +7,15 @@
 //! a missing `Option` as `None`. So a later release may add optional fields, log records and kinds
 //! of [`Place`] without a new version.
 
+mod disk;
 mod replica_log;
 mod summary;
 
+pub(crate) use disk::{BLOCK_LEN, Copied, DiskJob, DiskMount, DiskPoll, Indirect, Role};
 pub(crate) use replica_log::{
     Heartbeat, IndexEntry, LogBatch, LogRecord, MountGrant, PreviousMount, Stamp, records_in,
 };
-pub use summary::{DrainSummary, Losses, SegmentSummary, Summary};
+pub use summary::{DiskCounts, DiskStatus, DrainSummary, Losses, SegmentSummary, Summary};
 
 use kvferry_core::host::HostName;
 use kvferry_os::channel::Service;
@@ -21,11 +23,13 @@ use minicbor::{Decode, Encode, bytes::ByteSlice};
 use std::time::Duration;
 
 pub(crate) const MASTER: Service =
-    Service { name: "master", mark: *b"kvstor", version: 4, message_len_max: 64 << 20 };
+    Service { name: "master", mark: *b"kvstor", version: 5, message_len_max: 64 << 20 };
 /// Each operation has a *token index*, and each segment has a fencing token at each token index.
 pub(crate) const FENCING_TOKEN_COUNT: u32 = 1 << 16;
 pub(crate) const KEY_LEN_MAX: usize = 1 << 20;
 pub(crate) const KEY_COUNT_MAX: usize = 1 << 18;
+/// The most replicas that one request may have loaded from disks.
+pub(crate) const LOAD_COUNT_MAX: usize = 1024;
 pub(crate) const PREFERENCE_COUNT_MAX: usize = 256;
 pub(crate) const REPLICA_COUNT_MAX: usize = 16;
 /// A master acknowledges no removal without a holder's knowledge until it has not heard that holder
@@ -55,6 +59,8 @@ pub(crate) enum Request<'a> {
         #[b(2)] writer: &'a str,
         /// The engines of holders that are not to be used.
         #[b(3)] avoided: Vec<&'a str>,
+        /// Whether to answer [`Refusal::Later`] rather than evict what a disk has yet to write.
+        #[n(4)] #[cbor(default)] waits_for_disks: bool,
     },
     /// Ends a put. The holders at the positions `failed` did not get all their bytes.
     #[n(6)] Commit { #[n(0)] failed: Vec<u32> },
@@ -91,6 +97,12 @@ pub(crate) enum Request<'a> {
         #[b(1)] targets: Vec<&'a str>,
         #[n(2)] is_cancelled: bool,
     },
+    /// Starts a read of those of another read's indirect replicas that are in memory, once any is.
+    #[n(17)] Load { #[n(0)] read: Stamp, #[n(1)] positions: Vec<u32> },
+    /// Ends the connection's disk job, if it has one, and waits a moment for the next.
+    #[n(18)] DiskPoll(#[n(0)] DiskPoll),
+    /// Asks which of these ids are the pool's members.
+    #[n(19)] AreMembers(#[n(0)] Vec<Stamp>),
 }
 
 #[rustfmt::skip]
@@ -117,6 +129,7 @@ pub(crate) enum Reply {
     #[n(10)] Summary(#[n(0)] Summary),
     /// A drain is over, and has left this many objects that no other holder has.
     #[n(11)] Drained { #[n(0)] left_count: u64 },
+    #[n(12)] DiskJob(#[n(0)] DiskJob),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -195,6 +208,10 @@ pub(crate) struct Mount {
     #[n(8)] pub(crate) is_loopback_only: bool,
     /// `None` in the holder's first mount.
     #[n(9)] pub(crate) previous: Option<PreviousMount>,
+    /// A holder that has a disk mounts it beside its memory, and gives both this random number.
+    #[n(10)] pub(crate) pair: Option<u64>,
+    /// `None` for memory.
+    #[n(11)] pub(crate) disk: Option<DiskMount>,
 }
 
 #[rustfmt::skip]
@@ -207,6 +224,8 @@ pub(crate) struct Placement {
     #[n(2)] pub(crate) timeout: Duration,
     /// Whether the pool has holders besides these.
     #[n(3)] pub(crate) has_others: bool,
+    /// Names a read that has indirect replicas.
+    #[n(4)] pub(crate) read: Option<Stamp>,
 }
 
 #[rustfmt::skip]
@@ -230,8 +249,9 @@ pub(crate) struct Placed {
 pub(crate) struct Replica {
     /// A position among the placement's holders.
     #[n(0)] pub(crate) holder: u32,
-    /// `None` for a kind that this release does not know.
+    /// `None` for an indirect replica, and for a kind that this release does not know.
     #[n(1)] pub(crate) place: Option<Place>,
+    #[n(2)] pub(crate) indirect: Option<Indirect>,
 }
 
 /// Where a holder has the bytes of a replica.
@@ -261,6 +281,10 @@ pub(crate) enum Refusal {
     #[n(9)] Standby,
     /// A holder that has the key, or may have it, does not answer.
     #[n(10)] Unavailable,
+    /// A disk has work to do first. The key is to be asked for again.
+    #[n(11)] Later,
+    /// The replica's bytes on disk do not match its checksum.
+    #[n(12)] Damaged,
 }
 
 impl<'a> Request<'a> {
@@ -307,6 +331,14 @@ impl<'a> Request<'a> {
     }
 }
 
+impl Mount {
+    /// What logs call the segment.
+    pub(crate) fn label(&self) -> String {
+        let kind = if self.disk.is_some() { "disk of" } else { "segment" };
+        format!("the {kind} {:?}", self.name)
+    }
+}
+
 impl Placement {
     /// Whether the connection now has an operation.
     pub(crate) fn has_bytes_to_move(&self) -> bool {
@@ -316,7 +348,7 @@ impl Placement {
     /// Whether there are `key_count` objects, each at possible addresses of a listed holder.
     pub(crate) fn is_valid(&self, key_count: usize) -> bool {
         let is_valid = |object: &Placed| {
-            object.replicas.iter().all(|Replica { holder, place }| {
+            object.replicas.iter().all(|Replica { holder, place, .. }| {
                 (*holder as usize) < self.holders.len()
                     && place.as_ref().is_none_or(|place| place.holds(object.len))
             })
@@ -335,6 +367,11 @@ impl Placed {
     pub(crate) fn places(&self) -> impl Iterator<Item = (usize, &Place)> + Clone {
         self.replicas.iter().filter_map(|it| Some((it.holder as usize, it.place.as_ref()?)))
     }
+
+    /// The indirect replicas, each with the position of its holder.
+    pub(crate) fn indirect(&self) -> impl Iterator<Item = (usize, Indirect)> {
+        self.replicas.iter().filter_map(|it| Some((it.holder as usize, it.indirect?)))
+    }
 }
 
 impl Place {
@@ -351,7 +388,7 @@ impl Place {
         }
     }
 
-    /// Returns `visit` the address and length of each range that has some of the `len` bytes at
+    /// Gives `visit` the address and length of each range that has some of the `len` bytes at
     /// `offset`, in order. The place must [hold](Self::holds) them.
     pub(crate) fn visit(&self, mut offset: u64, mut len: u64, mut visit: impl FnMut(u64, u64)) {
         match self {
@@ -455,15 +492,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn version_4_keeps_its_bytes() {
+    fn version_5_keeps_its_bytes() {
         let items = vec![Item { key: b"k"[..].into(), len: 300, group: b""[..].into() }];
         let options = PutOptions::default();
-        let request = Request::Reserve { items, options, writer: "w", avoided: vec!["e"] };
+        let (writer, avoided) = ("w", vec!["e"]);
+        let request = Request::Reserve { items, options, writer, avoided, waits_for_disks: true };
         assert_eq!(
             encoder(&request)(Vec::new()),
-            b"\x82\x05\x84\x81\x83\x41k\x19\x01\x2c\x40\x86\x01\x80\xf4\x82\0\x80\xf4\xf4\x61w\x81\x61e"
+            b"\x82\x05\x85\x81\x83\x41k\x19\x01\x2c\x40\x86\x01\x80\xf4\x82\0\x80\xf4\xf4\x61w\x81\x61e\xf5"
         );
-        let replicas = vec![Replica { holder: 0, place: Some(Place::Contiguous(6)) }];
+        let replicas =
+            vec![Replica { holder: 0, place: Some(Place::Contiguous(6)), indirect: None }];
         let placement = Placement {
             holders: vec![HolderInfo {
                 segment: "s".into(),
@@ -473,6 +512,7 @@ mod tests {
             objects: vec![Ok(Placed { len: 5, replicas }), Err(Refusal::Busy)],
             timeout: Duration::from_secs(7),
             has_others: true,
+            read: None,
         };
         assert_eq!(
             encoder(&Reply::Placed(placement))(Vec::new()),
@@ -483,8 +523,9 @@ mod tests {
 
     #[test]
     fn later_fields_records_and_kinds_of_place_are_skipped() {
-        // Two replicas, one in a place of kind 9, and then a third field.
-        let later = b"\x83\x05\x82\x82\0\x82\x09\x81\x61d\x83\x01\x82\0\x81\x06\xf5\x63new";
+        // Two replicas, one in a place of kind 9 and one with a fourth field, and then a third
+        // field.
+        let later = b"\x83\x05\x82\x82\0\x82\x09\x81\x61d\x84\x01\x82\0\x81\x06\xf6\xf5\x63new";
         let placed: Placed = minicbor::decode(later).unwrap();
         assert_eq!(placed.places().collect::<Vec<_>>(), [(1, &Place::Contiguous(6))]);
 

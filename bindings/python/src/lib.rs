@@ -27,7 +27,7 @@ mod _native {
         prepared::{CacheLayout, Prepared},
         reading::Reading,
         settings::{Setting, is_possible_segment_len, tenant_refusal},
-        store::{PutOptions, Store, address_towards, ask_node},
+        store::{Disk, PutOptions, Store, address_towards, ask_node},
         transfer::{Notifier, Transfer, Watch},
     };
 

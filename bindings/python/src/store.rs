@@ -8,12 +8,13 @@ use crate::{
     reading::{self, Reading},
 };
 use kvferry::{Config, Protocol, Span};
+use kvferry_cli::store_settings;
 use kvferry_store::{
-    Entry, Object, SoftPin, StoreConfig,
+    DiskConfig, Entry, Error, ErrorKind, Location, Object, SoftPin, StoreConfig,
     internal::{self, Redirect},
 };
 use pyo3::prelude::*;
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc};
 
 type Outcomes = PyResult<Vec<Py<PyAny>>>;
 
@@ -22,6 +23,27 @@ pub(crate) struct Store(kvferry_store::Store, Arc<kvferry::Engine>);
 
 #[pyclass(frozen, module = "kvferry._native")]
 pub(crate) struct PutOptions(kvferry_store::PutOptions);
+
+#[pyclass(frozen, module = "kvferry._native")]
+pub(crate) struct Disk(DiskConfig);
+
+#[pymethods]
+impl Disk {
+    /// What is `None` comes from the environment, or else has its default.
+    #[new]
+    fn new(
+        py: Python<'_>,
+        folder: Option<PathBuf>,
+        len: Option<Word>,
+        daily_write_len: Option<Word>,
+    ) -> PyResult<Self> {
+        let invalid = |error| Error::new(ErrorKind::InvalidInput, format!("{error:#}"));
+        let mut disk = call_store(py, || store_settings::disk(folder).map_err(invalid))?;
+        disk.len = len.map(|len| len.0).or(disk.len);
+        disk.daily_write_len = daily_write_len.map(|len| len.0).or(disk.daily_write_len);
+        Ok(Self(disk))
+    }
+}
 
 #[pymethods]
 impl PutOptions {
@@ -65,10 +87,12 @@ impl Store {
         master: &str,
         segment_len: Word,
         name: Option<String>,
+        disk: Option<&Disk>,
     ) -> PyResult<Self> {
         let mut config = StoreConfig::new(master);
         config.segment_len = segment_len.0;
         config.segment_name = name;
+        config.disk = disk.map(|disk| disk.0.clone());
         let store = call_store(py, || kvferry_store::Store::connect(engine.0.clone(), config))?;
         Ok(Self(store, engine.0.clone()))
     }
@@ -93,10 +117,11 @@ impl Store {
         Ok((outcomes(py, answers.into_iter().map(|answer| answer.map(u8::from)))?, has_failures))
     }
 
-    /// Each object's length, and the engine and the address of each replica.
+    /// Each object's length, and the engine and the address of each replica. One on disk has none.
     fn describe(&self, py: Python<'_>, keys: Many<Key>) -> Outcomes {
         let plain = |object: Object| -> (_, Vec<_>) {
-            (object.len, object.replicas.into_iter().map(|it| (it.engine, it.address.0)).collect())
+            let place = |it: Location| (it.engine, (!it.is_on_disk).then_some(it.address.0));
+            (object.len, object.replicas.into_iter().map(place).collect())
         };
         let objects = call_store(py, || self.0.describe(&keys.0))?;
         outcomes(py, objects.into_iter().map(|object| object.map(plain)))

@@ -14,7 +14,7 @@ struct Settings(Map<String, Value>);
 /// Fills in what the flags leave open. Returns whether a server with that file lends memory.
 pub(super) fn apply(report: &mut Report, arguments: &mut Arguments) -> bool {
     let Some(path) = arguments.config.clone() else { return false };
-    let lends = Settings::read(&path).and_then(|settings| settings.apply(report, arguments));
+    let lends = Settings::read(&path).and_then(|settings| settings.apply(arguments));
     match &lends {
         Ok(_) => report.add("config", Level::Ok, format!("{path:?} is well formed")),
         Err(error) => {
@@ -57,7 +57,7 @@ impl Settings {
         Setting::named(name).zip(self.text(name)).map(|(it, text)| it.parse(&text)).transpose()
     }
 
-    fn apply(&self, report: &mut Report, arguments: &mut Arguments) -> Result<bool> {
+    fn apply(&self, arguments: &mut Arguments) -> Result<bool> {
         use store_settings::Value::{Number, Switch};
         let segment_len = self.parse("global_segment_size")?;
         self.parse("local_buffer_size")?;
@@ -68,7 +68,8 @@ impl Settings {
         }
         check_tenant(&self.text("tenant_id").unwrap_or_default())?;
         if self.parse("enable_ssd_offload")? == Some(Switch(true)) {
-            report.add("config", Level::Warning, "enable_ssd_offload is not provided; remove it");
+            let disk = store_settings::disk(self.text("ssd_offload_path").map(Into::into))?;
+            arguments.disk.get_or_insert(disk.folder);
         }
         let protocol = self.text("protocol").map(|name| name.parse()).transpose()?;
         let Arguments { master, metadata, devices, .. } = arguments;

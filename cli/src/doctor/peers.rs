@@ -120,6 +120,20 @@ pub(super) fn check_master(report: &mut Report, engine: &Engine, master: &str, l
         let text = "every put fails while no memory is lent; set global_segment_size, or run `kvferry node`";
         report.add("master", Level::Warning, text);
     }
+    if let (used, capacity @ 1..) = status::disk_totals(&pool) {
+        report.add("disk", Level::Ok, format!("the pool's disks have {}", fill(used, capacity)));
+    }
+    for segment in pool.segments.iter().filter(|it| it.disk.is_some_and(|disk| !disk.takes_writes))
+    {
+        let text =
+            format!("the disk of {:?} takes no writes; its holder's log says why", segment.name);
+        report.add("disk", Level::Warning, text);
+    }
+    if let count @ 1.. = pool.disks.damaged_replicas {
+        let text =
+            format!("{count} replicas were damaged; the master's log names the disks to check");
+        report.add("disk", Level::Warning, text);
+    }
     for segment in pool.segments.iter().take(HOLDER_COUNT_MAX) {
         check_peer(report, "holder", engine, &segment.engine);
     }

@@ -1,7 +1,7 @@
 //! The master's status, under the names of Mooncake's metrics.
 
 use crate::counted::{family, histogram};
-use kvferry_store::{Counters, Status, internal::Call};
+use kvferry_store::{Counters, DiskStatus, Status, internal::Call};
 use prometheus::{
     GaugeVec, IntCounter, IntCounterVec, Opts, Registry, Result, TextEncoder,
     proto::{MetricFamily, MetricType},
@@ -40,6 +40,8 @@ fn add_gauges(registry: &Registry, status: &Status) -> Result<()> {
         registry.register(Box::new(gauge.clone())).map(|()| gauge)
     };
     let (used, len) = used_and_len(status);
+    let disks = || status.segments.iter().filter_map(|segment| segment.disk);
+    let of_disks = |figure: fn(DiskStatus) -> u64| disks().map(figure).sum();
     for (name, help, value) in [
         ("master_allocated_bytes", "Bytes in use", used),
         ("master_total_capacity_bytes", "Bytes of all segments", len),
@@ -50,6 +52,22 @@ fn add_gauges(registry: &Registry, status: &Status) -> Result<()> {
         ("master_under_replicated_keys", "Objects that lack a replica", status.wanting_count),
         ("master_is_leader", "1 while this master leads", status.epoch.is_some().into()),
         ("master_operations", "Reads and puts that hold room", status.operation_count as u64),
+        ("master_allocated_file_size_bytes", "Bytes on disks", of_disks(|it| it.used_bytes)),
+        (
+            "master_total_file_capacity_bytes",
+            "Bytes of all disks",
+            of_disks(|it| it.capacity_bytes),
+        ),
+        (
+            "master_disk_unwritten_bytes",
+            "Bytes that wait for a disk",
+            of_disks(|it| it.unwritten_bytes),
+        ),
+        (
+            "master_disks_without_writes",
+            "Disks that take no writes",
+            of_disks(|it| (!it.takes_writes).into()),
+        ),
     ] {
         gauge(name, help, &[])?.with_label_values::<&str>(&[]).set(value as f64);
     }
@@ -82,6 +100,14 @@ fn add_counters(registry: &Registry, counters: &Counters) -> Result<()> {
     count("evicted_size_bytes", "Bytes of evicted objects", counters.evicted_len)?;
     count("recovered_replicas_total", "Brought back by holders", counters.recovered_count)?;
     count("rebuilt_replicas_total", "Made in place of lost ones", counters.rebuilt_count)?;
+    let disks = counters.disks;
+    count("disk_written_objects_total", "Written from memory to a disk", disks.written_objects)?;
+    count("disk_written_bytes_total", "Bytes written from memory", disks.written_bytes)?;
+    count("disk_relocated_bytes_total", "Bytes written again to be kept", disks.relocated_bytes)?;
+    count("disk_loaded_objects_total", "Read from a disk into memory", disks.loaded_objects)?;
+    count("disk_loaded_bytes_total", "Bytes read into memory", disks.loaded_bytes)?;
+    count("disk_dropped_objects_total", "Evicted before a disk had them", disks.dropped_objects)?;
+    count("disk_damaged_replicas_total", "Dropped for damage", disks.damaged_replicas)?;
     let lost = Opts::new("master_lost_objects_total", "Objects that went with their holders");
     let lost = IntCounterVec::new(lost, &["cause"])?;
     for (cause, count) in counters.losses.by_cause() {

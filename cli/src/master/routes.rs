@@ -119,7 +119,8 @@ fn locate(master: &Master, key: &str) -> Result<Vec<Value>, (i32, &'static str)>
         ErrorKind::Transfer => (-800, "TRANSFER_FAIL"),
         _ => (-704, "OBJECT_NOT_FOUND"),
     })?;
-    let replicas = object.replicas.iter().map(|replica| {
+    // As in Mooncake, only the replicas in memory are listed.
+    let replicas = object.replicas.iter().filter(|it| !it.is_on_disk).map(|replica| {
         json!({
             "size_": object.len,
             "buffer_address_": replica.address.0,

@@ -16,6 +16,8 @@ pub(super) struct Row {
     requests: usize,
     blocks: u64,
     hits: u64,
+    /// The blocks that were read from a disk.
+    disk_reads: u64,
     refused_blocks: u64,
     hit_ratio: f64,
     lru_hit_ratio: f64,
@@ -27,7 +29,12 @@ pub(super) struct Row {
 }
 
 impl Row {
-    pub(super) fn new(pool_size: Option<ByteSize>, mut tally: Tally, reference: Reference) -> Self {
+    pub(super) fn new(
+        pool_size: Option<ByteSize>,
+        mut tally: Tally,
+        disk_reads: u64,
+        reference: Reference,
+    ) -> Self {
         tally.latencies.sort_unstable();
         let (requests, seconds) = (tally.latencies.len(), tally.latencies.iter().sum::<Duration>());
         let percentile = |percent| crate::text::percentile(&tally.latencies, percent);
@@ -36,6 +43,7 @@ impl Row {
             requests,
             blocks: tally.block_count,
             hits: tally.hit_count,
+            disk_reads,
             refused_blocks: tally.refused_count,
             hit_ratio: tally.hit_count as f64 / tally.block_count as f64,
             lru_hit_ratio: reference.lru,
@@ -53,7 +61,7 @@ pub(super) fn print(rows: &[Row], as_json: bool) -> Result<()> {
     if !as_json {
         writeln!(
             out,
-            "      pool  hit ratio     LRU  optimum  requests/s    GB/s  median ms   p99 ms  refused blocks"
+            "      pool  hit ratio     LRU  optimum  requests/s    GB/s  median ms   p99 ms  disk reads  refused blocks"
         )?;
     }
     for row in rows {
@@ -63,7 +71,7 @@ pub(super) fn print(rows: &[Row], as_json: bool) -> Result<()> {
         }
         writeln!(
             out,
-            "{:>10}{:>10.2}%{:>7.2}%{:>8.2}%{:>12.0}{:>8.2}{:>11.3}{:>9.3}{:>16}",
+            "{:>10}{:>10.2}%{:>7.2}%{:>8.2}%{:>12.0}{:>8.2}{:>11.3}{:>9.3}{:>12}{:>16}",
             row.pool_bytes.map_or("running".into(), |len| ByteSize(len).to_string()),
             100.0 * row.hit_ratio,
             100.0 * row.lru_hit_ratio,
@@ -72,6 +80,7 @@ pub(super) fn print(rows: &[Row], as_json: bool) -> Result<()> {
             row.bytes_per_second / 1e9,
             1e3 * row.median_seconds,
             1e3 * row.p99_seconds,
+            row.disk_reads,
             row.refused_blocks,
         )?;
     }

@@ -166,11 +166,12 @@ impl<'a> ClientSession<'a> {
         Wait::readable(self.channel.stream().as_raw_fd())
     }
 
-    /// Asks the target's permission, and then runs the batch unless `start` gives false. After an error
-    /// nothing touches the batch's memory, and the session must be dropped.
+    /// Asks the target's permission, and then runs the batch unless `start` gives false. After an
+    /// error nothing touches the batch's memory, and the session must be dropped.
     ///
     /// # Safety
-    /// Once `start` has given true, the local memory must be the caller's to use until this returns.
+    /// Once `start` has given true, the local memory must be the caller's to use until this
+    /// returns.
     pub(super) async unsafe fn run(
         &mut self,
         Batch { direction, blocks, fencing_token, timeout }: &Batch,

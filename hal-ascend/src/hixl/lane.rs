@@ -113,8 +113,8 @@ impl Lane for HixlLane {
         let timeout = transfer.map_or(Duration::ZERO, |it| it.time_left() / 2);
         let timeout = timeout.clamp(BATCH_TIMEOUT_MIN, BATCH_TIMEOUT_MAX);
         let batch = Batch { direction, blocks: pieces.collect(), fencing_token, timeout };
-        // SAFETY: the memory is ours until the batch has a result, or until we are dropped. Our drop
-        // cancels the batch, or keeps the memory's owner waiting for it.
+        // SAFETY: the memory is ours until the batch has a result, or until we are dropped. Our
+        // drop cancels the batch, or keeps the memory's owner waiting for it.
         let outcome = unsafe { self.queue.run(batch) };
         self.batch = Some(Submitted { id, outcome, start_deadline: Instant::now() + timeout });
     }

@@ -206,7 +206,8 @@ impl<'a> Runner<'a> {
         self.session.as_ref().is_some_and(|it| it.coverage.covers(ends))
     }
 
-    /// Opens a new session if this one lacks `ends`. Gives false for memory that the link is not for.
+    /// Opens a new session if this one lacks `ends`. Gives false for memory that the link is not
+    /// for.
     async fn cover(&mut self, ends: Ends, token: Option<FencingToken>) -> Result<bool> {
         if self.covers(ends) || self.queue.state.lock().unpoisoned().excludes(ends) {
             return Ok(self.covers(ends));

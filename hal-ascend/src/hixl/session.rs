@@ -181,7 +181,8 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// Returns only when the batch touches our memory no more, however long its initiator is frozen.
+    /// Returns only when the batch touches our memory no more, however long its initiator is
+    /// frozen.
     async fn serve_batch(
         &mut self,
         link: Link,
@@ -204,7 +205,8 @@ impl Session<'_> {
             // The initiator's NPU may go on though its process or our connection has died.
             executor::sleep(end.saturating_duration_since(Instant::now())).await;
         }
-        // After an error the word stays shown until the thread ends, and so until the server is gone.
+        // After an error the word stays shown until the thread ends, and so until the server is
+        // gone.
         self.shared.served_lens[link as usize][direction as usize].fetch_add(ended?, Relaxed);
         self.thread.show_fencing_word(None);
         self.answer(token).await

@@ -5,7 +5,8 @@ use kvferry::{Direction, Engine, Span};
 use kvferry_store::{
     Error, Result, Store,
     internal::{
-        Clock, Connection, DialError, HolderTransfer, Host, Machine, Memory, StoreParts, Task,
+        Clock, Connection, DialError, HolderTransfer, Host, Lending, Machine, Memory, StoreParts,
+        Task,
     },
 };
 use std::{ops::Range, sync::Arc, time::Duration};
@@ -26,7 +27,9 @@ pub(crate) fn join(engine: &Arc<Engine>, master: &str, number: usize, len: u64) 
         is_loopback_only: false,
         timeout: engine.config().timeout,
     };
-    Store::assemble(parts, || Ok((len > 0).then(|| Arc::new(StubMemory(len)) as _)))
+    Store::assemble(parts, |_| {
+        Ok((len > 0).then(|| Lending { memory: Arc::new(StubMemory(len)), disk: None }))
+    })
 }
 
 impl Clock for StubHost {

@@ -40,6 +40,8 @@ pub(super) struct CopySource {
     pub(super) member: Mutex<Stamp>,
     /// Whether the segment has objects that may not be evicted.
     pub(super) has_durable: AtomicBool,
+    /// Whether the holder has a disk, to which a drain first writes what is only in memory.
+    has_disk: bool,
     /// Whether a drain has had its time since the segment last gained an object.
     pub(super) was_drained: AtomicBool,
     /// Whether an operation is under way. Two at once would copy the same objects.
@@ -57,9 +59,10 @@ struct CopyJob {
 }
 
 impl Copier {
-    pub(super) fn new(dialer: Dialer, memory: Arc<dyn Memory>) -> Self {
+    pub(super) fn new(dialer: Dialer, memory: Arc<dyn Memory>, has_disk: bool) -> Self {
         let (member, has_durable, was_drained, is_copying) = Default::default();
-        let source = CopySource { dialer, memory, member, has_durable, was_drained, is_copying };
+        let source =
+            CopySource { dialer, memory, member, has_durable, has_disk, was_drained, is_copying };
         Self { source: source.into(), thread: OnDemandThread::default() }
     }
 
@@ -75,9 +78,11 @@ impl Copier {
 }
 
 impl CopySource {
-    /// Whether the segment has objects that may not be evicted, and no drain has had its time.
+    /// Whether the segment may have objects that must not go with it, and no drain has had its
+    /// time.
     pub(super) fn must_drain(&self) -> bool {
-        self.has_durable.load(Ordering::Relaxed) && !self.was_drained.load(Ordering::Relaxed)
+        (self.has_disk || self.has_durable.load(Ordering::Relaxed))
+            && !self.was_drained.load(Ordering::Relaxed)
     }
 
     /// Moves objects to other holders for up to `DRAIN_LIMIT`. Returns how many found no space.

@@ -1,21 +1,23 @@
-//! Lending a segment: mounting it, keeping its replica index, and fencing abandoned operations.
+//! Lending a segment, in memory or on disk: mounting it, keeping its replica index, and fencing
+//! abandoned operations.
 
 use super::{
     connection::{Dialer, LEADER_CHECK_PERIOD, MasterConnection, RETRY_PAUSE},
-    copier::{Copier, CopySource},
+    copier::Copier,
     replica_index::ReplicaIndex,
 };
 use crate::{
     Error, ErrorKind, Result,
     host::{Memory, Task},
     protocol::{
-        FENCING_TOKEN_COUNT, Heartbeat, LogBatch, LogRecord, Mount, MountGrant, Reply, Request,
+        FENCING_TOKEN_COUNT, Heartbeat, IndexEntry, LogBatch, LogRecord, Mount, Reply, Request,
         encoder, records_in,
     },
 };
 use kvferry_os::sync::Unpoisoned;
 use std::{
     convert::Infallible,
+    iter,
     sync::{Arc, atomic::Ordering},
     time::Duration,
 };
@@ -27,15 +29,17 @@ const HEARTBEAT_PERIOD_MAX: Duration = Duration::from_millis(500);
 const ECHO_TIMEOUT: Duration = Duration::from_secs(1);
 /// Bounds the master's timeout, so that no deadline overflows and a lost master is soon noticed.
 const TIMEOUT_MAX: Duration = Duration::from_secs(10);
+/// The most log batches that a disk applies with one sync.
+const GROUP_LEN_MAX: usize = 64;
 
 pub(super) struct Holder {
     dialer: Dialer,
     memory: Arc<dyn Memory>,
     /// What every mount has in common.
     mount: Mount,
-    /// `None` before the first mount.
-    index: Option<ReplicaIndex>,
-    copier: Copier,
+    index: ReplicaIndex,
+    /// `None` for a disk.
+    copier: Option<Copier>,
 }
 
 /// The state of one mount.
@@ -52,39 +56,39 @@ struct Session {
 }
 
 impl Holder {
-    /// Mounts `memory`, and lends it until the dialer's host is closed. `mount` has the segment's
-    /// names and address. Returns what drains the segment, and what waits for the lending to end.
-    pub(super) fn start(
+    /// `mount` has the segment's names and address.
+    pub(super) fn new(
         dialer: Dialer,
         memory: Arc<dyn Memory>,
         mount: Mount,
-    ) -> Result<(Arc<CopySource>, Task)> {
-        if mount.is_loopback_only {
-            log::warn!(
-                "the master is on another host, where nobody can reach the segment {:?} at {:?}; \
-                 name the engine after this host's address",
-                mount.name,
-                mount.address
-            );
-        }
+        index: ReplicaIndex,
+        copier: Option<Copier>,
+    ) -> Self {
         let (payload, fencing_table_start) = (memory.payload(), memory.fencing_table_start());
         let mount = Mount { start: payload.start, len: payload.len, fencing_table_start, ..mount };
-        let (host, copier) = (dialer.host.clone(), Copier::new(dialer.clone(), memory.clone()));
-        let source = copier.source.clone();
-        let mut holder = Self { dialer, memory, mount, index: None, copier };
-        let session = holder.mount()?;
-        Ok((source, host.spawn("kvferry-holder", Box::new(move || holder.lend(session)))?))
+        Self { dialer, memory, mount, index, copier }
     }
 
-    fn lend(mut self, first: Session) {
-        let mut mounted = Some(first);
+    /// Mounts the segment, and lends it until the dialer's host is closed. Returns what waits for
+    /// the lending to end. A disk that fails is mounted once it works.
+    pub(super) fn start(mut self) -> Result<Task> {
+        let first = match self.mount() {
+            Err(error) if self.mount.disk.is_some() && is_local(&error) => None,
+            mounted => Some(mounted?),
+        };
+        self.dialer.host.clone().spawn("kvferry-holder", Box::new(move || self.lend(first)))
+    }
+
+    fn lend(mut self, mut mounted: Option<Session>) {
         while self.memory.is_served() || mounted.is_some() {
             if let Some(mut session) = mounted {
                 let Err(cause) = self.serve(&mut session);
                 if self.dialer.host.check_open().is_err() || !self.memory.is_served() {
+                    // A failure has been logged, and the master keeps what the index lacks.
+                    let _ = self.index.entries.persist(self.index.stamp);
                     return session.connection.socket.finish(&encoder(&Request::Leave));
                 }
-                log::warn!("the segment {:?} is out of the pool for now: {cause}", self.mount.name);
+                log::warn!("{} is out of the pool for now: {cause}", self.mount.label());
             }
             mounted = self.mount().map_err(|error| log::debug!("{error}")).ok();
             if mounted.is_none() && self.dialer.host.sleep(RETRY_PAUSE).is_err() {
@@ -103,12 +107,12 @@ impl Holder {
 
     fn mount(&mut self) -> Result<Session> {
         self.check_name()?;
-        let host = &self.dialer.host;
+        let (host, index) = (&self.dialer.host, &mut self.index);
+        // A disk stays out of the pool until it can erase what it must.
+        index.entries.persist(index.stamp)?;
         let asked_at = host.now();
         let mut connection = self.dialer.dial().map_err(|failure| {
-            if failure.has_no_master
-                && let Some(index) = &mut self.index
-            {
+            if failure.has_no_master {
                 index.mark_no_master(asked_at, host.now());
             }
             failure.error
@@ -117,33 +121,46 @@ impl Holder {
         // Until an earlier mount's write is over, none of the space may be given out again.
         let (has_old_writer, asked_at) =
             (!self.memory.is_fenced(0..FENCING_TOKEN_COUNT), host.now());
-        let previous = self.index.as_ref().map(|index| index.previous(asked_at));
+        let previous = index.previous(asked_at);
         let request =
             Request::Mount(Mount { token_value, has_old_writer, previous, ..self.mount.clone() });
         let reply = connection.exchange(&request)?;
         let grant = |reply| if let Reply::Mounted(it) = reply { Some(it) } else { None };
-        let MountGrant { member, backlog, timeout, evicts } =
-            self.dialer.interpret(reply, grant)?;
+        let grant = self.dialer.interpret(reply, grant)?;
 
-        if self.index.is_none() {
-            // The master uses a new segment only once it hears from us again, and our caller's first
-            // put may need it. If this fails, so does the session, and we mount again under our id.
+        let (is_first, is_accepted) = (index.member.is_none(), index.member == Some(grant.member));
+        match (index.entries.len(), self.mount.label()) {
+            (count @ 1.., label) if !is_accepted => log::warn!(
+                "{label} has rejoined empty: the master cannot tell which of its {count} objects \
+                 were removed meanwhile"
+            ),
+            (_, label) => log::info!("{label} has joined the pool"),
+        }
+        if !is_accepted {
+            index.restart(&grant)?;
+        }
+        if is_first {
+            // The master uses a new segment only once it hears from us again, and our caller's
+            // first put may need it. If this fails, so does the session, and we mount again under
+            // our id.
             let _ = connection.exchange(&Request::Ping);
         }
-        let name = &self.mount.name;
-        match self.index.take_if(|it| it.member != member).map(|it| it.len()) {
-            Some(count @ 1..) => log::warn!(
-                "the segment {name:?} has rejoined empty: the master cannot tell which of its \
-                 {count} objects were removed meanwhile"
-            ),
-            _ => log::info!("the segment {name:?} has joined the pool"),
+        for record in records_in(&grant.backlog) {
+            match record.map_err(|_| self.dialer.protocol_error())? {
+                // A disk may have lost the bytes of a replica that it has not confirmed.
+                LogRecord::Stored(entry) if self.mount.disk.is_none() => {
+                    index.entries.insert(entry, host.now());
+                }
+                LogRecord::Dropped(offset) => index.entries.remove(offset),
+                _ => {}
+            }
         }
-        let index = self.index.get_or_insert_with(|| ReplicaIndex::new(member));
-        for record in records_in(&backlog) {
-            index.apply(&record.map_err(|_| self.dialer.protocol_error())?, host.now());
+        index.entries.persist(index.stamp)?;
+        if let Some(copier) = &self.copier {
+            *copier.source.member.lock().unpoisoned() = grant.member;
         }
-        *self.copier.source.member.lock().unpoisoned() = member;
-        let (timeout, batch_count, revoked) = (timeout.min(TIMEOUT_MAX), 0, Vec::new());
+        let (timeout, evicts) = (grant.timeout.min(TIMEOUT_MAX), grant.evicts);
+        let (batch_count, revoked) = (0, Vec::new());
         Ok(Session { connection, asked_at, timeout, evicts, batch_count, revoked, has_old_writer })
     }
 
@@ -164,7 +181,10 @@ impl Holder {
             if session.has_old_writer && self.memory.is_fenced(0..FENCING_TOKEN_COUNT) {
                 session.has_old_writer = false;
                 next_heartbeat = now;
-            } else if session.has_old_writer && warn_at.take_if(|time| *time <= now).is_some() {
+            } else if session.has_old_writer
+                && self.mount.disk.is_none()
+                && warn_at.take_if(|time| *time <= now).is_some()
+            {
                 log::warn!(
                     "a process of this host is stopped in a write to {:?}, which takes no new \
                      objects until that process goes on or is killed",
@@ -173,57 +193,67 @@ impl Holder {
             }
             let Session { batch_count, has_old_writer, .. } = *session;
             if !fenced.is_empty() || next_heartbeat <= now {
-                let heartbeat = Heartbeat { sent_at: now, batch_count, fenced, has_old_writer };
+                // The heartbeat confirms what has been applied, so that must last.
+                self.index.entries.persist(self.index.stamp)?;
+                let damaged_count = self.index.entries.take_damaged_count();
+                let heartbeat =
+                    Heartbeat { sent_at: now, batch_count, fenced, has_old_writer, damaged_count };
                 session.connection.send(&Request::Heartbeat(heartbeat), TIMEOUT_MAX)?;
                 next_heartbeat = now + period;
             }
             let is_fencing = has_old_writer || !session.revoked.is_empty();
             let pause = if is_fencing { FENCE_POLL_PERIOD } else { next_heartbeat - now };
-            match session.connection.receive(pause)? {
-                Some(Reply::LogBatch(batch)) => {
-                    if !batch.records.is_empty() {
-                        next_heartbeat = Duration::ZERO;
-                    }
-                    next_leader_check = host.now() + ECHO_TIMEOUT;
-                    self.apply(session, &batch)?;
+            let batch_count_max = if self.mount.disk.is_some() { GROUP_LEN_MAX } else { 1 };
+            let mut pauses =
+                iter::once(pause).chain(iter::repeat(Duration::ZERO)).take(batch_count_max);
+            while let Some(pause) = pauses.next()
+                && let Some(reply) = session.connection.receive(pause)?
+            {
+                let Reply::LogBatch(batch) = reply else {
+                    return Err(self.dialer.protocol_error());
+                };
+                if !batch.records.is_empty() {
+                    next_heartbeat = Duration::ZERO;
                 }
-                Some(_) => return Err(self.dialer.protocol_error()),
-                None if next_leader_check <= host.now() => {
-                    next_leader_check = host.now() + LEADER_CHECK_PERIOD / 2;
-                    session.connection.check_leader()?;
-                }
-                None => {}
+                next_leader_check = host.now() + ECHO_TIMEOUT;
+                self.apply(session, &batch)?;
+            }
+            if next_leader_check <= host.now() {
+                next_leader_check = host.now() + LEADER_CHECK_PERIOD / 2;
+                session.connection.check_leader()?;
             }
         }
         Err(Error::closed())
     }
 
-    fn send_inventory(&self, session: &mut Session) -> Result<()> {
-        let parts = self.index.iter().flat_map(|it| it.inventory(self.dialer.host.now()));
-        for (entries, is_last) in parts.map(|part| (part, false)).chain([(Vec::new(), true)]) {
-            let inventory = Request::Inventory { entries, is_last };
-            session.connection.send(&inventory, TIMEOUT_MAX)?;
-        }
-        Ok(())
+    fn send_inventory(&mut self, session: &mut Session) -> Result<()> {
+        let mut send = |entries: Vec<IndexEntry<'_>>, is_last| {
+            session.connection.send(&Request::Inventory { entries, is_last }, TIMEOUT_MAX)
+        };
+        self.index.entries.inventory(self.dialer.host.now(), &mut |part| send(part, false))?;
+        // The master forgets what was removed once it has the last part, so no entry that the
+        // inventory has left out may remain.
+        self.index.entries.persist(self.index.stamp)?;
+        send(Vec::new(), true)
     }
 
     fn apply(&mut self, session: &mut Session, batch: &LogBatch) -> Result<()> {
         let LogBatch { stamp, echo, records } = batch;
-        let (Some(index), now) = (&mut self.index, self.dialer.host.now()) else { return Ok(()) };
+        let (index, now, mut has_gained) = (&mut self.index, self.dialer.host.now(), false);
         for record in records_in(records) {
             match record.map_err(|_| self.dialer.protocol_error())? {
+                LogRecord::Stored(entry) => {
+                    has_gained = true;
+                    index.entries.insert(entry, now);
+                }
+                LogRecord::Dropped(offset) => index.entries.remove(offset),
                 LogRecord::Revoke(token_index @ ..FENCING_TOKEN_COUNT) => {
                     self.memory.revoke(token_index);
                     session.revoked.push(token_index);
                 }
                 LogRecord::Revoke(_) => return Err(self.dialer.protocol_error()),
-                LogRecord::Copy => self.copier.start(),
-                record => {
-                    if matches!(record, LogRecord::Stored(_)) {
-                        self.copier.source.was_drained.store(false, Ordering::Relaxed);
-                    }
-                    index.apply(&record, now);
-                }
+                LogRecord::Check => {}
+                LogRecord::Copy => self.copier.iter_mut().for_each(Copier::start),
             }
         }
         session.batch_count += u64::from(!records.is_empty());
@@ -231,8 +261,18 @@ impl Holder {
         if let Some(sent_at) = *echo {
             index.mark_heard(session.asked_at.max(now.min(sent_at)));
         }
-        let has_durable = index.has_hard_pinned() || !session.evicts && index.len() > 0;
-        self.copier.source.has_durable.store(has_durable, Ordering::Relaxed);
+        if let Some(Copier { source, .. }) = &self.copier {
+            let entries = &index.entries;
+            let has_durable =
+                entries.has_hard_pinned_at_risk() || !session.evicts && entries.len() > 0;
+            source.has_durable.store(has_durable, Ordering::Relaxed);
+            source.was_drained.fetch_and(!has_gained, Ordering::Relaxed);
+        }
         Ok(())
     }
+}
+
+/// Whether the cause lies with a disk's files.
+fn is_local(error: &Error) -> bool {
+    error.kind() == ErrorKind::Engine(kvferry::ErrorKind::Service)
 }

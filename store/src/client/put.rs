@@ -16,6 +16,11 @@ use kvferry::{Direction, Span};
 use std::time::Duration;
 
 const ATTEMPT_COUNT_MAX: usize = 3;
+/// How long one call waits for disks in all. After that it evicts what they have yet to write.
+const DISK_WAIT_MAX: Duration = Duration::from_secs(3);
+/// The pause before a put asks again is this, and a little more for each key that it asks for.
+const DISK_PAUSE: Duration = Duration::from_millis(2);
+const DISK_PAUSE_PER_KEY: Duration = Duration::from_micros(2);
 
 /// A key, and the memory that its object is put from or read into.
 #[derive(Clone, Copy, Debug)]
@@ -52,6 +57,10 @@ struct Put<'a> {
     failed: Vec<String>,
     /// The engines that have failed earlier calls. They are used only if no other has space.
     avoided: Vec<String>,
+    /// How long the call has waited for disks.
+    waited: Duration,
+    /// The entries that have to wait for a disk, and are to be asked for again.
+    postponed: Vec<Sent>,
 }
 
 /// An entry's position and its length.
@@ -73,16 +82,24 @@ pub(super) unsafe fn put(
     // This check comes first, since a forked child may have inherited a lock that is held.
     shared.connections.dialer.host.check_open()?;
     let (failed, avoided) = (Vec::new(), shared.backoff.engines());
-    let mut put = Put { shared, entries, options, results, failed, avoided };
-    for left_count in (0..ATTEMPT_COUNT_MAX).rev() {
+    let (waited, postponed) = Default::default();
+    let mut put = Put { shared, entries, options, results, failed, avoided, waited, postponed };
+    let mut left_count = ATTEMPT_COUNT_MAX;
+    loop {
+        let asked_at = shared.connections.dialer.host.now();
         // SAFETY: our caller keeps the parts valid to read.
-        let lost = unsafe { put.attempt(&pending, left_count > 0) }?;
-        pending.retain(|&(at, _)| !lost.is_empty() && lost.contains(entries[at].key));
+        let lost = unsafe { put.attempt(&pending, left_count > 1) }?;
+        left_count -= usize::from(!lost.is_empty() && left_count > 0);
+        if put.postponed.len() == pending.len() && !pending.is_empty() {
+            put.wait_for_disks(asked_at)?;
+        }
+        let is_postponed = |sent: &Sent| put.postponed.binary_search(sent).is_ok();
+        let is_lost = |&(at, _): &Sent| !lost.is_empty() && lost.contains(entries[at].key);
+        pending.retain(|sent| is_postponed(sent) || left_count > 0 && is_lost(sent));
         if pending.is_empty() {
-            break;
+            return Ok(put.results);
         }
     }
-    Ok(put.results)
 }
 
 impl<'a> Put<'a> {
@@ -146,6 +163,18 @@ impl<'a> Put<'a> {
         Ok(lost.into_keys().filter(|_| is_in_time).chain(without_space).collect())
     }
 
+    /// No entry could be placed by the request of `asked_at`.
+    fn wait_for_disks(&mut self, asked_at: Duration) -> Result<()> {
+        let (host, count) = (&self.shared.connections.dialer.host, self.postponed.len());
+        host.sleep(DISK_PAUSE + DISK_PAUSE_PER_KEY * count.try_into().unwrap_or(u32::MAX))?;
+        self.waited += host.now().saturating_sub(asked_at);
+        Ok(())
+    }
+
+    fn waits_for_disks(&self) -> bool {
+        self.waited < DISK_WAIT_MAX
+    }
+
     fn reserve(&self, sent: &[Sent]) -> Result<(MasterConnection, Placement)> {
         let item = |&(at, len): &Sent| {
             let Entry { key, group, .. } = self.entries[at];
@@ -157,6 +186,7 @@ impl<'a> Put<'a> {
             options: self.options.clone(),
             writer: &self.shared.name,
             avoided: avoided.take(PREFERENCE_COUNT_MAX).map(String::as_str).collect(),
+            waits_for_disks: self.waits_for_disks(),
         };
         let has_its_len = |(object, sent): (&Outcome<Placed>, &Sent)| {
             object.iter().all(|it| it.len == sent.1 && it.is_known())
@@ -179,8 +209,10 @@ impl<'a> Put<'a> {
         placement: &Placement,
     ) -> (TransferPlan, Vec<(usize, usize)>) {
         let (mut plan, mut written) = (TransferPlan::new(&placement.holders), Vec::new());
-        for (object, &(at, _)) in placement.objects.iter().zip(sent) {
+        self.postponed.clear();
+        for (object, &(at, len)) in placement.objects.iter().zip(sent) {
             match object {
+                Err(Refusal::Later) if self.waits_for_disks() => self.postponed.push((at, len)),
                 Ok(object) => {
                     let mut offset = 0;
                     for &part in self.entries[at].parts {

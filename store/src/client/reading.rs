@@ -6,11 +6,14 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    protocol::{HolderInfo, Key, Placed, Placement, Reply, Request, host_of},
+    protocol::{
+        HolderInfo, Key, LOAD_COUNT_MAX, Placed, Placement, Refusal, Reply, Request, host_of,
+    },
 };
 use kvferry::{Direction, Span};
 use kvferry_os::sync::Unpoisoned;
 use std::{
+    collections::VecDeque,
     fmt, mem, slice,
     sync::{
         Arc, Mutex,
@@ -54,11 +57,21 @@ impl Fragment {
 
 /// A range of an object that fills `parts` in order. It is read from one replica as a whole, so an
 /// object of many parts costs one choice of a replica and one result.
+#[derive(Clone, Copy)]
 struct Scatter<'a> {
     object: usize,
     offset: u64,
     len: u64,
     parts: &'a [Span],
+}
+
+/// An object that is to be read from an indirect replica.
+struct Wanted {
+    object: usize,
+    /// The positions of its scatters.
+    scatters: Vec<usize>,
+    /// The positions of its indirect replicas that have not failed, the next to try last.
+    replicas: Vec<u32>,
 }
 
 impl Scatter<'_> {
@@ -74,12 +87,14 @@ impl Scatter<'_> {
 
 impl Reading {
     pub(super) fn open(shared: &Arc<Shared>, keys: Vec<Key<'_>>) -> Result<Self> {
-        let key_count = keys.len();
-        let (connection, placement) =
-            shared.connections.ask(&Request::Open(keys), |reply| match reply {
-                Reply::Placed(placement) if placement.is_valid(key_count) => Some(placement),
-                _ => None,
-            })?;
+        Self::start(shared, keys.len(), &Request::Open(keys))
+    }
+
+    fn start(shared: &Arc<Shared>, key_count: usize, request: &Request<'_>) -> Result<Self> {
+        let (connection, placement) = shared.connections.ask(request, |reply| match reply {
+            Reply::Placed(placement) if placement.is_valid(key_count) => Some(placement),
+            _ => None,
+        })?;
         let operation = if placement.has_bytes_to_move() {
             Some(Operation::new(connection, placement.timeout).into())
         } else {
@@ -129,6 +144,27 @@ impl Reading {
         mut results: Vec<Result<()>>,
         scatter_of: impl Fn(usize) -> Scatter<'a>,
     ) -> Result<Vec<Result<()>>> {
+        // SAFETY: our caller keeps the parts valid.
+        unsafe {
+            let unread = self.read_direct(&mut results, &scatter_of, &|| ())?;
+            if !unread.is_empty() {
+                self.read_indirect(unread, &mut results, &scatter_of)?;
+            }
+        }
+        Ok(results)
+    }
+
+    /// Works as `read_each`, with the replicas whose places are known. Returns the positions of the
+    /// scatters that none of those has filled. Calls `on_tick` often.
+    ///
+    /// # Safety
+    /// As for `read_each`.
+    unsafe fn read_direct<'a>(
+        &self,
+        results: &mut [Result<()>],
+        scatter_of: &impl Fn(usize) -> Scatter<'a>,
+        on_tick: &dyn Fn(),
+    ) -> Result<Vec<usize>> {
         let (dialer, holders) = (&self.shared.connections.dialer, &self.placement.holders);
         dialer.host.check_open()?;
         let mut pending: Vec<_> = (0..results.len()).filter(|&at| results[at].is_ok()).collect();
@@ -138,12 +174,12 @@ impl Reading {
         // The distance of a holder that fails during this read becomes `None`.
         let mut distances: Vec<_> = holders.iter().map(distance).collect();
         let mut tick = || {
-            if let Some(operation) = &self.operation {
-                operation.lock().unpoisoned().renew();
-            }
+            self.renew();
+            on_tick();
             true
         };
         tick();
+        let mut unread = Vec::new();
         while !pending.is_empty() {
             let (mut plan, mut tried) =
                 (TransferPlan::new(holders), Vec::with_capacity(pending.len()));
@@ -160,8 +196,7 @@ impl Reading {
                         scatter.ranges().for_each(|(offset, part)| plan.add(replica, offset, part));
                         tried.push((at, replica.0));
                     }
-                    None if results[at].is_ok() => results[at] = Err(dialer.protocol_error()),
-                    None => {}
+                    None => unread.push(at),
                 }
             }
             // SAFETY: the plan's local ranges lie in the parts, which our caller keeps valid.
@@ -179,7 +214,120 @@ impl Reading {
                 }
             }
         }
-        Ok(results)
+        Ok(unread)
+    }
+
+    /// Works as `read_each`, for the scatters at `unread` and with the replicas on disks. Their
+    /// holders load those into memory a few at a time, and each few have a read of their own.
+    ///
+    /// # Safety
+    /// As for `read_each`.
+    unsafe fn read_indirect<'a>(
+        &self,
+        unread: Vec<usize>,
+        results: &mut [Result<()>],
+        scatter_of: &impl Fn(usize) -> Scatter<'a>,
+    ) -> Result<()> {
+        let dialer = &self.shared.connections.dialer;
+        let mut queue = self.wanted(unread, results, |at| scatter_of(at).object)?;
+        let mut progress_at = dialer.host.now();
+        while !queue.is_empty() {
+            self.renew();
+            let asked: Vec<_> = queue.drain(..queue.len().min(LOAD_COUNT_MAX)).collect();
+            let positions = asked.iter().filter_map(|it| it.replicas.last().copied()).collect();
+            let read = self.placement.read.ok_or_else(|| dialer.protocol_error())?;
+            let loaded =
+                Self::start(&self.shared, asked.len(), &Request::Load { read, positions })?;
+            // SAFETY: our caller keeps the parts valid.
+            let outcomes = unsafe { self.read_loaded(&loaded, &asked, scatter_of) }?;
+            if outcomes.iter().any(Option::is_some) {
+                progress_at = dialer.host.now();
+            }
+            let is_late = progress_at + dialer.timeout < dialer.host.now();
+            for (mut wanted, outcome) in asked.into_iter().zip(outcomes).rev() {
+                if let Some(outcome) =
+                    outcome.or_else(|| is_late.then(|| Err(Refusal::Later.into())))
+                {
+                    wanted.scatters.iter().for_each(|&at| results[at] = outcome.clone());
+                    wanted.replicas.pop();
+                    if outcome.is_ok() || wanted.replicas.is_empty() {
+                        continue;
+                    }
+                }
+                queue.push_front(wanted);
+            }
+        }
+        Ok(())
+    }
+
+    /// Gathers the scatters at `unread` by their objects. Those with no indirect replica have
+    /// failed.
+    fn wanted(
+        &self,
+        mut unread: Vec<usize>,
+        results: &mut [Result<()>],
+        object_of: impl Fn(usize) -> usize,
+    ) -> Result<VecDeque<Wanted>> {
+        unread.sort_by_key(|&at| object_of(at));
+        let mut queue = VecDeque::new();
+        for scatters in unread.chunk_by(|&one, &other| object_of(one) == object_of(other)) {
+            let object = object_of(scatters[0]);
+            let mut indirect: Vec<_> = self.object(object)?.indirect().collect();
+            indirect.sort_by_key(|(holder, it)| {
+                (it.is_on_disk, self.distance(&self.placement.holders[*holder].segment))
+            });
+            let replicas: Vec<_> = indirect.iter().rev().map(|it| it.1.position).collect();
+            if replicas.is_empty() {
+                let error = self.shared.connections.dialer.protocol_error();
+                scatters
+                    .iter()
+                    .for_each(|&at| results[at] = results[at].clone().and(Err(error.clone())));
+            } else {
+                queue.push_back(Wanted { object, scatters: scatters.into(), replicas });
+            }
+        }
+        Ok(queue)
+    }
+
+    /// Reads the objects that are `loaded` of those that were `asked` for. The outcome of an object
+    /// is `None` if it is to be asked for again.
+    ///
+    /// # Safety
+    /// As for `read_each`.
+    unsafe fn read_loaded<'a>(
+        &self,
+        loaded: &Self,
+        asked: &[Wanted],
+        scatter_of: &impl Fn(usize) -> Scatter<'a>,
+    ) -> Result<Vec<Option<Result<()>>>> {
+        let (mut outcomes, mut scatters) = (Vec::new(), Vec::new());
+        for (object, (placed, wanted)) in loaded.placement.objects.iter().zip(asked).enumerate() {
+            outcomes.push(match placed {
+                Ok(it) if it.len >= self.len_of(wanted.object)? && it.places().next().is_some() => {
+                    scatters.extend(
+                        wanted.scatters.iter().map(|&at| Scatter { object, ..scatter_of(at) }),
+                    );
+                    Some(Ok(()))
+                }
+                Ok(_) => return Err(self.shared.connections.dialer.protocol_error()),
+                Err(Refusal::Later) => None,
+                Err(Refusal::Lost) if self.is_expired() => Some(Err(self.expiry())),
+                Err(refusal) => Some(Err(refusal.clone().into())),
+            });
+        }
+        let mut results = vec![Ok(()); scatters.len()];
+        // SAFETY: the scatters have the parts that our caller keeps valid.
+        unsafe { loaded.read_direct(&mut results, &|at| scatters[at], &|| self.renew()) }?;
+        for (scatter, result) in scatters.iter().zip(results).filter(|it| it.1.is_err()) {
+            outcomes[scatter.object] = Some(result);
+        }
+        Ok(outcomes)
+    }
+
+    fn renew(&self) {
+        if let Some(operation) = &self.operation {
+            operation.lock().unpoisoned().renew();
+        }
     }
 
     /// # Safety

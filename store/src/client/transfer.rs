@@ -20,7 +20,7 @@ pub(super) struct Operation {
 }
 
 /// The blocks for each holder of a placement.
-pub(super) struct TransferPlan(Vec<Vec<Block>>);
+pub(crate) struct TransferPlan(Vec<Vec<Block>>);
 
 /// Checks a buffer ahead, so that one key's null pointer does not fail the other keys of its
 /// holder.
@@ -56,12 +56,12 @@ impl Operation {
 }
 
 impl TransferPlan {
-    pub(super) fn new(holders: &[HolderInfo]) -> Self {
+    pub(crate) fn new(holders: &[HolderInfo]) -> Self {
         Self(vec![Vec::new(); holders.len()])
     }
 
     /// Moves `local` to or from the bytes at `offset` in a replica.
-    pub(super) fn add(&mut self, (holder, place): (usize, &Place), offset: u64, local: Span) {
+    pub(crate) fn add(&mut self, (holder, place): (usize, &Place), offset: u64, local: Span) {
         let mut next = local.start;
         place.visit(offset, local.len, |remote, len| {
             self.0[holder].push(Block { local: LocalAddr(next), remote: RemoteAddr(remote), len });

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::protocol::{DrainSummary, Scope};
 use hashbrown::HashSet;
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, iter, time::Duration};
 
 const REMINDER_PERIOD: Duration = Duration::from_secs(1);
 /// How long a rebuild skips a segment whose objects found no space.
@@ -22,6 +22,9 @@ pub(super) struct Drains(BTreeMap<SegmentId, Drain>);
 
 pub(super) struct Drain {
     scope: Scope,
+    /// Whether the objects on the holder's disk move too. They stay if the holder is only
+    /// restarting.
+    includes_disk: bool,
     /// The names of the segments to try first.
     targets: Vec<String>,
     /// The replicas to look at. The last is next.
@@ -56,11 +59,18 @@ impl Drains {
         self.0.get_mut(&segment)
     }
 
-    pub(super) fn start(&mut self, pool: &mut Pool, id: SegmentId, scope: Scope, targets: &[&str]) {
+    pub(super) fn start(
+        &mut self,
+        pool: &mut Pool,
+        id: SegmentId,
+        (scope, includes_disk): (Scope, bool),
+        targets: &[&str],
+    ) {
         pool.set_draining(id, true);
         let targets = targets.iter().map(|&name| name.into()).collect();
-        let (queue, left, summary) = Default::default();
-        self.0.insert(id, Drain { scope, targets, queue, left, reminder_at: 0, summary });
+        let (queue, left, reminder_at, summary) = Default::default();
+        self.0
+            .insert(id, Drain { scope, includes_disk, targets, queue, left, reminder_at, summary });
     }
 
     pub(super) fn remove(&mut self, pool: &mut Pool, segment: SegmentId) {
@@ -82,6 +92,10 @@ impl Drains {
 }
 
 impl Drain {
+    pub(super) fn includes_disk(&self) -> bool {
+        self.includes_disk
+    }
+
     pub(super) fn targets(&self, pool: &Pool) -> Vec<SegmentId> {
         pool.all_named(&self.targets)
     }
@@ -100,7 +114,8 @@ impl Drain {
         }
         let object_of = |replica: ReplicaId| pool[replica].object.map(|id| &objects[id]);
         let mut is_busy = false;
-        for replica in pool.replicas_in(segment) {
+        let disk = pool[segment].sibling.filter(|_| self.includes_disk);
+        for replica in disk.into_iter().chain([segment]).flat_map(|id| pool.replicas_in(id)) {
             let object = object_of(replica);
             if self.scope == Scope::Durable && !object.is_some_and(|it| it.is_durable(evicts)) {
                 continue;
@@ -111,15 +126,12 @@ impl Drain {
                 self.queue.push(replica);
             }
         }
-        self.queue.sort_by_cached_key(|&replica| {
-            let pins = object_of(replica).map(|it| (it.is_hard_pinned, it.soft_pin_end > 0));
-            (pins, pool[replica].last_use().at)
-        });
+        self.queue.sort_by_cached_key(|&replica| value(pool, objects, replica));
         self.summary.is_over = self.queue.is_empty() && !is_busy;
     }
 
     pub(super) fn pop(&mut self) -> Option<ReplicaId> {
-        self.queue.pop()
+        iter::from_fn(|| self.queue.pop()).find(|replica| !self.left.contains(replica))
     }
 
     pub(super) fn count_moved(&mut self, len: u64) {
@@ -192,8 +204,14 @@ impl Rebuild {
     }
 }
 
-/// The objects that lack a replica and have their first in `source`, from the number `from` on.
-fn under_replicated(
+/// Rises with how much would be lost with a replica: by its pins, and then by its last use.
+pub(super) fn value(pool: &Pool, objects: &Objects, replica: ReplicaId) -> impl Ord + use<> {
+    let object = pool[replica].object.map(|id| &objects[id]);
+    (object.map(|it| (it.is_hard_pinned, it.soft_pin_end > 0)), pool[replica].last_use().at)
+}
+
+/// The objects that lack a replica and would be copied from `source`, from the number `from` on.
+pub(super) fn under_replicated(
     objects: &Objects,
     source: SegmentId,
     from: u32,

@@ -1,8 +1,8 @@
 //! Choosing what to evict.
 //!
 //! Objects go in the order of their [`Cost`]. With mixed sizes that alone might empty much of a
-//! segment before a few holes are long enough for a new object. So once a little of it is free, a *window* goes instead:
-//! cheap neighbours whose eviction leaves a long enough hole.
+//! segment before a few holes are long enough for a new object. So once a little of it is free, a
+//! *window* goes instead: cheap neighbours whose eviction leaves a long enough hole.
 
 use super::{
     Watermark,
@@ -144,8 +144,16 @@ impl Eviction {
         offers
     }
 
-    /// The objects of `replicas`, and the evictable ones of their groups other than `spared`. An
-    /// object may be listed twice.
+    /// The hits to be expected of each byte of a replica, for the time that it is kept.
+    pub(super) fn worth(&self, pool: &Pool, id: ReplicaId) -> f64 {
+        let last = pool[id].last_use();
+        let density = self.history.densities().of(last.profile.class(), last.at);
+        // The second term is small beside any density. It makes the older of equals worth less.
+        f64::from(density) + 1e-6 / (self.history.age(last) as f64 + 1.0)
+    }
+
+    /// The objects of `replicas`, and the evictable ones of their groups other than `spared`, less
+    /// those that a disk has. An object may be listed twice.
     pub(super) fn with_groups(
         &self,
         pool: &Pool,
@@ -154,13 +162,14 @@ impl Eviction {
         protection: Protection,
         spared: Option<GroupId>,
     ) -> Vec<ObjectId> {
-        let owners = || replicas.iter().filter_map(|&id| pool[id].object);
+        let is_only_in_memory = |&id: &ObjectId| !objects.is_on_a_disk(pool, id);
+        let owners = || replicas.iter().filter_map(|&id| pool[id].object).filter(is_only_in_memory);
         let grouped = objects.in_groups_of(owners().filter(|&id| objects[id].group != spared));
         let may_go = |&id: &ObjectId| {
             let cost = objects[id].first_replica.and_then(|replica| self.cost(pool, replica));
             cost.is_some_and(|cost| cost.protection <= protection)
         };
-        owners().chain(grouped.into_iter().filter(may_go)).collect()
+        owners().chain(grouped.into_iter().filter(may_go).filter(is_only_in_memory)).collect()
     }
 
     /// The replicas of the cheapest window, among a few around the cheapest replicas.
@@ -212,7 +221,7 @@ impl Eviction {
         let mut free_len = pool[segment].free_len();
         while free_len < len {
             let Some(replica) = evictable.next() else { return false };
-            free_len += pool.allocated_len(segment, replica);
+            free_len += pool.len_of(replica);
         }
         true
     }

@@ -1,14 +1,15 @@
 //! Learning which objects are worth keeping.
 //!
-//! For each *class* of keys we count at what ages they are wanted again. That gives, for a class and
-//! an age, the hits to be expected for the space and time that keeping an object would take: its
-//! *hit density*. Time is measured in bytes that enter memory, so the pace of requests does not
+//! For each *class* of keys we count at what ages they are wanted again. That gives, for a class
+//! and an age, the hits to be expected for the space and time that keeping an object would take:
+//! its *hit density*. Time is measured in bytes that enter memory, so the pace of requests does not
 //! matter. Until enough is learnt all densities are equal, and the longest unused object goes.
 //!
 //! The sources:
 //! - Hit density by class and age: Beckmann, Chen and Cidon, "LHD", NSDI 2018.
 //! - Keeping an object only up to the best age: Gittins' index, 1979.
-//! - Counting the uses of evicted keys too: the ghost entries of Megiddo and Modha's ARC, FAST 2003.
+//! - Counting the uses of evicted keys too: the ghost entries of Megiddo and Modha's ARC, FAST
+//!   2003.
 //! - The last gap between uses as a class: Jiang and Zhang's LIRS, SIGMETRICS 2002.
 //! - A conversation's turn as a class: Wang et al., "KVCache Cache in the Wild", USENIX ATC 2025.
 

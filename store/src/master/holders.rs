@@ -73,10 +73,6 @@ impl Index<SegmentId> for Holders {
 }
 
 impl Holders {
-    pub(super) fn len(&self) -> usize {
-        self.by_member.len()
-    }
-
     pub(super) fn connections(&self) -> impl Iterator<Item = ConnectionId> {
         self.by_connection.keys().copied()
     }

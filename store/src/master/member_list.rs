@@ -12,8 +12,9 @@ use crate::protocol::{SILENCE_MAX, Stamp};
 use hashbrown::{HashMap, hash_map::Entry};
 use std::{collections::BTreeMap, mem, time::Duration};
 
-// Beyond either bound, the members that have been away the longest are expelled.
+/// Beyond this, the members that have been away the longest are expelled.
 const AWAY_COUNT_MAX: usize = 4096;
+/// A member whose keys would pass this bound counts as having any key.
 const AWAY_KEY_COUNT_MAX: usize = 1 << 23;
 // The pause between probes doubles.
 const PROBE_PAUSE_MIN: Duration = Duration::from_millis(50);
@@ -27,7 +28,7 @@ pub(super) struct MemberList {
     away: BTreeMap<Stamp, Away>,
     /// For each hash of a key, how often the members that are away have it.
     away_keys: HashMap<u64, u32>,
-    /// How many away members are from an earlier master, so that their keys are unknown.
+    /// How many away members have unknown keys, as those of an earlier master do.
     unknown_count: usize,
     awaited_count: usize,
     /// From this time on, every away member has been silent for [`SILENCE_MAX`].
@@ -37,8 +38,16 @@ pub(super) struct MemberList {
     probes: BTreeMap<Stamp, (Time, Duration)>,
 }
 
+/// Where a member's holder is. One that has a disk is two members at one address.
+#[derive(PartialEq)]
+pub(super) struct Endpoint {
+    /// Empty for a holder that cannot be probed.
+    pub(super) address: String,
+    pub(super) is_disk: bool,
+}
+
 struct Member {
-    address: String,
+    endpoint: Endpoint,
     /// The number of the first removal in the log that the member may need.
     needs_from: u64,
     /// The first revision of the state that lists the member, or zero if an earlier master added
@@ -68,10 +77,11 @@ impl MemberList {
     /// The list may have been saved later than the removal log, which ends at `removals_end`.
     pub(super) fn restore(saved: SavedMembers, removals_end: u64) -> Self {
         let mut list = Self { is_open: saved.is_open, ..Self::default() };
-        for SavedMember { stamp, address, needs_from, is_awaited } in saved.members {
+        for SavedMember { stamp, address, needs_from, is_awaited, is_disk } in saved.members {
+            let endpoint = Endpoint { address, is_disk: is_disk == Some(true) };
             let needs_from = needs_from.min(removals_end);
             list.end_away(stamp);
-            list.members.insert(stamp, Member { address, needs_from, revision: 0, is_awaited });
+            list.members.insert(stamp, Member { endpoint, needs_from, revision: 0, is_awaited });
             list.begin_away(stamp, Away::default());
             if is_awaited {
                 list.awaited_count += 1;
@@ -84,7 +94,8 @@ impl MemberList {
     pub(super) fn to_saved(&self) -> SavedMembers {
         let members = self.members.iter().map(|(&stamp, member)| SavedMember {
             stamp,
-            address: member.address.clone(),
+            address: member.endpoint.address.clone(),
+            is_disk: member.endpoint.is_disk.then_some(true),
             needs_from: member.needs_from,
             is_awaited: member.is_awaited || !self.away.contains_key(&stamp),
         });
@@ -137,9 +148,9 @@ impl MemberList {
         unknown.filter(|&member| self.revision_of(member) == 0).collect()
     }
 
-    /// If too many members or keys are away, the `eligible` member that has been away the longest.
+    /// If too many members are away, the `eligible` member that has been away the longest.
     pub(super) fn excess_away(&self, eligible: impl Fn(Stamp) -> bool) -> Option<Stamp> {
-        if self.away.len() <= AWAY_COUNT_MAX && self.away_keys.len() <= AWAY_KEY_COUNT_MAX {
+        if self.away.len() <= AWAY_COUNT_MAX {
             return None;
         }
         self.away.iter().filter(|it| eligible(*it.0)).min_by_key(|it| it.1.heard_at).map(|it| *it.0)
@@ -149,15 +160,17 @@ impl MemberList {
     pub(super) fn add(
         &mut self,
         member: Stamp,
-        address: &str,
+        endpoint: Endpoint,
         needs_from: u64,
         revision: u64,
         away: Option<Away>,
     ) {
-        if !self.contains(member) {
-            let address = address.into();
+        if let Some(known) = self.members.get_mut(&member) {
+            // A disk may come back in another process.
+            known.endpoint = endpoint;
+        } else {
             self.members
-                .insert(member, Member { address, needs_from, revision, is_awaited: false });
+                .insert(member, Member { endpoint, needs_from, revision, is_awaited: false });
             if let Some(away) = away {
                 self.begin_away(member, away);
             }
@@ -172,7 +185,7 @@ impl MemberList {
 
     /// Removes a member whose index can no longer be trusted.
     pub(super) fn expel(&mut self, member: Stamp, cause: &str, persistence: &mut Persistence) {
-        let address = self.members.get(&member).map_or("", |it| &it.address);
+        let address = self.members.get(&member).map_or("", |it| &it.endpoint.address);
         log::warn!("the objects of the holder at {address:?} can no longer come back: {cause}");
         self.remove(member, persistence);
         // Until this is saved, a successor would still accept the member's index.
@@ -219,23 +232,27 @@ impl MemberList {
     /// Stops waiting for an earlier master's member, which stays away.
     pub(super) fn give_up(&mut self, member: Stamp, cause: &str, persistence: &mut Persistence) {
         if self.stop_awaiting(member) {
-            let address = &self.members[&member].address;
+            let address = &self.members[&member].endpoint.address;
             log::warn!("the holder at {address:?} has not come to this master: {cause}");
             persistence.mark_members_changed();
         }
     }
 
     pub(super) fn start_probing(&mut self, member: Stamp, now: Time) {
-        if self.members.get(&member).is_some_and(|it| !it.address.is_empty()) {
+        if self.members.get(&member).is_some_and(|it| !it.endpoint.address.is_empty()) {
             self.probes.insert(member, (now, PROBE_PAUSE_MIN));
         }
     }
 
-    /// `member` has come, from `address`. Returns the probed members that had that address before.
-    /// They are gone, although a probe would now find their port open.
-    pub(super) fn claim_address(&mut self, member: Stamp, address: &str) -> Vec<Stamp> {
+    /// `member` has come, from `endpoint`. Returns the probed members that had that endpoint
+    /// before. They are gone, although a probe would now find their port open.
+    pub(super) fn claim_endpoint(&mut self, member: Stamp, endpoint: &Endpoint) -> Vec<Stamp> {
         self.probes.remove(&member);
-        self.probes.keys().filter(|other| self.members[other].address == address).copied().collect()
+        self.probes
+            .keys()
+            .filter(|other| self.members[other].endpoint == *endpoint)
+            .copied()
+            .collect()
     }
 
     pub(super) fn take_due_probes(&mut self, now: Time) -> Vec<Probe> {
@@ -243,7 +260,7 @@ impl MemberList {
         for (&member, (time, pause)) in self.probes.iter_mut().filter(|it| it.1.0 <= now) {
             *time = later(now, *pause);
             *pause = PROBE_PAUSE_MAX.min(2 * *pause);
-            due.push(Probe { member, address: self.members[&member].address.clone() });
+            due.push(Probe { member, address: self.members[&member].endpoint.address.clone() });
         }
         due
     }
@@ -262,7 +279,8 @@ impl MemberList {
         was_awaited
     }
 
-    fn begin_away(&mut self, member: Stamp, away: Away) {
+    fn begin_away(&mut self, member: Stamp, mut away: Away) {
+        away.key_hashes.take_if(|it| self.away_keys.len() + it.len() > AWAY_KEY_COUNT_MAX);
         self.quiet_at = self.quiet_at.max(later(away.heard_at, SILENCE_MAX));
         self.unknown_count += usize::from(away.key_hashes.is_none());
         for &hash in away.key_hashes.iter().flatten() {

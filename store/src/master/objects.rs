@@ -36,7 +36,7 @@ pub(super) struct Object {
     pub(super) group: Option<GroupId>,
     /// Replicas of one version have the same bytes. Until the object is sealed, this names its put.
     pub(super) version: Stamp,
-    /// How many replicas the object should have.
+    /// How many holders should have the object.
     pub(super) replica_count: u8,
     pub(super) lease_end: Time,
     pub(super) soft_pin_end: Time,
@@ -77,7 +77,7 @@ pub(super) struct Objects {
     lease_timers: BinaryHeap<Reverse<(Time, ObjectId)>>,
     soft_pin_ends: BTreeSet<(Time, ObjectId)>,
     totals: Totals,
-    /// The objects that lack a replica, each under the segment of its first replica.
+    /// The objects that lack a replica, each under the segment that it would be copied from.
     under_replicated: BTreeSet<(SegmentId, ObjectId)>,
 }
 
@@ -309,12 +309,53 @@ impl Objects {
         pool.set_last_use(replica, self.last_use(pool, id));
         pool.attach(&mut self.all[id].first_replica, replica, id);
         self.count(pool, id);
+        self.requeue_for_disks(pool, id);
     }
 
     pub(super) fn remove_replica(&mut self, pool: &mut Pool, id: ObjectId, replica: ReplicaId) {
         self.uncount(pool, id);
         pool.detach_from(&mut self.all[id].first_replica, replica);
         self.count(pool, id);
+        self.requeue_for_disks(pool, id);
+    }
+
+    /// Eviction has taken the object from a holder, so no replica is to be rebuilt in its place.
+    pub(super) fn settle_for_its_holders(&mut self, pool: &Pool, id: ObjectId) {
+        self.uncount(pool, id);
+        let count = self.holder_count(pool, id).try_into().unwrap_or(u8::MAX);
+        self.all[id].replica_count = self.all[id].replica_count.min(count);
+        self.count(pool, id);
+    }
+
+    pub(super) fn set_unwritten(&self, pool: &mut Pool, replica: ReplicaId, is_unwritten: bool) {
+        pool.set_unwritten(replica, is_unwritten);
+        self.requeue(pool, replica);
+    }
+
+    /// The bytes of the object's key and of its group's name.
+    pub(super) fn name_len(&self, id: ObjectId) -> u64 {
+        (self.all[id].key.len() + self.group_name(id).len()) as u64
+    }
+
+    pub(super) fn holder_count(&self, pool: &Pool, id: ObjectId) -> usize {
+        holder_count(pool, pool.chain(self.all[id].first_replica))
+    }
+
+    pub(super) fn is_on_a_disk(&self, pool: &Pool, id: ObjectId) -> bool {
+        let is_on_disk = |replica| pool.disk_of(replica).is_some();
+        pool.has_disks() && pool.chain(self.all[id].first_replica).any(is_on_disk)
+    }
+
+    /// The other replicas that the holder of `replica` has of its object.
+    pub(super) fn twins(&self, pool: &Pool, replica: ReplicaId) -> impl Iterator<Item = ReplicaId> {
+        let first = pool[replica].object.and_then(|id| self.all[id].first_replica);
+        pool.chain(first).filter(move |&it| it != replica && pool.have_same_holder(it, replica))
+    }
+
+    /// The replica that a rebuild copies: the first in memory, or else the first.
+    pub(super) fn source(&self, pool: &Pool, id: ObjectId) -> Option<ReplicaId> {
+        let first = self.all[id].first_replica;
+        pool.chain(first).find(|&replica| pool.disk_of(replica).is_none()).or(first)
     }
 
     pub(super) fn segments_of(&self, pool: &Pool, id: ObjectId) -> Vec<SegmentId> {
@@ -347,17 +388,41 @@ impl Objects {
         self.set_last_use(pool, id, self.last_use(pool, id));
     }
 
-    fn requeue(&self, pool: &mut Pool, id: ReplicaId) {
-        let object = pool[id].object.filter(|_| pool[id].ref_count == 0).map(|it| &self.all[it]);
-        pool.requeue(id, object.and_then(|object| self.protection(object)));
+    /// Whether a replica in memory can be evicted depends on what the disks have.
+    fn requeue_for_disks(&self, pool: &mut Pool, id: ObjectId) {
+        if pool.has_disks() {
+            self.set_last_use(pool, id, self.last_use(pool, id));
+        }
     }
 
-    /// `None` for an object that cannot be evicted now.
-    fn protection(&self, object: &Object) -> Option<Protection> {
-        if !self.policy.evicts || !object.is_evictable() {
+    fn requeue(&self, pool: &mut Pool, id: ReplicaId) {
+        pool.requeue(id, self.protection(pool, id));
+        if pool.has_disks() {
+            pool.set_pinned(id, self.is_pinned_until_written(pool, id));
+        }
+    }
+
+    fn is_pinned_until_written(&self, pool: &Pool, id: ReplicaId) -> bool {
+        let has_disk = |it: SegmentId| !pool[it].is_disk() && pool[it].sibling.is_some();
+        let is_pinned =
+            |object: &Object| object.is_durable(self.policy.evicts) && !is_backed(pool, object, id);
+        pool[id].segment.is_some_and(has_disk)
+            && pool[id].object.is_some_and(|it| is_pinned(&self.all[it]))
+    }
+
+    /// `None` for a replica that is not in memory, or cannot be evicted now.
+    fn protection(&self, pool: &Pool, id: ReplicaId) -> Option<Protection> {
+        let object = &self.all[pool[id].object.filter(|_| pool[id].ref_count == 0)?];
+        if pool.has_disks() && pool.disk_of(id).is_some() {
+            None
+        } else if pool.has_disks() && is_backed(pool, object, id) {
+            Some(Protection::None)
+        } else if !self.policy.evicts || !object.is_evictable() {
             None
         } else if object.soft_pin_end > 0 {
             self.policy.evicts_soft_pinned.then_some(Protection::SoftPinned)
+        } else if pool.is_unwritten(id) {
+            Some(Protection::Unwritten)
         } else {
             Some(Protection::None)
         }
@@ -383,11 +448,11 @@ impl Objects {
         }
     }
 
-    /// The segment of the first replica, if the object lacks a replica.
+    /// The segment to copy the object from, if it lacks a replica.
     fn rebuild_source(&self, pool: &Pool, id: ObjectId) -> Option<SegmentId> {
-        let Object { first_replica, replica_count, .. } = self.all[id];
-        let lacks_one = pool.chain(first_replica).count() < replica_count.into();
-        if lacks_one { pool[first_replica?].segment } else { None }
+        let wanted = usize::from(self.all[id].replica_count);
+        let lacks_one = wanted > 1 && self.holder_count(pool, id) < wanted;
+        if lacks_one { pool[self.source(pool, id)?].segment } else { None }
     }
 
     fn join(&mut self, id: ObjectId, group: GroupId) {
@@ -403,6 +468,21 @@ impl Objects {
         let [shard, .., a, b, c, d] = self.hash(key).to_le_bytes();
         (usize::from(shard) % SHARD_COUNT, u32::from_le_bytes([a, b, c, d]))
     }
+}
+
+/// How many holders have one of `replicas`.
+fn holder_count(pool: &Pool, replicas: impl Iterator<Item = ReplicaId> + Clone) -> usize {
+    let first_of_holder = |id| replicas.clone().find(|&other| pool.have_same_holder(id, other));
+    replicas.clone().filter(|&id| first_of_holder(id) == Some(id)).count()
+}
+
+/// Whether a disk has the object, and it would have enough holders without its replica `id`. That
+/// replica can then be evicted in spite of any pin or lease.
+fn is_backed(pool: &Pool, object: &Object, id: ReplicaId) -> bool {
+    let others = pool.chain(object.first_replica).filter(|&other| other != id);
+    others.clone().any(|other| pool.disk_of(other).is_some())
+        && (others.clone().any(|other| pool.have_same_holder(id, other))
+            || holder_count(pool, others) >= object.replica_count.into())
 }
 
 /// Makes a hash of a tag. The hash table uses both ends of a hash.

@@ -9,10 +9,11 @@ use super::{
     table::{Id, Table},
 };
 use crate::protocol::{
-    FENCING_TOKEN_COUNT, HolderInfo, Outcome, Placed, Placement, Replica, SoftPin,
+    FENCING_TOKEN_COUNT, HolderInfo, Indirect, Outcome, Placed, Placement, Replica, Role, SoftPin,
+    Stamp,
 };
 use hashbrown::{HashMap, HashSet};
-use std::{mem, time::Duration};
+use std::{collections::BTreeMap, mem, time::Duration};
 
 /// The number of an operation's id is its token index.
 pub(super) type OperationId = Id<Operation>;
@@ -29,15 +30,21 @@ pub(super) struct Operation {
     /// The segment of each of the placement's holders, or `None` if it is unmounted since.
     segments: Vec<Option<SegmentId>>,
     pub(super) kind: Kind,
+    /// Names a read that has indirect replicas.
+    stamp: Option<Stamp>,
 }
 
 #[derive(Default)]
 pub(super) enum Kind {
     #[default]
     Read,
+    /// A read all of whose replicas are indirect, so that one can be exchanged for another.
+    IndirectRead,
     Put(Put),
     /// The replicas are pairs of a source and its copy.
     Copy,
+    /// The replicas are pairs, as in a copy.
+    DiskJob(Role),
     /// An abandoned operation, which its segments have yet to fence. The replicas are sorted by
     /// segment.
     Fencing,
@@ -61,13 +68,16 @@ pub(super) struct PlacementBuilder {
     objects: Vec<Outcome<Placed>>,
     replicas: Vec<ReplicaId>,
     segments: Vec<Option<SegmentId>>,
-    position_of: HashMap<SegmentId, u32>,
+    positions: HashMap<SegmentId, u32>,
+    /// Names a read that has indirect replicas.
+    pub(super) stamp: Option<Stamp>,
 }
 
 #[derive(Default)]
 pub(super) struct Operations {
     all: Table<Operation>,
     by_connection: HashMap<ConnectionId, OperationId>,
+    by_stamp: BTreeMap<Stamp, OperationId>,
     /// How often each segment's fencing token at each token index was revoked.
     revocation_counts: HashMap<(SegmentId, OperationId), u64>,
 }
@@ -97,13 +107,48 @@ impl PlacementBuilder {
     ) -> Placed {
         let locate = |replica: ReplicaId| {
             let segment = pool[replica].segment?;
-            let holder = *self.position_of.entry(segment).or_insert_with(|| {
-                self.segments.push(Some(segment));
-                u32::try_from(self.segments.len() - 1).unwrap_or(u32::MAX)
-            });
-            Some(Replica { holder, place: Some(pool.place(segment, replica)) })
+            let indirect =
+                pool[segment].is_disk().then_some(Indirect { position: 0, is_on_disk: true });
+            let place = indirect.is_none().then(|| pool.place(segment, replica));
+            Some(Replica { holder: self.position_of(segment), place, indirect })
         };
         Placed { len, replicas: replicas.filter_map(locate).collect() }
+    }
+
+    /// Adds a replica to a read, which the caller must give a reference to it. One on disk is
+    /// always indirect.
+    pub(super) fn read(
+        &mut self,
+        pool: &Pool,
+        id: ReplicaId,
+        is_indirect: bool,
+    ) -> Option<Replica> {
+        let (segment, position) = (pool[id].segment?, self.replicas.len().try_into().ok()?);
+        let is_on_disk = pool[segment].is_disk();
+        let indirect = (is_indirect || is_on_disk).then_some(Indirect { position, is_on_disk });
+        let place = indirect.is_none().then(|| pool.place(segment, id));
+        self.replicas.push(id);
+        Some(Replica { holder: self.position_of(segment), place, indirect })
+    }
+
+    /// Adds a source and its copy to a disk's job, and takes over the caller's references to them.
+    pub(super) fn push_pair(&mut self, pool: &Pool, len: u64, pair: [ReplicaId; 2]) {
+        let locate = |replica: ReplicaId| {
+            let segment = pool[replica].segment?;
+            let place = Some(pool.place(segment, replica));
+            Some(Replica { holder: self.position_of(segment), place, indirect: None })
+        };
+        let replicas = pair.into_iter().filter_map(locate).collect();
+        self.push(Ok(Placed { len, replicas }));
+        self.keep(pair);
+    }
+
+    /// The segment's position among the placement's holders, to which it is added if need be.
+    pub(super) fn position_of(&mut self, segment: SegmentId) -> u32 {
+        *self.positions.entry(segment).or_insert_with(|| {
+            self.segments.push(Some(segment));
+            u32::try_from(self.segments.len() - 1).unwrap_or(u32::MAX)
+        })
     }
 
     /// Adds the answer for the next key.
@@ -124,7 +169,7 @@ impl PlacementBuilder {
         let holders: Vec<_> = self.segments.iter().flatten().map(describe).collect();
         let (objects, has_others) =
             (mem::take(&mut self.objects), holders.len() < pool.present_count());
-        Placement { holders, objects, timeout: Duration::ZERO, has_others }
+        Placement { holders, objects, timeout: Duration::ZERO, has_others, read: self.stamp }
     }
 }
 
@@ -176,14 +221,16 @@ impl Operations {
             (address, mount.token_value.wrapping_add(count))
         });
         if placement.has_bytes_to_move() {
-            let PlacementBuilder { replicas, segments, .. } = builder;
+            let PlacementBuilder { replicas, segments, stamp, .. } = builder;
             self.all.insert(Operation {
                 deadline: later(now, timeout),
                 timeout,
                 replicas,
                 segments,
                 kind,
+                stamp,
             });
+            self.by_stamp.extend(stamp.map(|stamp| (stamp, id)));
             self.by_connection.insert(connection, id);
         }
         Placement { timeout, ..placement }
@@ -205,7 +252,25 @@ impl Operations {
 
     /// Takes the operation from its connection. Its token index stays in use until `retire`.
     pub(super) fn take(&mut self, connection: ConnectionId) -> Option<(OperationId, Operation)> {
-        self.by_connection.remove(&connection).map(|id| (id, mem::take(&mut self.all[id])))
+        let id = self.by_connection.remove(&connection)?;
+        if let Some(stamp) = self.all[id].stamp {
+            self.by_stamp.remove(&stamp);
+        }
+        Some((id, mem::take(&mut self.all[id])))
+    }
+
+    /// The replica at `position` among those that a read keeps, unless the read is over.
+    pub(super) fn kept_by(&self, read: Stamp, position: u32) -> Option<ReplicaId> {
+        self.all[*self.by_stamp.get(&read)?].replicas.get(position as usize).copied()
+    }
+
+    /// Lets `exchange` replace the replicas of the indirect reads. It must move the references.
+    pub(super) fn exchange_indirect(&mut self, mut exchange: impl FnMut(&mut ReplicaId)) {
+        for &id in self.by_stamp.values() {
+            if let Operation { kind: Kind::IndirectRead, replicas, .. } = &mut self.all[id] {
+                replicas.iter_mut().for_each(&mut exchange);
+            }
+        }
     }
 
     /// Frees the token index of a taken operation, unless its client may still reach `replicas`.

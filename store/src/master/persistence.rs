@@ -53,6 +53,8 @@ pub(super) struct SavedMember {
     #[n(2)] pub(super) needs_from: u64,
     /// False once the member was given up.
     #[n(3)] pub(super) is_awaited: bool,
+    /// `None` stands for false.
+    #[n(4)] pub(super) is_disk: Option<bool>,
 }
 
 /// What a master starts its term with.
@@ -192,6 +194,10 @@ impl Persistence {
         }
         log.append(removals);
         self.mark_changed()
+    }
+
+    pub(super) fn has_storage(&self) -> bool {
+        self.has_storage
     }
 
     pub(super) fn has_saved(&self, revision: u64) -> bool {

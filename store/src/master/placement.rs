@@ -3,6 +3,7 @@
 use super::{
     objects::GroupId,
     pool::{Pool, Segment, SegmentId},
+    queues::Protection,
 };
 use std::collections::BTreeMap;
 
@@ -14,6 +15,9 @@ const ROUND_LEN: usize = 8 * SAMPLE_COUNT;
 /// A segment that joins a full pool takes this many times its share of the writes, up to a half.
 const NEWCOMER_SHARES: u64 = 4;
 
+/// One of this many parts of a holder's memory is kept for loads from its disk.
+pub(super) const LOAD_PARTS: u64 = 4;
+
 /// What one new replica needs of its segment.
 #[derive(Clone, Copy)]
 pub(super) struct Need<'a> {
@@ -24,6 +28,20 @@ pub(super) struct Need<'a> {
     /// The object's own group, which is not evicted as a whole.
     pub(super) group: Option<GroupId>,
     pub(super) may_evict: bool,
+    pub(super) patience: Patience,
+    /// Whether the replica can never be evicted until a disk has it.
+    pub(super) is_durable: bool,
+}
+
+/// What a new replica rather waits for a disk than does.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Patience {
+    /// It does not wait.
+    None,
+    /// It evicts nothing that the disk has yet to write.
+    OfLoad,
+    /// Nor does it let the unwritten replicas fill the part of memory that is kept for loads.
+    OfPut,
 }
 
 #[derive(Default)]
@@ -49,7 +67,26 @@ impl Need<'_> {
     pub(super) fn allows(&self, id: SegmentId, segment: &Segment) -> bool {
         let Segment { is_present, is_draining, mount, .. } = segment;
         let takes_objects = *is_present && !is_draining && !mount.has_old_writer;
-        takes_objects && mount.len >= self.len && !self.excluded.contains(&id)
+        let fits = mount.len >= self.len
+            && (segment.sibling.is_none() || self.leaves_room_for_loads(segment));
+        takes_objects && fits && !self.excluded.contains(&id)
+    }
+
+    /// Objects on a disk can be read only through memory, so pins must never take all of that.
+    fn leaves_room_for_loads(&self, segment: &Segment) -> bool {
+        let Segment { ref mount, unwritten_len, pinned_len, load_len_max, .. } = *segment;
+        let len_max = mount.len - mount.len / LOAD_PARTS;
+        let fits = |len, len_max| len == 0 || len + self.len <= len_max;
+        (self.patience != Patience::OfPut || fits(unwritten_len, len_max))
+            && (!self.is_durable
+                || fits(pinned_len, len_max.min(mount.len.saturating_sub(load_len_max))))
+    }
+
+    /// Whether the need may evict the segment's replicas that have this protection.
+    pub(super) fn may_take(&self, segment: &Segment, protection: Protection) -> bool {
+        self.patience == Patience::None
+            || segment.unwritten_len == 0
+            || protection == Protection::None
     }
 
     pub(super) fn fits_hole(&self, id: SegmentId, segment: &Segment) -> bool {

@@ -7,9 +7,10 @@ use super::{
     objects::ObjectId,
     queues::{Links, NEW, OLD, Protection, Queue, Queued, Queues},
     table::{Id, Table},
+    zones::Zones,
 };
-use crate::protocol::{Mount, Place, host_of};
-use hashbrown::HashMap;
+use crate::protocol::{IndexEntry, Mount, Place, host_of};
+use hashbrown::{HashMap, HashSet};
 use kvferry_core::{
     address::word,
     ranges::{HoleKey, Node, RangeId, Ranges},
@@ -41,7 +42,19 @@ pub(super) struct Segment {
     /// Whether the segment has a drain, even a finished one. It then takes no objects.
     pub(super) is_draining: bool,
     pub(super) used: u64,
-    /// Each range is marked with the number of its replica.
+    /// The holder's other segment: the disk of a memory, or the memory of a disk.
+    pub(super) sibling: Option<SegmentId>,
+    /// Whether this is memory whose sibling takes writes now.
+    pub(super) is_offloading: bool,
+    /// The bytes of the replicas that wait to be written to the sibling.
+    pub(super) unwritten_len: u64,
+    /// The bytes of the replicas that can never be evicted until the sibling has written them.
+    pub(super) pinned_len: u64,
+    /// The length of the longest object that the holder's disk has had.
+    pub(super) load_len_max: u64,
+    /// The space of a disk, and `None` for memory.
+    zones: Option<Box<Zones>>,
+    /// The space of memory. Each range is marked with the number of its replica.
     pub(super) ranges: Ranges<Vec<Node>, BTreeMap<HoleKey, RangeId>>,
     queues: Queues,
 }
@@ -50,7 +63,7 @@ pub(super) struct Segment {
 pub(super) struct Replica {
     /// `None` once the segment is unmounted.
     pub(super) segment: Option<SegmentId>,
-    /// The replica's first extent, and usually its only one.
+    /// In memory, the replica's first extent, and usually its only one.
     pub(super) range: RangeId,
     pub(super) object: Option<ObjectId>,
     pub(super) next_of_object: Option<ReplicaId>,
@@ -64,7 +77,8 @@ pub(super) struct Replica {
     profile: Profile,
     used_at: u64,
     links: Links,
-    /// Rises along the replica's queue, and along the like queues of all segments as if they were one.
+    /// Rises along the replica's queue, and along the like queues of all segments as if they were
+    /// one.
     pub(super) order: i64,
 }
 
@@ -74,6 +88,13 @@ pub(super) struct Pool {
     /// For the few replicas that found no long enough hole, the other extents by rising offset.
     more_ranges: HashMap<ReplicaId, Vec<RangeId>>,
     segments: Table<Segment>,
+    absent: BTreeSet<SegmentId>,
+    disk_capacity: u64,
+    /// The replicas in memory that wait to be written to their holder's disk.
+    unwritten: HashSet<ReplicaId>,
+    /// The replicas that count in their segments' `pinned_len`.
+    pinned: HashSet<ReplicaId>,
+    // From here on, the fields leave out the disks.
     present: BTreeSet<SegmentId>,
     /// Leaves out the segments that were found full and have had nothing freed since.
     not_full: BTreeSet<SegmentId>,
@@ -99,6 +120,10 @@ fn round_robin(
 }
 
 impl Segment {
+    pub(super) fn is_disk(&self) -> bool {
+        self.zones.is_some()
+    }
+
     /// Whether `len` bytes fit in so few extents that their transfers are hardly slower.
     pub(super) fn has_space_in_few_holes(&self, len: u64) -> bool {
         let count = (len / FEW_EXTENTS_LEN_MIN).clamp(1, FEW_EXTENTS_COUNT_MAX);
@@ -113,6 +138,23 @@ impl Segment {
 }
 
 impl Replica {
+    /// A replica with no object and one reference.
+    fn new(segment: SegmentId, range: RangeId) -> Self {
+        Self {
+            segment: Some(segment),
+            range,
+            object: None,
+            next_of_object: None,
+            ref_count: 1,
+            is_logged: false,
+            queued: None,
+            profile: Profile::default(),
+            used_at: 0,
+            links: [None; 2],
+            order: 0,
+        }
+    }
+
     pub(super) fn last_use(&self) -> Use {
         Use { profile: self.profile, at: self.used_at }
     }
@@ -140,7 +182,7 @@ impl Pool {
     }
 
     pub(super) fn room(&self) -> Room {
-        Room { memory: self.capacity, total: self.capacity }
+        Room { memory: self.capacity, total: self.capacity + self.disk_capacity }
     }
 
     pub(super) fn used(&self) -> u64 {
@@ -155,7 +197,7 @@ impl Pool {
         self.segments.iter().map(|(id, _)| id)
     }
 
-    /// All present segments, starting after `last` and wrapping around.
+    /// All present segments of memory, starting after `last` and wrapping around.
     pub(super) fn present_after(&self, last: Option<SegmentId>) -> impl Iterator<Item = SegmentId> {
         round_robin(&self.present, last)
     }
@@ -165,12 +207,76 @@ impl Pool {
     }
 
     pub(super) fn is_all_present(&self) -> bool {
-        self.present.len() == self.segments.len()
+        self.absent.is_empty()
+    }
+
+    /// How many holders have a segment that is absent.
+    pub(super) fn absent_count(&self) -> usize {
+        let is_second =
+            |id: SegmentId| self[id].sibling.is_some_and(|it| it < id && !self[it].is_present);
+        self.absent.iter().filter(|&&id| !is_second(id)).count()
+    }
+
+    pub(super) fn has_disks(&self) -> bool {
+        self.disk_capacity > 0
+    }
+
+    pub(super) fn zones(&self, disk: SegmentId) -> &Zones {
+        self[disk].zones.as_ref().expect("the segment is a disk")
+    }
+
+    pub(super) fn zones_mut(&mut self, disk: SegmentId) -> &mut Zones {
+        self.segments[disk].zones.as_mut().expect("the segment is a disk")
+    }
+
+    /// The disk that has the replica, unless that is in memory or its segment is gone.
+    pub(super) fn disk_of(&self, id: ReplicaId) -> Option<SegmentId> {
+        self[id].segment.filter(|&segment| self[segment].is_disk())
+    }
+
+    /// The memory of the holder that has this segment.
+    pub(super) fn memory_of(&self, id: SegmentId) -> Option<SegmentId> {
+        if self[id].is_disk() { self[id].sibling } else { Some(id) }
+    }
+
+    pub(super) fn have_same_holder(&self, one: ReplicaId, other: ReplicaId) -> bool {
+        let pair = |id: ReplicaId| self[self[id].segment?].mount.pair;
+        self[one].segment == self[other].segment || pair(one).is_some() && pair(one) == pair(other)
+    }
+
+    pub(super) fn set_offloading(&mut self, id: SegmentId, is_offloading: bool) {
+        self.segments[id].is_offloading = is_offloading;
+    }
+
+    pub(super) fn is_unwritten(&self, id: ReplicaId) -> bool {
+        self.unwritten.contains(&id)
+    }
+
+    /// The caller must requeue the replica.
+    pub(super) fn set_unwritten(&mut self, id: ReplicaId, is_unwritten: bool) {
+        let Some(segment) = self[id].segment else { return };
+        if is_unwritten && self.unwritten.insert(id) {
+            self.segments[segment].unwritten_len += self.len_of(id);
+        } else if !is_unwritten && self[segment].unwritten_len > 0 && self.unwritten.remove(&id) {
+            self.segments[segment].unwritten_len -= self.len_of(id);
+        }
+    }
+
+    pub(super) fn set_pinned(&mut self, id: ReplicaId, is_pinned: bool) {
+        let Some(segment) = self[id].segment else { return };
+        if is_pinned && self.pinned.insert(id) {
+            self.segments[segment].pinned_len += self.len_of(id);
+        } else if !is_pinned && self[segment].pinned_len > 0 && self.pinned.remove(&id) {
+            self.segments[segment].pinned_len -= self.len_of(id);
+        }
     }
 
     pub(super) fn set_present(&mut self, id: SegmentId, is_present: bool) {
         self.segments[id].is_present = is_present;
-        _ = if is_present { self.present.insert(id) } else { self.present.remove(&id) };
+        _ = if is_present { self.absent.remove(&id) } else { self.absent.insert(id) };
+        if !self[id].is_disk() {
+            _ = if is_present { self.present.insert(id) } else { self.present.remove(&id) };
+        }
     }
 
     pub(super) fn set_has_old_writer(&mut self, id: SegmentId, has_old_writer: bool) {
@@ -225,12 +331,37 @@ impl Pool {
     /// Adds a segment, which is not yet present.
     pub(super) fn mount(&mut self, mount: Mount) -> SegmentId {
         let id = self.segments.next_id();
-        self.capacity += mount.len;
-        self.not_full.insert(id);
-        self.by_host.entry_ref(host_of(&mount.name)).or_default().push(id);
-        let (ranges, queues) = (Ranges::new(mount.len), Default::default());
-        let segment =
-            Segment { mount, is_present: false, is_draining: false, used: 0, ranges, queues };
+        let zones = mount.disk.as_ref().map(|it| Zones::new(mount.len, it.object_count_max).into());
+        if zones.is_some() {
+            self.disk_capacity += mount.len;
+        } else {
+            self.capacity += mount.len;
+            self.not_full.insert(id);
+            self.by_host.entry_ref(host_of(&mount.name)).or_default().push(id);
+        }
+        let is_sibling = |(_, other): &(_, &Segment)| {
+            let is_other_half = other.sibling.is_none() && other.is_disk() != zones.is_some();
+            is_other_half && other.mount.pair == mount.pair
+        };
+        let sibling = mount.pair.and_then(|_| self.segments.iter().find(is_sibling)).map(|it| it.0);
+        if let Some(sibling) = sibling {
+            self.segments[sibling].sibling = Some(id);
+        }
+        self.absent.insert(id);
+        let segment = Segment {
+            ranges: Ranges::new(if zones.is_some() { 0 } else { mount.len }),
+            mount,
+            is_present: false,
+            is_draining: false,
+            used: 0,
+            sibling,
+            is_offloading: false,
+            unwritten_len: 0,
+            pinned_len: 0,
+            load_len_max: sibling.map_or(0, |it| self[it].load_len_max),
+            zones,
+            queues: Queues::default(),
+        };
         self.segments.insert(segment)
     }
 
@@ -241,7 +372,15 @@ impl Pool {
             self.more_ranges.remove(&referenced);
         }
         self.not_full.remove(&id);
-        let Segment { mount, used, .. } = self.segments.remove(id);
+        self.absent.remove(&id);
+        let Segment { mount, used, sibling, .. } = self.segments.remove(id);
+        if let Some(sibling) = sibling {
+            self.segments[sibling].sibling = None;
+        }
+        if mount.disk.is_some() {
+            self.disk_capacity -= mount.len;
+            return;
+        }
         if let Some(on_host) = self.by_host.get_mut(host_of(&mount.name)) {
             on_host.retain(|&other| other != id);
             if on_host.is_empty() {
@@ -254,7 +393,7 @@ impl Pool {
 
     /// Where a replica starts in its segment.
     pub(super) fn offset(&self, segment: SegmentId, id: ReplicaId) -> u64 {
-        self[segment].ranges.span(self[id].range).start
+        self.extents(segment, id).next().map_or(0, |extent| extent.0)
     }
 
     /// The offset and the length of each extent of a replica.
@@ -263,27 +402,37 @@ impl Pool {
         segment: SegmentId,
         id: ReplicaId,
     ) -> impl Iterator<Item = (u64, u64)> {
-        let ranges =
-            iter::once(&self[id].range).chain(self.more_ranges.get(&id).into_iter().flatten());
-        ranges.map(move |&range| self[segment].ranges.span(range)).map(|it| (it.start, it.len))
+        let Segment { ranges, zones, .. } = &self[segment];
+        let first = zones.is_none().then_some(&self[id].range);
+        let in_memory = first.into_iter().chain(self.more_ranges.get(&id).into_iter().flatten());
+        let in_memory = in_memory.map(|&range| ranges.span(range)).map(|it| (it.start, it.len));
+        in_memory.chain(zones.iter().flat_map(move |zones| zones.extents(id)))
     }
 
-    pub(super) fn allocated_len(&self, segment: SegmentId, id: ReplicaId) -> u64 {
-        self.extents(segment, id).map(|(_, len)| len).sum()
+    /// The bytes that a replica takes, or zero if its segment is gone.
+    pub(super) fn len_of(&self, id: ReplicaId) -> u64 {
+        self[id].segment.map_or(0, |segment| self.extents(segment, id).map(|(_, len)| len).sum())
     }
 
+    /// The replica's addresses in memory, or its offsets on a disk.
     pub(super) fn place(&self, segment: SegmentId, id: ReplicaId) -> Place {
         let start = self[segment].mount.start;
-        if self.more_ranges.contains_key(&id) {
+        if self[segment].is_disk() || self.more_ranges.contains_key(&id) {
             Place::Extents(self.extents(segment, id).map(|(at, len)| (start + at, len)).collect())
         } else {
-            Place::Contiguous(start + self.offset(segment, id))
+            Place::Contiguous(start + self[segment].ranges.span(self[id].range).start)
         }
+    }
+
+    /// `None` for a replica that is in memory, or is not whole.
+    pub(super) fn checksum(&self, id: ReplicaId) -> Option<u64> {
+        self.zones(self.disk_of(id)?).checksum(id)
     }
 
     /// The segment's replicas, each once.
     pub(super) fn replicas_in(&self, id: SegmentId) -> Vec<ReplicaId> {
         let mut replicas: Vec<_> = self[id].ranges.owners().map(Id::from_number).collect();
+        replicas.extend(self[id].zones.iter().flat_map(|zones| zones.replicas()));
         replicas.sort_unstable();
         replicas.dedup();
         replicas
@@ -294,19 +443,26 @@ impl Pool {
     pub(super) fn allocate(&mut self, segment: SegmentId, len: u64) -> Option<ReplicaId> {
         let (id, len) = (self.replicas.next_id(), padded(len));
         let range = self.take(segment, len, id).or_else(|| self.take_extents(segment, len, id))?;
-        Some(self.replicas.insert(Replica {
-            segment: Some(segment),
-            range,
-            object: None,
-            next_of_object: None,
-            ref_count: 1,
-            is_logged: false,
-            queued: None,
-            profile: Profile::default(),
-            used_at: 0,
-            links: [None; 2],
-            order: 0,
-        }))
+        Some(self.replicas.insert(Replica::new(segment, range)))
+    }
+
+    /// Works as [`allocate`](Self::allocate), on a disk that has room. `name_len` counts the bytes
+    /// of the object's key and group.
+    pub(super) fn append(&mut self, disk: SegmentId, len: u64, name_len: u64) -> ReplicaId {
+        let id = self.replicas.insert(Replica::new(disk, RangeId::default()));
+        self.zones_mut(disk).append(id, len, name_len);
+        self.count_on_disk(disk, len);
+        id
+    }
+
+    /// Works as [`append`](Self::append), for an entry of the disk's inventory.
+    pub(super) fn restore(&mut self, disk: SegmentId, entry: &IndexEntry<'_>) -> Option<ReplicaId> {
+        let (id, extents) = (self.replicas.next_id(), [&[entry.extent], &entry.more_extents[..]]);
+        if !self.zones_mut(disk).restore(id, &extents.concat(), entry.len, entry.checksum?) {
+            return None;
+        }
+        self.count_on_disk(disk, entry.len);
+        Some(self.replicas.insert(Replica::new(disk, RangeId::default())))
     }
 
     /// Gives the replica one more extent. The segment's only hole must lie above its others.
@@ -342,14 +498,17 @@ impl Pool {
     }
 
     /// `first` and the later replicas of its object.
-    pub(super) fn chain(&self, first: Option<ReplicaId>) -> impl Iterator<Item = ReplicaId> {
+    pub(super) fn chain(
+        &self,
+        first: Option<ReplicaId>,
+    ) -> impl Iterator<Item = ReplicaId> + Clone {
         iter::successors(first, |&id| self[id].next_of_object)
     }
 
     pub(super) fn present_in_chain(
         &self,
         first: Option<ReplicaId>,
-    ) -> impl Iterator<Item = ReplicaId> {
+    ) -> impl Iterator<Item = ReplicaId> + Clone {
         self.chain(first).filter(|&id| self[id].segment.is_some_and(|it| self[it].is_present))
     }
 
@@ -378,6 +537,8 @@ impl Pool {
     /// Takes the replica from its object, and returns the next of the chain.
     pub(super) fn detach(&mut self, id: ReplicaId) -> Option<ReplicaId> {
         self.requeue(id, None);
+        self.set_unwritten(id, false);
+        self.set_pinned(id, false);
         self.replicas[id].object = None;
         let next = self.replicas[id].next_of_object.take();
         self.free_if_unused(id);
@@ -446,6 +607,13 @@ impl Pool {
         }
     }
 
+    fn count_on_disk(&mut self, disk: SegmentId, len: u64) {
+        self.segments[disk].used += len;
+        for id in iter::once(disk).chain(self[disk].sibling) {
+            self.segments[id].load_len_max = self[id].load_len_max.max(padded(len));
+        }
+    }
+
     fn take(&mut self, segment: SegmentId, len: u64, owner: ReplicaId) -> Option<RangeId> {
         let range = self.segments[segment].ranges.allocate(len, owner.number()).ok()?;
         self.segments[segment].used += len;
@@ -478,6 +646,10 @@ impl Pool {
             && self[id].ref_count == 0
             && let Replica { segment: Some(segment), range, .. } = self.replicas.remove(id)
         {
+            if let Segment { zones: Some(zones), used, .. } = &mut self.segments[segment] {
+                *used -= zones.remove(id);
+                return;
+            }
             self.free(segment, range);
             // The check saves hashing the id.
             if !self.more_ranges.is_empty() {

@@ -23,6 +23,8 @@ pub(super) type Links = [Option<ReplicaId>; 2];
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Protection {
     None,
+    /// The replica waits to be written to its holder's disk.
+    Unwritten,
     SoftPinned,
 }
 
@@ -53,7 +55,7 @@ pub(super) struct Queues {
 }
 
 impl Protection {
-    pub(super) const ALL: [Self; 2] = [Self::None, Self::SoftPinned];
+    pub(super) const ALL: [Self; 3] = [Self::None, Self::Unwritten, Self::SoftPinned];
 }
 
 impl Queues {

@@ -35,8 +35,8 @@ pub(super) struct Recovery {
 
 /// A replica index that is arriving, by rising offset.
 ///
-/// The inventory allocates all space below `end`, gaps too. So the segment has one hole, and the
-/// next extent lands at its old offset.
+/// In memory, the inventory allocates all space below `end`, gaps too. So the segment has one hole,
+/// and the next extent lands at its old offset.
 #[derive(Default)]
 pub(super) struct Inventory {
     /// The index reflects every log record up to this stamp.
@@ -135,7 +135,13 @@ impl Inventory {
     ) -> Option<ReplicaId> {
         let has_valid_names =
             (1..=KEY_LEN_MAX).contains(&entry.key.len()) && entry.group.len() <= KEY_LEN_MAX;
-        if !has_valid_names || entry.len == 0 || !self.fits(entry, pool[segment].mount.len) {
+        if !has_valid_names || entry.len == 0 {
+            return None;
+        }
+        if pool[segment].is_disk() {
+            return pool.restore(segment, entry).inspect(|&replica| self.allocated.push(replica));
+        }
+        if !self.fits(entry, pool[segment].mount.len) {
             return None;
         }
         let (offset, len) = entry.extent;

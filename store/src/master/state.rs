@@ -4,9 +4,13 @@
 //! they use only the parts' methods.
 
 mod copy;
+mod disk_jobs;
+mod load;
 mod membership;
+mod offload;
 mod put;
 mod read;
+mod reclaim;
 mod remove;
 mod replication;
 mod space;
@@ -16,8 +20,10 @@ mod tests;
 use super::{
     Action, ConnectionId, InitialState, Policy, Probe, Save, Time,
     copies::{Drains, Rebuild},
+    disks::Disks,
     eviction::Eviction,
     holders::Holders,
+    loads::Loads,
     member_list::MemberList,
     objects::Objects,
     operations::Operations,
@@ -31,7 +37,7 @@ use super::{
     table::SideTable,
     waits::Waits,
 };
-use crate::protocol::{Outcome, Reply, Request, SegmentSummary, Stamp, Summary};
+use crate::protocol::{Outcome, Refusal, Reply, Request, SegmentSummary, Stamp, Summary};
 use replication::Barrier;
 
 /// A reply, and what must happen before it is sent.
@@ -54,6 +60,8 @@ pub(crate) struct State {
     removals: RemovalLog,
     persistence: Persistence,
     recovery: Recovery,
+    disks: Disks,
+    loads: Loads,
     drains: Drains,
     rebuild: Rebuild,
     waits: Waits,
@@ -90,8 +98,10 @@ impl State {
             return Some(refusal.into());
         }
         let call = Call::of(&request);
-        let answer = self.perform(connection, request).transpose()?;
-        self.answer(connection, call, answer)
+        let answer = self.perform(connection, request).transpose();
+        let reply = answer.and_then(|answer| self.answer(connection, call, answer));
+        self.review_due_disks();
+        reply
     }
 
     fn perform(
@@ -109,8 +119,8 @@ impl State {
             Request::Exists(keys) => return at_once(Reply::Found(self.exists(&keys))),
             Request::Describe(keys) => return at_once(Reply::Placed(self.describe(&keys))),
             Request::Open(keys) => return at_once(Reply::Placed(self.open(connection, &keys)?)),
-            Request::Reserve { items, options, writer, avoided } => {
-                let preferences = self.preferences(&options, writer, &avoided)?;
+            Request::Reserve { items, options, writer, avoided, waits_for_disks } => {
+                let preferences = self.preferences(&options, writer, &avoided, waits_for_disks)?;
                 return self.reserve(connection, &items, &options, preferences).map(Some);
             }
             Request::Commit { failed } => return self.commit(connection, &failed),
@@ -132,6 +142,13 @@ impl State {
                 self.start_drains(&segments, &targets)?;
                 return at_once(Reply::Done);
             }
+            Request::AreMembers(ids) => {
+                let check =
+                    |id| if self.members.contains(id) { Ok(()) } else { Err(Refusal::Missing) };
+                return at_once(Reply::Outcomes(ids.into_iter().map(check).collect()));
+            }
+            Request::Load { read, positions } => self.read_indirect(connection, read, positions)?,
+            Request::DiskPoll(poll) => self.poll_disk(connection, &poll)?,
             Request::Release { failed } => self.release(connection, &failed),
             Request::Renew => self.operations.renew(connection, self.now),
             Request::Inventory { entries, is_last } => {
@@ -160,6 +177,8 @@ impl State {
     pub(super) fn handle_close(&mut self, now: Time, connection: ConnectionId) {
         self.advance(now);
         self.waits.remove_connection(connection);
+        self.disks.remove_connection(connection);
+        self.loads.remove_connection(connection);
         self.abandon(connection);
         self.disconnect(connection);
     }
@@ -176,6 +195,7 @@ impl State {
         self.review_waits();
         self.request_rebuild();
         self.remind_drains();
+        self.review_all_disks();
         self.send_due_batches();
         for connection in self.waits.take_keepalives(now) {
             self.send(connection, Reply::Waiting);
@@ -190,7 +210,8 @@ impl State {
     /// The connections that expect more from this term.
     pub(super) fn open_connections(&self) -> impl Iterator<Item = ConnectionId> {
         let queued = self.actions.iter().map(|&(connection, _)| connection);
-        self.holders.connections().chain(self.waits.connections()).chain(queued)
+        let waiting = self.waits.connections().chain(self.loads.connections());
+        self.holders.connections().chain(self.disks.connections()).chain(waiting).chain(queued)
     }
 
     pub(super) fn wants_save(&self) -> bool {
@@ -218,12 +239,13 @@ impl State {
         }
     }
 
-    /// Sends every log record now. Returns whether all the present holders have applied theirs, and
-    /// the state is saved.
+    /// Sends every log record now. Returns whether all the present holders have applied theirs,
+    /// their disks have nothing to write, and the state is saved.
     pub(super) fn flush(&mut self) -> bool {
-        let present: Vec<_> = self.pool.present_after(None).collect();
+        let present: Vec<_> = self.pool.segments().filter(|&id| self.pool[id].is_present).collect();
         present.iter().for_each(|&id| self.send_batch(id));
-        present.iter().all(|&id| self.logs[id].is_applied()) && self.persistence.has_saved_all()
+        present.iter().all(|&id| self.logs[id].is_applied() && !self.is_writing_out(id))
+            && self.persistence.has_saved_all()
     }
 
     pub(crate) fn summarize(&self) -> Summary {
@@ -233,6 +255,7 @@ impl State {
             capacity_bytes: self.pool[id].mount.len,
             used_bytes: self.pool[id].used,
             drain: self.drains.summary(id),
+            disk: self.disk_status(id),
         });
         let (lookups, lookup_hits) = self.counters.items_and_hits(Call::Exists);
         let (reads, read_hits) = self.counters.items_and_hits(Call::Locate);
@@ -249,13 +272,15 @@ impl State {
             evicted_bytes: self.counters.evicted_len,
             lost_objects: self.counters.losses,
             recovered_replicas: self.counters.recovered_count,
+            disks: self.counters.disks,
         }
     }
 
     pub(super) fn status(&self) -> Status {
         let segments = self.pool.present_after(None).map(|id| {
             let Segment { mount, used, .. } = &self.pool[id];
-            SegmentStatus { name: mount.name.clone(), len: mount.len, used: *used }
+            let disk = self.disk_status(id);
+            SegmentStatus { name: mount.name.clone(), len: mount.len, used: *used, disk }
         });
         Status {
             epoch: Some(self.stamp.epoch),

@@ -1,6 +1,6 @@
 //! What the master counts, and what it tells of itself.
 
-use crate::protocol::{Losses, Presence, Reply, Request};
+use crate::protocol::{DiskCounts, DiskStatus, Losses, Presence, Reply, Request};
 
 /// The bounds of the buckets of [`Counters::value_counts`].
 const VALUE_LEN_BOUNDS: [u64; 8] =
@@ -38,6 +38,8 @@ pub struct SegmentStatus {
     pub len: u64,
     /// The bytes that objects and operations take.
     pub used: u64,
+    /// The holder's disk, if it has one.
+    pub disk: Option<DiskStatus>,
 }
 
 /// A kind of request.
@@ -100,6 +102,8 @@ pub struct Counters {
     pub recovered_count: u64,
     /// Replicas that were made in place of lost ones.
     pub rebuilt_count: u64,
+    /// What the holders' disks have done.
+    pub disks: DiskCounts,
     value_counts: [u64; VALUE_LEN_BOUNDS.len()],
     /// The counts by kind of request, and by whether it had several keys.
     calls: [[CallCounts; 2]; Call::Ping as usize + 1],
@@ -123,6 +127,9 @@ impl Call {
             | Request::Copy { .. }
             | Request::Renew
             | Request::Leave
+            | Request::Load { .. }
+            | Request::DiskPoll(_)
+            | Request::AreMembers(_)
             | Request::Drain { .. } => return None,
         })
     }

@@ -23,7 +23,8 @@ pub(crate) struct Stamp {
 pub(crate) struct IndexEntry<'a> {
     /// The offset and the length of the replica's first extent.
     #[n(0)] pub(crate) extent: (u64, u64),
-    /// The offset and the length of each other extent, by rising offset.
+    /// The offset and the length of each other extent, in the order of the object's bytes. In
+    /// memory that is by rising offset.
     #[n(1)] pub(crate) more_extents: Vec<(u64, u64)>,
     #[n(2)] pub(crate) len: u64,
     #[b(3)] pub(crate) key: Key<'a>,
@@ -34,6 +35,8 @@ pub(crate) struct IndexEntry<'a> {
     #[n(7)] pub(crate) is_hard_pinned: bool,
     /// What is left of the soft pin.
     #[n(8)] pub(crate) soft_pin: Duration,
+    /// The XXH3-64 of the object's bytes, for a replica on disk.
+    #[n(9)] pub(crate) checksum: Option<u64>,
 }
 
 #[rustfmt::skip]
@@ -73,6 +76,8 @@ pub(crate) struct Heartbeat {
     #[n(2)] pub(crate) fenced: Vec<u32>,
     /// Whether a write that an earlier mount allowed may still be going on.
     #[n(3)] pub(crate) has_old_writer: bool,
+    /// How many entries of a disk's replica index were found damaged since the last heartbeat.
+    #[n(4)] #[cbor(default)] pub(crate) damaged_count: u64,
 }
 
 /// What a holder was under an earlier mount.
@@ -101,6 +106,8 @@ pub(crate) struct MountGrant {
     #[n(2)] pub(crate) timeout: Duration,
     /// Whether the pool evicts at all.
     #[n(3)] pub(crate) evicts: bool,
+    /// Whether the master saves its state, so that a later one can accept the holder's index.
+    #[n(4)] #[cbor(default)] pub(crate) saves_state: bool,
 }
 
 /// The log records in `bytes`, less those of kinds that this release does not know.

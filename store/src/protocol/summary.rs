@@ -31,6 +31,44 @@ pub struct Summary {
     #[n(10)] pub lost_objects: Losses,
     /// Replicas that holders brought back.
     #[n(11)] pub recovered_replicas: u64,
+    /// What the holders' disks have done.
+    #[n(12)] pub disks: DiskCounts,
+}
+
+/// What all of a pool's disks have done since its master began to lead.
+#[rustfmt::skip]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Encode, Decode)]
+#[non_exhaustive]
+pub struct DiskCounts {
+    /// Objects that were written from memory to a disk.
+    #[n(0)] pub written_objects: u64,
+    /// The bytes of the written objects.
+    #[n(1)] pub written_bytes: u64,
+    /// The bytes that were written again, to keep objects whose space was to be reused.
+    #[n(2)] pub relocated_bytes: u64,
+    /// Objects that were read from a disk into memory.
+    #[n(3)] pub loaded_objects: u64,
+    /// The bytes of the loaded objects.
+    #[n(4)] pub loaded_bytes: u64,
+    /// Objects that a holder with a disk evicted from memory although no disk had them.
+    #[n(5)] pub dropped_objects: u64,
+    /// Replicas that were dropped since their bytes or their index entries were damaged.
+    #[n(6)] pub damaged_replicas: u64,
+}
+
+/// One holder's disk.
+#[rustfmt::skip]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Encode, Decode)]
+#[non_exhaustive]
+pub struct DiskStatus {
+    /// The bytes that the disk may hold.
+    #[n(0)] pub capacity_bytes: u64,
+    /// The bytes of its replicas.
+    #[n(1)] pub used_bytes: u64,
+    /// The bytes in the holder's memory that wait to be written.
+    #[n(2)] pub unwritten_bytes: u64,
+    /// False while the disk fails or is silent, and once it has had the day's writes.
+    #[n(3)] pub takes_writes: bool,
 }
 
 /// How many objects were lost, by what became of their last holder.
@@ -46,6 +84,9 @@ pub struct Losses {
     #[n(2)] pub silent: u64,
     /// The holder returned, but the master could not tell what had been removed meanwhile.
     #[n(3)] pub unverified: u64,
+    /// The objects are on the disk of a holder that is gone. If one starts on its folder, they
+    /// return.
+    #[n(4)] pub offline: u64,
 }
 
 /// One holder's memory.
@@ -62,6 +103,8 @@ pub struct SegmentSummary {
     #[n(3)] pub used_bytes: u64,
     /// The segment's drain, if it was told to move its objects away.
     #[n(4)] pub drain: Option<DrainSummary>,
+    /// The holder's disk, if it has one.
+    #[n(5)] pub disk: Option<DiskStatus>,
 }
 
 /// How far a segment's drain has come.
@@ -80,8 +123,14 @@ pub struct DrainSummary {
 
 impl Losses {
     /// Each cause's name, and its count.
-    pub fn by_cause(self) -> [(&'static str, u64); 4] {
-        let Self { left, died, silent, unverified } = self;
-        [("left", left), ("died", died), ("silent", silent), ("unverified", unverified)]
+    pub fn by_cause(self) -> [(&'static str, u64); 5] {
+        let Self { left, died, silent, unverified, offline } = self;
+        [
+            ("left", left),
+            ("died", died),
+            ("silent", silent),
+            ("unverified", unverified),
+            ("offline", offline),
+        ]
     }
 }

@@ -2,9 +2,12 @@
 //! can be read if its holders live. The one exception is a replica index that was dropped, and
 //! counted, because the masters' state was lost.
 //!
+//! An object that has reached a holder's disk outlasts that holder too, unless the disk has failed.
+//!
 //! Each client keeps some pinned objects under keys that no other client uses.
 
 use crate::{
+    disk,
     workload::{put_values, read, remove},
     world::{Pid, World, ms, now, random, world},
 };
@@ -24,6 +27,7 @@ pub(crate) struct Durability {
     /// When each holder last had its replica index dropped.
     pub(crate) dropped_at: BTreeMap<Pid, Duration>,
     pub(crate) was_state_lost: bool,
+    pub(crate) has_disk_failed: bool,
     pub(crate) term_began_at: Duration,
 }
 
@@ -36,6 +40,8 @@ struct DurableObject {
     since: Duration,
     /// A plain put need not outlast its master.
     is_durable: bool,
+    /// Whether a holder has died that had the object on its disk.
+    was_on_disk: bool,
 }
 
 /// One call of a client, whose own `keys` are few.
@@ -59,11 +65,34 @@ pub(crate) fn call(store: &Store, keys: &mut Vec<String>) {
     let is_stored = put_values(store, std::slice::from_ref(&key), &values, &options) == 1;
     let is_durable = options.is_hard_pinned || options.replaces;
     let object = match earlier {
-        _ if is_stored => DurableObject { values, holders: BTreeSet::new(), since, is_durable },
-        Some(earlier) => DurableObject { values: [earlier.values, values].concat(), ..earlier },
+        _ if is_stored => DurableObject {
+            values,
+            holders: BTreeSet::new(),
+            since,
+            is_durable,
+            was_on_disk: false,
+        },
+        Some(earlier) => DurableObject {
+            values: [earlier.values, values].concat(),
+            was_on_disk: false,
+            ..earlier
+        },
         None => return,
     };
     world(|it| it.track_object(key, object));
+}
+
+/// The process is about to die.
+pub(crate) fn record_disk_of(pid: Pid) {
+    let (node, mut objects) =
+        world(|it| (it.node_of(pid), std::mem::take(&mut it.durability.by_key)));
+    if world(|it| it.disks.contains_key(&node)) {
+        for (key, object) in &mut objects {
+            object.was_on_disk |=
+                matches!(&object.values[..], [value] if disk::has_for_good(node, key, value));
+        }
+    }
+    world(|it| it.durability.by_key = objects);
 }
 
 pub(crate) fn check_that_nothing_is_lost(store: &Store) {
@@ -75,7 +104,7 @@ pub(crate) fn check_that_nothing_is_lost(store: &Store) {
                 "{key} of {:?} is lost",
                 object.since
             );
-            world(|it| it.count("kept", 1));
+            world(|it| it.count(if object.was_on_disk { "kept on disk" } else { "kept" }, 1));
         }
     }
 }
@@ -112,10 +141,15 @@ impl World {
     }
 
     fn may_be_lost(&self, object: &DurableObject) -> bool {
-        let Durability { dropped_at, was_state_lost, term_began_at, .. } = &self.durability;
-        let was_dropped =
-            |pid| *was_state_lost && dropped_at.get(pid).is_some_and(|&it| object.since < it);
-        object.holders.iter().any(|pid| self.processes[*pid].is_dead || was_dropped(pid))
+        let Durability { dropped_at, was_state_lost, term_began_at, has_disk_failed, .. } =
+            &self.durability;
+        let is_since = |time: &Duration| *was_state_lost && object.since < *time;
+        if self.has_disks && (*has_disk_failed || dropped_at.values().any(is_since)) {
+            return true;
+        }
+        let was_dropped = |pid: &Pid| dropped_at.get(pid).is_some_and(is_since);
+        let is_gone = |pid: &Pid| self.processes[*pid].is_dead || was_dropped(pid);
+        !object.was_on_disk && object.holders.iter().any(is_gone)
             || !object.is_durable && object.since < *term_began_at
     }
 }

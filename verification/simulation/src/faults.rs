@@ -28,7 +28,7 @@ pub(crate) struct Cluster {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Fault {
     Crash,
-    /// A crash of which no packet tells.
+    /// A crash of which no packet tells, with a power cut.
     HostLoss,
     Freeze,
     Isolation,
@@ -42,6 +42,8 @@ pub(crate) enum Fault {
     StateLoss,
     /// A holder drains its segment, ends, and is started again.
     Restart,
+    /// A byte of a holder's disk changes.
+    Damage,
 }
 
 impl Cluster {
@@ -88,6 +90,7 @@ impl Cluster {
     pub(crate) fn inject_random(self: &Rc<Self>) {
         use Fault::*;
         let leader = self.leader().map(|master| world(|it| it.node_of(master.pid)));
+        let (has_disks, disks_fail) = world(|it| (it.has_disks, it.disks_fail));
         let (node, fault, time) = random(|rng| {
             let node = leader
                 .filter(|_| rng.u8(..3) == 0)
@@ -95,6 +98,10 @@ impl Cluster {
             let faults = match node {
                 Node::Etcd => &[][..],
                 Node::Master(_) => &[Crash, Crash, Crash, HostLoss, Freeze, Reset],
+                Node::Holder(_) if disks_fail => &[Crash, HostLoss, Freeze, Reset, Damage, Damage],
+                Node::Holder(_) if has_disks => {
+                    &[Crash, HostLoss, HostLoss, Freeze, Reset, Restart]
+                }
                 Node::Holder(_) => &[Crash, HostLoss, Freeze, Freeze, Reset, Restart],
                 _ => &[Crash, HostLoss, Freeze, Freeze, Reset],
             };
@@ -131,9 +138,12 @@ impl Cluster {
         let dies =
             pid.is_some() && matches!(fault, Fault::Crash | Fault::HostLoss | Fault::StateLoss);
         if dies && let Some(pid) = pid {
+            durability::record_disk_of(pid);
             kill(pid);
         }
         world(|it| match (fault, pid) {
+            (Fault::HostLoss, _) => it.cut_power(node),
+            (Fault::Damage, _) => it.damage_disk(node),
             (Fault::Freeze, Some(pid)) => it.processes[pid].is_frozen = true,
             (Fault::Restart, Some(pid)) => it.processes[pid].is_stopping = true,
             (Fault::Reset, _) => it.reset_connections(node),
@@ -151,6 +161,7 @@ impl Cluster {
                 while world(|it| it.processes[pid].is_stopping) && now() < deadline {
                     sleep(ms(100));
                 }
+                durability::record_disk_of(pid);
                 kill(pid);
             }
             sleep(time);

@@ -1,7 +1,7 @@
 //! The machine of a simulated process.
 
 use crate::{
-    etcd, memory,
+    disk, etcd, memory,
     network::{Socket, cross},
     tasks::{sleep, spawn},
     world::{Node, Pid, World, ms, now, world},
@@ -9,20 +9,35 @@ use crate::{
 use kvferry::Direction;
 use kvferry_store::{
     Error, ErrorKind, Result, Store,
-    internal::{Clock, Connection, DialError, HolderTransfer, Host, Memory, StoreParts, Task},
+    internal::{
+        Clock, Connection, DialError, HolderTransfer, Host, Lending, Memory, StoreParts, Task,
+    },
 };
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
-/// A simulated host. Nothing closes it but the death of its process.
-pub(crate) struct Machine(pub(crate) Pid);
+/// A simulated host. The flag says whether it is closed.
+pub(crate) struct Machine(pub(crate) Pid, AtomicBool);
+
+impl Machine {
+    pub(crate) fn new(pid: Pid) -> Self {
+        Self(pid, false.into())
+    }
+}
 
 /// Tries until the master answers.
 pub(crate) fn join(pid: Pid, memory: Option<Arc<dyn Memory>>) -> Store {
-    let name = world(|it| it.node_of(pid).name());
+    let (node, has_disks) = world(|it| (it.node_of(pid), it.has_disks));
+    let name = node.name();
     loop {
         let parts = StoreParts {
-            host: Arc::new(Machine(pid)),
-            background: Arc::new(Machine(pid)),
+            host: Arc::new(Machine::new(pid)),
+            background: Arc::new(Machine::new(pid)),
             master: "the master".into(),
             name: name.clone(),
             engine: name.clone(),
@@ -30,7 +45,8 @@ pub(crate) fn join(pid: Pid, memory: Option<Arc<dyn Memory>>) -> Store {
             is_loopback_only: false,
             timeout: ms(15_000),
         };
-        match Store::assemble(parts, || Ok(memory.clone())) {
+        let lend = |memory| Lending { memory, disk: has_disks.then(|| disk::parts(node)) };
+        match Store::assemble(parts, |_| Ok(memory.clone().map(lend))) {
             Ok(store) => return store,
             Err(_) => sleep(ms(100)),
         }
@@ -44,14 +60,20 @@ impl Clock for Machine {
 
     fn sleep(&self, time: Duration) -> Result<()> {
         sleep(time);
-        Ok(())
+        self.check_open()
     }
 
-    fn close(&self) {}
+    fn close(&self) {
+        self.1.store(true, Ordering::Relaxed);
+    }
 
     fn check_open(&self) -> Result<()> {
         let killed = || Error::new(ErrorKind::Engine(kvferry::ErrorKind::Closed), "killed");
-        if world(|it| it.processes[self.0].is_dead) { Err(killed()) } else { Ok(()) }
+        if self.1.load(Ordering::Relaxed) || world(|it| it.processes[self.0].is_dead) {
+            Err(killed())
+        } else {
+            Ok(())
+        }
     }
 }
 

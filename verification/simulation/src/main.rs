@@ -12,6 +12,7 @@ mod master;
 mod memory;
 mod network;
 mod scenario;
+mod state;
 mod tasks;
 mod workload;
 mod world;
@@ -65,8 +66,17 @@ fn promises_hold_under_every_seed() {
     }
     println!("{total:#?}");
     // A simulation in which these never happen proves nothing.
-    let common = ["evicted", "kept", "read", "rebuilt", "recovered", "removed", "upsert"];
-    let rare = ["drained", "dropped replica index", "log saved", "read, failed"];
+    let common = ["evicted", "kept", "read", "rebuilt", "recovered", "removed", "upsert", "loaded"];
+    let rare = [
+        "drained",
+        "dropped replica index",
+        "log saved",
+        "read, failed",
+        "damaged",
+        "kept on disk",
+        "relocated",
+        "torn",
+    ];
     for (event, share) in common.map(|it| (it, 1)).into_iter().chain(rare.map(|it| (it, 20))) {
         let count = total.get(event).copied().unwrap_or(0);
         assert!(

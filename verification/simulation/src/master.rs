@@ -1,9 +1,9 @@
 //! A master's process: the store's core and its election, on simulated sockets.
 
 use crate::{
-    disk::Disk,
     host::Machine,
     network::{Listener, Socket, cross},
+    state::Disk,
     tasks::{TaskId, park, spawn},
     world::{Node, Pid, ms, now, world},
 };
@@ -46,7 +46,7 @@ impl Master {
         let saver = master.clone();
         master.saver.set(Some(if world(|it| it.has_elections) {
             master.listen();
-            spawn(pid, move || campaign(&Machine(pid), &*saver, &node.name()))
+            spawn(pid, move || campaign(&Machine::new(pid), &*saver, &node.name()))
         } else {
             spawn(pid, move || saver.lead_alone())
         }));
@@ -156,7 +156,7 @@ impl Master {
 
 impl CoreAccess for Master {
     fn with_core<T>(&self, change: impl FnOnce(&mut MasterCore, Duration) -> T) -> T {
-        let result = change(&mut self.core.borrow_mut(), Machine(self.pid).now());
+        let result = change(&mut self.core.borrow_mut(), Machine::new(self.pid).now());
         if let Some(saver) = self.saver.get().filter(|_| self.core.borrow().wants_save()) {
             world(|it| it.scheduler.wake(saver, it.now));
         }

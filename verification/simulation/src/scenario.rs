@@ -11,10 +11,10 @@ use crate::{
 };
 use fastrand::Rng;
 use kvferry_store::{Policy, PutOptions, SoftPin, Status, Store};
-use std::{cell::RefCell, rc::Rc, time::Duration};
+use std::{cell::RefCell, collections::BTreeSet, rc::Rc, time::Duration};
 
-/// A long fault phase reaches deeper states. After a short one, fewer holders have died, so the check for
-/// lost objects excuses fewer.
+/// A long fault phase reaches deeper states. After a short one, fewer holders have died, so the
+/// check for lost objects excuses fewer.
 const FAULT_PHASE_SECONDS: [u64; 8] = [4, 4, 4, 8, 8, 8, 16, 40];
 
 pub(crate) fn run(seed: u64) -> Tally {
@@ -34,7 +34,10 @@ pub(crate) fn run(seed: u64) -> Tally {
         Duration::from_secs(FAULT_PHASE_SECONDS[rng.usize(..FAULT_PHASE_SECONDS.len())]);
     let cluster = Rc::new(Cluster { nodes, policy, loses_state, fault_phase_end, masters, faulty });
 
-    world(|it| *it = World { rng, has_elections, shares_memory, ..World::default() });
+    let (has_disks, disks_fail) = (seed % 8 < 3, seed % 16 < 2);
+    world(|it| {
+        *it = World { rng, has_elections, shares_memory, has_disks, disks_fail, ..World::default() }
+    });
     let outside = world(|it| it.start_process(Node::Outside));
     run_until_end_of(spawn(outside, move || {
         inject_faults(&cluster);
@@ -54,6 +57,11 @@ pub(crate) fn run(seed: u64) -> Tally {
             world(|it| it.count("evicted", counters.evicted_count));
             world(|it| it.count("recovered", counters.recovered_count));
             world(|it| it.count("rebuilt", counters.rebuilt_count));
+            world(|it| it.count("loaded", counters.disks.loaded_objects));
+            world(|it| it.count("relocated", (counters.disks.relocated_bytes > 0).into()));
+            world(|it| it.count("damaged", counters.disks.damaged_replicas));
+            let is_sound = world(|it| !it.durability.has_disk_failed);
+            assert!(!is_sound || counters.disks.damaged_replicas == 0, "a sound disk has damage");
         }
     }));
     world(|it| it.checker.tally.clone())
@@ -82,7 +90,9 @@ fn check_that_no_space_leaks(cluster: &Cluster, store: &Store) {
     let mut idle_since = now();
     within(ms(60_000), "every holder is back, and nothing is under way", || {
         let is_idle = cluster.leader().map(|it| it.status()).is_some_and(|status| {
+            let has_disks = world(|it| it.has_disks);
             status.segments.len() == holder_count(cluster)
+                && status.segments.iter().all(|it| it.disk.is_some() == has_disks)
                 && (status.absent_count, status.operation_count) == (0, 0)
         });
         idle_since = if is_idle { idle_since } else { now() };
@@ -90,13 +100,26 @@ fn check_that_no_space_leaks(cluster: &Cluster, store: &Store) {
     });
     check_that_nothing_is_lost(store);
     let keys = [all_keys(), world(|it| it.durability.keys.clone())].concat();
-    let objects = store.describe(&keys).expect("the master answers");
-    let len =
-        objects.iter().flatten().map(|it| it.len.next_multiple_of(8) * it.replicas.len() as u64);
-    assert_eq!(used(&status(cluster)), len.sum::<u64>(), "space belongs to no object");
-    assert_eq!(read(store, &keys), objects.iter().flatten().count(), "an object is unreadable");
+    // A loaded replica keeps its space for a while.
+    sleep(ms(2500));
+    let (before, objects) = (status(cluster), store.describe(&keys).expect("the master answers"));
+    let (mut in_memory, mut on_disks) = (0, 0);
+    for object in objects.iter().flatten() {
+        let disk_count = object.replicas.iter().filter(|it| it.is_on_disk).count();
+        in_memory += object.len.next_multiple_of(8) * (object.replicas.len() - disk_count) as u64;
+        on_disks += object.len * disk_count as u64;
+    }
+    assert_eq!(used(&before), (in_memory, on_disks), "space belongs to no object");
+    let (read_count, damaged) =
+        (read(store, &keys), |it: Status| it.counters.disks.damaged_replicas);
+    let damaged_count = usize::try_from(damaged(status(cluster)) - damaged(before)).unwrap();
+    assert!(
+        read_count + damaged_count >= objects.iter().flatten().count(),
+        "an object is unreadable"
+    );
     assert!(clear(store, None));
-    within(ms(1000), "the pool is empty", || used(&status(cluster)) == 0);
+    let limit = if world(|it| it.has_disks) { 3000 } else { 1000 };
+    within(ms(limit), "the pool is empty", || used(&status(cluster)) == (0, 0));
 }
 
 /// Each transfer takes longer than any lease or timeout.
@@ -151,7 +174,11 @@ fn check_that_a_holder_may_die(cluster: &Rc<Cluster>, store: &Store) {
     assert_eq!(read(store, &all_keys()), all_keys().len());
     within(ms(3000), "the replicas are rebuilt", || {
         let objects = store.describe(&all_keys()).expect("the master answers");
-        objects.iter().all(|it| it.as_ref().is_ok_and(|it| it.replicas.len() == 2))
+        objects.iter().all(|it| {
+            it.as_ref().is_ok_and(|it| {
+                it.replicas.iter().map(|it| &it.engine).collect::<BTreeSet<_>>().len() == 2
+            })
+        })
     });
     cluster.inject(Node::Holder(1), Fault::Crash, ms(1 << 30));
     assert_eq!(read(store, &all_keys()), all_keys().len());
@@ -169,8 +196,10 @@ fn status(cluster: &Cluster) -> Status {
     cluster.leader().expect("there is a leader").status()
 }
 
-fn used(status: &Status) -> u64 {
-    status.segments.iter().map(|segment| segment.used).sum()
+/// The bytes in use in memory, and on disks.
+fn used(status: &Status) -> (u64, u64) {
+    let on_disks = status.segments.iter().filter_map(|segment| segment.disk);
+    (status.segments.iter().map(|it| it.used).sum(), on_disks.map(|it| it.used_bytes).sum())
 }
 
 fn holder_count(cluster: &Cluster) -> usize {

@@ -1,8 +1,8 @@
 //! All that is simulated. One thread has one world.
 
 use crate::{
-    checker::Checker, disk::Blobs, durability::Durability, etcd::Etcd, memory::Segment,
-    network::Network, tasks::Scheduler,
+    checker::Checker, disk::Contents, durability::Durability, etcd::Etcd, memory::Segment,
+    network::Network, state::Blobs, tasks::Scheduler,
 };
 use fastrand::Rng;
 use kvferry_store::{Error, ErrorKind};
@@ -43,6 +43,11 @@ pub(crate) struct World {
     pub(crate) processes: Vec<Process>,
     pub(crate) running: BTreeMap<Node, Pid>,
     pub(crate) segments: BTreeMap<Pid, Segment>,
+    /// Whether the holders have disks, and whether those fail now and then.
+    pub(crate) has_disks: bool,
+    pub(crate) disks_fail: bool,
+    /// Each holder's data file and index file.
+    pub(crate) disks: BTreeMap<Node, [Contents; 2]>,
     pub(crate) scheduler: Scheduler,
     pub(crate) network: Network,
     pub(crate) etcd: Etcd,

@@ -1,3 +1,4 @@
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, SupportsIndex, final
 
@@ -189,9 +190,19 @@ class Setting:
     def parse(self, value: object) -> Any: ...
 
 @final
+class Disk:
+    def __new__(
+        cls, folder: str | os.PathLike[str] | None, len: int | None, daily_write_len: int | None
+    ) -> Disk: ...
+
 class Store:
     def __new__(
-        cls, engine: Engine, master: str, segment_len: SupportsIndex, name: str | None
+        cls,
+        engine: Engine,
+        master: str,
+        segment_len: SupportsIndex,
+        name: str | None,
+        disk: Disk | None,
     ) -> Store: ...
     @property
     def name(self) -> str: ...
@@ -201,7 +212,7 @@ class Store:
     def drain(self) -> int: ...
     def describe(
         self, keys: Sequence[_Key]
-    ) -> list[tuple[int, list[tuple[str, int]]] | Error | None]: ...
+    ) -> list[tuple[int, list[tuple[str, int | None]]] | Error | None]: ...
     def put(
         self,
         keys: Sequence[_Key],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import ExitStack
@@ -20,7 +21,7 @@ Pin = Literal["soft", "hard"]
 Value = TypeVar("Value")
 Arguments = ParamSpec("Arguments")
 
-_OWN_POOL_SEGMENT = "256MB"
+_SEGMENT_DEFAULT = "256MB"
 _NO_LIMIT = 2**64 - 1
 
 
@@ -51,8 +52,11 @@ class Store:
 
     `master` is the address of the pool's master, or `etcd://host:port` for elected masters. With
     none, the store runs one in this process. `segment` is the memory to lend, as bytes or as text
-    such as "4GB": by default none, or 256 MB with a master of its own. `engine` moves the bytes,
-    and gives the token and the timeout; by default the store starts one.
+    such as "4GB": by default none, or 256 MB with a master of its own or a disk. `engine` moves
+    the bytes, and gives the token and the timeout; by default the store starts one.
+
+    With the folder `disk`, the segment's objects are kept there too, and outlast the process.
+    `disk_size` bounds their bytes, and `disk_daily_writes` the bytes that are written in a day.
 
     A value is a buffer, as for `Engine`, or a list of buffers that count as laid end to end.
     Threads may share a store; a forked child must make its own.
@@ -68,16 +72,28 @@ class Store:
         *,
         segment: int | str | None = None,
         engine: Engine | None = None,
+        disk: str | os.PathLike[str] | None = None,
+        disk_size: int | str | None = None,
+        disk_daily_writes: int | str | None = None,
     ) -> None:
         if segment is None:
-            segment = 0 if master else _OWN_POOL_SEGMENT
+            segment = 0 if master and disk is None else _SEGMENT_DEFAULT
+        limits = [
+            None if it is None else _native.parse_size(str(it))
+            for it in (disk_size, disk_daily_writes)
+        ]
+        if disk is None and limits != [None, None]:
+            raise InvalidInputError("a disk's limits need the folder `disk`")
+        files = None if disk is None else _native.Disk(disk, *limits)
         segment_len = _native.parse_size(str(segment))
         with ExitStack() as owned:
             self._master = owned.enter_context(Master()).address if master is None else master
             self._engine = engine or owned.enter_context(
                 Engine(_native.address_towards(self._master))
             )
-            self._native = _native.Store(self._engine._native, self._master, segment_len, None)
+            self._native = _native.Store(
+                self._engine._native, self._master, segment_len, None, files
+            )
             owned.callback(self._native.close)
             self._close = close_with(self, owned.pop_all().close)
 

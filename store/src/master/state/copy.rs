@@ -7,8 +7,10 @@ use super::{Answer, Barrier, State};
 use crate::{
     master::{
         ConnectionId, invalid,
+        loads::Purpose,
+        objects::Object,
         operations::{Failed, Kind, PlacementBuilder},
-        placement::Need,
+        placement::{Need, Patience},
         pool::{ReplicaId, SegmentId},
     },
     protocol::{
@@ -48,7 +50,7 @@ impl State {
             return Err(invalid(format!("no segment is called {name:?}")));
         }
         for id in self.pool.all_named(names) {
-            self.drains.start(&mut self.pool, id, Scope::All, targets);
+            self.drains.start(&mut self.pool, id, (Scope::All, true), targets);
         }
         self.remind_drains();
         Ok(())
@@ -77,7 +79,7 @@ impl State {
         }
     }
 
-    fn may_rebuild(&self) -> bool {
+    pub(super) fn may_rebuild(&self) -> bool {
         // During a recovery the missing replica may yet come.
         let is_recovered =
             self.recovery.has_all_indexes(&self.members) && self.members.awaited_count() == 0;
@@ -93,7 +95,10 @@ impl State {
         avoided: &[&str],
     ) -> Outcome<Answer> {
         let builder = self.begin_placement(connection)?;
-        let segment = self.holders.segment_of(member).filter(|&id| self.pool[id].is_present);
+        let segment = self
+            .holders
+            .segment_of(member)
+            .filter(|&id| self.pool[id].is_present && !self.pool[id].is_disk());
         let (segment, avoided) = (segment.ok_or(Refusal::Lost)?, self.served_by(avoided));
         let (preferred, sources) = (Vec::new(), Vec::new());
         let mut plan = CopyPlan { segment, preferred, avoided, builder, sources, len: 0 };
@@ -102,7 +107,8 @@ impl State {
         if let Some(scope) = drain
             && self.drains.summary(segment).is_none_or(|it| it.is_over)
         {
-            self.drains.start(&mut self.pool, segment, scope, &[]);
+            self.drains.start(&mut self.pool, segment, (scope, false), &[]);
+            self.queue_all_writes(segment);
         }
         let is_draining = self.pool[segment].is_draining;
         if is_draining {
@@ -125,6 +131,10 @@ impl State {
     /// Plans the next copies of a drain. Returns `None` if the segment has no drain.
     fn plan_drain(&mut self, plan: &mut CopyPlan) -> Option<()> {
         let (id, evicts) = (plan.segment, self.policy.evicts);
+        // What is only in memory goes to the holder's own disk first.
+        if self.is_writing_out(id) {
+            return Some(());
+        }
         // The holders that have space may be about to come.
         if !self.expects_arrivals() {
             self.drains.get_mut(id)?.refill(&self.pool, &self.objects, id, evicts);
@@ -136,24 +146,51 @@ impl State {
                 break;
             }
             let Some(replica) = self.drains.get_mut(id)?.pop() else { break };
-            // The replica may be gone since it was queued, and its id another's.
-            let source = self.pool.replicas().get(replica).filter(|it| it.segment == Some(id));
-            let object = source.and_then(|source| source.object);
-            let Some(object) = object.filter(|&it| self.objects[it].is_stored) else { continue };
-            let stays =
-                |&other: &SegmentId| self.pool[other].is_present && !self.pool[other].is_draining;
-            if self.objects.segments_of(&self.pool, object).iter().any(stays) {
-                self.drains.get_mut(id)?.count_moved(self.objects[object].len);
-                self.drop_replica(replica);
-            // An object that could be evicted is not worth the eviction of another.
-            } else if self.plan_copy(plan, replica, self.objects[object].is_durable(evicts)) {
+            if self.plan_move(plan, replica) == Some(true) {
                 copied.push(replica);
-            } else {
-                self.drains.get_mut(id)?.leave_behind(replica);
             }
         }
         self.drains.get_mut(id)?.revisit(copied);
         Some(())
+    }
+
+    /// Takes a drain's next step with a replica. Returns whether it is being copied.
+    fn plan_move(&mut self, plan: &mut CopyPlan, replica: ReplicaId) -> Option<bool> {
+        let (id, includes_disk) =
+            (plan.segment, self.drains.get_mut(plan.segment)?.includes_disk());
+        // The replica may be gone since it was queued, and its id another's.
+        let source = self.pool.replicas().get(replica)?;
+        let is_ours =
+            |&it: &SegmentId| it == id || includes_disk && self.pool[id].sibling == Some(it);
+        let segment = source.segment.filter(is_ours)?;
+        let object = source.object.filter(|&it| self.objects[it].is_stored)?;
+        let is_draining = |it| self.pool.memory_of(it).is_some_and(|it| self.pool[it].is_draining);
+        let stays = |&other: &SegmentId| self.pool[other].is_present && !is_draining(other);
+        let has_twin = self.objects.twins(&self.pool, replica).next().is_some();
+        let Object { len, .. } = self.objects[object];
+        if !self.objects.segments_of(&self.pool, object).iter().any(stays) {
+            // An object that could be evicted is not worth the eviction of another.
+            let may_evict = self.objects[object].is_durable(self.policy.evicts);
+            if segment != id {
+                // The replica in memory is moved in its place.
+                if !has_twin {
+                    self.start_load(segment, replica, Purpose::Drain);
+                }
+                plan.len += len;
+                return Some(true);
+            } else if self.plan_copy(plan, replica, may_evict) {
+                return Some(true);
+            } else if !has_twin {
+                self.drains.get_mut(id)?.leave_behind(replica);
+                return Some(false);
+            }
+        }
+        if !(has_twin && includes_disk) {
+            self.drains.get_mut(id)?.count_moved(len);
+        }
+        self.end_load_if_done(replica);
+        self.drop_replica(replica);
+        Some(false)
     }
 
     fn plan_rebuild(&mut self, plan: &mut CopyPlan) {
@@ -166,7 +203,8 @@ impl State {
                 continue;
             }
             self.rebuild.mark_tried(segment, id);
-            if !self.objects[id].first_replica.is_some_and(|it| self.plan_copy(plan, it, true)) {
+            if !self.objects.source(&self.pool, id).is_some_and(|it| self.plan_copy(plan, it, true))
+            {
                 failure_count += 1;
             }
             if plan.len >= rate / REBUILDS_PER_SECOND || failure_count == REBUILD_FAILURE_COUNT_MAX
@@ -181,13 +219,16 @@ impl State {
     fn plan_copy(&mut self, plan: &mut CopyPlan, source: ReplicaId, may_evict: bool) -> bool {
         let Some(id) = self.pool[source].object else { return false };
         let (len, group) = (self.objects[id].len, self.objects[id].group);
-        let mut siblings = self.objects.segments_of(&self.pool, id);
-        let excluded = &[&siblings[..], &plan.avoided].concat();
-        siblings.retain(|&sibling| !self.pool[sibling].is_draining);
-        let space = self.pool.allocated_len(plan.segment, source);
-        let need = Need { len: space, preferred: &plan.preferred, excluded, group, may_evict };
+        let segments = self.objects.segments_of(&self.pool, id).into_iter();
+        let mut others: Vec<_> = segments.filter_map(|it| self.pool.memory_of(it)).collect();
+        let excluded = &[&others[..], &plan.avoided].concat();
+        others.retain(|&other| !self.pool[other].is_draining);
+        let space = self.pool.len_of(source);
+        let is_durable = self.objects[id].is_durable(self.policy.evicts);
+        let (preferred, patience) = (&plan.preferred, Patience::None);
+        let need = Need { len: space, preferred, excluded, group, may_evict, patience, is_durable };
         self.pool.acquire(source);
-        let Some(copy) = self.allocate_apart(need, &siblings) else {
+        let Some(copy) = self.allocate_apart(need, &others) else {
             self.objects.release(&mut self.pool, source);
             return false;
         };
@@ -222,12 +263,14 @@ impl State {
         let segment = self.pool[copy].segment.filter(|it| !failed.contains(it))?;
         let is_moved = self.pool[source].segment.is_some_and(|it| self.pool[it].is_draining);
         let segments = self.objects.segments_of(&self.pool, id);
-        let is_needed = is_moved || segments.len() < self.objects[id].replica_count.into();
+        let is_needed = is_moved
+            || self.objects.holder_count(&self.pool, id) < self.objects[id].replica_count.into();
         if !is_needed || segments.contains(&segment) {
             return None;
         }
         self.objects.add_replica(&mut self.pool, id, copy);
         self.log_stored(copy);
+        self.queue_write(copy);
         self.counters.rebuilt_count += u64::from(!is_moved);
         Some(segment)
     }

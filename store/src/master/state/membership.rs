@@ -7,7 +7,7 @@ use crate::{
         history::{Profile, Use},
         holders::Holders,
         invalid, later,
-        member_list::Away,
+        member_list::{Away, Endpoint},
         objects::{Object, ObjectId},
         pool::{ReplicaId, SegmentId},
         replica_log::ReplicaLog,
@@ -36,7 +36,7 @@ impl State {
     ) -> Outcome<MountGrant> {
         let fits = mount.start.checked_add(mount.len).is_some()
             && (1..1 << 56).contains(&mount.len)
-            && self.pool.capacity().checked_add(mount.len).is_some();
+            && self.pool.room().total.checked_add(mount.len).is_some();
         if !fits || self.holders.segment_on(connection).is_some() {
             return Err(invalid(
                 "the segment is empty or impossible, or its connection has another",
@@ -47,7 +47,7 @@ impl State {
         if let Some(earlier) = old_id.and_then(|member| self.holders.segment_of(member)) {
             self.unmount(earlier, UnmountCause::Remounted);
         }
-        let accepted = previous.filter(|previous| self.accept_index(previous, &mount.name));
+        let accepted = previous.filter(|previous| self.accept_index(previous, &mount));
         // A holder that is given its old id knows that its index is accepted.
         let member = match &accepted {
             Some(previous) => previous.member,
@@ -55,10 +55,11 @@ impl State {
         };
         // The holder's loopback address would lead to the master's own host, so it is not probed.
         let address = if mount.is_loopback_only { "" } else { &mount.address };
-        self.add_member(member, address, accepted.is_some());
-        let (name, len) = (&mount.name, mount.len);
-        log::info!("the segment {name:?} has joined, with {len} bytes");
-        if mount.is_loopback_only {
+        let is_disk = mount.disk.is_some();
+        self.add_member(member, Endpoint { address: address.into(), is_disk }, accepted.is_some());
+        let name = &mount.name;
+        log::info!("{} has joined, with {} bytes", mount.label(), mount.len);
+        if mount.is_loopback_only && !is_disk {
             log::warn!(
                 "other hosts cannot reach the segment {name:?}; name it after its host's address"
             );
@@ -68,13 +69,21 @@ impl State {
         self.eviction.history().set_room(self.pool.room());
         self.holders.add(id, (member, accepted.is_some()), connection, self.now);
         self.logs.insert(id, ReplicaLog::default());
+        if is_disk {
+            self.disks.add(id, self.now);
+        }
         if let Some(previous) = accepted {
             self.recovery.begin_inventory(id, previous.stamp);
-        } else {
+        } else if !is_disk {
             self.round_robin.add_segment(&self.pool, id);
         }
-        let (timeout, evicts) = (self.policy.holder_timeout, self.policy.evicts);
-        Ok(MountGrant { member, backlog: self.members.backlog_of(member).into(), timeout, evicts })
+        Ok(MountGrant {
+            member,
+            backlog: self.members.backlog_of(member).into(),
+            timeout: self.policy.holder_timeout,
+            evicts: self.policy.evicts,
+            saves_state: self.persistence.has_storage(),
+        })
     }
 
     /// A holder pings right after its first mount, which makes its segment present.
@@ -91,19 +100,19 @@ impl State {
     }
 
     /// A member that `has_index` counts as away until it has sent all its inventory.
-    fn add_member(&mut self, member: Stamp, address: &str, has_index: bool) {
+    fn add_member(&mut self, member: Stamp, endpoint: Endpoint, has_index: bool) {
         let revision = self.persistence.mark_members_changed();
-        for dead in self.members.claim_address(member, address) {
+        for dead in self.members.claim_endpoint(member, &endpoint) {
             self.give_up_dead(dead);
         }
         let logged = self.removals.numbers();
         let needs_from = if has_index { logged.start } else { logged.end };
         let away = has_index.then(|| Away { heard_at: self.now, ..Away::default() });
-        self.members.add(member, address, needs_from, revision, away);
+        self.members.add(member, endpoint, needs_from, revision, away);
     }
 
-    /// Decides whether to accept the replica index of the segment `name`.
-    fn accept_index(&mut self, previous: &PreviousMount, name: &str) -> bool {
+    /// Decides whether to accept the replica index of a segment.
+    fn accept_index(&mut self, previous: &PreviousMount, mount: &Mount) -> bool {
         // An inventory that broke off leaves a new member whose index is still of another epoch.
         if !self.recovery.knows_epoch(previous.stamp.epoch, self.stamp)
             && self.members.revision_of(previous.member) == 0
@@ -124,8 +133,9 @@ impl State {
             let count = previous.entry_count;
             if count > 0 {
                 log::warn!(
-                    "dropped the {count} objects of the segment {name:?}: the master's state does \
-                     not tell what was removed while that was away"
+                    "dropped the {count} objects of {}: the master's state does not tell what was \
+                     removed while that was away",
+                    mount.label()
                 );
             }
             self.counters.losses.unverified = self.counters.losses.unverified.saturating_add(count);
@@ -191,10 +201,12 @@ impl State {
             return false;
         }
         let segments = self.objects.segments_of(&self.pool, id);
-        segments.len() < REPLICA_COUNT_MAX && !segments.contains(&segment)
+        // Each holder may have one in memory and one on disk.
+        segments.len() < 2 * REPLICA_COUNT_MAX && !segments.contains(&segment)
     }
 
-    /// An index knows nothing of uses, so its objects count as last used at their puts.
+    /// An index knows nothing of uses, so the objects that it brings count as last used at their
+    /// puts.
     fn end_inventory(&mut self, segment: SegmentId) {
         let Some(mut replicas) = self.recovery.end_inventory(segment) else { return };
         replicas.sort_by_cached_key(|&it| self.pool[it].object.map(|id| self.objects[id].version));
@@ -203,7 +215,9 @@ impl State {
         for replica in replicas {
             if let Some(id) = self.pool[replica].object {
                 at += self.objects[id].len;
-                self.objects.set_last_use(&mut self.pool, id, Use { profile, at });
+                if self.objects[id].first_replica == Some(replica) {
+                    self.objects.set_last_use(&mut self.pool, id, Use { profile, at });
+                }
             }
             self.objects.release(&mut self.pool, replica);
         }
@@ -258,6 +272,7 @@ impl State {
         for &token_index in &heartbeat.fenced {
             self.confirm_fenced(id, Id::from_number(token_index));
         }
+        self.count_damaged(id, heartbeat.damaged_count);
         self.logs[id].echo(heartbeat.sent_at);
         self.pool.set_has_old_writer(id, heartbeat.has_old_writer);
         self.holders.end_check_if_passed(id, self.logs[id].applied_count());
@@ -274,7 +289,7 @@ impl State {
 
     /// How many holders do not answer, and are not given up.
     pub(super) fn absent_count(&self) -> usize {
-        self.holders.len() - self.pool.present_count() + self.members.awaited_count()
+        self.pool.absent_count() + self.members.awaited_count()
     }
 
     /// Whether a holder that was last heard at `heard_at` is to be given up.
@@ -310,7 +325,7 @@ impl State {
         while self.members.is_quiet(self.now)
             && let Some(member) = self.members.excess_away(|it| is_unmounted(&self.holders, it))
         {
-            self.members.expel(member, "too many holders or keys are away", &mut self.persistence);
+            self.members.expel(member, "too many holders are away", &mut self.persistence);
         }
     }
 
@@ -341,12 +356,21 @@ impl State {
     }
 
     fn update_presence(&mut self, id: SegmentId) {
-        let (is_present, name) = (self.holders[id].answers(self.now), &self.pool[id].mount.name);
+        let is_present = self.holders[id].answers(self.now);
         if self.recovery.is_loading(id) || is_present == self.pool[id].is_present {
             return;
         }
-        log::info!("the segment {name:?} is {}", if is_present { "present" } else { "absent" });
+        let label = self.pool[id].mount.label();
+        log::info!("{label} is {}", if is_present { "present" } else { "absent" });
+        self.set_present(id, is_present);
+    }
+
+    fn set_present(&mut self, id: SegmentId, is_present: bool) {
         self.pool.set_present(id, is_present);
+        if let Some(disk) = if self.pool[id].is_disk() { Some(id) } else { self.pool[id].sibling } {
+            self.update_offloading(disk);
+            self.disks.mark_due(disk);
+        }
         if !is_present {
             self.stop_waiting_for(id);
         }
@@ -381,10 +405,13 @@ impl State {
         if let Some(connection) = self.holders[id].connection() {
             self.actions.push((connection, Action::Close));
         }
-        self.pool.set_present(id, false);
-        self.stop_waiting_for(id);
+        self.set_present(id, false);
+        let is_disk = self.pool[id].is_disk();
+        if is_disk {
+            self.remove_disk(id);
+        }
         let (was_loading, replicas) = (self.recovery.is_loading(id), self.pool.replicas_in(id));
-        if cause == UnmountCause::Left {
+        if cause == UnmountCause::Left && !is_disk {
             self.members.remove(member, &mut self.persistence);
         // A holder that has not sent all its inventory is still away, as it was.
         } else if !was_loading {
@@ -434,8 +461,12 @@ impl State {
             UnmountCause::Silent => (&mut losses.silent, "its holder is silent"),
             UnmountCause::Remounted => return,
         };
-        *total += lost_count;
-        let name = &self.pool[id].mount.name;
-        log::log!(level, "the segment {name:?} is gone, and {lost_count} objects with it: {cause}");
+        if self.pool[id].is_disk() {
+            self.counters.losses.offline += lost_count;
+        } else {
+            *total += lost_count;
+        }
+        let label = self.pool[id].mount.label();
+        log::log!(level, "{label} is gone, and {lost_count} objects with it: {cause}");
     }
 }

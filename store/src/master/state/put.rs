@@ -98,6 +98,10 @@ impl State {
         let id = self.objects.create(item, stamp, replica_count, options.is_hard_pinned);
         for &replica in &replicas {
             self.objects.add_replica(&mut self.pool, id, replica);
+            // The bytes count against the disk's backlog from now on, although they come later.
+            if self.pool[replica].segment.is_some_and(|it| self.pool[it].is_offloading) {
+                self.pool.set_unwritten(replica, true);
+            }
         }
         if listed.is_none() && !options.replaces {
             self.objects.list(id);
@@ -149,7 +153,9 @@ impl State {
                 Ok(self.store_written(put, &operation.replicas, failed))
             }
             Kind::Copy => Ok(self.commit_copies(&operation.replicas, failed)),
-            Kind::Read | Kind::Fencing => Err(Refusal::Lost),
+            Kind::Read | Kind::IndirectRead | Kind::DiskJob(_) | Kind::Fencing => {
+                Err(Refusal::Lost)
+            }
         };
         self.end_operation(id, operation, |segment| failed.contains(&segment));
         self.queue_later_blocks_first(&put_replicas, start.at);
@@ -188,6 +194,9 @@ impl State {
             }));
         }
         self.log_written(replicas, failed);
+        if self.pool.has_disks() {
+            replicas.iter().for_each(|&replica| self.queue_write(replica));
+        }
         let barrier = if put.replaces() {
             Barrier::KeysRemoved(removals)
         } else {

@@ -8,7 +8,7 @@ use crate::{
         later,
         objects::ObjectId,
         operations::{Failed, Kind, Operation, OperationId, PlacementBuilder},
-        pool::SegmentId,
+        pool::{ReplicaId, SegmentId},
         status::Call,
     },
     protocol::{Key, LogRecord, Outcome, Placed, Placement, Presence, Refusal},
@@ -26,6 +26,7 @@ impl State {
         for id in self.objects.in_groups_of(found.iter().flatten().copied()) {
             self.objects.lease(&mut self.pool, id, end.saturating_add(1));
         }
+        self.prefetch(found.iter().flatten().copied());
         let presence = |found| match found {
             Ok(_) => Presence::Leased,
             Err(Refusal::Unavailable) => Presence::Unavailable,
@@ -62,22 +63,44 @@ impl State {
     ) -> Outcome<Placement> {
         let mut builder = self.begin_placement(connection)?;
         let found = self.look_up(keys);
-        for &id in found.iter().flatten() {
-            builder.keep(self.pool.present_in_chain(self.objects[id].first_replica));
-        }
-        builder.kept().iter().for_each(|&replica| self.pool.acquire(replica));
-        for id in found {
-            let placed = id.map(|id| self.place_object(&mut builder, id));
+        let must_load =
+            self.pool.has_disks() && found.iter().flatten().any(|&id| self.is_only_on_disks(id));
+        for id in &found {
+            let placed = id.clone().map(|id| {
+                let replicas = self.replicas_to_read(id, must_load);
+                let replicas = replicas.filter_map(|it| builder.read(&self.pool, it, must_load));
+                Placed { len: self.objects[id].len, replicas: replicas.collect() }
+            });
             builder.push(placed);
         }
-        Ok(self.start_operation(connection, builder, Kind::Read))
+        builder.kept().iter().for_each(|&replica| self.pool.acquire(replica));
+        if self.pool.has_disks() {
+            builder.stamp = Some(self.next_stamp());
+            self.prefetch(found.into_iter().flatten());
+            let twins = builder.kept().iter().flat_map(|&it| self.objects.twins(&self.pool, it));
+            twins.collect::<Vec<_>>().into_iter().for_each(|twin| self.end_load_if_done(twin));
+        }
+        let kind = if must_load { Kind::IndirectRead } else { Kind::Read };
+        Ok(self.start_operation(connection, builder, kind))
+    }
+
+    /// Of a holder that has the object both in memory and on disk, a read keeps only one in place.
+    /// One that `must_load` keeps the replica on disk, so that memory is left for its loads.
+    fn replicas_to_read(&self, id: ObjectId, must_load: bool) -> impl Iterator<Item = ReplicaId> {
+        let present = self.pool.present_in_chain(self.objects[id].first_replica);
+        let is_favoured = move |replica| self.pool.disk_of(replica).is_some() == must_load;
+        present.clone().filter(move |&replica| {
+            let mut favoured = present.clone().filter(|&other| is_favoured(other));
+            is_favoured(replica)
+                || !favoured.any(|other| self.pool.have_same_holder(replica, other))
+        })
     }
 
     /// Ends a read whose client is done with it.
     pub(super) fn release(&mut self, connection: ConnectionId, failed: &[u32]) {
         self.check_failed_holders(connection, failed);
         if let Some((id, operation)) = self.operations.take(connection) {
-            let is_write = !matches!(operation.kind, Kind::Read);
+            let is_write = !matches!(operation.kind, Kind::Read | Kind::IndirectRead);
             self.end_operation(id, operation, |_| is_write);
         }
     }
@@ -145,7 +168,7 @@ impl State {
         kind: Kind,
     ) -> Placement {
         let timeout = match kind {
-            Kind::Read if !self.policy.lease.is_zero() => self.policy.lease,
+            Kind::Read | Kind::IndirectRead if !self.policy.lease.is_zero() => self.policy.lease,
             _ => self.policy.put_timeout,
         };
         self.operations.start(&self.pool, connection, builder, kind, self.now, timeout)
@@ -182,6 +205,9 @@ impl State {
         may_go_on: impl Fn(SegmentId) -> bool,
     ) {
         let is_put = matches!(operation.kind, Kind::Put(_));
+        if let Kind::DiskJob(role) = operation.kind {
+            self.end_job(role, &operation.replicas);
+        }
         let mut unfenced = Vec::new();
         // A prefix's later blocks are of no use without the earlier, so they are evicted first.
         for replica in operation.replicas.into_iter().rev() {

@@ -62,6 +62,7 @@ impl State {
             replica_count: object.replica_count,
             is_hard_pinned: object.is_hard_pinned,
             soft_pin: Duration::from_nanos(object.soft_pin_end.saturating_sub(self.now)),
+            checksum: self.pool.checksum(replica),
         }));
         self.send_batch_if_full(segment);
     }
@@ -114,6 +115,9 @@ impl State {
             && !self.recovery.is_loading(id)
         {
             self.members.mark_caught_up(self.holders[id].member, needs_from);
+        }
+        if self.pool[id].is_disk() {
+            self.confirm_writes(id);
         }
         for wait in waits {
             self.waits.count_down(wait, None);

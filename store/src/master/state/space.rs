@@ -7,9 +7,9 @@ use crate::{
     master::{
         eviction::{Eviction, Target},
         invalid,
-        objects::GroupId,
-        placement::{Need, SAMPLE_COUNT},
-        pool::{ReplicaId, SegmentId, padded},
+        objects::{GroupId, ObjectId},
+        placement::{Need, Patience, SAMPLE_COUNT},
+        pool::{Pool, ReplicaId, SegmentId, padded},
         queues::Protection,
     },
     protocol::{Outcome, PREFERENCE_COUNT_MAX, PutOptions, REPLICA_COUNT_MAX, Refusal},
@@ -27,6 +27,8 @@ pub(super) struct Preferences {
     replica_count: usize,
     /// False if the writer has named segments for several replicas, which may share a host.
     spreads_over_hosts: bool,
+    patience: Patience,
+    is_durable: bool,
     /// By the number of replicas that an object had by then, the least length that found no space.
     refused_lens: [u64; REPLICA_COUNT_MAX],
 }
@@ -37,6 +39,7 @@ impl State {
         options: &PutOptions,
         writer: &str,
         avoided: &[&str],
+        waits_for_disks: bool,
     ) -> Outcome<Preferences> {
         if options.replica_count == 0 {
             return Err(invalid("a put needs a replica"));
@@ -58,6 +61,8 @@ impl State {
             preferred,
             avoided: self.served_by(avoided),
             spreads_over_hosts: options.preferred_segments.len() < 2,
+            patience: if waits_for_disks { Patience::OfPut } else { Patience::None },
+            is_durable: options.is_hard_pinned || !self.policy.evicts,
             replica_count: options.replica_count.min(REPLICA_COUNT_MAX),
             refused_lens: [u64::MAX; _],
         })
@@ -78,19 +83,31 @@ impl State {
     ) -> Outcome<Vec<ReplicaId>> {
         let Preferences { preferred, avoided, replica_count, refused_lens, .. } = preferences;
         let (mut replicas, mut excluded) = (Vec::new(), avoided.clone());
+        let (patience, is_durable) = (preferences.patience, preferences.is_durable);
         while replicas.len() < *replica_count && len < refused_lens[replicas.len()] {
-            let siblings =
+            let others =
                 if preferences.spreads_over_hosts { &excluded[avoided.len()..] } else { &[] };
-            let need = Need { len, preferred, excluded: &excluded, group, may_evict: true };
-            match self.allocate_apart(need, siblings) {
-                Some(replica) => {
-                    replicas.push(replica);
-                    excluded.extend(self.pool[replica].segment);
-                }
-                None => refused_lens[replicas.len()] = len,
+            let need = Need {
+                len,
+                preferred,
+                excluded: &excluded,
+                group,
+                may_evict: true,
+                patience,
+                is_durable,
+            };
+            if let Some(replica) = self.allocate_apart(need, others) {
+                replicas.push(replica);
+                excluded.extend(self.pool[replica].segment);
+            } else if self.will_have_space(len, &excluded, patience) || !self.give_up_oldest_loads()
+            {
+                refused_lens[replicas.len()] = len;
             }
         }
-        if !replicas.is_empty() {
+        if replicas.len() < *replica_count && self.will_have_space(len, &excluded, patience) {
+            replicas.into_iter().for_each(|replica| self.objects.release(&mut self.pool, replica));
+            Err(Refusal::Later)
+        } else if !replicas.is_empty() {
             Ok(replicas)
         } else if self.pool.present_after(None).any(|id| self.pool[id].mount.len >= padded(len)) {
             Err(Refusal::NoSpace)
@@ -101,17 +118,38 @@ impl State {
         }
     }
 
-    /// A new replica, on another host than those of `siblings` if one has space.
+    /// Whether a put that waits may find space for `len` bytes once a disk has caught up.
+    fn will_have_space(&self, len: u64, excluded: &[SegmentId], patience: Patience) -> bool {
+        let is_behind = |id: SegmentId| {
+            let segment = &self.pool[id];
+            segment.unwritten_len > 0 && !segment.is_draining && segment.mount.len >= padded(len)
+        };
+        patience == Patience::OfPut
+            && self.pool.has_disks()
+            && self.pool.present_after(None).any(|id| is_behind(id) && !excluded.contains(&id))
+    }
+
+    /// A new replica in just this segment.
+    pub(super) fn allocate_in(&mut self, id: SegmentId, need: Need<'_>) -> Option<ReplicaId> {
+        let need = Need { len: padded(need.len), ..need };
+        if self.pool[id].ranges.largest_free() < need.len {
+            self.eviction.begin_put();
+            self.evict_among(&[id], need);
+        }
+        self.pool.allocate(id, need.len)
+    }
+
+    /// A new replica, on another host than those of `others` if one has space.
     pub(super) fn allocate_apart(
         &mut self,
         need: Need<'_>,
-        siblings: &[SegmentId],
+        others: &[SegmentId],
     ) -> Option<ReplicaId> {
         let mut segment = None;
-        if !siblings.is_empty() && self.pool.host_count() > 1 {
+        if !others.is_empty() && self.pool.host_count() > 1 {
             let on_host = |&id: &SegmentId| self.pool.on_host_of(&self.pool[id].mount.name);
             let excluded: Vec<_> =
-                siblings.iter().flat_map(on_host).chain(need.excluded).copied().collect();
+                others.iter().flat_map(on_host).chain(need.excluded).copied().collect();
             segment = self.find_space(Need { excluded: &excluded, ..need });
         }
         let segment = segment.or_else(|| self.find_space(need))?;
@@ -156,7 +194,10 @@ impl State {
         self.counters.eviction_attempt_count += 1;
         for (cost, segment) in self.eviction.rank(&mut self.pool, segments, need.preferred) {
             let target = Target { segment, len: need.len, protection: cost.protection };
-            if Eviction::can_free(&self.pool, target) && self.make_space(target, need.group) {
+            if need.may_take(&self.pool[segment], cost.protection)
+                && Eviction::can_free(&self.pool, target)
+                && self.make_space(target, need.group)
+            {
                 self.counters.eviction_success_count += 1;
                 return Some(segment);
             }
@@ -199,7 +240,9 @@ impl State {
                 |id| Protection::ALL.iter().any(|&it| self.pool.heads(id, it).next().is_some());
             let sample = self.round_robin.sample(&self.pool, |_, id| has_victim(id));
             let victim = |id| self.eviction.next_victim(&mut self.pool, id);
-            let Some((cost, replica)) = sample.into_iter().filter_map(victim).min() else {
+            let cheapest = sample.into_iter().filter_map(victim).min();
+            // What a disk has yet to write is evicted only for a put.
+            let Some((cost, replica)) = cheapest.filter(|it| !self.pool.is_unwritten(it.1)) else {
                 self.eviction.stop_descending();
                 return false;
             };
@@ -208,14 +251,40 @@ impl State {
         true
     }
 
-    /// Evicts the objects of `replicas`, and what can go of their groups other than `spared`.
+    /// Evicts the objects of `replicas`, and what can go of their groups other than `spared`. An
+    /// object that a disk has loses only that replica.
     fn evict(&mut self, replicas: &[ReplicaId], protection: Protection, spared: Option<GroupId>) {
+        let has_disk = |pool: &Pool, it: ReplicaId| {
+            pool[it].segment.is_some_and(|it| pool[it].mount.pair.is_some())
+        };
         for id in self.eviction.with_groups(&self.pool, &self.objects, replicas, protection, spared)
         {
-            if self.objects.all().get(id).is_some() {
-                self.counters.evicted_len += self.delete_into_history(id).len;
-                self.counters.evicted_count += 1;
+            if let Some(object) = self.objects.all().get(id) {
+                let was_for_disk =
+                    self.pool.chain(object.first_replica).any(|it| has_disk(&self.pool, it));
+                self.counters.disks.dropped_objects += u64::from(was_for_disk);
+                self.evict_object(id);
             }
+        }
+        for &replica in replicas {
+            if self.pool.replicas().get(replica).is_some() {
+                self.evict_replica(replica);
+            }
+        }
+    }
+
+    pub(super) fn evict_object(&mut self, id: ObjectId) {
+        self.counters.evicted_len += self.delete_into_history(id).len;
+        self.counters.evicted_count += 1;
+    }
+
+    /// Evicts one replica of an object that has others.
+    pub(super) fn evict_replica(&mut self, replica: ReplicaId) {
+        let Some(id) = self.pool[replica].object else { return };
+        let is_holders_last = self.objects.twins(&self.pool, replica).next().is_none();
+        self.drop_replica(replica);
+        if is_holders_last {
+            self.objects.settle_for_its_holders(&self.pool, id);
         }
     }
 }

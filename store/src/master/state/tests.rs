@@ -35,6 +35,8 @@ struct Fixture {
     disk: Disk,
     /// Whether the state's saves wait.
     is_disk_stuck: bool,
+    /// Whether puts rather wait for a holder's disk than evict what it has yet to write.
+    waits_for_disks: bool,
     /// The actions that no holder has taken.
     undelivered: Vec<(ConnectionId, Action)>,
 }
@@ -215,7 +217,13 @@ impl Fixture {
         let (items, options) = (items.collect(), options.clone());
         self.send(
             connection,
-            Request::Reserve { items, options, writer: "host-1:7", avoided: Vec::new() },
+            Request::Reserve {
+                items,
+                options,
+                writer: "host-1:7",
+                avoided: Vec::new(),
+                waits_for_disks: self.waits_for_disks,
+            },
         )
     }
 

@@ -42,7 +42,10 @@ class MooncakeDistributedStore(Puts, Gets, Ranges):
             log_first_error([error])
             return {}
         return {
-            key: [ReplicaDescriptor(Descriptor(found[0], start, at)) for at, start in found[1]]
+            key: [
+                ReplicaDescriptor(None if start is None else Descriptor(found[0], start, at))
+                for at, start in found[1]
+            ]
             for key, found in zip(keys, objects, strict=True)
             if isinstance(found, tuple)
         }

@@ -28,22 +28,25 @@ class MemoryDescriptor:
 
 @dataclass(frozen=True)
 class ReplicaDescriptor:
-    """Every replica is in memory."""
+    """A replica in memory, or with no buffer one on its holder's disk."""
 
-    _buffer: Descriptor
+    _buffer: Descriptor | None
     status: ReplicaStatus = ReplicaStatus.COMPLETE
 
     def is_memory_replica(self) -> bool:
-        return True
+        return self._buffer is not None
 
     def is_disk_replica(self) -> bool:
+        """Mooncake means a file that all hosts share, which no replica is."""
         return False
 
     def is_local_disk_replica(self) -> bool:
-        return False
+        return self._buffer is None
 
     def get_memory_descriptor(self) -> MemoryDescriptor:
+        if self._buffer is None:
+            raise RuntimeError("the replica is on its holder's disk")
         return MemoryDescriptor(self._buffer)
 
     def get_disk_descriptor(self) -> NoReturn:
-        raise RuntimeError("the replica is in memory")
+        raise RuntimeError("the replica is no file of its own")

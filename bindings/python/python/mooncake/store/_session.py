@@ -34,6 +34,7 @@ class Membership:
         master: str,
         segment_len: int,
         shared: InnerTransferEngine | None,
+        disk: _native.Disk | None,
     ) -> None:
         with ExitStack() as owned:
             name = name if _has_port(name) else _with_reserved_port(name, owned)
@@ -55,7 +56,7 @@ class Membership:
                     f"the store does not use the NICs {missing}, since the engine that it shares "
                     "lacks them; name them in MC_TE_FILTERS, which that engine reads"
                 )
-            self.store = _native.Store(self.engine._native, master, segment_len, name)
+            self.store = _native.Store(self.engine._native, master, segment_len, name, disk)
             owned.callback(self.store.close)
             # The length of each buffer that was registered through the store, by its start.
             self.buffers: dict[int, int] = {}
@@ -142,16 +143,18 @@ class Session:
         if refusal := _native.tenant_refusal(str(tenant_id)):
             _native.log_error(refusal)
             return INVALID
-        if enable_ssd_offload:
-            _native.log_warning("enable_ssd_offload is not provided; evicted objects are lost")
+        if enable_ssd_offload and not segment_len:
+            _native.log_warning("enable_ssd_offload has no effect, since global_segment_size is 0")
         if enable_client_http_server:
             _native.log_warning("enable_client_http_server is not provided, and has no effect")
 
         self.close()
         devices = _text(rdma_devices or "")
         try:
+            folder = _text(ssd_offload_path or "").strip() or None
+            disk = _native.Disk(folder, None, None) if enable_ssd_offload and segment_len else None
             self._membership = Membership(
-                name, metadata, protocol, devices, master, segment_len, engine
+                name, metadata, protocol, devices, master, segment_len, engine, disk
             )
         except kvferry.Error as error:
             is_too_short = not _native.is_possible_segment_len(min(segment_len, sys.maxsize))
@@ -191,7 +194,7 @@ class Session:
         return code
 
     def close(self) -> int:
-        """Leaves the pool. The objects in this store's segment vanish."""
+        """Leaves the pool. The objects in this store's segment vanish, unless it has a disk."""
         membership, self._membership = self._membership, None
         if membership is not None:
             membership.close()

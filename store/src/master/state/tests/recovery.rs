@@ -29,6 +29,7 @@ fn entry(key: &str, offset: u64, version: u64) -> IndexEntry<'_> {
         replica_count: 1,
         is_hard_pinned: false,
         soft_pin: Duration::ZERO,
+        checksum: None,
     }
 }
 
