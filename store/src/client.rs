@@ -200,12 +200,16 @@ impl Store {
         let connections = Connections::open(dialer, background.clone())?;
         let backoff = Backoff::new(background.host.clone());
         let shared = Shared { connections, backoff, name: name.clone() };
-        let store =
+        let mut store =
             Self { shared: shared.into(), lender: Mutex::default(), owner: Owner::this_process() };
         if let Some(lending) = lending(&store)? {
             let mount = Mount { name, engine, address, is_loopback_only, ..Mount::default() };
             let is_member = |id| Ok(store.are_members(vec![id])? == [true]);
-            store.lender.lock().unpoisoned().start(&background, lending, mount, is_member)?;
+            let mut lender = Lender::default();
+            let started = lender.start(&background, lending, mount, is_member);
+            // After a failure too, the store ends the threads that have started.
+            store.lender = lender.into();
+            started?;
         }
         Ok(store)
     }

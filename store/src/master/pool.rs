@@ -10,7 +10,7 @@ use super::{
     zones::Zones,
 };
 use crate::protocol::{IndexEntry, Mount, Place, host_of};
-use hashbrown::{HashMap, HashSet};
+use hashbrown::HashMap;
 use kvferry_core::{
     address::word,
     ranges::{HoleKey, Node, RangeId, Ranges},
@@ -90,10 +90,9 @@ pub(super) struct Pool {
     segments: Table<Segment>,
     absent: BTreeSet<SegmentId>,
     disk_capacity: u64,
-    /// The replicas in memory that wait to be written to their holder's disk.
-    unwritten: HashSet<ReplicaId>,
-    /// The replicas that count in their segments' `pinned_len`.
-    pinned: HashSet<ReplicaId>,
+    /// What each replica counts for in its segment's `unwritten_len`, and in its `pinned_len`.
+    unwritten: HashMap<ReplicaId, u64>,
+    pinned: HashMap<ReplicaId, u64>,
     // From here on, the fields leave out the disks.
     present: BTreeSet<SegmentId>,
     /// Leaves out the segments that were found full and have had nothing freed since.
@@ -108,6 +107,15 @@ pub(super) struct Pool {
 /// The space that `len` bytes take.
 pub(super) fn padded(len: u64) -> u64 {
     len.checked_next_multiple_of(ALIGNMENT).unwrap_or(len)
+}
+
+/// Has a replica count with `len` bytes in `total`, or with none not at all.
+fn recount(lens: &mut HashMap<ReplicaId, u64>, total: &mut u64, id: ReplicaId, len: Option<u64>) {
+    let earlier = match len {
+        Some(len) => lens.insert(id, len),
+        None => lens.remove(&id),
+    };
+    *total = *total - earlier.unwrap_or(0) + len.unwrap_or(0);
 }
 
 /// All of `set`, starting after `last` and wrapping around.
@@ -249,25 +257,25 @@ impl Pool {
     }
 
     pub(super) fn is_unwritten(&self, id: ReplicaId) -> bool {
-        self.unwritten.contains(&id)
+        self.unwritten.contains_key(&id)
     }
 
     /// The caller must requeue the replica.
     pub(super) fn set_unwritten(&mut self, id: ReplicaId, is_unwritten: bool) {
-        let Some(segment) = self[id].segment else { return };
-        if is_unwritten && self.unwritten.insert(id) {
-            self.segments[segment].unwritten_len += self.len_of(id);
-        } else if !is_unwritten && self[segment].unwritten_len > 0 && self.unwritten.remove(&id) {
-            self.segments[segment].unwritten_len -= self.len_of(id);
+        if let Some(segment) = self[id].segment
+            && (is_unwritten || self[segment].unwritten_len > 0)
+        {
+            let len = is_unwritten.then(|| self.len_of(id));
+            recount(&mut self.unwritten, &mut self.segments[segment].unwritten_len, id, len);
         }
     }
 
     pub(super) fn set_pinned(&mut self, id: ReplicaId, is_pinned: bool) {
-        let Some(segment) = self[id].segment else { return };
-        if is_pinned && self.pinned.insert(id) {
-            self.segments[segment].pinned_len += self.len_of(id);
-        } else if !is_pinned && self[segment].pinned_len > 0 && self.pinned.remove(&id) {
-            self.segments[segment].pinned_len -= self.len_of(id);
+        if let Some(segment) = self[id].segment
+            && (is_pinned || self[segment].pinned_len > 0)
+        {
+            let len = is_pinned.then(|| self.len_of(id));
+            recount(&mut self.pinned, &mut self.segments[segment].pinned_len, id, len);
         }
     }
 
@@ -328,6 +336,12 @@ impl Pool {
         }
     }
 
+    /// The mounted disk, or else memory, of the holder of `mount`, if that holder has both.
+    pub(super) fn half_of_pair(&self, mount: &Mount, is_disk: bool) -> Option<SegmentId> {
+        let pair = Some(mount.pair?);
+        self.segments().find(|&id| self[id].mount.pair == pair && self[id].is_disk() == is_disk)
+    }
+
     /// Adds a segment, which is not yet present.
     pub(super) fn mount(&mut self, mount: Mount) -> SegmentId {
         let id = self.segments.next_id();
@@ -339,11 +353,7 @@ impl Pool {
             self.not_full.insert(id);
             self.by_host.entry_ref(host_of(&mount.name)).or_default().push(id);
         }
-        let is_sibling = |(_, other): &(_, &Segment)| {
-            let is_other_half = other.sibling.is_none() && other.is_disk() != zones.is_some();
-            is_other_half && other.mount.pair == mount.pair
-        };
-        let sibling = mount.pair.and_then(|_| self.segments.iter().find(is_sibling)).map(|it| it.0);
+        let sibling = self.half_of_pair(&mount, zones.is_none());
         if let Some(sibling) = sibling {
             self.segments[sibling].sibling = Some(id);
         }

@@ -47,6 +47,10 @@ impl State {
         if let Some(earlier) = old_id.and_then(|member| self.holders.segment_of(member)) {
             self.unmount(earlier, UnmountCause::Remounted);
         }
+        // The holder may not have learnt the id of an earlier mount, which has its sibling.
+        if let Some(earlier) = self.pool.half_of_pair(&mount, mount.disk.is_some()) {
+            self.unmount(earlier, UnmountCause::Remounted);
+        }
         let accepted = previous.filter(|previous| self.accept_index(previous, &mount));
         // A holder that is given its old id knows that its index is accepted.
         let member = match &accepted {
