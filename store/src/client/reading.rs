@@ -217,8 +217,8 @@ impl Reading {
         Ok(unread)
     }
 
-    /// Works as `read_each`, for the scatters at `unread` and with the indirect replicas. The master
-    /// has those loaded into memory a few at a time, and each few have a read of their own.
+    /// Works as `read_each`, for the scatters at `unread` and with the indirect replicas. The
+    /// master has those loaded into memory a few at a time, and each few have a read of their own.
     ///
     /// # Safety
     /// As for `read_each`.

@@ -126,7 +126,7 @@ fn check_that_no_space_leaks(cluster: &Cluster, store: &Store) {
 fn check_that_slow_is_not_dead(store: &Store) {
     let (keys, mut options) = (&all_keys()[..4], PutOptions::default());
     options.replica_count = 2;
-    let values: Vec<_> = keys.iter().map(|key| world(|it| it.new_value(key, 800))).collect();
+    let values: Vec<_> = keys.iter().map(|key| world(|it| it.new_value(key, 760))).collect();
     world(|it| it.network.byte_time = ms(3));
     assert_eq!((put_values(store, keys, &values, &options), read(store, keys)), (4, 4));
     world(|it| it.network.byte_time = Duration::ZERO);

@@ -3,7 +3,7 @@
 //! A job is an operation like any other. If its worker falls silent, it is fenced before its space
 //! is used again.
 
-use super::State;
+use super::{Barrier, State};
 use crate::{
     master::{
         ConnectionId,
@@ -106,7 +106,14 @@ impl State {
             self.disks[disk].take_next_worker(role);
             let disk = builder.position_of(disk);
             let placement = self.start_operation(connection, builder, Kind::DiskJob(role));
-            self.send(connection, Reply::DiskJob(DiskJob { placement, disk }));
+            // A load writes to memory, as a put does. A zone is free only once its drops are
+            // applied.
+            let barrier =
+                if role == Role::Load { Barrier::Write(Vec::new()) } else { Barrier::None };
+            let job = Reply::DiskJob(DiskJob { placement, disk });
+            if let Some(job) = self.reply_after(barrier, connection, job) {
+                self.send(connection, job);
+            }
         }
     }
 

@@ -26,8 +26,8 @@ pub(super) enum Barrier {
     None,
     /// These segments have applied all their log records.
     Applied(Vec<SegmentId>),
-    /// These segments have applied all their log records, and the segments that the operation is
-    /// to write have applied their drops.
+    /// These segments have applied all their log records, and the memory that the operation is
+    /// to write has applied its drops.
     Write(Vec<SegmentId>),
     /// No index lists these keys, or the removal log has them. Each comes with its hash.
     KeysRemoved(Vec<(u64, Removal)>),
@@ -132,38 +132,41 @@ impl State {
         connection: ConnectionId,
         reply: Reply,
     ) -> Option<Reply> {
-        let (awaited, revision, then) = match barrier {
-            Barrier::None => return Some(reply),
-            Barrier::Applied(segments) => {
-                let revision = self.revision_listing(&segments);
-                (self.unapplied(segments), revision, Continuation::Reply(reply))
-            }
-            Barrier::Write(mut segments) => {
-                let revision = self.revision_listing(&segments);
-                let written = self.operations.segments_of(connection);
-                segments.extend(written.filter(|&id| self.logs[id].has_pending_drops()));
-                (self.unapplied(segments), revision, Continuation::Placement(reply))
-            }
-            Barrier::KeysRemoved(removals) => {
-                let hashes: HashSet<_> = removals.iter().map(|&(hash, _)| hash).collect();
-                let awaited = self.segments_whose_log(|log| log.has_pending_drop_of(&hashes));
-                let (mut to_log, mut unconfirmed) = (Vec::new(), Vec::new());
-                for (hash, removal) in removals {
-                    match self.members.away_may_have(hash) {
-                        true => to_log.push(removal),
-                        false => unconfirmed.push(removal),
+        let (awaited, revision, then) =
+            match barrier {
+                Barrier::None => return Some(reply),
+                Barrier::Applied(segments) => {
+                    let revision = self.revision_listing(&segments);
+                    (self.unapplied(segments), revision, Continuation::Reply(reply))
+                }
+                Barrier::Write(mut segments) => {
+                    let revision = self.revision_listing(&segments);
+                    let written = self.operations.segments_of(connection);
+                    segments.extend(written.filter(|&id| {
+                        !self.pool[id].is_disk() && self.logs[id].has_pending_drops()
+                    }));
+                    (self.unapplied(segments), revision, Continuation::Placement(reply))
+                }
+                Barrier::KeysRemoved(removals) => {
+                    let hashes: HashSet<_> = removals.iter().map(|&(hash, _)| hash).collect();
+                    let awaited = self.segments_whose_log(|log| log.has_pending_drop_of(&hashes));
+                    let (mut to_log, mut unconfirmed) = (Vec::new(), Vec::new());
+                    for (hash, removal) in removals {
+                        match self.members.away_may_have(hash) {
+                            true => to_log.push(removal),
+                            false => unconfirmed.push(removal),
+                        }
+                    }
+                    self.plan_removal(awaited, to_log, unconfirmed, reply)
+                }
+                Barrier::PatternRemoved(removal) => {
+                    let awaited = self.segments_whose_log(ReplicaLog::has_pending_drops);
+                    match self.members.has_away() {
+                        true => self.plan_removal(awaited, vec![removal], Vec::new(), reply),
+                        false => self.plan_removal(awaited, Vec::new(), vec![removal], reply),
                     }
                 }
-                self.plan_removal(awaited, to_log, unconfirmed, reply)
-            }
-            Barrier::PatternRemoved(removal) => {
-                let awaited = self.segments_whose_log(ReplicaLog::has_pending_drops);
-                match self.members.has_away() {
-                    true => self.plan_removal(awaited, vec![removal], Vec::new(), reply),
-                    false => self.plan_removal(awaited, Vec::new(), vec![removal], reply),
-                }
-            }
-        };
+            };
         if awaited.is_empty() && self.persistence.has_saved(revision) {
             return self.resume(connection, then);
         }
