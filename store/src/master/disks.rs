@@ -46,9 +46,9 @@ pub(super) struct Disk {
     gathering_since: Time,
     /// The replicas to copy out of zones that are being reclaimed. Some may be gone.
     relocations: VecDeque<ReplicaId>,
-    /// The sources of whole copies, each with the log batch that tells the holder of its copy. The
-    /// disk has a reference to each.
-    unconfirmed: VecDeque<(u64, ReplicaId)>,
+    /// Pairs of a source and its whole copy, each with the log batch that tells the holder of that
+    /// copy. The disk has a reference to each replica.
+    unconfirmed: VecDeque<(u64, [ReplicaId; 2])>,
     reclaiming: Vec<(Time, ZoneId)>,
     /// After a search for a zone to reclaim has failed, there is none until this time.
     pub(super) search_at: Time,
@@ -117,11 +117,10 @@ impl Disks {
         self.writing.insert(source, false);
     }
 
-    /// The copy of `source` is whole, and `batch` tells its holder so. Takes a reference to
-    /// `source`.
-    pub(super) fn await_confirmation(&mut self, id: SegmentId, source: ReplicaId, batch: u64) {
-        self.writing.insert(source, true);
-        self[id].unconfirmed.push_back((batch, source));
+    /// The copy of a pair is whole, and `batch` tells its holder so. Takes a reference to both.
+    pub(super) fn await_confirmation(&mut self, id: SegmentId, pair: [ReplicaId; 2], batch: u64) {
+        self.writing.insert(pair[0], true);
+        self[id].unconfirmed.push_back((batch, pair));
     }
 
     /// The job of `source` is over. Returns whether it has left no copy.
@@ -133,14 +132,14 @@ impl Disks {
         has_failed
     }
 
-    /// The sources whose copies the holder has in its index after `count` log batches. The caller
+    /// The pairs whose copies the holder has in its index after `count` log batches. The caller
     /// takes over the references.
-    pub(super) fn confirm(&mut self, id: SegmentId, count: u64) -> Vec<ReplicaId> {
+    pub(super) fn confirm(&mut self, id: SegmentId, count: u64) -> Vec<[ReplicaId; 2]> {
         let unconfirmed = &mut self[id].unconfirmed;
         let end = unconfirmed.partition_point(|&(batch, _)| batch <= count);
-        let sources: Vec<_> = unconfirmed.drain(..end).map(|(_, source)| source).collect();
-        sources.iter().for_each(|source| _ = self.writing.remove(source));
-        sources
+        let pairs: Vec<_> = unconfirmed.drain(..end).map(|(_, pair)| pair).collect();
+        pairs.iter().for_each(|[source, _]| _ = self.writing.remove(source));
+        pairs
     }
 }
 

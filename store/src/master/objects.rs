@@ -389,7 +389,7 @@ impl Objects {
     }
 
     /// Whether a replica in memory can be evicted depends on what the disks have.
-    fn requeue_for_disks(&self, pool: &mut Pool, id: ObjectId) {
+    pub(super) fn requeue_for_disks(&self, pool: &mut Pool, id: ObjectId) {
         if pool.has_disks() {
             self.set_last_use(pool, id, self.last_use(pool, id));
         }
@@ -479,7 +479,9 @@ fn holder_count(pool: &Pool, replicas: impl Iterator<Item = ReplicaId> + Clone) 
 /// Whether a disk has the object, and it would have enough holders without its replica `id`. That
 /// replica can then be evicted in spite of any pin or lease.
 fn is_backed(pool: &Pool, object: &Object, id: ReplicaId) -> bool {
-    let others = pool.chain(object.first_replica).filter(|&other| other != id);
+    let is_unconfirmed = |other| pool.disk_of(other).is_some() && pool.is_unwritten(other);
+    let others =
+        pool.chain(object.first_replica).filter(|&other| other != id && !is_unconfirmed(other));
     others.clone().any(|other| pool.disk_of(other).is_some())
         && (others.clone().any(|other| pool.have_same_holder(id, other))
             || holder_count(pool, others) >= object.replica_count.into())

@@ -46,7 +46,8 @@ pub(super) struct Segment {
     pub(super) sibling: Option<SegmentId>,
     /// Whether this is memory whose sibling takes writes now.
     pub(super) is_offloading: bool,
-    /// The bytes of the replicas that wait to be written to the sibling.
+    /// The bytes of the replicas that wait to be written to the sibling. On a disk, of those that
+    /// its holder has yet to confirm.
     pub(super) unwritten_len: u64,
     /// The bytes of the replicas that can never be evicted until the sibling has written them.
     pub(super) pinned_len: u64,

@@ -166,7 +166,8 @@ impl State {
         let object = source.object.filter(|&it| self.objects[it].is_stored)?;
         let is_draining = |it| self.pool.memory_of(it).is_some_and(|it| self.pool[it].is_draining);
         let stays = |&other: &SegmentId| self.pool[other].is_present && !is_draining(other);
-        let has_twin = self.objects.twins(&self.pool, replica).next().is_some();
+        let has_twin =
+            self.objects.twins(&self.pool, replica).any(|it| !self.pool.is_unwritten(it));
         let Object { len, .. } = self.objects[object];
         if !self.objects.segments_of(&self.pool, object).iter().any(stays) {
             // An object that could be evicted is not worth the eviction of another.

@@ -54,8 +54,8 @@ impl State {
     /// Ends all work of a disk that is about to be unmounted.
     pub(super) fn remove_disk(&mut self, disk: SegmentId) {
         self.dismiss_workers(disk, u64::MAX);
-        for source in self.disks.confirm(disk, u64::MAX) {
-            self.objects.release(&mut self.pool, source);
+        for replica in self.disks.confirm(disk, u64::MAX).into_flattened() {
+            self.objects.release(&mut self.pool, replica);
         }
         for source in self.loads.sources_on(disk) {
             self.end_load(source);

@@ -136,12 +136,12 @@ impl State {
         // Only a source that still has its object has kept its bytes throughout.
         let (id, disk) = (self.pool[source].object?, self.pool[copy].segment?);
         self.pool.zones_mut(disk).set_checksum(copy, Some(checksum));
-        // A later master would not find the copy until the holder has applied it, so the source
-        // stays.
-        self.pool.acquire(source);
+        // A later master would not find the copy until the holder has applied it.
+        self.pool.set_unwritten(copy, true);
+        [source, copy].into_iter().for_each(|replica| self.pool.acquire(replica));
         self.objects.add_replica(&mut self.pool, id, copy);
         self.log_stored(copy);
-        self.disks.await_confirmation(disk, source, self.logs[disk].last_batch());
+        self.disks.await_confirmation(disk, [source, copy], self.logs[disk].last_batch());
         let (counts, len) = (&mut self.counters.disks, self.objects[id].len);
         if self.pool.disk_of(source).is_some() {
             counts.relocated_bytes = counts.relocated_bytes.wrapping_add(len);
@@ -154,14 +154,15 @@ impl State {
 
     /// The holder of a disk has applied more of its log records.
     pub(super) fn confirm_writes(&mut self, disk: SegmentId) {
-        for source in self.disks.confirm(disk, self.logs[disk].applied_count()) {
-            let is_copy = |twin| self.pool.disk_of(twin).is_some();
-            if self.pool.disk_of(source).is_none() {
-                self.pool.set_unwritten(source, false);
-            } else if self.objects.twins(&self.pool, source).any(is_copy) {
-                self.drop_replica(source);
+        for pair @ [source, copy] in self.disks.confirm(disk, self.logs[disk].applied_count()) {
+            pair.into_iter().for_each(|replica| self.pool.set_unwritten(replica, false));
+            if let Some(id) = self.pool[copy].object {
+                self.objects.requeue_for_disks(&mut self.pool, id);
+                if self.pool.disk_of(source).is_some() {
+                    self.drop_replica(source);
+                }
             }
-            self.objects.release(&mut self.pool, source);
+            pair.into_iter().for_each(|replica| self.objects.release(&mut self.pool, replica));
         }
         self.disks.mark_due(disk);
     }
