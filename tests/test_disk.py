@@ -170,7 +170,7 @@ def test_hard_pins_fill_disk_and_memory_and_are_then_refused(master, start_servi
     store, objects = join(master), values(256)
     results = store.put_many(list(objects), list(objects.values()), pin="hard")
     stored = [key for key, is_stored in zip(objects, results, strict=True) if is_stored]
-    assert 160 < len(stored) <= 192 and figure(master, "key_count") == len(stored)
+    assert 160 < len(stored) <= 176 and figure(master, "key_count") == len(stored)
     assert readable(store, objects) == set(stored)
 
 
@@ -211,8 +211,12 @@ def test_operators_drain_moves_the_disks_objects_too(master, start_service, join
     node, store, objects = start_service(DiskNode, master), join(master), values(160)
     put_all(store, objects, pin="hard")
     start_service(Node, master)
-    done = run("drain", node.address, "--master", master.address)
-    assert done.returncode == 0 and "160" in done.stdout, done
+    with ThreadPoolExecutor(1) as thread:
+        draining = thread.submit(run, "drain", node.address, "--master", master.address)
+        # Reads bring objects back into the memory that is being drained.
+        assert readable(store, objects) == set(objects)
+        done = draining.result()
+    assert done.returncode == 0, done
     node.kill()
     assert store.get_many(list(objects)) == list(objects.values())
 

@@ -217,23 +217,35 @@ def test_failing_disk_leaves_the_holder_serving_and_is_used_again(master, start_
     assert readable(store, OBJECTS) == set(OBJECTS) - {FIRST} and store.get("later199")
 
 
-def test_put_waits_a_bounded_time_for_a_disk_that_hangs(master, start_service, join, tmp_path):
+def test_put_and_close_wait_a_bounded_time_for_a_disk_that_hangs(
+    master, start_service, join, tmp_path
+):
     image, path = tmp_path / "image", tmp_path / "frozen"
     path.mkdir()
     subprocess.run(["mkfs.ext4", "-q", image, "128M"], check=True)
     subprocess.run(["mount", "-o", "loop", image, path], check=True)
     try:
         node, store = start_service(DiskNode, master, disk=path), join(master)
+        own = kvferry.Store(start_service(Master).address, segment="1MB", disk=path / "own")
         subprocess.run(["fsfreeze", "--freeze", path], check=True)
+        own.put("key", b"value")
         began = time.monotonic()
         for key, value in OBJECTS.items():
             assert store.put(key, value)
         # Memory is full after 48 of them. Without the bound, the next would wait for ever.
         assert time.monotonic() - began < 20
         assert figure(master, "disk_dropped_objects_total") == 64
+        own.close()
     finally:
         subprocess.run(["fsfreeze", "--unfreeze", path], check=False)
         subprocess.run(["umount", "--lazy", path], check=True)
     eventually(lambda: figure(master, "disk_written_objects_total") >= 64, pause=0.05)
     wait_until_written(master)
     node.kill()
+
+
+def test_smaller_size_keeps_all_that_lies_within_it(master, stopped, join):
+    # That ends in the middle of a zone.
+    stopped.flags = *stopped.flags, f"--disk_size={8 * MIB - 64 * KIB}"
+    stopped.start()
+    assert len(readable(join(master), OBJECTS)) == len(OBJECTS) - 1

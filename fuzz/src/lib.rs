@@ -1,12 +1,14 @@
 //! One function for each target. It panics on an input that shows a fault.
 
 mod client;
+mod disk;
 mod master;
 mod models;
 mod ports;
 mod text;
 
 pub use client::replies;
+pub use disk::disk_index;
 pub use kvferry_hal_rdma::fuzz as descriptors;
 pub use kvferry_hal_shm::fuzz as ring;
 pub use master::{records, requests};
@@ -49,5 +51,5 @@ mod tests {
         )*};
     }
 
-    replay!(allocators batch control_frames data_frames descriptors names records replies requests ring sizes);
+    replay!(allocators batch control_frames data_frames descriptors disk_index names records replies requests ring sizes);
 }

@@ -14,7 +14,8 @@ const HEARTBEAT: u8 = 11;
 const LOG_BATCH: u8 = 7;
 const LEAVE: u8 = 15;
 const EPOCH: u64 = 2;
-const HOLDER_COUNT: usize = 3;
+/// The last of these is the disk of the first.
+const HOLDER_COUNT: usize = 4;
 
 type Stamp = (u64, u64);
 
@@ -35,7 +36,7 @@ pub fn requests(input: &[u8]) {
     fixture.play(messages(input));
 }
 
-/// The first three messages are the inventories of the last master's holders.
+/// The first four messages are the inventories of the last master's holders.
 pub fn records(input: &[u8]) {
     let (mut fixture, mut messages) = (Fixture::new(InitialState::unknown(EPOCH)), messages(input));
     for (holder, (_, inventory)) in (0..HOLDER_COUNT).zip(&mut messages) {
@@ -58,7 +59,13 @@ impl Fixture {
 
     fn mount(&mut self, holder: usize, previous: Option<impl Encode<()>>) {
         let name = format!("h:{holder}");
-        let mount = (&name, &name, &name, 1 << 30, 1 << 14, 1 << 20, 0, false, false, previous);
+        let disk = (holder == HOLDER_COUNT - 1).then_some((64,));
+        let (pair, len) = (
+            (holder == 0 || disk.is_some()).then_some(1),
+            if disk.is_some() { 1 << 19 } else { 1 << 14 },
+        );
+        let mount =
+            (&name, &name, &name, 1 << 30, len, 1 << 20, 0, false, false, previous, pair, disk);
         self.send(holder, (MOUNT, (mount,)));
     }
 
@@ -133,7 +140,7 @@ impl Fixture {
             };
             match action.as_deref() {
                 Some([0x82, LOG_BATCH, 0x81, batch @ ..]) => {
-                    let batch: (Stamp, Option<Duration>, &ByteSlice) =
+                    let batch: (Option<Stamp>, Option<Duration>, &ByteSlice) =
                         minicbor::decode(batch).unwrap();
                     self.batch_counts[connection] += u64::from(!batch.2.is_empty());
                 }

@@ -10,6 +10,7 @@ import random
 import secrets
 import sys
 import tempfile
+import time
 import urllib.request
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -184,9 +185,10 @@ def check_two_hosts(expected: list[Any]) -> None:
     report("prefill/decode on two hosts", expected, actual, nbytes, prompt_bytes(expected))
 
 
-def check_store(expected: list[Any]) -> None:
-    with pool() as settings, tempfile.NamedTemporaryFile("w") as file:
-        json.dump(settings | {"global_segment_size": "512MB"}, file)
+@contextmanager
+def store_servers(count: int, settings: dict[str, Any]) -> Iterator[list[Server]]:
+    with tempfile.NamedTemporaryFile("w") as file:
+        json.dump(settings, file)
         file.flush()
 
         def side() -> Setup:
@@ -194,16 +196,43 @@ def check_store(expected: list[Any]) -> None:
             extra = {"kv_connector_extra_config": {"lookup_rpc_port": free_port()}}
             return Setup(connector | extra, {"MOONCAKE_CONFIG_PATH": file.name})
 
-        with vllm(side(), side()) as (first, second):
+        with vllm(*(side() for _ in range(count))) as servers:
+            yield servers
+
+
+def block_bytes(expected: list[Any]) -> int:
+    blocks = sum((int(it["usage"]["prompt_tokens"]) - 1) // TOKENS_PER_BLOCK for it in expected)
+    return blocks * TOKENS_PER_BLOCK * BYTES_PER_TOKEN
+
+
+def check_store(expected: list[Any]) -> None:
+    with pool() as settings, store_servers(2, settings | {"global_segment_size": "512MB"}) as both:
+        answers(both[0].url)
+        actual, nbytes = answers(both[1].url), both[1].moved("read")
+    report("a store for two servers", expected, actual, nbytes, block_bytes(expected))
+
+
+def check_disk(expected: list[Any]) -> None:
+    """In a standalone store, master and node are killed between two servers' requests."""
+
+    def figure(name: str) -> int:
+        lines = fetch(f"http://{HOST}:{settings['master_metrics_port']}/metrics").splitlines()
+        return next(int(it.split()[1]) for it in lines if it.startswith(f"master_disk_{name} "))
+
+    port, standalone = free_port(), {"mode": "standalone-store", "enable_offload": True}
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as first_pool:
+        settings = first_pool.enter_context(pool(Path(folder), port))
+        with store_servers(2, settings | standalone) as (first, second):
             answers(first.url)
-            actual, nbytes = answers(second.url), second.moved("read")
-    blocks = sum((it["usage"]["prompt_tokens"] - 1) // TOKENS_PER_BLOCK for it in expected)
+            # A server stores its blocks after it has answered.
+            time.sleep(3)
+            assert figure("unwritten_bytes") == 0
+            first_pool.close()
+            with pool(Path(folder), port) as settings:
+                actual, nbytes = answers(second.url), second.moved("read")
+                nbytes = min(nbytes, figure("loaded_bytes_total"))
     report(
-        "a store for two servers",
-        expected,
-        actual,
-        nbytes,
-        blocks * TOKENS_PER_BLOCK * BYTES_PER_TOKEN,
+        "a prefix from the disk of a killed pool", expected, actual, nbytes, block_bytes(expected)
     )
 
 
@@ -211,6 +240,7 @@ def main() -> None:
     with vllm(Setup(None, {})) as [single]:
         expected = answers(single.url)
     check_store(expected)
+    check_disk(expected)
     for mooncake_role in None, "kv_producer", "kv_consumer":
         check_split(expected, mooncake_role)
     check_two_hosts(expected)

@@ -68,16 +68,23 @@ def program(
 
 
 @contextmanager
-def pool() -> Iterator[dict[str, Any]]:
-    """A `mooncake_master` and a `mooncake_client`, as the settings that lead to them."""
-    port, http_port, node_port = free_port(), free_port(), free_port()
+def pool(disk: Path | None = None, port: int | None = None) -> Iterator[dict[str, Any]]:
+    """A `mooncake_master` and a `mooncake_client`, as the settings that lead to them.
+
+    Both are killed at the end. The node's disk and the master's state are in the folder `disk`.
+    """
+    port, http_port, node_port = port or free_port(), free_port(), free_port()
     ports = f"--rpc_port={port}", f"--metrics_port={http_port}"
     hosts, master = (f"--rpc_address={HOST}", f"--metrics_host={HOST}"), f"{HOST}:{port}"
     node = f"--host={HOST}", f"--port={node_port}", "--global_segment_size=1GB"
     places = f"--master_server_address={master}", "--metadata_server=P2PHANDSHAKE"
-    with program("mooncake_master", *hosts, *ports) as wait_until:
+    offload, state = f"--enable_offload={bool(disk)}", [f"--state_dir={disk}"] if disk else []
+    folder = {"MOONCAKE_OFFLOAD_FILE_STORAGE_PATH": str(disk or "")}
+    with program("mooncake_master", *hosts, *ports, offload, *state) as wait_until:
         wait_until(lambda: is_listening(http_port))
-        with program("mooncake_client", *node, *places) as wait_until:
+        with program(
+            "mooncake_client", *node, *places, offload, wrapper=(), **folder
+        ) as wait_until:
             wait_until(lambda: fetch(f"http://{HOST}:{http_port}/get_all_segments"))
             yield {
                 "local_hostname": HOST,

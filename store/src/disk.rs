@@ -19,6 +19,7 @@ use crate::{
     host::{DiskFiles, Host, Memory},
     protocol::{BLOCK_LEN, Stamp},
 };
+use buffer::Buffer;
 use fencing::FencingTable;
 use kvferry::ByteSize;
 use kvferry_os::{sync::Unpoisoned, warning::Throttle};
@@ -96,6 +97,8 @@ struct Condition {
     /// Until this time, only this much of the disk takes writes.
     limit: (Duration, u64),
     pause: Duration,
+    /// Whether a read or a write has failed since the index last looked.
+    has_failed: bool,
 }
 
 impl Disk {
@@ -138,6 +141,7 @@ impl Disk {
     /// Stops the writes for a pause. If the disk is only full, its first `usable_len` bytes go on.
     fn report_failure(&self, error: &io::Error, usable_len: u64) {
         let (mut condition, now) = (self.condition(), self.host.now());
+        condition.has_failed |= usable_len == 0;
         if now < condition.limit.0 {
             condition.limit.1 = usable_len.min(condition.limit.1);
             return;
@@ -149,7 +153,7 @@ impl Disk {
         self.warnings.warn(format_args!(
             "{}",
             match usable_len {
-                0 => format!("cannot write to {name}: {error}; new objects stay in memory for now"),
+                0 => format!("{name} fails: {error}; new objects stay in memory for now"),
                 _ => format!("{name} cannot grow beyond {used} for now: {error}"),
             }
         ));
@@ -171,4 +175,10 @@ impl Disk {
         }
         condition
     }
+}
+
+/// Fails if not even the data file's header can be read. A read that has just failed then says
+/// nothing of its own blocks, and must not cost their objects.
+fn check_readable(files: &dyn DiskFiles) -> io::Result<()> {
+    files.data().read(Buffer::default().get(BLOCK_LEN), 0).map(drop)
 }

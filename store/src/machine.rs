@@ -29,7 +29,10 @@ use kvferry_os::{
 };
 use std::{
     ops::Range,
-    sync::{Arc, LazyLock},
+    sync::{
+        Arc, LazyLock, OnceLock,
+        mpsc::{self, RecvTimeoutError},
+    },
     time::{Duration, Instant},
 };
 
@@ -38,6 +41,9 @@ pub const SEGMENT_LEN_MIN: u64 = 1 << 20;
 const FINISH_TIMEOUT: Duration = Duration::from_secs(1);
 /// Longer than the engine's own timeout for etcd, whose error says more.
 const TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a closed host waits for its threads. One that hangs on a disk is then left to end
+/// alone.
+const JOIN_TIMEOUT: Duration = Duration::from_secs(5);
 const RESIGN_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The real [`Host`] of a client.
@@ -47,6 +53,7 @@ pub struct Machine {
     blocker: Blocker,
     /// False if another `Machine` shares the election, and is closed later.
     closes_election: bool,
+    closed_at: Arc<OnceLock<Instant>>,
 }
 
 /// Runs futures to their end on the calling thread, until it is closed.
@@ -76,6 +83,7 @@ impl Machine {
             engine,
             master,
             closes_election: true,
+            closed_at: Arc::default(),
         })
     }
 
@@ -86,6 +94,7 @@ impl Machine {
             master: self.master.clone(),
             blocker: Blocker::new(None)?,
             closes_election: std::mem::take(&mut self.closes_election),
+            closed_at: Arc::default(),
         })
     }
 
@@ -104,6 +113,7 @@ impl Clock for Machine {
     }
 
     fn close(&self) {
+        self.closed_at.get_or_init(Instant::now);
         self.blocker.callers.close();
         if self.closes_election {
             self.master.close();
@@ -117,7 +127,21 @@ impl Clock for Machine {
 
 impl Host for Machine {
     fn spawn(&self, name: &str, task: Task) -> Result<Task> {
-        spawn(name, task)
+        let (running, end) = mpsc::channel::<()>();
+        let join = spawn(
+            name,
+            Box::new(move || {
+                let _running = running;
+                task();
+            }),
+        )?;
+        let closed_at = self.closed_at.clone();
+        Ok(Box::new(move || {
+            let patience = closed_at.get().map(|it| JOIN_TIMEOUT.saturating_sub(it.elapsed()));
+            if patience.is_none_or(|it| end.recv_timeout(it) != Err(RecvTimeoutError::Timeout)) {
+                join();
+            }
+        }))
     }
 
     fn has_elections(&self) -> bool {

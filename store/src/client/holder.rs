@@ -84,7 +84,8 @@ impl Holder {
             if let Some(mut session) = mounted {
                 let Err(cause) = self.serve(&mut session);
                 if self.dialer.host.check_open().is_err() || !self.memory.is_served() {
-                    // A failure has been logged, and the master keeps what the index lacks.
+                    // If this fails, the master sends the unconfirmed drops again at the next
+                    // mount.
                     let _ = self.index.entries.persist(self.index.stamp);
                     return session.connection.socket.finish(&encoder(&Request::Leave));
                 }
@@ -257,7 +258,7 @@ impl Holder {
             }
         }
         session.batch_count += u64::from(!records.is_empty());
-        index.stamp = *stamp;
+        index.stamp = stamp.unwrap_or(index.stamp);
         if let Some(sent_at) = *echo {
             index.mark_heard(session.asked_at.max(now.min(sent_at)));
         }

@@ -76,8 +76,8 @@ impl Lender {
         // The failure has been logged, and the holder goes on with its memory.
         let Ok(entries) = DiskIndex::open(disk.clone(), &dialer.master) else { return Ok(()) };
         let (member, epoch) = entries.saved().unzip();
-        // A later epoch tells a master that its state is out of date, but only that of its own
-        // pool.
+        // A master takes an epoch later than its own to show that its state is out of date, so it
+        // must not hear the epoch of another pool.
         let is_known = member.map(is_member).transpose()? == Some(true);
         let stamp = Stamp { epoch: epoch.filter(|_| is_known).unwrap_or(0), sequence: 0 };
         let index = ReplicaIndex::new(Box::new(entries), member, stamp);

@@ -39,8 +39,7 @@ pub(crate) struct Header {
     #[n(7)] pub(crate) written_len: u64,
 }
 
-/// What a file's first block is. Of two files, the one that is later in this list tells what both
-/// are.
+/// What a file's first block is. Where the two files of a disk differ, the later variant counts.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Found {
     /// The file is empty, or starts with zeros and has no more.

@@ -4,14 +4,14 @@
 //! never bring one back, as it could if removals were records of their own.
 
 use super::{
-    DATA_START, Disk,
+    DATA_START, Disk, check_readable,
     format::{ENTRY_ALIGNMENT, FRAME_LEN_MAX, Found, Header},
     format::{decode_entry, encode_entry, entry_len, is_zero},
 };
 use crate::{
     Error, ErrorKind, Result,
     client::{Entries, PART_LEN},
-    host::{DiskFiles, File},
+    host::DiskFiles,
     protocol::{BLOCK_LEN, IndexEntry, MountGrant, Stamp, encoder},
 };
 use kvferry_core::address::word;
@@ -90,7 +90,7 @@ impl DiskIndex {
         };
         let (data_len, mut found_count) = (files.data().size()?.saturating_sub(DATA_START), 0);
         let (mut zeros, mut damage) = (Vec::new(), Vec::new());
-        self.end = scan(files.index(), header.member, |slot, content| match content {
+        self.end = scan(files, header.member, |slot, content| match content {
             Content::Zeros => extend(&mut zeros, slot, u64::MAX),
             Content::Damage => extend(&mut damage, slot, SLOT_LEN_MAX),
             Content::Entry(IndexEntry { extent, more_extents, .. }) => {
@@ -133,7 +133,10 @@ impl DiskIndex {
 
     fn write_changes(&mut self) -> io::Result<()> {
         let files = self.disk.parts.files.clone();
-        let condition = self.disk.condition();
+        let mut condition = self.disk.condition();
+        // After a worker's failure, writing the headers tells whether the disk is to leave the
+        // pool.
+        self.saved_header.take_if(|_| mem::take(&mut condition.has_failed));
         (self.header.day, self.header.written_len) = (condition.day, condition.written_len);
         drop(condition);
         // The new entries are counted the next time, since a crash may come before they are
@@ -218,8 +221,10 @@ impl Entries for DiskIndex {
     }
 
     fn persist(&mut self, stamp: Stamp) -> Result<()> {
-        self.header.epoch = stamp.epoch;
-        self.write_changes().map_err(|error| {
+        // A master takes the epoch to vouch for the erasures, so the next header has it, and not
+        // this.
+        let written = self.write_changes().map(|()| self.header.epoch = stamp.epoch);
+        written.map_err(|error| {
             // After a failed sync nobody knows whether the new replicas' bytes were written.
             for (offset, _) in mem::take(&mut self.unwritten).into_values() {
                 self.remove(offset);
@@ -247,8 +252,8 @@ impl Entries for DiskIndex {
             {
                 let start = bytes.len();
                 bytes.resize(start + word(slot.len), 0);
-                // What is not read stays zero, and so fails the check below.
-                let _ = files.index().read(&mut bytes[start..], slot.position);
+                read_or_spoil(&*files, &mut bytes[start..], slot.position)
+                    .map_err(|it| self.failure(&it))?;
                 part.push((offset, slot.position, start));
             }
             let (mut entries, wall_time) = (Vec::new(), files.wall_time());
@@ -275,7 +280,7 @@ impl Entries for DiskIndex {
 pub fn list_entries(files: &dyn DiskFiles) -> io::Result<Vec<(Vec<u8>, u64)>> {
     let mut entries = Vec::new();
     if let Found::Header(header) = Found::in_files([files.index(), files.data()])? {
-        scan(files.index(), header.member, |_, content| {
+        scan(files, header.member, |_, content| {
             if let Content::Entry(entry) = content {
                 entries.push((entry.key.to_vec(), entry.extent.0.saturating_add(DATA_START)));
             }
@@ -286,16 +291,16 @@ pub fn list_entries(files: &dyn DiskFiles) -> io::Result<Vec<(Vec<u8>, u64)>> {
 
 /// Shows `visit` every part of the index file, in order, and returns where the last ends.
 fn scan(
-    file: &dyn File,
+    files: &dyn DiskFiles,
     member: Stamp,
     mut visit: impl FnMut(Slot, Content<'_>),
 ) -> io::Result<u64> {
-    let (file_len, mut position) = (file.size()?, INDEX_START);
+    let (file_len, mut position) = (files.index().size()?, INDEX_START);
     let mut buffer = vec![0; word(file_len).min(4 * FRAME_LEN_MAX)];
     while position < file_len {
         let (start, len) = (position, word(file_len - position).min(buffer.len()));
         let chunk = &mut buffer[..len];
-        read_or_spoil(file, chunk, start);
+        read_or_spoil(files, chunk, start)?;
         // An entry that starts near the chunk's end may go on beyond it.
         let is_last = start + len as u64 == file_len;
         let end = start + (if is_last { len } else { len - FRAME_LEN_MAX }) as u64;
@@ -316,18 +321,21 @@ fn scan(
 }
 
 /// Blocks that cannot be read count as damage, and are erased, since a later read might succeed.
-fn read_or_spoil(file: &dyn File, buffer: &mut [u8], start: u64) {
-    let read =
-        |buffer: &mut [u8], start| file.read(buffer, start).is_ok_and(|len| len == buffer.len());
+fn read_or_spoil(files: &dyn DiskFiles, buffer: &mut [u8], start: u64) -> io::Result<()> {
+    let read = |buffer: &mut [u8], start| {
+        files.index().read(buffer, start).is_ok_and(|len| len == buffer.len())
+    };
     if !read(buffer, start) {
         for (block, start) in
             buffer.chunks_mut(word(BLOCK_LEN)).zip((start..).step_by(word(BLOCK_LEN)))
         {
             if !read(block, start) {
+                check_readable(files)?;
                 block.fill(u8::MAX);
             }
         }
     }
+    Ok(())
 }
 
 /// Adds `slot` to the last of `runs` if it follows that, and the two have at most `len_max` bytes.

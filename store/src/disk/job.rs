@@ -7,6 +7,7 @@
 use super::{
     Buffers, DATA_START, Disk,
     buffer::{Buffer, WINDOW_LEN_MAX},
+    check_readable,
 };
 use crate::{
     client::TransferPlan,
@@ -107,8 +108,8 @@ impl Disk {
         self.charge(windows.iter().map(|window| window.len).sum())
     }
 
-    /// Fills `bytes` from any offset of the disk. Returns whether it could.
-    fn read_unaligned(&self, bytes: &mut [u8], start: u64, spare: &mut Buffer) -> bool {
+    /// Fills `bytes` from any offset of the disk. Returns the failure, if there is one.
+    fn read_unaligned(&self, bytes: &mut [u8], start: u64, spare: &mut Buffer) -> Option<Copied> {
         let skipped = start % BLOCK_LEN;
         let (blocks, range) = (
             spare.get((skipped + bytes.len() as u64).next_multiple_of(BLOCK_LEN)),
@@ -116,7 +117,12 @@ impl Disk {
         );
         let is_read = self.read(blocks, start - skipped).is_ok_and(|len| range.end <= len);
         bytes.copy_from_slice(&blocks[range]);
-        is_read
+        if is_read {
+            return None;
+        }
+        let outage =
+            check_readable(&*self.parts.files).inspect_err(|error| self.report_failure(error, 0));
+        Some(outage.map_or(Copied::Failed, |()| Copied::Unreadable))
     }
 
     fn read(&self, blocks: &mut [u8], start: u64) -> io::Result<usize> {
@@ -139,9 +145,9 @@ impl Run<'_> {
         for Piece { task, range, .. } in window.pieces.iter().filter(|it| read_len < it.range.end) {
             // A bad block must cost only the objects that it touches.
             let start = window.start + range.start as u64;
-            if !self.disk.read_unaligned(&mut bytes[range.clone()], start, &mut buffers.spare) {
-                self.results[*task] = Some(Copied::Unreadable);
-            }
+            let failure =
+                self.disk.read_unaligned(&mut bytes[range.clone()], start, &mut buffers.spare);
+            self.results[*task] = self.results[*task].or(failure);
         }
         let is_moved = transfer(self.plan(window, bytes), Direction::Write);
         if is_moved {
@@ -165,9 +171,8 @@ impl Run<'_> {
                 let mut at = range.start;
                 place.visit(*offset, range.len() as u64, |start, len| {
                     let part = &mut bytes[at..][..word(len)];
-                    if !self.disk.read_unaligned(part, start, &mut buffers.spare) {
-                        self.results[*task] = Some(Copied::Unreadable);
-                    }
+                    let failure = self.disk.read_unaligned(part, start, &mut buffers.spare);
+                    self.results[*task] = self.results[*task].or(failure);
                     at += word(len);
                 });
             }

@@ -91,7 +91,10 @@ impl RealFile {
         options.custom_flags((OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK).bits());
         let file = Private::new(options.open(path)?);
         if !file.metadata()?.is_file() {
-            return Err(io::Error::other(format!("{path:?} is no plain file")));
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                format!("{path:?} is no plain file"),
+            ));
         }
         Ok(Self { file, is_cached_data: false })
     }
@@ -102,6 +105,13 @@ impl RealFile {
         // Some file systems take the flag, and then refuse the I/O.
         let is_direct = set_flags(OFlag::O_DIRECT) && Found::in_files([&*self, &*self]).is_ok();
         self.is_cached_data = !is_direct && set_flags(OFlag::empty());
+    }
+
+    /// Makes reads see only what is on the disk. After a sync that has failed, even in an earlier
+    /// process, the page cache may have changes that will never be written.
+    pub(super) fn forget_cached(&self) -> io::Result<()> {
+        self.file.sync_data()?;
+        Ok(posix_fadvise(&*self.file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?)
     }
 
     /// A length of zero reaches to the end. Dirty pages stay, but begin to be written.

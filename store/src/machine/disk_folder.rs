@@ -119,10 +119,16 @@ fn list_pairs(folder: &Path) -> io::Result<Vec<(usize, Found)>> {
             number.filter(|&number: &usize| path.with_extension("") == stem(folder, number)),
         );
     }
-    // Files that cannot be opened may be another user's, or no plain files.
-    let look =
-        |number| (number, Files::find_header(&stem(folder, number)).unwrap_or(Found::Foreign));
-    Ok(numbers.into_iter().map(look).collect())
+    let is_anothers = |error: &io::Error| {
+        use io::ErrorKind::{InvalidData, NotFound, PermissionDenied};
+        matches!(error.kind(), InvalidData | NotFound | PermissionDenied)
+            || error.raw_os_error() == Some(nix::libc::ELOOP)
+    };
+    let look = |number| match Files::find_header(&stem(folder, number)) {
+        Err(error) if is_anothers(&error) => Ok((number, Found::Foreign)),
+        found => Ok((number, found?)),
+    };
+    numbers.into_iter().map(look).collect()
 }
 
 /// Locks the first free pair that the master knows, or else one that no pool can use, or a new one.
@@ -147,7 +153,9 @@ fn lock_pair(
                  them if that pool is gone",
                 header.master
             ),
-            Found::Foreign => log::warn!("{stem:?}.* are not kvferry's, and are left as they are"),
+            Found::Foreign => log::warn!(
+                "{stem:?}.* are not this user's files of kvferry, and are left as they are"
+            ),
             found => void.push((*number, member_of(&found))),
         }
     }
@@ -192,6 +200,7 @@ fn has_ended(header: &Header) -> bool {
 
 fn parts(config: &DiskConfig, stem: &Path, mut files: Files) -> io::Result<DiskParts> {
     files.data.use_direct_io();
+    [&files.data, &files.index].into_iter().try_for_each(|file| file.forget_cached())?;
     files.free_parts = if config.len.is_some() { SIZED_FREE_PARTS } else { FREE_PARTS };
     let (name, file_len) = (format!("{:?}", stem.with_extension("data")), files.data.size()?);
     let reach = file_len.saturating_add(files.available_len()?).saturating_sub(DATA_START);

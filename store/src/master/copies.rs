@@ -10,7 +10,7 @@ use super::{
     table::Id,
 };
 use crate::protocol::{DrainSummary, Scope};
-use hashbrown::HashSet;
+use hashbrown::{HashMap, HashSet};
 use std::{collections::BTreeMap, iter, time::Duration};
 
 const REMINDER_PERIOD: Duration = Duration::from_secs(1);
@@ -31,6 +31,9 @@ pub(super) struct Drain {
     queue: Vec<ReplicaId>,
     /// The replicas whose copies found no space.
     left: HashSet<ReplicaId>,
+    /// For each replica on disk that was loaded into another holder: that holder's segment, and the
+    /// log batch that tells it of the copy.
+    loaded: HashMap<ReplicaId, (SegmentId, u64)>,
     reminder_at: Time,
     summary: DrainSummary,
 }
@@ -68,9 +71,11 @@ impl Drains {
     ) {
         pool.set_draining(id, true);
         let targets = targets.iter().map(|&name| name.into()).collect();
-        let (queue, left, reminder_at, summary) = Default::default();
-        self.0
-            .insert(id, Drain { scope, includes_disk, targets, queue, left, reminder_at, summary });
+        let (queue, left, loaded, reminder_at, summary) = Default::default();
+        self.0.insert(
+            id,
+            Drain { scope, includes_disk, targets, queue, left, loaded, reminder_at, summary },
+        );
     }
 
     pub(super) fn remove(&mut self, pool: &mut Pool, segment: SegmentId) {
@@ -132,6 +137,15 @@ impl Drain {
 
     pub(super) fn pop(&mut self) -> Option<ReplicaId> {
         iter::from_fn(|| self.queue.pop()).find(|replica| !self.left.contains(replica))
+    }
+
+    pub(super) fn await_copy(&mut self, source: ReplicaId, segment: SegmentId, batch: u64) {
+        self.loaded.insert(source, (segment, batch));
+    }
+
+    /// The segment and the batch that `await_copy` was given.
+    pub(super) fn take_awaited(&mut self, source: ReplicaId) -> Option<(SegmentId, u64)> {
+        self.loaded.remove(&source)
     }
 
     pub(super) fn count_moved(&mut self, len: u64) {

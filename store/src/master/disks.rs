@@ -20,7 +20,8 @@ const STALL_TIME: Duration = Duration::from_secs(3);
 /// Writes gather until they have this many bytes, or are this old, since each job costs two syncs.
 const GATHER_LEN: u64 = 1 << 20;
 const GATHER_TIME: Duration = Duration::from_millis(10);
-/// How long a zone that is being reclaimed is counted on. A reader may keep it for longer.
+/// A zone that is being reclaimed counts as about to be free for this long. If a reader keeps it
+/// for longer, another is reclaimed.
 const RECLAIM_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Default)]

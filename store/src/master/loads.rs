@@ -59,6 +59,8 @@ pub(super) struct Loads {
     reads: Vec<WaitingRead>,
     /// Whether a waiting read may now have an answer.
     are_reads_due: bool,
+    /// Whether a reader's load has lately found no memory.
+    pub(super) lacks_memory: bool,
 }
 
 /// An entry of a queue is stale unless its load has the matching stage.

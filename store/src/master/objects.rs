@@ -395,7 +395,7 @@ impl Objects {
         }
     }
 
-    fn requeue(&self, pool: &mut Pool, id: ReplicaId) {
+    pub(super) fn requeue(&self, pool: &mut Pool, id: ReplicaId) {
         pool.requeue(id, self.protection(pool, id));
         if pool.has_disks() {
             pool.set_pinned(id, self.is_pinned_until_written(pool, id));
@@ -411,7 +411,7 @@ impl Objects {
     }
 
     /// `None` for a replica that is not in memory, or cannot be evicted now.
-    fn protection(&self, pool: &Pool, id: ReplicaId) -> Option<Protection> {
+    pub(super) fn protection(&self, pool: &Pool, id: ReplicaId) -> Option<Protection> {
         let object = &self.all[pool[id].object.filter(|_| pool[id].ref_count == 0)?];
         if pool.has_disks() && pool.disk_of(id).is_some() {
             None
@@ -479,9 +479,8 @@ fn holder_count(pool: &Pool, replicas: impl Iterator<Item = ReplicaId> + Clone) 
 /// Whether a disk has the object, and it would have enough holders without its replica `id`. That
 /// replica can then be evicted in spite of any pin or lease.
 fn is_backed(pool: &Pool, object: &Object, id: ReplicaId) -> bool {
-    let is_unconfirmed = |other| pool.disk_of(other).is_some() && pool.is_unwritten(other);
     let others =
-        pool.chain(object.first_replica).filter(|&other| other != id && !is_unconfirmed(other));
+        pool.chain(object.first_replica).filter(|&other| other != id && pool.is_reliable(other));
     others.clone().any(|other| pool.disk_of(other).is_some())
         && (others.clone().any(|other| pool.have_same_holder(id, other))
             || holder_count(pool, others) >= object.replica_count.into())

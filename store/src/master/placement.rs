@@ -15,7 +15,7 @@ const ROUND_LEN: usize = 8 * SAMPLE_COUNT;
 /// A segment that joins a full pool takes this many times its share of the writes, up to a half.
 const NEWCOMER_SHARES: u64 = 4;
 
-/// One of this many parts of a holder's memory is kept for loads from its disk.
+/// A holder's memory divided by this is kept for loads from its disk.
 pub(super) const LOAD_PARTS: u64 = 4;
 
 /// What one new replica needs of its segment.
@@ -33,7 +33,7 @@ pub(super) struct Need<'a> {
     pub(super) is_durable: bool,
 }
 
-/// What a new replica rather waits for a disk than does.
+/// How far a new replica gives way to a disk that is behind with its writes.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Patience {
     /// It does not wait.

@@ -110,7 +110,7 @@ pub(super) fn padded(len: u64) -> u64 {
     len.checked_next_multiple_of(ALIGNMENT).unwrap_or(len)
 }
 
-/// Has a replica count with `len` bytes in `total`, or with none not at all.
+/// Sets what a replica counts for in `total`, the sum of some of `lens`. `None` takes it out.
 fn recount(lens: &mut HashMap<ReplicaId, u64>, total: &mut u64, id: ReplicaId, len: Option<u64>) {
     let earlier = match len {
         Some(len) => lens.insert(id, len),
@@ -259,6 +259,11 @@ impl Pool {
 
     pub(super) fn is_unwritten(&self, id: ReplicaId) -> bool {
         self.unwritten.contains_key(&id)
+    }
+
+    /// False for a replica on a disk that is absent, or whose holder has yet to confirm it.
+    pub(super) fn is_reliable(&self, id: ReplicaId) -> bool {
+        self.disk_of(id).is_none_or(|disk| self[disk].is_present && !self.is_unwritten(id))
     }
 
     /// The caller must requeue the replica.

@@ -8,11 +8,14 @@ use hashbrown::{HashMap, HashSet};
 use std::{collections::VecDeque, mem, time::Duration};
 
 const BATCH_LEN: usize = 256 << 10;
+/// A backlog must fit in a message. To cut it short is safe, since a new master has none at all.
+const BACKLOG_LEN_MAX: usize = 32 << 20;
 
 /// The batches that have records are numbered from one.
 #[derive(Default)]
 pub(super) struct ReplicaLog {
-    unsent: Vec<u8>,
+    /// The batches that are not yet sent. There are several only during an inventory.
+    unsent: VecDeque<Vec<u8>>,
     sent_at: Time,
     /// The batches that are sent and not yet applied, each with where the removal log then ended.
     unapplied: VecDeque<(Vec<u8>, u64)>,
@@ -30,7 +33,7 @@ pub(super) struct ReplicaLog {
 impl ReplicaLog {
     /// The number of the batch that has the latest record.
     pub(super) fn last_batch(&self) -> u64 {
-        self.applied_count + self.unapplied.len() as u64 + u64::from(!self.unsent.is_empty())
+        self.applied_count + (self.unapplied.len() + self.unsent.len()) as u64
     }
 
     pub(super) fn applied_count(&self) -> u64 {
@@ -46,12 +49,19 @@ impl ReplicaLog {
     }
 
     pub(super) fn has_full_batch(&self) -> bool {
-        self.unsent.len() >= BATCH_LEN
+        self.unsent.front().is_some_and(|batch| batch.len() >= BATCH_LEN)
     }
 
     /// The encoded records that the holder has not confirmed.
     pub(super) fn backlog(&self) -> Vec<u8> {
-        self.unapplied.iter().flat_map(|batch| &batch.0).chain(&self.unsent).copied().collect()
+        let batches = self.unapplied.iter().map(|batch| &batch.0).chain(&self.unsent);
+        let mut backlog = Vec::new();
+        for batch in batches {
+            if backlog.len() < BACKLOG_LEN_MAX {
+                backlog.extend(batch);
+            }
+        }
+        backlog
     }
 
     /// The hashes of the keys whose dropped replicas the holder's index may still list.
@@ -72,7 +82,8 @@ impl ReplicaLog {
     }
 
     pub(super) fn append(&mut self, record: &LogRecord<'_>) {
-        self.unsent = encoder(record)(mem::take(&mut self.unsent));
+        let batch = self.unsent.pop_back_if(|batch| batch.len() < BATCH_LEN).unwrap_or_default();
+        self.unsent.push_back(encoder(record)(batch));
     }
 
     pub(super) fn append_drop(&mut self, offset: u64, key_hash: u64) {
@@ -91,11 +102,13 @@ impl ReplicaLog {
             return None;
         }
         self.sent_at = now;
-        let records = mem::take(&mut self.unsent);
+        let records = self.unsent.pop_front().unwrap_or_default();
+        let is_last = self.unsent.is_empty();
         if !records.is_empty() {
-            self.unapplied.push_back((records.clone(), removals_end));
+            self.unapplied.push_back((records.clone(), if is_last { removals_end } else { 0 }));
         }
-        Some(LogBatch { stamp, echo: Some(self.echo), records: records.into() })
+        let (stamp, echo) = is_last.then_some((stamp, self.echo)).unzip();
+        Some(LogBatch { stamp, echo, records: records.into() })
     }
 
     /// Has the next batch echo a heartbeat's time.

@@ -24,6 +24,8 @@ const ZONE_OBJECT_COUNT_MAX: u64 = 1 << 14;
 pub(super) type ZoneId = usize;
 
 pub(super) struct Zones {
+    /// The disk's length. A last zone that this cuts short keeps its replicas, but takes no writes.
+    len: u64,
     zone_len: u64,
     /// What the smallest object takes of a zone's `weight`.
     weight_min: u64,
@@ -75,9 +77,10 @@ impl Zones {
         let count = len / zone_len;
         let object_count = (object_count_max / count.max(1)).clamp(1, ZONE_OBJECT_COUNT_MAX);
         Self {
+            len,
             zone_len,
             weight_min: zone_len.div_ceil(object_count),
-            zones: vec![Zone::default(); word(count)],
+            zones: vec![Zone::default(); word(len.div_ceil(zone_len))],
             writable_count: word(count),
             head: None,
             emptied: (0..word(count)).collect(),
@@ -98,7 +101,7 @@ impl Zones {
     }
 
     pub(super) fn set_writable_len(&mut self, len: u64) {
-        self.writable_count = word(len / self.zone_len).min(self.zones.len());
+        self.writable_count = word(len.min(self.len) / self.zone_len);
         if len > 0 && self.head.as_ref().is_some_and(|head| head.zone >= self.writable_count) {
             self.close_head();
         }
@@ -154,7 +157,7 @@ impl Zones {
         len: u64,
         checksum: u64,
     ) -> bool {
-        let end = self.zones.len() as u64 * self.zone_len;
+        let end = self.len;
         let add = |sum: u64, &(offset, len): &(u64, u64)| {
             offset.checked_add(len).filter(|&it| len > 0 && it <= end).and(sum.checked_add(len))
         };

@@ -56,8 +56,8 @@ pub(crate) enum LogRecord<'a> {
 #[rustfmt::skip]
 #[derive(Debug, PartialEq, Encode, Decode)]
 pub(crate) struct LogBatch {
-    /// The holder has been sent every log record up to this stamp.
-    #[n(0)] pub(crate) stamp: Stamp,
+    /// The holder has been sent every log record up to this stamp. `None` if more follow at once.
+    #[n(0)] pub(crate) stamp: Option<Stamp>,
     /// The `sent_at` of the latest heartbeat that the master has heard, or zero. `None` until the
     /// master's saved member list lists the holder.
     #[n(1)] pub(crate) echo: Option<Duration>,

@@ -39,7 +39,14 @@ struct SimulatedFile {
 
 struct Files([SimulatedFile; 2]);
 
+/// As a real holder does, this first syncs the files and drops them from the page cache.
 pub(crate) fn parts(node: Node) -> DiskParts {
+    for file in Files::of(node, false).0 {
+        file.with(|file, rng| {
+            file.write_back(|_| true, rng);
+            file.cached = file.synced.clone();
+        });
+    }
     DiskParts {
         files: Arc::new(Files::of(node, false)),
         name: node.name(),

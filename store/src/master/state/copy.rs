@@ -166,25 +166,33 @@ impl State {
         let object = source.object.filter(|&it| self.objects[it].is_stored)?;
         let is_draining = |it| self.pool.memory_of(it).is_some_and(|it| self.pool[it].is_draining);
         let stays = |&other: &SegmentId| self.pool[other].is_present && !is_draining(other);
-        let has_twin =
-            self.objects.twins(&self.pool, replica).any(|it| !self.pool.is_unwritten(it));
+        let has_twin = self.objects.twins(&self.pool, replica).any(|it| self.pool.is_reliable(it));
         let Object { len, .. } = self.objects[object];
         if !self.objects.segments_of(&self.pool, object).iter().any(stays) {
             // An object that could be evicted is not worth the eviction of another.
             let may_evict = self.objects[object].is_durable(self.policy.evicts);
             if segment != id {
-                // The replica in memory is moved in its place.
+                // A replica in memory is moved in its place, if need be after the next refill.
                 if !has_twin {
                     self.start_load(segment, replica, Purpose::Drain);
+                    plan.len += len;
                 }
-                plan.len += len;
-                return Some(true);
+                return Some(!has_twin);
             } else if self.plan_copy(plan, replica, may_evict) {
                 return Some(true);
             } else if !has_twin {
                 self.drains.get_mut(id)?.leave_behind(replica);
                 return Some(false);
             }
+        }
+        // As after a copy from memory, the source stays until a later master would find the copy.
+        if let Some((target, batch)) = self.drains.get_mut(id)?.take_awaited(replica)
+            && self.objects.segments_of(&self.pool, object).contains(&target)
+            && (self.logs[target].applied_count() < batch
+                || !self.persistence.has_saved(self.revision_listing(&[target])))
+        {
+            self.drains.get_mut(id)?.await_copy(replica, target, batch);
+            return Some(true);
         }
         if !(has_twin && includes_disk) {
             self.drains.get_mut(id)?.count_moved(len);

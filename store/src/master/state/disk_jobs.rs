@@ -27,6 +27,7 @@ impl State {
 
     /// Does the periodic work of the disks.
     pub(super) fn review_all_disks(&mut self) {
+        self.free_memory_for_loads();
         for disk in self.disks.ids() {
             self.expire_loads(disk);
             self.load_under_replicated(disk);

@@ -107,6 +107,7 @@ impl State {
                 drain.leave_behind(source);
             }
             // A reader asks again.
+            self.loads.lacks_memory |= purpose == Purpose::Read;
             self.end_load(source);
         }
     }
@@ -130,6 +131,13 @@ impl State {
             self.objects.add_replica(&mut self.pool, id, copy);
             self.log_stored(copy);
             self.queue_write(copy);
+            let own = self.pool.disk_of(source).and_then(|disk| self.pool[disk].sibling);
+            if let Some(drain) =
+                own.filter(|&it| it != memory).and_then(|it| self.drains.get_mut(it))
+            {
+                drain.await_copy(source, memory, self.logs[memory].last_batch());
+                self.send_batch(memory);
+            }
         }
     }
 
@@ -285,29 +293,27 @@ impl State {
                 Some(memory) => self.allocate_in(memory, need),
                 None => self.allocate_apart(need, &[]),
             };
-            if copy.is_some()
-                || purpose == Purpose::Prefetch
-                || !(self.give_up_oldest_loads() || self.keep_on_disks_instead())
-            {
+            if copy.is_some() || purpose == Purpose::Prefetch || !self.give_up_oldest_loads() {
                 return copy;
             }
         }
     }
 
-    /// Has the indirect reads keep the replicas on disk in place of those in memory, where a disk
-    /// has written them since. Returns whether there were any.
-    fn keep_on_disks_instead(&mut self) -> bool {
-        let (Self { operations, objects, pool, .. }, mut has_exchanged) = (self, false);
+    /// If a load has found no memory, has the indirect reads let go of the replicas in memory that
+    /// a disk has written since, and take references to those on disk.
+    pub(super) fn free_memory_for_loads(&mut self) {
+        let Self { operations, objects, pool, loads, .. } = self;
+        if !mem::take(&mut loads.lacks_memory) {
+            return;
+        }
         operations.exchange_indirect(|kept| {
-            let is_readable =
-                |&it: &ReplicaId| pool.disk_of(it).is_some_and(|disk| pool[disk].is_present);
-            let twin = objects.twins(pool, *kept).find(is_readable);
-            if let Some(twin) = twin.filter(|_| pool.disk_of(*kept).is_none()) {
+            let twin = objects.twins(pool, *kept).find(|&it| pool.is_reliable(it));
+            if let Some(twin) =
+                twin.filter(|&it| pool.disk_of(it).is_some() && pool.disk_of(*kept).is_none())
+            {
                 pool.acquire(twin);
                 objects.release(pool, mem::replace(kept, twin));
-                has_exchanged = true;
             }
         });
-        has_exchanged
     }
 }

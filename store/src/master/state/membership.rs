@@ -373,6 +373,9 @@ impl State {
         self.pool.set_present(id, is_present);
         if let Some(disk) = if self.pool[id].is_disk() { Some(id) } else { self.pool[id].sibling } {
             self.update_offloading(disk);
+            if disk == id {
+                self.requeue_sibling(disk);
+            }
             self.disks.mark_due(disk);
         }
         if !is_present {

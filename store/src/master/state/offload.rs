@@ -4,7 +4,7 @@
 //! copy of it, and the holder has that copy in its replica index. From then on the replica in
 //! memory can be evicted at no loss.
 
-use super::State;
+use super::{State, reclaim::SPARE_ZONE_COUNT};
 use crate::master::{
     copies::value,
     later,
@@ -44,6 +44,15 @@ impl State {
         let mut replicas = self.pool.replicas_in(memory);
         replicas.sort_by_cached_key(|&it| Reverse(value(&self.pool, &self.objects, it)));
         replicas.into_iter().for_each(|replica| self.queue_write(replica));
+    }
+
+    /// The disk has become present or absent, and with that its sibling's replicas evictable or
+    /// not.
+    pub(super) fn requeue_sibling(&mut self, disk: SegmentId) {
+        let Some(memory) = self.pool[disk].sibling else { return };
+        let mut replicas = self.pool.replicas_in(memory);
+        replicas.sort_by_key(|&replica| self.pool[replica].order);
+        replicas.into_iter().for_each(|replica| self.objects.requeue(&mut self.pool, replica));
     }
 
     /// Whether this is memory, and its sibling is yet to write some of its stored objects.
@@ -102,8 +111,11 @@ impl State {
             && let Some((source, id)) = self.next_write(disk)
         {
             let len = self.objects[id].len;
-            // One zone is kept for relocations, without which no other might be emptied.
-            let room = if self.pool.disk_of(source).is_some() { len } else { len + zone_len };
+            let room = if self.pool.disk_of(source).is_some() {
+                len
+            } else {
+                len + SPARE_ZONE_COUNT * zone_len
+            };
             if self.pool.zones(disk).has_room(room) {
                 let copy = self.pool.append(disk, len, self.objects.name_len(id));
                 self.pool.acquire(source);

@@ -84,8 +84,8 @@ impl State {
         Ok(self.start_operation(connection, builder, kind))
     }
 
-    /// Of a holder that has the object both in memory and on disk, a read keeps only one in place.
-    /// One that `must_load` keeps the replica on disk, so that memory is left for its loads.
+    /// The replicas that a read takes references to: one for each holder. That is the one in
+    /// memory, unless the read `must_load` other objects and so has to leave memory free for them.
     fn replicas_to_read(&self, id: ObjectId, must_load: bool) -> impl Iterator<Item = ReplicaId> {
         let present = self.pool.present_in_chain(self.objects[id].first_replica);
         let is_favoured = move |replica| self.pool.disk_of(replica).is_some() == must_load;

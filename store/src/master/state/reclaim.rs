@@ -17,11 +17,14 @@ use std::time::Duration;
 const ZONE_SAMPLE_COUNTS: [u64; 2] = [16, 128];
 /// A zone is judged by this many of its replicas.
 const REPLICA_SAMPLE_COUNT: usize = 32;
+/// Only relocations may use the last free zones, since without any no zone could be reclaimed. One
+/// would do, but a crash may leave that one partly filled.
+pub(super) const SPARE_ZONE_COUNT: u64 = 2;
 /// Zones are reclaimed until this many are free or about to be, so that writes seldom wait.
-const FREE_ZONE_COUNT: u64 = 3;
-/// A zone is not reclaimed unless that frees one of this many parts of it.
+const FREE_ZONE_COUNT: u64 = SPARE_ZONE_COUNT + 2;
+/// A zone is reclaimed only if that frees its length divided by this.
 const GAIN_PARTS: u64 = 8;
-/// Objects that could be evicted are relocated only until one of this many parts of the zone is.
+/// Objects that could be evicted are relocated only up to the zone's length divided by this.
 const KEEP_PARTS: u64 = 4;
 const SEARCH_PAUSE: Duration = Duration::from_millis(200);
 
@@ -55,7 +58,7 @@ impl State {
             if zones.count_to_empty(len) <= self.disks[disk].count_reclaiming(self.now, is_empty) {
                 return true;
             }
-            // The zone that is kept for relocations has room for those of one zone.
+            // A spare zone has room for the relocations of one zone only.
             if self.disks[disk].has_relocations() || self.now < self.disks[disk].search_at {
                 return has_reclaimed;
             }

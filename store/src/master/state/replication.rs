@@ -96,7 +96,7 @@ impl State {
 
     pub(super) fn send_batch(&mut self, id: SegmentId) {
         // A holder reads nothing while it sends its inventory.
-        if let Some(connection) = self.holders[id].connection()
+        while let Some(connection) = self.holders[id].connection()
             && !self.recovery.is_loading(id)
             && let Some(mut batch) =
                 self.logs[id].take_batch(self.now, self.stamp, self.removals.numbers().end)
@@ -199,7 +199,7 @@ impl State {
     }
 
     /// The revision of the state from which a later master accepts the indexes of `segments`.
-    fn revision_listing(&self, segments: &[SegmentId]) -> u64 {
+    pub(super) fn revision_listing(&self, segments: &[SegmentId]) -> u64 {
         let revisions =
             segments.iter().map(|&id| self.members.revision_of(self.holders[id].member));
         revisions.max().map_or(0, |latest| latest.max(self.persistence.critical_revision()))

@@ -267,8 +267,13 @@ impl State {
             }
         }
         for &replica in replicas {
-            if self.pool.replicas().get(replica).is_some() {
-                self.evict_replica(replica);
+            if self.pool.replicas().get(replica).is_none() {
+                continue;
+            }
+            // The disk of another holder, on which the replica relied, may have become absent.
+            match self.objects.protection(&self.pool, replica) {
+                Some(now) if now <= protection => self.evict_replica(replica),
+                _ => self.objects.requeue(&mut self.pool, replica),
             }
         }
     }
