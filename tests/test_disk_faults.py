@@ -228,7 +228,10 @@ def test_put_and_close_wait_a_bounded_time_for_a_disk_that_hangs(
         node, store = start_service(DiskNode, master, disk=path), join(master)
         own = kvferry.Store(start_service(Master).address, segment="1MB", disk=path / "own")
         subprocess.run(["fsfreeze", "--freeze", path], check=True)
-        own.put("key", b"value")
+        for number in range(4):
+            # Each of these keeps one of its writers waiting.
+            own.put(str(number), b"value")
+            time.sleep(0.1)
         began = time.monotonic()
         for key, value in OBJECTS.items():
             assert store.put(key, value)

@@ -138,7 +138,7 @@ def test_replay_counts_leading_blocks(tmp_path, master, start_service):
     rows = [json.loads(line) for line in (own.stdout + running.stdout).splitlines()]
     assert [(row["hits"], row["blocks"]) for row in rows] == [(2, 8), (3, 8), (3, 8)]
     assert [(row["lru_hit_ratio"], row["optimal_hit_ratio"]) for row in rows[:2]] == [
-        (2 / 8, 2 / 8),
+        (2 / 8, 3 / 8),
         (3 / 8, 3 / 8),
     ]
     assert master.metrics()["master_key_count"] == 0

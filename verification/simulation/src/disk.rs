@@ -73,16 +73,17 @@ impl World {
         }
     }
 
-    /// Changes one byte of the disk.
+    /// Changes a byte in some blocks of one of the files.
     pub(crate) fn damage_disk(&mut self, node: Node) {
         let Some(files) = self.disks.get_mut(&node) else { return };
         let file = &mut files[self.rng.usize(..2)];
         // A block's later sectors are mostly padding.
         let used: Vec<_> = file.synced.keys().copied().filter(|it| it % 8 == 0).collect();
-        let Some(sector) = self.rng.choice(used) else { return };
-        let at = self.rng.usize(..64);
-        for sectors in [&mut file.synced, &mut file.cached] {
-            sectors.entry(sector).and_modify(|bytes| bytes[at] ^= 0x10);
+        for sector in used {
+            let (at, change) = (self.rng.usize(..SECTOR_LEN / 2), self.rng.u8(..2));
+            for sectors in [&mut file.synced, &mut file.cached] {
+                sectors.entry(sector).and_modify(|bytes| bytes[at] ^= change);
+            }
         }
         self.durability.has_disk_failed = true;
     }

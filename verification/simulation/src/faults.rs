@@ -42,7 +42,7 @@ pub(crate) enum Fault {
     StateLoss,
     /// A holder drains its segment, ends, and is started again.
     Restart,
-    /// A byte of a holder's disk changes.
+    /// Some bytes of a holder's disk change.
     Damage,
 }
 
