@@ -27,7 +27,7 @@ BUGS = {
     ),
     "a replica index applies no drop": (
         "client/replica_index.rs",
-        "self.entries.remove(offset)",
+        "self.by_offset.remove(&offset)",
         "None",
     ),
     "a put writes over what a replica index lists": (
@@ -65,7 +65,11 @@ BUGS = {
         "self.members.contains(previous.member)",
         "false",
     ),
-    "a holder ignores its backlog": ("client/holder.rs", "records_in(&backlog)", "records_in(&[])"),
+    "a holder ignores its backlog": (
+        "client/holder.rs",
+        "records_in(&grant.backlog)",
+        "records_in(&[])",
+    ),
     "a pinned put does not wait for its holders": (
         "master/state/put.rs",
         "options.is_hard_pinned || options.replaces",
@@ -91,6 +95,18 @@ BUGS = {
         "client/put.rs",
         "positions(&failures).collect()",
         "Vec::new()",
+    ),
+    "a load writes over what a replica index lists": (
+        "master/state/disk_jobs.rs",
+        "Barrier::Write(Vec::new())",
+        "Barrier::None",
+    ),
+    "a disk's index is not synced": ("disk/index.rs", "files.index().sync()?;", ""),
+    "a disk's data is not synced": ("disk/index.rs", "files.data().sync()?;", ""),
+    "a disk's checksums are not compared": (
+        "master/state/disk_jobs.rs",
+        "checksum == Some(self.pool.zones(segment).checksum(source)?)",
+        "checksum.is_some()",
     ),
     "a gap in an inventory leaks": ("master/recovery.rs", "self.allocated.extend(gap);", ""),
     "a replica index forgets soft pins": (

@@ -42,8 +42,6 @@ pub(crate) enum Fault {
     StateLoss,
     /// A holder drains its segment, ends, and is started again.
     Restart,
-    /// Some bytes of a holder's disk change.
-    Damage,
 }
 
 impl Cluster {
@@ -90,7 +88,7 @@ impl Cluster {
     pub(crate) fn inject_random(self: &Rc<Self>) {
         use Fault::*;
         let leader = self.leader().map(|master| world(|it| it.node_of(master.pid)));
-        let (has_disks, disks_fail) = world(|it| (it.has_disks, it.disks_fail));
+        let has_disks = world(|it| it.has_disks);
         let (node, fault, time) = random(|rng| {
             let node = leader
                 .filter(|_| rng.u8(..3) == 0)
@@ -98,7 +96,6 @@ impl Cluster {
             let faults = match node {
                 Node::Etcd => &[][..],
                 Node::Master(_) => &[Crash, Crash, Crash, HostLoss, Freeze, Reset],
-                Node::Holder(_) if disks_fail => &[Crash, HostLoss, Freeze, Reset, Damage, Damage],
                 Node::Holder(_) if has_disks => {
                     &[Crash, HostLoss, HostLoss, Freeze, Reset, Restart]
                 }
@@ -113,6 +110,11 @@ impl Cluster {
             (node, faults[rng.usize(..faults.len())], ms(rng.u64(..time_max)))
         });
         self.inject(node, fault, time);
+    }
+
+    /// Damages the disk of each holder, which the holder finds when it loads or starts.
+    pub(crate) fn damage_disks(&self) {
+        self.nodes.iter().for_each(|&node| world(|it| it.damage_disk(node)));
     }
 
     pub(crate) fn inject(self: &Rc<Self>, node: Node, fault: Fault, time: Duration) {
@@ -143,7 +145,6 @@ impl Cluster {
         }
         world(|it| match (fault, pid) {
             (Fault::HostLoss, _) => it.cut_power(node),
-            (Fault::Damage, _) => it.damage_disk(node),
             (Fault::Freeze, Some(pid)) => it.processes[pid].is_frozen = true,
             (Fault::Restart, Some(pid)) => it.processes[pid].is_stopping = true,
             (Fault::Reset, _) => it.reset_connections(node),

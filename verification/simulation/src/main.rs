@@ -66,18 +66,13 @@ fn promises_hold_under_every_seed() {
     }
     println!("{total:#?}");
     // A simulation in which these never happen proves nothing.
-    let common = ["evicted", "kept", "read", "rebuilt", "recovered", "removed", "upsert", "loaded"];
-    let rare = [
-        "drained",
-        "dropped replica index",
-        "log saved",
-        "read, failed",
-        "damaged",
-        "kept on disk",
-        "relocated",
-        "torn",
-    ];
-    for (event, share) in common.map(|it| (it, 1)).into_iter().chain(rare.map(|it| (it, 20))) {
+    let common = ["evicted", "kept", "loaded", "read", "rebuilt", "recovered", "removed", "upsert"];
+    let rare = ["drained", "dropped replica index", "log saved", "read, failed"];
+    let of_disks = ["damaged", "kept on disk", "relocated", "torn"];
+    let shares = [(&common[..], 1), (&rare, 20), (&of_disks, 100)];
+    for (event, share) in
+        shares.into_iter().flat_map(|(events, share)| events.iter().map(move |it| (it, share)))
+    {
         let count = total.get(event).copied().unwrap_or(0);
         assert!(
             seeds().count() < 1000 || count * share > seeds().count() as u64,

@@ -76,6 +76,9 @@ fn inject_faults(cluster: &Rc<Cluster>) {
     while now() < cluster.fault_phase_end {
         sleep(ms(random(|it| it.u64(..pause_max))));
         cluster.inject_random();
+        if world(|it| it.disks_fail && it.rng.bool()) {
+            cluster.damage_disks();
+        }
     }
     world(|it| it.network.delay_max = Duration::ZERO);
     world(|it| it.network.byte_time = Duration::ZERO);
