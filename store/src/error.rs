@@ -103,7 +103,7 @@ impl From<Refusal> for Error {
                 "its holder's disk does not deliver it, or pinned objects leave no memory for it",
             ),
             Refusal::Damaged => {
-                (ErrorKind::Missing, "the object was damaged on its holder's disk, and is dropped")
+                (ErrorKind::Missing, "the object was damaged on its holder's disk, and is discarded")
             }
             Refusal::Lost => (
                 ErrorKind::Transfer,

@@ -107,7 +107,7 @@ fn add_counters(registry: &Registry, counters: &Counters) -> Result<()> {
     count("disk_loaded_objects_total", "Read from a disk into memory", disks.loaded_objects)?;
     count("disk_loaded_bytes_total", "Bytes read into memory", disks.loaded_bytes)?;
     count("disk_dropped_objects_total", "Evicted before a disk had them", disks.dropped_objects)?;
-    count("disk_damaged_replicas_total", "Dropped for damage", disks.damaged_replicas)?;
+    count("disk_damaged_replicas_total", "Discarded for damage", disks.damaged_replicas)?;
     let lost = Opts::new("master_lost_objects_total", "Objects that went with their holders");
     let lost = IntCounterVec::new(lost, &["cause"])?;
     for (cause, count) in counters.losses.by_cause() {

@@ -221,8 +221,8 @@ impl Entries for DiskIndex {
     }
 
     fn persist(&mut self, stamp: Stamp) -> Result<()> {
-        // A master takes the epoch to vouch for the erasures, so the next header has it, and not
-        // this.
+        // A master reads the epoch as proof that the erasures are synced. Headers are written
+        // before erasures, so only the next header gets it.
         let written = self.write_changes().map(|()| self.header.epoch = stamp.epoch);
         written.map_err(|error| {
             // After a failed sync nobody knows whether the new replicas' bytes were written.

@@ -3,7 +3,8 @@
 //! For each *class* of keys we count at what ages they are wanted again. That gives, for a class
 //! and an age, the hits to be expected for the space and time that keeping an object would take:
 //! its *hit density*. Time is measured in bytes that enter memory, so the pace of requests does not
-//! matter. Until enough is learnt all densities are equal, and the longest unused object goes.
+//! matter. A *turnover* is as many bytes as memory and disks hold together. Until enough is learnt
+//! all densities are equal, and the longest unused object goes.
 //!
 //! The sources:
 //! - Hit density by class and age: Beckmann, Chen and Cidon, "LHD", NSDI 2018.
@@ -27,8 +28,9 @@ const BURST_PARTS: u64 = 32;
 const PERIOD_PARTS: u64 = 16;
 /// A put within this age of its key's miss belongs to the same request.
 const REQUEST_PARTS: u64 = 4;
-/// For each hit, this many more keys are assumed never to return. In a class whose keys nearly all
-/// do, noise could otherwise make the oldest seem sure to, and keep the dead among them for long.
+/// For each hit, this many more keys are assumed never to return. If nearly all of a class's keys
+/// return, noise could otherwise make its oldest seem certain to return, so that unwanted keys
+/// would stay.
 const DOUBT: f64 = 0.25;
 /// The counts halve in this many turnovers of the pool.
 const HALF_LIFE: f64 = 16.0;
@@ -265,7 +267,8 @@ impl History {
 }
 
 impl Class {
-    /// From the bucket `first` on. That of an age assumes the best age to keep an object until.
+    /// From the bucket `first` on. Each age's density is the best over all later ages at which the
+    /// object could be evicted.
     #[expect(clippy::cast_possible_truncation, reason = "a density is an estimate")]
     fn densities(&self, first: usize) -> [f32; BUCKET_COUNT] {
         let hit_count: f64 = self.hit_counts.iter().sum();

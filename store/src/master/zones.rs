@@ -27,7 +27,7 @@ pub(super) struct Zones {
     /// The disk's length. A last zone that this cuts short keeps its replicas, but takes no writes.
     len: u64,
     zone_len: u64,
-    /// What the smallest object takes of a zone's `weight`.
+    /// The least that an object adds to `Head::weight`, which caps a zone's number of objects.
     weight_min: u64,
     zones: Vec<Zone>,
     /// Only the zones below this take writes.

@@ -52,7 +52,7 @@ pub struct DiskCounts {
     #[n(4)] pub loaded_bytes: u64,
     /// Objects that a holder with a disk evicted from memory although no disk had them.
     #[n(5)] pub dropped_objects: u64,
-    /// Replicas that were dropped since their bytes or their index entries were damaged.
+    /// Replicas that were discarded since their bytes or their index entries were damaged.
     #[n(6)] pub damaged_replicas: u64,
 }
 

@@ -299,8 +299,8 @@ impl State {
         }
     }
 
-    /// If a load has found no memory, has the indirect reads let go of the replicas in memory that
-    /// a disk has written since, and take references to those on disk.
+    /// If a load has found no memory, switches the indirect reads from replicas in memory to their
+    /// copies on disk, so that the memory can be evicted.
     pub(super) fn free_memory_for_loads(&mut self) {
         let Self { operations, objects, pool, loads, .. } = self;
         if !mem::take(&mut loads.lacks_memory) {

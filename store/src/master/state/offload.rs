@@ -37,7 +37,8 @@ impl State {
         }
     }
 
-    /// Queues anew all that the sibling of this memory lacks, the most valuable first.
+    /// Queues anew all that the sibling of this memory lacks: pinned objects first, and then the
+    /// most recently used.
     pub(super) fn queue_all_writes(&mut self, memory: SegmentId) {
         let Some(disk) = self.pool[memory].sibling else { return };
         self.disks[disk].clear_writes();

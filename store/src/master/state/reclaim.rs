@@ -1,7 +1,8 @@
-//! *Reclaiming* a zone of a full disk: its objects are evicted, or else *relocated* to the head.
+//! *Reclaiming* a zone of a full disk: its objects are evicted, or else *relocated* to the zone
+//! that is being filled.
 //!
-//! Objects are worth what they are in memory, and the zone that loses the least for the space that
-//! it frees goes first. That is the cleaning of Rosenblum and Ousterhout's log-structured file
+//! Objects are ranked by hit density, as in memory, and the zone that loses the least for the space
+//! that it frees goes first. That is the cleaning of Rosenblum and Ousterhout's log-structured file
 //! system, 1992, with the reinsertion of hot objects from Berg et al., "CacheLib", OSDI 2020.
 
 use super::State;
