@@ -1,8 +1,7 @@
 """Calls whose results must be the same from Mooncake's wheel and from ours."""
 
-import numpy as np
-
 import mooncake.store
+import numpy as np
 
 MIB = 1 << 20
 
@@ -78,6 +77,20 @@ s.batch_get_session_start([b"from", "no"])
 s.batch_get_into_multi_buffer_ranges(["from"], [[b, b + 8]], [[2, 3]], [[8, 1]])
 s.batch_get_into_multi_buffer_ranges(["from"], [[b]], [[3]], [[8]])
 s.batch_get_session_end(["from"])
+s.get_into_ranges([b], [["from", "k"]], [[[0]]], [[[0]]], [[[1]]])
+s.get_into_ranges([b, b], [["from"]], [[[0, 1]]], [[[0, 1]]], [[[1, 1]]])
+s.get_into_ranges([b], [["from", "from"]], [[[0, 1], [4]]], [[[0], [1]]], [[[1, 1], [1]]])
+s.batch_put_session_start(["ps", "pt", "k", "pz"], [4, 2, 1, 0]), s.is_exist("ps"), s.get("ps")
+s.batch_put_session_start(["ps"], [4]), s.batch_put_session_start(["pu", "pv"], [4])
+s.batch_put_from_multi_buffer_ranges(["ps", "no"], [[a + 5, a], [a]], [[3, 1], [1]], [[1, 0], [0]])
+s.batch_put_from_multi_buffer_ranges(["pt", "ps"], [[a], [a]], [[2], [1, 1]], [[1], [0]])
+s.batch_put_session_end(["ps", "no"]), s.batch_put_session_end(["ps"]), s.get("ps")
+s.batch_put_session_revoke(["pt", "ps"]), s.is_exist("pt"), s.batch_put_session_end(["pt"])
+s.put("clear", b"x"), s.batch_replica_clear(["clear"], "other"), s.alloc_from_mem_pool(8)
+s.batch_replica_clear(["clear", "no", ""]), s.is_exist("clear")
+s.put("clear2", b"x"), s.batch_replica_clear(["clear2"], s.get_hostname()), s.is_exist("clear2")
+s.mount_segment("/absent", MIB), s.unmount_segment(["x"]), s.unmount_segment([])
+s.allocate_and_mount_segment(0), s.unmount_and_free_segment(["x"])
 s.put("re-1", b"x"), s.put("a re-2", b"x"), s.put("re-3", b"x"), s.is_exist("re-3")
 s.remove_by_regex("re-[0-9]"), s.remove_by_regex("("), s.remove_by_regex("^re-", force=True)
 s.put("gone", b"x"), s.batch_remove(["gone", "no", "f"]), s.remove_all(force=True) > 9, s.get("k")

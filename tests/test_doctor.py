@@ -29,13 +29,12 @@ def test_wrong_settings_are_named():
     assert re.search("warning same-host.*KVFERRY_SAME_HOST", examine(KVFERRY_SAME_HOST="0"))
 
 
-def test_other_mooncake_is_noticed(tmp_path):
+def test_other_mooncake_is_a_failure_only_where_it_wins(tmp_path):
     (tmp_path / "mooncake").mkdir()
     (tmp_path / "mooncake/__init__.py").touch()
-    assert f'warning python: the `mooncake` in "{tmp_path}"' in examine(PYTHONPATH=str(tmp_path))
-    (wheel := tmp_path / "mooncake_transfer_engine-1.dist-info").mkdir()
-    (wheel / "METADATA").write_text("Name: mooncake-transfer-engine\nVersion: 1\n")
-    assert "pip uninstall mooncake-transfer-engine`" in examine(PYTHONPATH=str(tmp_path))
+    assert "ok python" in examine(PYTHONPATH=str(tmp_path))
+    report = examine(PYTHONPATH=str(tmp_path), KVFERRY_AS_MOONCAKE="0")
+    assert f'failure python: `import mooncake` gives "{tmp_path}' in report
 
 
 def test_path_to_a_peer_is_explained(start_peer, mooncake_python):

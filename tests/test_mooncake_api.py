@@ -1,13 +1,12 @@
 """`mooncake.engine`, method by method."""
 
 import json
-import shutil
-
-import numpy as np
-import pytest
 
 import mooncake.engine
+import numpy as np
+import pytest
 from mooncake.engine import Read, TransferEngine, TransferNotify, TransferOpcode, Write
+
 from peers import HOST, KIB, MIB, address, eventually, noise, over_tcp, run_python
 from wire import MockTarget
 
@@ -135,12 +134,6 @@ def test_wrong_type_raises(compat, call):
 def test_impossibly_long_sequence_raises(compat):
     with pytest.raises(MemoryError):
         compat.batch_unregister_memory(range(1 << 62))
-
-
-def test_mooncakes_module_beside_ours_is_reported(tmp_path):
-    shutil.copytree(mooncake.__path__[0], tmp_path / "mooncake")
-    (tmp_path / "mooncake" / "engine.so").touch()
-    assert "uninstall both" in run_python("import mooncake", PYTHONPATH=str(tmp_path)).stderr
 
 
 def test_calls_before_initialize_fail(capfd):

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from mooncake.mooncake_config import MooncakeConfig
+from mooncake.store import MooncakeDistributedStore, MooncakeHostMemAllocator
 
 import pools
 from mooncake import store as module
-from mooncake.mooncake_config import MooncakeConfig
-from mooncake.store import MooncakeDistributedStore, MooncakeHostMemAllocator
 from peers import HOST, KIB, MIB, address, noise, on_each_path, run_python
 from pools import holds, join, put, setup_arguments
 from services import Etcd, Http, MooncakeMaster, free_port
@@ -29,6 +29,18 @@ def test_results_are_those_of_mooncakes_wheel(master, start_service, start_peer,
         results.append(peer.run("import store_calls; result = store_calls.run(store)"))
     ours, theirs = results
     assert {call: (ours[call], theirs[call]) for call in ours if ours[call] != theirs[call]} == {}
+
+
+def test_generated_calls_give_mooncakes_results(master, start_service, start_peer, mooncake_python):
+    theirs = start_service(pools.Master, program=MooncakeMaster.program_of(mooncake_python))
+    results = []
+    for peer, its_master in (start_peer(), master), (start_peer(mooncake_python), theirs):
+        join(peer, its_master, 64 * MIB)
+        results.append(
+            peer.run("import generated_calls; result = generated_calls.run(store, 1, 3000)")
+        )
+    differing = [pair for pair in zip(*results, strict=True) if pair[0] != pair[1]]
+    assert not differing, "\n".join(map(str, differing[:20]))
 
 
 @on_each_path
@@ -141,7 +153,7 @@ def test_dict_setup_takes_the_spellings_of_config_files(master, capfd):
     assert master.metrics()["master_total_capacity_bytes"] == 1.5 * MIB
     log = capfd.readouterr().err
     assert "'transfer_timeout' is not provided" in log
-    for name, value in ("local_hostname", None), ("local_buffer_size", "x"), ("tenant_id", "t"):
+    for name, value in ("local_hostname", None), ("local_buffer_size", "x"), ("tenant_id", "_t"):
         assert store.setup(settings | {name: value}) == -600
         assert name in capfd.readouterr().err
     assert store.setup(settings | {"global_segment_size": 1000}) == -600

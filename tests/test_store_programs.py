@@ -6,9 +6,9 @@ import subprocess
 from urllib.parse import quote
 
 import pytest
+from mooncake.store import MooncakeDistributedStore
 
 import pools
-from mooncake.store import MooncakeDistributedStore
 from peers import HOST, KIB, MIB, eventually, noise
 from pools import PROGRAMS, put
 from services import free_port
@@ -74,7 +74,7 @@ def test_flags_are_taken_as_mooncake_takes_them(start_service, tmp_path, capfd, 
     ]
     master = start_service(pools.Master, *(flags if source == "flags" else ["-config_path", path]))
     log = capfd.readouterr().err
-    assert '"enable_cxl" is not provided' in log
+    assert "have no effect in kvferry, and can be removed: --enable_cxl\n" in log
     assert "enable_ha" not in log and "enable_offload" not in log
 
     store, url = MooncakeDistributedStore(), f"http://{HOST}:{port}/metadata"
@@ -91,9 +91,13 @@ def test_flags_are_taken_as_mooncake_takes_them(start_service, tmp_path, capfd, 
         (["master", "--default_kv_lease_ttl=soon"], "default_kv_lease_ttl"),
         (["master", "--config_path=absent.yaml"], "absent.yaml"),
         (["master", "--enable_ha"], "--etcd_endpoints"),
+        (["master", "--rpc_prot=1"], "--rpc_port"),
+        (["master", "--rpc_interface=none0"], "none0"),
+        (["master", "--enable_ha", "--ha_backend_type=k8s"], '"k8s" are not provided'),
+        (["master", "--enable_kv_events", "--port=0"], "--kv_events_bind_endpoint"),
         (["master", "--rpc_port"], "needs a value"),
         (["node", "--global_segment_size=4 GX"], "the unit must be"),
-        (["node", "--tenant_id=other"], "tenant_id"),
+        (["node", "--tenant_id=_other"], "tenant_id"),
         (["node", "--port=0", "--disk_size=1GB"], "--disk"),
         (["replay", "absent.jsonl"], "absent.jsonl"),
     ],

@@ -3,6 +3,7 @@
 use crate::http;
 use anyhow::{Context, Result};
 use axum::Router;
+use nix::ifaddrs::getifaddrs;
 use nix::sys::{
     resource::{Resource, getrlimit, setrlimit},
     signal::{SigSet, Signal},
@@ -10,15 +11,21 @@ use nix::sys::{
 use std::{
     fmt,
     io::{self, Write},
-    net::{SocketAddr, TcpListener, ToSocketAddrs},
+    net::{IpAddr, SocketAddr, TcpListener, ToSocketAddrs},
     panic,
+    time::Duration,
 };
-use tokio::runtime::{self, Runtime};
+use tokio::{
+    runtime::{self, Runtime},
+    sync::watch,
+    time::timeout,
+};
 
 const HTTP_CONNECTION_COUNT_MAX: usize = 4096;
 
 pub(crate) struct Daemon {
-    signals: SigSet,
+    /// Closes on SIGINT or SIGTERM.
+    signalled: watch::Receiver<()>,
     runtime: Runtime,
 }
 
@@ -36,7 +43,12 @@ impl Daemon {
         // Each client keeps a connection or two.
         let (_, ceiling) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, ceiling, ceiling)?;
-        Ok(Self { signals, runtime: runtime::Builder::new_current_thread().enable_all().build()? })
+        let (sender, signalled) = watch::channel(());
+        kvferry_os::panic::spawn("kvferry-signals", move || drop((signals.wait(), sender)))?;
+        Ok(Self {
+            signalled,
+            runtime: runtime::Builder::new_current_thread().enable_all().build()?,
+        })
     }
 
     /// Listens now, and answers during `wait`.
@@ -48,9 +60,20 @@ impl Daemon {
         Ok(address)
     }
 
+    /// Runs `task` during `sleep` and `wait`.
+    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.runtime.spawn(task);
+    }
+
+    /// Returns false, at once, after SIGINT or SIGTERM.
+    pub(crate) fn sleep(&self, time: Duration) -> bool {
+        let mut signalled = self.signalled.clone();
+        self.runtime.block_on(async { timeout(time, signalled.changed()).await.is_err() })
+    }
+
     /// Returns on SIGINT or SIGTERM.
-    pub(crate) fn wait(self) -> Result<()> {
-        self.runtime.block_on(self.runtime.spawn_blocking(move || self.signals.wait()))??;
+    pub(crate) fn wait(mut self) -> Result<()> {
+        let _ = self.runtime.block_on(self.signalled.changed());
         Ok(())
     }
 }
@@ -62,11 +85,18 @@ pub(crate) fn address(host: &str, port: u16) -> Result<SocketAddr> {
     found.min_by_key(SocketAddr::is_ipv6).with_context(|| cannot_listen(host, port))
 }
 
+/// The first IPv4 address of a network interface.
+pub(crate) fn address_of_interface(name: &str) -> Result<IpAddr> {
+    let mut own = getifaddrs()?.filter(|it| it.interface_name == name);
+    let address = own.find_map(|it| Some(it.address?.as_sockaddr_in()?.ip().into()));
+    address.with_context(|| format!("no interface called {name:?} has an IPv4 address"))
+}
+
 /// Tells whoever started us that we are ready, and where.
 pub(crate) fn announce(line: fmt::Arguments<'_>) -> Result<()> {
     Ok(writeln!(io::stdout(), "{line}")?)
 }
 
-fn cannot_listen(host: &str, port: u16) -> String {
+pub(crate) fn cannot_listen(host: &str, port: u16) -> String {
     format!("cannot listen on port {port} of {host:?}")
 }

@@ -7,6 +7,7 @@ mod peers;
 mod python;
 mod report;
 
+use crate::unused;
 use anyhow::{Result, ensure};
 use kvferry::{Config, Protocol};
 use report::{Level, Report};
@@ -86,6 +87,9 @@ fn examine(
     config.timeout = config.timeout.min(peers::TIMEOUT);
     config.devices = given.devices.clone().unwrap_or_default();
     check_access(report, &config);
+    if let names @ [_, ..] = &unused::variables()[..] {
+        report.add("settings", Level::Warning, unused::describe(names));
+    }
     let has_nic = machine::check(report, &config, given.protocol)?;
     peers::check_same_host(report, launcher, config.clone())?;
 

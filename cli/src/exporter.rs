@@ -29,8 +29,10 @@ struct State {
 }
 
 /// Adds an engine to [`metrics_text`], and serves that if `KVFERRY_METRICS` asks for it. Fails only
-/// if that setting is malformed.
+/// if that setting is malformed. A process's first engine also warns of Mooncake's variables that
+/// have no effect.
 pub fn export_metrics(engine: Engine) -> kvferry::Result<Arc<Engine>> {
+    crate::unused::warn(&[]);
     let (address, engine) = (metrics_address()?, Arc::new(engine));
     let mut state = STATE.lock().unpoisoned();
     state.engines.retain(|other| other.strong_count() > 0);

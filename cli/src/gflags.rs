@@ -1,34 +1,40 @@
 //! Taking flags as Mooncake's servers do: `-a=b`, `--a b`, `--a` and `--noa` for a switch, a dash
 //! for an underscore, and the same names in the file of `--config_path`.
 
-use anyhow::{Context, Result, anyhow, bail};
+use crate::{settings_file, unused};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Arg, Command};
-use serde_norway::Value;
-use std::{collections::BTreeMap, ffi::OsString, fs};
+use std::ffi::OsString;
 
 const CONFIG_PATH: &str = "config_path";
 /// What marks a flag as a switch.
 pub(crate) const SWITCH: &str = "BOOL";
 
-/// `arguments` as `command` parses them. Those that it lacks are left out, with a warning.
+/// `arguments` as `command` parses them. Mooncake's flags that it lacks are left out, with a
+/// warning.
 pub(crate) fn translate(command: &Command, arguments: &[OsString]) -> Result<Vec<String>> {
     let text = |it: &OsString| it.to_str().map(str::to_owned).context("a flag is not UTF-8 text");
     let given = split(command, arguments.iter().map(text).collect::<Result<_>>()?)?;
     let path = given.iter().rfind(|(name, _)| name == CONFIG_PATH && find(command, name).is_some());
-    let read =
-        |path: &str| read_file(path).with_context(|| format!("cannot use the file {path:?}"));
-    let from_file = path.map(|flag| &*flag.1).filter(|path| !path.is_empty()).map(read);
+    let from_file = path.map(|flag| &*flag.1).filter(|path| !path.is_empty()).map(read_file);
 
-    let mut flags = Vec::new();
+    let (mut flags, mut without_effect) = (Vec::new(), Vec::new());
     for (name, value) in from_file.transpose()?.into_iter().flatten().chain(given) {
-        match find(command, &name) {
-            Some(_) => flags.push(format!("--{name}={}", value.trim())),
-            None if matches!(&*name, "h" | "help") => return Ok(vec!["--help".into()]),
-            None if name == "version" => return Ok(vec!["--version".into()]),
-            None if value.is_empty() || name.starts_with("enable_") && value == "false" => {}
-            None => log::warn!("the flag {name:?} is not provided, and has no effect"),
+        if matches!(&*name, "h" | "help" | "helpfull" | "helpshort") {
+            return Ok(vec!["--help".into()]);
+        } else if name == "version" {
+            return Ok(vec!["--version".into()]);
+        } else if find(command, &name).is_some() || !unused::is_unused_flag(&name) {
+            // For a flag that nobody has, the parser's error suggests the right one.
+            flags.push(format!("--{name}={}", value.trim()));
+        } else if !(value.is_empty()
+            || name.starts_with("enable_") && value == "false"
+            || without_effect.contains(&name))
+        {
+            without_effect.push(name);
         }
     }
+    unused::warn(&without_effect);
     Ok(flags)
 }
 
@@ -39,7 +45,9 @@ fn split(command: &Command, words: Vec<String>) -> Result<Vec<(String, String)>>
         let Some(flag) = word.strip_prefix('-') else { bail!("{word:?} is no flag; try --help") };
         let (name, value) = flag.split_once('=').map_or((flag, None), |it| (it.0, Some(it.1)));
         let name = name.trim_start_matches('-').replace('-', "_");
-        let negated = name.strip_prefix("no").filter(|it| find(command, it).is_some_and(is_switch));
+        let may_negate =
+            |it: &&str| find(command, it).map_or(unused::is_unused_flag(it), is_switch);
+        let negated = name.strip_prefix("no").filter(may_negate);
         flags.push(match (value, negated) {
             (Some(value), _) => (name, value.into()),
             (None, Some(switch)) => (switch.into(), "false".into()),
@@ -62,20 +70,18 @@ fn find<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {
     command.get_arguments().find(is_called)
 }
 
-/// Reads the flags in a YAML file, which may also be JSON.
 fn read_file(path: &str) -> Result<Vec<(String, String)>> {
-    let text = fs::read_to_string(path)?;
-    let table: BTreeMap<String, Value> =
-        serde_norway::from_str(text.trim_start_matches('\u{feff}'))?;
-    let flag = |(name, value): (String, Value)| {
-        let value = match value {
-            Value::Null => return None,
-            Value::Bool(switch) => switch.to_string(),
-            Value::Number(number) => number.to_string(),
-            Value::String(text) => text,
-            _ => return Some(Err(anyhow!("{name:?} must have a single value"))),
-        };
-        Some(Ok((name.trim().replace('-', "_"), value)))
-    };
-    table.into_iter().filter_map(flag).collect()
+    let mut flags = Vec::new();
+    for (name, value) in settings_file::read(path.as_ref())
+        .with_context(|| format!("cannot use the file {path:?}"))?
+    {
+        ensure!(
+            !value.is_array() && !value.is_object(),
+            "{name:?} in {path:?} must have a single value"
+        );
+        flags.extend(
+            settings_file::text_of(&value).map(|value| (name.trim().replace('-', "_"), value)),
+        );
+    }
+    Ok(flags)
 }

@@ -4,7 +4,11 @@ mod guard;
 
 pub(crate) use guard::Guard;
 
-use axum::{Extension, Router};
+use axum::{
+    Extension, Router,
+    http::header,
+    response::{IntoResponse, Response},
+};
 use hyper::server::conn::http1;
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
@@ -44,8 +48,8 @@ struct Connection {
     is_admitted: AtomicBool,
 }
 
-/// Answers on `listener` for as long as `runtime` runs. Beyond `count_max` connections, or a quarter
-/// of the process's fds, the oldest is closed, and a stranger's first.
+/// Answers on `listener` for as long as `runtime` runs. Beyond `count_max` connections, or a
+/// quarter of the process's fds, the oldest is closed, and a stranger's first.
 pub(crate) fn serve(
     runtime: &Runtime,
     listener: std::net::TcpListener,
@@ -94,4 +98,8 @@ async fn answer(stream: TcpStream, routes: Router) {
         serving.as_mut().graceful_shutdown();
         let _ = timeout(LIFETIME, serving).await;
     }
+}
+
+pub(crate) fn as_json(body: &serde_json::Value) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], body.to_string()).into_response()
 }

@@ -14,15 +14,21 @@ mod master;
 mod metadata_server;
 mod node;
 mod replay;
+mod settings_file;
 mod status;
+mod store_service;
 #[doc(hidden)]
 pub mod store_settings;
 mod text;
+mod unused;
+mod waiting;
 
 #[doc(hidden)]
 pub use exporter::{export_metrics, metrics_text};
 #[doc(hidden)]
 pub use logger::log_to_stderr;
+#[doc(hidden)]
+pub use waiting::Waiting;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
@@ -50,6 +56,12 @@ enum Command {
     MetadataServer(metadata_server::Arguments),
     /// Lend memory to a store, so that its cache outlives the servers that use it
     Node(node::Arguments),
+    /// `kvferry node`, with Mooncake's default for the metadata server
+    #[command(hide = true, name = "mooncake-client", bin_name = "mooncake_client")]
+    MooncakeClient(node::MooncakeArguments),
+    /// A node that takes Mooncake's settings, and serves its REST API
+    #[command(hide = true, bin_name = "mc_store_rest_server")]
+    StoreService(store_service::Arguments),
     /// Play a trace of requests against a store, and report the hit ratio
     Replay(replay::Arguments),
     /// Show a store's segments, fill, hit ratio, evictions and losses
@@ -74,7 +86,9 @@ pub fn run(launcher: &[OsString], arguments: impl IntoIterator<Item = OsString>)
 
 fn try_run(launcher: &[OsString], mut arguments: Vec<OsString>) -> Result<()> {
     log_to_stderr()?;
-    let name = arguments.first().filter(|&name| name == "master" || name == "node");
+    let name = arguments
+        .first()
+        .filter(|&name| name == "master" || name == "node" || name == "mooncake-client");
     if let Some(command) = name.and_then(|name| Command::command().find_subcommand(name).cloned()) {
         let flags = gflags::translate(&command, &arguments.split_off(1))?;
         arguments.extend(flags.into_iter().map(OsString::from));
@@ -86,7 +100,11 @@ fn try_run(launcher: &[OsString], mut arguments: Vec<OsString>) -> Result<()> {
         Command::Status(arguments) => status::run(&arguments),
         Command::Master(arguments) => master::run(&arguments),
         Command::MetadataServer(arguments) => metadata_server::run(&arguments),
-        Command::Node(arguments) => node::run(&arguments),
+        Command::Node(arguments) => node::run(&arguments, node::METADATA_DEFAULT),
+        Command::MooncakeClient(arguments) => {
+            node::run(&arguments.node, node::MOONCAKES_METADATA_DEFAULT)
+        }
+        Command::StoreService(arguments) => store_service::run(&arguments),
         Command::Replay(arguments) => replay::run(&arguments),
     }
 }

@@ -1,8 +1,10 @@
 //! `kvferry master`.
 
 mod drain_jobs;
+mod events;
 mod metrics;
 mod routes;
+mod zmtp;
 
 use crate::{
     daemon::{self, Daemon},
@@ -10,11 +12,11 @@ use crate::{
     http::Guard,
     metadata_server,
 };
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{ArgAction::Set, builder::BoolishValueParser};
 use kvferry::ByteSize;
 use kvferry_store::{Master, MasterConfig, Policy, Watermark};
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 const HIGH_WATERMARK_DEFAULT: f64 = 0.9;
 const EVICTION_RATIO_DEFAULT: f64 = 0.05;
@@ -29,6 +31,10 @@ pub(crate) struct Arguments {
     /// The address on which clients are served
     #[arg(long, default_value = "0.0.0.0")]
     rpc_address: String,
+
+    /// Serve them on the IPv4 address of this network interface, in place of --rpc_address
+    #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
+    rpc_interface: String,
 
     /// The port on which clients are served; 0 takes a free one
     #[arg(long, default_value_t = 50051)]
@@ -46,6 +52,14 @@ pub(crate) struct Arguments {
     /// The servers of the etcd for --enable_ha, such as a:2379,b:2379
     #[arg(long, value_name = "SERVERS", default_value = "", hide_default_value = true)]
     etcd_endpoints: String,
+
+    /// In place of --etcd_endpoints
+    #[arg(long, value_name = "SERVERS", default_value = "", hide_default_value = true)]
+    ha_backend_connstring: String,
+
+    /// What elects the masters; only etcd is provided
+    #[arg(long, value_name = "KIND", default_value = "etcd")]
+    ha_backend_type: String,
 
     /// The pool's name in etcd [default: MC_STORE_CLUSTER_ID, or mooncake_cluster]
     #[arg(long, value_name = "NAME")]
@@ -118,6 +132,14 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = SWITCH, action = Set, value_parser = BoolishValueParser::new())]
     #[arg(hide = true)]
     enable_offload: Option<bool>,
+
+    /// Not needed: each tenant always has keys of its own
+    #[arg(long, value_name = SWITCH, action = Set, value_parser = BoolishValueParser::new())]
+    #[arg(hide = true)]
+    enable_multi_tenants: Option<bool>,
+
+    #[command(flatten)]
+    events: events::Flags,
 }
 
 /// Serves until SIGINT or SIGTERM.
@@ -126,16 +148,16 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     log::set_max_level(kvferry::internal::log_level(log::LevelFilter::Info)?);
     let daemon = Daemon::start()?;
     let port = if arguments.rpc_port > 0 { arguments.rpc_port } else { arguments.port };
-    let mut config = MasterConfig::new(daemon::address(&arguments.rpc_address, port)?)?;
+    let address = match &*arguments.rpc_interface {
+        "" => daemon::address(&arguments.rpc_address, port)?,
+        name => (daemon::address_of_interface(name).context("--rpc_interface is unusable")?, port)
+            .into(),
+    };
+    let mut config = MasterConfig::new(address)?;
     arguments.apply_to(&mut config.policy);
     config.state_dir.clone_from(&arguments.state_dir);
-    if arguments.enable_ha {
-        ensure!(!arguments.etcd_endpoints.trim().is_empty(), "--enable_ha needs --etcd_endpoints");
-        let servers = arguments.etcd_endpoints.trim();
-        let has_scheme = servers.starts_with("etcd://") || servers.starts_with("etcds://");
-        config.etcd = Some(if has_scheme { servers.into() } else { format!("etcd://{servers}") });
-        config.cluster = arguments.cluster_id.clone().filter(|name| !name.trim().is_empty());
-    }
+    config.etcd = arguments.etcd()?;
+    config.cluster = arguments.cluster_id.clone().filter(|name| !name.trim().is_empty());
     let guard = Guard::new()?;
     // The metadata service starts first, since whoever sees the master's port open expects it too.
     let metadata = arguments.enable_http_metadata_server.then(|| {
@@ -144,9 +166,11 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         daemon.serve_http(host, port, metadata_server::router(&guard))
     });
     let metadata = metadata.transpose()?;
-    let master = Master::start(config)?;
+    let master = Arc::new(Master::start(config)?);
     let address = master.address();
-    let routes = routes::router(master, &guard);
+    let (counts, events) =
+        arguments.events.publish(&daemon, master.clone(), kvferry::internal::access()?)?;
+    let routes = routes::router(master, &guard, counts);
     let metrics = daemon.serve_http(&arguments.metrics_host, arguments.metrics_port, routes)?;
 
     daemon::announce(format_args!("Serving the store at {address}"))?;
@@ -154,10 +178,39 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     if let Some(at) = metadata {
         daemon::announce(format_args!("Serving http://{at}/metadata"))?;
     }
+    if let Some(at) = events {
+        daemon::announce(format_args!("Publishing events at tcp://{at}"))?;
+    }
+    // Mooncake's guides, and so launchers, wait for these words.
+    log::info!("Master service started on port {}", address.port());
     daemon.wait()
 }
 
 impl Arguments {
+    /// The etcd that elects the masters, if there is to be an election.
+    fn etcd(&self) -> Result<Option<String>> {
+        let servers = [&self.ha_backend_connstring, &self.etcd_endpoints]
+            .into_iter()
+            .find(|it| !it.is_empty());
+        if !self.enable_ha {
+            if servers.is_some() {
+                log::warn!(
+                    "without --enable_ha this master stands for no election, and serves alone"
+                );
+            }
+            return Ok(None);
+        }
+        let kind = &self.ha_backend_type;
+        ensure!(
+            kind.is_empty() || kind.eq_ignore_ascii_case("etcd"),
+            "elections through {kind:?} are not provided; use --ha_backend_type=etcd"
+        );
+        let servers =
+            servers.context("--enable_ha needs --etcd_endpoints or --ha_backend_connstring")?;
+        let has_scheme = servers.starts_with("etcd://") || servers.starts_with("etcds://");
+        Ok(Some(if has_scheme { servers.into() } else { format!("etcd://{servers}") }))
+    }
+
     fn apply_to(&self, policy: &mut Policy) {
         for (setting, flag) in [
             (&mut policy.lease, self.default_kv_lease_ttl),
@@ -169,6 +222,7 @@ impl Arguments {
             *setting = flag.unwrap_or(*setting);
         }
         policy.rebuild_rate = self.rebuild_rate.map_or(policy.rebuild_rate, |rate| rate.0);
+        policy.event_count_max = self.events.event_count_max();
         policy.evicts_soft_pinned = self.allow_evict_soft_pinned_objects;
         let (high, ratio) = (self.eviction_high_watermark_ratio, self.eviction_ratio);
         policy.evicts = (high, ratio) != (Some(1.0), Some(0.0));

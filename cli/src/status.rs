@@ -78,6 +78,10 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         )?;
     }
     writeln!(out, "Objects   {objects}, of which {lacking} lack a replica")?;
+    for tenant in pool.tenants.iter().filter(|it| pool.tenants.len() > 1 || it.name != "default") {
+        let (count, len) = (HumanCount(tenant.objects), HumanBytes(tenant.bytes));
+        writeln!(out, "  {:<24} {count} objects, {len}", plain(&tenant.name))?;
+    }
     writeln!(out, "Lookups   {}", hits(pool.lookup_hits, pool.lookups))?;
     writeln!(out, "Reads     {}", hits(pool.read_hits, pool.reads))?;
     let (count, len) = (HumanCount(pool.evicted_objects), HumanBytes(pool.evicted_bytes));

@@ -2,15 +2,16 @@
 //! and `kvferry doctor` all take their rules from here.
 
 use anyhow::{Context, Result, bail};
-use kvferry::ByteSize;
+use kvferry::{ByteSize, Config};
+use kvferry_core::text::unquote;
 use kvferry_store::{DiskConfig, internal::SEGMENT_LEN_MIN};
-use std::{env, path::PathBuf};
+use std::{env, path::PathBuf, time::Duration};
 
+/// Mooncake's `setup` tries this often, and each try takes about this long.
+const SETUP_TRY_COUNT: u64 = 20;
+const SETUP_TRY_TIME: Duration = Duration::from_millis(4500);
 const OFFLOAD_PATH: &str = "MOONCAKE_OFFLOAD_FILE_STORAGE_PATH";
 const OFFLOAD_PATH_DEFAULT: &str = "/data/file_storage";
-
-/// The values of `tenant_id` that ask for no isolation, which is not provided.
-pub(crate) const TENANTS: [&str; 2] = ["default", ""];
 
 /// The rules for one setting.
 pub struct Setting {
@@ -133,14 +134,6 @@ pub fn is_possible_segment_len(len: u64) -> bool {
 /// A disk in `folder`, or with none where Mooncake would have it, within the limits that the
 /// environment sets.
 pub fn disk(folder: Option<PathBuf>) -> Result<DiskConfig> {
-    let variable =
-        |name| env::var(name).ok().map(|it| it.trim().to_owned()).filter(|it| !it.is_empty());
-    // As in Mooncake, zero sets no limit.
-    let limit = |name| -> Result<Option<u64>> {
-        let Some(text) = variable(name) else { return Ok(None) };
-        let ByteSize(len) = text.parse().with_context(|| format!("{name} is {text:?}"))?;
-        Ok(Some(len).filter(|&len| len > 0))
-    };
     let folder = folder.or_else(|| variable(OFFLOAD_PATH).map(PathBuf::from));
     let mut disk = DiskConfig::new(folder.unwrap_or(OFFLOAD_PATH_DEFAULT.into()));
     let lens = [
@@ -153,10 +146,25 @@ pub fn disk(folder: Option<PathBuf>) -> Result<DiskConfig> {
     Ok(disk)
 }
 
-/// Fails for a tenant that expects to be isolated.
-pub fn check_tenant(tenant: &str) -> Result<()> {
-    if !TENANTS.contains(&tenant) {
-        bail!("tenant_id is {tenant:?}, but tenants are not provided; run a pool for each");
-    }
-    Ok(())
+/// How long `setup` waits for its master: as long as Mooncake's would, or a timeout that is set.
+pub fn setup_timeout() -> Result<Duration> {
+    let count = limit("MC_STORE_CLIENT_SETUP_RETRIES")?.unwrap_or(SETUP_TRY_COUNT);
+    let time = SETUP_TRY_TIME * count.try_into().unwrap_or(u32::MAX);
+    Ok(if variable("KVFERRY_TIMEOUT").is_some() {
+        time.min(Config::new("")?.timeout)
+    } else {
+        time
+    })
+}
+
+/// A blank variable counts as unset.
+pub(crate) fn variable(name: &str) -> Option<String> {
+    Some(unquote(&env::var(name).ok()?).to_owned()).filter(|text| !text.is_empty())
+}
+
+/// A number or a size. As in Mooncake, zero asks for the default.
+fn limit(name: &str) -> Result<Option<u64>> {
+    let Some(text) = variable(name) else { return Ok(None) };
+    let ByteSize(len) = text.parse().with_context(|| format!("{name} is {text:?}"))?;
+    Ok(Some(len).filter(|&len| len > 0))
 }

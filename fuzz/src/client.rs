@@ -3,7 +3,7 @@
 use crate::messages;
 use kvferry::{Direction, ErrorKind as Cause, Span};
 use kvferry_store::{
-    Entry, Error, ErrorKind, PutOptions, Result, Store,
+    Entry, Error, ErrorKind, PutOptions, Result, Store, Tenant,
     internal::{
         Clock, Connection, DialError, HolderTransfer, Host, Lending, Memory, StoreParts, Task,
     },
@@ -55,6 +55,8 @@ pub fn replies(input: &[u8]) {
         address,
         is_loopback_only,
         timeout,
+        start_timeout: timeout,
+        tenant: Tenant::default(),
     };
     let lending = (call == 0).then_some(Lending { memory: host, disk: None });
     let Ok(store) = Store::assemble(parts, |_| Ok(lending)) else { return };

@@ -9,7 +9,7 @@ pub mod http_proof;
 mod service;
 
 pub use election::Election;
-pub use service::{ElectionOp, RECORD_LIFETIME, Request, Service};
+pub use service::{EXPIRES_HEADER, ElectionOp, RECORD_LIFETIME, Request, Service};
 
 use kvferry_os::access::Token;
 use std::path::PathBuf;

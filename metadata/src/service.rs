@@ -21,6 +21,8 @@ use std::{fmt, pin::Pin, time::Duration};
 
 /// How long etcd and Redis keep a record that is not renewed.
 pub const RECORD_LIFETIME: Duration = Duration::from_secs(10);
+/// On an HTTP `PUT`, asks that the record expire. On its reply, says that the server can do that.
+pub const EXPIRES_HEADER: &str = "kvferry-expires";
 /// The most that is read from etcd or HTTP in one reply.
 const REPLY_LEN_MAX: usize = 64 << 20;
 

@@ -20,8 +20,9 @@ const WORD_LEN: u64 = size_of::<AtomicU64>() as u64;
 /// A region of payload, and a table of fencing words that peers may only read.
 pub struct Segment {
     engine: Arc<Parts>,
-    payload: Buffer,
-    payload_len: u64,
+    payload: Span,
+    /// `None` if the payload is the caller's.
+    _buffer: Option<Buffer>,
     table: Buffer,
 }
 
@@ -31,22 +32,22 @@ impl Segment {
         let too_long = || Error::new(ErrorKind::Exhausted, "no machine has that much memory");
         let mapped_len =
             usize::try_from(len).ok().filter(|&len| len < 1 << 56).ok_or_else(too_long)?;
-        let allocate =
-            |len, purpose| engine.change_regions(|it| Buffer::allocate(&it.heap, len, purpose));
-        Ok(Self {
-            engine: engine.open_parts()?.clone(),
-            payload: allocate(mapped_len.max(1).next_multiple_of(HUGE_PAGE_LEN), Purpose::Segment)?,
-            payload_len: len,
-            table: allocate(
-                word_count.max(1) as usize * size_of::<AtomicU64>(),
-                Purpose::FencingTable,
-            )?,
-        })
+        let buffer =
+            allocate(engine, mapped_len.max(1).next_multiple_of(HUGE_PAGE_LEN), Purpose::Segment)?;
+        let payload = Span::new(buffer.address().0, len);
+        Ok(Self { _buffer: Some(buffer), ..Self::over(engine, payload, word_count)? })
+    }
+
+    /// A segment whose payload is a region that the caller has registered.
+    pub fn over(engine: &Engine, payload: Span, word_count: u32) -> Result<Self> {
+        let table_len = word_count.max(1) as usize * size_of::<AtomicU64>();
+        let table = allocate(engine, table_len, Purpose::FencingTable)?;
+        Ok(Self { engine: engine.open_parts()?.clone(), payload, _buffer: None, table })
     }
 
     /// Where objects go.
     pub fn payload(&self) -> Span {
-        Span::new(self.payload.address().0, self.payload_len)
+        self.payload
     }
 
     /// The address of the word at index 0.
@@ -92,4 +93,8 @@ impl Segment {
     fn word(&self, index: u32) -> Option<&AtomicU64> {
         self.table.view().word(u64::from(index) * WORD_LEN)
     }
+}
+
+fn allocate(engine: &Engine, len: usize, purpose: Purpose) -> Result<Buffer> {
+    engine.change_regions(|it| Buffer::allocate(&it.heap, len, purpose))
 }

@@ -22,6 +22,10 @@ pub(crate) enum MasterAddress {
 impl MasterAddress {
     /// `master` is as in [`StoreConfig`](crate::StoreConfig).
     pub(crate) fn parse(master: &str, config: &Config) -> Result<Self> {
+        if let Some((scheme @ ("redis" | "k8s"), _)) = master.trim().split_once("://") {
+            let cause = format!("masters that {scheme} elects are not provided; use etcd://");
+            return Err(Error::invalid(cause));
+        }
         if master.contains("://") {
             let election = config.election(master, None);
             return Ok(Self::Elected(

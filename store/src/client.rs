@@ -11,20 +11,21 @@ mod put;
 mod reading;
 mod replica_index;
 mod transfer;
+mod writing;
 
 pub use lending::Lending;
 pub use put::Entry;
 pub use reading::{Fragment, Reading};
 pub(crate) use replica_index::{Entries, PART_LEN};
 pub(crate) use transfer::TransferPlan;
+pub use writing::{Reservation, Writing};
 
 use crate::{
-    DiskConfig, Error, ErrorKind, PutOptions, Result, address,
-    host::Host,
+    DiskConfig, Error, ErrorKind, PutOptions, Result, Tenant, address,
+    host::{Host, Memory},
     machine::{self, Machine},
     protocol::{
-        HolderInfo, Key, Mount, Placed, Placement, Presence, Refusal, Reply, Request, Scope, Stamp,
-        Summary,
+        HolderInfo, Key, Mount, Placed, Placement, Presence, Reply, Request, Scope, Stamp, Summary,
     },
 };
 use backoff::Backoff;
@@ -35,6 +36,7 @@ use kvferry_os::process::Owner;
 use kvferry_os::sync::Unpoisoned;
 use lending::Lender;
 use std::{
+    borrow::Cow,
     fmt, mem,
     sync::{Arc, Mutex},
     time::Duration,
@@ -54,12 +56,23 @@ pub struct StoreConfig {
     /// A disk on which the objects of the segment are kept too. They outlast the process there, and
     /// may be many more than the segment holds. None by default.
     pub disk: Option<DiskConfig>,
+    /// Whose keys the store's calls mean. All tenants share the pool's space.
+    pub tenant: Tenant,
+    /// How long to wait for the master to start, within the engine's timeout. 10 s by default.
+    pub start_timeout: Duration,
 }
 
 impl StoreConfig {
     /// The settings of a client that lends no memory.
     pub fn new(master: impl Into<String>) -> Self {
-        Self { master: master.into(), segment_len: 0, segment_name: None, disk: None }
+        Self {
+            master: master.into(),
+            segment_len: 0,
+            segment_name: None,
+            disk: None,
+            tenant: Tenant::default(),
+            start_timeout: Duration::from_secs(10),
+        }
     }
 }
 
@@ -70,6 +83,8 @@ impl fmt::Debug for StoreConfig {
             .field("segment_len", &self.segment_len)
             .field("segment_name", &self.segment_name)
             .field("disk", &self.disk)
+            .field("tenant", &self.tenant)
+            .field("start_timeout", &self.start_timeout)
             .finish()
     }
 }
@@ -88,6 +103,25 @@ struct Shared {
     connections: Connections,
     backoff: Backoff,
     name: String,
+    tenant: Tenant,
+}
+
+/// Keys with their tenant's name, as the master has them.
+struct ScopedKeys<'a>(Vec<Cow<'a, [u8]>>);
+
+impl Shared {
+    fn scope<'a>(
+        &self,
+        keys: impl IntoIterator<Item = &'a (impl AsRef<[u8]> + ?Sized + 'a)>,
+    ) -> ScopedKeys<'a> {
+        ScopedKeys(keys.into_iter().map(|key| self.tenant.scope(key.as_ref())).collect())
+    }
+}
+
+impl ScopedKeys<'_> {
+    fn list(&self) -> Vec<Key<'_>> {
+        self.0.iter().map(|key| key.as_ref().into()).collect()
+    }
 }
 
 /// An object's length and places.
@@ -148,11 +182,14 @@ pub struct StoreParts {
     pub is_loopback_only: bool,
     /// How long a call may take.
     pub timeout: Duration,
+    /// How long to wait for the master to start.
+    pub start_timeout: Duration,
+    /// Whose keys the store's calls mean.
+    pub tenant: Tenant,
 }
 
 impl Store {
-    /// Joins the pool, with the engine's token and timeout. Waits up to 10 s for the master to
-    /// start.
+    /// Joins the pool, with the engine's token and timeout.
     pub fn connect(engine: impl Into<Arc<Engine>>, config: StoreConfig) -> Result<Self> {
         let engine = engine.into();
         if config.disk.is_some() && config.segment_len == 0 {
@@ -169,6 +206,8 @@ impl Store {
             name: config.segment_name.unwrap_or_else(|| engine.name().into()),
             engine: engine.name().into(),
             timeout: engine.config().timeout,
+            start_timeout: config.start_timeout,
+            tenant: config.tenant,
         };
         let master = parts.master.clone();
         let lend = |store: &Self| {
@@ -194,24 +233,38 @@ impl Store {
             address,
             is_loopback_only,
             timeout,
+            start_timeout,
+            tenant,
         } = parts;
         let dialer = Dialer { host, master: master.into(), timeout };
         let background = Dialer { host: background, ..dialer.clone() };
-        let connections = Connections::open(dialer, background.clone())?;
+        let connections = Connections::open(dialer, background.clone(), start_timeout)?;
         let backoff = Backoff::new(background.host.clone());
-        let shared = Shared { connections, backoff, name: name.clone() };
-        let mut store =
-            Self { shared: shared.into(), lender: Mutex::default(), owner: Owner::this_process() };
-        if let Some(lending) = lending(&store)? {
-            let mount = Mount { name, engine, address, is_loopback_only, ..Mount::default() };
-            let is_member = |id| Ok(store.are_members(vec![id])? == [true]);
-            let mut lender = Lender::default();
-            let started = lender.start(&background, lending, mount, is_member);
-            // After a failure too, the store ends the threads that have started.
-            store.lender = lender.into();
-            started?;
-        }
-        Ok(store)
+        let shared = Shared { connections, backoff, name: name.clone(), tenant }.into();
+        let mut store = Self { shared, lender: Mutex::default(), owner: Owner::this_process() };
+        let mount = Mount { name, engine, address, is_loopback_only, ..Mount::default() };
+        let mut lender = Lender::new(mount);
+        let is_member = |id| Ok(store.are_members(vec![id])? == [true]);
+        let started =
+            lending(&store)?.map_or(Ok(()), |it| lender.start(&background, it, is_member));
+        // After a failure too, the store ends the threads that have started.
+        store.lender = lender.into();
+        started.map(|()| store)
+    }
+
+    /// Lends one more segment, and returns a number for `unmount`.
+    #[doc(hidden)]
+    pub fn mount(&self, memory: Arc<dyn Memory>) -> Result<u32> {
+        self.shared.connections.dialer.host.check_open()?;
+        self.lender.lock().unpoisoned().mount(&self.shared.connections.background, memory)
+    }
+
+    /// Takes back a segment of `mount`. As in `close`, its objects that may not be evicted move to
+    /// other holders first, or with `moves_all` all of them.
+    #[doc(hidden)]
+    pub fn unmount(&self, number: u32, moves_all: bool) -> Result<()> {
+        self.shared.connections.dialer.host.check_open()?;
+        self.lender.lock().unpoisoned().unmount(number, moves_all)
     }
 
     /// The name of the store's segment, even if it lends none.
@@ -291,15 +344,21 @@ impl Store {
         unsafe { put::put(&self.shared, entries, options) }
     }
 
+    /// Reserves space for objects that are then written piece by piece.
+    #[doc(hidden)]
+    pub fn reserve(&self, objects: &[Reservation<'_>], options: &PutOptions) -> Result<Writing> {
+        Writing::start(&self.shared, objects, options)
+    }
+
     /// Fills each entry's parts in order with its object, and gives that object's length. They may
     /// have space to spare, which stays as it is.
     ///
     /// # Safety
     /// During the call, the parts must be valid to write, with no reference to them in use.
     pub unsafe fn get_many(&self, entries: &[Entry<'_>]) -> Result<Vec<Result<u64>>> {
-        let keys = entries.iter().map(|entry| entry.key.into()).collect();
+        let keys = self.shared.scope(entries.iter().map(|entry| entry.key));
         // SAFETY: our caller keeps the parts valid to write, and leaves them alone.
-        unsafe { Reading::open(&self.shared, keys)?.read_whole(entries) }
+        unsafe { Reading::open(&self.shared, keys.list())?.read_whole(entries) }
     }
 
     /// Finds the objects of `keys`, and keeps their bytes in place for the result to read.
@@ -320,30 +379,39 @@ impl Store {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn open(&self, keys: &[impl AsRef<[u8]>]) -> Result<Reading> {
-        Reading::open(&self.shared, as_keys(keys))
+        Reading::open(&self.shared, self.shared.scope(keys).list())
     }
 
     /// Which keys have an object. Each that has is leased: it stays until the lease ends, unless it
     /// is removed by force or its holders leave. Fails if a holder that may have one is silent.
     pub fn exists(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<bool>> {
-        let all = self.presences(keys)?;
-        if all.contains(&Presence::Unavailable) {
-            return Err(Refusal::Unavailable.into());
-        }
-        Ok(all.into_iter().map(|it| it == Presence::Leased).collect())
+        self.look_up(keys)?.into_iter().collect()
     }
 
     /// Works as [`exists`](Self::exists), but a silent holder fails only the keys that it may have.
     pub fn look_up(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Result<bool>>> {
-        let answer = |presence| match presence {
-            Presence::Unavailable => Err(Refusal::Unavailable.into()),
-            presence => Ok(presence == Presence::Leased),
-        };
-        Ok(self.presences(keys)?.into_iter().map(answer).collect())
+        Ok(self
+            .presences(|it| Request::Exists(it), keys)?
+            .into_iter()
+            .map(Presence::answer)
+            .collect())
     }
 
-    fn presences(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Presence>> {
-        self.ask(&Request::Exists(as_keys(keys)), |reply| match reply {
+    /// Works as [`look_up`](Self::look_up), but grants no lease.
+    pub fn probe(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Result<bool>>> {
+        Ok(self
+            .presences(|it| Request::Probe(it), keys)?
+            .into_iter()
+            .map(Presence::answer)
+            .collect())
+    }
+
+    fn presences(
+        &self,
+        request: for<'a> fn(Vec<Key<'a>>) -> Request<'a>,
+        keys: &[impl AsRef<[u8]>],
+    ) -> Result<Vec<Presence>> {
+        self.ask(&request(self.shared.scope(keys).list()), |reply| match reply {
             Reply::Found(all) if all.len() == keys.len() => Some(all),
             _ => None,
         })
@@ -351,7 +419,7 @@ impl Store {
 
     /// How long the objects are, and where. The objects are leased as by `exists`.
     pub fn describe(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Result<Object>>> {
-        self.ask(&Request::Describe(as_keys(keys)), |reply| match reply {
+        self.ask(&Request::Describe(self.shared.scope(keys).list()), |reply| match reply {
             Reply::Placed(placement) if placement.is_valid(keys.len()) => {
                 Some(Object::all_of(placement))
             }
@@ -362,12 +430,21 @@ impl Store {
     /// Removes objects; leased ones only by `force`. Reads that have begun still finish. The call
     /// waits until the holders have applied the removal, and for a silent one at most 2 s.
     pub fn remove(&self, keys: &[impl AsRef<[u8]>], force: bool) -> Result<Vec<Result<()>>> {
-        self.ask(&Request::Remove { keys: as_keys(keys), force }, |reply| match reply {
-            Reply::Outcomes(outcomes) if outcomes.len() == keys.len() => {
-                Some(outcomes.into_iter().map(|it| it.map_err(Error::from)).collect())
-            }
-            _ => None,
-        })
+        self.ask_each(&Request::Remove { keys: self.shared.scope(keys).list(), force }, keys.len())
+    }
+
+    /// Works as [`remove`](Self::remove) without force, but removes only the replicas that the
+    /// holder of `segment` has.
+    #[doc(hidden)]
+    pub fn remove_replicas(
+        &self,
+        keys: &[impl AsRef<[u8]>],
+        segment: &str,
+    ) -> Result<Vec<Result<()>>> {
+        self.ask_each(
+            &Request::RemoveReplicas { keys: self.shared.scope(keys).list(), segment },
+            keys.len(),
+        )
     }
 
     /// Removes the objects in whose keys a regular expression finds a match, or with none all of
@@ -375,7 +452,8 @@ impl Store {
     pub fn remove_matching(&self, pattern: Option<&str>, force: bool) -> Result<u64> {
         let (mut total, mut step) = (0u64, Some(Stamp::default()));
         while let Some(from) = step {
-            let request = Request::RemoveMatching { pattern, force, from };
+            let request =
+                Request::RemoveMatching { pattern, force, from, tenant: self.shared.tenant.id() };
             let goes_on = |next: Stamp| next.epoch != from.epoch || next > from;
             let (count, next) = self.ask(&request, |reply| match reply {
                 Reply::RemovedMatching { count, next } if next.is_none_or(goes_on) => {
@@ -394,8 +472,8 @@ impl Store {
     /// segment takes no objects. Returns how many are neither on its disk nor found space.
     pub fn drain(&self) -> Result<u64> {
         self.shared.connections.dialer.host.check_open()?;
-        let source = self.lender.lock().unpoisoned().source.clone();
-        source.map_or(Ok(0), |source| source.drain(Scope::All))
+        let sources = self.lender.lock().unpoisoned().sources();
+        sources.iter().map(|source| source.drain(Scope::All)).sum()
     }
 
     /// Leaves the pool. First its segment's objects are written to its disk, and those that may not
@@ -409,11 +487,7 @@ impl Store {
         // has left.
         let mut lender = self.lender.lock().unpoisoned();
         self.shared.connections.dialer.host.close();
-        if let Some(source) = lender.source.as_ref().filter(|it| it.must_drain())
-            && let Err(error) = source.drain(Scope::Durable)
-        {
-            log::warn!("cannot drain the segment {:?}: {error}", self.name());
-        }
+        lender.sources().iter().for_each(|source| source.drain_before_leaving(self.name()));
         self.shared.connections.close();
         self.shared.backoff.close();
         mem::take(&mut *lender).wait();
@@ -421,9 +495,14 @@ impl Store {
 
     fn are_members(&self, ids: Vec<Stamp>) -> Result<Vec<bool>> {
         let count = ids.len();
-        self.ask(&Request::AreMembers(ids), |reply| match reply {
-            Reply::Outcomes(all) if all.len() == count => {
-                Some(all.iter().map(|it| it.is_ok()).collect())
+        Ok(self.ask_each(&Request::AreMembers(ids), count)?.iter().map(Result::is_ok).collect())
+    }
+
+    /// Asks for `count` outcomes.
+    fn ask_each(&self, request: &Request<'_>, count: usize) -> Result<Vec<Result<()>>> {
+        self.ask(request, |reply| match reply {
+            Reply::Outcomes(outcomes) if outcomes.len() == count => {
+                Some(outcomes.into_iter().map(|it| it.map_err(Error::from)).collect())
             }
             _ => None,
         })
@@ -450,8 +529,4 @@ impl fmt::Debug for Store {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Store({:?})", self.name())
     }
-}
-
-fn as_keys(keys: &[impl AsRef<[u8]>]) -> Vec<Key<'_>> {
-    keys.iter().map(|key| key.as_ref().into()).collect()
 }

@@ -69,6 +69,13 @@ impl Error {
         matches!(self.kind, ErrorKind::Master(Unreachable | UnknownHost | TimedOut))
     }
 
+    /// Whether the master, or the service that lists engines, may only be yet to start.
+    #[doc(hidden)]
+    pub fn is_early(&self) -> bool {
+        use kvferry::ErrorKind::{Service, UnknownHost};
+        self.is_outage() || matches!(self.kind, ErrorKind::Engine(Service | UnknownHost))
+    }
+
     /// What kind of failure this is.
     pub fn kind(&self) -> ErrorKind {
         self.kind
@@ -102,9 +109,10 @@ impl From<Refusal> for Error {
                 ErrorKind::Transfer,
                 "its holder's disk does not deliver it, or pinned objects leave no memory for it",
             ),
-            Refusal::Damaged => {
-                (ErrorKind::Missing, "the object was damaged on its holder's disk, and is discarded")
-            }
+            Refusal::Damaged => (
+                ErrorKind::Missing,
+                "the object was damaged on its holder's disk, and is discarded",
+            ),
             Refusal::Lost => (
                 ErrorKind::Transfer,
                 "its writer was silent for too long, or its holder or key went meanwhile",

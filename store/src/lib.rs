@@ -31,6 +31,7 @@ mod node;
 mod protocol;
 mod server;
 mod sync;
+mod tenant;
 
 pub use client::{Entry, Fragment, Location, Object, Reading, Store, StoreConfig};
 pub use disk::DiskConfig;
@@ -38,6 +39,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use master::{Counters, Policy, SegmentStatus, Status, Watermark};
 pub use protocol::{DiskCounts, DiskStatus, Losses, PutOptions, SoftPin};
 pub use server::{Master, MasterConfig};
+pub use tenant::Tenant;
 
 /// What the program, the bindings and the simulation are built on. It is no part of the API, and
 /// changes in any release.
@@ -45,16 +47,18 @@ pub use server::{Master, MasterConfig};
 pub mod internal {
     pub use crate::{
         address::address_towards,
-        client::{Lending, StoreParts},
+        client::{Lending, Reservation, StoreParts, Writing},
         disk::{DiskParts, list_entries},
         election::{CoreAccess, campaign, save_once},
         host::{
             Clock, Connection, DialError, DiskFiles, ElectionService, File, HolderTransfer, Host,
             Memory, Storage, Task,
         },
-        machine::{FolderReport, Machine, SEGMENT_LEN_MIN, inspect_folder},
-        master::{Call, CallCounts, ConnectionId, InitialState, MasterCore, Probe, Save},
+        machine::{FolderReport, Machine, SEGMENT_LEN_MIN, inspect_folder, lend_region},
+        master::{
+            Call, CallCounts, ConnectionId, Event, Events, InitialState, MasterCore, Probe, Save,
+        },
         node::{Redirect, RedirectServer},
-        protocol::{DrainSummary, SegmentSummary, Summary},
+        protocol::{DrainSummary, SegmentSummary, Summary, TenantSummary},
     };
 }

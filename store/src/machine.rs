@@ -294,10 +294,24 @@ impl Connection for Socket {
 }
 
 pub(crate) fn lend(engine: &Engine, len: u64) -> Result<Arc<dyn Memory>> {
+    check_segment_len(len)?;
+    Ok(Arc::new(Segment::allocate(engine, len, FENCING_TOKEN_COUNT)?))
+}
+
+/// A segment of memory that the caller has registered with `engine`.
+///
+/// # Safety
+/// The memory must stay valid until the segment is unmounted, or its store closed.
+pub unsafe fn lend_region(engine: &Engine, region: Span) -> Result<Arc<dyn Memory>> {
+    check_segment_len(region.len)?;
+    Ok(Arc::new(Segment::over(engine, region, FENCING_TOKEN_COUNT)?))
+}
+
+fn check_segment_len(len: u64) -> Result<()> {
     if len < SEGMENT_LEN_MIN {
         return Err(Error::invalid(format!("a segment of {len} bytes is below 1 MiB")));
     }
-    Ok(Arc::new(Segment::allocate(engine, len, FENCING_TOKEN_COUNT)?))
+    Ok(())
 }
 
 impl Memory for Segment {

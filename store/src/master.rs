@@ -13,6 +13,7 @@
 
 mod copies;
 mod disks;
+mod events;
 mod eviction;
 mod history;
 mod holders;
@@ -20,6 +21,7 @@ mod loads;
 mod member_list;
 mod objects;
 mod operations;
+mod pattern;
 mod persistence;
 mod placement;
 mod pool;
@@ -34,6 +36,7 @@ mod table;
 mod waits;
 mod zones;
 
+pub use events::{Event, Events};
 pub use member_list::Probe;
 pub use persistence::{InitialState, Save};
 pub use status::{Call, CallCounts, Counters, SegmentStatus, Status};
@@ -85,6 +88,9 @@ pub struct Policy {
     /// When to evict ahead of need. By default objects are evicted only when a put needs their
     /// space.
     pub watermark: Option<Watermark>,
+    /// How many events may wait for `Master::take_events`. With zero, the default, there are none.
+    #[doc(hidden)]
+    pub event_count_max: usize,
 }
 
 /// Eviction ahead of need. Both are shares of the pool's capacity.
@@ -108,6 +114,7 @@ impl Default for Policy {
             evicts_soft_pinned: true,
             rebuild_rate: 256 << 20,
             watermark: None,
+            event_count_max: 0,
         }
     }
 }
@@ -272,6 +279,11 @@ impl MasterCore {
     /// The state, if this master leads.
     pub(crate) fn state(&mut self, now: Duration) -> Option<&State> {
         self.term_at(now).map(|term| &term.state)
+    }
+
+    /// The events since the last call, if this master leads.
+    pub(crate) fn take_events(&mut self, now: Duration) -> Option<Events> {
+        Some(self.term_at(now)?.state.take_events())
     }
 
     /// The pool as it is now, which is empty unless this master leads.

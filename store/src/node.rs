@@ -1,7 +1,7 @@
 //! How a standalone holder tells processes that know only its address where its pool is.
 
 use crate::{
-    Error, ErrorKind, Result,
+    Error, ErrorKind, Result, Tenant,
     address::{self, without_login},
     protocol::encoder,
 };
@@ -32,6 +32,10 @@ pub struct Redirect {
     /// The name of the holder's transport.
     #[n(2)]
     pub protocol: String,
+    /// The tenant as which to join, or an empty name for the default one.
+    #[n(3)]
+    #[cbor(default)]
+    pub tenant: String,
 }
 
 /// Sends a [`Redirect`] to each process that it admits, until it is dropped.
@@ -39,9 +43,9 @@ pub struct RedirectServer(Server);
 
 impl Redirect {
     /// The redirect of a holder with these settings.
-    pub fn new(engine: &Config, master: &str) -> Self {
+    pub fn new(engine: &Config, master: &str, tenant: &Tenant) -> Self {
         let (metadata, protocol) = (without_login(&engine.metadata), engine.protocol.to_string());
-        Self { master: without_login(master), metadata, protocol }
+        Self { master: without_login(master), metadata, protocol, tenant: tenant.id().into() }
     }
 
     /// Asks the [`RedirectServer`] at `node`, with the token and the interrupt hook of `config`.

@@ -15,7 +15,9 @@ pub(crate) use disk::{BLOCK_LEN, Copied, DiskJob, DiskMount, DiskPoll, Indirect,
 pub(crate) use replica_log::{
     Heartbeat, IndexEntry, LogBatch, LogRecord, MountGrant, PreviousMount, Stamp, records_in,
 };
-pub use summary::{DiskCounts, DiskStatus, DrainSummary, Losses, SegmentSummary, Summary};
+pub use summary::{
+    DiskCounts, DiskStatus, DrainSummary, Losses, SegmentSummary, Summary, TenantSummary,
+};
 
 use kvferry_core::host::HostName;
 use kvferry_os::channel::Service;
@@ -61,6 +63,9 @@ pub(crate) enum Request<'a> {
         #[b(3)] avoided: Vec<&'a str>,
         /// Whether to answer [`Refusal::Later`] rather than evict what a disk has yet to write.
         #[n(4)] #[cbor(default)] waits_for_disks: bool,
+        /// Whether the put's objects are to end apart, by `Split`. The put itself ends by
+        /// `Release`.
+        #[n(5)] #[cbor(default)] is_session: bool,
     },
     /// Ends a put. The holders at the positions `failed` did not get all their bytes.
     #[n(6)] Commit { #[n(0)] failed: Vec<u32> },
@@ -71,6 +76,8 @@ pub(crate) enum Request<'a> {
         #[n(1)] force: bool,
         /// Where the last step ended. With another master's epoch, the removal starts afresh.
         #[n(2)] from: Stamp,
+        /// The id of the tenant whose keys are meant.
+        #[b(3)] #[cbor(default)] tenant: &'a str,
     },
     #[n(9)] Mount(#[n(0)] Mount),
     /// A part of the holder's replica index, by rising offset. There is no reply.
@@ -103,6 +110,13 @@ pub(crate) enum Request<'a> {
     #[n(18)] DiskPoll(#[n(0)] DiskPoll),
     /// Asks which of these ids are the pool's members.
     #[n(19)] AreMembers(#[n(0)] Vec<Stamp>),
+    /// Works as `Exists`, but grants no lease.
+    #[n(20)] Probe(#[b(0)] Vec<Key<'a>>),
+    /// Makes some objects of a put session a put of this connection, which `Commit` or `Release`
+    /// then ends. They go by their positions among the session's objects that have replicas.
+    #[n(21)] Split { #[n(0)] session: Stamp, #[n(1)] positions: Vec<u32> },
+    /// Removes the replicas that the holder of a segment has, unless their objects are leased.
+    #[n(22)] RemoveReplicas { #[b(0)] keys: Vec<Key<'a>>, #[b(1)] segment: &'a str },
 }
 
 #[rustfmt::skip]
@@ -135,8 +149,17 @@ pub(crate) enum Reply {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Presence {
     Missing,
-    Leased,
+    Found,
     Unavailable,
+}
+
+impl Presence {
+    pub(crate) fn answer(self) -> crate::Result<bool> {
+        match self {
+            Self::Unavailable => Err(Refusal::Unavailable.into()),
+            presence => Ok(presence == Self::Found),
+        }
+    }
 }
 
 /// Encodes presences as one string of bytes, so that no key costs a CBOR item of its own.
@@ -162,7 +185,7 @@ mod presences {
     ) -> Result<Vec<Presence>, DecodeError> {
         let presence = |byte: &u8| match byte {
             0 => Presence::Missing,
-            1 => Presence::Leased,
+            1 => Presence::Found,
             _ => Presence::Unavailable,
         };
         Ok(decoder.bytes()?.iter().map(presence).collect())
@@ -212,6 +235,8 @@ pub(crate) struct Mount {
     #[n(10)] pub(crate) pair: Option<u64>,
     /// `None` for memory.
     #[n(11)] pub(crate) disk: Option<DiskMount>,
+    /// Tells apart the segments of one holder. Its first memory has zero.
+    #[n(12)] #[cbor(default)] pub(crate) number: u32,
 }
 
 #[rustfmt::skip]
@@ -224,8 +249,8 @@ pub(crate) struct Placement {
     #[n(2)] pub(crate) timeout: Duration,
     /// Whether the pool has holders besides these.
     #[n(3)] pub(crate) has_others: bool,
-    /// Names a read that has indirect replicas.
-    #[n(4)] pub(crate) read: Option<Stamp>,
+    /// Names a put session, or a read that may have indirect replicas.
+    #[n(4)] pub(crate) id: Option<Stamp>,
 }
 
 #[rustfmt::skip]
@@ -302,8 +327,10 @@ impl<'a> Request<'a> {
     /// The request's bare keys and its items, of which it has one kind at most.
     fn batch(&self) -> (&[Key<'a>], &[Item<'a>]) {
         match self {
-            Self::Exists(keys) | Self::Describe(keys) | Self::Open(keys) => (keys, &[]),
-            Self::Remove { keys, .. } => (keys, &[]),
+            Self::Exists(keys) | Self::Describe(keys) | Self::Open(keys) | Self::Probe(keys) => {
+                (keys, &[])
+            }
+            Self::Remove { keys, .. } | Self::RemoveReplicas { keys, .. } => (keys, &[]),
             Self::Reserve { items, .. } => (&[], items),
             _ => (&[], &[]),
         }
@@ -496,10 +523,17 @@ mod tests {
         let items = vec![Item { key: b"k"[..].into(), len: 300, group: b""[..].into() }];
         let options = PutOptions::default();
         let (writer, avoided) = ("w", vec!["e"]);
-        let request = Request::Reserve { items, options, writer, avoided, waits_for_disks: true };
+        let request = Request::Reserve {
+            items,
+            options,
+            writer,
+            avoided,
+            waits_for_disks: true,
+            is_session: false,
+        };
         assert_eq!(
             encoder(&request)(Vec::new()),
-            b"\x82\x05\x85\x81\x83\x41k\x19\x01\x2c\x40\x86\x01\x80\xf4\x82\0\x80\xf4\xf4\x61w\x81\x61e\xf5"
+            b"\x82\x05\x86\x81\x83\x41k\x19\x01\x2c\x40\x86\x01\x80\xf4\x82\0\x80\xf4\xf4\x61w\x81\x61e\xf5\xf4"
         );
         let replicas =
             vec![Replica { holder: 0, place: Some(Place::Contiguous(6)), indirect: None }];
@@ -512,7 +546,7 @@ mod tests {
             objects: vec![Ok(Placed { len: 5, replicas }), Err(Refusal::Busy)],
             timeout: Duration::from_secs(7),
             has_others: true,
-            read: None,
+            id: None,
         };
         assert_eq!(
             encoder(&Reply::Placed(placement))(Vec::new()),

@@ -3,13 +3,14 @@
 mod shared_core;
 
 use crate::{
-    Error, ErrorKind, Object, Policy, Result, Status,
+    Error, ErrorKind, Object, Policy, Result, Status, Tenant,
     address::{self, route_to_any},
     election::{CoreAccess, campaign, save_once},
     host::{Clock, Task},
     machine::{self, Etcd, Folder},
-    master::{Action, ConnectionId, InitialState, MasterCore, Probe},
+    master::{Action, ConnectionId, Events, InitialState, MasterCore, Probe},
     protocol::{MASTER, Refusal, Reply, Request, Summary, encoder},
+    tenant,
 };
 use kvferry::{Config, Networks, Token, internal};
 use kvferry_os::{
@@ -177,15 +178,23 @@ impl Master {
         self.shared_core.with_core(MasterCore::status)
     }
 
-    /// Shows `visit` every key that can be read. Requests wait meanwhile, so it must not call the
-    /// master.
+    /// Shows `visit` every key of `tenant` that can be read. Requests wait meanwhile, so it must
+    /// not call the master.
     #[doc(hidden)]
-    pub fn for_each_key(&self, visit: impl FnMut(&[u8])) {
+    pub fn for_each_key(&self, tenant: &Tenant, visit: impl FnMut(&[u8])) {
         self.shared_core.with_core(|core, now| {
             if let Some(state) = core.state(now) {
-                state.keys().for_each(visit);
+                let keys =
+                    state.keys().map(tenant::split).filter(|it| it.0 == tenant.id().as_bytes());
+                keys.map(|it| it.1).for_each(visit);
             }
         });
+    }
+
+    /// The events since the last call, if this master leads and its policy asks for events.
+    #[doc(hidden)]
+    pub fn take_events(&self) -> Option<Events> {
+        self.shared_core.with_core(MasterCore::take_events)
     }
 
     /// What the master tells `kvferry status`.
@@ -210,8 +219,14 @@ impl Master {
         }
     }
 
-    /// Where the object of `key` is. This grants no lease.
+    /// Where the default tenant's object of `key` is. This grants no lease.
     pub fn locate(&self, key: &[u8]) -> Result<Object> {
+        self.locate_for(&Tenant::default(), key)
+    }
+
+    /// Works as [`locate`](Self::locate), for any tenant.
+    pub fn locate_for(&self, tenant: &Tenant, key: &[u8]) -> Result<Object> {
+        let key = &*tenant.scope(key);
         let found =
             self.shared_core.with_core(|core, now| Some(core.state(now)?.locate(&[key.into()])));
         Object::all_of(found.ok_or(Refusal::Standby)?).pop().ok_or(Refusal::Missing)?

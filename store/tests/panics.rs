@@ -38,7 +38,9 @@ fn panic_under_the_masters_lock_ends_the_process() {
         let engine = Engine::start(Config::new("127.0.0.1").unwrap()).unwrap();
         let store = Store::connect(engine, config).unwrap();
         store.put("key", b"value").unwrap();
-        let _ = catch_unwind(AssertUnwindSafe(|| master.for_each_key(|_| panic!())));
+        let _ = catch_unwind(AssertUnwindSafe(|| {
+            master.for_each_key(&kvferry_store::Tenant::default(), |_| panic!())
+        }));
     });
 }
 

@@ -10,7 +10,7 @@ use crate::{
     pointers::{Text, span, write_text},
 };
 use kvferry::{Config, Engine, ErrorKind as Cause, LocalAddr};
-use kvferry_cli::export_metrics;
+use kvferry_cli::{Waiting, export_metrics, store_settings::setup_timeout};
 use kvferry_core::{
     address::pointer,
     host::{HostName, Port},
@@ -24,6 +24,8 @@ use std::{
     net::SocketAddr,
     ptr,
     sync::{Arc, Mutex, PoisonError, RwLock},
+    thread,
+    time::Duration,
 };
 
 const INVALID: c_int = -600;
@@ -62,8 +64,16 @@ impl Member {
             reservation = Some(socket);
         }
         pool.segment_name = Some(config.name.clone());
-        let engine = Engine::start(config).and_then(export_metrics).map_err(Failure::invalid)?;
-        let store = Store::connect(engine.clone(), pool).map_err(Failure::invalid)?;
+        pool.start_timeout = Duration::ZERO;
+        let mut waiting = Waiting::new(Some(setup_timeout().map_err(Failure::invalid)?));
+        let sleep = |time| {
+            thread::sleep(time);
+            true
+        };
+        let engine = waiting.repeat(|| Ok(export_metrics(Engine::start(config.clone())?)?), sleep);
+        let engine = engine.map_err(Failure::invalid)?;
+        let store = waiting.repeat(|| Store::connect(engine.clone(), pool.clone()), sleep);
+        let store = store.map_err(Failure::invalid)?;
         Ok(Self { store, engine, moving: RwLock::default(), _reservation: reservation })
     }
 

@@ -12,6 +12,7 @@ mod reading;
 mod settings;
 mod store;
 mod transfer;
+mod writing;
 
 #[pyo3::pymodule]
 mod _native {
@@ -26,9 +27,10 @@ mod _native {
         memory::{Buffer, bytes_address, peek, poke},
         prepared::{CacheLayout, Prepared},
         reading::Reading,
-        settings::{Setting, is_possible_segment_len, tenant_refusal},
+        settings::{Setting, Waiting, check_tenant, is_possible_segment_len},
         store::{Disk, PutOptions, Store, address_towards, ask_node},
         transfer::{Notifier, Transfer, Watch},
+        writing::Writing,
     };
 
     #[pymodule_export]

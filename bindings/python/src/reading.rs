@@ -38,20 +38,40 @@ impl Reading {
         lens: Words,
         is_raw: bool,
     ) -> PyResult<Vec<Py<PyAny>>> {
-        let destinations = spans(py, starts, lens)?;
-        check_raw(py, &self.engine, is_raw, destinations.iter())?;
-        pair_up(py, (objects.0.len(), "keys"), (destinations.len(), "buffers"))?;
-        pair_up(py, (offsets.0.len(), "offsets"), (destinations.len(), "buffers"))?;
-        let fragments: Vec<_> = (objects.0.iter().zip(offsets.0).zip(destinations))
-            .map(|((object, offset), to)| Fragment::new(object.to_usize(), offset.0, to))
-            .collect();
+        let fragments = fragments(py, objects, offsets, starts, lens)?;
+        check_raw(py, &self.engine, is_raw, fragments.iter().map(|it| &it.destination))?;
         // SAFETY: the application answers for the memory.
         let results = call_store(py, || unsafe { self.reading.read(&fragments) })?;
-        outcomes(
-            py,
-            results.into_iter().zip(fragments).map(|(it, to)| it.map(|()| to.destination.len)),
-        )
+        lens_of(py, results, &fragments)
     }
+}
+
+pub(crate) fn fragments(
+    py: Python<'_>,
+    objects: Words,
+    offsets: Words,
+    starts: Words,
+    lens: Words,
+) -> PyResult<Vec<Fragment>> {
+    let buffers = spans(py, starts, lens)?;
+    pair_up(py, (objects.0.len(), "keys"), (buffers.len(), "buffers"))?;
+    pair_up(py, (offsets.0.len(), "offsets"), (buffers.len(), "buffers"))?;
+    let all = objects.0.iter().zip(offsets.0).zip(buffers);
+    Ok(all
+        .map(|((object, offset), buffer)| Fragment::new(object.to_usize(), offset.0, buffer))
+        .collect())
+}
+
+/// The length of each fragment that has moved.
+pub(crate) fn lens_of(
+    py: Python<'_>,
+    results: Vec<kvferry_store::Result<()>>,
+    fragments: &[Fragment],
+) -> PyResult<Vec<Py<PyAny>>> {
+    outcomes(
+        py,
+        results.into_iter().zip(fragments).map(|(result, it)| result.map(|()| it.destination.len)),
+    )
 }
 
 /// Reads each object into `bytes`. An object that would bring the total above `len_max` is an

@@ -1,6 +1,8 @@
 //! The rules for the settings of a store's client.
 
+use crate::call::{call_store, invalid};
 use kvferry_cli::store_settings::{self, SETTINGS, Source, Value};
+use kvferry_store::Tenant;
 use pyo3::{IntoPyObjectExt, exceptions::PyValueError, prelude::*, types::PyString};
 
 #[pyclass(frozen, module = "kvferry._native")]
@@ -68,8 +70,27 @@ pub(crate) fn is_possible_segment_len(len: crate::blocks::Word) -> bool {
     store_settings::is_possible_segment_len(len.0)
 }
 
-/// Why the tenant is refused, if it is.
+/// How long `setup` goes on trying to reach its services, and what it says meanwhile.
+#[pyclass(module = "kvferry._native")]
+pub(crate) struct Waiting(kvferry_cli::Waiting);
+
+#[pymethods]
+impl Waiting {
+    #[new]
+    fn new(py: Python<'_>) -> PyResult<Self> {
+        let limit =
+            store_settings::setup_timeout().map_err(|error| invalid(py, format!("{error:#}")))?;
+        Ok(Self(kvferry_cli::Waiting::new(Some(limit))))
+    }
+
+    /// The seconds to sleep after an attempt that failed for `cause`, or `None` to give up.
+    fn pause_after(&mut self, py: Python<'_>, cause: &str) -> Option<f64> {
+        py.detach(|| self.0.pause_after(cause)).map(|pause| pause.as_secs_f64())
+    }
+}
+
+/// Raises an error if no tenant can have this name.
 #[pyfunction]
-pub(crate) fn tenant_refusal(tenant: &str) -> Option<String> {
-    store_settings::check_tenant(tenant).err().map(|error| error.to_string())
+pub(crate) fn check_tenant(py: Python<'_>, name: &str) -> PyResult<()> {
+    call_store(py, || Tenant::new(name).map(drop))
 }

@@ -6,17 +6,18 @@ use crate::{
     engine::Engine,
     keys::{Key, Many, outcomes},
     reading::{self, Reading},
+    writing::Writing,
 };
 use kvferry::{Config, Protocol, Span};
 use kvferry_cli::store_settings;
 use kvferry_store::{
-    DiskConfig, Entry, Error, ErrorKind, Location, Object, SoftPin, StoreConfig,
-    internal::{self, Redirect},
+    DiskConfig, Entry, Error, ErrorKind, Location, Object, SoftPin, StoreConfig, Tenant,
+    internal::{self, Redirect, Reservation},
 };
 use pyo3::prelude::*;
-use std::{path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
-type Outcomes = PyResult<Vec<Py<PyAny>>>;
+pub(crate) type Outcomes = PyResult<Vec<Py<PyAny>>>;
 
 #[pyclass(frozen, module = "kvferry._native")]
 pub(crate) struct Store(kvferry_store::Store, Arc<kvferry::Engine>);
@@ -80,7 +81,9 @@ impl PutOptions {
 
 #[pymethods]
 impl Store {
+    /// Without `waits`, a master that is not there yet is an error at once.
     #[new]
+    #[allow(clippy::too_many_arguments, reason = "they are the fields of `StoreConfig`")]
     fn new(
         py: Python<'_>,
         engine: &Engine,
@@ -88,11 +91,17 @@ impl Store {
         segment_len: Word,
         name: Option<String>,
         disk: Option<&Disk>,
+        tenant: &str,
+        waits: bool,
     ) -> PyResult<Self> {
         let mut config = StoreConfig::new(master);
         config.segment_len = segment_len.0;
         config.segment_name = name;
         config.disk = disk.map(|disk| disk.0.clone());
+        config.tenant = call_store(py, || Tenant::new(tenant))?;
+        if !waits {
+            config.start_timeout = Duration::ZERO;
+        }
         let store = call_store(py, || kvferry_store::Store::connect(engine.0.clone(), config))?;
         Ok(Self(store, engine.0.clone()))
     }
@@ -111,8 +120,17 @@ impl Store {
     }
 
     /// Also returns whether any key failed, so that Python need not look at each answer.
-    fn look_up(&self, py: Python<'_>, keys: Many<Key>) -> PyResult<(Vec<Py<PyAny>>, bool)> {
-        let answers = call_store(py, || self.0.look_up(&keys.0))?;
+    fn look_up(
+        &self,
+        py: Python<'_>,
+        keys: Many<Key>,
+        leases: bool,
+    ) -> PyResult<(Vec<Py<PyAny>>, bool)> {
+        let answers =
+            call_store(
+                py,
+                || if leases { self.0.look_up(&keys.0) } else { self.0.probe(&keys.0) },
+            )?;
         let has_failures = answers.iter().any(Result::is_err);
         Ok((outcomes(py, answers.into_iter().map(|answer| answer.map(u8::from)))?, has_failures))
     }
@@ -153,6 +171,32 @@ impl Store {
         outcomes(py, results)
     }
 
+    fn reserve(
+        &self,
+        py: Python<'_>,
+        keys: Many<Key>,
+        lens: Words,
+        options: &PutOptions,
+        groups: Option<Many<Key>>,
+    ) -> PyResult<Writing> {
+        pair_up(py, (keys.0.len(), "keys"), (lens.0.len(), "sizes"))?;
+        let mut objects: Vec<_> = keys
+            .0
+            .iter()
+            .zip(lens.0)
+            .map(|(key, len)| Reservation { key: key.as_ref(), len: len.0, group: &[] })
+            .collect();
+        if let Some(Many(groups)) = &groups {
+            pair_up(py, (keys.0.len(), "keys"), (groups.len(), "groups"))?;
+            objects
+                .iter_mut()
+                .zip(groups)
+                .for_each(|(object, group)| object.group = group.as_ref());
+        }
+        let writing = call_store(py, || self.0.reserve(&objects, &options.0))?;
+        Ok(Writing { writing, engine: self.1.clone() })
+    }
+
     fn get(&self, py: Python<'_>, keys: Many<Key>, len_max: Word) -> Outcomes {
         reading::into_bytes(py, self.open(py, keys)?, len_max.0)
     }
@@ -185,8 +229,26 @@ impl Store {
         outcomes(py, results.into_iter().map(|result| result.map(|()| 0)))
     }
 
+    fn remove_replicas(&self, py: Python<'_>, keys: Many<Key>, segment: &str) -> Outcomes {
+        let results = call_store(py, || self.0.remove_replicas(&keys.0, segment))?;
+        outcomes(py, results.into_iter().map(|result| result.map(|()| 0)))
+    }
+
     fn remove_matching(&self, py: Python<'_>, pattern: Option<&str>, force: bool) -> PyResult<u64> {
         call_store(py, || self.0.remove_matching(pattern, force))
+    }
+
+    /// Lends a registered region, and returns a number for `unmount`.
+    fn mount(&self, py: Python<'_>, start: Word, len: Word) -> PyResult<u32> {
+        // SAFETY: our caller keeps the region registered, and so valid, until it has unmounted it
+        // or closed the store.
+        call_store(py, || {
+            self.0.mount(unsafe { internal::lend_region(&self.1, Span::new(start.0, len.0)) }?)
+        })
+    }
+
+    fn unmount(&self, py: Python<'_>, number: u32, moves_all: bool) -> PyResult<()> {
+        call_store(py, || self.0.unmount(number, moves_all))
     }
 
     fn drain(&self, py: Python<'_>) -> PyResult<u64> {
@@ -228,13 +290,13 @@ pub(crate) fn address_towards(py: Python<'_>, master: &str) -> PyResult<String> 
     call_store(py, || internal::address_towards(master)).map(|ip| ip.to_string())
 }
 
-/// The master, the metadata server and the protocol of a node's pool.
+/// The master, the metadata server, the protocol and the tenant that a node has.
 #[pyfunction]
-pub(crate) fn ask_node(py: Python<'_>, node: &str) -> PyResult<(String, String, String)> {
+pub(crate) fn ask_node(py: Python<'_>, node: &str) -> PyResult<(String, String, String, String)> {
     let redirect = call_store(py, || {
         let mut config = Config::new("")?;
         config.interrupt = Some(is_interrupted);
         Redirect::ask(node, &config)
     })?;
-    Ok((redirect.master, redirect.metadata, redirect.protocol))
+    Ok((redirect.master, redirect.metadata, redirect.protocol, redirect.tenant))
 }

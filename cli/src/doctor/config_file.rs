@@ -4,10 +4,14 @@ use super::{
     Arguments,
     report::{Level, Report},
 };
-use crate::store_settings::{self, Setting, check_tenant, is_possible_segment_len};
+use crate::{
+    settings_file,
+    store_settings::{self, Setting, is_possible_segment_len},
+};
 use anyhow::{Result, bail};
+use kvferry_store::Tenant;
 use serde_json::{Map, Value};
-use std::{fs, path::Path};
+use std::path::Path;
 
 struct Settings(Map<String, Value>);
 
@@ -26,15 +30,7 @@ pub(super) fn apply(report: &mut Report, arguments: &mut Arguments) -> bool {
 
 impl Settings {
     fn read(path: &Path) -> Result<Self> {
-        let text = fs::read_to_string(path)?;
-        let text = text.trim_start_matches('\u{feff}');
-        // The clients' own parsers of JSON take no YAML.
-        let all = match text.trim_start().starts_with('{') {
-            true => serde_json::from_str(text)?,
-            false => serde_norway::from_str(text)?,
-        };
-        // The parsers' own errors would quote the file, and a wrong one may hold secrets.
-        let Value::Object(mut all) = all else { bail!("it is no table of JSON or YAML") };
+        let mut all = settings_file::read(path)?;
         if let Some(Value::Object(extra)) = all.remove("extra_config") {
             all = extra;
         }
@@ -45,11 +41,8 @@ impl Settings {
     fn text(&self, name: &str) -> Option<String> {
         let names = [name, Setting::named(name).map_or(name, |setting| setting.keyword)];
         let spellings = names.iter().flat_map(|&name| [format!("mooncake_{name}"), name.into()]);
-        let text = |name| match self.0.get(&name)? {
-            Value::Null => None,
-            Value::String(text) => Some(text.trim().to_owned()).filter(|text| !text.is_empty()),
-            other => Some(other.to_string()),
-        };
+        let text =
+            |name| settings_file::text_of(self.0.get(&name)?).filter(|text| !text.is_empty());
         spellings.filter_map(text).next()
     }
 
@@ -66,7 +59,7 @@ impl Settings {
         {
             bail!("global_segment_size is {len} bytes; give 0, or at least 1 MiB, as in \"4GB\"");
         }
-        check_tenant(&self.text("tenant_id").unwrap_or_default())?;
+        Tenant::new(&self.text("tenant_id").unwrap_or_default())?;
         if self.parse("enable_ssd_offload")? == Some(Switch(true)) {
             let disk = store_settings::disk(self.text("ssd_offload_path").map(Into::into))?;
             arguments.disk.get_or_insert(disk.folder);

@@ -1,7 +1,6 @@
 //! Mooncake's `/api/v1/drain_jobs`. A job is a name for the drains of some segments.
 
-use super::routes::as_json;
-use crate::drain::progress;
+use crate::{drain::progress, http::as_json};
 use axum::{
     Router,
     extract::{Query, State},

@@ -52,6 +52,8 @@ fn add_gauges(registry: &Registry, status: &Status) -> Result<()> {
         ("master_under_replicated_keys", "Objects that lack a replica", status.wanting_count),
         ("master_is_leader", "1 while this master leads", status.epoch.is_some().into()),
         ("master_operations", "Reads and puts that hold room", status.operation_count as u64),
+        ("mem_cache_nums_", "Replicas in memory", status.replica_counts.0 as u64),
+        ("file_cache_nums_", "Replicas on disks", status.replica_counts.1 as u64),
         ("master_allocated_file_size_bytes", "Bytes on disks", of_disks(|it| it.used_bytes)),
         (
             "master_total_file_capacity_bytes",
@@ -77,27 +79,66 @@ fn add_gauges(registry: &Registry, status: &Status) -> Result<()> {
         used.with_label_values(&[&segment.name]).add(segment.used as f64);
         len.with_label_values(&[&segment.name]).add(segment.len as f64);
     }
+    let len = gauge(
+        "mooncake_tenant_quota_charged_bytes",
+        "Bytes of objects, by tenant",
+        &["tenant_id"],
+    )?;
+    let count = gauge("master_tenant_key_count", "Stored objects, by tenant", &["tenant_id"])?;
+    for tenant in &status.tenants {
+        len.with_label_values(&[&tenant.name]).set(tenant.bytes as f64);
+        count.with_label_values(&[&tenant.name]).set(tenant.objects as f64);
+    }
     Ok(())
 }
 
 fn add_counters(registry: &Registry, counters: &Counters) -> Result<()> {
-    let count = |name: &str, help, value| {
-        let counter = IntCounter::new(format!("master_{name}"), help)?;
+    let count_as = |name: String, help, value| {
+        let counter = IntCounter::new(name, help)?;
         counter.inc_by(value);
         registry.register(Box::new(counter))
     };
-    count(
-        "attempted_evictions_total",
-        "Replicas that found no hole",
-        counters.eviction_attempt_count,
-    )?;
-    count(
-        "successful_evictions_total",
-        "Holes that eviction made",
-        counters.eviction_success_count,
-    )?;
-    count("evicted_key_count", "Evicted objects", counters.evicted_count)?;
-    count("evicted_size_bytes", "Bytes of evicted objects", counters.evicted_len)?;
+    let count = |name: &str, help, value| count_as(format!("master_{name}"), help, value);
+    // Mooncake has each of these as a total, and again for its memory.
+    for (names, help, value) in [
+        (
+            ["attempted_evictions_total", "attempted_evictions_mem"],
+            "Replicas that found no hole",
+            counters.eviction_attempt_count,
+        ),
+        (
+            ["successful_evictions_total", "successful_evictions_mem"],
+            "Holes that eviction made",
+            counters.eviction_success_count,
+        ),
+        (["evicted_key_count", "evicted_key_count_mem"], "Evicted objects", counters.evicted_count),
+        (
+            ["evicted_size_bytes", "evicted_size_bytes_mem"],
+            "Bytes of evicted objects",
+            counters.evicted_len,
+        ),
+    ] {
+        names.into_iter().try_for_each(|name| count(name, help, value))?;
+    }
+    let [single, batched] = [false, true].map(|is_batch| counters.calls(Call::Locate, is_batch));
+    let read_count = single.items + batched.items;
+    for (name, help, value) in [
+        ("total_get_nums_", "Keys that were to be read", read_count),
+        (
+            "valid_get_nums_",
+            "Those that were found",
+            read_count - single.failed_items - batched.failed_items,
+        ),
+        ("mem_cache_hit_nums_", "Objects that reads found in memory", counters.memory_hits.0),
+        ("mem_cache_hit_bytes_total", "Their bytes", counters.memory_hits.1),
+        ("file_cache_hit_nums_", "Objects that reads found only on disks", counters.disk_hits.0),
+        ("file_cache_hit_bytes_total", "Their bytes", counters.disk_hits.1),
+    ] {
+        count_as(name.into(), help, value)?;
+    }
+    count("put_start_alloc_failures_total", "Objects that found no space", counters.refused_count)?;
+    count("promotion_completed_total", "Loaded from a disk", counters.disks.loaded_objects)?;
+    count("promotion_completed_bytes_total", "Bytes loaded", counters.disks.loaded_bytes)?;
     count("recovered_replicas_total", "Brought back by holders", counters.recovered_count)?;
     count("rebuilt_replicas_total", "Made in place of lost ones", counters.rebuilt_count)?;
     let disks = counters.disks;

@@ -1,16 +1,22 @@
-//! Mooncake's HTTP metadata API, on a table in memory.
+//! Mooncake's HTTP metadata API, on a table in memory. A kvferry engine's records also expire, as
+//! they do in etcd, unless it renews them.
 
 use crate::http::Guard;
 use axum::{
     Router,
     body::Bytes,
     extract::{DefaultBodyLimit, FromRequestParts, Query, State},
-    http::{StatusCode, header, request::Parts},
+    http::{HeaderMap, StatusCode, header, request::Parts},
     response::IntoResponse,
     routing::get,
 };
-use std::{collections::HashMap, sync::Arc};
-use tokio::sync::Mutex;
+use kvferry_metadata::{EXPIRES_HEADER, RECORD_LIFETIME};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+    time::Instant,
+};
+use tokio::sync::{Mutex, MutexGuard};
 
 const VALUE_LEN_MAX: usize = 64 << 20;
 const TABLE_LEN_MAX: usize = 1 << 30;
@@ -24,48 +30,96 @@ type Shared = State<Arc<Mutex<Table>>>;
 
 #[derive(Default)]
 struct Table {
-    values: HashMap<String, Bytes>,
+    /// Each value, with when it expires.
+    values: HashMap<String, (Bytes, Option<Instant>)>,
+    expiries: BTreeSet<(Instant, String)>,
     len: usize,
 }
 
 pub(crate) fn router(guard: &Arc<Guard>) -> Router {
     guard
-        .protect(Router::new().route("/metadata", get(read).put(write).delete(remove)))
+        .protect(Router::new().route("/metadata", get(read).put(write).patch(renew).delete(remove)))
         .route("/health", get("OK"))
         .layer(DefaultBodyLimit::max(VALUE_LEN_MAX))
         .with_state(Arc::default())
 }
 
 async fn read(State(table): Shared, Key(key): Key) -> Result<impl IntoResponse, Answer> {
-    let value = table.lock().await.values.get(&key).cloned().ok_or(NOT_FOUND)?;
+    let (value, _) = current(&table).await.values.get(&key).cloned().ok_or(NOT_FOUND)?;
     Ok(([(header::CONTENT_TYPE, "application/json")], value))
 }
 
-async fn write(State(table): Shared, Key(key): Key, value: Bytes) -> Answer {
-    let mut table = table.lock().await;
-    let earlier = table.values.get(&key);
+/// The header in the reply tells a kvferry engine that it has to renew its records.
+async fn write(
+    State(table): Shared,
+    Key(key): Key,
+    headers: HeaderMap,
+    value: Bytes,
+) -> impl IntoResponse {
+    let mut table = current(&table).await;
+    let earlier = table.values.get(&key).map(|(value, _)| value);
     let len = table.len + record_len(&key, &value) - earlier.map_or(0, |old| record_len(&key, old));
     // Mooncake's engines notice by this refusal that their name is taken.
-    match earlier.filter(|_| key.contains("rpc_meta")) {
-        Some(earlier) if *earlier == value => (StatusCode::OK, "metadata unchanged"),
-        Some(_) => (StatusCode::BAD_REQUEST, "Duplicate rpc_meta key not allowed"),
+    let answer = match earlier.filter(|_| key.contains("rpc_meta")).map(|earlier| *earlier == value)
+    {
+        Some(false) => (StatusCode::BAD_REQUEST, "Duplicate rpc_meta key not allowed"),
         None if len > TABLE_LEN_MAX => {
             (StatusCode::INSUFFICIENT_STORAGE, "the 1 GiB table is full")
         }
-        None => {
+        is_unchanged => {
             // The value is copied, since it may be a small part of the connection's buffer.
-            table.values.insert(key, Bytes::copy_from_slice(&value));
-            table.len = len;
-            (StatusCode::OK, "metadata updated")
+            table.insert(key, Bytes::copy_from_slice(&value), headers.contains_key(EXPIRES_HEADER));
+            (
+                StatusCode::OK,
+                if is_unchanged.is_some() { "metadata unchanged" } else { "metadata updated" },
+            )
         }
-    }
+    };
+    ([(EXPIRES_HEADER, "1")], answer)
+}
+
+async fn renew(State(table): Shared, Key(key): Key) -> Answer {
+    let mut table = current(&table).await;
+    let Some((value, expiry)) = table.values.get(&key).cloned() else { return NOT_FOUND };
+    table.insert(key, value, expiry.is_some());
+    (StatusCode::OK, "metadata renewed")
 }
 
 async fn remove(State(table): Shared, Key(key): Key) -> Answer {
-    let mut table = table.lock().await;
-    let Some(value) = table.values.remove(&key) else { return NOT_FOUND };
-    table.len -= record_len(&key, &value);
-    (StatusCode::OK, "metadata deleted")
+    if current(&table).await.remove(&key) {
+        (StatusCode::OK, "metadata deleted")
+    } else {
+        NOT_FOUND
+    }
+}
+
+/// The table, less the records that have expired.
+async fn current(table: &Mutex<Table>) -> MutexGuard<'_, Table> {
+    let (mut table, now) = (table.lock().await, Instant::now());
+    while let Some((_, key)) = table.expiries.first().filter(|it| it.0 <= now).cloned() {
+        table.remove(&key);
+    }
+    table
+}
+
+impl Table {
+    fn insert(&mut self, key: String, value: Bytes, expires: bool) {
+        self.remove(&key);
+        let expiry = expires.then(|| Instant::now() + RECORD_LIFETIME);
+        self.len += record_len(&key, &value);
+        self.expiries.extend(expiry.map(|time| (time, key.clone())));
+        self.values.insert(key, (value, expiry));
+    }
+
+    /// Returns whether the key had a record.
+    fn remove(&mut self, key: &str) -> bool {
+        let Some((key, (value, expiry))) = self.values.remove_entry(key) else { return false };
+        self.len -= record_len(&key, &value);
+        if let Some(time) = expiry {
+            self.expiries.remove(&(time, key));
+        }
+        true
+    }
 }
 
 fn record_len(key: &str, value: &[u8]) -> usize {

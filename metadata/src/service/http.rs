@@ -1,7 +1,7 @@
-//! Mooncake's HTTP API. Nothing expires there.
+//! Mooncake's HTTP API. Records expire only on kvferry's own server.
 
 use super::{
-    REPLY_LEN_MAX, Request,
+    EXPIRES_HEADER, REPLY_LEN_MAX, Request,
     setup::Setup,
     thread::{Connection, Outcome},
 };
@@ -16,6 +16,7 @@ use reqwest::{
     header::{self, HeaderValue},
     redirect,
 };
+use std::sync::atomic::{AtomicBool, Ordering};
 
 /// The store's master does not decode a key, so it must be spelt just as Mooncake spells it.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
@@ -30,6 +31,8 @@ pub(super) struct Http {
     token: Option<Token>,
     /// The server's latest challenge, if the server is kvferry's and has a token.
     challenge: Mutex<Option<HeaderValue>>,
+    /// Whether to renew records. That stops once the server has shown that it is not kvferry's.
+    renews: AtomicBool,
 }
 
 impl Connection for Http {
@@ -61,6 +64,7 @@ impl Connection for Http {
             login: has_login.then_some(login),
             token: setup.token.clone(),
             challenge: Mutex::default(),
+            renews: true.into(),
         })
     }
 
@@ -76,9 +80,16 @@ impl Connection for Http {
                     self.unless_missing(Method::DELETE, key).await?;
                     response = self.send(Method::PUT, key, value).await?;
                 }
+                self.renews
+                    .store(response.headers().contains_key(EXPIRES_HEADER), Ordering::Relaxed);
                 body(response).await?;
             }
-            Request::Renew(_) => {}
+            Request::Renew(keys) => {
+                for key in keys.iter().filter(|_| self.renews.load(Ordering::Relaxed)) {
+                    // A record that has expired is noticed, and published again, in the next round.
+                    self.send(Method::PATCH, key, &[]).await?;
+                }
+            }
             Request::Remove(key) => _ = self.unless_missing(Method::DELETE, key).await?,
             Request::Elect(..) => Err("it holds no elections")?,
         }
@@ -118,6 +129,7 @@ impl Http {
             request = request.header(PROOF_HEADER, proof);
         }
         if !value.is_empty() {
+            request = request.header(EXPIRES_HEADER, "1");
             request = request.header(header::CONTENT_TYPE, "application/json").body(value.to_vec());
         }
         if let Some((username, password)) = &self.login {

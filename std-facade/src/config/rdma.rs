@@ -122,7 +122,10 @@ fn parse_matrix(text: &str) -> Result<Matrix, Box<dyn std::error::Error>> {
         return Err("it is longer than 1 MiB".into());
     }
     let form = r#"write it as {"cpu:0": [["preferred NIC"], ["other NIC"]]}"#;
-    let rows = serde_json::from_str(text.trim_start_matches('\u{feff}'));
+    let json = text.trim_start_matches('\u{feff}').as_bytes();
+    #[cfg(feature = "rdma")]
+    let json = json_comments::StripComments::new(json);
+    let rows = serde_json::from_reader(json);
     Ok(rows.map_err(|error| format!("{error}; {form}"))?)
 }
 

@@ -3,7 +3,7 @@
 
 use kvferry::{Direction, Engine, Span};
 use kvferry_store::{
-    Error, Result, Store,
+    Error, Result, Store, Tenant,
     internal::{
         Clock, Connection, DialError, HolderTransfer, Host, Lending, Machine, Memory, StoreParts,
         Task,
@@ -26,6 +26,8 @@ pub(crate) fn join(engine: &Arc<Engine>, master: &str, number: usize, len: u64) 
         address: String::new(),
         is_loopback_only: false,
         timeout: engine.config().timeout,
+        start_timeout: engine.config().timeout,
+        tenant: Tenant::default(),
     };
     Store::assemble(parts, |_| {
         Ok((len > 0).then(|| Lending { memory: Arc::new(StubMemory(len)), disk: None }))

@@ -25,8 +25,6 @@ const LEADER_DIAL_TIMEOUT: Duration = Duration::from_millis(1500);
 const FINAL_POLL_TIMEOUT: Duration = Duration::from_millis(10);
 /// How often etcd is asked while the leader is silent.
 pub(super) const LEADER_CHECK_PERIOD: Duration = Duration::from_millis(500);
-/// How long a new client waits for the master, so that servers need not start in order.
-const START_TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// A call that fails faster than this starts no outage, since the next may as well try again.
 const FAILURE_TIME_MAX: Duration = Duration::from_millis(50);
@@ -176,11 +174,15 @@ struct State {
 }
 
 impl Connections {
-    /// Waits for the master to start.
-    pub(super) fn open(dialer: Dialer, background: Dialer) -> Result<Self> {
+    /// Waits up to `start_timeout` for the master to start.
+    pub(super) fn open(
+        dialer: Dialer,
+        background: Dialer,
+        start_timeout: Duration,
+    ) -> Result<Self> {
         let connections = Self { dialer, background, state: Arc::default() };
         let host = connections.dialer.host.clone();
-        let deadline = host.now() + connections.dialer.timeout.min(START_TIMEOUT);
+        let deadline = host.now() + connections.dialer.timeout.min(start_timeout);
         let is_transient = |error: &Error| match error.kind() {
             ErrorKind::Master(Unreachable | UnknownHost) => true,
             _ => error.is_outage() && host.has_elections(),

@@ -44,6 +44,8 @@ pub(super) struct CopySource {
     has_disk: bool,
     /// Whether a drain has had its time since the segment last gained an object.
     pub(super) was_drained: AtomicBool,
+    /// Whether the segment is to leave the pool, although its store stays.
+    pub(super) is_unmounted: AtomicBool,
     /// Whether an operation is under way. Two at once would copy the same objects.
     is_copying: AtomicBool,
 }
@@ -60,9 +62,17 @@ struct CopyJob {
 
 impl Copier {
     pub(super) fn new(dialer: Dialer, memory: Arc<dyn Memory>, has_disk: bool) -> Self {
-        let (member, has_durable, was_drained, is_copying) = Default::default();
-        let source =
-            CopySource { dialer, memory, member, has_durable, has_disk, was_drained, is_copying };
+        let (member, has_durable, was_drained, is_unmounted, is_copying) = Default::default();
+        let source = CopySource {
+            dialer,
+            memory,
+            member,
+            has_durable,
+            has_disk,
+            was_drained,
+            is_unmounted,
+            is_copying,
+        };
         Self { source: source.into(), thread: OnDemandThread::default() }
     }
 
@@ -78,11 +88,15 @@ impl Copier {
 }
 
 impl CopySource {
-    /// Whether the segment may have objects that must not go with it, and no drain has had its
-    /// time.
-    pub(super) fn must_drain(&self) -> bool {
-        (self.has_disk || self.has_durable.load(Ordering::Relaxed))
+    /// Saves the objects that must not go with the segment `name`, unless a drain has had its time.
+    pub(super) fn drain_before_leaving(&self, name: &str) {
+        let has_any = self.has_disk || self.has_durable.load(Ordering::Relaxed);
+        if has_any
             && !self.was_drained.load(Ordering::Relaxed)
+            && let Err(error) = self.drain(Scope::Durable)
+        {
+            log::warn!("cannot drain the segment {name:?}: {error}");
+        }
     }
 
     /// Moves objects to other holders for up to `DRAIN_LIMIT`. Returns how many found no space.

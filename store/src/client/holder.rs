@@ -80,10 +80,10 @@ impl Holder {
     }
 
     fn lend(mut self, mut mounted: Option<Session>) {
-        while self.memory.is_served() || mounted.is_some() {
+        while self.is_lent() || mounted.is_some() {
             if let Some(mut session) = mounted {
                 let Err(cause) = self.serve(&mut session);
-                if self.dialer.host.check_open().is_err() || !self.memory.is_served() {
+                if self.dialer.host.check_open().is_err() || !self.is_lent() {
                     // If this fails, the master sends the unconfirmed drops again at the next
                     // mount.
                     let _ = self.index.entries.persist(self.index.stamp);
@@ -96,6 +96,11 @@ impl Holder {
                 break;
             }
         }
+    }
+
+    fn is_lent(&self) -> bool {
+        let is_unmounted = |copier: &Copier| copier.source.is_unmounted.load(Ordering::Relaxed);
+        self.memory.is_served() && !self.copier.as_ref().is_some_and(is_unmounted)
     }
 
     fn check_name(&self) -> Result<()> {
@@ -173,7 +178,7 @@ impl Holder {
         let mut next_heartbeat = Duration::ZERO;
         let mut next_leader_check = host.now() + ECHO_TIMEOUT;
         let mut warn_at = Some(host.now() + ECHO_TIMEOUT);
-        while self.memory.is_served() {
+        while self.is_lent() {
             self.check_name()?;
             let is_fenced =
                 |&mut token_index: &mut u32| self.memory.is_fenced(token_index..token_index + 1);

@@ -8,12 +8,18 @@ use super::{
     replica_index::{MemoryEntries, ReplicaIndex},
 };
 use crate::{
-    Result,
+    Error, Result,
     disk::{Disk, DiskIndex, DiskParts},
     host::{Memory, Task},
-    protocol::{DiskMount, Mount, Stamp},
+    protocol::{DiskMount, Mount, Scope, Stamp},
 };
-use std::sync::Arc;
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering},
+};
+
+/// A holder's first memory has the number zero, and any later one a higher number than this.
+const DISK_NUMBER: u32 = 1;
 
 /// What a client lends to its pool.
 pub struct Lending {
@@ -23,23 +29,32 @@ pub struct Lending {
     pub disk: Option<DiskParts>,
 }
 
-/// The threads of a lending, which end once their dialer's host is closed.
+/// The threads that lend a client's segments. They end once their dialer's host is closed.
 #[derive(Default)]
 pub(super) struct Lender {
-    /// What drains the segment, once that is mounted.
-    pub(super) source: Option<Arc<CopySource>>,
+    /// The holder's names and address, and the number of its latest segment.
+    mount: Mount,
+    /// What drains the first segment, once that is mounted.
+    source: Option<Arc<CopySource>>,
     joins: Vec<Task>,
+    /// The segments that were mounted later, by number.
+    later: BTreeMap<u32, (Arc<CopySource>, Task)>,
 }
 
 impl Lender {
-    /// `mount` has the holder's names and address. `is_member` asks the master of an id.
+    /// `mount` has the holder's names and address.
+    pub(super) fn new(mount: Mount) -> Self {
+        Self { mount: Mount { number: DISK_NUMBER, ..mount }, ..Self::default() }
+    }
+
+    /// `is_member` asks the master of an id.
     pub(super) fn start(
         &mut self,
         dialer: &Dialer,
         Lending { memory, disk }: Lending,
-        mut mount: Mount,
         is_member: impl FnOnce(Stamp) -> Result<bool>,
     ) -> Result<()> {
+        let mut mount = self.mount.clone();
         if mount.is_loopback_only {
             log::warn!(
                 "the master is on another host, where nobody can reach the segment {:?} at {:?}; \
@@ -48,22 +63,51 @@ impl Lender {
                 mount.address
             );
         }
-        let copier = Copier::new(dialer.clone(), memory.clone(), disk.is_some());
-        let source = copier.source.clone();
+        let has_disk = disk.is_some();
         // The disk goes first, so that the first put into the memory already waits for it.
         if let Some(parts) = disk {
             mount.pair = Some(kvferry_os::access::random()?);
             let disk = Arc::new(Disk::new(parts, dialer.host.clone(), memory.clone()));
             self.lend_disk(dialer, &disk, mount.clone(), is_member)?;
         }
-        let index = ReplicaIndex::new(Box::<MemoryEntries>::default(), None, Stamp::default());
-        self.joins.push(Holder::new(dialer.clone(), memory, mount, index, Some(copier)).start()?);
+        let (source, join) = lend_memory(dialer, memory, Mount { number: 0, ..mount }, has_disk)?;
         self.source = Some(source);
+        self.joins.push(join);
         Ok(())
     }
 
+    /// Returns the new segment's number.
+    pub(super) fn mount(&mut self, dialer: &Dialer, memory: Arc<dyn Memory>) -> Result<u32> {
+        self.mount.number += 1;
+        self.later
+            .insert(self.mount.number, lend_memory(dialer, memory, self.mount.clone(), false)?);
+        Ok(self.mount.number)
+    }
+
+    pub(super) fn unmount(&mut self, number: u32, moves_all: bool) -> Result<()> {
+        let (source, join) = self
+            .later
+            .remove(&number)
+            .ok_or_else(|| Error::invalid("no such segment is mounted"))?;
+        if moves_all && let Err(error) = source.drain(Scope::All) {
+            log::warn!("cannot drain a segment of {:?}: {error}", self.mount.name);
+        }
+        source.drain_before_leaving(&self.mount.name);
+        source.is_unmounted.store(true, Ordering::Relaxed);
+        join();
+        Ok(())
+    }
+
+    /// What drains each segment of memory.
+    pub(super) fn sources(&self) -> Vec<Arc<CopySource>> {
+        self.source.iter().chain(self.later.values().map(|it| &it.0)).cloned().collect()
+    }
+
     pub(super) fn wait(self) {
-        self.joins.into_iter().for_each(|join| join());
+        self.joins
+            .into_iter()
+            .chain(self.later.into_values().map(|it| it.1))
+            .for_each(|join| join());
     }
 
     fn lend_disk(
@@ -86,4 +130,17 @@ impl Lender {
         self.joins.push(Holder::new(dialer.clone(), disk.clone(), mount, index, None).start()?);
         disk_worker::start(dialer, disk, &mut self.joins)
     }
+}
+
+/// Returns what drains the segment, and what waits for the lending to end.
+fn lend_memory(
+    dialer: &Dialer,
+    memory: Arc<dyn Memory>,
+    mount: Mount,
+    has_disk: bool,
+) -> Result<(Arc<CopySource>, Task)> {
+    let copier = Copier::new(dialer.clone(), memory.clone(), has_disk);
+    let source = copier.source.clone();
+    let index = ReplicaIndex::new(Box::<MemoryEntries>::default(), None, Stamp::default());
+    Ok((source, Holder::new(dialer.clone(), memory, mount, index, Some(copier)).start()?))
 }

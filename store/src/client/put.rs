@@ -1,8 +1,8 @@
 //! A put, from the client's side: reserve, write, commit, and try elsewhere what a holder failed.
 
 use super::{
-    Shared,
-    connection::MasterConnection,
+    Reservation, Shared,
+    connection::{Connections, MasterConnection},
     transfer::{
         Operation, STALL_TIMEOUT, TransferPlan, check_local, errors, positions, transfer_error,
     },
@@ -17,7 +17,7 @@ use std::time::Duration;
 
 const ATTEMPT_COUNT_MAX: usize = 3;
 /// How long one call waits for disks in all. After that it evicts what they have yet to write.
-const DISK_WAIT_MAX: Duration = Duration::from_secs(3);
+pub(super) const DISK_WAIT_MAX: Duration = Duration::from_secs(3);
 /// The pause before a put asks again is this, and a little more for each key that it asks for.
 const DISK_PAUSE: Duration = Duration::from_millis(2);
 const DISK_PAUSE_PER_KEY: Duration = Duration::from_micros(2);
@@ -134,8 +134,12 @@ impl<'a> Put<'a> {
         // SAFETY: the plan's local ranges are the entries' parts, which our caller keeps valid.
         let failures =
             unsafe { plan.run(dialer, Direction::Write, holders, stall_timeout, &mut tick) }?;
-        let outcomes =
-            self.commit(operation.connection, positions(&failures).collect(), written.len())?;
+        let outcomes = commit(
+            &self.shared.connections,
+            operation.connection,
+            positions(&failures).collect(),
+            written.len(),
+        )?;
         let is_in_time = outcomes.is_some();
         let outcomes = outcomes.unwrap_or_else(|| vec![Err(Refusal::Lost); written.len()]);
 
@@ -176,29 +180,13 @@ impl<'a> Put<'a> {
     }
 
     fn reserve(&self, sent: &[Sent]) -> Result<(MasterConnection, Placement)> {
-        let item = |&(at, len): &Sent| {
+        let object = |&(at, len): &Sent| {
             let Entry { key, group, .. } = self.entries[at];
-            Item { key: key.into(), len, group: group.into() }
+            Reservation { key, len, group }
         };
+        let objects: Vec<_> = sent.iter().map(object).collect();
         let avoided = self.failed.iter().chain(&self.avoided);
-        let request = Request::Reserve {
-            items: sent.iter().map(item).collect(),
-            options: self.options.clone(),
-            writer: &self.shared.name,
-            avoided: avoided.take(PREFERENCE_COUNT_MAX).map(String::as_str).collect(),
-            waits_for_disks: self.waits_for_disks(),
-        };
-        let has_its_len = |(object, sent): (&Outcome<Placed>, &Sent)| {
-            object.iter().all(|it| it.len == sent.1 && it.is_known())
-        };
-        self.shared.connections.ask(&request, |reply| match reply {
-            Reply::Placed(it)
-                if it.is_valid(sent.len()) && it.objects.iter().zip(sent).all(has_its_len) =>
-            {
-                Some(it)
-            }
-            _ => None,
-        })
+        reserve(self.shared, &objects, self.options, avoided, (self.waits_for_disks(), false))
     }
 
     /// Returns the transfers, and the entries that have bytes to move, each with the position of
@@ -230,24 +218,57 @@ impl<'a> Put<'a> {
         }
         (plan, written)
     }
+}
 
-    /// Returns `None` if the master has given the put up.
-    fn commit(
-        &self,
-        mut connection: MasterConnection,
-        failed: Vec<u32>,
-        count: usize,
-    ) -> Result<Option<Vec<Outcome<()>>>> {
-        let connections = &self.shared.connections;
-        let outcomes =
-            match connections.watch(|| connection.exchange(&Request::Commit { failed }))? {
-                Reply::Refused(Refusal::Lost) => None,
-                reply => Some(connections.dialer.interpret(reply, |reply| match reply {
-                    Reply::Outcomes(outcomes) if outcomes.len() == count => Some(outcomes),
-                    _ => None,
-                })?),
-            };
-        connections.put_back(connection);
-        Ok(outcomes)
-    }
+/// Starts a put, or a put session, in no holder of the `avoided` engines.
+pub(super) fn reserve<'a>(
+    shared: &Shared,
+    objects: &[Reservation<'_>],
+    options: &PutOptions,
+    avoided: impl Iterator<Item = &'a String>,
+    (waits_for_disks, is_session): (bool, bool),
+) -> Result<(MasterConnection, Placement)> {
+    let keys = shared.scope(objects.iter().map(|it| it.key));
+    let groups = shared.scope(objects.iter().map(|it| it.group));
+    let names = keys.list().into_iter().zip(groups.list());
+    let request = Request::Reserve {
+        items: names
+            .zip(objects)
+            .map(|((key, group), it)| Item { key, len: it.len, group })
+            .collect(),
+        options: options.clone(),
+        writer: &shared.name,
+        avoided: avoided.take(PREFERENCE_COUNT_MAX).map(String::as_str).collect(),
+        waits_for_disks,
+        is_session,
+    };
+    let has_its_len = |(placed, asked): (&Outcome<Placed>, &Reservation<'_>)| {
+        placed.iter().all(|it| it.len == asked.len && it.is_known())
+    };
+    shared.connections.ask(&request, |reply| match reply {
+        Reply::Placed(it)
+            if it.is_valid(objects.len()) && it.objects.iter().zip(objects).all(has_its_len) =>
+        {
+            Some(it)
+        }
+        _ => None,
+    })
+}
+
+/// Ends a put of `count` objects. Returns `None` if the master has given it up.
+pub(super) fn commit(
+    connections: &Connections,
+    mut connection: MasterConnection,
+    failed: Vec<u32>,
+    count: usize,
+) -> Result<Option<Vec<Outcome<()>>>> {
+    let outcomes = match connections.watch(|| connection.exchange(&Request::Commit { failed }))? {
+        Reply::Refused(Refusal::Lost) => None,
+        reply => Some(connections.dialer.interpret(reply, |reply| match reply {
+            Reply::Outcomes(outcomes) if outcomes.len() == count => Some(outcomes),
+            _ => None,
+        })?),
+    };
+    connections.put_back(connection);
+    Ok(outcomes)
 }

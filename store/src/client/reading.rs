@@ -235,7 +235,7 @@ impl Reading {
             self.renew();
             let asked: Vec<_> = queue.drain(..queue.len().min(LOAD_COUNT_MAX)).collect();
             let positions = asked.iter().filter_map(|it| it.replicas.last().copied()).collect();
-            let read = self.placement.read.ok_or_else(|| dialer.protocol_error())?;
+            let read = self.placement.id.ok_or_else(|| dialer.protocol_error())?;
             let loaded =
                 Self::start(&self.shared, asked.len(), &Request::Load { read, positions })?;
             // SAFETY: our caller keeps the parts valid.

@@ -38,12 +38,13 @@ pub(super) struct MemberList {
     probes: BTreeMap<Stamp, (Time, Duration)>,
 }
 
-/// Where a member's holder is. One that has a disk is two members at one address.
+/// Where a member's holder is. One with several segments is several members at one address.
 #[derive(PartialEq)]
 pub(super) struct Endpoint {
     /// Empty for a holder that cannot be probed.
     pub(super) address: String,
-    pub(super) is_disk: bool,
+    /// Tells apart the segments of one holder.
+    pub(super) number: u32,
 }
 
 struct Member {
@@ -77,8 +78,8 @@ impl MemberList {
     /// The list may have been saved later than the removal log, which ends at `removals_end`.
     pub(super) fn restore(saved: SavedMembers, removals_end: u64) -> Self {
         let mut list = Self { is_open: saved.is_open, ..Self::default() };
-        for SavedMember { stamp, address, needs_from, is_awaited, is_disk } in saved.members {
-            let endpoint = Endpoint { address, is_disk: is_disk == Some(true) };
+        for SavedMember { stamp, address, needs_from, is_awaited, number } in saved.members {
+            let endpoint = Endpoint { address, number: number.unwrap_or(0) };
             let needs_from = needs_from.min(removals_end);
             list.end_away(stamp);
             list.members.insert(stamp, Member { endpoint, needs_from, revision: 0, is_awaited });
@@ -95,7 +96,7 @@ impl MemberList {
         let members = self.members.iter().map(|(&stamp, member)| SavedMember {
             stamp,
             address: member.endpoint.address.clone(),
-            is_disk: member.endpoint.is_disk.then_some(true),
+            number: Some(member.endpoint.number).filter(|&number| number > 0),
             needs_from: member.needs_from,
             is_awaited: member.is_awaited || !self.away.contains_key(&stamp),
         });

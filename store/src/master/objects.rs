@@ -5,16 +5,20 @@
 
 use super::{
     Policy, Time,
+    events::{EventQueue, Events},
     history::Use,
     pool::{Pool, ReplicaId, SegmentId},
     queues::Protection,
     table::{Id, Table},
 };
-use crate::protocol::{IndexEntry, Item, Outcome, Refusal, Stamp};
+use crate::{
+    protocol::{IndexEntry, Item, Outcome, Refusal, Stamp, TenantSummary},
+    tenant::{self, Tenant},
+};
 use hashbrown::{DefaultHashBuilder, HashMap, HashSet, HashTable};
 use std::{
     cmp::Reverse,
-    collections::{BTreeSet, BinaryHeap},
+    collections::{BTreeMap, BTreeSet, BinaryHeap},
     hash::BuildHasher,
     ops::Index,
 };
@@ -77,6 +81,9 @@ pub(super) struct Objects {
     lease_timers: BinaryHeap<Reverse<(Time, ObjectId)>>,
     soft_pin_ends: BTreeSet<(Time, ObjectId)>,
     totals: Totals,
+    /// By the id of a tenant, how many stored objects it has, and their bytes.
+    by_tenant: BTreeMap<Box<[u8]>, (u64, u64)>,
+    events: EventQueue,
     /// The objects that lack a replica, each under the segment that it would be copied from.
     under_replicated: BTreeSet<(SegmentId, ObjectId)>,
 }
@@ -101,8 +108,9 @@ impl Index<ObjectId> for Objects {
 }
 
 impl Objects {
-    pub(super) fn new(policy: Policy) -> Self {
-        Self { policy, shards: vec![HashTable::new(); SHARD_COUNT], ..Self::default() }
+    pub(super) fn new(policy: Policy, epoch: u64) -> Self {
+        let events = EventQueue::new(epoch, policy.event_count_max);
+        Self { policy, events, shards: vec![HashTable::new(); SHARD_COUNT], ..Self::default() }
     }
 
     /// Every object, unfinished ones too.
@@ -112,6 +120,19 @@ impl Objects {
 
     pub(super) fn totals(&self) -> Totals {
         self.totals
+    }
+
+    pub(super) fn tenants(&self) -> Vec<TenantSummary> {
+        let summary = |(id, &(objects, bytes)): (&Box<[u8]>, _)| TenantSummary {
+            name: Tenant::name_of(id),
+            objects,
+            bytes,
+        };
+        self.by_tenant.iter().map(summary).collect()
+    }
+
+    pub(super) fn take_events(&mut self) -> Events {
+        self.events.take()
     }
 
     pub(super) fn under_replicated(&self) -> &BTreeSet<(SegmentId, ObjectId)> {
@@ -200,6 +221,7 @@ impl Objects {
             object.is_sealed = true;
             object.is_stored = true;
         });
+        self.announce(id, true);
         id
     }
 
@@ -235,12 +257,16 @@ impl Objects {
             object.lease_end = lease_end;
             object.is_stored = true;
         });
+        self.announce(id, true);
     }
 
     /// The caller must detach the replicas of the result.
     pub(super) fn remove(&mut self, pool: &Pool, id: ObjectId) -> Object {
         self.uncount(pool, id);
         self.unlist(id);
+        if self.all[id].is_stored {
+            self.announce(id, false);
+        }
         let object = self.all.remove(id);
         self.soft_pin_ends.remove(&(object.soft_pin_end, id));
         if let Some(group) = object.group {
@@ -425,6 +451,19 @@ impl Objects {
             Some(Protection::Unwritten)
         } else {
             Some(Protection::None)
+        }
+    }
+
+    /// The object has been stored, or is about to be removed.
+    fn announce(&mut self, id: ObjectId, is_stored: bool) {
+        let Object { key, len, group, .. } = &self.all[id];
+        self.events.push(is_stored, key, group.map_or(&[], |group| &self.groups[group].name));
+        let (tenant, _) = tenant::split(key);
+        match (self.by_tenant.get_mut(tenant), is_stored) {
+            (None, _) => _ = self.by_tenant.insert(tenant.into(), (1, *len)),
+            (Some(sums), true) => *sums = (sums.0 + 1, sums.1.wrapping_add(*len)),
+            (Some((1, _)), false) => _ = self.by_tenant.remove(tenant),
+            (Some(sums), false) => *sums = (sums.0 - 1, sums.1.wrapping_sub(*len)),
         }
     }
 

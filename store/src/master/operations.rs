@@ -30,7 +30,7 @@ pub(super) struct Operation {
     /// The segment of each of the placement's holders, or `None` if it is unmounted since.
     segments: Vec<Option<SegmentId>>,
     pub(super) kind: Kind,
-    /// Names a read that has indirect replicas.
+    /// Names a put session, or a read that may have indirect replicas.
     stamp: Option<Stamp>,
 }
 
@@ -41,6 +41,7 @@ pub(super) enum Kind {
     /// A read all of whose replicas are indirect, so that one can be exchanged for another.
     IndirectRead,
     Put(Put),
+    Session(Box<Session>),
     /// The replicas are pairs of a source and its copy.
     Copy,
     /// The replicas are pairs, as in a copy.
@@ -62,6 +63,15 @@ pub(super) struct Put {
     pub(super) is_durable: bool,
 }
 
+/// A put whose objects end apart.
+pub(super) struct Session {
+    put: Put,
+    /// For each object, where its replicas start among the operation's. Then their end.
+    starts: Vec<usize>,
+    /// The replicas that have become another put's.
+    split: HashSet<ReplicaId>,
+}
+
 /// Puts together a placement, and the operation that will move its bytes.
 #[derive(Default)]
 pub(super) struct PlacementBuilder {
@@ -69,7 +79,7 @@ pub(super) struct PlacementBuilder {
     replicas: Vec<ReplicaId>,
     segments: Vec<Option<SegmentId>>,
     positions: HashMap<SegmentId, u32>,
-    /// Names a read that has indirect replicas.
+    /// Names a put session, or a read that may have indirect replicas.
     pub(super) stamp: Option<Stamp>,
 }
 
@@ -85,6 +95,22 @@ pub(super) struct Operations {
 impl Put {
     pub(super) fn replaces(&self) -> bool {
         !self.replaced.is_empty()
+    }
+}
+
+impl Session {
+    pub(super) fn new(put: Put) -> Self {
+        let mut starts = vec![0];
+        put.replica_counts.iter().for_each(|count| starts.push(starts[starts.len() - 1] + count));
+        Self { put, starts, split: HashSet::new() }
+    }
+
+    pub(super) fn has_split(&self, replica: ReplicaId) -> bool {
+        self.split.contains(&replica)
+    }
+
+    pub(super) fn is_all_split(&self) -> bool {
+        self.starts.last() == Some(&self.split.len())
     }
 }
 
@@ -169,7 +195,7 @@ impl PlacementBuilder {
         let holders: Vec<_> = self.segments.iter().flatten().map(describe).collect();
         let (objects, has_others) =
             (mem::take(&mut self.objects), holders.len() < pool.present_count());
-        Placement { holders, objects, timeout: Duration::ZERO, has_others, read: self.stamp }
+        Placement { holders, objects, timeout: Duration::ZERO, has_others, id: self.stamp }
     }
 }
 
@@ -261,7 +287,51 @@ impl Operations {
 
     /// The replica at `position` among those that a read keeps, unless the read is over.
     pub(super) fn kept_by(&self, read: Stamp, position: u32) -> Option<ReplicaId> {
-        self.all[*self.by_stamp.get(&read)?].replicas.get(position as usize).copied()
+        let Operation { kind, replicas, .. } = &self.all[*self.by_stamp.get(&read)?];
+        replicas
+            .get(position as usize)
+            .copied()
+            .filter(|_| matches!(kind, Kind::Read | Kind::IndirectRead))
+    }
+
+    /// Starts a put on `connection` of the session's objects at `positions`, which must rise. The
+    /// caller must give it its references. `None` if the session is over, or lacks one of them.
+    pub(super) fn split(
+        &mut self,
+        session: Stamp,
+        positions: &[u32],
+        connection: ConnectionId,
+        now: Time,
+    ) -> Option<&Operation> {
+        let whole = &mut self.all[*self.by_stamp.get(&session)?];
+        let Kind::Session(session) = &mut whole.kind else { return None };
+        let (mut replicas, mut replica_counts) = (Vec::new(), Vec::new());
+        for position in positions.iter().map(|&it| it as usize) {
+            let own = &whole.replicas
+                [*session.starts.get(position)?..*session.starts.get(position + 1)?];
+            replicas.extend(own);
+            replica_counts.push(own.len());
+        }
+        if !positions.is_sorted_by(|one, next| one < next)
+            || replicas.iter().any(|&it| session.has_split(it))
+        {
+            return None;
+        }
+        session.split.extend(&replicas);
+        let Put { soft_pin, is_durable, .. } = session.put;
+        let kind = Kind::Put(Put { replica_counts, soft_pin, replaced: Vec::new(), is_durable });
+        let (timeout, segments) = (whole.timeout, whole.segments.clone());
+        whole.deadline = later(now, timeout);
+        let id = self.all.insert(Operation {
+            deadline: later(now, timeout),
+            timeout,
+            replicas,
+            segments,
+            kind,
+            stamp: None,
+        });
+        self.by_connection.insert(connection, id);
+        Some(&self.all[id])
     }
 
     /// Lets `exchange` replace the replicas of the indirect reads. It must move the references.

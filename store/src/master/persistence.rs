@@ -53,8 +53,8 @@ pub(super) struct SavedMember {
     #[n(2)] pub(super) needs_from: u64,
     /// False once the member was given up.
     #[n(3)] pub(super) is_awaited: bool,
-    /// `None` stands for false.
-    #[n(4)] pub(super) is_disk: Option<bool>,
+    /// Tells apart the segments of one holder. `None` stands for zero.
+    #[n(4)] pub(super) number: Option<u32>,
 }
 
 /// What a master starts its term with.

@@ -226,6 +226,13 @@ impl Pool {
         self.absent.iter().filter(|&&id| !is_second(id)).count()
     }
 
+    /// How many replicas are in memory, and how many on disks.
+    pub(super) fn replica_counts(&self) -> (usize, usize) {
+        let disks = self.segments.iter().filter_map(|(_, segment)| segment.zones.as_ref());
+        let on_disks = disks.map(|zones| zones.replicas().len()).sum();
+        (self.replicas.len() - on_disks, on_disks)
+    }
+
     pub(super) fn has_disks(&self) -> bool {
         self.disk_capacity > 0
     }

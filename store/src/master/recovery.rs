@@ -11,7 +11,10 @@ use super::{
     member_list::MemberList,
     pool::{Pool, ReplicaId, SegmentId, padded},
 };
-use crate::protocol::{IndexEntry, KEY_LEN_MAX, PreviousMount, SILENCE_MAX, Stamp};
+use crate::{
+    protocol::{IndexEntry, KEY_LEN_MAX, PreviousMount, SILENCE_MAX, Stamp},
+    tenant::SCOPE_LEN_MAX,
+};
 use std::{collections::BTreeMap, iter, time::Duration};
 
 /// A master with no state takes its pool to be whole once no holder has come for this long. Holders
@@ -133,8 +136,8 @@ impl Inventory {
         segment: SegmentId,
         entry: &IndexEntry<'_>,
     ) -> Option<ReplicaId> {
-        let has_valid_names =
-            (1..=KEY_LEN_MAX).contains(&entry.key.len()) && entry.group.len() <= KEY_LEN_MAX;
+        let has_valid_names = !entry.key.is_empty()
+            && entry.key.len().max(entry.group.len()) <= KEY_LEN_MAX + SCOPE_LEN_MAX;
         if !has_valid_names || entry.len == 0 {
             return None;
         }

@@ -1,11 +1,10 @@
 //! The log of removals that some holder has not confirmed. A holder that returns is checked against
 //! it, so that no removed value comes back.
 
-use super::invalid;
-use crate::protocol::{IndexEntry, Outcome, Stamp};
+use super::pattern::Pattern;
+use crate::protocol::{IndexEntry, Stamp};
 use hashbrown::HashMap;
 use minicbor::{Decode, Encode, bytes::ByteArray};
-use regex_lite::{Regex, RegexBuilder};
 use std::{cell::OnceCell, collections::VecDeque, hash::Hash, mem, ops::Range};
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -16,8 +15,6 @@ const CHUNK_COUNT_MAX: usize = 2048;
 const CHUNK_WEIGHTS: Range<usize> = 32..4096;
 /// A pattern weighs much, since it is matched against every replica that returns.
 const PATTERN_WEIGHT: usize = 1024;
-/// Matching takes time for each state of a pattern, of which this allows some hundreds.
-const PATTERN_SIZE_MAX: usize = 32 << 10;
 
 type Digest = ByteArray<16>;
 
@@ -30,11 +27,11 @@ pub(super) struct Removal {
 }
 
 #[rustfmt::skip]
-#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
 enum Keys {
     #[n(0)] One(#[n(0)] Digest),
-    /// The keys that a pattern matches, or all.
-    #[n(1)] Matching(#[n(0)] Option<String>),
+    /// The keys that a pattern matches, or all, of the tenant with this id or else the default one.
+    #[n(1)] Matching(#[n(0)] Option<String>, #[n(1)] Option<String>),
 }
 
 /// Removals are numbered in the order of their coming, and saved in numbered *chunks*.
@@ -48,7 +45,7 @@ pub(super) struct RemovalLog {
     weight: usize,
     by_key: HashMap<Digest, Summary<()>>,
     /// Each pattern is compiled once, when an inventory first needs it.
-    by_pattern: HashMap<Option<String>, Summary<OnceCell<Option<Regex>>>>,
+    by_pattern: HashMap<Keys, Summary<OnceCell<Option<Pattern>>>>,
 }
 
 /// Sums up the removals of one key or one pattern.
@@ -59,23 +56,14 @@ struct Summary<T> {
     compiled: T,
 }
 
-pub(super) fn compile(pattern: &str) -> Outcome<Regex> {
-    let compiled = RegexBuilder::new(pattern).size_limit(PATTERN_SIZE_MAX).build();
-    compiled.map_err(|error| invalid(format!("the pattern is unusable: {error}")))
-}
-
-/// No pattern stands for every key.
-pub(super) fn matches(pattern: Option<&Regex>, key: &[u8]) -> bool {
-    pattern.is_none_or(|it| it.is_match(&String::from_utf8_lossy(key)))
-}
-
 impl Removal {
     pub(super) fn of_key(key: &[u8], stamp: Stamp) -> Self {
         Self { stamp, of: Keys::One(digest(key)) }
     }
 
-    pub(super) fn of_pattern(pattern: Option<&str>, stamp: Stamp) -> Self {
-        Self { stamp, of: Keys::Matching(pattern.map(String::from)) }
+    pub(super) fn of_pattern(tenant: &str, pattern: Option<&str>, stamp: Stamp) -> Self {
+        let tenant = (!tenant.is_empty()).then(|| tenant.into());
+        Self { stamp, of: Keys::Matching(pattern.map(String::from), tenant) }
     }
 
     fn weight(&self) -> usize {
@@ -135,11 +123,17 @@ impl RemovalLog {
         let mut unseen = Vec::new();
         // A removal by pattern spares leased objects, and a holder that has seen it lists only
         // those.
-        for (text, summary) in self.by_pattern.iter().filter(|it| seen < it.1.latest) {
-            // A pattern that no longer compiles covers every key, which is the safe side.
-            let pattern = summary.compiled.get_or_init(|| compile(text.as_deref()?).ok());
-            unseen.push((summary.latest, pattern.as_ref()));
+        for (keys, summary) in self.by_pattern.iter().filter(|it| seen < it.1.latest) {
+            let Keys::Matching(text, tenant) = keys else { continue };
+            let compile =
+                || Pattern::compile(tenant.as_deref().unwrap_or(""), text.as_deref()).ok();
+            unseen.push((summary.latest, summary.compiled.get_or_init(compile).as_ref()));
         }
+        // A pattern that no longer compiles, or takes too long, covers the key. That is the safe
+        // side.
+        let matches = |pattern: Option<&Pattern>, key: &[u8]| {
+            pattern.is_none_or(|it| it.matches(key) != Ok(false))
+        };
         let is_removed = |&IndexEntry { key, version, .. }: &IndexEntry<'_>| {
             let of_key = if self.by_key.is_empty() { None } else { self.by_key.get(&digest(key)) };
             of_key.is_some_and(|summary| version < summary.latest)
@@ -166,7 +160,7 @@ impl RemovalLog {
             self.weight -= removal.weight();
             match &removal.of {
                 Keys::One(key) => uncount(&mut self.by_key, key),
-                Keys::Matching(pattern) => uncount(&mut self.by_pattern, pattern),
+                matching => uncount(&mut self.by_pattern, matching),
             }
         }
     }
@@ -176,9 +170,7 @@ impl RemovalLog {
         self.weight += removal.weight();
         match &removal.of {
             Keys::One(key) => self.by_key.entry(*key).or_default().add(removal.stamp),
-            Keys::Matching(text) => {
-                self.by_pattern.entry(text.clone()).or_default().add(removal.stamp)
-            }
+            matching => self.by_pattern.entry(matching.clone()).or_default().add(removal.stamp),
         }
     }
 }

@@ -13,6 +13,7 @@ mod read;
 mod reclaim;
 mod remove;
 mod replication;
+mod session;
 mod space;
 #[cfg(test)]
 mod tests;
@@ -21,12 +22,14 @@ use super::{
     Action, ConnectionId, InitialState, Policy, Probe, Save, Time,
     copies::{Drains, Rebuild},
     disks::Disks,
+    events::Events,
     eviction::Eviction,
     holders::Holders,
     loads::Loads,
     member_list::MemberList,
     objects::Objects,
     operations::Operations,
+    pattern::Pattern,
     persistence::Persistence,
     placement::RoundRobin,
     pool::{Pool, Segment},
@@ -58,6 +61,8 @@ pub(crate) struct State {
     logs: SideTable<Segment, ReplicaLog>,
     members: MemberList,
     removals: RemovalLog,
+    /// The pattern of the latest removal that has more steps to take.
+    pattern: Option<Pattern>,
     persistence: Persistence,
     recovery: Recovery,
     disks: Disks,
@@ -75,7 +80,7 @@ impl State {
         let members = MemberList::restore(initial.members, initial.removals.numbers().end);
         Self {
             stamp: Stamp { epoch: initial.epoch, sequence: 0 },
-            objects: Objects::new(policy.clone()),
+            objects: Objects::new(policy.clone(), initial.epoch),
             eviction: Eviction::new(policy.watermark),
             recovery: Recovery::new(initial.earlier_epoch, &members),
             removals: initial.removals,
@@ -117,16 +122,26 @@ impl State {
             }
             Request::Summarize => return at_once(Reply::Summary(self.summarize())),
             Request::Exists(keys) => return at_once(Reply::Found(self.exists(&keys))),
+            Request::Probe(keys) => return at_once(Reply::Found(self.probe(&keys))),
             Request::Describe(keys) => return at_once(Reply::Placed(self.describe(&keys))),
             Request::Open(keys) => return at_once(Reply::Placed(self.open(connection, &keys)?)),
-            Request::Reserve { items, options, writer, avoided, waits_for_disks } => {
+            Request::Reserve { items, options, writer, avoided, waits_for_disks, is_session } => {
                 let preferences = self.preferences(&options, writer, &avoided, waits_for_disks)?;
-                return self.reserve(connection, &items, &options, preferences).map(Some);
+                return self
+                    .reserve(connection, &items, &options, preferences, is_session)
+                    .map(Some);
+            }
+            Request::Split { session, positions } => {
+                self.split(connection, session, &positions)?;
+                return at_once(Reply::Done);
+            }
+            Request::RemoveReplicas { keys, segment } => {
+                return Ok(Some(self.remove_replicas(&keys, segment)));
             }
             Request::Commit { failed } => return self.commit(connection, &failed),
             Request::Remove { keys, force } => return Ok(Some(self.remove_keys(&keys, force))),
-            Request::RemoveMatching { pattern, force, from } => {
-                return self.remove_matching(pattern, force, from).map(Some);
+            Request::RemoveMatching { pattern, force, from, tenant } => {
+                return self.remove_matching((tenant, pattern), force, from).map(Some);
             }
             Request::Mount(mount) => {
                 return at_once(Reply::Mounted(self.mount(connection, mount)?));
@@ -203,6 +218,10 @@ impl State {
         self.evict_to_watermark()
     }
 
+    pub(super) fn take_events(&mut self) -> Events {
+        self.objects.take_events()
+    }
+
     pub(super) fn take_actions(&mut self) -> Vec<(ConnectionId, Action)> {
         std::mem::take(&mut self.actions)
     }
@@ -273,6 +292,7 @@ impl State {
             lost_objects: self.counters.losses,
             recovered_replicas: self.counters.recovered_count,
             disks: self.counters.disks,
+            tenants: self.objects.tenants(),
         }
     }
 
@@ -289,6 +309,8 @@ impl State {
             wanting_count: self.objects.under_replicated().len() as u64,
             object_count: self.objects.totals().count,
             soft_pinned_count: self.objects.totals().soft_pinned_count,
+            tenants: self.objects.tenants(),
+            replica_counts: self.pool.replica_counts(),
             operation_count: self.operations.len(),
             counters: self.counters.clone(),
         }

@@ -1,6 +1,6 @@
 //! What the master counts, and what it tells of itself.
 
-use crate::protocol::{DiskCounts, DiskStatus, Losses, Presence, Reply, Request};
+use crate::protocol::{DiskCounts, DiskStatus, Losses, Presence, Reply, Request, TenantSummary};
 
 /// The bounds of the buckets of [`Counters::value_counts`].
 const VALUE_LEN_BOUNDS: [u64; 8] =
@@ -22,6 +22,11 @@ pub struct Status {
     pub wanting_count: u64,
     /// How many objects have a soft pin.
     pub soft_pinned_count: u64,
+    /// The tenants that have objects.
+    #[doc(hidden)]
+    pub tenants: Vec<TenantSummary>,
+    /// How many replicas are in memory, and how many on disks.
+    pub replica_counts: (usize, usize),
     /// How many reads and puts are under way, or are abandoned and not yet fenced.
     pub operation_count: usize,
     /// What has happened since the master began to lead.
@@ -104,6 +109,12 @@ pub struct Counters {
     pub rebuilt_count: u64,
     /// What the holders' disks have done.
     pub disks: DiskCounts,
+    /// Of the objects that reads have found, how many were in memory, and their bytes.
+    pub memory_hits: (u64, u64),
+    /// The same of those that were only on disks.
+    pub disk_hits: (u64, u64),
+    /// Objects of puts that found no space.
+    pub refused_count: u64,
     value_counts: [u64; VALUE_LEN_BOUNDS.len()],
     /// The counts by kind of request, and by whether it had several keys.
     calls: [[CallCounts; 2]; Call::Ping as usize + 1],
@@ -113,11 +124,11 @@ impl Call {
     pub(super) fn of(request: &Request<'_>) -> Option<Self> {
         Some(match request {
             Request::Ping => Self::Ping,
-            Request::Exists(_) => Self::Exists,
+            Request::Exists(_) | Request::Probe(_) => Self::Exists,
             Request::Describe(_) | Request::Open(_) => Self::Locate,
             Request::Reserve { .. } => Self::PutStart,
             Request::Commit { .. } => Self::PutEnd,
-            Request::Remove { .. } => Self::Remove,
+            Request::Remove { .. } | Request::RemoveReplicas { .. } => Self::Remove,
             Request::RemoveMatching { .. } => Self::RemoveMatching,
             Request::Mount(_) => Self::Mount,
             Request::Release { .. }
@@ -127,6 +138,7 @@ impl Call {
             | Request::Copy { .. }
             | Request::Renew
             | Request::Leave
+            | Request::Split { .. }
             | Request::Load { .. }
             | Request::DiskPoll(_)
             | Request::AreMembers(_)
@@ -160,7 +172,7 @@ impl Counters {
         let (items, good) = match reply {
             Reply::Refused(_) => (1, 0),
             Reply::Found(answers) => {
-                (answers.len(), answers.iter().filter(|&&it| it == Presence::Leased).count())
+                (answers.len(), answers.iter().filter(|&&it| it == Presence::Found).count())
             }
             Reply::Placed(it) => (it.objects.len(), it.objects.iter().flatten().count()),
             Reply::Outcomes(outcomes) => (outcomes.len(), outcomes.iter().flatten().count()),
@@ -179,6 +191,11 @@ impl Counters {
         counts.failures += u64::from(good == 0 && items > 0);
         counts.items += items as u64;
         counts.failed_items += (items - good) as u64;
+    }
+
+    pub(super) fn count_hit(&mut self, len: u64, is_on_disk: bool) {
+        let hits = if is_on_disk { &mut self.disk_hits } else { &mut self.memory_hits };
+        *hits = (hits.0 + 1, hits.1.wrapping_add(len));
     }
 
     pub(super) fn count_value(&mut self, len: u64) {

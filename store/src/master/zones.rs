@@ -215,7 +215,7 @@ impl Zones {
     }
 
     /// The disk's replicas, in any order.
-    pub(super) fn replicas(&self) -> impl Iterator<Item = ReplicaId> {
+    pub(super) fn replicas(&self) -> impl ExactSizeIterator<Item = ReplicaId> {
         self.records.keys().copied()
     }
 

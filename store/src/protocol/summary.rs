@@ -33,6 +33,20 @@ pub struct Summary {
     #[n(11)] pub recovered_replicas: u64,
     /// What the holders' disks have done.
     #[n(12)] pub disks: DiskCounts,
+    /// The tenants that have objects, by name.
+    #[n(13)] pub tenants: Vec<TenantSummary>,
+}
+
+/// What one tenant has stored.
+#[rustfmt::skip]
+#[derive(Clone, Debug, PartialEq, Serialize, Encode, Decode)]
+pub struct TenantSummary {
+    /// The tenant's name.
+    #[n(0)] pub name: String,
+    /// Its stored objects.
+    #[n(1)] pub objects: u64,
+    /// The bytes of those objects, each counted once however many replicas it has.
+    #[n(2)] pub bytes: u64,
 }
 
 /// What all of a pool's disks have done since its master began to lead.

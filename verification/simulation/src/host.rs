@@ -8,7 +8,7 @@ use crate::{
 };
 use kvferry::Direction;
 use kvferry_store::{
-    Error, ErrorKind, Result, Store,
+    Error, ErrorKind, Result, Store, Tenant,
     internal::{
         Clock, Connection, DialError, HolderTransfer, Host, Lending, Memory, StoreParts, Task,
     },
@@ -44,6 +44,8 @@ pub(crate) fn join(pid: Pid, memory: Option<Arc<dyn Memory>>) -> Store {
             address: pid.to_string(),
             is_loopback_only: false,
             timeout: ms(15_000),
+            start_timeout: ms(10_000),
+            tenant: Tenant::default(),
         };
         let lend = |memory| Lending { memory, disk: has_disks.then(|| disk::parts(node)) };
         match Store::assemble(parts, |_| Ok(memory.clone().map(lend))) {

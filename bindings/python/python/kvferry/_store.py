@@ -58,6 +58,8 @@ class Store:
     With the folder `disk`, the segment's objects are kept there too, and outlast the process.
     `disk_size` bounds their bytes, and `disk_daily_writes` the bytes that are written in a day.
 
+    Each `tenant` has keys of its own, while all share the pool's space.
+
     A value is a buffer, as for `Engine`, or a list of buffers that count as laid end to end.
     Threads may share a store; a forked child must make its own.
 
@@ -75,6 +77,7 @@ class Store:
         disk: str | os.PathLike[str] | None = None,
         disk_size: int | str | None = None,
         disk_daily_writes: int | str | None = None,
+        tenant: str = "default",
     ) -> None:
         if segment is None:
             segment = 0 if master and disk is None else _SEGMENT_DEFAULT
@@ -92,7 +95,7 @@ class Store:
                 Engine(_native.address_towards(self._master))
             )
             self._native = _native.Store(
-                self._engine._native, self._master, segment_len, None, files
+                self._engine._native, self._master, segment_len, None, files, tenant, waits=True
             )
             owned.callback(self._native.close)
             self._close = close_with(self, owned.pop_all().close)

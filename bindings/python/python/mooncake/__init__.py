@@ -1,13 +1,11 @@
-"""Mooncake's Python API, served by kvferry."""
+"""Loads kvferry's `mooncake` where Python reads no `.pth` file, as after `pip install --target`."""
 
-import os as _os
-from importlib.machinery import EXTENSION_SUFFIXES as _SUFFIXES
+import sys
+from importlib.util import module_from_spec
 
-from kvferry._native import log_error as _log_error
+from _kvferry_finder import spec
 
-# Python prefers a compiled module to the source file of the same name.
-if any(_os.path.exists(f"{__path__[0]}/engine{suffix}") for suffix in _SUFFIXES):
-    _log_error(
-        "Mooncake's own wheel is installed too, and its engine will run in place of kvferry's; "
-        "uninstall both, then install kvferry again"
-    )
+_spec = spec()
+assert _spec and _spec.loader
+sys.modules[__name__] = module_from_spec(_spec)
+_spec.loader.exec_module(sys.modules[__name__])

@@ -169,7 +169,9 @@ impl State {
         self.counters.disks.damaged_replicas = total;
         if total.checked_ilog2() != before.checked_ilog2() {
             let disk = self.pool[disk].mount.label();
-            log::warn!("{disk} has damaged objects, which are discarded: {total} in the pool so far");
+            log::warn!(
+                "{disk} has damaged objects, which are discarded: {total} in the pool so far"
+            );
         }
     }
 }

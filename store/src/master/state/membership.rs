@@ -60,7 +60,11 @@ impl State {
         // The holder's loopback address would lead to the master's own host, so it is not probed.
         let address = if mount.is_loopback_only { "" } else { &mount.address };
         let is_disk = mount.disk.is_some();
-        self.add_member(member, Endpoint { address: address.into(), is_disk }, accepted.is_some());
+        self.add_member(
+            member,
+            Endpoint { address: address.into(), number: mount.number },
+            accepted.is_some(),
+        );
         let name = &mount.name;
         log::info!("{} has joined, with {} bytes", mount.label(), mount.len);
         if mount.is_loopback_only && !is_disk {
@@ -230,7 +234,7 @@ impl State {
     /// Fails if the answer to `request` is about to change, or would not be safe yet.
     pub(super) fn check_recovered(&self, request: &Request<'_>) -> Outcome<()> {
         let may_answer = match request {
-            Request::Remove { keys, .. } => {
+            Request::Remove { keys, .. } | Request::RemoveReplicas { keys, .. } => {
                 self.may_remove(keys.iter().map(|it| self.objects.hash(it)))
             }
             Request::RemoveMatching { .. } => {

@@ -11,11 +11,12 @@ use crate::{
         history::Profile,
         invalid, later,
         objects::{Object, ObjectId},
-        operations::{Failed, Kind, PlacementBuilder, Put},
+        operations::{Failed, Kind, PlacementBuilder, Put, Session},
         pool::ReplicaId,
         removals::Removal,
     },
     protocol::{Item, KEY_LEN_MAX, Outcome, Placed, PutOptions, Refusal, Reply, SoftPin, Stamp},
+    tenant,
 };
 
 impl State {
@@ -25,6 +26,7 @@ impl State {
         items: &[Item<'_>],
         options: &PutOptions,
         mut preferences: Preferences,
+        is_session: bool,
     ) -> Outcome<Answer> {
         let mut builder = self.begin_placement(connection)?;
         let pin_max = self.policy.soft_pin_max;
@@ -56,12 +58,17 @@ impl State {
             {
                 put.replica_counts.push(replicas.len());
             }
+            self.counters.refused_count +=
+                u64::from(matches!(placed, Err(Refusal::NoSpace | Refusal::NoSegment)));
             builder.push(placed);
         }
         for replica in existing.into_iter().rev() {
             self.objects.release(&mut self.pool, replica);
         }
-        let placement = self.start_operation(connection, builder, Kind::Put(put));
+        builder.stamp = is_session.then_some(stamp);
+        let kind =
+            if is_session { Kind::Session(Session::new(put).into()) } else { Kind::Put(put) };
+        let placement = self.start_operation(connection, builder, kind);
         Ok((Reply::Placed(placement), Barrier::Write(relied_on)))
     }
 
@@ -74,7 +81,8 @@ impl State {
         options: &PutOptions,
         preferences: &mut Preferences,
     ) -> Outcome<Placed> {
-        if key.is_empty() || len == 0 || key.len().max(group.len()) > KEY_LEN_MAX {
+        let [key_len, group_len] = [key, group].map(|name| tenant::split(name).1.len());
+        if key_len == 0 || len == 0 || key_len.max(group_len) > KEY_LEN_MAX {
             return Err(invalid("a value must have bytes, and a key from 1 byte to 1 MiB"));
         }
         let listed = self.objects.find(key);
@@ -153,11 +161,10 @@ impl State {
                 Ok(self.store_written(put, &operation.replicas, failed))
             }
             Kind::Copy => Ok(self.commit_copies(&operation.replicas, failed)),
-            Kind::Read | Kind::IndirectRead | Kind::DiskJob(_) | Kind::Fencing => {
-                Err(Refusal::Lost)
-            }
+            _ => Err(Refusal::Lost),
         };
-        self.end_operation(id, operation, |segment| failed.contains(&segment));
+        let is_unfinished = matches!(operation.kind, Kind::Session(_));
+        self.end_operation(id, operation, |segment| is_unfinished || failed.contains(&segment));
         self.queue_later_blocks_first(&put_replicas, start.at);
         answer
     }

@@ -26,9 +26,18 @@ impl State {
         for id in self.objects.in_groups_of(found.iter().flatten().copied()) {
             self.objects.lease(&mut self.pool, id, end.saturating_add(1));
         }
+        self.answer_lookup(found)
+    }
+
+    pub(super) fn probe(&mut self, keys: &[Key<'_>]) -> Vec<Presence> {
+        let found = self.look_up(keys);
+        self.answer_lookup(found)
+    }
+
+    fn answer_lookup(&mut self, found: Vec<Outcome<ObjectId>>) -> Vec<Presence> {
         self.prefetch(found.iter().flatten().copied());
         let presence = |found| match found {
-            Ok(_) => Presence::Leased,
+            Ok(_) => Presence::Found,
             Err(Refusal::Unavailable) => Presence::Unavailable,
             Err(_) => Presence::Missing,
         };
@@ -50,7 +59,7 @@ impl State {
         builder.finish(&self.pool, |_| (0, 0))
     }
 
-    /// The keys that can be read.
+    /// The scoped keys that can be read.
     pub(crate) fn keys(&self) -> impl Iterator<Item = &[u8]> {
         let stored = self.objects.all().iter().filter(|(_, object)| object.is_stored);
         stored.filter(|&(id, _)| !self.objects.is_unavailable(&self.pool, id)).map(|it| &*it.1.key)
@@ -74,6 +83,9 @@ impl State {
             builder.push(placed);
         }
         builder.kept().iter().for_each(|&replica| self.pool.acquire(replica));
+        for &id in found.iter().flatten() {
+            self.counters.count_hit(self.objects[id].len, must_load && self.is_only_on_disks(id));
+        }
         if self.pool.has_disks() {
             builder.stamp = Some(self.next_stamp());
             self.prefetch(found.into_iter().flatten());
@@ -96,12 +108,16 @@ impl State {
         })
     }
 
-    /// Ends a read whose client is done with it.
+    /// Ends a read or a put session whose client is done with it, and gives up any other operation.
     pub(super) fn release(&mut self, connection: ConnectionId, failed: &[u32]) {
-        self.check_failed_holders(connection, failed);
-        if let Some((id, operation)) = self.operations.take(connection) {
-            let is_write = !matches!(operation.kind, Kind::Read | Kind::IndirectRead);
-            self.end_operation(id, operation, |_| is_write);
+        let failed = self.check_failed_holders(connection, failed);
+        let Some((id, operation)) = self.operations.take(connection) else { return };
+        match &operation.kind {
+            Kind::Read | Kind::IndirectRead => self.end_operation(id, operation, |_| false),
+            Kind::Session(session) if session.is_all_split() => {
+                self.end_operation(id, operation, |segment| failed.contains(&segment));
+            }
+            _ => self.end_operation(id, operation, |_| true),
         }
     }
 
@@ -204,7 +220,7 @@ impl State {
         operation: Operation,
         may_go_on: impl Fn(SegmentId) -> bool,
     ) {
-        let is_put = matches!(operation.kind, Kind::Put(_));
+        let is_put = matches!(operation.kind, Kind::Put(_) | Kind::Session(_));
         if let Kind::DiskJob(role) = operation.kind {
             self.end_job(role, &operation.replicas);
         }
@@ -212,7 +228,8 @@ impl State {
         // A prefix's later blocks are of no use without the earlier, so they are evicted first.
         for replica in operation.replicas.into_iter().rev() {
             if self.pool[replica].segment.is_some_and(&may_go_on) {
-                if is_put {
+                if is_put && !matches!(&operation.kind, Kind::Session(it) if it.has_split(replica))
+                {
                     self.drop_replica(replica);
                 }
                 unfenced.push(replica);

@@ -5,8 +5,9 @@ use super::{Answer, Barrier, State};
 use crate::{
     master::{
         objects::{Object, ObjectId},
+        pattern::Pattern,
         pool::ReplicaId,
-        removals::{Removal, compile, matches},
+        removals::Removal,
         table::Id,
     },
     protocol::{Key, Outcome, Refusal, Reply, Stamp},
@@ -14,8 +15,11 @@ use crate::{
 use hashbrown::HashSet;
 use std::cell::LazyCell;
 
-/// The bound on one step of a removal by pattern, in objects plus bytes of keys that are matched.
-const STEP_EFFORT_MAX: usize = 16 << 10;
+/// The bound on one step of a removal by pattern, in bytes of keys that are matched.
+const STEP_EFFORT_MAX: usize = 128 << 10;
+/// To look at an object, and to remove one, count as this many bytes.
+const VISIT_EFFORT: usize = 8;
+const REMOVAL_EFFORT: usize = 128;
 
 impl State {
     pub(super) fn remove_keys(&mut self, keys: &[Key<'_>], force: bool) -> Answer {
@@ -39,14 +43,44 @@ impl State {
         Ok(())
     }
 
+    /// An object that has no other holder is removed as by `remove_keys`.
+    pub(super) fn remove_replicas<'a>(&mut self, keys: &[Key<'a>], segment: &str) -> Answer {
+        let (stamp, mut removals, mut removed) =
+            (self.next_stamp(), Vec::new(), HashSet::<&[u8]>::new());
+        let remove = |&key: &Key<'a>| {
+            let id = self.objects.find_stored(key)?;
+            let is_named = |&it: &ReplicaId| {
+                self.pool[it].segment.is_some_and(|it| self.pool[it].mount.name == segment)
+            };
+            let (named, others): (Vec<_>, Vec<_>) =
+                self.pool.chain(self.objects[id].first_replica).partition(is_named);
+            if named.is_empty() {
+                return Err(Refusal::Missing);
+            } else if self.objects[id].lease_end > 0 {
+                return Err(Refusal::Leased);
+            } else if others.is_empty() {
+                self.delete(id);
+                removed.insert(key);
+                removals.push((self.objects.hash(key), Removal::of_key(key, stamp)));
+            } else {
+                named.into_iter().for_each(|replica| self.evict_replica(replica));
+            }
+            Ok(())
+        };
+        let outcomes: Vec<_> = keys.iter().map(remove).collect();
+        self.cancel_sealed(|key| removed.contains(key));
+        (Reply::Outcomes(outcomes), Barrier::KeysRemoved(removals))
+    }
+
     /// Takes one step, from the cursor `from` on, so that other requests have their turns.
     pub(super) fn remove_matching(
         &mut self,
-        text: Option<&str>,
+        (tenant, text): (&str, Option<&str>),
         force: bool,
         from: Stamp,
     ) -> Outcome<Answer> {
-        let pattern = text.map(compile).transpose()?;
+        let compiled = self.pattern.take().filter(|it| it.is_of(tenant, text));
+        let pattern = compiled.map_or_else(|| Pattern::compile(tenant, text), Ok)?;
         let (mut count, mut effort) = (0, 0);
         // A holder that returns may bring objects behind the cursor, so each inventory resets it.
         let (epoch, start) =
@@ -56,20 +90,22 @@ impl State {
         for number in first.unwrap_or(0)..self.objects.all().number_end() {
             if effort > STEP_EFFORT_MAX {
                 let next = Some(Stamp { epoch, sequence: start + u64::from(number) });
+                self.pattern = Some(pattern);
                 return Ok((Reply::RemovedMatching { count, next }, Barrier::None));
             }
-            effort += 1;
+            effort += VISIT_EFFORT;
             let id = Id::from_number(number);
             let may_go = |it: &&Object| it.is_stored && (force || it.lease_end == 0);
             let Some(object) = self.objects.all().get(id).filter(may_go) else { continue };
-            effort += if pattern.is_some() { object.key.len() } else { 0 };
-            if matches(pattern.as_ref(), &object.key) {
+            effort += pattern.effort(&object.key);
+            if pattern.matches(&object.key)? {
+                effort += REMOVAL_EFFORT;
                 self.delete(id);
                 count += 1;
             }
         }
-        self.cancel_sealed(|key| matches(pattern.as_ref(), key));
-        let removal = Removal::of_pattern(text, self.next_stamp());
+        self.cancel_sealed(|key| pattern.matches(key) != Ok(false));
+        let removal = Removal::of_pattern(tenant, text, self.next_stamp());
         Ok((Reply::RemovedMatching { count, next: None }, Barrier::PatternRemoved(removal)))
     }
 

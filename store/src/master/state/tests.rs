@@ -35,8 +35,6 @@ struct Fixture {
     disk: Disk,
     /// Whether the state's saves wait.
     is_disk_stuck: bool,
-    /// Whether puts rather wait for a holder's disk than evict what it has yet to write.
-    waits_for_disks: bool,
     /// The actions that no holder has taken.
     undelivered: Vec<(ConnectionId, Action)>,
 }
@@ -222,7 +220,8 @@ impl Fixture {
                 options,
                 writer: "host-1:7",
                 avoided: Vec::new(),
-                waits_for_disks: self.waits_for_disks,
+                waits_for_disks: true,
+                is_session: false,
             },
         )
     }
@@ -245,7 +244,7 @@ impl Fixture {
     }
 
     fn exists(&mut self, key: &str) -> bool {
-        self.look_up(key) == Some(Reply::Found(vec![Presence::Leased]))
+        self.look_up(key) == Some(Reply::Found(vec![Presence::Found]))
     }
 
     fn look_up(&mut self, key: &str) -> Option<Reply> {

@@ -181,7 +181,12 @@ fn no_space_is_shared_and_none_leaks() {
         fixture.fenced();
         fixture.send(
             CLIENT,
-            Request::RemoveMatching { pattern: None, force: true, from: Stamp::default() },
+            Request::RemoveMatching {
+                pattern: None,
+                force: true,
+                from: Stamp::default(),
+                tenant: "",
+            },
         );
         let State { pool, objects, operations, .. } = &fixture.state;
         assert_eq!(

@@ -144,8 +144,12 @@ fn impossible_records_are_skipped() {
 
 #[test]
 fn holder_gets_back_all_but_what_was_removed_after_any_number_of_restarts() {
-    let remove_matching =
-        || Request::RemoveMatching { pattern: Some("^a"), force: true, from: Stamp::default() };
+    let remove_matching = || Request::RemoveMatching {
+        pattern: Some("^a"),
+        force: true,
+        from: Stamp::default(),
+        tenant: "",
+    };
     for (restart_count, way) in [0, 1, 3].into_iter().flat_map(|n| (0..3).map(move |way| (n, way)))
     {
         let (mut fixture, member) = with_one_away();

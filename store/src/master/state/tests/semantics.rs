@@ -144,12 +144,19 @@ fn sweep_goes_in_steps_and_starts_afresh_under_a_new_master() {
     (0..10_000).for_each(|n| fixture.put(&format!("key-{n}"), 8).unwrap());
     let (mut counts, mut step) = (Vec::new(), Some(Stamp { epoch: 9, sequence: 5000 }));
     while let Some(from) = step {
-        let reply =
-            fixture.send(7, Request::RemoveMatching { pattern: Some("7$"), force: false, from });
+        let reply = fixture.send(
+            7,
+            Request::RemoveMatching { pattern: Some("7$"), force: false, from, tenant: "" },
+        );
         let Some(Reply::RemovedMatching { count, next }) = reply else { panic!("{reply:?}") };
         counts.push(count);
         step = next;
     }
     assert!(counts.len() > 2 && counts.iter().sum::<u64>() == 1000, "{counts:?}");
-    assert!(fixture.state.remove_matching(Some("(.?){1000}z"), false, Stamp::default()).is_err());
+    assert!(
+        fixture
+            .state
+            .remove_matching(("", Some("(.?){100000}z")), false, Stamp::default())
+            .is_err()
+    );
 }

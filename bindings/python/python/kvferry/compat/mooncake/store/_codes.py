@@ -8,6 +8,7 @@ from .._codes import FAILURE, report
 
 INVALID = -600
 NOT_FOUND = -704
+EXISTS = -705
 LEASE_EXPIRED = -707
 
 _USUAL = kvferry.UnfinishedError, kvferry.LeasedError

@@ -23,6 +23,9 @@ from ._codes import (
     SOCKET,
     on_error,
 )
+from ._missing import RefusesLeftOut, refusal_for
+
+__getattr__ = refusal_for(__name__)
 
 SUPPORT_CUDA = SUPPORT_EFA = SUPPORT_HIP = False
 SUPPORT_MNNVL = SUPPORT_MUSA = SUPPORT_INTRA_NVLINK = False
@@ -65,7 +68,7 @@ class InnerTransferEngine:
         close_with(self, on_error(None)(native.close))
 
 
-class TransferEngine:
+class TransferEngine(RefusesLeftOut):
     """Failures are return values, and their causes are logged. `buffer` is always local."""
 
     TransferOpcode = TransferOpcode

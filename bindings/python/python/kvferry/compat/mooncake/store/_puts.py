@@ -16,42 +16,42 @@ Keys = Sequence[Key]
 Word = SupportsIndex
 Words = Sequence[SupportsIndex]
 
-_PLAIN = ReplicateConfig()
+PLAIN = ReplicateConfig()
 _PLAIN_OPTIONS = {False: _native.PutOptions(), True: _native.PutOptions(replaces=True)}
 
 
 class Puts(Session):
     """The puts. Each returns 0 for success, also if the key has an object already."""
 
-    def put(self, key: Key, value: object, config: ReplicateConfig = _PLAIN) -> int:
+    def put(self, key: Key, value: object, config: ReplicateConfig = PLAIN) -> int:
         return self._put_buffer(key, value, config)
 
-    def upsert(self, key: Key, value: object, config: ReplicateConfig = _PLAIN) -> int:
+    def upsert(self, key: Key, value: object, config: ReplicateConfig = PLAIN) -> int:
         return self._put_buffer(key, value, config, replaces=True)
 
-    def put_parts(self, key: Key, *parts: object, config: ReplicateConfig = _PLAIN) -> int:
+    def put_parts(self, key: Key, *parts: object, config: ReplicateConfig = PLAIN) -> int:
         return self._put_buffers([key], [parts], config) if _has_bytes(parts) else 0
 
-    def upsert_parts(self, key: Key, *parts: object, config: ReplicateConfig = _PLAIN) -> int:
+    def upsert_parts(self, key: Key, *parts: object, config: ReplicateConfig = PLAIN) -> int:
         return self._put_buffers([key], [parts], config, replaces=True) if _has_bytes(parts) else 0
 
     def put_batch(
-        self, keys: Keys, values: Sequence[object], config: ReplicateConfig = _PLAIN
+        self, keys: Keys, values: Sequence[object], config: ReplicateConfig = PLAIN
     ) -> int:
         return self._put_buffers(keys, each_alone(values), config)
 
     def upsert_batch(
-        self, keys: Keys, values: Sequence[object], config: ReplicateConfig = _PLAIN
+        self, keys: Keys, values: Sequence[object], config: ReplicateConfig = PLAIN
     ) -> int:
         return self._put_buffers(keys, each_alone(values), config, replaces=True)
 
     def put_from(
-        self, key: Key, buffer_ptr: Word, size: Word, config: ReplicateConfig = _PLAIN
+        self, key: Key, buffer_ptr: Word, size: Word, config: ReplicateConfig = PLAIN
     ) -> int:
         return 0 if size == 0 else self._put([key], [[buffer_ptr]], [[size]], config)[0]
 
     def upsert_from(
-        self, key: Key, buffer_ptr: Word, size: Word, config: ReplicateConfig = _PLAIN
+        self, key: Key, buffer_ptr: Word, size: Word, config: ReplicateConfig = PLAIN
     ) -> int:
         return 0 if size == 0 else self._put([key], [[buffer_ptr]], [[size]], config, True)[0]
 
@@ -62,18 +62,18 @@ class Puts(Session):
         metadata_buffer_ptr: Word,
         size: Word,
         metadata_size: Word,
-        config: ReplicateConfig = _PLAIN,
+        config: ReplicateConfig = PLAIN,
     ) -> int:
         starts, lens = [metadata_buffer_ptr, buffer_ptr], [metadata_size, size]
         return 0 if size == 0 else self._put([key], [starts], [lens], config)[0]
 
     def batch_put_from(
-        self, keys: Keys, buffer_ptrs: Words, sizes: Words, config: ReplicateConfig = _PLAIN
+        self, keys: Keys, buffer_ptrs: Words, sizes: Words, config: ReplicateConfig = PLAIN
     ) -> list[int]:
         return self._put(keys, each_alone(buffer_ptrs), each_alone(sizes), config)
 
     def batch_upsert_from(
-        self, keys: Keys, buffer_ptrs: Words, sizes: Words, config: ReplicateConfig = _PLAIN
+        self, keys: Keys, buffer_ptrs: Words, sizes: Words, config: ReplicateConfig = PLAIN
     ) -> list[int]:
         return self._put(keys, each_alone(buffer_ptrs), each_alone(sizes), config, replaces=True)
 
@@ -82,12 +82,12 @@ class Puts(Session):
         keys: Keys,
         all_buffer_ptrs: Sequence[Words],
         all_sizes: Sequence[Words],
-        config: ReplicateConfig = _PLAIN,
+        config: ReplicateConfig = PLAIN,
     ) -> list[int]:
         return self._put(keys, all_buffer_ptrs, all_sizes, config, may_prefer_node=True)
 
     def batch_put_from_ascend(
-        self, key: Key, buffer_ptrs: Words, sizes: Words, config: ReplicateConfig = _PLAIN
+        self, key: Key, buffer_ptrs: Words, sizes: Words, config: ReplicateConfig = PLAIN
     ) -> list[int]:
         return self.batch_put_from_multi_buffers([key], [buffer_ptrs], [sizes], config)
 
@@ -102,7 +102,7 @@ class Puts(Session):
         is_raw: bool = True,
     ) -> list[int]:
         try:
-            if config is _PLAIN:
+            if config is PLAIN:
                 options = _PLAIN_OPTIONS[replaces]
             else:
                 options = options_of(config, replaces=replaces, may_prefer_node=may_prefer_node)
@@ -120,14 +120,25 @@ class Puts(Session):
         replaces: bool = False,
     ) -> int:
         """Stores Python's buffers, and returns one code for all the keys."""
+        if values and not keys:
+            return code_of(kvferry.InvalidInputError("each value needs a key"))
+        return min(self._put_each(keys, values, config, replaces), default=0)
+
+    def _put_each(
+        self,
+        keys: Keys,
+        values: Sequence[Sequence[object]],
+        config: ReplicateConfig,
+        replaces: bool,
+    ) -> list[int]:
         try:
             memories = [[_memory_of(part) for part in parts] for parts in values]
             lens = [[each.nbytes for each in parts] for parts in memories]
             self._check_lens(len(keys), [sum(each) for each in lens])
         except kvferry.Error as error:
-            return code_of(error)
+            return [code_of(error)] * len(keys)
         starts = [[each.address for each in parts] for parts in memories]
-        return min(self._put(keys, starts, lens, config, replaces, is_raw=False), default=0)
+        return self._put(keys, starts, lens, config, replaces, is_raw=False)
 
     def _put_buffer(
         self, key: Key, value: object, config: ReplicateConfig, replaces: bool = False

@@ -1,66 +1,22 @@
-"""Joining a pool, and leaving it."""
+"""The arguments of `setup`, and the other calls that move no object."""
 
 from __future__ import annotations
 
 import operator
-import random
-import socket
 import sys
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
 from typing import Any, SupportsIndex, overload
 
 import kvferry
 from kvferry import _native
-from kvferry._exit import close_with, precede_torch_npu
+from kvferry._exit import precede_torch_npu
 
 from .._codes import FAILURE, on_error
 from ..engine import InnerTransferEngine, TransferEngine, _text
 from ._codes import INVALID, code_of
+from ._membership import Membership, patiently
 
-_PORTS = range(12300, 14301)
 _REQUIRED: Any = object()
-
-
-class Membership:
-    """What a successful `setup` leaves. It leaves the pool when it is collected, and at exit."""
-
-    def __init__(
-        self,
-        name: str,
-        metadata: str,
-        protocol: str,
-        devices: str,
-        master: str,
-        segment_len: int,
-        shared: InnerTransferEngine | None,
-        disk: _native.Disk | None,
-    ) -> None:
-        with ExitStack() as owned:
-            name = name if _has_port(name) else _with_reserved_port(name, owned)
-            self.engine = shared or InnerTransferEngine(
-                _native.Engine(
-                    name,
-                    metadata,
-                    protocol,
-                    devices=devices,
-                    ignore_named_port=True,
-                    awaits_default_stream=True,
-                    is_for_store=True,
-                )
-            )
-            if shared is None:
-                owned.callback(on_error(None)(self.engine._native.close))
-            elif missing := shared._native.missing_nics(devices):
-                _native.log_warning(
-                    f"the store does not use the NICs {missing}, since the engine that it shares "
-                    "lacks them; name them in MC_TE_FILTERS, which that engine reads"
-                )
-            self.store = _native.Store(self.engine._native, master, segment_len, name, disk)
-            owned.callback(self.store.close)
-            # The length of each buffer that was registered through the store, by its start.
-            self.buffers: dict[int, int] = {}
-            self.close = close_with(self, owned.pop_all().close)
 
 
 class Session:
@@ -140,9 +96,10 @@ class Session:
             hint = "call its get_engine()" if isinstance(engine, TransferEngine) else "or be None"
             raise RuntimeError(f"engine must come from a TransferEngine; {hint}")
 
-        if refusal := _native.tenant_refusal(str(tenant_id)):
-            _native.log_error(refusal)
-            return INVALID
+        try:
+            _native.check_tenant(tenant := _text(tenant_id))
+        except kvferry.Error as error:
+            return code_of(error)
         if enable_ssd_offload and not segment_len:
             _native.log_warning("enable_ssd_offload has no effect, since global_segment_size is 0")
         if enable_client_http_server:
@@ -154,7 +111,7 @@ class Session:
             folder = _text(ssd_offload_path or "").strip() or None
             disk = _native.Disk(folder, None, None) if enable_ssd_offload and segment_len else None
             self._membership = Membership(
-                name, metadata, protocol, devices, master, segment_len, engine, disk
+                name, metadata, protocol, devices, master, segment_len, engine, disk, tenant
             )
         except kvferry.Error as error:
             is_too_short = not _native.is_possible_segment_len(min(segment_len, sys.maxsize))
@@ -187,9 +144,13 @@ class Session:
         self, mem_pool_size: SupportsIndex, local_buffer_size: SupportsIndex, server_address: str
     ) -> int:
         """Joins the pool of a `mooncake_client`, and lends it no memory."""
-        master, metadata, protocol = _native.ask_node(server_address)
+        master, metadata, protocol, tenant = patiently(
+            _native.Waiting(), lambda: _native.ask_node(server_address)
+        )
         host = _native.address_towards(master)
-        code = self.setup(host, metadata, 0, local_buffer_size, protocol, "", master)
+        code = self.setup(
+            host, metadata, 0, local_buffer_size, protocol, "", master, tenant_id=tenant
+        )
         self._hostname = ""
         return code
 
@@ -222,23 +183,3 @@ class Session:
         self._joined.engine._native.unregister([buffer_ptr])
         self._joined.buffers.pop(operator.index(buffer_ptr), None)
         return 0
-
-
-def _has_port(name: str) -> bool:
-    return ":" in name.rpartition("]")[2] and not _is_ipv6(name)
-
-
-def _is_ipv6(name: str) -> bool:
-    with suppress(OSError, ValueError):
-        return bool(socket.inet_pton(socket.AF_INET6, name))
-    return False
-
-
-def _with_reserved_port(host: str, owned: ExitStack) -> str:
-    """A name that no other store of this host has. Nothing listens on its port."""
-    reservation = owned.enter_context(socket.socket())
-    for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
-        with suppress(OSError):
-            reservation.bind(("", port))
-            return f"[{host}]:{port}" if _is_ipv6(host) else f"{host}:{port}"
-    raise kvferry.ExhaustedError(f"no port from {_PORTS[0]} to {_PORTS[-1]} is free for a name")

@@ -6,7 +6,7 @@ from kvferry.__main__ import run
 
 
 def main() -> int:
-    return run(["node", "--metadata_server=http://127.0.0.1:8080/metadata", *sys.argv[1:]])
+    return run(["mooncake-client", *sys.argv[1:]])
 
 
 if __name__ == "__main__":

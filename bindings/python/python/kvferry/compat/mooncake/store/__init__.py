@@ -1,5 +1,6 @@
 """Mooncake's distributed store API. `docs/mooncake.md` lists where it differs."""
 
+from .._missing import refusal_for
 from ._client import MooncakeDistributedStore
 from ._config import ObjectDataType, ReplicateConfig, SoftPinAction
 from ._descriptors import Descriptor, MemoryDescriptor, ReplicaDescriptor, ReplicaStatus
@@ -18,3 +19,8 @@ __all__ = [
     "SoftPinAction",
     "bind_to_numa_node",
 ]
+
+# As in pybind11, the members of these enums are names of the module too.
+globals().update(ObjectDataType.__members__ | ReplicaStatus.__members__)
+
+__getattr__ = refusal_for(__name__)

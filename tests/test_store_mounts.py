@@ -1,0 +1,71 @@
+"""Segments that are mounted after `setup`."""
+
+import numpy as np
+import pytest
+
+from peers import KIB, MIB, address, eventually, noise, on_each_path
+from pools import holds, join, put
+
+FAILED = {"ret": -1, "segment_ids": []}
+
+
+@on_each_path
+def test_peers_fill_mounted_memory_and_leave_it_alone_afterwards(master, start_peer, start_store):
+    store, holder, value = start_store(master), start_peer(), noise(512 * KIB)
+    join(holder, master)
+    ids = holder.run(f"""
+        import numpy
+        lent = numpy.zeros({2 * MIB}, numpy.uint8)
+        result = store.mount_segment(lent.ctypes.data, lent.nbytes, "tcp", "cpu:0")["segment_ids"]
+    """)
+    assert put(store, "k", value) == 0 and holds(store, "k", value)
+    assert holder.eval("int(numpy.count_nonzero(lent))") == len(value)
+    assert store.batch_put_session_start(["late"], [len(value)]) == [0]
+    assert holder.eval(f"store.unmount_segment({ids}), store.unmount_segment({ids})") == [0, -1]
+    late = ["late"], [[address(value)]], [[len(value)]], [[0]]
+    assert store.batch_put_from_multi_buffer_ranges(*late)[0] < 0
+    assert holder.eval("int(numpy.count_nonzero(lent))") == len(value)
+    eventually(lambda: store.is_exist("k") == 0 and master.segments() == [])
+
+
+def test_part_of_a_file_is_lent(master, start_store, tmp_path):
+    store, path, value = start_store(master), tmp_path / "file", noise(MIB)
+    path.write_bytes(bytes(3 * MIB))
+    for size, offset in (4 * MIB, 0), (MIB, 1), (KIB, 0), (0, 0):
+        assert store.mount_segment(str(path), size, offset) == FAILED
+    assert store.mount_segment(path=str(path), size=MIB, offset=MIB)["ret"] == 0
+    assert put(store, "k", value) == 0
+    assert path.read_bytes() == bytes(MIB) + value.tobytes() + bytes(MIB)
+
+
+@pytest.mark.parametrize("grace", [0, 1])
+def test_pinned_objects_move_off_and_with_grace_all_do(master, start_store, start_peer, grace):
+    store, value = start_store(master), noise(64 * KIB)
+    mounted = store.allocate_and_mount_segment(MIB)
+    assert mounted["allocated_size"] == master.metrics()["master_total_capacity_bytes"] == 4 * MIB
+    assert put(store, "pinned", value, with_hard_pin=True) == put(store, "plain", value) == 0
+    join(start_peer(), master, MIB)
+    assert store.unmount_and_free_segment(mounted["segment_ids"], grace) == 0
+    eventually(lambda: store.batch_probe_key(["pinned", "plain"]) == [1, grace])
+    assert holds(store, "pinned", value)
+
+
+def test_every_segment_of_a_holder_returns_after_the_masters_restart(master, start_store):
+    store, values = start_store(master, 4 * MIB), noise(12 * MIB).reshape(3, -1)
+    assert [store.allocate_and_mount_segment(4 * MIB)["ret"] for _ in range(2)] == [0, 0]
+    assert [put(store, f"k{at}", value) for at, value in enumerate(values)] == [0] * 3
+    master.kill()
+    master.start()
+    eventually(lambda: all(holds(store, f"k{at}", value) for at, value in enumerate(values)))
+
+
+def test_device_memory_is_lent(master, start_store, start_device_peer, vendor):
+    store, holder, value = start_store(master), start_device_peer(vendor), noise(MIB)
+    join(holder, master)
+    ids, start = holder.run(f"""
+        lent = card.allocate({2 * MIB})
+        result = store.mount_segment(lent, {2 * MIB}, "tcp", "{vendor}:0")["segment_ids"], lent
+    """)
+    assert put(store, "k", value) == 0 and holds(store, "k", value)
+    assert np.array_equal(holder.get(start, MIB), value)
+    assert holder.eval(f"store.unmount_segment({ids})") == 0
