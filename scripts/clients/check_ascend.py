@@ -10,7 +10,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,7 +17,7 @@ from typing import Any
 
 import torch
 from npu import HEAD_COUNT, HEAD_LEN, on_host, on_npu, start_npu, start_vllm
-from servers import HOST, START_SECONDS_MAX, free_port, is_listening, program
+from servers import HOST, START_SECONDS_MAX, eventually, free_port, is_listening, program
 from tensors import noise
 
 from devices import SOURCES, Simulator
@@ -70,10 +69,7 @@ class Server:
         self.worker.start_load_kv(None)
 
     def await_request(self) -> None:
-        deadline = time.monotonic() + 60
-        while not any(self.worker.get_finished(set())):
-            assert time.monotonic() < deadline, "the request did not finish"
-            time.sleep(0.01)
+        eventually(lambda: any(self.worker.get_finished(set())))
 
     def parts(self, blocks: list[int]) -> tuple[list[list[int]], list[list[int]]]:
         starts = [[tensor[block].data_ptr() for tensor in self.tensors] for block in blocks]

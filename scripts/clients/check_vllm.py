@@ -150,8 +150,8 @@ def prompt_bytes(expected: list[Any]) -> int:
 
 def check_split(expected: list[Any], mooncake_role: str | None) -> None:
     def side(role: str) -> Setup:
-        env = {"PYTHONPATH": f"{STAND_IN}:{sys.argv[1]}"} if role == mooncake_role else {}
-        return Setup(connector_for(role), env)
+        mooncake = {"PYTHONPATH": f"{STAND_IN}:{sys.argv[1]}", "KVFERRY_AS_MOONCAKE": "0"}
+        return Setup(connector_for(role), mooncake if role == mooncake_role else {})
 
     with vllm(side("kv_producer"), side("kv_consumer")) as (prefill, decode):
         actual = routed_answers(prefill, decode)
