@@ -18,7 +18,8 @@ def key(number: int) -> str:
 
 def main() -> None:
     value = np.ones(8, np.uint8)
-    with start_pool(256 * MIB, "--default_kv_lease_ttl=1h") as (store, master):
+    # An object takes at least the space of its key.
+    with start_pool(2048 * MIB, "--default_kv_lease_ttl=1h") as (store, master):
 
         def resident() -> int:
             return int(Path(f"/proc/{master}/statm").read_text().split()[1]) * mmap.PAGESIZE

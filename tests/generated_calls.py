@@ -20,8 +20,8 @@ METHODS = {
     "[K [S [N": "batch_put_from batch_upsert_from",
     "[K [[S [[N": "batch_put_from_multi_buffers",
     "K": "get get_size get_buffer get_replica_desc is_exist",
-    "[K": """get_batch batch_get_buffer batch_is_exist batch_get_replica_desc batch_get_session_start
-        batch_get_session_end batch_put_session_revoke""",
+    "[K": """get_batch batch_get_buffer batch_is_exist batch_get_replica_desc
+        batch_get_session_start batch_get_session_end batch_put_session_revoke""",
     "K D N": "get_into",
     "[K [D [N": "batch_get_into",
     "[K [[D [[N [[O": "batch_get_into_multi_buffer_ranges",

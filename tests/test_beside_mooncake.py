@@ -43,7 +43,8 @@ def test_manual_lists_exactly_what_is_missing(mooncake_python):
     manual = (Path(__file__).parents[1] / "docs/mooncake.md").read_text()
     rows = dict(re.findall(r"^\| (.*?) \| (.*) \|$", manual.split("## What is missing")[1], re.M))
     listed = re.findall("`(.*?)`", rows["Methods"] + rows["Classes, functions and constants"])
-    code = f"import json, mooncake.engine, mooncake.store; print(json.dumps([dir(eval(it)) for it in {[*OWNERS]}]))"
+    code = "import json, mooncake.engine, mooncake.store\n"
+    code += f"print(json.dumps([dir(eval(it)) for it in {[*OWNERS]}]))"
     theirs = json.loads(run(mooncake_python, "-c", code).stdout)
     missing = []
     for owner, names in zip(OWNERS.values(), theirs, strict=True):

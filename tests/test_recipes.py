@@ -1,4 +1,4 @@
-"""The commands and files of Mooncake's guides. Each runs in a network of its own, on its usual ports."""
+"""The commands and files of Mooncake's guides. Each runs in a network of its own."""
 
 import http.client
 import json
@@ -147,7 +147,10 @@ def test_settings_without_effect_share_one_warning(launch, tmp_path, capfd):
     launch("mooncake_master -v=1 --config_path=master.json", MC_SLICE_SIZE="1", MC_MTU="1024")
     log = log_until(capfd, "Master service started on port 50052")
     assert re.findall("can be removed: (.*)", log) == ["--rpc_thread_num, --v, MC_SLICE_SIZE"]
-    code = "from mooncake.engine import *; TransferEngine().initialize('127.0.0.1', 'P2PHANDSHAKE', 'tcp', '')"
+    code = """
+        from mooncake.engine import TransferEngine
+        TransferEngine().initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "")
+    """
     assert "can be removed: MC_SLICE_SIZE\n" in run_python(code, MC_SLICE_SIZE="1").stderr
 
 

@@ -157,6 +157,7 @@ def test_dict_setup_takes_the_spellings_of_config_files(master, capfd):
         assert store.setup(settings | {name: value}) == -600
         assert name in capfd.readouterr().err
     assert store.setup(settings | {"global_segment_size": 1000}) == -600
+    assert store.setup(settings | {"protocol": "rpc_only", "global_segment_size": 0}) == 0
     assert store.setup(settings | {"protocol": "rmda"}) == -1
     assert "enable_ssd_offload" in inspect.signature(store.setup).parameters
 
@@ -178,7 +179,8 @@ def test_wrong_master_is_named(monkeypatch, start_service, mooncake_python, capf
             assert code == -1 and cause in log and master in log
 
 
-def test_dummy_client_joins_the_pool_of_its_node(master, start_service):
+def test_dummy_client_joins_the_pool_of_its_node(master, start_service, monkeypatch):
+    monkeypatch.setenv("KVFERRY_TIMEOUT", "2")
     node, store = start_service(pools.Node, master), MooncakeDistributedStore()
     assert store.setup_dummy(MIB, MIB, f"{HOST}:{free_port()}") == -1
     assert store.setup_dummy(MIB, MIB, node.address) == 0 and store.get_hostname() == ""

@@ -81,6 +81,18 @@ def test_session_that_goes_on_writing_outlasts_the_timeout(start_service, start_
     assert store.batch_put_session_end(["k"]) == [0] and holds(store, "k", value)
 
 
+def test_ending_one_key_keeps_the_session_of_the_others(start_service, start_store):
+    master = start_service(pools.Master, "--put_start_discard_timeout_sec=3")
+    store, keys = start_store(master, MIB), list("abcde")
+    assert store.batch_put_session_start(keys, [KIB] * 5) == [0] * 5
+    for key in keys[1:]:
+        time.sleep(0.9)
+        assert store.batch_put_session_revoke([key]) == [0]
+    assert store.batch_put_session_start(["a"], [KIB]) == [INVALID]
+    assert write(store, ["a"], [noise(KIB)], [0]) == [KIB]
+    assert store.batch_put_session_end(["a"]) == [0] and holds(store, "a", noise(KIB))
+
+
 def test_probe_leases_only_what_its_policy_asks_for(store):
     keys = list("abcdef")
     assert store.put_batch(keys[:5], [b"x"] * 5) == 0

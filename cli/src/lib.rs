@@ -43,6 +43,7 @@ use std::ffi::OsString;
     propagate_version = true,
     no_binary_name = true
 )]
+#[allow(clippy::large_enum_variant, reason = "a process has one")]
 enum Command {
     /// Move a paged KV cache of Llama-3-8B's shape between two processes, and time it
     Bench(bench::Arguments),

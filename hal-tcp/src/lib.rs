@@ -96,8 +96,15 @@ impl Transport for Tcp {
         Ok(())
     }
 
-    fn fence(&self, _: Span) -> Result<(), Fault> {
+    fn fence(&self, words: Span) -> Result<(), Fault> {
         self.server.wait_for_fenced_copies();
+        // A copy into a device could take any time, so the caller asks again in place of waiting.
+        if self.server.expiries.is_copying_under(words) {
+            return Err(Fault::new(
+                kvferry_hal::FaultKind::Busy,
+                "a copy into a device is still running",
+            ));
+        }
         Ok(())
     }
 

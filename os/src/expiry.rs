@@ -2,7 +2,11 @@
 //! [`grant`](crate::grant) is the initiator's side.
 
 use crate::panic::Unpoisoned;
-use kvferry_core::frame::native::Amendment;
+use kvferry_core::{
+    address::{FencingToken, Span},
+    frame::native::Amendment,
+};
+use kvferry_hal::Region;
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex, MutexGuard},
@@ -21,8 +25,16 @@ struct State {
     last_session: u64,
     /// Every session, with its latest amendment.
     sessions: HashMap<u64, Option<Amendment>>,
-    /// For each copy that is running: its session, and the time from which others wait for it.
-    running: Vec<(u64, u64)>,
+    running: Vec<RunningCopy>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct RunningCopy {
+    session: u64,
+    /// The time from which other copies wait for this one.
+    overdue_at: u64,
+    /// The address of the fencing word under which it runs.
+    fencing_word: Option<u64>,
 }
 
 /// One session's entry in the [`Expiries`].
@@ -35,7 +47,7 @@ pub struct SessionEntry {
 }
 
 /// One write of a session, for whoever makes its copies.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Expiry {
     expiries: Arc<Expiries>,
     session: u64,
@@ -43,13 +55,15 @@ pub struct Expiry {
     request_count: u64,
     /// The expiry that the request itself gives.
     time: u64,
+    /// The token that a copy into a device needs, and the table that has its word.
+    fencing: Option<(FencingToken, Arc<Region>)>,
 }
 
 /// Marks a copy as running until it is dropped.
 #[derive(Debug)]
 pub struct Running {
     expiries: Arc<Expiries>,
-    entry: (u64, u64),
+    entry: RunningCopy,
 }
 
 /// Why a copy may not start.
@@ -57,7 +71,7 @@ pub struct Running {
 pub enum Rejection {
     /// The write's expiry has passed, though its initiator may yet extend it.
     Expired,
-    /// Its initiator has given it up, or its session has ended.
+    /// Its initiator has given it up, its session has ended, or its fencing token is revoked.
     Aborted,
     /// Another session's copy has outlasted its expiry. That write may have been reported as failed
     /// and repeated as this one, so it must end first.
@@ -96,7 +110,14 @@ impl Expiries {
 
     /// Whether a copy of `session` is running.
     pub fn is_copying(&self, session: u64) -> bool {
-        self.state().running.iter().any(|running| running.0 == session)
+        self.state().running.iter().any(|running| running.session == session)
+    }
+
+    /// Whether a copy into a device is running under one of these fencing words. Ask after changing
+    /// them: a copy that starts later then sees the change, since both take one lock.
+    pub fn is_copying_under(&self, words: Span) -> bool {
+        let is_wanted = |word| words.contains(Span::new(word, 1));
+        self.state().running.iter().any(|running| running.fencing_word.is_some_and(is_wanted))
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -110,11 +131,17 @@ impl SessionEntry {
     pub fn expiry(&self, request_count: u64, time: Option<u64>) -> Expiry {
         let Self { expiries, session } = self;
         let time = time.unwrap_or(u64::MAX);
-        Expiry { expiries: expiries.clone(), session: *session, request_count, time }
+        Expiry { expiries: expiries.clone(), session: *session, request_count, time, fencing: None }
     }
 }
 
 impl Expiry {
+    /// Lets a copy into a device start only while the token is current in its table.
+    #[must_use]
+    pub fn under(self, fencing: Option<(FencingToken, Arc<Region>)>) -> Self {
+        Self { fencing, ..self }
+    }
+
     /// When the write expires, with its extensions so far.
     pub fn time(&self) -> Result<u64, Rejection> {
         self.time_in(&self.expiries.state())
@@ -127,7 +154,7 @@ impl Expiry {
         if expiry <= now {
             return Err(Rejection::Expired);
         }
-        if state.running.iter().any(|running| running.1 <= now) {
+        if state.running.iter().any(|running| running.overdue_at <= now) {
             return Err(Rejection::Behind);
         }
         Ok(self.run(state, expiry))
@@ -139,6 +166,9 @@ impl Expiry {
         let state = &mut *self.expiries.state();
         if self.time_in(state)? <= self.expiries.time() {
             return Err(Rejection::Expired);
+        }
+        if self.fencing.as_ref().is_some_and(|(token, table)| !table.has_current(*token)) {
+            return Err(Rejection::Aborted);
         }
         Ok(self.run(state, u64::MAX))
     }
@@ -156,7 +186,12 @@ impl Expiry {
     }
 
     fn run(&self, state: &mut State, overdue_at: u64) -> Running {
-        let entry = *state.running.push_mut((self.session, overdue_at));
+        let fencing_word = self.fencing.as_ref().map(|(token, _)| token.word.0);
+        let entry = *state.running.push_mut(RunningCopy {
+            session: self.session,
+            overdue_at,
+            fencing_word,
+        });
         Running { expiries: self.expiries.clone(), entry }
     }
 }
@@ -179,7 +214,13 @@ impl Drop for Running {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use std::{thread, time::Duration};
+    use kvferry_core::address::RemoteAddr;
+    use kvferry_hal::{Memory, PeerAccess};
+    use std::{
+        sync::atomic::{AtomicU64, Ordering},
+        thread,
+        time::Duration,
+    };
 
     const FAR: u64 = 1 << 30;
 
@@ -201,6 +242,24 @@ mod tests {
         amend(None);
         amend(Some(FAR));
         assert_eq!(rejection(3, Some(FAR)), Some(Rejection::Aborted));
+    }
+
+    #[test]
+    fn device_copy_holds_up_its_fence_and_none_starts_after_it() {
+        let word = AtomicU64::new(7);
+        let span = Span::new(word.as_ptr().expose_provenance() as u64, 8);
+        // SAFETY: `word` outlives the region, and is only ever accessed atomically.
+        let table = unsafe { Region::new(span, Memory::Host) }.with_peer_access(PeerAccess::Read);
+        let token = FencingToken { word: RemoteAddr(span.start), value: 7 };
+        let session_entry = Arc::<Expiries>::default().add_session();
+        let write = session_entry.expiry(1, None).under(Some((token, table.into())));
+        let running = write.start_device_copy().unwrap();
+        word.store(8, Ordering::Relaxed);
+        assert!(session_entry.expiries.is_copying_under(span));
+        assert!(!session_entry.expiries.is_copying_under(Span::new(span.start + 8, 8)));
+        drop(running);
+        assert!(!session_entry.expiries.is_copying_under(span));
+        assert_eq!(write.start_device_copy().err(), Some(Rejection::Aborted));
     }
 
     #[test]

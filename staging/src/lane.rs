@@ -63,6 +63,8 @@ struct StagingLane {
     limits: Option<LaneLimits>,
     /// Whether a refusal is worth asking for the peer's device regions again.
     may_relist: bool,
+    /// Whether the transfer has a fencing token.
+    is_fenced: bool,
     /// Whether host memory that the transport has not pinned is staged.
     stages_host_memory: bool,
     ops: VecDeque<StagedOp>,
@@ -104,6 +106,7 @@ pub(crate) fn wrap(
         waker: Waker::noop().clone(),
         limits: None,
         may_relist: false,
+        is_fenced: false,
         stages_host_memory: false,
         ops: VecDeque::new(),
         chunks: Vec::new(),
@@ -198,6 +201,15 @@ impl StagingLane {
             self.list_regions(true);
             failure.recovery = Recovery::Retry;
         }
+        // Under a fencing token, only a transport whose target relays the bytes reaches such a
+        // range.
+        if (failure.error.kind(), failure.recovery) == (ErrorKind::Refused, Recovery::Fail)
+            && self.is_fenced
+            && self.control_address.is_some()
+            && self.transport.device_reach != DeviceReach::Relayed
+        {
+            failure.recovery = Recovery::NextTransport { is_lasting: false };
+        }
         Err(failure)
     }
 
@@ -232,8 +244,9 @@ impl Lane for StagingLane {
         self.transfer = Some(Arc::downgrade(transfer));
         self.waker.clone_from(waker);
         self.standing_by_since = None;
-        // A transfer with a fencing token goes to a store's segment, which is host memory.
-        self.may_relist = self.control_address.is_some() && transfer.fencing_token().is_none();
+        // Neither IPC nor a bounce ring checks a fencing token.
+        self.is_fenced = transfer.fencing_token().is_some();
+        self.may_relist = self.control_address.is_some() && !self.is_fenced;
         let (blocks, has_local_device) = (transfer.blocks(), transfer.has_device_memory());
         self.stages_host_memory =
             self.transport.pins_memory && transfer.may_stage() && self.has_unpinned_memory(blocks);

@@ -237,7 +237,8 @@ impl Transport for Stager {
         Ok(())
     }
 
-    /// Fencing tokens cover only host memory, so staging has nothing to stop.
+    /// A write with a fencing token takes neither IPC nor a bounce ring, and the transport that
+    /// relays one also fences it.
     fn fence(&self, _: Span) -> Result<(), Fault> {
         Ok(())
     }

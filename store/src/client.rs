@@ -390,29 +390,19 @@ impl Store {
 
     /// Works as [`exists`](Self::exists), but a silent holder fails only the keys that it may have.
     pub fn look_up(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Result<bool>>> {
-        Ok(self
-            .presences(|it| Request::Exists(it), keys)?
-            .into_iter()
-            .map(Presence::answer)
-            .collect())
+        self.presences(&Request::Exists(self.shared.scope(keys).list()), keys.len())
     }
 
     /// Works as [`look_up`](Self::look_up), but grants no lease.
     pub fn probe(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Result<bool>>> {
-        Ok(self
-            .presences(|it| Request::Probe(it), keys)?
-            .into_iter()
-            .map(Presence::answer)
-            .collect())
+        self.presences(&Request::Probe(self.shared.scope(keys).list()), keys.len())
     }
 
-    fn presences(
-        &self,
-        request: for<'a> fn(Vec<Key<'a>>) -> Request<'a>,
-        keys: &[impl AsRef<[u8]>],
-    ) -> Result<Vec<Presence>> {
-        self.ask(&request(self.shared.scope(keys).list()), |reply| match reply {
-            Reply::Found(all) if all.len() == keys.len() => Some(all),
+    fn presences(&self, request: &Request<'_>, count: usize) -> Result<Vec<Result<bool>>> {
+        self.ask(request, |reply| match reply {
+            Reply::Found(all) if all.len() == count => {
+                Some(all.into_iter().map(Presence::answer).collect())
+            }
             _ => None,
         })
     }
@@ -472,8 +462,9 @@ impl Store {
     /// segment takes no objects. Returns how many are neither on its disk nor found space.
     pub fn drain(&self) -> Result<u64> {
         self.shared.connections.dialer.host.check_open()?;
-        let sources = self.lender.lock().unpoisoned().sources();
-        sources.iter().map(|source| source.drain(Scope::All)).sum()
+        // The lock keeps each segment mounted while its memory is read.
+        let lender = self.lender.lock().unpoisoned();
+        lender.sources().iter().map(|source| source.drain(Scope::All)).sum()
     }
 
     /// Leaves the pool. First its segment's objects are written to its disk, and those that may not

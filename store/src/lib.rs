@@ -54,7 +54,7 @@ pub mod internal {
             Clock, Connection, DialError, DiskFiles, ElectionService, File, HolderTransfer, Host,
             Memory, Storage, Task,
         },
-        machine::{FolderReport, Machine, SEGMENT_LEN_MIN, inspect_folder, lend_region},
+        machine::{FolderReport, Machine, SEGMENT_LEN_MIN, inspect_folder, lend, lend_region},
         master::{
             Call, CallCounts, ConnectionId, Event, Events, InitialState, MasterCore, Probe, Save,
         },

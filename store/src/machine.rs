@@ -293,7 +293,8 @@ impl Connection for Socket {
     }
 }
 
-pub(crate) fn lend(engine: &Engine, len: u64) -> Result<Arc<dyn Memory>> {
+/// A segment of new memory.
+pub fn lend(engine: &Engine, len: u64) -> Result<Arc<dyn Memory>> {
     check_segment_len(len)?;
     Ok(Arc::new(Segment::allocate(engine, len, FENCING_TOKEN_COUNT)?))
 }

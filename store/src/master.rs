@@ -58,6 +58,7 @@ pub type ConnectionId = u64;
 
 /// What the server is to do with a connection, other than to answer the request in hand.
 #[derive(Debug, PartialEq)]
+#[allow(clippy::large_enum_variant, reason = "nearly every action is a reply")]
 pub(crate) enum Action {
     Send(Reply),
     Close,

@@ -63,8 +63,8 @@ pub(crate) enum Request<'a> {
         #[b(3)] avoided: Vec<&'a str>,
         /// Whether to answer [`Refusal::Later`] rather than evict what a disk has yet to write.
         #[n(4)] #[cbor(default)] waits_for_disks: bool,
-        /// Whether the put's objects are to end apart, by `Split`. The put itself ends by
-        /// `Release`.
+        /// Whether the put's objects are committed or revoked separately, by `Split`. The put
+        /// itself ends by `Release`.
         #[n(5)] #[cbor(default)] is_session: bool,
     },
     /// Ends a put. The holders at the positions `failed` did not get all their bytes.

@@ -238,12 +238,15 @@ impl Store {
         call_store(py, || self.0.remove_matching(pattern, force))
     }
 
-    /// Lends a registered region, and returns a number for `unmount`.
-    fn mount(&self, py: Python<'_>, start: Word, len: Word) -> PyResult<u32> {
-        // SAFETY: our caller keeps the region registered, and so valid, until it has unmounted it
-        // or closed the store.
+    /// Lends a registered region, or with no `start` new memory, and returns a number for
+    /// `unmount`.
+    fn mount(&self, py: Python<'_>, start: Option<Word>, len: Word) -> PyResult<u32> {
         call_store(py, || {
-            self.0.mount(unsafe { internal::lend_region(&self.1, Span::new(start.0, len.0)) }?)
+            let Some(start) = start else { return self.0.mount(internal::lend(&self.1, len.0)?) };
+            // SAFETY: our caller keeps the region registered, and so valid, until it has unmounted
+            // it or closed the store.
+            let memory = unsafe { internal::lend_region(&self.1, Span::new(start.0, len.0)) }?;
+            self.0.mount(memory)
         })
     }
 

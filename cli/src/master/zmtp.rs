@@ -1,9 +1,10 @@
 //! The PUB end of ZeroMQ's protocol, ZMTP 3.0, without its own security. No library lets us admit
 //! peers by their user or their network.
 
+use futures_util::future::select;
 use kvferry_core::access::REMEDIES;
 use kvferry_os::{access::Access, warning::Throttle};
-use std::{io, sync::Arc, time::Duration};
+use std::{io, pin::pin, sync::Arc, time::Duration};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, copy, sink},
     net::{TcpListener, TcpStream},
@@ -81,18 +82,17 @@ async fn send_all(mut stream: TcpStream, mut messages: Receiver<Message>) -> io:
         return Ok(());
     }
     stream.write_all(READY).await?;
-    let (mut theirs, mut ours) = stream.into_split();
-    let sending = tokio::spawn(async move {
+    let (mut theirs, mut ours) = stream.split();
+    let sending = pin!(async {
         loop {
             match messages.recv().await {
                 Ok(message) => timeout(SEND_TIMEOUT, ours.write_all(&message)).await??,
                 Err(RecvError::Lagged(_)) => {}
-                Err(RecvError::Closed) => return io::Result::Ok(()),
+                Err(RecvError::Closed) => return Ok(()),
             }
         }
     });
     // The topic is always empty, and a subscriber filters for itself, so only its end matters.
-    let _ = copy(&mut theirs, &mut sink()).await;
-    sending.abort();
-    Ok(())
+    let reading = pin!(async { copy(&mut theirs, &mut sink()).await.map(drop) });
+    select(sending, reading).await.factor_first().0
 }

@@ -63,7 +63,7 @@ impl HixlLane {
 
     async fn cover(&self, transfer: &dyn TransferContext) -> Result<bool> {
         let token = transfer.fencing_token();
-        // A transfer with a token goes to a store's segment, which is host memory.
+        // A transfer with a token goes to a store's segment, which is nearly always host memory.
         if token.is_some() && self.queue.target.link == Link::Hccs {
             return Ok(false);
         }

@@ -26,8 +26,7 @@ impl Session {
         spans: impl Iterator<Item = Span>,
         len: u64,
     ) -> Activity {
-        // Fencing waits for the copies under a token, and a device's could take any time.
-        let Some(devices) = self.server.devices.clone().filter(|_| self.fencing.is_none()) else {
+        let Some(devices) = self.server.devices.clone() else {
             self.answer(Status::Revoked);
             return Activity::Progress;
         };
@@ -37,7 +36,10 @@ impl Session {
             (span, self.held[at].clone())
         };
         let ranges = spans.map(with_region).collect();
-        let relay = devices.relay(ranges, (direction == Direction::Write).then(|| self.expiry()));
+        // A read needs no such check, since its token is checked as each part is sent.
+        let expiry =
+            (direction == Direction::Write).then(|| self.expiry().under(self.fencing.clone()));
+        let relay = devices.relay(ranges, expiry);
         self.relayed = Some(Relayed { relay, direction, len, has_answered: false });
         self.phase = Phase::Relay;
         Activity::Progress
@@ -59,6 +61,14 @@ impl Session {
                     self.queue_status(Status::Ok);
                 }
                 spans.into_iter().for_each(|span| self.iovecs.push(span));
+            }
+            Err(_)
+                if self
+                    .fencing
+                    .as_ref()
+                    .is_some_and(|(token, table)| !table.has_current(*token)) =>
+            {
+                self.fail_relayed(Status::Revoked)
             }
             Err(error) if error.kind() == ErrorKind::TimedOut => self.phase = Phase::Expired,
             Err(error) if error.kind() == ErrorKind::Refused => {

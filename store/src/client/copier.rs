@@ -42,7 +42,7 @@ pub(super) struct CopySource {
     pub(super) has_durable: AtomicBool,
     /// Whether the holder has a disk, to which a drain first writes what is only in memory.
     has_disk: bool,
-    /// Whether a drain has had its time since the segment last gained an object.
+    /// Whether a drain has finished or timed out since the segment last gained an object.
     pub(super) was_drained: AtomicBool,
     /// Whether the segment is to leave the pool, although its store stays.
     pub(super) is_unmounted: AtomicBool,
@@ -88,7 +88,8 @@ impl Copier {
 }
 
 impl CopySource {
-    /// Saves the objects that must not go with the segment `name`, unless a drain has had its time.
+    /// Saves the objects that must not go with the segment `name`, unless a drain has already
+    /// finished or timed out.
     pub(super) fn drain_before_leaving(&self, name: &str) {
         let has_any = self.has_disk || self.has_durable.load(Ordering::Relaxed);
         if has_any
@@ -188,7 +189,8 @@ impl CopySource {
             operation.renew();
             dialer.host.check_open().is_ok() && job.deadline.is_none_or(|it| dialer.host.now() < it)
         };
-        // SAFETY: each source lies in our segment, as checked above, and `self` keeps that alive.
+        // SAFETY: each source lies in our segment, as checked above. That stays valid, since its
+        // store waits for drains and rebuilds before it unmounts it.
         let failures =
             unsafe { plan.run(dialer, Direction::Write, holders, STALL_TIMEOUT, &mut tick) }?;
         let failed: Vec<_> = positions(&failures).collect();

@@ -173,7 +173,7 @@ impl Writing {
         }
         drop(progress);
         let mut tick = || {
-            self.operation.iter().for_each(|operation| operation.lock().unpoisoned().renew());
+            self.renew();
             true
         };
         tick();
@@ -252,6 +252,7 @@ impl Writing {
         objects: &[usize],
         finish: impl FnOnce(MasterConnection, usize) -> Result<Vec<Outcome<()>>>,
     ) -> Result<Vec<Result<()>>> {
+        self.renew();
         let mut progress = self.progress.lock().unpoisoned();
         let close =
             |(at, &object): (usize, &usize)| Some((progress.open.get_mut(object)?.take()?.0, at));
@@ -269,6 +270,10 @@ impl Writing {
             }
         }
         Ok(results)
+    }
+
+    fn renew(&self) {
+        self.operation.iter().for_each(|operation| operation.lock().unpoisoned().renew());
     }
 
     /// The positions of the holders that have failed.

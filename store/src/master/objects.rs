@@ -123,12 +123,13 @@ impl Objects {
     }
 
     pub(super) fn tenants(&self) -> Vec<TenantSummary> {
-        let summary = |(id, &(objects, bytes)): (&Box<[u8]>, _)| TenantSummary {
+        let all = self.by_tenant.iter();
+        all.map(|(id, &(objects, bytes))| TenantSummary {
             name: Tenant::name_of(id),
             objects,
             bytes,
-        };
-        self.by_tenant.iter().map(summary).collect()
+        })
+        .collect()
     }
 
     pub(super) fn take_events(&mut self) -> Events {

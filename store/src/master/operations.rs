@@ -63,7 +63,7 @@ pub(super) struct Put {
     pub(super) is_durable: bool,
 }
 
-/// A put whose objects end apart.
+/// A put whose objects are committed or revoked separately.
 pub(super) struct Session {
     put: Put,
     /// For each object, where its replicas start among the operation's. Then their end.

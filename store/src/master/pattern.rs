@@ -9,7 +9,9 @@ const SIZE_MAX: usize = 512 << 10;
 /// How often the search in one key may go back, with a pattern that has look-around or
 /// backreferences.
 const BACKTRACK_COUNT_MAX: usize = 100_000;
-/// A byte takes about this many times as long with such a pattern.
+/// Nearly every key needs fewer than this, so a search is first tried with this bound.
+const QUICK_BACKTRACK_COUNT_MAX: usize = 2000;
+/// A byte takes about this many times as long with such a pattern, and so does a backtracking step.
 const BACKTRACKING_EFFORT: usize = 16;
 
 /// Picks keys of one tenant.
@@ -23,7 +25,11 @@ enum Matcher {
     All,
     /// Takes a time that is linear in the key.
     Automaton(regex::bytes::Regex),
-    Backtracking(fancy_regex::Regex),
+    /// One pattern, under each of the two bounds.
+    Backtracking {
+        quick: fancy_regex::Regex,
+        thorough: fancy_regex::Regex,
+    },
 }
 
 impl Pattern {
@@ -46,25 +52,29 @@ impl Pattern {
 
     /// Fails if the search takes too long.
     pub(super) fn matches(&self, scoped_key: &[u8]) -> Outcome<bool> {
-        let (tenant, key) = tenant::split(scoped_key);
-        match &self.matcher {
-            _ if tenant != self.tenant.as_bytes() => Ok(false),
-            Matcher::All => Ok(true),
-            Matcher::Automaton(regex) => Ok(regex.is_match(key)),
-            Matcher::Backtracking(regex) => {
-                regex.is_match(&*String::from_utf8_lossy(key)).map_err(|_| {
-                    invalid("the pattern takes too long on a key; write it without look-around")
-                })
-            }
-        }
+        self.search(scoped_key).map(|(is_match, _)| is_match)
     }
 
-    /// The work of matching a key, in bytes that an automaton reads.
-    pub(super) fn effort(&self, key: &[u8]) -> usize {
-        match self.matcher {
-            Matcher::All => 0,
-            Matcher::Automaton(_) => key.len(),
-            Matcher::Backtracking(_) => BACKTRACKING_EFFORT * key.len(),
+    /// Works as `matches`, and also gives its effort, in bytes that an automaton would have read.
+    pub(super) fn search(&self, scoped_key: &[u8]) -> Outcome<(bool, usize)> {
+        let (tenant, key) = tenant::split(scoped_key);
+        match &self.matcher {
+            _ if tenant != self.tenant.as_bytes() => Ok((false, 0)),
+            Matcher::All => Ok((true, 0)),
+            Matcher::Automaton(regex) => Ok((regex.is_match(key), key.len())),
+            Matcher::Backtracking { quick, thorough } => {
+                let key = &*String::from_utf8_lossy(key);
+                if let Ok(is_match) = quick.is_match(key) {
+                    return Ok((
+                        is_match,
+                        BACKTRACKING_EFFORT * key.len() + QUICK_BACKTRACK_COUNT_MAX,
+                    ));
+                }
+                let is_match = thorough.is_match(key).map_err(|_| {
+                    invalid("the pattern takes too long on a key; write it without look-around")
+                })?;
+                Ok((is_match, BACKTRACKING_EFFORT * BACKTRACK_COUNT_MAX))
+            }
         }
     }
 }
@@ -74,9 +84,15 @@ fn compile(text: &str) -> Result<Matcher, String> {
     match regex::bytes::RegexBuilder::new(text).unicode(false).size_limit(SIZE_MAX).build() {
         Ok(regex) => Ok(Matcher::Automaton(regex)),
         Err(regex::Error::Syntax(_)) => {
-            let mut builder = fancy_regex::RegexBuilder::new(text);
-            builder.backtrack_limit(BACKTRACK_COUNT_MAX).delegate_size_limit(SIZE_MAX);
-            builder.build().map(Matcher::Backtracking).map_err(|error| error.to_string())
+            let build = |backtrack_count_max| {
+                let mut builder = fancy_regex::RegexBuilder::new(text);
+                builder.backtrack_limit(backtrack_count_max).delegate_size_limit(SIZE_MAX);
+                builder.build().map_err(|error| error.to_string())
+            };
+            Ok(Matcher::Backtracking {
+                quick: build(QUICK_BACKTRACK_COUNT_MAX)?,
+                thorough: build(BACKTRACK_COUNT_MAX)?,
+            })
         }
         Err(error) => Err(error.to_string()),
     }

@@ -317,6 +317,14 @@ impl Pool {
         self.on_host_of(name).iter().copied().filter(move |&id| self[id].mount.name == name)
     }
 
+    /// The segments of memory that the holder of this one has. They fail together.
+    pub(super) fn of_holder(&self, id: SegmentId) -> impl Iterator<Item = SegmentId> {
+        let mount = &self[id].mount;
+        let is_sibling =
+            move |&other: &SegmentId| other != id && self[other].mount.engine == mount.engine;
+        self.named(&mount.name).filter(is_sibling).chain([id])
+    }
+
     pub(super) fn all_named(&self, names: &[impl AsRef<str>]) -> Vec<SegmentId> {
         names.iter().flat_map(|name| self.named(name.as_ref())).collect()
     }

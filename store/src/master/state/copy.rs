@@ -230,7 +230,8 @@ impl State {
         let (len, group) = (self.objects[id].len, self.objects[id].group);
         let segments = self.objects.segments_of(&self.pool, id).into_iter();
         let mut others: Vec<_> = segments.filter_map(|it| self.pool.memory_of(it)).collect();
-        let excluded = &[&others[..], &plan.avoided].concat();
+        let of_holders = others.iter().flat_map(|&it| self.pool.of_holder(it));
+        let excluded = &of_holders.chain(plan.avoided.iter().copied()).collect::<Vec<_>>();
         others.retain(|&other| !self.pool[other].is_draining);
         let space = self.pool.len_of(source);
         let is_durable = self.objects[id].is_durable(self.policy.evicts);

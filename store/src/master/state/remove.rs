@@ -97,8 +97,9 @@ impl State {
             let id = Id::from_number(number);
             let may_go = |it: &&Object| it.is_stored && (force || it.lease_end == 0);
             let Some(object) = self.objects.all().get(id).filter(may_go) else { continue };
-            effort += pattern.effort(&object.key);
-            if pattern.matches(&object.key)? {
+            let (is_match, search_effort) = pattern.search(&object.key)?;
+            effort += search_effort;
+            if is_match {
                 effort += REMOVAL_EFFORT;
                 self.delete(id);
                 count += 1;

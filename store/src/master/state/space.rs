@@ -98,7 +98,9 @@ impl State {
             };
             if let Some(replica) = self.allocate_apart(need, others) {
                 replicas.push(replica);
-                excluded.extend(self.pool[replica].segment);
+                let segment =
+                    self.pool[replica].segment.filter(|_| replicas.len() < *replica_count);
+                excluded.extend(segment.into_iter().flat_map(|it| self.pool.of_holder(it)));
             } else if self.will_have_space(len, &excluded, patience) || !self.give_up_oldest_loads()
             {
                 refused_lens[replicas.len()] = len;

@@ -29,7 +29,7 @@ class MooncakeDistributedStore(Tensors, Ranges, PutSessions, Segments, RefusesLe
     def batch_probe_key(
         self, keys: Keys, policy: str = "none", candidate_size: int = 1
     ) -> list[int]:
-        """Grants no lease. "LastHitOnly" does, for the last run of `candidate_size` keys that is whole."""
+        """Leases nothing, or with "LastHitOnly" the last whole run of `candidate_size` keys."""
         if policy not in ("none", "LastHitOnly") or candidate_size < 1:
             raise ValueError(
                 'policy must be "none" or "LastHitOnly", and candidate_size at least 1'

@@ -9,7 +9,8 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import TypeVar
 
 import kvferry
 from kvferry import _native
@@ -32,9 +33,12 @@ _EARLY = (
 _LENT: dict[int, mmap.mmap | None] = {}
 
 
-class _Mount(NamedTuple):
-    number: int
-    start: int
+@dataclass
+class _Mount:
+    # `None` once the store has unmounted it.
+    number: int | None
+    # `None` for memory of the store's own.
+    start: int | None
 
 
 class Membership:
@@ -98,15 +102,25 @@ class Membership:
         except BaseException:
             _take_back(self.engine._native, start)
             raise
+        return self._add(mount)
+
+    def allocate_and_mount(self, size: int) -> str:
+        return self._add(_Mount(self.store.mount(None, size), None))
+
+    def unmount(self, name: str, moves_all: bool) -> None:
+        """This may be repeated after it has failed, as it does while a local peer is stopped."""
+        if (mount := self._mounts.get(name)) is None:
+            raise kvferry.InvalidInputError(f"no segment with the id {name!r} is mounted")
+        if mount.number is not None:
+            self.store.unmount(mount.number, moves_all)
+            mount.number = None
+        _take_back(self.engine._native, mount.start)
+        self._mounts.pop(name, None)
+
+    def _add(self, mount: _Mount) -> str:
         name = str(uuid.uuid4())
         self._mounts[name] = mount
         return name
-
-    def unmount(self, name: str, moves_all: bool) -> None:
-        if (mount := self._mounts.pop(name, None)) is None:
-            raise kvferry.InvalidInputError(f"no segment with the id {name!r} is mounted")
-        self.store.unmount(mount.number, moves_all)
-        _take_back(self.engine._native, mount.start)
 
 
 def patiently(waiting: _native.Waiting, attempt: Callable[[], Value]) -> Value:
@@ -120,9 +134,10 @@ def patiently(waiting: _native.Waiting, attempt: Callable[[], Value]) -> Value:
         time.sleep(pause)
 
 
-def _take_back(engine: _native.Engine, start: int) -> None:
-    engine.unregister([start])
-    del _LENT[start]
+def _take_back(engine: _native.Engine, start: int | None) -> None:
+    if start is not None:
+        engine.unregister([start])
+        del _LENT[start]
 
 
 def _take_back_all(engine: _native.Engine, mounts: dict[str, _Mount]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import kvferry
 from kvferry import _native
 
+from .._codes import on_error
 from ._codes import EXISTS, INVALID, code_of, codes_of
 from ._config import ReplicateConfig, options_of
 from ._fragments import Fragment, bytes_of, move_ranges
@@ -37,13 +38,18 @@ class PutSessions(Session):
             writing = self._joined.store.reserve(keys, sizes, options, config.group_ids)
         except kvferry.Error as error:
             return [code_of(error)] * len(keys)
-        were_open = self._put_sessions.keys() & map(bytes_of, keys)
-        codes = codes_of(writing.outcomes())
+        codes, spare = codes_of(writing.outcomes()), []
         for at, name in enumerate(map(bytes_of, keys)):
-            if codes[at] > 0:
-                self._put_sessions[name], codes[at] = (writing, at), 0
+            session = writing, at
+            if codes[at] > 0 and self._put_sessions.setdefault(name, session) is session:
+                codes[at] = 0
+            elif codes[at] > 0:
+                # The key has a session already, which goes on.
+                spare.append(at)
+                codes[at] = INVALID
             elif codes[at] == 0:
-                codes[at] = INVALID if name in were_open else EXISTS
+                codes[at] = INVALID if name in self._put_sessions else EXISTS
+        on_error(None)(writing.end)(spare, False)
         return codes
 
     def batch_put_from_multi_buffer_ranges(

@@ -24,7 +24,7 @@ class Segments(Session):
     """Peers reach these segments by the protocol of `setup`, whichever a call names."""
 
     def mount_segment(self, path: Any, size: Word, *rest: Any, **options: Any) -> dict[str, Any]:
-        """Lends part of a file, or as SGLang has it the memory at an address, which may be a GPU's."""
+        """Lends part of a file, or the memory at an address, which may be a GPU's."""
         mount = (
             self._mount_file if isinstance(path, str | bytes | os.PathLike) else self._mount_address
         )
@@ -39,15 +39,14 @@ class Segments(Session):
     ) -> dict[str, Any]:
         length = -(-operator.index(size) // _SLAB_LEN) * _SLAB_LEN
         try:
-            memory = mmap.mmap(-1, length, mmap.MAP_PRIVATE)
-            name = self._joined.mount(kvferry.address_of(memory), length, location, memory)
+            name = self._joined.allocate_and_mount(length)
         except _FAILURES as error:
             _native.log_error(f"cannot mount a segment of {length} bytes: {error}")
             return {"ret": FAILURE, "segment_ids": [], "allocated_size": 0}
         return {"ret": 0, "segment_ids": [name], "allocated_size": length}
 
     def unmount_segment(self, segment_ids: Sequence[str], grace_period_seconds: int = 0) -> int:
-        """After a 0, no peer touches the memory. With a grace period, its objects move away first."""
+        """After a 0, no peer touches the memory. With a grace period, its objects move first."""
         return min(
             (self._unmount(_text(it), grace_period_seconds > 0) for it in segment_ids), default=0
         )
@@ -55,7 +54,7 @@ class Segments(Session):
     unmount_and_free_segment = unmount_segment
 
     def alloc_from_mem_pool(self, size: Word, /) -> int:
-        """As in Mooncake, only a store of `setup_dummy` has memory to give, and any other gives 0."""
+        """As in Mooncake, this gives 0 unless the store was set up by `setup_dummy`."""
         is_dummy = self._membership is not None and not self._hostname
         return MooncakeHostMemAllocator().alloc(size) if is_dummy else 0
 

@@ -89,6 +89,8 @@ class Session:
         if any(each is _REQUIRED for each in (*texts, *sizes, rdma_devices)):
             raise TypeError("setup takes one dict, or at least seven arguments")
         name, metadata, protocol, master = (_text(each).strip() for each in texts)
+        # vLLM-Ascend's scheduler names this for a client that only asks the master.
+        protocol = "tcp" if protocol == "rpc_only" else protocol
         segment_len, staging_len = map(operator.index, sizes)
         if min(segment_len, staging_len) < 0:
             raise TypeError("a size cannot be negative")
