@@ -4,8 +4,10 @@ The arguments avoid what `docs/mooncake.md` lists as different, and what crashes
 """
 
 import random
+import zlib
 
 import numpy as np
+from mooncake.engine import Read, Write
 
 from store_calls import config, described, shown
 
@@ -43,14 +45,7 @@ class Arguments:
         self.keys = rng.sample(range(24), 24)
         self.slots = list(range(SLOT_COUNT))
         self.lens, self.is_odd = {}, rng.random() < 0.2
-
-    def make(self, kind, place=()):
-        rng = self.rng
-        if kind[0] == "[":
-            count = self.lens.setdefault(place, rng.randint(1, 3))
-            count += self.is_odd and rng.random() < 0.2
-            return [self.make(kind[1:], (*place, at)) for at in range(count)]
-        return {
+        self.kinds = {
             "K": lambda: f"key-{self.keys.pop()}",
             "V": lambda: rng.randbytes(rng.choice([0, 1, 8, 8, 16, 16])),
             "S": lambda: self.source + rng.randrange(200),
@@ -59,7 +54,15 @@ class Arguments:
             "O": lambda: rng.choice([0, 0, 4, 15, 40]),
             "F": lambda: True,
             "P": lambda: rng.choice(["-1$", "y-2.", "(", "[3-5]$", "y-(?=1)", "^$"]),
-        }[kind]()
+        }
+
+    def make(self, kind, place=()):
+        rng = self.rng
+        if kind[0] == "[":
+            count = self.lens.setdefault(place, rng.randint(1, 3))
+            count += self.is_odd and rng.random() < 0.2
+            return [self.make(kind[1:], (*place, at)) for at in range(count)]
+        return self.kinds[kind]()
 
 
 def plain(name, result):
@@ -118,3 +121,59 @@ def follow_session(store, rng, name, arguments, results, source, out):
         moved = store.batch_get_into_multi_buffer_ranges(keys, *ranges)
         ended = store.batch_get_session_end(keys)
     results.append((f"ranges{[keys, *ranges[1:]]}", repr((moved, ended)), ""))
+
+
+ENGINE_METHODS = {
+    "T L R N": "transfer_sync_read transfer_sync_write transfer_submit_write",
+    "T L R N C": "transfer_sync",
+    "T [L [R [N": """batch_transfer_sync_read batch_transfer_sync_write batch_transfer_async_read
+        batch_transfer_async_write""",
+    "T [L [R [N C": "batch_transfer_sync batch_transfer_async",
+    "S N": "register_memory",
+    "[S [N": "batch_register_memory",
+    "N": "allocate_managed_buffer",
+    "L N": "read_bytes_from_buffer",
+    "L V": "write_bytes_to_buffer",
+    "T": "send_probe",
+    "": "get_notifies",
+}
+
+
+def run_engine(engine, base, peer, peer_base, seed, count):
+    """As `run`, for an engine that has registered memory at `base`, and its peer."""
+    rng, results, spare = random.Random(seed), [], np.zeros(1 << 16, np.uint8)
+    memory_len = SLOT_LEN * SLOT_COUNT
+    methods = [
+        (it, kinds.split()) for kinds, names in ENGINE_METHODS.items() for it in names.split()
+    ]
+    for _ in range(count):
+        name, kinds = rng.choice(methods)
+        here, there, others = (
+            iter(rng.sample(range(start, start + memory_len, SLOT_LEN), SLOT_COUNT))
+            for start in (base, peer_base, spare.ctypes.data)
+        )
+        maker = Arguments(rng, 0, 0)
+        maker.kinds |= {"L": here.__next__, "R": there.__next__, "S": others.__next__}
+        maker.kinds |= {"T": lambda: peer, "C": lambda: rng.choice([Read, Write])}
+        # Mooncake reads past the end of a shorter list here.
+        maker.is_odd &= name != "batch_register_memory"
+        arguments = [maker.make(kind) for kind in kinds]
+        if name == "write_bytes_to_buffer":
+            arguments.append(len(arguments[1]))
+        result = follow_call(engine, name, arguments, getattr(engine, name)(*arguments))
+        digest = zlib.crc32(engine.read_bytes_from_buffer(base, memory_len))
+        results.append((f"{name}{[np.size(it) for it in arguments]}", repr(result), digest))
+    return results
+
+
+def follow_call(engine, name, arguments, result):
+    """Ends what the call has begun, and gives a result that has no address or batch id."""
+    if "async" in name:
+        return result and engine.get_batch_transfer_status([result])
+    if name == "transfer_submit_write":
+        return next(filter(None, (engine.transfer_check_status(result) for _ in range(10**7))))
+    if "register" in name:
+        return result, getattr(engine, name.replace("register", "unregister"))(arguments[0])
+    if name == "allocate_managed_buffer":
+        return result > 0, engine.free_managed_buffer(result, arguments[0])
+    return result

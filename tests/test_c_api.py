@@ -32,6 +32,15 @@ def test_store_example_is_clean_under_valgrind(tmp_path, master):
     assert run(*VALGRIND, example, master.address).stdout == "keys and values\n"
 
 
+def test_library_links_and_runs_under_mooncakes_name(tmp_path):
+    source, libraries = tmp_path / "program.c", prefix() / "lib"
+    source.write_text(
+        "void *mooncake_store_create(); int main() { return !mooncake_store_create(); }"
+    )
+    run("cc", "-o", tmp_path / "program", source, f"-L{libraries}", "-ltransfer_engine")
+    run(tmp_path / "program", LD_LIBRARY_PATH=str(libraries))
+
+
 def test_library_exports_the_header_and_no_more(tmp_path):
     declared = re.findall(
         r"^\w[\w *]*?(\w+)\(", (prefix() / "include/kvferry/kvferry.h").read_text(), re.M

@@ -1,5 +1,6 @@
 """On the wire with Mooncake: its own wheel, and mocks of its older releases."""
 
+import sys
 import time
 from functools import cache, partial
 
@@ -41,6 +42,20 @@ def exchange(initiator, target, log=str):
                 local[here_bytes] = remote[there_bytes]
             yield initiator.memory[:LEN], local
             yield target.memory[:LEN], remote
+
+
+def test_generated_calls_give_mooncakes_results(start_peer, mooncake_python):
+    results = []
+    for python in sys.executable, mooncake_python:
+        initiator, target = start_peer(python, nbytes=MIB), start_peer(python, nbytes=MIB)
+        initiator.memory[:], target.memory[:] = noise(MIB, 1), noise(MIB, 2)
+        calls = initiator.run(f"""
+            from generated_calls import run_engine
+            result = run_engine(engine, base, {target.name!r}, {target.base}, 1, 600)
+        """)
+        results.append([*calls, target.memory[: 4 * KIB].tolist()])
+    differing = [pair for pair in zip(*results, strict=True) if pair[0] != pair[1]]
+    assert not differing, "\n".join(map(str, differing[:20]))
 
 
 @pytest.mark.parametrize("version", ["1", "2"])

@@ -36,12 +36,16 @@ def test_endpoints_show_the_pool(master, start_store):
     status, body = master.ask("GET", "/query_key?key=no")
     assert (status, json.loads(body)["error_code"]) == (404, -704)
     assert str(MIB) in master.text(f"/query_segment?segment={quote(name)}")
+    assert store.get(key) == b"value"
     assert "Keys: 1" in master.text("/metrics/summary")
     expected = {
         "master_key_count": 1,
         'segment_total_capacity_bytes{segment="h\\"o\\\\st:1"}': MIB,
         'master_value_size_bytes_bucket{le="+Inf"}': 1,
         "master_put_end_requests_total": 1,
+        "mem_cache_nums_": 1,
+        "mem_cache_hit_bytes_total": 5,
+        "valid_get_nums_": 1,
         "master_batch_exist_key_failed_items_total": 1,
     }
     assert expected.items() <= master.metrics().items()
