@@ -89,6 +89,9 @@ def test_store_service_lends_memory_and_serves_keys(launch, tmp_path, source):
     assert json.loads(ask(8081, "/api/exist/k")[1]) == {"exists": True}
     assert ask(9003, "/get_all_keys?tenant_id=tenant-a")[1] == ("k\n" if source == "file" else "")
     assert ask(8081, "/api/remove_all", "DELETE")[0] == 200
+    for query, count in ("", 0), ("?force=true&tenant_id=other", 0), ("?force=true", 1):
+        answer = json.loads(ask(9003, f"/api/v1/remove_all{query}", "POST")[1])
+        assert answer == {"success": True, "removed_count": count}
     assert [it["size_bytes"] for it in segments()] == [16 * MIB]
     service.terminate()
     assert service.wait() == 0

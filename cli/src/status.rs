@@ -4,7 +4,7 @@ use crate::text::{fill, percentage, plain};
 use anyhow::Result;
 use indicatif::{HumanBytes, HumanCount};
 use kvferry::{Config, Engine};
-use kvferry_store::{DiskStatus, Store, StoreConfig, internal::Summary};
+use kvferry_store::{DiskStatus, Store, StoreConfig, Tenant, internal::Summary};
 use serde_json::json;
 use std::{
     io::{self, Write},
@@ -30,10 +30,16 @@ pub(crate) fn ask(master: &str) -> Result<Summary> {
 }
 
 pub(crate) fn connect(master: &str) -> Result<Store> {
+    connect_as(master, Tenant::default())
+}
+
+pub(crate) fn connect_as(master: &str, tenant: Tenant) -> Result<Store> {
     let mut config = Config::new("127.0.0.1")?;
     config.timeout = TIMEOUT;
     config.same_host = false;
-    Ok(Store::connect(Engine::start(config)?, StoreConfig::new(master))?)
+    let mut pool = StoreConfig::new(master);
+    pool.tenant = tenant;
+    Ok(Store::connect(Engine::start(config)?, pool)?)
 }
 
 /// The bytes in use, and all.

@@ -31,8 +31,10 @@ const USED_VARIABLES: &str = "MC_CUSTOM_TOPO_JSON MC_FORCE_HCA MC_FORCE_TCP MC_G
     MOONCAKE_OFFLOAD_BUCKET_MAX_TOTAL_SIZE MOONCAKE_OFFLOAD_ENABLED \
     MOONCAKE_OFFLOAD_FILE_STORAGE_PATH MOONCAKE_OFFLOAD_TOTAL_KEYS_LIMIT \
     MOONCAKE_OFFLOAD_TOTAL_SIZE_LIMIT_BYTES";
-/// Midnight Commander and MinIO's client have variables with Mooncake's prefix.
-const OTHERS_VARIABLES: &str = "MC_CONFIG_DIR MC_HOST_ MC_SID MC_SKIN MC_TMPDIR";
+/// These have Mooncake's prefix, but other programs read them: Midnight Commander and MinIO's
+/// client the first five, and LMCache and SGLang the rest.
+const OTHERS_VARIABLES: &str = "MC_CONFIG_DIR MC_HOST_ MC_SID MC_SKIN MC_TMPDIR MC_TE_DEVICE \
+    MC_TE_PROTOCOL MC_USE_NVLINK_IPC";
 
 /// Whether Mooncake has a flag of this name, which has no effect here.
 pub(crate) fn is_unused_flag(name: &str) -> bool {

@@ -40,7 +40,7 @@ def start_npu(index: int) -> Any:
         get_decode_context_model_parallel_rank=lambda: 0,
         get_decode_context_model_parallel_world_size=lambda: 1,
     )
-    torch.npu = SimpleNamespace(set_device=lambda _: card.bind(index))
+    torch.npu = SimpleNamespace(set_device=lambda _: card.bind(index), current_device=lambda: index)
     return card
 
 

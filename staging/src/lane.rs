@@ -208,7 +208,11 @@ impl StagingLane {
             && self.control_address.is_some()
             && self.transport.device_reach != DeviceReach::Relayed
         {
-            failure.recovery = Recovery::NextTransport { is_lasting: false };
+            let cause = "the store's segment may be device memory, which this path cannot fence";
+            failure = LaneError {
+                error: Error::new(ErrorKind::Refused, cause),
+                recovery: Recovery::NextTransport { is_lasting: false },
+            };
         }
         Err(failure)
     }

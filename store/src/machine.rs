@@ -26,13 +26,11 @@ use kvferry_os::{
     channel::Channel,
     executor::{Callers, sleep, within},
     process::Owner,
+    sync::Unpoisoned,
 };
 use std::{
     ops::Range,
-    sync::{
-        Arc, LazyLock, OnceLock,
-        mpsc::{self, RecvTimeoutError},
-    },
+    sync::{Arc, Condvar, LazyLock, Mutex, OnceLock},
     time::{Duration, Instant},
 };
 
@@ -127,18 +125,28 @@ impl Clock for Machine {
 
 impl Host for Machine {
     fn spawn(&self, name: &str, task: Task) -> Result<Task> {
-        let (running, end) = mpsc::channel::<()>();
+        // A channel would make std allocate a handle for the caller's thread, which C never frees.
+        let has_ended = Arc::new((Mutex::new(false), Condvar::new()));
+        let theirs = has_ended.clone();
         let join = spawn(
             name,
             Box::new(move || {
-                let _running = running;
                 task();
+                *theirs.0.lock().unpoisoned() = true;
+                theirs.1.notify_one();
             }),
         )?;
         let closed_at = self.closed_at.clone();
         Ok(Box::new(move || {
+            let (flag, changed) = &*has_ended;
+            let ends_within = |time| {
+                *changed
+                    .wait_timeout_while(flag.lock().unpoisoned(), time, |it| !*it)
+                    .unpoisoned()
+                    .0
+            };
             let patience = closed_at.get().map(|it| JOIN_TIMEOUT.saturating_sub(it.elapsed()));
-            if patience.is_none_or(|it| end.recv_timeout(it) != Err(RecvTimeoutError::Timeout)) {
+            if patience.is_none_or(ends_within) {
                 join();
             }
         }))

@@ -3,6 +3,7 @@
 use super::{drain_jobs, events, metrics};
 use crate::{
     http::{Guard, as_json},
+    status,
     text::plain,
 };
 use axum::{
@@ -10,12 +11,13 @@ use axum::{
     extract::{Query, State},
     http::{StatusCode, header},
     response::{IntoResponse, Response},
-    routing::get,
+    routing::{get, post},
 };
 use indicatif::HumanBytes;
 use kvferry_store::{ErrorKind, Master, Tenant, internal::SegmentSummary};
 use serde_json::{Map, Value, json};
 use std::{collections::HashMap, fmt::Write, sync::Arc};
+use tokio::task::spawn_blocking;
 
 type Shared = State<Arc<Master>>;
 type Parameters = Query<HashMap<String, String>>;
@@ -27,6 +29,7 @@ pub(super) fn router(
     events: Arc<events::Counts>,
 ) -> Router {
     let private = drain_jobs::router(master.clone())
+        .route("/api/v1/remove_all", post(remove_all))
         .route("/get_all_keys", get(all_keys))
         .route("/query_key", get(key))
         .route("/batch_query_keys", get(keys));
@@ -146,6 +149,30 @@ async fn all_segments(State(master): Shared) -> String {
     let mut lines = String::new();
     master.status().segments.iter().for_each(|segment| add_line(&mut lines, &segment.name));
     lines
+}
+
+/// With no `tenant_id`, this removes the objects of every tenant.
+async fn remove_all(State(master): Shared, parameters: Parameters) -> Answer {
+    let force = parameters.get("force").is_some_and(|it| it == "true" || it == "1");
+    let tenants = match parameters.get("tenant_id").filter(|name| !name.is_empty()) {
+        Some(_) => vec![tenant(&parameters)?],
+        None => {
+            let others =
+                master.status().tenants.into_iter().filter_map(|it| Tenant::new(&it.name).ok());
+            others.filter(|it| *it != Tenant::default()).chain([Tenant::default()]).collect()
+        }
+    };
+    // A removal waits for the holders, which takes a client's connection.
+    let address = master.address().to_string();
+    let remove = move |tenant| {
+        anyhow::Ok(status::connect_as(&address, tenant)?.remove_matching(None, force)?)
+    };
+    let removed =
+        spawn_blocking(move || tenants.into_iter().map(remove).sum::<anyhow::Result<u64>>()).await;
+    let count = removed
+        .unwrap_or_else(|error| Err(error.into()))
+        .map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}\n")))?;
+    Ok(as_json(&json!({"success": true, "removed_count": count})))
 }
 
 async fn all_keys(State(master): Shared, parameters: Parameters) -> Answer {
