@@ -24,6 +24,7 @@ SNIPPET = re.compile(r"^```(sh|python|json|yaml)\n(.*?)^```", re.MULTILINE | re.
 def steps(page):
     for language, text in SNIPPET.findall(page.read_text()):
         text = text.replace("10.0.0.", "127.0.0.").replace("64GB", "64MB")
+        text = text.replace("/mnt/nvme", "nvme").replace("2TB", "64MB")
         if language == "sh":
             # Those for RDMA need a NIC.
             lines = re.findall(r"^kvferry (?!.*rdma)(.*)", text, re.MULTILINE)
