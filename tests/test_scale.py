@@ -107,7 +107,7 @@ def test_background_transfers_have_a_limit(engine, peer):
     peer.thaw()
     for transfer in transfers:
         transfer.wait()
-    written = [row.byte_count for row in engine.traffic() if row.direction == "write"]
+    written = [row.nbytes for row in engine.traffic() if row.direction == "write"]
     assert engine.stats().bytes_written == sum(written) == len(transfers)
 
 
