@@ -6,7 +6,6 @@ on two.
 
 import json
 import multiprocessing
-import os
 import subprocess
 import sys
 import tempfile
@@ -16,11 +15,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from npu import HEAD_COUNT, HEAD_LEN, on_host, on_npu, start_npu, start_vllm
+from npu import HEAD_COUNT, HEAD_LEN, on_host, on_npu, simulated_npus, start_npu, start_vllm
 from servers import HOST, START_SECONDS_MAX, eventually, free_port, is_listening, program
 from tensors import noise
 
-from devices import SOURCES, Simulator
+from devices import SOURCES
 from npus import PROBE_LEN
 
 LAYER_COUNT, BLOCK_COUNT, BLOCK_LEN = 6, 32, 128
@@ -157,21 +156,15 @@ def run_server(role: str, fd: str, path: str) -> None:
 
 
 def run_pair(folder: Path, hosts: tuple[int, int], path: str) -> None:
-    simulator, port, violations = Simulator(folder), free_port(), folder / "violations"
+    port = free_port()
     (folder / "store.json").write_text(
         json.dumps({"metadata_server": "P2PHANDSHAKE", "master_server_address": f"{HOST}:{port}"})
     )
-    env = os.environ | {
-        "LD_LIBRARY_PATH": f"{simulator.build('npu').parent}:{simulator.build_hixl()}",
-        "SIM_VIOLATIONS": str(violations),
-        "MOONCAKE_CONFIG_PATH": str(folder / "store.json"),
-        "VLLM_HOST_IP": HOST,
-        "VLLM_PLUGINS": "",
-        "VLLM_LOGGING_LEVEL": "WARNING",
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
     flags = f"--rpc_address={HOST}", f"--rpc_port={port}", f"--metrics_host={HOST}"
-    with program("mooncake_master", *flags, f"--metrics_port={free_port()}") as wait_until:
+    with (
+        simulated_npus(folder) as env,
+        program("mooncake_master", *flags, f"--metrics_port={free_port()}") as wait_until,
+    ):
         wait_until(lambda: is_listening(port))
         servers = []
         for role, host, pipe in zip(
@@ -183,7 +176,6 @@ def run_pair(folder: Path, hosts: tuple[int, int], path: str) -> None:
                     subprocess.Popen([*map(str, command)], env=env, pass_fds=[pipe.fileno()])
                 )
         assert [server.wait(START_SECONDS_MAX) for server in servers] == [0, 0]
-    assert not violations.exists(), violations.read_text()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """vLLM-Ascend's store backend, saving and loading layer by layer between two simulated NPUs."""
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -9,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from npu import on_host, on_npu, stand_in, start_npu
+from npu import on_host, on_npu, simulated_npus, stand_in, start_npu
 from servers import HOST, START_SECONDS_MAX, only_loopback, pool
 from tensors import noise
 
-from devices import SOURCES, Simulator
+from devices import SOURCES
 
 BACKENDS = "vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store.backend"
 LAYER_COUNT, PART_LEN = 6, 256 << 10
@@ -76,22 +75,12 @@ def run_worker(is_saving: bool) -> None:
 
 
 def main(folder: Path) -> None:
-    simulator, violations = Simulator(folder), folder / "violations"
-    env = os.environ | {
-        "LD_LIBRARY_PATH": f"{simulator.build('npu').parent}:{simulator.build_hixl()}",
-        "SIM_VIOLATIONS": str(violations),
-        "MOONCAKE_CONFIG_PATH": str(folder / "store.json"),
-        "VLLM_HOST_IP": HOST,
-        "VLLM_PLUGINS": "",
-        "VLLM_LOGGING_LEVEL": "WARNING",
-    }
-    with pool() as settings:
+    with simulated_npus(folder) as env, pool() as settings:
         # The workers lend nothing, so that the objects outlast the one that saves them.
         (folder / "store.json").write_text(json.dumps(settings | {"protocol": "ascend"}))
         for role in "save", "load":
             command = [str(SOURCES / "on-host"), "0", sys.executable, __file__, role]
             subprocess.run(command, env=env, timeout=START_SECONDS_MAX, check=True)
-    assert not violations.exists(), violations.read_text()
 
 
 if __name__ == "__main__":

@@ -2,7 +2,10 @@
 
 import ctypes
 import json
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -11,6 +14,7 @@ import torch
 from servers import HOST, free_port
 
 from cards import Npu
+from devices import Simulator
 
 HEAD_COUNT, HEAD_LEN = 8, 128
 
@@ -18,6 +22,22 @@ HEAD_COUNT, HEAD_LEN = 8, 128
 def stand_in(name: str, **members: object) -> None:
     sys.modules[name] = ModuleType(name)
     vars(sys.modules[name]).update(members)
+
+
+@contextmanager
+def simulated_npus(folder: Path) -> Iterator[dict[str, str]]:
+    """The environment of workers whose settings are in `store.json`. None may break a rule."""
+    simulator, violations = Simulator(folder), folder / "violations"
+    yield os.environ | {
+        "LD_LIBRARY_PATH": f"{simulator.build('npu').parent}:{simulator.build_hixl()}",
+        "SIM_VIOLATIONS": str(violations),
+        "MOONCAKE_CONFIG_PATH": str(folder / "store.json"),
+        "VLLM_HOST_IP": HOST,
+        "VLLM_PLUGINS": "",
+        "VLLM_LOGGING_LEVEL": "WARNING",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    assert not violations.exists(), violations.read_text()
 
 
 def start_npu(index: int) -> Any:
