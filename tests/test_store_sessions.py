@@ -71,6 +71,14 @@ def test_idle_session_is_given_up_and_cannot_overwrite_its_successor(start_servi
     assert holds(store, "next", value) and store.is_exist("idle") == 0
 
 
+def test_revoking_a_session_that_was_given_up_succeeds(start_service, start_store):
+    master = start_service(pools.Master, "--put_start_discard_timeout_sec=1")
+    store = start_store(master, MIB)
+    assert store.batch_put_session_start(["idle"], [MIB]) == [0]
+    eventually(lambda: put(store, "next", noise(MIB)) == 0, pause=0.1)
+    assert store.batch_put_session_revoke(["idle"]) == [0]
+
+
 def test_session_that_goes_on_writing_outlasts_the_timeout(start_service, start_store):
     master = start_service(pools.Master, "--put_start_discard_timeout_sec=2")
     store, value = start_store(master, MIB), noise(12 * KIB).reshape(12, -1)

@@ -81,7 +81,8 @@ class PutSessions(Session):
             try:
                 codes = codes_of(writing.end(list(batch.values()), commits))
             except kvferry.Error as error:
-                is_forgotten = isinstance(error, kvferry.LeaseExpiredError) and not commits
+                # A revoke moves no bytes, so this error means that the master has given it up.
+                is_forgotten = isinstance(error, kvferry.TransferError) and not commits
                 codes = [0 if is_forgotten else code_of(error)] * len(batch)
             for at, code in zip(batch, codes, strict=True):
                 results[at] = code
