@@ -7,8 +7,8 @@ import random
 import zlib
 
 import numpy as np
-from mooncake.engine import Read, Write
 
+from mooncake.engine import Read, Write
 from store_calls import config, described, shown
 
 SLOT_LEN, SLOT_COUNT = 64, 64

@@ -1,7 +1,8 @@
 """Calls whose results must be the same from Mooncake's wheel and from ours."""
 
-import mooncake.store
 import numpy as np
+
+import mooncake.store
 
 MIB = 1 << 20
 

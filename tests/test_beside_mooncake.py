@@ -11,9 +11,10 @@ from fnmatch import fnmatchcase
 from importlib.metadata import distributions
 from pathlib import Path
 
+import pytest
+
 import mooncake.engine
 import mooncake.store
-import pytest
 
 OWNERS = {
     "mooncake.engine": mooncake.engine,

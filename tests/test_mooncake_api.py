@@ -2,11 +2,11 @@
 
 import json
 
-import mooncake.engine
 import numpy as np
 import pytest
-from mooncake.engine import Read, TransferEngine, TransferNotify, TransferOpcode, Write
 
+import mooncake.engine
+from mooncake.engine import Read, TransferEngine, TransferNotify, TransferOpcode, Write
 from peers import HOST, KIB, MIB, address, eventually, noise, over_tcp, run_python
 from wire import MockTarget
 

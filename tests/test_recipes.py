@@ -11,9 +11,9 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
-from mooncake.store import MooncakeDistributedStore
 
 import mooncake
+from mooncake.store import MooncakeDistributedStore
 from peers import HOST, MIB, eventually, run_python
 from pools import PROGRAMS
 from services import Etcd, Http, is_listening

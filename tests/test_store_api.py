@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from mooncake.mooncake_config import MooncakeConfig
-from mooncake.store import MooncakeDistributedStore, MooncakeHostMemAllocator
 
 import pools
 from mooncake import store as module
+from mooncake.mooncake_config import MooncakeConfig
+from mooncake.store import MooncakeDistributedStore, MooncakeHostMemAllocator
 from peers import HOST, KIB, MIB, address, noise, on_each_path, run_python
 from pools import holds, join, put, setup_arguments
 from services import Etcd, Http, MooncakeMaster, free_port

@@ -6,9 +6,9 @@ import subprocess
 from urllib.parse import quote
 
 import pytest
-from mooncake.store import MooncakeDistributedStore
 
 import pools
+from mooncake.store import MooncakeDistributedStore
 from peers import HOST, KIB, MIB, eventually, noise
 from pools import PROGRAMS, put
 from services import free_port

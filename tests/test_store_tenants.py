@@ -2,10 +2,9 @@
 
 import json
 
-from mooncake.store import MooncakeDistributedStore
-
 import kvferry
 import pools
+from mooncake.store import MooncakeDistributedStore
 from peers import MIB, eventually
 from store_calls import config
 
