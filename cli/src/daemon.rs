@@ -45,13 +45,13 @@ impl Daemon {
         setrlimit(Resource::RLIMIT_NOFILE, ceiling, ceiling)?;
         let (sender, signalled) = watch::channel(());
         kvferry_os::panic::spawn("kvferry-signals", move || drop((signals.wait(), sender)))?;
-        Ok(Self {
-            signalled,
-            runtime: runtime::Builder::new_current_thread().enable_all().build()?,
-        })
+        // With a thread of its own, the runtime answers probes while a node starts or drains.
+        let mut runtime = runtime::Builder::new_multi_thread();
+        runtime.worker_threads(1).thread_name("kvferry-http").enable_all();
+        Ok(Self { signalled, runtime: runtime.build()? })
     }
 
-    /// Listens now, and answers during `wait`.
+    /// Answers until the daemon is dropped.
     pub(crate) fn serve_http(&self, host: &str, port: u16, routes: Router) -> Result<SocketAddr> {
         let listener = TcpListener::bind(address(host, port)?);
         let listener = listener.with_context(|| cannot_listen(host, port))?;
@@ -60,7 +60,7 @@ impl Daemon {
         Ok(address)
     }
 
-    /// Runs `task` during `sleep` and `wait`.
+    /// Runs `task` until the daemon is dropped.
     pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.runtime.spawn(task);
     }
@@ -72,9 +72,8 @@ impl Daemon {
     }
 
     /// Returns on SIGINT or SIGTERM.
-    pub(crate) fn wait(mut self) -> Result<()> {
-        let _ = self.runtime.block_on(self.signalled.changed());
-        Ok(())
+    pub(crate) fn wait(&self) {
+        let _ = self.runtime.block_on(self.signalled.clone().changed());
     }
 }
 

@@ -98,7 +98,7 @@ fn examine(
     config.metadata = given.metadata.clone().unwrap_or(config.metadata);
     let engine = kvferry::Engine::start(config)?;
     if let Some(peer) = &given.peer {
-        peers::check_peer(report, "peer", &engine, peer);
+        peers::check_peer(report, &engine, peer, given.master.as_deref());
     }
     if let Some(master) = &given.master {
         peers::check_master(report, &engine, master, lends);

@@ -65,7 +65,7 @@ enum Command {
     StoreService(store_service::Arguments),
     /// Play a trace of requests against a store, and report the hit ratio
     Replay(replay::Arguments),
-    /// Show a store's segments, fill, hit ratio, evictions and losses
+    /// Show a store's holders, fill, hit ratio and losses, and what more room would give
     Status(status::Arguments),
 }
 

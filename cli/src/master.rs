@@ -170,7 +170,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let address = master.address();
     let (counts, events) =
         arguments.events.publish(&daemon, master.clone(), kvferry::internal::access()?)?;
-    let routes = routes::router(master, &guard, counts);
+    let routes = routes::router(master.clone(), &guard, counts);
     let metrics = daemon.serve_http(&arguments.metrics_host, arguments.metrics_port, routes)?;
 
     daemon::announce(format_args!("Serving the store at {address}"))?;
@@ -183,7 +183,11 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     }
     // Mooncake's guides, and so launchers, wait for these words.
     log::info!("Master service started on port {}", address.port());
-    daemon.wait()
+    daemon.wait();
+    // The routes share the master, whose end blocks and so must not come on their thread.
+    drop(daemon);
+    drop(master);
+    Ok(())
 }
 
 impl Arguments {

@@ -50,5 +50,6 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let daemon = Daemon::start()?;
     let address = daemon.serve_http(&arguments.host, arguments.port, router(&Guard::new()?))?;
     daemon::announce(format_args!("Serving http://{address}/metadata"))?;
-    daemon.wait()
+    daemon.wait();
+    Ok(())
 }

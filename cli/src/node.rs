@@ -1,16 +1,18 @@
 //! `kvferry node`.
 
+mod health;
+
 use crate::{
     Waiting,
     daemon::{self, Daemon},
     export_metrics,
     gflags::SWITCH,
-    metrics_text, settings_file,
+    settings_file,
     store_settings::{self, SETTINGS, Setting, Value},
 };
 use anyhow::{Context, Result, bail, ensure};
-use axum::{Router, extract::State, http::StatusCode, routing::get};
 use clap::{ArgAction::Set, builder::BoolishValueParser};
+use health::Health;
 use kvferry::{ByteSize, Config, Engine};
 use kvferry_core::host::{HostName, Port};
 use kvferry_store::{
@@ -84,7 +86,7 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = SWITCH, action = Set, value_parser = BoolishValueParser::new())]
     enable_offload: Option<bool>,
 
-    /// Serve /health and /metrics
+    /// Serve /livez, /readyz, /health and /metrics
     #[arg(long, value_name = SWITCH, action = Set, value_parser = BoolishValueParser::new())]
     enable_http_server: Option<bool>,
 
@@ -113,6 +115,7 @@ pub(crate) struct Settings(HashMap<&'static str, Value>);
 /// A node that has joined its pool.
 pub(crate) struct Node {
     pub(crate) store: Arc<Store>,
+    pub(crate) health: Arc<Health>,
     _redirect_server: RedirectServer,
 }
 
@@ -123,7 +126,10 @@ pub(crate) fn run(arguments: &Arguments, metadata_default: &str) -> Result<()> {
     settings.0.retain(|&name, value| (name, &*value) != ("global_segment_size", &Value::Number(0)));
     arguments.apply_to(&mut settings)?;
     settings.0.entry("metadata_server").or_insert(Value::Text(metadata_default.into()));
-    Node::start(&daemon, &settings, arguments)?.map_or(Ok(()), |node| node.serve(daemon))
+    if let Some(node) = Node::start(&daemon, &settings, arguments)? {
+        node.serve(&daemon);
+    }
+    Ok(())
 }
 
 impl Settings {
@@ -217,15 +223,15 @@ impl Node {
     }
 
     /// Serves until SIGINT or SIGTERM, and then writes out and drains its segment.
-    pub(crate) fn serve(self, daemon: Daemon) -> Result<()> {
-        daemon.wait()?;
+    pub(crate) fn serve(self, daemon: &Daemon) {
+        daemon.wait();
+        self.health.mark_stopping();
         match self.store.drain() {
             Ok(0) => {}
             Ok(count) => log::warn!("no other holder has room for {count} objects, which are lost"),
             Err(error) => log::warn!("cannot drain the segment: {error}"),
         }
         self.store.close();
-        Ok(())
     }
 
     fn join(daemon: &Daemon, settings: &Settings, arguments: &Arguments) -> Result<Self> {
@@ -245,6 +251,12 @@ impl Node {
         let host = settings.text("local_hostname").unwrap_or("0.0.0.0");
         let name = HostName::parse(host).context("--host is malformed")?;
         let address = daemon::address(name.host, arguments.port)?;
+        let health = Arc::<Health>::default();
+        if settings.is_on("enable_client_http_server") {
+            let port = settings.number("client_http_port").unwrap_or(HTTP_PORT_DEFAULT);
+            let port = port.try_into().context("--http_port is no port")?;
+            daemon.serve_http(name.host, port, health.routes())?;
+        }
         let redirect = Redirect::new(&config, master, &lending.tenant);
         let redirect_server = RedirectServer::start(address, config.access(), redirect)?;
         // No other process has the redirect server's port, so no other has a name that is made of
@@ -264,36 +276,12 @@ impl Node {
         let engine = export_metrics(waiting.repeat(|| Ok(Engine::start(config.clone())?), sleep)?)?;
         let store =
             Arc::new(waiting.repeat(|| Store::connect(engine.clone(), lending.clone()), sleep)?);
-        if settings.is_on("enable_client_http_server") {
-            let port = settings.number("client_http_port").unwrap_or(HTTP_PORT_DEFAULT);
-            daemon.serve_http(
-                name.host,
-                port.try_into().context("--http_port is no port")?,
-                routes(&store),
-            )?;
-        }
+        health.mark_joined(&store);
         daemon::announce(format_args!(
             "Lending {} as {}",
             ByteSize(lending.segment_len),
             store.name()
         ))?;
-        Ok(Self { store, _redirect_server: redirect_server })
+        Ok(Self { store, health, _redirect_server: redirect_server })
     }
-}
-
-/// `/health` succeeds while the master answers.
-pub(crate) fn routes(store: &Arc<Store>) -> Router {
-    let health =
-        async |State(store): State<Arc<Store>>| match tokio::task::spawn_blocking(move || {
-            store.ping()
-        })
-        .await
-        {
-            Ok(Ok(())) => (StatusCode::OK, r#"{"status":"healthy","code":0}"#),
-            _ => (StatusCode::SERVICE_UNAVAILABLE, r#"{"status":"master_unreachable","code":2}"#),
-        };
-    Router::new()
-        .route("/health", get(health))
-        .route("/metrics", get(async || metrics_text()))
-        .with_state(store.clone())
 }

@@ -68,13 +68,12 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let Some(node) = Node::start(&daemon, &settings, &node::Arguments::default())? else {
         return Ok(());
     };
-    let routes = Guard::new()?
-        .protect(api())
-        .with_state(node.store.clone())
-        .merge(node::routes(&node.store));
+    let routes =
+        Guard::new()?.protect(api()).with_state(node.store.clone()).merge(node.health.routes());
     let address = daemon.serve_http("0.0.0.0", arguments.port, routes)?;
     daemon::announce(format_args!("Serving http://{address}/api"))?;
-    node.serve(daemon)
+    node.serve(&daemon);
+    Ok(())
 }
 
 fn api() -> Router<Arc<Store>> {

@@ -277,6 +277,12 @@ impl Store {
         self.ask(&Request::Ping, |reply| (reply == Reply::Done).then_some(()))
     }
 
+    /// Whether the store lends a segment, and that is mounted now. Waits while the store drains.
+    #[doc(hidden)]
+    pub fn is_in_pool(&self) -> bool {
+        self.lender.lock().unpoisoned().is_in_pool()
+    }
+
     /// What the master says of its pool.
     #[doc(hidden)]
     pub fn summary(&self) -> Result<Summary> {

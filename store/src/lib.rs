@@ -59,6 +59,6 @@ pub mod internal {
             Call, CallCounts, ConnectionId, Event, Events, InitialState, MasterCore, Probe, Save,
         },
         node::{Redirect, RedirectServer},
-        protocol::{DrainSummary, SegmentSummary, Summary, TenantSummary},
+        protocol::{DrainSummary, Misses, SegmentSummary, Summary, TenantSummary},
     };
 }

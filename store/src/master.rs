@@ -15,6 +15,7 @@ mod copies;
 mod disks;
 mod events;
 mod eviction;
+mod forecast;
 mod history;
 mod holders;
 mod loads;
@@ -38,6 +39,7 @@ mod zones;
 
 pub use events::{Event, Events};
 pub use member_list::Probe;
+pub(crate) use objects::SHARD_COUNT;
 pub use persistence::{InitialState, Save};
 pub use status::{Call, CallCounts, Counters, SegmentStatus, Status};
 

@@ -16,7 +16,7 @@ pub(crate) use replica_log::{
     Heartbeat, IndexEntry, LogBatch, LogRecord, MountGrant, PreviousMount, Stamp, records_in,
 };
 pub use summary::{
-    DiskCounts, DiskStatus, DrainSummary, Losses, SegmentSummary, Summary, TenantSummary,
+    DiskCounts, DiskStatus, DrainSummary, Losses, Misses, SegmentSummary, Summary, TenantSummary,
 };
 
 use kvferry_core::host::HostName;

@@ -8,7 +8,7 @@ use crate::{
     election::{CoreAccess, campaign, save_once},
     host::{Clock, Task},
     machine::{self, Etcd, Folder},
-    master::{Action, ConnectionId, Events, InitialState, MasterCore, Probe},
+    master::{Action, ConnectionId, Events, InitialState, MasterCore, Probe, SHARD_COUNT},
     protocol::{MASTER, Refusal, Reply, Request, Summary, encoder},
     tenant,
 };
@@ -41,6 +41,7 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 const STOP_TIMEOUT: Duration = Duration::from_secs(3);
 /// A client whose idle connection is closed opens another.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
+const LISTING_PAUSE: Duration = Duration::from_micros(100);
 const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// How to start a [`Master`].
@@ -178,17 +179,27 @@ impl Master {
         self.shared_core.with_core(MasterCore::status)
     }
 
-    /// Shows `visit` every key of `tenant` that can be read. Requests wait meanwhile, so it must
-    /// not call the master.
+    /// Shows `visit` every key of `tenant` that can be read. Requests go on meanwhile, so a key that
+    /// comes or goes during the call may be left out. Fails unless the master leads throughout.
     #[doc(hidden)]
-    pub fn for_each_key(&self, tenant: &Tenant, visit: impl FnMut(&[u8])) {
-        self.shared_core.with_core(|core, now| {
-            if let Some(state) = core.state(now) {
-                let keys =
-                    state.keys().map(tenant::split).filter(|it| it.0 == tenant.id().as_bytes());
-                keys.map(|it| it.1).for_each(visit);
-            }
-        });
+    pub fn for_each_key(&self, tenant: &Tenant, mut visit: impl FnMut(&[u8])) -> Result<()> {
+        let (mut bytes, mut ranges) = (Vec::new(), Vec::new());
+        for shard in 0..SHARD_COUNT {
+            let copy_keys = |core: &mut MasterCore, now| {
+                let keys = core.state(now)?.keys_in(shard).map(tenant::split);
+                for (_, key) in keys.filter(|it| it.0 == tenant.id().as_bytes()) {
+                    ranges.push(bytes.len()..bytes.len() + key.len());
+                    bytes.extend_from_slice(key);
+                }
+                Some(())
+            };
+            self.shared_core.with_core(copy_keys).ok_or(Refusal::Standby)?;
+            ranges.drain(..).for_each(|range| visit(&bytes[range]));
+            bytes.clear();
+            // The lock is not fair, so without a pause the requests that wait might never get it.
+            thread::sleep(LISTING_PAUSE);
+        }
+        Ok(())
     }
 
     /// The events since the last call, if this master leads and its policy asks for events.
@@ -390,6 +401,12 @@ fn restore_state(
 ) -> Result<(Option<Folder>, InitialState)> {
     let restore = |path: PathBuf| {
         let folder = Folder::open(&path)?;
+        if folder.is_in_container_layer() {
+            log::warn!(
+                "the master's state in {path:?} goes with this container, and the pool's objects \
+                 with it; put --state_dir on a volume"
+            );
+        }
         InitialState::restore(&folder, epoch).map(|initial| (Some(folder), initial))
     };
     match named {

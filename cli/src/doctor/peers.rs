@@ -36,21 +36,36 @@ pub(super) fn try_parent(parent: &str) -> Result<()> {
     Ok(writeln!(std::io::stdout(), "{}", route.same_host_obstacle.unwrap_or_default())?)
 }
 
-pub(super) fn check_peer(report: &mut Report, subject: &'static str, engine: &Engine, peer: &str) {
+/// `name` is an engine's, or that of a holder in the pool of `master`.
+pub(super) fn check_peer(report: &mut Report, engine: &Engine, name: &str, master: Option<&str>) {
+    let segments = master.and_then(|it| status::ask(it).ok()).map(|pool| pool.segments);
+    let holder = segments.iter().flatten().find(|segment| segment.name == name);
+    check_engine(report, "peer", engine, holder.map_or(name, |it| &it.engine), name);
+}
+
+/// The report calls the engine `peer` by `name`.
+fn check_engine(
+    report: &mut Report,
+    subject: &'static str,
+    engine: &Engine,
+    peer: &str,
+    name: &str,
+) {
     // A peer that cannot be asked is reported below.
     report_rails(report, subject, &check_rails(engine, peer).unwrap_or_default());
     let Route { is_kvferry, path, same_host_obstacle, rdma_obstacle } = match route(engine, peer) {
         Ok(route) => route,
         Err(error) => {
-            return report.add(subject, Level::Failure, format!("{error}{}", remedy(error.kind())));
+            let text = format!("{name:?} fails: {error}{}", remedy(error.kind()));
+            return report.add(subject, Level::Failure, text);
         }
     };
     let kind = if is_kvferry { "kvferry" } else { "Mooncake, or speaks as it does," };
     let Some(path) = path else {
-        let text = format!("{peer:?} is {kind} but has no memory to read, so no path was tested");
+        let text = format!("{name:?} is {kind} but has no memory to read, so no path was tested");
         return report.add(subject, Level::Note, text);
     };
-    report.add(subject, Level::Ok, format!("{peer:?} is {kind} and is reached by {path}"));
+    report.add(subject, Level::Ok, format!("{name:?} is {kind} and is reached by {path}"));
     let mut explain =
         |path, cause: &str| report.add(subject, Level::Note, format!("not {path}: {cause}"));
     match path {
@@ -135,6 +150,6 @@ pub(super) fn check_master(report: &mut Report, engine: &Engine, master: &str, l
         report.add("disk", Level::Warning, text);
     }
     for segment in pool.segments.iter().take(HOLDER_COUNT_MAX) {
-        check_peer(report, "holder", engine, &segment.engine);
+        check_engine(report, "holder", engine, &segment.engine, &segment.name);
     }
 }

@@ -1,7 +1,10 @@
 //! The master's status, under the names of Mooncake's metrics.
 
 use crate::counted::{family, histogram};
-use kvferry_store::{Counters, DiskStatus, Status, internal::Call};
+use kvferry_store::{
+    Counters, DiskStatus, Status,
+    internal::{Call, Misses},
+};
 use prometheus::{
     GaugeVec, IntCounter, IntCounterVec, Opts, Registry, Result, TextEncoder,
     proto::{MetricFamily, MetricType},
@@ -29,6 +32,7 @@ pub(super) fn text(status: &Status) -> Result<String> {
     let registry = Registry::new();
     add_gauges(&registry, status)?;
     add_counters(&registry, &status.counters)?;
+    add_misses(&registry, status.misses)?;
     let mut families = registry.gather();
     families.push(value_sizes(&status.counters));
     TextEncoder.encode_to_string(&families)
@@ -176,6 +180,18 @@ fn add_counters(registry: &Registry, counters: &Counters) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn add_misses(registry: &Registry, misses: Misses) -> Result<()> {
+    let all = IntCounter::new("master_missed_keys_total", "Keys that were wanted and not stored")?;
+    all.inc_by(misses.keys);
+    let help = "An estimate of those that a pool with this much room would have had";
+    let avoidable =
+        IntCounterVec::new(Opts::new("master_avoidable_misses_total", help), &["room"])?;
+    avoidable.with_label_values(&["2x"]).inc_by(misses.hits_with_2x_room);
+    avoidable.with_label_values(&["4x"]).inc_by(misses.hits_with_4x_room);
+    registry.register(Box::new(all))?;
+    registry.register(Box::new(avoidable))
 }
 
 fn value_sizes(counters: &Counters) -> MetricFamily {

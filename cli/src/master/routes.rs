@@ -167,20 +167,26 @@ async fn remove_all(State(master): Shared, parameters: Parameters) -> Answer {
     let remove = move |tenant| {
         anyhow::Ok(status::connect_as(&address, tenant)?.remove_matching(None, force)?)
     };
-    let removed =
-        spawn_blocking(move || tenants.into_iter().map(remove).sum::<anyhow::Result<u64>>()).await;
-    let count = removed
-        .unwrap_or_else(|error| Err(error.into()))
-        .map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}\n")))?;
+    let count: u64 = apart(move || tenants.into_iter().map(remove).sum()).await?;
     Ok(as_json(&json!({"success": true, "removed_count": count})))
 }
 
 async fn all_keys(State(master): Shared, parameters: Parameters) -> Answer {
-    let mut lines = String::new();
-    master.for_each_key(&tenant(&parameters)?, |key| {
-        add_line(&mut lines, &String::from_utf8_lossy(key))
-    });
-    Ok(lines.into_response())
+    let tenant = tenant(&parameters)?;
+    let list = move || {
+        let mut lines = String::new();
+        master.for_each_key(&tenant, |key| add_line(&mut lines, &String::from_utf8_lossy(key)))?;
+        Ok(lines)
+    };
+    Ok(apart(list).await?.into_response())
+}
+
+/// Runs `work`, which takes long, while the other routes go on answering.
+async fn apart<T: Send + 'static>(
+    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+) -> Result<T, (StatusCode, String)> {
+    let result = spawn_blocking(work).await.unwrap_or_else(|error| Err(error.into()));
+    result.map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}\n")))
 }
 
 async fn segment(State(master): Shared, parameters: Parameters) -> Answer {

@@ -63,7 +63,7 @@ impl Backoff {
             None if state.by_engine.len() == PREFERENCE_COUNT_MAX => return,
             None => PAUSE_MIN,
         };
-        log::warn!("avoiding the holder {engine:?} until it can be reached: {error}");
+        log::warn!("{error}; avoiding that holder until it can be reached");
         let failure = Failure { failed_at: now, pause, probe_at: Some(now + pause) };
         state.by_engine.insert(engine.into(), failure);
         let (host, shared) = (self.host.clone(), self.state.clone());

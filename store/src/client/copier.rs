@@ -46,6 +46,8 @@ pub(super) struct CopySource {
     pub(super) was_drained: AtomicBool,
     /// Whether the segment is to leave the pool, although its store stays.
     pub(super) is_unmounted: AtomicBool,
+    /// Whether the segment is mounted, and its master has been sent its inventory.
+    pub(super) is_in_pool: AtomicBool,
     /// Whether an operation is under way. Two at once would copy the same objects.
     is_copying: AtomicBool,
 }
@@ -62,7 +64,8 @@ struct CopyJob {
 
 impl Copier {
     pub(super) fn new(dialer: Dialer, memory: Arc<dyn Memory>, has_disk: bool) -> Self {
-        let (member, has_durable, was_drained, is_unmounted, is_copying) = Default::default();
+        let (member, has_durable, was_drained, is_unmounted, is_in_pool, is_copying) =
+            Default::default();
         let source = CopySource {
             dialer,
             memory,
@@ -71,6 +74,7 @@ impl Copier {
             has_disk,
             was_drained,
             is_unmounted,
+            is_in_pool,
             is_copying,
         };
         Self { source: source.into(), thread: OnDemandThread::default() }

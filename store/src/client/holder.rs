@@ -83,6 +83,7 @@ impl Holder {
         while self.is_lent() || mounted.is_some() {
             if let Some(mut session) = mounted {
                 let Err(cause) = self.serve(&mut session);
+                self.set_in_pool(false);
                 if self.dialer.host.check_open().is_err() || !self.is_lent() {
                     // If this fails, the master sends the unconfirmed drops again at the next
                     // mount.
@@ -101,6 +102,12 @@ impl Holder {
     fn is_lent(&self) -> bool {
         let is_unmounted = |copier: &Copier| copier.source.is_unmounted.load(Ordering::Relaxed);
         self.memory.is_served() && !self.copier.as_ref().is_some_and(is_unmounted)
+    }
+
+    fn set_in_pool(&self, is_in_pool: bool) {
+        if let Some(copier) = &self.copier {
+            copier.source.is_in_pool.store(is_in_pool, Ordering::Relaxed);
+        }
     }
 
     fn check_name(&self) -> Result<()> {
@@ -174,6 +181,7 @@ impl Holder {
         let host = self.dialer.host.clone();
         session.connection.socket.expect_delivery_within(ECHO_TIMEOUT.max(session.timeout / 2))?;
         self.send_inventory(session)?;
+        self.set_in_pool(true);
         let period = (session.timeout / 4).clamp(FENCE_POLL_PERIOD, HEARTBEAT_PERIOD_MAX);
         let mut next_heartbeat = Duration::ZERO;
         let mut next_leader_check = host.now() + ECHO_TIMEOUT;

@@ -98,6 +98,11 @@ impl Lender {
         Ok(())
     }
 
+    /// Whether the first segment is mounted now.
+    pub(super) fn is_in_pool(&self) -> bool {
+        self.source.as_ref().is_some_and(|source| source.is_in_pool.load(Ordering::Relaxed))
+    }
+
     /// What drains each segment of memory.
     pub(super) fn sources(&self) -> Vec<Arc<CopySource>> {
         self.source.iter().chain(self.later.values().map(|it| &it.0)).cloned().collect()

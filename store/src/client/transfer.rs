@@ -92,7 +92,9 @@ impl TransferPlan {
         let results = unsafe { dialer.host.transfer(direction, transfers, stall_timeout, tick) }?;
         let mut failures = vec![None; holders.len()];
         for (at, failure) in places.into_iter().zip(results) {
-            failures[at] = failure;
+            let name = &holders[at].segment;
+            failures[at] =
+                failure.map(|it| Error::new(it.kind(), format!("the holder {name:?} fails: {it}")));
         }
         Ok(failures)
     }

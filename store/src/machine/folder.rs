@@ -1,6 +1,7 @@
 //! A lone master's state, as files in a folder of its own.
 
 use crate::{Error, ErrorKind, Result, host::Storage};
+use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs};
 use std::{
     env,
     fs::{self, DirBuilder, File, TryLockError},
@@ -35,6 +36,11 @@ impl Folder {
             Err(TryLockError::WouldBlock) => Err(failed(path, &"another master uses it")),
             Err(error) => Err(failed(path, &error)),
         }
+    }
+
+    /// Whether the folder is on an overlay, as the root of a container is.
+    pub(crate) fn is_in_container_layer(&self) -> bool {
+        fstatfs(&self.handle).is_ok_and(|it| it.filesystem_type() == OVERLAYFS_SUPER_MAGIC)
     }
 
     fn path_of(&self, name: &str) -> PathBuf {

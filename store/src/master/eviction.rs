@@ -12,6 +12,7 @@ use super::{
     queues::{Protection, Queue},
     table::Id,
 };
+use crate::protocol::Misses;
 use hashbrown::HashSet;
 use kvferry_core::ranges::{RangeId, Side};
 use std::cmp::Reverse;
@@ -74,6 +75,10 @@ impl Eviction {
 
     pub(super) fn history(&mut self) -> &mut History {
         &mut self.history
+    }
+
+    pub(super) fn misses(&self) -> Misses {
+        self.history.misses()
     }
 
     pub(super) fn begin_put(&mut self) {

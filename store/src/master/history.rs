@@ -14,7 +14,11 @@
 //! - The last gap between uses as a class: Jiang and Zhang's LIRS, SIGMETRICS 2002.
 //! - A conversation's turn as a class: Wang et al., "KVCache Cache in the Wild", USENIX ATC 2025.
 
-use super::shadows::{Shadow, Shadows};
+use super::{
+    forecast::{Cohort, Forecast},
+    shadows::{Shadow, Shadows},
+};
+use crate::protocol::Misses;
 use std::sync::Arc;
 
 const CLASS_COUNT: usize = 15;
@@ -79,8 +83,11 @@ pub(super) struct History {
     room: Room,
     hit_count: u64,
     classes: Vec<Class>,
+    /// The time in which the classes' counts arose. It fades as they do.
+    counted_time: f64,
     densities: Arc<Densities>,
     shadows: Shadows,
+    forecast: Forecast,
 }
 
 /// The hit densities of one period.
@@ -192,15 +199,24 @@ impl History {
     }
 
     /// A key that is not stored is wanted, after one with the profile `before`. Returns its own.
-    pub(super) fn miss(&mut self, hash: u64, before: Option<Profile>) -> Profile {
-        let last = self.recall(hash, before);
+    /// The pool holds `stored_count` objects.
+    pub(super) fn miss(
+        &mut self,
+        hash: u64,
+        before: Option<Profile>,
+        stored_count: u64,
+    ) -> Profile {
+        let shadow = self.shadows.take(hash, self.clock);
+        self.count_miss(shadow, stored_count);
+        let last = self.recall(shadow, before);
         self.shadows.insert_if_in_use(hash, Shadow { last, is_awaited: true }, self.clock);
         last.profile
     }
 
     /// A key is stored. If a miss has just asked for it, that miss counts as its use.
     pub(super) fn admit(&mut self, hash: u64) -> Use {
-        let last = self.recall(hash, None);
+        let shadow = self.shadows.take(hash, self.clock);
+        let last = self.recall(shadow, None);
         if last.profile.count() == 0 {
             self.enter(last.profile);
         }
@@ -227,6 +243,8 @@ impl History {
         self.densities =
             Arc::new(Densities { computed_at: self.clock, burst, table, is_quiet_at_first });
         let retention = 0.5f64.powf(elapsed as f64 / self.room.total as f64 / HALF_LIFE);
+        self.counted_time = (self.counted_time + elapsed as f64) * retention;
+        self.forecast.forget_ranking();
         for Class { entry_count, burst_hit_count, hit_counts } in &mut self.classes {
             hit_counts
                 .iter_mut()
@@ -245,15 +263,62 @@ impl History {
         Use { profile, at: self.clock }
     }
 
-    /// Takes the key's shadow entry, and counts a use of it unless an earlier miss has.
-    fn recall(&mut self, hash: u64, before: Option<Profile>) -> Use {
-        let profile = match self.shadows.take(hash, self.clock) {
-            Some(Shadow { last, is_awaited: true }) => {
-                if self.age(last) < self.room.memory / REQUEST_PARTS {
-                    return last;
+    pub(super) fn misses(&self) -> Misses {
+        self.forecast.misses()
+    }
+
+    fn count_miss(&mut self, shadow: Option<Shadow>, stored_count: u64) {
+        match shadow {
+            Some(Shadow { last, is_awaited: true }) if self.is_in_request(last) => return,
+            Some(Shadow { last, is_awaited: false }) => {
+                if !self.forecast.is_ranked() {
+                    self.forecast.rank(self.cohorts());
                 }
-                last.profile
+                let (class, bucket) = (last.profile.class().into(), bucket(self.age(last)));
+                self.forecast.count_evicted(class, bucket, stored_count);
             }
+            _ => {}
+        }
+        self.forecast.count_miss();
+    }
+
+    /// Covers each class up to the oldest age that has been seen.
+    fn cohorts(&self) -> Vec<Cohort> {
+        let (mut cohorts, time) = (Vec::<Cohort>::new(), self.counted_time.max(1.0));
+        let (first, last) = (bucket(self.densities.burst), bucket(self.clock - CLOCK_START));
+        for (class, counts) in self.classes.iter().enumerate() {
+            let (by_age, mut hit_density) = (self.densities.table.get(class), f32::MAX);
+            for (bucket, cost) in counts.costs(0.0).into_iter().enumerate().take(last + 1) {
+                if first <= bucket {
+                    // An object reaches an age only if it is kept at all earlier ones.
+                    hit_density = hit_density.min(by_age.map_or(0.0, |it| it[bucket]));
+                }
+                let object_count = cost / time;
+                let goes_on = |it: &&mut Cohort| {
+                    it.class == class && it.hit_density == hit_density && hit_density > 0.0
+                };
+                if let Some(cohort) = cohorts.last_mut().filter(goes_on) {
+                    cohort.buckets.end += 1;
+                    cohort.object_count += object_count;
+                } else {
+                    let buckets = bucket..bucket + 1;
+                    cohorts.push(Cohort { class, buckets, hit_density, object_count });
+                }
+            }
+        }
+        cohorts
+    }
+
+    /// Whether a use now belongs to the same request as the miss that was the `last`.
+    fn is_in_request(&self, last: Use) -> bool {
+        self.age(last) < self.room.memory / REQUEST_PARTS
+    }
+
+    /// Counts a use of the key that had `shadow`, unless an earlier miss has.
+    fn recall(&mut self, shadow: Option<Shadow>, before: Option<Profile>) -> Use {
+        let profile = match shadow {
+            Some(Shadow { last, is_awaited: true }) if self.is_in_request(last) => return last,
+            Some(Shadow { last, is_awaited: true }) => last.profile,
             Some(Shadow { last, .. }) => self.reuse(last),
             None => Profile::new(Gap::None, before.map_or(0, Profile::turn_of_next), 0),
         };
@@ -267,16 +332,22 @@ impl History {
 }
 
 impl Class {
+    /// For each bucket of age, the objects that pass through it times the time that they take. For
+    /// each hit, `doubt` more keys are assumed never to return.
+    fn costs(&self, doubt: f64) -> [f64; BUCKET_COUNT] {
+        let hit_count: f64 = self.hit_counts.iter().sum();
+        let mut waiting = self.entry_count.max(hit_count) + doubt * hit_count;
+        std::array::from_fn(|bucket| {
+            waiting -= self.hit_counts[bucket];
+            (waiting + self.hit_counts[bucket] / 2.0) * bucket_width(bucket)
+        })
+    }
+
     /// From the bucket `first` on. Each age's density is the best over all later ages at which the
     /// object could be evicted.
     #[expect(clippy::cast_possible_truncation, reason = "a density is an estimate")]
     fn densities(&self, first: usize) -> [f32; BUCKET_COUNT] {
-        let hit_count: f64 = self.hit_counts.iter().sum();
-        let mut waiting = self.entry_count.max(hit_count) + DOUBT * hit_count;
-        let costs: [f64; BUCKET_COUNT] = std::array::from_fn(|bucket| {
-            waiting -= self.hit_counts[bucket];
-            (waiting + self.hit_counts[bucket] / 2.0) * bucket_width(bucket)
-        });
+        let costs = self.costs(DOUBT);
         let end = self.hit_counts.iter().rposition(|&count| count > 0.0).map_or(0, |last| last + 1);
         let mut densities = [0.0; BUCKET_COUNT];
         for (start, best) in densities.iter_mut().enumerate().take(end).skip(first) {
@@ -302,7 +373,9 @@ impl Default for History {
                 CLASS_COUNT
             ],
             densities: Arc::new(Densities { computed_at: CLOCK_START, ..Densities::default() }),
+            counted_time: 0.0,
             shadows: Shadows::default(),
+            forecast: Forecast::default(),
         }
     }
 }

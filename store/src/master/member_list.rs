@@ -39,8 +39,9 @@ pub(super) struct MemberList {
 }
 
 /// Where a member's holder is. One with several segments is several members at one address.
-#[derive(PartialEq)]
 pub(super) struct Endpoint {
+    /// What logs and commands call the holder.
+    pub(super) name: String,
     /// Empty for a holder that cannot be probed.
     pub(super) address: String,
     /// Tells apart the segments of one holder.
@@ -78,8 +79,9 @@ impl MemberList {
     /// The list may have been saved later than the removal log, which ends at `removals_end`.
     pub(super) fn restore(saved: SavedMembers, removals_end: u64) -> Self {
         let mut list = Self { is_open: saved.is_open, ..Self::default() };
-        for SavedMember { stamp, address, needs_from, is_awaited, number } in saved.members {
-            let endpoint = Endpoint { address, number: number.unwrap_or(0) };
+        for SavedMember { stamp, address, needs_from, is_awaited, number, name } in saved.members {
+            let name = name.unwrap_or_else(|| address.clone());
+            let endpoint = Endpoint { name, address, number: number.unwrap_or(0) };
             let needs_from = needs_from.min(removals_end);
             list.end_away(stamp);
             list.members.insert(stamp, Member { endpoint, needs_from, revision: 0, is_awaited });
@@ -97,6 +99,7 @@ impl MemberList {
             stamp,
             address: member.endpoint.address.clone(),
             number: Some(member.endpoint.number).filter(|&number| number > 0),
+            name: Some(member.endpoint.name.clone()),
             needs_from: member.needs_from,
             is_awaited: member.is_awaited || !self.away.contains_key(&stamp),
         });
@@ -122,6 +125,10 @@ impl MemberList {
     /// How many holders of an earlier master have yet to come, or to be given up.
     pub(super) fn awaited_count(&self) -> usize {
         self.awaited_count
+    }
+
+    pub(super) fn awaited_names(&self) -> impl Iterator<Item = &str> {
+        self.members.values().filter(|it| it.is_awaited).map(|it| &*it.endpoint.name)
     }
 
     pub(super) fn has_away(&self) -> bool {
@@ -186,8 +193,8 @@ impl MemberList {
 
     /// Removes a member whose index can no longer be trusted.
     pub(super) fn expel(&mut self, member: Stamp, cause: &str, persistence: &mut Persistence) {
-        let address = self.members.get(&member).map_or("", |it| &it.endpoint.address);
-        log::warn!("the objects of the holder at {address:?} can no longer come back: {cause}");
+        let name = self.members.get(&member).map_or("", |it| &it.endpoint.name);
+        log::warn!("the objects of the holder {name:?} can no longer come back: {cause}");
         self.remove(member, persistence);
         // Until this is saved, a successor would still accept the member's index.
         persistence.mark_critical_change();
@@ -233,8 +240,8 @@ impl MemberList {
     /// Stops waiting for an earlier master's member, which stays away.
     pub(super) fn give_up(&mut self, member: Stamp, cause: &str, persistence: &mut Persistence) {
         if self.stop_awaiting(member) {
-            let address = &self.members[&member].endpoint.address;
-            log::warn!("the holder at {address:?} has not come to this master: {cause}");
+            let name = &self.members[&member].endpoint.name;
+            log::warn!("the holder {name:?} has not come to this master: {cause}");
             persistence.mark_members_changed();
         }
     }
@@ -249,11 +256,11 @@ impl MemberList {
     /// before. They are gone, although a probe would now find their port open.
     pub(super) fn claim_endpoint(&mut self, member: Stamp, endpoint: &Endpoint) -> Vec<Stamp> {
         self.probes.remove(&member);
-        self.probes
-            .keys()
-            .filter(|other| self.members[other].endpoint == *endpoint)
-            .copied()
-            .collect()
+        let had_it = |other: &Stamp| {
+            let Endpoint { address, number, .. } = &self.members[other].endpoint;
+            *address == endpoint.address && *number == endpoint.number
+        };
+        self.probes.keys().copied().filter(had_it).collect()
     }
 
     pub(super) fn take_due_probes(&mut self, now: Time) -> Vec<Probe> {

@@ -23,8 +23,9 @@ use std::{
     ops::Index,
 };
 
-/// Each shard grows by itself, so no request waits for all keys to move.
-const SHARD_COUNT: usize = 256;
+/// Each shard of the index grows by itself and is listed by itself, so that no request waits for
+/// work on all keys.
+pub(crate) const SHARD_COUNT: usize = 256;
 /// A lookup of one object visits its whole group, so later objects stay out of a full group.
 const GROUP_LEN_MAX: u16 = 4096;
 
@@ -149,6 +150,11 @@ impl Objects {
         let (shard, tag) = self.shard_and_tag(key);
         let has_key = |&(other, id): &_| other == tag && *self.all[id].key == *key;
         self.shards[shard].find(spread(tag), has_key).map(|&(_, id)| id)
+    }
+
+    /// The listed objects of one shard. A key is always in the same shard.
+    pub(super) fn in_shard(&self, shard: usize) -> impl Iterator<Item = ObjectId> {
+        self.shards[shard].iter().map(|&(_, id)| id)
     }
 
     pub(super) fn find_stored(&self, key: &[u8]) -> Outcome<ObjectId> {

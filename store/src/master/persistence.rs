@@ -55,6 +55,8 @@ pub(super) struct SavedMember {
     #[n(3)] pub(super) is_awaited: bool,
     /// Tells apart the segments of one holder. `None` stands for zero.
     #[n(4)] pub(super) number: Option<u32>,
+    /// The holder's name. `None` stands for its address.
+    #[n(5)] pub(super) name: Option<String>,
 }
 
 /// What a master starts its term with.

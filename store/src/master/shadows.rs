@@ -12,6 +12,7 @@ const AWAITED_SHIFT: u32 = TIME_BITS + u8::BITS;
 const TAG_SHIFT: u32 = AWAITED_SHIFT + 1;
 const PAGE_BITS: u32 = 12;
 
+#[derive(Clone, Copy)]
 pub(super) struct Shadow {
     pub(super) last: Use,
     /// Whether the last use was a miss, which the key's put is expected to follow.

@@ -293,6 +293,11 @@ impl State {
             recovered_replicas: self.counters.recovered_count,
             disks: self.counters.disks,
             tenants: self.objects.tenants(),
+            epoch: self.stamp.epoch,
+            absent_names: self.absent_names(),
+            put_bytes: self.counters.stored_len,
+            read_bytes: self.counters.memory_hits.1.wrapping_add(self.counters.disk_hits.1),
+            misses: self.eviction.misses(),
         }
     }
 
@@ -312,6 +317,7 @@ impl State {
             tenants: self.objects.tenants(),
             replica_counts: self.pool.replica_counts(),
             operation_count: self.operations.len(),
+            misses: self.eviction.misses(),
             counters: self.counters.clone(),
         }
     }

@@ -1,6 +1,8 @@
 //! What the master counts, and what it tells of itself.
 
-use crate::protocol::{DiskCounts, DiskStatus, Losses, Presence, Reply, Request, TenantSummary};
+use crate::protocol::{
+    DiskCounts, DiskStatus, Losses, Misses, Presence, Reply, Request, TenantSummary,
+};
 
 /// The bounds of the buckets of [`Counters::value_counts`].
 const VALUE_LEN_BOUNDS: [u64; 8] =
@@ -29,6 +31,9 @@ pub struct Status {
     pub replica_counts: (usize, usize),
     /// How many reads and puts are under way, or are abandoned and not yet fenced.
     pub operation_count: usize,
+    /// What more room would have saved since the master began to lead.
+    #[doc(hidden)]
+    pub misses: Misses,
     /// What has happened since the master began to lead.
     pub counters: Counters,
 }

@@ -35,6 +35,29 @@ pub struct Summary {
     #[n(12)] pub disks: DiskCounts,
     /// The tenants that have objects, by name.
     #[n(13)] pub tenants: Vec<TenantSummary>,
+    /// Names the master's term. The counts start again with each.
+    #[n(14)] pub epoch: u64,
+    /// The names of the absent holders.
+    #[n(15)] pub absent_names: Vec<String>,
+    /// The bytes of all objects that were put.
+    #[n(16)] pub put_bytes: u64,
+    /// The bytes of all objects that reads found.
+    #[n(17)] pub read_bytes: u64,
+    /// What more room would have saved.
+    #[n(18)] pub misses: Misses,
+}
+
+/// The keys that were wanted and not stored, and an estimate of how many a larger pool would have
+/// had.
+#[rustfmt::skip]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Encode, Decode)]
+pub struct Misses {
+    /// All of them. Several misses of one key within one request count once.
+    #[n(0)] pub keys: u64,
+    /// Those that a pool of twice the size would have had.
+    #[n(1)] pub hits_with_2x_room: u64,
+    /// Those that a pool of four times the size would have had.
+    #[n(2)] pub hits_with_4x_room: u64,
 }
 
 /// What one tenant has stored.

@@ -18,6 +18,7 @@ use crate::{
         REPLICA_COUNT_MAX, Refusal, Request, Stamp,
     },
 };
+use std::collections::BTreeSet;
 
 #[derive(Clone, Copy, PartialEq)]
 enum UnmountCause {
@@ -62,7 +63,7 @@ impl State {
         let is_disk = mount.disk.is_some();
         self.add_member(
             member,
-            Endpoint { address: address.into(), number: mount.number },
+            Endpoint { name: mount.name.clone(), address: address.into(), number: mount.number },
             accepted.is_some(),
         );
         let name = &mount.name;
@@ -298,6 +299,14 @@ impl State {
     /// How many holders do not answer, and are not given up.
     pub(super) fn absent_count(&self) -> usize {
         self.pool.absent_count() + self.members.awaited_count()
+    }
+
+    /// The names of those holders, in order.
+    pub(super) fn absent_names(&self) -> Vec<String> {
+        let mounted = self.pool.segments().filter(|&id| !self.pool[id].is_present);
+        let names =
+            mounted.map(|id| &*self.pool[id].mount.name).chain(self.members.awaited_names());
+        names.collect::<BTreeSet<_>>().into_iter().map(String::from).collect()
     }
 
     /// Whether a holder that was last heard at `heard_at` is to be given up.

@@ -59,10 +59,11 @@ impl State {
         builder.finish(&self.pool, |_| (0, 0))
     }
 
-    /// The scoped keys that can be read.
-    pub(crate) fn keys(&self) -> impl Iterator<Item = &[u8]> {
-        let stored = self.objects.all().iter().filter(|(_, object)| object.is_stored);
-        stored.filter(|&(id, _)| !self.objects.is_unavailable(&self.pool, id)).map(|it| &*it.1.key)
+    /// The scoped keys that can be read, in one of the `SHARD_COUNT` shards.
+    pub(crate) fn keys_in(&self, shard: usize) -> impl Iterator<Item = &[u8]> {
+        let stored = self.objects.in_shard(shard).filter(|&id| self.objects[id].is_stored);
+        let readable = stored.filter(|&id| !self.objects.is_unavailable(&self.pool, id));
+        readable.map(|id| &*self.objects[id].key)
     }
 
     pub(super) fn open(
@@ -144,11 +145,13 @@ impl State {
         }
         // A prefix's later blocks are of no use without the earlier, so they count as older.
         found.iter().flatten().rev().for_each(|&id| self.touch(id));
-        let mut before = None;
+        let (mut before, stored_count) = (None, self.objects.totals().count);
         for (key, id) in keys.iter().zip(&found) {
             before = Some(match *id {
                 Ok(id) => self.objects.last_use(&self.pool, id).profile,
-                Err(_) => self.eviction.history().miss(self.objects.hash(key), before),
+                Err(_) => {
+                    self.eviction.history().miss(self.objects.hash(key), before, stored_count)
+                }
             });
         }
         found

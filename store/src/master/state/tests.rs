@@ -259,8 +259,10 @@ impl Fixture {
     }
 
     fn keys(&self) -> Vec<String> {
-        let mut keys: Vec<_> =
-            self.state.keys().map(|it| String::from_utf8_lossy(it).into()).collect();
+        let mut keys: Vec<_> = (0..crate::master::SHARD_COUNT)
+            .flat_map(|it| self.state.keys_in(it))
+            .map(|it| String::from_utf8_lossy(it).into())
+            .collect();
         keys.sort();
         keys
     }

@@ -1,6 +1,7 @@
 //! The hit ratio beside that of exact LRU, on made-up workloads of unlike kinds.
 
 use super::*;
+use crate::protocol::Misses;
 use fastrand::Rng;
 use std::collections::{BTreeMap, HashMap};
 
@@ -75,7 +76,11 @@ fn len_of(key: &str) -> u64 {
 /// The percentages of prefix hits: ours, and those of LRU. Each request makes vLLM's calls: a
 /// lookup, a read, and several puts that each follow a lookup of their own.
 fn serve(requests: &[Vec<String>]) -> (f64, f64) {
-    let room = 2 * BLOCK_COUNT as u64 * BLOCK_LEN;
+    serve_with(requests, 2 * BLOCK_COUNT as u64 * BLOCK_LEN).0
+}
+
+/// As `serve`, with `room` bytes. Also gives the master's count of misses.
+fn serve_with(requests: &[Vec<String>], room: u64) -> ((f64, f64), Misses) {
     let policy = Policy { lease: Duration::from_millis(1), ..Policy::default() };
     let mut fixture = Fixture::with(policy, &[room / 2; 2]);
     let (mut by_key, mut by_time, mut used) = (HashMap::new(), BTreeMap::new(), 0);
@@ -110,7 +115,22 @@ fn serve(requests: &[Vec<String>]) -> (f64, f64) {
             used -= len_of(key);
         }
     }
-    [ours, theirs].map(|hits| 100.0 * hits as f64 / f64::from(count)).into()
+    let percentages = [ours, theirs].map(|hits| 100.0 * hits as f64 / f64::from(count));
+    (percentages.into(), fixture.state.status().misses)
+}
+
+#[test]
+fn estimate_for_more_room_is_near_what_that_room_gives() {
+    for is_in_order in [true, false] {
+        let (requests, room) = (conversations(60, is_in_order, 1), BLOCK_COUNT as u64 * BLOCK_LEN);
+        let ((now, _), misses) = serve_with(&requests, room);
+        for (factor, avoided) in [(2, misses.hits_with_2x_room), (4, misses.hits_with_4x_room)] {
+            let estimate = now + (100.0 - now) * avoided as f64 / misses.keys as f64;
+            let ((real, _), _) = serve_with(&requests, factor * room);
+            println!("{now}, and with {factor} times the room {real}; estimated {estimate}");
+            assert!(real > now + 10.0 && (estimate - real).abs() < 5.0);
+        }
+    }
 }
 
 #[test]
