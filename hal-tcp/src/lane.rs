@@ -176,7 +176,7 @@ impl TcpLane {
             State::Connecting => return Ok(Step::Blocked(Wait::writable(self.socket.as_raw_fd()))),
             State::Open => match self.exchange() {
                 Err(fault) if fault.kind == FaultKind::HungUp => self.handle_close(fault)?,
-                Err(fault) if matches!(fault.kind, FaultKind::Refused | FaultKind::Device) => {
+                Err(fault) if is_refusal(fault) => {
                     // The peer has said that it takes nothing more on this connection.
                     self.session = None;
                     return Err(fault);
@@ -240,11 +240,7 @@ impl TcpLane {
                 // its memory valid.
                 match unsafe { exchange.receive(&self.socket) } {
                     Ok(true) => {}
-                    Err(status)
-                        if matches!(status.kind, FaultKind::Refused | FaultKind::Device) =>
-                    {
-                        return status;
-                    }
+                    Err(status) if is_refusal(status) => return status,
                     _ => return fault,
                 }
             }
@@ -282,6 +278,11 @@ impl TcpLane {
             _ => Err(fault),
         }
     }
+}
+
+/// Whether `fault` is a status by which the peer has failed a request.
+fn is_refusal(fault: Fault) -> bool {
+    matches!(fault.kind, FaultKind::Refused | FaultKind::Device)
 }
 
 impl Lane for TcpLane {

@@ -1,6 +1,6 @@
 //! The keys in etcd by which a store's masters elect a leader, and its clients find that one.
 
-use crate::{ElectionOp, Login, Request, Service};
+use crate::{ETCD_PORT_DEFAULT, ElectionOp, Login, Request, Service};
 use kvferry_core::{
     host::Port,
     metadata::{Metadata, ServiceKind},
@@ -36,7 +36,8 @@ impl Election {
             _ => return Err(unusable("only etcd elects masters".into())),
         };
         let servers = url.servers().map(|server| {
-            (server.host.into(), if let Port::Number(port) = server.port { port } else { 2379 })
+            let port = if let Port::Number(port) = server.port { port } else { ETCD_PORT_DEFAULT };
+            (server.host.into(), port)
         });
         let servers = servers.collect();
         let cluster = cluster.unwrap_or(CLUSTER_DEFAULT).trim().trim_end_matches('/');

@@ -14,6 +14,8 @@ pub use service::{EXPIRES_HEADER, ElectionOp, RECORD_LIFETIME, Request, Service}
 use kvferry_os::access::Token;
 use std::path::PathBuf;
 
+const ETCD_PORT_DEFAULT: u16 = 2379;
+
 /// How to log in to a service, where its URL does not say. It holds passwords, and so does not
 /// print.
 #[derive(Clone, Default)]

@@ -1,6 +1,6 @@
 //! What it takes to connect to a service, gathered from its URL and the settings.
 
-use crate::Login;
+use crate::{ETCD_PORT_DEFAULT, Login};
 use kvferry_core::{
     host::{HostName, Port},
     metadata::{Service, ServiceKind},
@@ -51,7 +51,7 @@ impl Setup {
         let is_tls = url.is_tls || url.kind == ServiceKind::Etcd && has_files;
         let with_port = |server: HostName<'_>| match (server.port, url.kind) {
             (Port::Number(port), _) => port,
-            (_, ServiceKind::Etcd) => 2379,
+            (_, ServiceKind::Etcd) => ETCD_PORT_DEFAULT,
             (_, ServiceKind::Redis) => 6379,
             _ if is_tls => 443,
             _ => 80,
