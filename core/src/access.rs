@@ -44,7 +44,7 @@ pub enum Purpose {
         /// The number in that engine's descriptor.
         instance: u64,
     },
-    /// Requests to a server of the store.
+    /// A channel of messages: to a server of the store, or beside an NPU's link.
     Store,
     /// One HTTP request.
     Http,

@@ -20,8 +20,9 @@ use kvferry_core::{
     frame::native,
 };
 use kvferry_hal::{
-    BoxFuture, Capabilities, Descriptor, DescriptorRequest, DeviceReach, Fault, Lane, LaneError,
-    ListedBuffer, NicAccess, Peer, Publish, Region, Regions, Result, Transport, json_len,
+    BoxFuture, Capabilities, Descriptor, DescriptorRequest, DeviceReach, Fault, FaultKind, Lane,
+    LaneError, ListedBuffer, NicAccess, Peer, Publish, Region, Regions, Result, Transport,
+    json_len,
 };
 use kvferry_os::{
     access::Access, device_service::DeviceService, executor::Workers, expiry::Expiries,
@@ -100,10 +101,7 @@ impl Transport for Tcp {
         self.server.wait_for_fenced_copies();
         // A copy into a device could take any time, so the caller asks again in place of waiting.
         if self.server.expiries.is_copying_under(words) {
-            return Err(Fault::new(
-                kvferry_hal::FaultKind::Busy,
-                "a copy into a device is still running",
-            ));
+            return Err(Fault::new(FaultKind::Busy, "a copy into a device is still running"));
         }
         Ok(())
     }

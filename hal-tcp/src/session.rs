@@ -36,12 +36,13 @@ pub(crate) struct Session {
     server: Arc<Server>,
     regions: Arc<dyn Regions>,
     phase: Phase,
-    /// The version of the current request; none once the peer has said hello.
+    /// The version of Mooncake's protocol in the current request. `None` once the peer has said
+    /// hello, and so speaks kvferry's.
     mooncake: Option<Version>,
     /// A head, and perhaps a table of spans, of which `filled` bytes have come.
     request: Vec<u8>,
     filled: usize,
-    /// The list of the last request, to be used again.
+    /// The last request's list of spans, kept so that the next one need not allocate.
     spare_spans: Vec<Span>,
     /// The regions that hold the request's spans.
     held: Vec<Arc<Region>>,
@@ -266,7 +267,7 @@ impl Session {
             len = len.saturating_add(span.len);
         }
         if self.held.iter().any(|region| region.memory() != Memory::Host) {
-            return self.defer(direction, spans, len);
+            return self.start_relay(direction, spans, len);
         }
         self.phase = if direction == Direction::Read { Phase::Send(len) } else { Phase::Receive };
         Activity::Progress
@@ -395,7 +396,7 @@ impl Drop for Session {
     }
 }
 
-/// Empty only while its session drops.
+/// A session's connection, which [`Session::into_socket`] can take although `Session` has a `Drop`.
 struct Socket(Option<Stream>);
 
 const TAKEN: &str = "the socket is taken only from a session that is then dropped";

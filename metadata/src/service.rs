@@ -46,13 +46,14 @@ pub enum Request {
 /// What an [`Election`](crate::Election) asks of etcd.
 #[allow(missing_docs)]
 pub enum ElectionOp {
-    /// Writes both keys, if the first is absent and the second is as it was.
+    /// Writes `leader` and `counter`, if the key of `leader` is absent and that of `counter` still
+    /// has the value `counter_was`.
     Claim {
         /// A key and a value, which last as long as the lease.
         leader: (String, String),
         counter: (String, String),
         counter_was: Option<String>,
-        /// The serial of `Write`, which starts anew.
+        /// The key of the `serial` of `Write`, which is set to zero.
         serial_key: String,
         lifetime: Duration,
     },
@@ -65,6 +66,7 @@ pub enum ElectionOp {
     },
     /// Starts the lease anew, and succeeds if this key is still attached to it.
     Keep(String),
+    /// Revokes the lease, which deletes the key of the leader.
     Resign,
 }
 

@@ -31,7 +31,7 @@ struct State {
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct RunningCopy {
     session: u64,
-    /// The time from which other copies wait for this one.
+    /// The time from which copies into host memory wait for this one. Never, for a device's.
     overdue_at: u64,
     /// The address of the fencing word under which it runs.
     fencing_word: Option<u64>,
@@ -160,8 +160,11 @@ impl Expiry {
         Ok(self.run(state, expiry))
     }
 
-    /// To be called just before each copy into a device. The device's own queue must keep those in
-    /// order: one that is stuck would otherwise hold up every write of the engine.
+    /// To be called just before each copy into a device. No other copy is held [behind] such a
+    /// one, since a stuck device would then stall every write of the engine. So the caller must
+    /// keep copies to the same bytes in order.
+    ///
+    /// [behind]: Rejection::Behind
     pub fn start_device_copy(&self) -> Result<Running, Rejection> {
         let state = &mut *self.expiries.state();
         if self.time_in(state)? <= self.expiries.time() {

@@ -101,7 +101,8 @@ pub fn hold_until(
     });
 }
 
-/// If the engine closes and drops this, a thread of its own waits out the time.
+/// A hold that a task owns. If the engine closes and drops that task, a new thread keeps the hold
+/// until its end.
 struct TimedHold(Option<SleepingHold>);
 
 /// A hold whose drop sleeps until `end`.

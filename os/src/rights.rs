@@ -13,7 +13,7 @@ use std::{
 /// message cut short, and the fds that did fit would stay open.
 const FILE_COUNT_MAX: usize = 253;
 
-/// Sends `bytes` as one message, with `file`. Both calls wait only on a blocking socket.
+/// Sends `bytes` as one message, with `file`. Like [`receive`], it waits only if `socket` blocks.
 pub fn send(socket: BorrowedFd<'_>, bytes: &[u8], file: Option<BorrowedFd<'_>>) -> nix::Result<()> {
     let fd = file.map(|file| file.as_raw_fd());
     let rights = fd.is_some().then_some(ControlMessage::ScmRights(fd.as_slice()));

@@ -18,7 +18,8 @@ use std::{
 };
 
 const BACKLOG: i32 = 4096;
-/// A target may not close idle connections, so only the kernel can find those of a vanished host.
+/// A target never closes a Mooncake peer's idle connection, so only the kernel can find that its
+/// host has vanished.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(60))
     .with_interval(Duration::from_secs(10))

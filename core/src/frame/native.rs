@@ -11,7 +11,7 @@ mod table;
 use super::{HEAD_LEN, Malformed, STATUS_LEN, decode_head, decode_words, encode_head};
 use crate::address::{Direction, FencingToken, RemoteAddr, Span};
 
-/// The version that every target of this release serves.
+/// The oldest version that a target serves. Its requests list their spans one by one.
 pub const VERSION: u64 = 2;
 /// [`VERSION`], and requests whose table is a pattern.
 pub const PATTERN_VERSION: u64 = 3;

@@ -20,7 +20,7 @@ pub(super) struct Relayed {
 
 impl Session {
     /// Starts to relay a request of `len` bytes. `held` has the regions of `spans`, in order.
-    pub(super) fn defer(
+    pub(super) fn start_relay(
         &mut self,
         direction: Direction,
         spans: impl Iterator<Item = Span>,
@@ -36,7 +36,8 @@ impl Session {
             (span, self.held[at].clone())
         };
         let ranges = spans.map(with_region).collect();
-        // A read needs no such check, since its token is checked as each part is sent.
+        // A write's expiry and fencing token are checked before each copy into the device. A read's
+        // token is checked only as each part is sent, which is after its copy out of the device.
         let expiry =
             (direction == Direction::Write).then(|| self.expiry().under(self.fencing.clone()));
         let relay = devices.relay(ranges, expiry);
@@ -62,6 +63,7 @@ impl Session {
                 }
                 spans.into_iter().for_each(|span| self.iovecs.push(span));
             }
+            // The relay reports a revoked token as an expiry, so the token is looked at first.
             Err(_)
                 if self
                     .fencing

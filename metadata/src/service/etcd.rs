@@ -30,7 +30,8 @@ impl Connection for Etcd {
         match (client.get("mooncake/").await, &setup.username) {
             (Ok(_), _) => {}
             (Err(error), _) if error.kind() != GetErrorKind::Authentication => Err(plain(error))?,
-            // The client hides a failed login. After a good one, only this key is out of bounds.
+            // Either the login has failed, which the client hides, or this user may not read this
+            // key. Logging in again tells which.
             (Err(_), Some(_)) => _ = client.authenticate().await.map_err(plain)?,
             (Err(_), None) => {}
         }
@@ -128,6 +129,7 @@ fn padded(number: u64) -> String {
     format!("{number:020}")
 }
 
+/// The low 62 bits of `number`, made into an id that is positive and not zero.
 fn lease_of(number: u64) -> Outcome<LeaseId> {
     Ok(LeaseId::new((number << 2 >> 1 | 1).cast_signed()).ok_or("no lease")?)
 }

@@ -18,7 +18,7 @@ use reqwest::{
 };
 use std::sync::atomic::{AtomicBool, Ordering};
 
-/// The store's master does not decode a key, so it must be spelt just as Mooncake spells it.
+/// The server in Mooncake's master does not decode a key, so we must escape it as Mooncake does.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const IDLE_CONNECTION_COUNT_MAX: usize = 2;
 const REASON_LEN_MAX: usize = 256;
