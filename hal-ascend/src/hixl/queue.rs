@@ -67,7 +67,7 @@ struct ThreadsHandle(Arc<Queue>);
 struct Runner<'a> {
     shared: &'a Shared,
     thread: &'a Thread,
-    queue: &'a Queue,
+    queue: &'a Arc<Queue>,
     session: Option<ClientSession<'a>>,
     /// How long the last memory that was declined for a fault is left alone.
     fault_time: Duration,
@@ -93,7 +93,7 @@ impl Queue {
                 session: None,
                 fault_time: Duration::ZERO,
             }
-            .run(queue)
+            .run()
             .await;
             drop(handle);
         })?;
@@ -160,8 +160,7 @@ impl Drop for ThreadsHandle {
 }
 
 impl<'a> Runner<'a> {
-    /// `handle` is this thread's handle of the queue.
-    async fn run(mut self, handle: &Arc<Queue>) {
+    async fn run(mut self) {
         let waker = executor::waker().await;
         self.queue.state.lock().unpoisoned().thread = Some(waker);
         let mut worked_at = Instant::now();
@@ -179,7 +178,7 @@ impl<'a> Runner<'a> {
                     let outcome = self.run_batch(&batch, &completer).await;
                     completer.complete(outcome);
                 }
-                None if self.session.is_none() && self.leave_if_unused(handle) => break,
+                None if self.session.is_none() && self.leave_if_unused() => break,
                 None => {
                     let event = self.session.as_ref().map_or(Wait::NOTHING, |it| it.end_event());
                     executor::until_either(event, Instant::now() + SWEEP_PERIOD).await;
@@ -192,12 +191,12 @@ impl<'a> Runner<'a> {
     }
 
     /// Takes the queue off the engine's list if no lane has it, and it has nothing to remember.
-    fn leave_if_unused(&self, handle: &Arc<Queue>) -> bool {
+    fn leave_if_unused(&self) -> bool {
         let mut queues = self.shared.queues.lock().unpoisoned();
         let Target { link, instance, .. } = self.queue.target;
         let excluded = &self.queue.state.lock().unpoisoned().excluded;
         // The list has one handle, and this thread the other.
-        Arc::strong_count(handle) == 2
+        Arc::strong_count(self.queue) == 2
             && excluded.iter().all(|&(_, end)| end <= Instant::now())
             && queues.remove(&(link, instance)).is_some()
     }
