@@ -9,6 +9,7 @@ mod plan;
 use crate::{
     Shared, VERSIONS_KEY,
     bounce::{BUFFER_LEN, RING_LEN},
+    cancelled,
     control::ControlClient,
 };
 use chunk::{Chunk, Context};
@@ -151,9 +152,8 @@ impl StagingLane {
 
     /// Does all but poll the inner lane. True if anything moved on.
     fn advance(&mut self) -> Result<bool, LaneError> {
-        let closed = || Error::new(ErrorKind::Cancelled, "the engine was closed");
         let transfer = self.transfer.as_ref().and_then(Weak::upgrade);
-        let (transfer, inner) = transfer.zip(self.inner.as_mut()).ok_or_else(closed)?;
+        let (transfer, inner) = transfer.zip(self.inner.as_mut()).ok_or_else(cancelled)?;
         if let Some(control) = &mut self.control
             && control.poll_region_list(&self.waker)?.is_pending()
         {

@@ -157,6 +157,11 @@ fn closed() -> Error {
     Error::new(ErrorKind::Closed, "the engine is closed")
 }
 
+/// For work that was under way when the engine closed.
+fn cancelled() -> Error {
+    Error::new(ErrorKind::Cancelled, "the engine was closed")
+}
+
 impl Staging for Stager {
     fn locate(&self, address: LocalAddr) -> Option<u32> {
         self.0.locate(address.0)

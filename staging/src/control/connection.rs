@@ -5,7 +5,7 @@ use super::{
     Import, Reply, Request,
     socket::{MessageSocket, garbled, gone, queue},
 };
-use crate::{EngineInfo, Shared};
+use crate::{EngineInfo, Shared, cancelled};
 use kvferry_core::{
     access::Purpose,
     frame::native::{DEVICE_CONTROL_VERSION, Hello},
@@ -262,6 +262,6 @@ struct Listener(Arc<Connection>);
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        self.0.end(Error::new(ErrorKind::Cancelled, "the engine was closed"));
+        self.0.end(cancelled());
     }
 }

@@ -2,6 +2,7 @@
 
 use crate::{
     bounce::{BUFFER_LEN, BounceBuffer, BufferPool, Packer, RING_LEN},
+    cancelled,
     control::{ControlClient, Import, Reply},
     device::{CopyList, Device},
 };
@@ -11,8 +12,7 @@ use kvferry_core::{
     slice::Cursor,
 };
 use kvferry_hal::{
-    CopyKind, Error, ErrorKind, Lane, LaneError, Op, OwnedOp, Result, TransferContext,
-    VolatileSlice,
+    CopyKind, ErrorKind, Lane, LaneError, Op, OwnedOp, Result, TransferContext, VolatileSlice,
 };
 use kvferry_os::{grant::Grant, pending::Pending};
 use std::{
@@ -103,8 +103,7 @@ impl<'a> Context<'a> {
     }
 
     fn control(&mut self) -> Result<&mut ControlClient> {
-        let gone = || Error::new(ErrorKind::Cancelled, "the engine was closed");
-        self.control.as_deref_mut().ok_or_else(gone)
+        self.control.as_deref_mut().ok_or_else(cancelled)
     }
 
     fn take_ring_index(
