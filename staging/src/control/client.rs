@@ -76,25 +76,22 @@ impl ControlClient {
         let reply = ready!(pending_list.poll(waker));
         self.pending_list = None;
         let Reply::RegionList(region_list) = reply? else { return Poll::Ready(Err(garbled())) };
-        let is_alike =
-            self.shared.engine.library.is_some_and(|library| library.name() == region_list.library);
-        let trust = self.exporter.zip(region_list.proof).filter(|_| is_alike).and_then(
-            |(control, place)| {
-                let secret = proof::read(control, place);
-                if secret.is_none() && !region_list.regions.is_empty() {
-                    import::report(
-                        &self.shared,
-                        "the peer is another user's, or in another pid namespace",
-                    );
-                }
-                Some(Credentials {
-                    secret: secret?,
-                    is_same_process: place.0 == std::process::id(),
-                })
-            },
-        );
-        self.region_list = Some((region_list, trust));
+        let credentials = self.credentials(&region_list);
+        self.region_list = Some((region_list, credentials));
         Poll::Ready(Ok(()))
+    }
+
+    /// `None` unless the peer exports regions, has our kind of device, and lets us read its secret.
+    fn credentials(&self, list: &RegionList) -> Option<Credentials> {
+        let (address, process_fd) = self.exporter.zip(list.proof)?;
+        if self.shared.engine.library?.name() != list.library {
+            return None;
+        }
+        let secret = proof::read(address, process_fd);
+        if secret.is_none() && !list.regions.is_empty() {
+            import::report(&self.shared, "the peer is another user's, or in another pid namespace");
+        }
+        Some(Credentials { secret: secret?, is_same_process: process_fd.0 == std::process::id() })
     }
 
     pub(crate) fn has_ring(&self) -> bool {
@@ -156,13 +153,13 @@ impl ControlClient {
     ) -> Poll<Option<Arc<Import>>> {
         // Within a process there is no import to give one device access to another.
         let is_usable = |it: &Credentials| !it.is_same_process || region.device == device.index;
-        let trust = self.region_list.as_ref().and_then(|it| it.1).filter(is_usable);
-        let Some(trust) = trust else { return Poll::Ready(None) };
+        let credentials = self.region_list.as_ref().and_then(|it| it.1).filter(is_usable);
+        let Some(credentials) = credentials else { return Poll::Ready(None) };
         let key = (region.start, device.index);
         self.connection.poll_import(key, waker, |number| {
             let (connection, shared) = (self.connection.clone(), self.shared.clone());
-            let opening =
-                Import::new(connection.clone(), device.clone(), number).open(region.start, trust);
+            let opening = Import::new(connection.clone(), device.clone(), number)
+                .open(region.start, credentials);
             self.shared.engine.workers.spawn(async move {
                 let report = |error: Error| {
                     // Otherwise the transfer fails on every path.
