@@ -21,7 +21,7 @@ pub(crate) struct Completions {
 struct Channel {
     nic: Arc<Nic>,
     handle: Handle<ibv_comp_channel>,
-    descriptor: i32,
+    fd: i32,
 }
 
 impl Completions {
@@ -65,7 +65,7 @@ impl Completions {
     }
 
     pub(crate) fn event(&self) -> Wait {
-        Wait::readable(self.channel.descriptor)
+        Wait::readable(self.channel.fd)
     }
 }
 
@@ -99,10 +99,10 @@ impl Channel {
         let channel = unsafe { (nic.verbs.ibv_create_comp_channel)(nic.context.raw()) };
         let handle = Handle::made(channel, "the NIC has no completion channel to spare")?;
         // SAFETY: the library has just made the channel and filled it in.
-        let descriptor = unsafe { (*handle.raw()).fd };
-        // SAFETY: the descriptor is the channel's, and so open, which is all that this needs.
-        unsafe { libc::fcntl(descriptor, libc::F_SETFL, libc::O_NONBLOCK) };
-        Ok(Self { nic: nic.clone(), handle, descriptor })
+        let fd = unsafe { (*handle.raw()).fd };
+        // SAFETY: the fd is the channel's, and so open, which is all that this needs.
+        unsafe { libc::fcntl(fd, libc::F_SETFL, libc::O_NONBLOCK) };
+        Ok(Self { nic: nic.clone(), handle, fd })
     }
 }
 

@@ -67,7 +67,7 @@ impl OpenRails {
     }
 
     pub(crate) fn add(&mut self, rail: Rail, queue: Box<RailQueue>) -> Result<()> {
-        // SAFETY: `queue` keeps the descriptor open during the call.
+        // SAFETY: `queue` keeps the fd open during the call.
         self.watch(unsafe { BorrowedFd::borrow_raw(queue.event().fd) })?;
         let ops = VecDeque::new();
         self.all.push(OpenRail { rail, queue, ops, has_carried: false, earlier_failure_count: 0 });
