@@ -33,7 +33,8 @@ pub(crate) unsafe fn copy(
     let calls = Calls { acl, device: binding.device, kind };
     // SAFETY: the caller keeps the ranges valid, and each copy ends in the call.
     let copy_batch = |batch| unsafe { calls.batch(batch) } == Some(ACL_SUCCESS);
-    // Older runtimes refuse batches for many reasons, and a copy may be made twice.
+    // Older runtimes refuse batches for many reasons. All copies are then made one by one, which
+    // may repeat some, but does no harm.
     if is_batch && copies.chunks(BATCH_LEN_MAX).all(copy_batch) {
         return Ok(());
     }
@@ -65,7 +66,7 @@ fn finish(acl: &Acl, binding: &mut Binding, timeout: Duration) -> Result<(), Fau
     if code == ACL_SUCCESS {
         return Ok(());
     }
-    // A failed wait stops no copy. Should the abort fail, there is nothing for it but to wait on.
+    // The copies go on after a failed wait. So abort them, and wait again in case that fails too.
     // SAFETY: the stream is open.
     unsafe { (acl.aclrtStreamAbort)(stream) };
     wait(FOREVER);

@@ -1,4 +1,5 @@
-//! Sharing allocations between processes. ACL closes them by key and keeps no count, so we do.
+//! Sharing allocations between processes. ACL closes them by key without counting their users, so
+//! this module counts them.
 
 use crate::{OLD, check, sys::*, virtual_memory};
 use kvferry_core::address::{LocalAddr, Span, pointer, word};

@@ -89,7 +89,7 @@ pub(crate) fn export(
     first: Span,
     mut importer: i32,
 ) -> Result<Export, Fault> {
-    // The reason is that of `retain_lasting`.
+    // Sleep mode may remap memory that is all in one chunk. See `retain_lasting`.
     if first.contains(span) {
         return Err(unsupported("the memory may be mapped anew, as in a server's sleep mode"));
     }

@@ -40,8 +40,8 @@ impl Cuda {
         loaded.map_err(|&cause| Fault::new(FaultKind::Unsupported, cause))
     }
 
-    /// For attributes of at most 64 bits, of which the driver writes only the low bytes of a
-    /// shorter one. Those of memory that the driver does not know are zero.
+    /// The attributes of the memory at `address`, which are zero if the driver does not know it.
+    /// Each must have at most 64 bits. The driver writes a shorter one into the low bytes.
     fn attributes<const N: usize>(
         &self,
         address: u64,
@@ -143,7 +143,7 @@ impl DeviceMemory for Cuda {
         }
     }
 
-    /// The driver finds out where each end lies, and can give no copy up.
+    /// The timeout is not used, since the driver cannot abort a copy.
     unsafe fn copy(
         &self,
         binding: &mut Binding,

@@ -79,7 +79,7 @@ pub(crate) fn describe(
     let mut keyed_regions: Vec<_> = match request.buffers_from {
         Some(start) => shared.memory.keyed_regions(start, count_max + 1),
         None => {
-            // The buffers of an arena have one keyed_region between them.
+            // The buffers of an arena share one registration, which is listed once.
             let mut listed = HashSet::new();
             let all =
                 request.regions.iter().flat_map(|span| shared.memory.keyed_regions_of(span.start));

@@ -56,7 +56,7 @@ impl FromIterator<Keyed> for KeyTable {
 }
 
 impl Keyed {
-    /// How many of its bytes lie from `address` on. None if that is outside it.
+    /// How many of its bytes lie from `address` on. Zero if that is outside it.
     fn room_from(&self, address: u64) -> u64 {
         self.span.len.saturating_sub(address.wrapping_sub(self.span.start))
     }

@@ -122,7 +122,8 @@ pub(crate) async fn open(shared: &Arc<Shared>, peer: &Peer) -> Result<Box<RdmaLa
     }
 }
 
-/// The NICs that suit the memory at `address`. If that has no key, the rail finds it out.
+/// The NICs that suit the memory at `address`. Memory without a key gets any NIC, and fails when it
+/// is submitted to a rail.
 fn local_affinity(shared: &Shared, address: u64) -> Affinity {
     let found = shared.memory.with_keys(|keys| keys.find(address).map(|it| it.affinity));
     found.unwrap_or(Affinity::any(shared.nics.len()))
@@ -348,8 +349,8 @@ impl RdmaLane {
         self.rails.failed(rail, self.opened_at.elapsed());
     }
 
-    /// Has the peer destroy its end of a rail whose packets may only be held up, and must not land
-    /// later. Nothing is sent meanwhile.
+    /// Has the peer destroy its end of `rail`, so that packets which are delayed in the network
+    /// cannot land later. Nothing is sent meanwhile.
     fn disconnect(&mut self, rail: Rail) {
         self.disconnecting_count += 1;
         self.disconnects.push(self.tasks.disconnect(rail, &self.known.peer, self.control.clone()));

@@ -67,8 +67,8 @@ impl QueuePair {
         unsafe { (*self.handle.raw()).qp_num }
     }
 
-    /// Gives the new `pairs` of one rail their port and their partition. Only if ours `is_target`
-    /// may the peer read and write through them.
+    /// Gives the new `pairs` of one rail their port and their partition. The peer may read and
+    /// write through them only if this end `is_target`.
     ///
     /// In this step a bonded NIC gives out its physical ports in turn. So no other rail's pairs may
     /// come in between, or all of these could get the same port.

@@ -17,7 +17,8 @@ use std::{
 };
 
 pub(crate) const OP_COUNT_MAX: usize = 16;
-/// The slices are small enough to stripe a batch of a few MiB, and long enough to hide a doorbell.
+/// The slices are short enough to stripe a batch of a few MiB, and long enough that posting one
+/// costs little beside moving it.
 pub(crate) const LIMITS: LaneLimits = LaneLimits {
     slice: SliceLimits { piece_count_max: 128, len_max: 512 << 10 },
     op_count_max: OP_COUNT_MAX,
@@ -162,7 +163,7 @@ impl RailQueue {
         if let Some((fencing, fencing_token)) = self.fencing.as_ref().zip(write_token) {
             fencing.append_check(&mut chain, fencing_token, number);
         }
-        // Equal loads take turns.
+        // The least loaded pair. The search starts at another each time, so equal ones take turns.
         let count = self.pair_loads.len();
         let pairs = (number % count..count).chain(0..number % count);
         let pair = pairs.min_by_key(|&pair| self.pair_loads[pair]).unwrap_or(0);

@@ -27,7 +27,8 @@ const QUEUE_PAIR_COUNT_MAX: usize = 64;
 const COMPLETION_COUNT_MAX: u32 = 1024;
 
 pub(crate) struct Target {
-    /// Queue pairs are destroyed under this lock, so one that is not in it is harmless.
+    /// Responders are destroyed under this lock, so one that has left the map takes no more
+    /// packets.
     state: Mutex<State>,
     by_nic: Vec<NicResources>,
     hazards: Words,
@@ -68,7 +69,7 @@ impl Target {
             Ok(NicResources { nic: nic.clone(), completions: Arc::new(completions), hazards })
         };
         let by_nic = nics.iter().map(resources).collect::<Result<_, Fault>>()?;
-        // Responders that have left must not keep a NIC's queue pairs from other programs.
+        // The responders of peers that have left must not use up a NIC's queue pairs.
         let shares = nics.iter().map(|nic| nic.limits.max_qp as usize / 4);
         let pair_count_max = shares.fold(usize::MAX, usize::min);
         Ok(Self { state: Mutex::default(), by_nic, hazards, pair_count_max })

@@ -39,7 +39,7 @@ kvferry_hal::library! {
     }
 }
 
-// To register takes a pointer and a `size_t`, which we pass as `u64`.
+// The calls that register memory take a pointer and a `size_t`, which we pass as `u64`.
 const _: () = assert!(usize::BITS == 64);
 
 pub(crate) fn load() -> Result<&'static Verbs, Fault> {
@@ -56,9 +56,9 @@ pub(crate) fn load() -> Result<&'static Verbs, Fault> {
 }
 
 impl Verbs {
-    /// On older kernels a fork would part our pages from the NIC's. The library's fork support
-    /// keeps registered pages from a child, along with their neighbours on the heap, so it is
-    /// turned on only where it is needed.
+    /// On older kernels, a write after a fork moves this process to a copy of the page, while the
+    /// NIC keeps the original. The library's fork support prevents that, but a child then lacks the
+    /// registered pages and all else on them. So it is turned on only where it is needed.
     fn guard_against_forks(&self) {
         // SAFETY: neither call has arguments, and the second fails harmlessly if it comes too late.
         unsafe {

@@ -135,7 +135,7 @@ impl Lane for ShmLane {
         }
     }
 
-    /// Faulting the peer's mappings in again is costly, so an idle lane never goes stale.
+    /// Idle time does not count, since a new lane would have to fault the peer's mappings in again.
     fn is_reusable(&self) -> bool {
         // A forked child has no mapping of the control block.
         self.workers.are_ours()

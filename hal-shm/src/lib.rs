@@ -67,7 +67,7 @@ use std::{
     time::Duration,
 };
 
-/// What the files that the loom models compile are built on. The models supply their own `sync`.
+/// The atomics of the files that the loom models also compile. The models supply their own `sync`.
 mod sync {
     pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 }

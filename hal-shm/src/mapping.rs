@@ -33,7 +33,7 @@ impl Mapping {
         Self::near(0, file, len)
     }
 
-    /// As `new`, for a file that holds regions, which the caller must have from this user. It may
+    /// As `new`, for a file that holds regions. It must come from a process of this user. It may
     /// have HugeTLB pages, since its owner gives them back only when no copy is running.
     pub(crate) fn of_payload(file: &File, len: u64) -> Result<Self, Fault> {
         Self::map(0, (file, &[TMPFS_MAGIC, HUGETLBFS_MAGIC]), len)

@@ -81,7 +81,7 @@ impl PeerMemory {
         };
         let (word, mut echo) = (RandomState::new().hash_one(Instant::now()), 0);
         challenge.store(word, SeqCst);
-        // The read comes first, since a stranger's memory must not be written.
+        // The read comes first, so that nothing is written if the pid is another process's.
         let is_proved = pid > 0
             && copy(Direction::Read, &mut echo)
             && echo == word

@@ -71,7 +71,7 @@ impl<const SLOT_COUNT: usize> RingHeader<SLOT_COUNT> {
     }
 
     /// Lets the target start no further copy of a write, and gives whether none goes on either.
-    /// The initiator sets [`COUNTED`] by `is_counted`.
+    /// With `is_counted`, it also sets [`COUNTED`].
     pub(crate) fn abort(&self, is_counted: bool) -> bool {
         let bits = if is_counted { ABORTED | COUNTED } else { ABORTED };
         self.write_state.fetch_or(bits, Ordering::AcqRel) & COPYING == 0

@@ -46,7 +46,7 @@ pub(crate) struct Target {
     state: Mutex<State>,
     mapping: Mapping,
     file: Arc<Private<File>>,
-    /// As in the control block, where a peer could clear them.
+    /// A private copy of the control block's `CLOSED` and `PAUSED`, which a peer could clear there.
     barriers: AtomicU32,
 }
 

@@ -38,12 +38,13 @@ const STAGED: LaneLimits = LaneLimits {
     slice: SliceLimits { piece_count_max: SPAN_COUNT_MAX, len_max: BUFFER_LEN },
     op_count_max: RING_LEN,
 };
-/// Between devices, a bounce buffer's worth takes less time than it does to wake a thread.
+/// For device IPC. Its slices are long, since waking a thread takes longer than copying a bounce
+/// buffer's length between two devices.
 const DIRECT: LaneLimits = LaneLimits {
     slice: SliceLimits { piece_count_max: 4096, len_max: 512 << 20 },
     op_count_max: 4,
 };
-/// A target has only so many bounce rings.
+/// A lane gives its bounce ring up after this long without use, since a target has only 64.
 const RING_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 struct StagingLane {

@@ -111,7 +111,7 @@ impl Drop for Object {
 }
 
 impl Server {
-    /// It is to listen at `address`.
+    /// A server for `address`, which takes no connection until [`listen`](Self::listen).
     pub(super) fn create(
         (hixl, ascend, _): (&'static Hixl, &'static Ascend, &Binding),
         endpoint: &EndpointDesc,
@@ -141,7 +141,7 @@ impl Server {
 }
 
 impl Client {
-    /// It is to connect to the server at `address`.
+    /// A client of the server at `address`, which it reaches on [`connect`](Self::connect).
     pub(super) fn create(
         (hixl, ascend, _): (&'static Hixl, &'static Ascend, &Binding),
         [ours, theirs]: &[EndpointDesc; 2],

@@ -24,8 +24,8 @@ static TAKING_PORT: Mutex<()> = Mutex::new(());
 pub(super) struct Reservation(Listener);
 
 impl Reservation {
-    /// Passes over a port that was closed and still has its connection, which would be taken for
-    /// that of the new server's client.
+    /// Skips any port on which an earlier server still has its connection, since
+    /// [`close_if_connected`] would take that for the new server's client.
     pub(super) fn new(address: SocketAddr, ports: RangeInclusive<u16>) -> Result<Self> {
         let (_taking, mut passed_over) = (TAKING_PORT.lock().unpoisoned(), Vec::new());
         loop {

@@ -63,7 +63,7 @@ enum Job {
 /// Its drop fails the queue's jobs, even if the thread never came to run them.
 struct ThreadsHandle(Arc<Queue>);
 
-/// What the thread has.
+/// The state of the thread that runs a queue's jobs.
 struct Runner<'a> {
     shared: &'a Shared,
     thread: &'a Thread,

@@ -39,7 +39,7 @@ struct Session<'a> {
 
 /// Why a session has no server.
 struct Decline {
-    /// The memory of ours for which another session would fare no better.
+    /// The memory of ours for which another session would be declined too.
     span: Span,
     /// `None` if the link is just not meant for that memory.
     cause: Option<Error>,
@@ -140,7 +140,7 @@ impl Session<'_> {
             Server::create((shared.hixl, shared.ascend, &binding), &npu.endpoint(link)?, address)?;
         for region in regions {
             let Err(fault) = server.0.add(region.clone()) else { continue };
-            // A segment takes long to fail, so only a session that wants it tries it again.
+            // HIXL is slow to refuse a segment, so only a session that asks for it tries it again.
             shared.segments.lock().unpoisoned().retain(|it| it.as_ptr() != Arc::as_ptr(&region));
             if Arc::ptr_eq(&region, &wanted) {
                 return Err(decline(Some(fault.into())));
@@ -154,7 +154,8 @@ impl Session<'_> {
 
     /// The regions that are known to be a store's segments, once `new` is one of them.
     ///
-    /// No other host memory is served: it comes and goes, and each change takes a new connection.
+    /// No other host memory is served: it is registered and unregistered often, and each change
+    /// takes a new connection.
     fn segments(&self, new: Option<&Arc<Region>>) -> Vec<Arc<Region>> {
         let mut known = self.shared.segments.lock().unpoisoned();
         // HIXL cannot register memory as read-only, so it must never get a table of fencing words.

@@ -162,7 +162,7 @@ impl ControlClient {
                 .open(region.start, credentials);
             self.shared.engine.workers.spawn(async move {
                 let report = |error: Error| {
-                    // Otherwise the transfer fails on every path.
+                    // After a refusal or a lost connection, the slower path fails too.
                     if error.kind() != ErrorKind::Refused && connection.check().is_ok() {
                         import::report(&shared, error);
                     }

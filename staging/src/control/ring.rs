@@ -43,7 +43,7 @@ impl BounceRing {
         let mut memory = HostMemory::map_for(device, binding, RING_LEN as u64 * BUFFER_LEN)?;
         // SAFETY: our drop keeps the memory until it is unregistered.
         ring.regions.register_unlisted(unsafe { Region::new(memory.span, Memory::Host) })?;
-        // The initiator may be cut off from the control channel, and not from the ring.
+        // An initiator that has lost the control channel may still write to the ring's addresses.
         memory.keep_addresses();
         ring.memory = Some(memory.into());
         Ok(ring)

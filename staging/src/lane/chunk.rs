@@ -42,7 +42,8 @@ pub(super) struct Chunk {
 }
 
 enum Stage {
-    /// The indexes also bound how many staged chunks one lane has under way.
+    /// Takes a place in the peer's bounce ring. A chunk that is staged only at our end takes an
+    /// index too, which bounds how many staged chunks one lane has under way.
     TakeRingIndex,
     TakeBuffer,
     /// Between the operation's local memory and the bounce buffer.
@@ -242,7 +243,7 @@ impl Chunk {
         Ok(has_moved)
     }
 
-    /// Only a ring index has to be waited for.
+    /// Pending only for [`Stage::TakeRingIndex`]. Other stages wait in the state that this gives.
     fn begin(&mut self, stage: Stage, context: &mut Context<'_>) -> Poll<Result<State, LaneError>> {
         Poll::Ready(Ok(match stage {
             Stage::TakeRingIndex => {
