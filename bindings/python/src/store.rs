@@ -159,11 +159,12 @@ impl Store {
     ) -> Outcomes {
         let parts = parts_of(py, &keys, starts, lens)?;
         check_raw(py, &self.1, is_raw, parts.iter().flatten())?;
-        let mut entries: Vec<_> =
-            keys.0.iter().zip(&parts).map(|(key, parts)| Entry::new(key.as_ref(), parts)).collect();
-        if let Some(Many(groups)) = &groups {
-            pair_up(py, (keys.0.len(), "keys"), (groups.len(), "groups"))?;
-            entries.iter_mut().zip(groups).for_each(|(entry, group)| entry.group = group.as_ref());
+        let groups = groups_of(py, &keys, groups.as_ref())?;
+        let mut entries = Vec::with_capacity(parts.len());
+        for ((key, parts), group) in keys.0.iter().zip(&parts).zip(groups) {
+            let mut entry = Entry::new(key.as_ref(), parts);
+            entry.group = group;
+            entries.push(entry);
         }
         // SAFETY: `kvferry.Store` keeps the memory's owner during the call, and in Mooncake's API
         // that is the application's duty.
@@ -180,19 +181,11 @@ impl Store {
         groups: Option<Many<Key>>,
     ) -> PyResult<Writing> {
         pair_up(py, (keys.0.len(), "keys"), (lens.0.len(), "sizes"))?;
-        let mut objects: Vec<_> = keys
-            .0
-            .iter()
-            .zip(lens.0)
-            .map(|(key, len)| Reservation { key: key.as_ref(), len: len.0, group: &[] })
+        let groups = groups_of(py, &keys, groups.as_ref())?;
+        let all = keys.0.iter().zip(lens.0).zip(groups);
+        let objects: Vec<_> = all
+            .map(|((key, len), group)| Reservation { key: key.as_ref(), len: len.0, group })
             .collect();
-        if let Some(Many(groups)) = &groups {
-            pair_up(py, (keys.0.len(), "keys"), (groups.len(), "groups"))?;
-            objects
-                .iter_mut()
-                .zip(groups)
-                .for_each(|(object, group)| object.group = group.as_ref());
-        }
         let writing = call_store(py, || self.0.reserve(&objects, &options.0))?;
         Ok(Writing { writing, engine: self.1.clone() })
     }
@@ -286,6 +279,17 @@ fn parts_of(
     pair_up(py, (keys.len(), "keys"), (starts.len(), "buffers"))?;
     pair_up(py, (keys.len(), "keys"), (lens.len(), "sizes"))?;
     starts.into_iter().zip(lens).map(|(starts, lens)| spans(py, starts, lens)).collect()
+}
+
+/// The group of each key. Without `groups`, each is empty, which means no group.
+fn groups_of<'a>(
+    py: Python<'_>,
+    Many(keys): &Many<Key>,
+    groups: Option<&'a Many<Key>>,
+) -> PyResult<Vec<&'a [u8]>> {
+    let Some(Many(groups)) = groups else { return Ok(vec![b"".as_slice(); keys.len()]) };
+    pair_up(py, (keys.len(), "keys"), (groups.len(), "groups"))?;
+    Ok(groups.iter().map(Key::as_ref).collect())
 }
 
 #[pyfunction]
