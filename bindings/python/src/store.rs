@@ -115,8 +115,8 @@ impl Store {
         call_store(py, || self.0.ping())
     }
 
-    fn exists(&self, py: Python<'_>, keys: Many<Key>) -> PyResult<Vec<i64>> {
-        Ok(call_store(py, || self.0.exists(&keys.0))?.into_iter().map(i64::from).collect())
+    fn exists(&self, py: Python<'_>, keys: Many<Key>) -> PyResult<Vec<bool>> {
+        call_store(py, || self.0.exists(&keys.0))
     }
 
     /// Also returns whether any key failed, so that Python need not look at each answer.

@@ -177,7 +177,7 @@ class Store:
         return self.exists_many([key])[0]
 
     def exists_many(self, keys: Sequence[Key]) -> list[bool]:
-        return [bool(each) for each in self._native.exists(keys)]
+        return self._native.exists(keys)
 
     def remove(self, key: Key, *, force: bool = False) -> bool:
         """Whether there was an object. A promised one raises `LeasedError`, unless by `force`."""
