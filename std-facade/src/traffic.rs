@@ -115,18 +115,16 @@ impl TrafficTable {
         let peer = if has_room && sample.peer.len() <= NAME_LEN_MAX { sample.peer } else { "" };
         let rows = peers.entry(peer.into()).or_default();
         if rows.iter_mut().find(is_it).is_none() {
-            let (transfer_count, error_count, retry_count, byte_count, time, latencies) =
-                Default::default();
             rows.push(Traffic {
                 peer: peer.into(),
                 path,
                 direction,
-                transfer_count,
-                error_count,
-                retry_count,
-                byte_count,
-                time,
-                latencies,
+                transfer_count: 0,
+                error_count: 0,
+                retry_count: 0,
+                byte_count: 0,
+                time: Duration::ZERO,
+                latencies: [0; LATENCY_BOUNDS_MICROS.len()],
             });
         }
         rows.iter_mut().find(is_it).expect("it has the row now").add(sample);
@@ -134,10 +132,7 @@ impl TrafficTable {
 
     /// In order of their peers.
     pub(crate) fn rows(&self) -> Vec<Traffic> {
-        let mut rows: Vec<_> =
-            self.by_peer.lock().unpoisoned().values().flatten().cloned().collect();
-        rows.sort_by(|one, other| one.peer.cmp(&other.peer));
-        rows
+        self.by_peer.lock().unpoisoned().values().flatten().cloned().collect()
     }
 }
 
