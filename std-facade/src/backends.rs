@@ -136,7 +136,7 @@ pub(crate) fn start(
     ranked.splice(own_count..own_count, start_hixl(context, library, &data_port));
     let awaits_default_stream = context.config.awaits_default_stream && !has_rdma;
     let (staging, devices) =
-        start_staging(context, (library, awaits_default_stream), &expiries).unzip();
+        start_staging(context, library, awaits_default_stream, &expiries).unzip();
     ranked.push(Arc::new(start_tcp(context, data_port, (expiries, devices))));
     let mut transports = Transports::new(ranked, staging);
     transports.forbids_tcp = is_rdma_forced;
@@ -264,7 +264,8 @@ fn select_nics(config: &Config) -> Result<Result<Selection>> {
 #[cfg_attr(not(feature = "_staging"), expect(unused_variables))]
 fn start_staging(
     Context { config, workers, regions, .. }: &Context<'_>,
-    (library, awaits_default_stream): (Option<Library>, bool),
+    library: Option<Library>,
+    awaits_default_stream: bool,
     expiries: &Arc<Expiries>,
 ) -> Option<(Arc<dyn Staging>, Arc<dyn DeviceService>)> {
     #[cfg(feature = "_staging")]

@@ -71,7 +71,7 @@ impl Drop for Pages {
 
 impl Mapping {
     pub(super) fn new(transports: &Transports, len: usize, inherit: Inherit) -> Result<Self> {
-        Self::with_pages(transports, (len, None), inherit)
+        Self::with_pages(transports, len, None, inherit)
     }
 
     /// If the HugeTLB pool lacks the pages, it warns and takes ordinary ones.
@@ -84,7 +84,7 @@ impl Mapping {
         if let Some(page_len) = placement.huge_page_len {
             let len = len.next_multiple_of(word(page_len));
             let mapping =
-                Self::with_pages(transports, (len, Some(page_len)), Inherit::Nothing).map(bind);
+                Self::with_pages(transports, len, Some(page_len), Inherit::Nothing).map(bind);
             // A cgroup may refuse pages that the pool has set aside, but only when they are touched.
             // SAFETY: the mapping is new, and nothing uses it.
             match mapping.and_then(|it| unsafe { populate_reserved(it.span) }.map(|()| it)) {
@@ -102,7 +102,8 @@ impl Mapping {
 
     fn with_pages(
         transports: &Transports,
-        (len, huge_page_len): (usize, Option<u64>),
+        len: usize,
+        huge_page_len: Option<u64>,
         inherit: Inherit,
     ) -> Result<Self> {
         without_forks(|| {

@@ -8,7 +8,7 @@ use super::{
     transfer_engine_t,
 };
 use crate::{
-    boundary::{Failure, Result, call, positive_code},
+    boundary::{FAILURE, Failure, Result, call, positive_code},
     pointers::{list, required},
 };
 use kvferry::{Block, Direction, Engine, ErrorKind, LocalAddr, RemoteAddr, Transfer};
@@ -192,9 +192,10 @@ fn sort(
     Ok((plans, positions))
 }
 
-/// The engine's codes mean something else without their sign.
+/// The batch calls return codes without their sign, where the engine's would be mistaken for the
+/// batch's own. So this keeps only the cause.
 fn without_code(failure: Failure) -> Failure {
-    Failure { cause: failure.cause, ..Failure::invalid("") }
+    Failure { code: FAILURE, ..failure }
 }
 
 /// A batch for up to `batch_size` requests, or `INVALID_BATCH`.
