@@ -49,10 +49,8 @@ class Cache:
         page_axis: int,
         head_axis: int | None,
     ) -> None:
-        layers, native = (
-            list(tensors.values() if isinstance(tensors, Mapping) else tensors),
-            engine._native,
-        )
+        layers = list(tensors.values() if isinstance(tensors, Mapping) else tensors)
+        native = engine._native
         self._engine = engine
         self._layers = [strided_of(layer, native) for layer in layers]
         self._devices = {device_of(layer) for layer in layers} - {None}

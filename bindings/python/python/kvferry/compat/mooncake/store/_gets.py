@@ -16,7 +16,7 @@ class Gets(Session):
     def get(self, key: Key, /) -> bytes:
         """`b""` on every failure."""
         try:
-            [value] = self._joined.store.get([key], self._staging_len)
+            [value] = self._joined.store.get([key], self._local_buffer_len)
         except kvferry.Error as error:
             value = error
         if isinstance(value, bytes):
@@ -26,7 +26,7 @@ class Gets(Session):
 
     def get_batch(self, keys: Keys, /) -> list[bytes]:
         try:
-            values = self._joined.store.get(keys, self._staging_len)
+            values = self._joined.store.get(keys, self._local_buffer_len)
         except kvferry.Error as error:
             values = [error] * len(keys)
         log_first_error(values)
@@ -39,7 +39,7 @@ class Gets(Session):
         """`None` on every failure."""
         try:
             reading = self._joined.store.open(keys)
-            sizes, room = [], self._staging_len
+            sizes, room = [], self._local_buffer_len
             for size in reading.lens():
                 sizes.append(size if isinstance(size, int) and size <= room else 0)
                 room -= sizes[-1]

@@ -22,13 +22,8 @@ from ..engine import InnerTransferEngine
 Value = TypeVar("Value")
 
 _PORTS = range(12300, 14301)
-# What a service that is yet to start looks like.
-_EARLY = (
-    kvferry.UnreachableError,
-    kvferry.UnknownHostError,
-    kvferry.TimedOutError,
-    kvferry.ServiceError,
-)
+# The errors of a service that is yet to start. The first includes a host that does not resolve.
+_EARLY = kvferry.UnreachableError, kvferry.TimedOutError
 # The mappings that peers may reach, by start. One that cannot be unregistered stays for ever.
 _LENT: dict[int, mmap.mmap | None] = {}
 

@@ -155,7 +155,7 @@ class Puts(Session):
     def _check_lens(self, key_count: int, lens: list[int]) -> None:
         if 0 in lens or key_count != len(lens):
             raise kvferry.InvalidInputError("each key needs one value that is not empty")
-        if self._joined and sum(lens) > self._staging_len:
+        if self._joined and sum(lens) > self._local_buffer_len:
             raise self._excess(sum(lens))
 
 

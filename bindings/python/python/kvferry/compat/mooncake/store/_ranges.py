@@ -70,14 +70,14 @@ class Ranges(Session):
         all_sizes: Nested,
     ) -> list[list[list[int]]]:
         """Gives the bytes of each fragment, nested as the offsets are: by buffer, then by key."""
+        results = _all_invalid(len(buffer_ptrs), all_keys, all_dst_offsets)
         if not pair_up(buffer_ptrs, all_keys, all_dst_offsets, all_src_offsets, all_sizes):
             log_first_error([_UNPAIRED])
-            return _all_invalid(len(buffer_ptrs), all_keys, all_dst_offsets)
+            return results
         keys: list[Key] = []
         fragments = []
         # Each fragment's place in the results, which stay invalid where lists do not pair up.
         places = []
-        results = _all_invalid(len(buffer_ptrs), all_keys, all_dst_offsets)
         regions = self._membership.buffers.copy().items() if self._membership else []
         for base, codes, *rows in zip(
             map(operator.index, buffer_ptrs),

@@ -25,7 +25,7 @@ class Session:
     def __init__(self) -> None:
         self._membership: Membership | None = None
         self._hostname = ""
-        self._staging_len = 0
+        self._local_buffer_len = 0
 
     @property
     def _joined(self) -> Membership:
@@ -34,8 +34,8 @@ class Session:
         return self._membership
 
     def _excess(self, nbytes: int) -> kvferry.Error:
-        """Nothing is staged, but the setting still bounds a call that has Python's buffers."""
-        limit = f"local_buffer_size, {self._staging_len}"
+        """kvferry has no local buffer, but its size still bounds a call with Python's buffers."""
+        limit = f"local_buffer_size, {self._local_buffer_len}"
         return kvferry.InvalidInputError(f"with {nbytes} bytes more, the call exceeds {limit}")
 
     @overload
@@ -91,8 +91,8 @@ class Session:
         name, metadata, protocol, master = (_text(each).strip() for each in texts)
         # vLLM-Ascend's scheduler names this for a client that only asks the master.
         protocol = "tcp" if protocol == "rpc_only" else protocol
-        segment_len, staging_len = map(operator.index, sizes)
-        if min(segment_len, staging_len) < 0:
+        segment_len, local_buffer_len = map(operator.index, sizes)
+        if min(segment_len, local_buffer_len) < 0:
             raise TypeError("a size cannot be negative")
         if not isinstance(engine, InnerTransferEngine | None):
             hint = "call its get_engine()" if isinstance(engine, TransferEngine) else "or be None"
@@ -119,7 +119,7 @@ class Session:
             is_too_short = not _native.is_possible_segment_len(min(segment_len, sys.maxsize))
             return INVALID if code_of(error) == INVALID and is_too_short else FAILURE
         self._hostname = self._membership.store.name
-        self._staging_len = staging_len
+        self._local_buffer_len = local_buffer_len
         return 0
 
     def _setup_from(self, config: Mapping[str, object]) -> int:

@@ -103,10 +103,9 @@ class Tensors(Puts, Gets):
         self, keys: Keys, tensors: Sequence[Any], config: ReplicateConfig, replaces: bool
     ) -> list[int]:
         results = [INVALID] * len(keys)
-        if not pair_up(keys, tensors) or len(config.preferred_segments) not in (
-            0,
-            config.replica_num,
-        ):
+        if not pair_up(keys, tensors):
+            return results
+        if len(config.preferred_segments) not in (0, config.replica_num):
             return results
         values = {at: parts for at, tensor in enumerate(tensors) if (parts := _parts_of(tensor))}
         if config.group_ids is not None and len(config.group_ids) == len(keys):
