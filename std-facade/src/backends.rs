@@ -56,7 +56,7 @@ pub(crate) struct Backends {
 pub struct Machine {
     /// The machine's NICs, or why it can have none.
     pub nics: Result<Vec<Nic>, String>,
-    /// The name of each vendor's library, and why it is of no use, if it is not.
+    /// The name of each vendor's library, and why it cannot be used, if it cannot.
     pub libraries: Vec<(&'static str, Option<String>)>,
 }
 
@@ -215,7 +215,7 @@ fn wants_rdma(config: &Config) -> bool {
     }
 }
 
-/// The outer error is the settings', and the inner one the machine's.
+/// The outer error is a wrong setting. The inner one says why this machine cannot use RDMA.
 #[cfg(feature = "rdma")]
 fn start_rdma(
     Context { config, identity, workers, .. }: &Context<'_>,

@@ -157,7 +157,7 @@ impl CacheLayout {
         layout.extents().map(|_| layout).map_err(|error| unusable(error.to_string()))
     }
 
-    /// Some 20 bytes for each layer.
+    /// Encodes it for a peer, in about 20 bytes for each layer.
     pub fn to_bytes(&self) -> Vec<u8> {
         serde_json::to_vec(self).expect("a layout has only numbers, text and lists")
     }

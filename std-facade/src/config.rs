@@ -229,7 +229,7 @@ pub fn metrics_address() -> Result<Option<(String, u16)>> {
     })
 }
 
-/// The level that `KVFERRY_LOG`, or else `MC_LOG_LEVEL`, asks for; warnings by default.
+/// The level that `KVFERRY_LOG`, or else `MC_LOG_LEVEL`, asks for, or else `default`.
 ///
 /// The engine logs through the `log` crate, and leaves it to the program to install a logger.
 pub fn log_level(default: LevelFilter) -> Result<LevelFilter> {

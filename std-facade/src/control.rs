@@ -149,7 +149,8 @@ pub(crate) async fn ask(
     }
 }
 
-/// An engine hangs up without a word on a request that is meant for another.
+/// Adds a hint for a peer from a metadata service: an engine closes the connection with no reply if
+/// the request is meant for another.
 fn explain(error: Error, peer: &Contact) -> Error {
     match error.kind() {
         ErrorKind::Unreachable if peer.name.is_some() => {

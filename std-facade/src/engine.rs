@@ -58,7 +58,7 @@ pub(crate) struct Parts {
     pub(crate) backends: Backends,
     discovery: Arc<Discovery>,
     workers: Arc<Workers>,
-    /// As the settings say.
+    /// [`Config::is_rdma_optional`], which is too slow to work out for every transfer.
     is_rdma_optional: bool,
 }
 
@@ -208,7 +208,7 @@ impl Engine {
         unsafe { self.register_at(regions, "*") }
     }
 
-    /// `location` is Mooncake's, such as `npu:0`.
+    /// As [`register`](Engine::register), with Mooncake's `location`, such as `npu:0`.
     ///
     /// # Safety
     /// As for [`register`](Engine::register).
@@ -256,7 +256,7 @@ impl Engine {
         })
     }
 
-    /// Whether the engine knows `address` for a device's.
+    /// Whether `address` is in the memory of a device that the engine can reach.
     #[doc(hidden)]
     pub fn is_on_device(&self, address: LocalAddr) -> bool {
         self.parts.node.transports.staging.as_ref().is_some_and(|it| it.locate(address).is_some())
@@ -319,7 +319,7 @@ impl Engine {
         unsafe { self.transfer_with(TransferOptions::USUAL, peer, direction, blocks.into(), None) }
     }
 
-    /// `tick` is as for [`Transfer::wait_with`].
+    /// As [`transfer`](Engine::transfer), with `options`. `tick` is as for [`Transfer::wait_with`].
     ///
     /// # Safety
     /// As for [`transfer`](Engine::transfer).
@@ -441,7 +441,8 @@ impl Engine {
     pub async fn connecting(&self, peer: &str) -> Result<()> {
         let Parts { initiator, discovery, node, .. } = &**self.open_parts()?;
         if !initiator.drivers.connect(peer).await? {
-            // A connection of our own would be beyond the pool's limit, and of no use afterwards.
+            // Transfers are still opening the peer's connections. One more would be of no use
+            // afterwards, so this only checks that the peer can be described.
             discovery.reach(peer, Lookup::Recent, |to| control::describe(&node.config, to)).await?;
         }
         Ok(())
@@ -497,7 +498,8 @@ impl Engine {
                 .await
                 .unwrap_or_else(|| self.notifications())
         };
-        // Not among the engine's own callers, which would stop spinning while this one waits.
+        // A set of its own: in the engine's `Callers`, this long wait would count as another busy
+        // caller, and keep the transfers' threads from spinning.
         Callers::new(self.config().interrupt)?.block_on(timed)
     }
 
@@ -523,7 +525,7 @@ impl Engine {
             // Only the workers can revoke what peers have mapped. A failure shows again below.
             let _ = memory::drain(deadline, || staging.close());
         }
-        // While the port is still ours, a record that names it cannot be a successor's.
+        // Before the port is freed: later, a record with this port could be another engine's.
         discovery.withdraw();
         workers.stop();
         initiator.drivers.close();

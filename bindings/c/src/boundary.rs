@@ -11,7 +11,8 @@ use std::{
 
 /// Mooncake's code for a wrong argument, and for any failure that has no other.
 pub(crate) const FAILURE: c_int = -1;
-/// Calls fail at once during an outage, and would flood the log.
+/// A thread logs the same cause at most once in this time. Calls fail at once during an outage, and
+/// would flood the log.
 const REPEAT_PAUSE: Duration = Duration::from_secs(1);
 
 pub(crate) type Result<T> = std::result::Result<T, Failure>;
@@ -36,7 +37,7 @@ impl Failure {
     pub(crate) fn report(self) -> c_int {
         thread_local!(static LAST: RefCell<Option<(String, Instant)>> = const { RefCell::new(None) });
         let Some(cause) = self.cause else { return self.code };
-        // A call from an exit handler has no such variable any more.
+        // `try_with`, since a call from an exit handler comes after `LAST` is destroyed.
         let is_repeat = LAST.try_with(|last| {
             let mut last = last.borrow_mut();
             last.take_if(|(text, time)| *text != cause || time.elapsed() > REPEAT_PAUSE);

@@ -54,6 +54,7 @@ impl Instance {
         self.running().engine.clone()
     }
 
+    /// The engine, which from now on `install` may not restart.
     fn engine_for_good(&self) -> Arc<Engine> {
         let mut running = self.running();
         running.is_used = true;

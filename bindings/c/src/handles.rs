@@ -10,7 +10,8 @@ use std::{
     },
 };
 
-/// Go's runtime aborts on a pointer that is small, or that points to a free part of its heap.
+/// The next handle. Callers keep handles as pointers, and Go's runtime aborts on a pointer that is
+/// small or that points to a free part of its heap, so they start far above both.
 static NEXT: AtomicU64 = AtomicU64::new(1 << 62);
 
 pub(crate) struct Handles<T> {

@@ -51,7 +51,7 @@ impl FromPyObject<'_, '_> for Words {
         let mut words = Vec::new();
         let room = words.try_reserve_exact(sequence.len()?);
         room.map_err(|_| PyMemoryError::new_err("the sequence is too long"))?;
-        // A list is read without an iterator object, which counts for a small transfer.
+        // A list is read without an iterator object, whose cost shows in a small transfer.
         let Ok(list) = sequence.cast_exact::<PyList>() else {
             if !sequence.is_instance_of::<PyTuple>() && extend_from_array(&mut words, &sequence)? {
                 return Ok(Self(words));

@@ -148,8 +148,8 @@ impl Engine {
         Ok(path.map(Path::name))
     }
 
-    /// A transfer in one call from Python, which counts for a small one. With no bytes to move it
-    /// connects, as Mooncake does.
+    /// Prepares and runs a transfer in one call from Python, which makes a small one faster. With
+    /// no bytes to move it connects, as Mooncake does.
     fn transfer_lists(
         &self,
         py: Python<'_>,

@@ -36,7 +36,7 @@ impl AsRef<[u8]> for Key {
     }
 }
 
-/// A sequence. Unlike a `Vec`, it takes no memory on the word of the sequence's length.
+/// A sequence. Unlike a `Vec`, it does not allocate in advance for the length that Python claims.
 pub(crate) struct Many<T>(pub(crate) Vec<T>);
 
 impl<'py, T: FromPyObjectOwned<'py, Error = PyErr>> FromPyObject<'_, 'py> for Many<T> {

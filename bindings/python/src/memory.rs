@@ -66,7 +66,7 @@ fn read(base: usize, bytes: &mut [u8]) -> nix::Result<()> {
     let len = bytes.len();
     let copied =
         process_vm_readv(getpid(), &mut [IoSliceMut::new(bytes)], &[RemoteIoVec { base, len }]);
-    // SAFETY: a caller's raw pointer must be valid. The kernel's check is a courtesy.
+    // SAFETY: the application answers for its raw pointer, where the kernel cannot check it.
     whole_or_unchecked(copied, len, || unsafe {
         ptr::copy(ptr::with_exposed_provenance(base), bytes.as_mut_ptr(), len);
     })
@@ -75,7 +75,7 @@ fn read(base: usize, bytes: &mut [u8]) -> nix::Result<()> {
 fn write(base: usize, bytes: &[u8]) -> nix::Result<()> {
     let len = bytes.len();
     let copied = process_vm_writev(getpid(), &[IoSlice::new(bytes)], &[RemoteIoVec { base, len }]);
-    // SAFETY: a caller's raw pointer must be valid. The kernel's check is a courtesy.
+    // SAFETY: the application answers for its raw pointer, where the kernel cannot check it.
     whole_or_unchecked(copied, len, || unsafe {
         ptr::copy(bytes.as_ptr(), ptr::with_exposed_provenance_mut(base), len);
     })

@@ -87,7 +87,7 @@ impl Prepared {
 }
 
 impl Prepared {
-    /// The transfer, with what one start of it is given.
+    /// A copy of the transfer, with the timeout and the notification for one start of it.
     pub(crate) fn with(
         &self,
         py: Python<'_>,

@@ -28,7 +28,7 @@ const LOOKUP_WAIT_MAX: Duration = Duration::from_millis(250);
 pub(crate) struct Directory {
     pub(super) service: Service,
     pub(super) own_keys: Keys,
-    /// How often our own records have vanished, which is the sign that everyone's have.
+    /// How often our own records have vanished, which shows that the service has lost all records.
     pub(super) loss_count: AtomicU64,
     cluster: Option<String>,
     contacts: Contacts,
@@ -53,7 +53,8 @@ impl Directory {
         self.service.close();
     }
 
-    /// Tries the remembered contact until a lookup says otherwise, and then the listed one.
+    /// Runs `attempt` on the remembered contact. If that fails, or a lookup meanwhile finds that
+    /// the peer has moved, it runs again on the contact that the service lists, if that is another.
     pub(super) async fn reach<T, F: Future<Output = Result<T>>>(
         self: &Arc<Self>,
         workers: &Workers,

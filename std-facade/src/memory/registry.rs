@@ -231,7 +231,7 @@ impl Regions for Registry {
     fn unpin(&self, region: &Region) {
         region.in_flight().close();
         for transport in self.transports().pinning() {
-            // The memory is freed next, so there is no giving up.
+            // The memory is freed next, so this wait has no timeout.
             while transport.unregister(region).and(region.check_drained()).is_err() {
                 thread::sleep(DRAIN_PAUSE);
             }
@@ -239,7 +239,7 @@ impl Regions for Registry {
     }
 
     fn check_local(&self, spans: &mut dyn Iterator<Item = Span>) -> Result<()> {
-        // The transports that pin memory all have the same regions, so the best speaks for all.
+        // The transports that pin memory all have the same regions, so only the first is asked.
         self.transports().pinning().next().map_or(Ok(()), |best| Ok(best.check_local(spans)?))
     }
 }

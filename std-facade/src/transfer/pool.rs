@@ -187,8 +187,8 @@ impl<C: Pooled> Pool<C> {
 }
 
 impl<C> State<C> {
-    /// Takes out the idle connections that are due. The caller drops them without the lock, since a
-    /// connection may take a dead peer's memory with it.
+    /// Takes out the idle connections that are due. The caller drops them without the lock, since
+    /// that is slow for a connection that has the last mapping of a dead peer's memory.
     fn take_idle(&mut self, is_due: impl Fn(Instant, &C) -> bool) -> Vec<Box<C>> {
         let mut taken = Vec::new();
         self.peers.retain(|_, peer| {

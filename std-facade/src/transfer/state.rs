@@ -35,7 +35,7 @@ pub(crate) struct TransferState {
     has_device_memory: bool,
     pub(super) completion: Completion<Error>,
     retry_count: AtomicU64,
-    /// Whether it is in the engine's traffic. Locked until it is.
+    /// Whether the engine's traffic table counts it. The lock is held while it is being added.
     is_recorded: Mutex<bool>,
     timeouts: Timeouts,
     pub(super) progress: Progress,

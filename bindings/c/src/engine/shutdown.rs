@@ -18,6 +18,7 @@ use std::{
     thread,
 };
 
+/// The engines that `enableGracefulShutdown` was called for.
 static CHOSEN: PerProcess<Mutex<Vec<Weak<Instance>>>> = PerProcess::new(Mutex::default);
 /// The id of the process that has a thread for signals.
 static WATCHER: AtomicU32 = AtomicU32::new(0);

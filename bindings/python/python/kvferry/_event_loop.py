@@ -61,7 +61,7 @@ def watch(start: Callable[[_native.Notifier, int], object]) -> asyncio.Future[No
 
 async def in_thread(call: Callable[[], Value]) -> Value:
     """Runs a blocking call. A cancellation waits for its end, since it may be using a buffer."""
-    # Whoever takes it first decides whether the call is made.
+    # The call is made if the executor takes this lock first, and skipped if a cancellation does.
     turn = threading.Lock()
     loop = asyncio.get_running_loop()
     future = loop.run_in_executor(None, lambda: call() if turn.acquire(blocking=False) else None)

@@ -167,7 +167,7 @@ class Transfer:
         """Has the event loop call `callback` with the transfer, once that is done."""
 
         def relay(_: object) -> None:
-            # It holds the transfer, and so the engine, which must close when its owner lets go.
+            # Left in the dict, this closure would keep the transfer and its engine alive.
             self._callbacks.pop(callback, None)
             callback(self)
 

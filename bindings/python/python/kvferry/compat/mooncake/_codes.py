@@ -41,7 +41,7 @@ def on_error(
 
 
 def report(error: kvferry.Error) -> None:
-    """Calls fail at once during an outage, and would flood the log."""
+    """Logs `error`. An outage fails every call, so each of its messages is logged once a second."""
     if isinstance(error, kvferry.UnreachableError | kvferry.TimedOutError):
         _log_once(str(error), int(time.monotonic()))
     else:

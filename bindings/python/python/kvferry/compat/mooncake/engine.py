@@ -359,7 +359,7 @@ class TransferEngine(RefusesLeftOut):
         if notify is not None and not isinstance(notify, TransferNotify):
             raise TypeError("notify must be a TransferNotify or None")
         peer = target if isinstance(target, str) else _text(target)
-        # Without `on_error`, whose extra call counts for a small transfer.
+        # Without `on_error`, whose extra call would slow a small transfer.
         try:
             self._engine.transfer_lists(peer, is_write, local, remote, lengths)
             if notify is not None:
@@ -378,7 +378,7 @@ class TransferEngine(RefusesLeftOut):
         # Callers count on 0 for a peer that is not there.
         self._engine.connect(peer)
         batch_id = next(self._batch_ids)
-        # The native engine holds the managed buffers, so dropping this object cannot free them.
+        # The native transfer holds the managed buffers, so dropping this object cannot free them.
         self._batches[batch_id] = self._engine.spawn(prepared, self._buffers)
         return batch_id
 

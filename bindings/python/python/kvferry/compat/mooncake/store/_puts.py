@@ -143,7 +143,7 @@ class Puts(Session):
     def _put_buffer(
         self, key: Key, value: object, config: ReplicateConfig, replaces: bool = False
     ) -> int:
-        """Stores one value without a batch's lists, which a small put would notice."""
+        """Stores one value without a batch's lists, which would slow a small put."""
         try:
             memory = _memory_of(value)
             self._check_lens(1, [memory.nbytes])
@@ -155,6 +155,7 @@ class Puts(Session):
     def _check_lens(self, key_count: int, lens: list[int]) -> None:
         if 0 in lens or key_count != len(lens):
             raise kvferry.InvalidInputError("each key needs one value that is not empty")
+        # `_joined` raises before `setup`, when the limit is still 0 and would be the wrong cause.
         if self._joined and sum(lens) > self._local_buffer_len:
             raise self._excess(sum(lens))
 
