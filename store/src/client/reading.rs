@@ -53,6 +53,16 @@ impl Fragment {
     pub fn new(object: usize, offset: u64, destination: Span) -> Self {
         Self { object, offset, destination }
     }
+
+    /// Fails if the range leaves an object of `object_len` bytes, or its memory is impossible.
+    pub(super) fn check(&self, object_len: u64) -> Result<()> {
+        let (offset, len) = (self.offset, self.destination.len);
+        if offset.checked_add(len).is_none_or(|end| end > object_len) {
+            let cause = format!("{len} bytes at offset {offset} exceed an object of {object_len}");
+            return Err(Error::invalid(cause));
+        }
+        check_local(self.destination)
+    }
 }
 
 /// A range of an object that fills `parts` in order. It is read from one replica as a whole, so an
@@ -124,7 +134,7 @@ impl Reading {
     /// # Safety
     /// During the call, the destinations must be valid to write, with no reference to them in use.
     pub unsafe fn read(&self, fragments: &[Fragment]) -> Result<Vec<Result<()>>> {
-        let checks = fragments.iter().map(|it| self.check(it)).collect();
+        let checks = fragments.iter().map(|it| it.check(self.len_of(it.object)?)).collect();
         let scatter_of = |at: usize| {
             let Fragment { object, offset, destination } = &fragments[at];
             let parts = slice::from_ref(destination);
@@ -359,15 +369,6 @@ impl Reading {
         let object =
             object.ok_or_else(|| Error::invalid(format!("no key was number {position}")))?;
         object.as_ref().map_err(|refusal| refusal.clone().into())
-    }
-
-    fn check(&self, &Fragment { object, offset, destination }: &Fragment) -> Result<()> {
-        let (object_len, len) = (self.len_of(object)?, destination.len);
-        if offset.checked_add(len).is_none_or(|end| end > object_len) {
-            let cause = format!("{len} bytes at offset {offset} exceed an object of {object_len}");
-            return Err(Error::invalid(cause));
-        }
-        check_local(destination)
     }
 
     fn distance(&self, segment: &str) -> u8 {

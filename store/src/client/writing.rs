@@ -4,7 +4,7 @@ use super::{
     Fragment, Shared,
     connection::{MasterConnection, RETRY_PAUSE},
     put::{DISK_WAIT_MAX, commit, reserve},
-    transfer::{Operation, TransferPlan, check_local, errors, positions, transfer_error},
+    transfer::{Operation, TransferPlan, errors, positions, transfer_error},
 };
 use crate::{
     Error, PutOptions, Result,
@@ -198,22 +198,12 @@ impl Writing {
         Ok(fragments.iter().zip(checks).map(finish).collect())
     }
 
-    fn check(
-        &self,
-        progress: &Progress,
-        &Fragment { object, offset, destination }: &Fragment,
-    ) -> Result<&Placed> {
-        let is_open = progress.open.get(object).is_some_and(Option::is_some);
-        let placed =
-            self.placement.objects.get(object).and_then(|it| it.as_ref().ok()).filter(|_| is_open);
-        let placed = placed.ok_or_else(not_open)?;
-        if offset.checked_add(destination.len).is_none_or(|end| end > placed.len) {
-            let (len, object_len) = (destination.len, placed.len);
-            return Err(Error::invalid(format!(
-                "{len} bytes at offset {offset} exceed an object of {object_len}"
-            )));
+    fn check(&self, progress: &Progress, fragment: &Fragment) -> Result<&Placed> {
+        let is_open = progress.open.get(fragment.object).is_some_and(Option::is_some);
+        match self.placement.objects.get(fragment.object) {
+            Some(Ok(placed)) if is_open => fragment.check(placed.len).map(|()| placed),
+            _ => Err(not_open()),
         }
-        check_local(destination).map(|()| placed)
     }
 
     fn fill_gaps(&self, objects: &[usize]) -> Result<()> {
