@@ -112,10 +112,10 @@ impl<'a> Put<'a> {
         let (dialer, holders) = (&self.shared.connections.dialer, &placement.holders);
         let mut operation = Operation::new(connection, placement.timeout);
         let (plan, written) = self.plan(sent, &placement);
-        let lacks_space = |(object, _): &(&Outcome<Placed>, _)| {
-            !self.avoided.is_empty() && matches!(object, Err(Refusal::NoSpace | Refusal::NoSegment))
-        };
-        let without_space = placement.objects.iter().zip(sent).filter(lacks_space);
+        // An avoided holder may have the space that the others lack.
+        let has_avoided = !self.avoided.is_empty();
+        let without_space =
+            placement.objects.iter().zip(sent).filter(|it| has_avoided && lacks_space(it.0));
         let without_space: HashSet<_> =
             without_space.map(|(_, &(at, _))| self.entries[at].key).collect();
         if !without_space.is_empty() {
@@ -218,6 +218,11 @@ impl<'a> Put<'a> {
         }
         (plan, written)
     }
+}
+
+/// Whether the master has refused the object because no holder that it may use has space.
+pub(super) fn lacks_space(object: &Outcome<Placed>) -> bool {
+    matches!(object, Err(Refusal::NoSpace | Refusal::NoSegment))
 }
 
 /// Starts a put, or a put session, in no holder of the `avoided` engines.

@@ -3,7 +3,7 @@
 use super::{
     Fragment, Shared,
     connection::{MasterConnection, RETRY_PAUSE},
-    put::{DISK_WAIT_MAX, commit, reserve},
+    put::{DISK_WAIT_MAX, commit, lacks_space, reserve},
     transfer::{Operation, TransferPlan, errors, positions, transfer_error},
 };
 use crate::{
@@ -55,6 +55,8 @@ struct Progress {
 }
 
 impl Writing {
+    /// Asks again while a disk is behind, or an avoided holder may have space. A plain put repeats
+    /// only the refused keys, but a session is one operation, so each try gives up all of the last.
     pub(super) fn start(
         shared: &Arc<Shared>,
         objects: &[Reservation<'_>],
@@ -71,10 +73,10 @@ impl Writing {
                 shared,
                 reserve(shared, objects, &options, avoided.iter(), (waits, true))?,
             );
-            let has = |refusal: Refusal| writing.placement.objects.contains(&Err(refusal));
-            if !avoided.is_empty() && (has(Refusal::NoSpace) || has(Refusal::NoSegment)) {
+            let placed = &writing.placement.objects;
+            if !avoided.is_empty() && placed.iter().any(lacks_space) {
                 avoided.clear();
-            } else if !(waits && has(Refusal::Later)) {
+            } else if !(waits && placed.contains(&Err(Refusal::Later))) {
                 return Ok(writing);
             }
             drop(writing);
