@@ -90,7 +90,7 @@ impl Found {
 
 impl Header {
     pub(super) fn write(&self, file: &dyn File) -> io::Result<()> {
-        let bytes = [&MARK[..], &[FORMAT_VERSION], &frame(self, 0)].concat();
+        let bytes = [&MARK[..], &[FORMAT_VERSION], &frame(&encoder(self)(Vec::new()), 0)].concat();
         let mut buffer = Buffer::default();
         let block = buffer.get(BLOCK_LEN);
         let too_long = || io::Error::other("the master's address is too long for a header");
@@ -106,7 +106,7 @@ pub(super) fn entry_len(body: &[u8]) -> u64 {
 
 /// An entry for `position`, from its CBOR. It is valid nowhere else, and for no other member.
 pub(super) fn encode_entry(body: &[u8], member: Stamp, position: u64) -> Vec<u8> {
-    let mut bytes = frame_body(body, seed(member, position));
+    let mut bytes = frame(body, seed(member, position));
     bytes.resize(word(entry_len(body)), 0);
     bytes
 }
@@ -130,11 +130,7 @@ fn seed(member: Stamp, position: u64) -> u64 {
     xxh3_64_with_seed(words.as_flattened(), position)
 }
 
-fn frame(value: &impl Encode<()>, seed: u64) -> Vec<u8> {
-    frame_body(&encoder(value)(Vec::new()), seed)
-}
-
-fn frame_body(body: &[u8], seed: u64) -> Vec<u8> {
+fn frame(body: &[u8], seed: u64) -> Vec<u8> {
     let len = &(body.len() as u64).to_le_bytes()[..4];
     let [of_len, of_body] = [len, body].map(|it| xxh3_64_with_seed(it, seed).to_le_bytes());
     [len, &of_len[..4], &of_body, body].concat()

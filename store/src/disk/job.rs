@@ -72,14 +72,15 @@ impl Disk {
         let fencing_token = job.placement.holders.get(job.disk as usize)?.fencing_token;
         let (windows, results) = (windows(&tasks), vec![None; tasks.len()]);
         let mut run = Run { disk: self, job, tasks, results, hasher: Xxh3Default::new() };
+        // The job stops at the first window that fails, and its unfinished objects count as failed.
         match role {
             Role::Load => _ = windows.iter().all(|window| run.load(window, buffers, transfer)),
-            Role::Write => {
-                let _ = self.prepare_writes(&windows)
-                    && windows
-                        .iter()
-                        .all(|window| run.write(window, fencing_token, buffers, transfer));
+            Role::Write if self.prepare_writes(&windows) => {
+                _ = windows
+                    .iter()
+                    .all(|window| run.write(window, fencing_token, buffers, transfer));
             }
+            Role::Write => {}
         }
         Some(run.results.into_iter().map(|result| result.unwrap_or(Copied::Failed)).collect())
     }
