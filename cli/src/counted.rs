@@ -1,4 +1,5 @@
-//! Metrics for Prometheus that were counted elsewhere. Its client can only count them itself.
+//! Building Prometheus's metrics from finished counts, which its crate's own histograms cannot
+//! take.
 
 use prometheus::proto::{Bucket, Histogram, Metric, MetricFamily, MetricType};
 

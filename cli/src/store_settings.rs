@@ -22,7 +22,7 @@ pub struct Setting {
     /// The environment variable that `MooncakeConfig` reads.
     pub variable: &'static str,
     kind: Kind,
-    /// By [`Source`].
+    /// The default for each [`Source`], or `None` where the setting is required.
     defaults: [Option<&'static str>; 3],
 }
 

@@ -4,9 +4,9 @@ use kvferry_store::Result;
 use std::time::{Duration, Instant};
 
 const PAUSE: Duration = Duration::from_millis(250);
-/// The log says what is being waited for after the first of these, and then once in each second
-/// one.
+/// The log first says what is being waited for after this long.
 const QUIET_TIME: Duration = Duration::from_secs(1);
+/// The log then says it again this often.
 const REMINDER_PERIOD: Duration = Duration::from_secs(30);
 
 /// The state of one wait, which may have several steps.

@@ -166,7 +166,7 @@ impl Disk {
         }
     }
 
-    /// The condition, with its count of writes begun anew if a day has.
+    /// Locks the condition, and resets its count of writes if a new day has begun.
     fn condition(&self) -> MutexGuard<'_, Condition> {
         let day = self.parts.files.wall_time().as_secs() / DAY.as_secs();
         let mut condition = self.condition.lock().unpoisoned();

@@ -100,7 +100,7 @@ pub trait Memory: Send + Sync {
     /// The address of the fencing token at token index 0.
     fn fencing_table_start(&self) -> u64;
 
-    /// Returns all fencing tokens one fresh value.
+    /// Gives all fencing tokens one fresh value, and returns it.
     fn reset(&self) -> Result<u64>;
 
     /// Adds one to a fencing token, so that transfers under its old value fail.

@@ -8,8 +8,9 @@ pub(super) const PAGE_LEN: usize = 16 * 8 * 128 * 2;
 const PLANE_COUNT: usize = 2 * 32;
 const BLOCK_COUNT: usize = 128;
 pub(super) const CACHE_LEN: usize = PLANE_COUNT * BLOCK_COUNT * PAGE_LEN;
-/// A server's region is the reference cache, and after that a cache for the client to write. The
-/// first region is a managed buffer, and goes on with the address of a second, of its own memory.
+/// A server's region is the reference cache, and after that a cache for the client to write. A
+/// server has two regions: a managed buffer, and memory of its own. The buffer has 8 more bytes,
+/// which hold the address of the other region.
 pub(super) const REGION_LEN: usize = 2 * CACHE_LEN;
 
 /// What one call moves.

@@ -167,7 +167,7 @@ impl<'a> Put<'a> {
         Ok(lost.into_keys().filter(|_| is_in_time).chain(without_space).collect())
     }
 
-    /// No entry could be placed by the request of `asked_at`.
+    /// Pauses after a request, sent at `asked_at`, all of whose entries were postponed.
     fn wait_for_disks(&mut self, asked_at: Duration) -> Result<()> {
         let (host, count) = (&self.shared.connections.dialer.host, self.postponed.len());
         host.sleep(DISK_PAUSE + DISK_PAUSE_PER_KEY * count.try_into().unwrap_or(u32::MAX))?;

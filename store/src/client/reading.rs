@@ -228,7 +228,7 @@ impl Reading {
     }
 
     /// Works as `read_each`, for the scatters at `unread` and with the indirect replicas. The
-    /// master has those loaded into memory a few at a time, and each few have a read of their own.
+    /// master has those loaded into memory in batches, and each batch is a read of its own.
     ///
     /// # Safety
     /// As for `read_each`.
@@ -379,8 +379,8 @@ impl Reading {
         u8::from(segment != ours) + u8::from(host_of(segment) != host_of(ours))
     }
 
-    /// Names the cause of a failed transfer. The clock decides only that: the holder fences a late
-    /// reader.
+    /// The error for a failed transfer. Our clock only picks the error: it is the holder that
+    /// stops a reader whose lease is over.
     fn explain(&self, error: &Error) -> Error {
         let is_fenced =
             self.is_expired() && error.kind() != ErrorKind::Engine(kvferry::ErrorKind::TimedOut);

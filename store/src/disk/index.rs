@@ -1,4 +1,5 @@
-//! The entries of a disk's replica index. They live in the index file, and memory has only where.
+//! The entries of a disk's replica index. They live in the index file, and memory has only their
+//! positions.
 //!
 //! An entry is erased where it lies, with zeros. So damage to the file can lose entries, but can
 //! never bring one back, as it could if removals were records of their own.
@@ -29,8 +30,9 @@ const SLOT_LEN_MAX: u64 = 1 << 20;
 
 pub(crate) struct DiskIndex {
     disk: Arc<Disk>,
-    /// What the header is to say, and what both files' headers do.
+    /// The header to write next.
     header: Header,
+    /// The header that both files are known to have.
     saved_header: Option<Header>,
     /// By the offset of the replica.
     slots: BTreeMap<u64, Slot>,

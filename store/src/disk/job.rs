@@ -1,4 +1,5 @@
-//! Carrying out one job: copying objects between the data file and memory, and summing their bytes.
+//! Carrying out one job: copying objects between the data file and memory, and computing their
+//! checksums.
 //!
 //! The bytes pass through a buffer, since direct I/O needs aligned memory. They enter and leave a
 //! segment by a transfer, even the holder's own, so that a worker that has stalled is fenced as any
@@ -51,7 +52,7 @@ struct Run<'a> {
     tasks: Vec<Task<'a>>,
     /// `None` for an object that is neither done nor failed.
     results: Vec<Option<Copied>>,
-    /// Pieces come in order, so this is of the one object that is begun and not done.
+    /// The checksum so far. Pieces come in order, so only one object at a time is partly hashed.
     hasher: Xxh3Default,
 }
 

@@ -152,7 +152,7 @@ impl Disk {
         }
     }
 
-    /// The worker that came last, whose buffers are the likeliest to be in use already.
+    /// The worker that came last, which is the likeliest to have allocated its buffers already.
     pub(super) fn next_worker(&self, role: Role) -> Option<ConnectionId> {
         self.workers[role as usize].back().map(|worker| worker.0)
     }

@@ -16,7 +16,7 @@ use std::{
 /// How long a loaded replica is kept from eviction for its reader to come.
 const HOLD_TIME: Duration = Duration::from_secs(2);
 
-/// Why a replica is loaded. The first goes first.
+/// Why a replica is loaded. Loads of an earlier variant run before those of a later one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Purpose {
     /// A reader waits for it.
@@ -111,7 +111,7 @@ impl Loads {
         is_new
     }
 
-    /// Marks the disk's next load as running, and returns its source and length.
+    /// Marks the disk's next load as running, and returns its source, length and purpose.
     pub(super) fn begin_next(&mut self, disk: SegmentId) -> Option<(ReplicaId, u64, Purpose)> {
         let queues = self.by_disk.get_mut(&disk)?;
         for purpose in [Purpose::Read, Purpose::Prefetch, Purpose::Drain] {

@@ -9,8 +9,8 @@ use std::collections::BTreeMap;
 
 /// How many segments are compared for an eviction, so that a large pool is no slower.
 pub(super) const SAMPLE_COUNT: usize = 8;
-/// In a larger pool, this many replicas in a row of one put go to the same few segments. Each more
-/// segment would cost a transfer, and in a full pool a round trip from the master.
+/// In a larger pool, this many replicas in a row of one put go to the same few segments. Each
+/// further segment would cost a transfer, and in a full pool a round trip from the master.
 const ROUND_LEN: usize = 8 * SAMPLE_COUNT;
 /// A segment that joins a full pool takes this many times its share of the writes, up to a half.
 const NEWCOMER_SHARES: u64 = 4;
@@ -38,9 +38,10 @@ pub(super) struct Need<'a> {
 pub(super) enum Patience {
     /// It does not wait.
     None,
-    /// It evicts nothing that the disk has yet to write.
+    /// A load's patience: it evicts nothing that the disk has yet to write.
     OfLoad,
-    /// Nor does it let the unwritten replicas fill the part of memory that is kept for loads.
+    /// A put's patience: as a load's, and it also keeps unwritten replicas from filling the part of
+    /// memory that is kept for loads.
     OfPut,
 }
 

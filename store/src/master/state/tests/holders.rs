@@ -131,7 +131,7 @@ fn removal_waits_until_its_holder_has_applied_it_or_the_log_has_it() {
 }
 
 #[test]
-fn put_does_not_write_over_what_a_index_lists() {
+fn put_does_not_write_over_what_an_index_lists() {
     let mut fixture = Fixture::new(&[MIB]);
     fixture.put("a", MIB).unwrap();
     fixture.freeze(0);

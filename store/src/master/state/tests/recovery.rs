@@ -44,7 +44,7 @@ fn stateless() -> Fixture {
 }
 
 /// A pool in which the holder on connection 0, which has "a" and "b", is given up. Also gives its
-/// name.
+/// member id.
 fn with_one_away() -> (Fixture, Stamp) {
     let mut fixture = stateless();
     fixture.wait(3);

@@ -139,7 +139,7 @@ fn upsert_that_finds_no_space_leaves_the_old_value() {
 }
 
 #[test]
-fn sweep_goes_in_steps_and_starts_afresh_under_a_new_master() {
+fn removal_by_pattern_goes_in_steps_and_starts_afresh_under_a_new_master() {
     let mut fixture = Fixture::new(&[MIB]);
     (0..10_000).for_each(|n| fixture.put(&format!("key-{n}"), 8).unwrap());
     let (mut counts, mut step) = (Vec::new(), Some(Stamp { epoch: 9, sequence: 5000 }));
