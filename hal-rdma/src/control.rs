@@ -122,8 +122,7 @@ impl ControlTasks {
             Ok(Reply { body: PeerKeys::fetch(&*control, &descriptor, Some(as_of)).await?, control })
         };
         self.spawn(async move {
-            let fetched = executor::within(timeout, fetch).await;
-            Event::Keys(fetched.unwrap_or_else(|| Err(Error::timed_out(timeout))))
+            Event::Keys(executor::try_within(timeout, fetch).await)
         });
     }
 

@@ -47,9 +47,7 @@ pub(crate) fn check_rails(shared: &Arc<Shared>, peer: &Peer) -> Result<Vec<RailR
     let callers = Callers::new(None)?;
     let fetch = PeerKeys::fetch(&*peer.control, &peer.descriptor, None);
     let timeout = shared.engine.timeout;
-    let known = callers.block_on(async {
-        executor::within(timeout, fetch).await.unwrap_or_else(|| Err(Error::timed_out(timeout)))
-    })?;
+    let known = callers.block_on(executor::try_within(timeout, fetch))?;
     let buffer = Words::new(word(READ_LEN_MAX) / size_of::<u64>())?;
     let local = LocalAddr(buffer.span().start);
     let source = peer.descriptor.buffers.iter().find(|it| it.length > 0 && !it.rkey.is_empty());
@@ -106,8 +104,8 @@ impl Trial {
         let opening = self.tasks.open_rail(rail, peer, &*self.control);
         let error = match executor::within(timeout, opening).await {
             Some(Event::Opened(_, Reply { body: mut queue, .. })) => {
-                let read = executor::within(timeout, self.read(&mut queue)).await;
-                return read.unwrap_or_else(|| Err(Error::timed_out(timeout))).map_err(|error| {
+                let read = executor::try_within(timeout, self.read(&mut queue)).await;
+                return read.map_err(|error| {
                     if !matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::TimedOut) {
                         return error.to_string();
                     }

@@ -119,9 +119,11 @@ impl Direct {
         is_stopped
     }
 
-    /// `received` is the peer's answer to [`Obstacle::NeedsFile`]. The operation must have come to
-    /// a lane's `submit`, whose caller keeps its memory valid.
-    pub(crate) fn copy(
+    /// `received` is the peer's answer to [`Obstacle::NeedsFile`].
+    ///
+    /// # Safety
+    /// The local ranges must be as [`Lane::submit`](kvferry_hal::Lane::submit) requires.
+    pub(crate) unsafe fn copy(
         &mut self,
         op: &OwnedOp,
         received: Option<(u64, Option<Private<File>>)>,
@@ -150,7 +152,7 @@ impl Direct {
             Some(unlisted) => Err(refused(Some(RemoteSpan::from_peer(unlisted.span)))),
             None => control.admits().and(check_token()),
         };
-        // SAFETY: `submit`'s caller keeps the local ranges valid until the operation completes.
+        // SAFETY: our caller keeps the local ranges valid.
         let copy = || unsafe { plan.copy(peer, op.direction) }.and_then(|()| check_token());
         let shown = op.fencing_token.filter(|_| is_write).map_or(0, |token| token.word.0);
         let result = hazard.while_showing(listings().map(|it| it.entry), shown, may_copy, copy);

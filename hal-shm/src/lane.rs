@@ -85,7 +85,8 @@ impl ShmLane {
             received = Some((id, file));
             self.awaited_file = None;
         }
-        let outcome = direct.copy(&op, received);
+        // SAFETY: the operation has not completed, so `submit`'s caller keeps its memory valid.
+        let outcome = unsafe { direct.copy(&op, received) };
         if let Err(Obstacle::NeedsFile(id)) = outcome {
             self.socket.send(Message::File(id), None).inspect_err(|_| self.is_broken = true)?;
             self.awaited_file = Some(id);

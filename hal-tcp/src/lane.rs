@@ -176,7 +176,9 @@ impl TcpLane {
             State::Connecting => return Ok(Step::Blocked(Wait::writable(self.socket.as_raw_fd()))),
             State::Open => match self.exchange() {
                 Err(fault) if fault.kind == FaultKind::HungUp => self.handle_close(fault)?,
-                Err(fault) if is_refusal(fault) => {
+                // After a device's failure the write is still aborted, since another of its copies
+                // into that device may be running.
+                Err(fault) if fault.kind == FaultKind::Refused => {
                     // The peer has said that it takes nothing more on this connection.
                     self.session = None;
                     return Err(fault);

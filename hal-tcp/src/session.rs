@@ -215,8 +215,8 @@ impl Session {
     fn greet(&mut self, hello: native::Hello) -> Activity {
         self.mooncake = None;
         let is_for_us = hello.instance == self.server.settings.instance;
-        let devices = self.server.devices.as_ref();
-        if is_for_us && devices.is_some_and(|it| it.hello_version() == hello.version) {
+        let is_for_devices = hello.version == native::DEVICE_CONTROL_VERSION;
+        if is_for_us && is_for_devices && self.server.devices.is_some() {
             return Activity::HandOver;
         }
         self.answer(if !VERSIONS.contains(&hello.version) {

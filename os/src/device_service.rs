@@ -15,11 +15,7 @@ pub trait DeviceService: Send + Sync {
         expiry: Option<Expiry>,
     ) -> Box<dyn Relay>;
 
-    /// The version with which a connection to the data port says hello if it is meant for
-    /// [`serve`](Self::serve).
-    fn hello_version(&self) -> u64;
-
-    /// Takes over such a connection.
+    /// Takes over a connection to the data port that has said hello as a device control channel.
     fn serve(self: Arc<Self>, stream: Stream, peer: SocketAddr) -> BoxFuture<'static, ()>;
 }
 

@@ -298,10 +298,6 @@ impl DeviceService for Shared {
         Box::new(relay::DeviceRelay::new(self, ranges, expiry))
     }
 
-    fn hello_version(&self) -> u64 {
-        DEVICE_CONTROL_VERSION
-    }
-
     fn serve(self: Arc<Self>, stream: Stream, peer: SocketAddr) -> BoxFuture<'static, ()> {
         Box::pin(control::serve(self, stream, peer))
     }

@@ -48,14 +48,12 @@ impl<'a> Locator<'a> {
         };
         let place = match region.memory() {
             Memory::Device(device) => {
-                let is_direct =
-                    region.span().contains(span) && is_pinned(self.regions, region.span());
-                Some(Residence { device, is_direct })
+                Some(Residence { device, is_direct: is_pinned(self.regions, region.span()) })
             }
             _ => None,
         };
         self.last = (region.span(), place);
-        place
+        place.map(|it| Residence { is_direct: it.is_direct && region.span().contains(span), ..it })
     }
 }
 

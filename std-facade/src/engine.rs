@@ -582,9 +582,7 @@ impl Engine {
     /// Runs a request to `peer` on this thread, within the timeout.
     fn ask<T>(&self, verb: &str, peer: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
         let timeout = self.config().timeout;
-        let timed = async {
-            executor::within(timeout, work).await.unwrap_or_else(|| Err(Error::timed_out(timeout)))
-        };
+        let timed = executor::try_within(timeout, work);
         let result = self.open_parts().and_then(|it| it.initiator.callers.block_on(timed));
         result.map_err(|error| error.during(format!("{verb} {peer:?}")))
     }

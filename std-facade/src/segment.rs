@@ -73,8 +73,8 @@ impl Segment {
     }
 
     /// Cuts off the writes under the revoked tokens at `indexes`, which must have no new ones, and
-    /// gives whether none goes on. Only a process of this host that is stopped in the middle of a
-    /// copy keeps that from being so at once.
+    /// gives whether none goes on. That holds at once, unless a process of this host is stopped in
+    /// the middle of a copy, or a device is still copying.
     pub fn is_fenced(&self, indexes: Range<u32>) -> bool {
         let start = self.table_start() + u64::from(indexes.start) * WORD_LEN;
         self.engine.node.transports.fence(Span::new(start, indexes.len() as u64 * WORD_LEN)).is_ok()

@@ -285,7 +285,7 @@ pub(crate) struct Replica {
 pub(crate) enum Place {
     /// The bytes lie in memory, from this address on.
     #[n(0)] Contiguous(#[n(0)] u64),
-    /// The bytes lie in memory, in these extents one after another, each an address and a length.
+    /// The bytes lie in these extents one after another, each an address and a length.
     #[n(1)] Extents(#[n(0)] Vec<(u64, u64)>),
 }
 

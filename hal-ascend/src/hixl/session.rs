@@ -224,7 +224,6 @@ impl Session<'_> {
     }
 
     async fn send(&mut self, message: &impl serde::Serialize) -> Result<()> {
-        let sent = executor::within(CONNECT_TIMEOUT, protocol::send(&mut self.channel, message));
-        sent.await.unwrap_or_else(|| Err(Error::timed_out(CONNECT_TIMEOUT)))
+        executor::try_within(CONNECT_TIMEOUT, protocol::send(&mut self.channel, message)).await
     }
 }

@@ -132,6 +132,11 @@ pub async fn within<T>(timeout: Duration, work: impl Future<Output = T>) -> Opti
     as_long_as(deadline, |_| Instant::now() < deadline, work).await
 }
 
+/// The result of `work`, or an error if it takes longer than `timeout`.
+pub async fn try_within<T>(timeout: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    within(timeout, work).await.unwrap_or_else(|| Err(Error::timed_out(timeout)))
+}
+
 /// The output of `work`, unless `goes_on` turns false first. That is asked before each step of the
 /// work, at `deadline`, and when the waker that it was given is called.
 pub async fn as_long_as<T>(

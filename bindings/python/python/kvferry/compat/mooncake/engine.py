@@ -22,6 +22,7 @@ from ._codes import (
     OVERLAP,
     SOCKET,
     on_error,
+    report,
 )
 from ._missing import RefusesLeftOut, refusal_for
 
@@ -365,7 +366,7 @@ class TransferEngine(RefusesLeftOut):
             if notify is not None:
                 self._engine.notify(peer, _text(notify.name), _text(notify.msg))
         except kvferry.Error as error:
-            _native.log_error(str(error))
+            report(error)
             return FAILURE
         return 0
 
