@@ -9,9 +9,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 from container import in_pid_namespace
+from namespaces import behind_link, on_server_side
 from pair import Pair, start_target
 from workloads import MIB, STORE_ROWS, WORKLOADS, require
 
@@ -49,10 +51,13 @@ def measure(kind: str, path: str, place: str) -> None:
         import pool
         import store_workloads
 
-        with pool.start_servers(2048 * MIB) as (port, _):
+        with ExitStack() as stack:
+            with on_server_side():
+                port, _ = stack.enter_context(pool.start_servers(2048 * MIB))
             run(lambda: store_workloads.measure(port))
     else:
-        target = start_target(kind)
+        with on_server_side():
+            target = start_target(kind)
         run(lambda: measure_engine(Pair(kind, target)))
 
 
@@ -86,16 +91,21 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--tcp", action="store_true", help="keep both to their path between hosts")
     parser.add_argument("--apart", action="store_true", help="use two pid namespaces, as root")
+    parser.add_argument("--link", metavar="RATE", help="use two network namespaces, as in 10gbit")
     parser.add_argument("--store", action="store_true", help="time Mooncake's store API instead")
     parser.add_argument("--json", type=Path, help="also write each row's median speed-up here")
     options = parser.parse_args()
     kinds = ["store"] * 2 if options.store else [options.rival, "mooncake"]
-    os.environ.update(TCP_ONLY if options.tcp else {})
+    os.environ.update(TCP_ONLY if options.tcp or options.link else {})
     place = "apart" if options.apart else "together"
-    rounds = [
-        (measure_in(options.python, kinds[0], place), measure_in(sys.executable, kinds[1], place))
-        for _ in range(options.rounds)
-    ]
+    with behind_link(options.link) if options.link else nullcontext():
+        rounds = [
+            (
+                measure_in(options.python, kinds[0], place),
+                measure_in(sys.executable, kinds[1], place),
+            )
+            for _ in range(options.rounds)
+        ]
     print(f"{'':13}{options.rival:>13}{'kvferry':>13}  speed-up (range)")
     speed_ups = {}
     for row in rounds[0][0]:

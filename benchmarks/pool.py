@@ -13,11 +13,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
-from workloads import MIB, require
+from workloads import HOST, MIB, SERVER_HOST, require
 
 from mooncake.store import MooncakeDistributedStore
-
-HOST = "127.0.0.1"
 
 
 class Pool(NamedTuple):
@@ -39,7 +37,7 @@ def start_servers(segment: int, *flags: str) -> Iterator[tuple[int, int]]:
     program = Path(sys.executable).with_name("mooncake_master")
     ports = f"--rpc_port={port}", f"--metrics_port={free_port()}"
     master = subprocess.Popen(
-        [program, f"--rpc_address={HOST}", f"--metrics_host={HOST}", *ports, *flags],
+        [program, f"--rpc_address={SERVER_HOST}", f"--metrics_host={SERVER_HOST}", *ports, *flags],
         stdout=subprocess.DEVNULL,
         start_new_session=True,
     )
@@ -70,11 +68,11 @@ def hold(port: int, segment: int, pipe: Connection) -> None:
 
 def join(port: int, segment: int) -> MooncakeDistributedStore:
     store = MooncakeDistributedStore()
-    code = store.setup(HOST, "P2PHANDSHAKE", segment, 64 * MIB, "tcp", "", f"{HOST}:{port}")
+    code = store.setup(HOST, "P2PHANDSHAKE", segment, 64 * MIB, "tcp", "", f"{SERVER_HOST}:{port}")
     require(code == 0, "the store is set up")
     return store
 
 
 def free_port() -> int:
-    with socket.create_server((HOST, 0)) as probe:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])

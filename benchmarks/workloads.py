@@ -1,5 +1,6 @@
 """The workloads, and the engines that run them."""
 
+import os
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 KIB, MIB = 1 << 10, 1 << 20
-HOST = "127.0.0.1"
+# The address of this process, and that of the target or the master. `compare.py --link` sets them.
+HOST = os.environ.get("BENCHMARK_HOST", "127.0.0.1")
+SERVER_HOST = os.environ.get("BENCHMARK_SERVER_HOST", HOST)
 POOL_LEN = 512 * MIB  # well past the last-level cache
 
 # The size of a block, and the blocks in one call. 1152 B is one DeepSeek MLA token of one layer;

@@ -28,12 +28,8 @@ class Namespace:
     @contextlib.contextmanager
     def entered(self):
         """The sockets, threads and processes that this thread makes meanwhile are in there."""
-        with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{self.name}") as ours:
-            _enter(ours)
-            try:
-                yield self
-            finally:
-                _enter(home)
+        with entered(self.name):
+            yield self
 
     def delete(self):
         subprocess.run(["ip", "netns", "delete", self.name], check=True)
@@ -49,9 +45,9 @@ class Host(Namespace):
         self.run(f"ip address add {self.address}/24 dev eth0")
         self.run("ip link set eth0 up")
 
-    def limit(self, rate, queue="100ms"):
+    def limit(self, rate, queue="100ms", burst="32kb"):
         """Slows its link in both directions. A packet waits for at most `queue`."""
-        shape = f"root tbf rate {rate} burst 32kb latency {queue}"
+        shape = f"root tbf rate {rate} burst {burst} latency {queue}"
         self.run(f"tc qdisc replace dev eth0 {shape}")
         self._switch.run(f"tc qdisc replace dev {self._port} {shape}")
 
@@ -76,6 +72,16 @@ class Network:
     def delete(self):
         for namespace in *self._hosts, self._switch:
             namespace.delete()
+
+
+@contextlib.contextmanager
+def entered(name):
+    with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{name}") as other:
+        _enter(other)
+        try:
+            yield
+        finally:
+            _enter(home)
 
 
 def _enter(file):

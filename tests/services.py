@@ -25,9 +25,18 @@ def free_port():
             return port
 
 
-def is_listening(port):
+def is_listening(port, host=HOST):
     with socket.socket() as probe:
-        return probe.connect_ex((HOST, port)) == 0
+        return probe.connect_ex((host, port)) == 0
+
+
+def ask(port, target, method="GET", body=None, host=HOST):
+    """The status and the text of an HTTP reply, once the port is open."""
+    eventually(lambda: is_listening(port, host))
+    with contextlib.closing(http.client.HTTPConnection(host, port, 20)) as connection:
+        connection.request(method, target, body)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
 
 
 class Service:

@@ -1,70 +1,68 @@
-"""The manual's Python, its `kvferry` commands and its config files, on addresses of loopback.
+"""The manual: its snippets run as typed with only loopback, and its lists agree with the code."""
 
-Its other commands are run by scripts/check-packages, scripts/real-clients and the tests of C.
-"""
-
+import json
+import os
 import re
 import shlex
 import subprocess
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from doctor import examine
-from peers import HOST, run_python
+import hosts
+from c_programs import prefix
 from pools import PROGRAMS
-from services import Etcd, free_port
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SNIPPET = re.compile(r"^```(sh|python|json|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+SNIPPET = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# These are how the tests came to run.
+RUN_ALREADY = "pip install .", "scripts/test"
+LOAD_CONFIG = """
+from mooncake.mooncake_config import MooncakeConfig
+MooncakeConfig.from_file("config")
+"""
 
 
-def steps(page):
+def commands(page):
+    """What a reader would type into one shell, to follow the page."""
     for language, text in SNIPPET.findall(page.read_text()):
-        text = text.replace("10.0.0.", "127.0.0.").replace("64GB", "64MB")
-        text = text.replace("/mnt/nvme", "nvme").replace("2TB", "64MB")
         if language == "sh":
-            # Those for RDMA need a NIC.
-            lines = re.findall(r"^kvferry (?!.*rdma)(.*)", text, re.MULTILINE)
-            yield from ((language, line) for line in lines)
-        elif language == "python" or "master_server_addr" in text:
-            yield language, text
+            for line in text.splitlines():
+                command = line.split(" #")[0].strip()
+                if command.startswith("kvferry") and command.endswith("&"):
+                    # A reader waits for a server to say that it has started.
+                    yield f"out=$(mktemp -p .); exec 3>&1 >$out\n{line}\nexec >&3"
+                    yield "until [ -s $out ]; do kill -0 $!; sleep 0.05; done"
+                elif command not in RUN_ALREADY:
+                    yield line
+        elif language == "python":
+            yield f"python -c {shlex.quote(text)}"
+        elif "master_server_addr" in text:
+            yield f"echo {shlex.quote(text)} >config"
+            yield "kvferry doctor --config config | grep '^ok  *master'"
+            yield from [f"python -c {shlex.quote(LOAD_CONFIG)}"] * (language == "json")
+        elif language == "json":
+            json.loads(text)
+        else:
+            assert language in ("text", "mermaid"), f"nothing runs {language!r} in {page.name}"
 
 
-def run_command(stack, folder, words, master_port):
-    """A server stays up for the rest of its page."""
-    is_server = words[0] in ("master", "node", "metadata-server") or "--serve" in words
-    extra = {
-        "master": [f"--rpc_port={master_port}", "--metrics_port=0"],
-        "node": ["--port=0"],
-        "bench": ["--seconds=0.01"] * (not is_server),
-    }
-    command = [PROGRAMS / "kvferry", *words, *extra.get(words[0], [])]
-    process = stack.enter_context(subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE))
-    stack.callback(process.kill)
-    assert process.stdout.readline() if is_server else process.communicate()[0], words
-    assert process.poll() == (None if is_server else 0), words
-
-
-@pytest.mark.parametrize("page", [it for it in PAGES if any(steps(it))], ids=lambda it: it.name)
-def test_snippets_run(page, tmp_path, start_service):
-    (tmp_path / "trace.jsonl").write_text('{"hash_ids": [1, 2]}\n{"hash_ids": [1, 3]}\n')
-    port = start_service(Etcd).port if "e1:2379" in page.read_text() else 0
-    # The usual ones may be another program's.
-    ports = {usual: str(free_port()) for usual in ("50051", "15000", "8080")}
-    with ExitStack() as stack:
-        for language, text in steps(page):
-            text = text.replace("e1:2379,e2:2379,e3:2379", f"{HOST}:{port}")
-            text = re.sub("|".join(ports), lambda usual: ports[usual[0]], text)
-            if language == "sh":
-                run_command(stack, tmp_path, shlex.split(text, comments=True), ports["50051"])
-            elif language == "python":
-                run_python(text)
-            else:
-                (tmp_path / "mooncake.json").write_text(text)
-                assert "ok master" in examine("--config", tmp_path / "mooncake.json")
+@pytest.mark.parametrize("page", [it for it in PAGES if [*commands(it)]], ids=lambda it: it.name)
+def test_snippets_run_unedited(page, tmp_path, request):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    sidecar = Path(os.environ["SIDECAR"]).parent
+    env = {"PATH": f"{PROGRAMS}:{sidecar}:{os.environ['PATH']}", "HOME": tmp_path}
+    env |= {"PKG_CONFIG_PATH": prefix() / "lib/pkgconfig", "LD_LIBRARY_PATH": prefix() / "lib"}
+    script = "\n".join(commands(page))
+    server_count = len(re.findall(r"&( +#.*)?$", script, re.MULTILINE))
+    script += f"\n[ $(jobs -pr | wc -l) = {server_count} ]"
+    namespace = hosts.Namespace()
+    request.addfinalizer(namespace.delete)
+    # The servers end with the pid namespace.
+    shell = ["unshare", "--pid", "--kill-child", "--mount-proc", "bash", "-euxo", "pipefail", "-c"]
+    with namespace.entered():
+        subprocess.run([*shell, script], cwd=tmp_path, env=env, check=True, timeout=100)
 
 
 def test_links_lead_somewhere():
@@ -76,3 +74,37 @@ def test_links_lead_somewhere():
                 titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
                 anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
                 assert anchor in anchors, (page.name, file, anchor)
+
+
+def shipped_source():
+    """With the lines of each Rust string joined."""
+    patterns = "*/src/**/*.rs", "bindings/*/src/**/*.rs", "bindings/python/python/**/*.py"
+    files = [file for pattern in patterns for file in ROOT.glob(pattern)]
+    return re.sub(r"\\\n\s*", "", "\n".join(file.read_text() for file in files))
+
+
+def test_settings_page_has_exactly_the_variables_that_the_code_reads():
+    names = r"(?:KVFERRY|MC|MOONCAKE|NCCL|XDG)_[A-Z_]*[A-Z]"
+    listed = re.findall(f"`({names})`", (ROOT / "docs/settings.md").read_text())
+    assert set(listed) == set(re.findall(f'"({names})"', shipped_source()))
+
+
+@pytest.mark.parametrize("server", ["master", "node", "metadata-server"])
+def test_settings_page_has_exactly_the_flags_of(server):
+    text = subprocess.check_output([PROGRAMS / "kvferry", server, "--help"], text=True)
+    entries = re.split(r"^ +(?:-\w, )?(?=--)", text, flags=re.MULTILINE)[1:]
+    entries = {it.split()[0]: " ".join(it.split()) for it in entries}
+    section = (ROOT / "docs/settings.md").read_text().split(f"## `kvferry {server}`")[1]
+    rows = re.findall(r"^\| (`--.*?) \|(.*)", section.split("\n## ")[0], re.MULTILINE)
+    rows = {flag: rest for flags, rest in rows for flag in re.findall("`(.*?)`", flags)}
+    # `--master` is an alias, which the help leaves out.
+    assert set(rows) - {"--master"} == set(entries) - {"--help", "--version"}
+    for flag, entry in entries.items():
+        if default := re.search(r"\[default: ([1-9][\w.:]*)]", entry):
+            assert default[1] in rows[flag], flag
+
+
+def test_troubleshooting_quotes_only_messages_that_the_code_has():
+    page, source = (ROOT / "docs/troubleshooting.md").read_text(), shipped_source()
+    messages = re.findall(r"^\| `(.*?)` \|", page, re.MULTILINE)
+    assert len(messages) > 20 and [it for it in messages if it not in source] == []

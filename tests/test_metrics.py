@@ -1,17 +1,25 @@
 """What an engine counts, and what `kvferry status` shows."""
 
 import errno
+import fcntl
+import itertools
 import json
+import os
 import re
 import socket
+import struct
 import subprocess
+import termios
 import urllib.request
+from contextlib import contextmanager
 
+import numpy as np
 import pytest
 
 import kvferry
+from doctor import examine
 from peers import HOST, KIB, MIB, eventually, noise, on_each_path, over_tcp, run_python
-from pools import PROGRAMS
+from pools import PROGRAMS, Node
 from services import free_port
 
 
@@ -136,3 +144,81 @@ def test_status_shows_fill_hits_and_evictions(master):
     master.kill()
     done = status("--master", master.address)
     assert done.returncode == 1 and master.address in done.stderr
+
+
+def test_status_estimates_the_hits_of_a_larger_pool(master):
+    rng = np.random.default_rng(0)
+    with kvferry.Store(master.address, segment="4MB") as store:
+        # The pool holds an eighth of these keys.
+        for keys in rng.integers(0, 2048, (3000, 4)).astype(str).tolist():
+            missed = [key for key, it in zip(keys, store.get_many(keys), strict=True) if it is None]
+            store.put_many(missed, [bytes(16 * KIB)] * len(missed))
+        pool = json.loads(status("--master", master.address, "--json").stdout)
+        assert "would hit with twice the room" in status("--master", master.address).stdout
+    assert pool["hit_ratio_with_2x_room"] == pytest.approx(0.25, abs=0.05)
+    assert pool["hit_ratio_with_4x_room"] == pytest.approx(0.5, abs=0.08)
+
+
+@contextmanager
+def watching(master, *flags, stdout=subprocess.PIPE):
+    command = [PROGRAMS / "kvferry", "status", "--watch", "--master", master.address, *flags]
+    with subprocess.Popen(command, stdout=stdout, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def test_watch_shows_rates_and_silent_holders_and_outlasts_the_master(master, start_service, join):
+    node, store = start_service(Node, master), join(master)
+    with watching(master, "--json") as process:
+
+        def frame_with(condition):
+            frames = (json.loads(line) for line in itertools.islice(process.stdout, 20))
+            return next(it for it in frames if condition(it))
+
+        assert "per_second" not in frame_with(bool)
+        store.put("key", noise(4 * MIB))
+        rates = frame_with(lambda it: it["objects"])["per_second"]
+        assert 0.5 * MIB < rates["put_bytes"] <= 4 * MIB and rates["read_bytes"] == 0
+        node.freeze()
+        assert frame_with(lambda it: it["absent_holders"])["absent_names"] == [node.address]
+        master.kill()
+        assert master.address in frame_with(lambda it: "error" in it)["error"]
+        master.start()
+        # The new master has the name from its state.
+        assert frame_with(lambda it: "error" not in it)["absent_names"] == [node.address]
+        node.thaw()
+        assert frame_with(lambda it: it["objects"])["per_second"]["put_bytes"] == 0
+
+
+def test_watch_fits_a_terminal(master, join):
+    stores = [join(master, "1MB") for _ in range(8)]
+    screen, far_end = os.openpty()
+    fcntl.ioctl(far_end, termios.TIOCSWINSZ, struct.pack("4H", 12, 60, 0, 0))
+    with (
+        open(screen, "rb", 0) as screen,
+        open(far_end, "wb") as far_end,
+        watching(master, stdout=far_end),
+    ):
+        text = b""
+        while text.count(b"more lines") < 2:
+            text += screen.read(4096)
+    lines = text.decode().split("\x1b[2J")[1].removeprefix("\x1b[H").strip().splitlines()
+    assert len(lines) == 11 and max(map(len, lines)) <= 60 and "and 5 more lines" in lines[-1]
+    assert lines[0].startswith("Memory") and lines[7].split()[0] in [it.name for it in stores]
+
+
+@over_tcp
+def test_holder_has_one_name_in_every_command_and_error(master, start_service, impatient):
+    node = start_service(Node, master)
+    name = node.address
+    assert f"  {name} " in status("--master", master.address).stdout
+    report = examine("--master", master.address, "--peer", name)
+    assert f'ok holder: "{name}" is kvferry' in report and f'ok peer: "{name}" is' in report
+    assert f'segment_allocated_bytes{{segment="{name}"}}' in master.metrics()
+    with kvferry.Store(master.address, engine=impatient) as store:
+        store.put("key", b"value")
+        node.freeze()
+        with pytest.raises(kvferry.TransferError, match=f'the holder "{name}"'):
+            store.get("key")

@@ -1,13 +1,12 @@
 """The commands and files of Mooncake's guides. Each runs in a network of its own."""
 
-import http.client
 import json
 import os
 import re
 import shlex
 import subprocess
 import threading
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,7 @@ import mooncake
 from mooncake.store import MooncakeDistributedStore
 from peers import HOST, MIB, eventually, run_python
 from pools import PROGRAMS
-from services import Etcd, Http, is_listening
+from services import Etcd, Http, ask, is_listening
 
 ROOT = Path(__file__).parents[1]
 METADATA = "http://127.0.0.1:8080/metadata"
@@ -43,14 +42,6 @@ def launch(host, tmp_path):
             return process
 
         yield launch
-
-
-def ask(port, target, method="GET", body=None):
-    eventually(lambda: is_listening(port))
-    with closing(http.client.HTTPConnection(HOST, port, 20)) as connection:
-        connection.request(method, target, body)
-        response = connection.getresponse()
-        return response.status, response.read().decode()
 
 
 def segments():
@@ -103,6 +94,7 @@ def test_node_and_setup_wait_for_their_master_and_say_so(launch, host, capfd):
         f"{folder}/mooncake_client --enable_http_server=true", MOONCAKE_GLOBAL_SEGMENT_SIZE="16MB"
     )
     assert "waiting: " in log_until(capfd, "127.0.0.1:8080")
+    assert ask(9300, "/health") == (503, '{"status":"not_initialized","code":1}')
     store, codes = MooncakeDistributedStore(), []
     setup = threading.Thread(
         target=lambda: codes.append(store.setup(HOST, METADATA, 0, MIB, "tcp", "", f"{HOST}:50051"))
@@ -111,7 +103,8 @@ def test_node_and_setup_wait_for_their_master_and_say_so(launch, host, capfd):
     log_until(capfd, "waiting, for up to 90 s: ")
     launch(f"{folder}/{MASTER}")
     setup.join()
-    assert codes == [0] and ask(9300, "/health")[0] == 200 and store.put("k", b"x") == 0
+    eventually(lambda: ask(9300, "/health")[0] == 200)
+    assert codes == [0] and store.put("k", b"x") == 0
     store.close()
 
 

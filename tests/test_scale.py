@@ -186,3 +186,21 @@ def test_two_hundred_engines_use_bounded_threads_and_sockets(start_service, star
     assert threads <= 9 and descriptors <= 16
     # No thread, and one socket at each end. Control connections may still be closing.
     eventually(lambda: (total_usage() - idle).tolist() == [0, 2 * count * fan_out])
+
+
+def test_lookups_go_on_while_all_keys_are_listed(master, join):
+    store, count = join(master, "64MB"), 300_000
+    keys = [f"{number:060}" for number in range(count)]
+    for start in range(0, count, 50_000):
+        store.put_many(keys[start : start + 50_000], [b"x"] * 50_000)
+    with ThreadPoolExecutor() as threads:
+        listing, added = threads.submit(master.text, "/get_all_keys"), []
+        while not listing.done():
+            added.append(f"new-{len(added)}")
+            store.put(added[-1], b"x")
+            assert store.exists(added[-1])
+    listed = listing.result().splitlines()
+    assert sorted(it for it in listed if not it.startswith("new")) == keys
+    # A listing at one moment would have the added keys up to some point, and none beyond it.
+    numbers = sorted(int(it.removeprefix("new-")) for it in listed if it.startswith("new"))
+    assert numbers != list(range(len(numbers)))

@@ -7,7 +7,8 @@ use std::{ffi::c_void, ptr, time::Duration};
 
 const BATCH_LEN_MAX: usize = 4096;
 /// Queued copies can be aborted, but each costs a call, and ACL's asynchronous batch is only a loop
-/// of them. So copies that average less than this go in one synchronous batch.
+/// of them. So copies that average less than this go in one synchronous batch. The
+/// threshold has not been measured.
 const QUEUED_LEN_MIN: u64 = 256 << 10;
 const FOREVER: i32 = -1;
 

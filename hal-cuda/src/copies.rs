@@ -1,4 +1,8 @@
 //! Queueing copies in as few calls as the driver allows, and waiting for them.
+//!
+//! Neighbours within one allocation are merged, and copies of one length at even distances become
+//! one strided copy. The rest are one `cuMemcpyBatchAsync`, or are queued one by one before CUDA
+//! 12.8 and from Blackwell on.
 
 use crate::{
     Cuda, check,

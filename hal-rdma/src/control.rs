@@ -121,9 +121,7 @@ impl ControlTasks {
                 control.describe(lookup, buffers_from).await?;
             Ok(Reply { body: PeerKeys::fetch(&*control, &descriptor, Some(as_of)).await?, control })
         };
-        self.spawn(async move {
-            Event::Keys(executor::try_within(timeout, fetch).await)
-        });
+        self.spawn(async move { Event::Keys(executor::try_within(timeout, fetch).await) });
     }
 
     /// If the engine is closing there is no event, and no transfer waits for one.

@@ -1,5 +1,9 @@
 //! All rails to one peer, as one lane. It stripes operations over them, sends again what a broken
 //! rail had, and with none left hands the operations to the next transport.
+//!
+//! Rails open as they are needed. Each operation takes the least loaded of the preferred rails, and
+//! the least loaded queue pair of that. There its adjacent blocks are merged, and its requests are
+//! posted with one doorbell and one completion.
 
 use crate::{
     Shared,

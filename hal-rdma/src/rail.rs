@@ -1,4 +1,7 @@
 //! The initiator's end of one rail.
+//!
+//! A rail has several queue pairs, since a single one would use one port of a bond and one path
+//! through the network, and have only 16 reads under way.
 
 use crate::{
     chain::Chain,

@@ -1,4 +1,11 @@
 //! Copying to and from another process with one system call.
+//!
+//! The kernel names that process only by its pid, which can come to mean another program, by reuse
+//! or by `exec`. It clears the target's liveness word before that, and the initiator checks the
+//! word before and after each copy. In case the initiator stalls between the check and the copy,
+//! each call that writes starts with one byte to a random address in the target, and the kernel
+//! stops at the first byte that fails. With 39-bit addresses, as on some ARM kernels, that address
+//! is only as random as any other mapping.
 
 use kvferry_core::address::{Block, Direction, word};
 use nix::{errno::Errno, libc};

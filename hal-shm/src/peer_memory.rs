@@ -68,8 +68,8 @@ impl PeerMemory {
         Some(self.pid.load(Relaxed)).filter(|&pid| pid > 0)
     }
 
-    /// Allows cross-memory if the kernel lets us read and write the process `pid`, and that has this
-    /// very control block. The trial uses the hazard slot at `hazard_index`.
+    /// Allows cross-memory if the kernel lets us read and write the process `pid`, and that has
+    /// this very control block. The trial uses the hazard slot at `hazard_index`.
     pub(crate) fn try_cross_memory(&self, pid: u32, hazard_index: u32) {
         let challenge = &self.control_block().hazard(hazard_index).challenge;
         let remote = self.challenge_address(hazard_index);

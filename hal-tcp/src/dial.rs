@@ -72,7 +72,8 @@ impl Dialer {
     /// of its own, since the amended one is full of payload.
     pub(crate) async fn amend(self: Arc<Self>, route: Route, amendment: Amendment) -> Result<()> {
         let timeout = self.settings.timeout;
-        let result = executor::try_within(timeout, self.open(route, Some(amendment))).await.map(drop);
+        let result =
+            executor::try_within(timeout, self.open(route, Some(amendment))).await.map(drop);
         log::debug!("sent {amendment:?} to {}: {result:?}", route.address);
         result
     }

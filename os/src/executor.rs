@@ -14,7 +14,8 @@ mod workers;
 
 pub use callers::{Callers, Detach, INTERRUPT_PERIOD, Tick, interrupted, run_detached};
 pub use interest::{
-    as_long_as, sleep, try_within, until, until_either, waker, with_moving_deadline, within, yield_now,
+    as_long_as, sleep, try_within, until, until_either, waker, with_moving_deadline, within,
+    yield_now,
 };
 pub use oneshot::Oneshot;
 pub use workers::Workers;

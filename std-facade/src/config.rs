@@ -170,7 +170,9 @@ impl Config {
                     .map(|ByteSize(len)| len)
                     .filter(|len| FRAME_LEN_MAX_RANGE.contains(len))
             })?;
-        let tcp_version = env.get("MC_TCP_PROTO", "1 or 2", |text| text.parse::<u8>().ok().filter(|it| matches!(it, 1 | 2)))?;
+        let tcp_version = env.get("MC_TCP_PROTO", "1 or 2", |text| {
+            text.parse::<u8>().ok().filter(|it| matches!(it, 1 | 2))
+        })?;
         Ok(Self {
             name,
             ignore_named_port: false,

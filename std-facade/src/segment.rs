@@ -1,4 +1,14 @@
 //! Memory that a holder gives to a store, and the fencing of writes to it.
+//!
+//! Each read and put has a fencing token: a word in a table of the holder's, which peers can only
+//! read, and the value that the word must have. The holder revokes a token by changing its word.
+//!
+//! | Path | Who checks the fencing token | A writer that is frozen in a copy |
+//! |---|---|---|
+//! | TCP, and a ring | The holder, before each copy, also into a device | Delays nothing |
+//! | A direct copy on one host | The client, before and after each copy. A writer also shows the token in its hazard slot | Keeps that put's space until it resumes or dies |
+//! | An NPU's RoCE port | The holder, before and after each batch | The same |
+//! | RDMA | The client, which reads the word. A writer also shows the token on each rail | Delays nothing, since the holder destroys the rails that show it |
 
 use crate::{
     engine::{Engine, Parts},

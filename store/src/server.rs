@@ -179,8 +179,9 @@ impl Master {
         self.shared_core.with_core(MasterCore::status)
     }
 
-    /// Shows `visit` every key of `tenant` that can be read. Requests go on meanwhile, so a key that
-    /// comes or goes during the call may be left out. Fails unless the master leads throughout.
+    /// Shows `visit` every key of `tenant` that can be read. Requests go on meanwhile, so a key
+    /// that comes or goes during the call may be left out. Fails unless the master leads
+    /// throughout.
     #[doc(hidden)]
     pub fn for_each_key(&self, tenant: &Tenant, mut visit: impl FnMut(&[u8])) -> Result<()> {
         let (mut bytes, mut ranges) = (Vec::new(), Vec::new());

@@ -1,5 +1,12 @@
 // Two simulated devices, behind acl.c, hixl.c and cuda.c. They prove logic, and say nothing of speed.
 //
+// Device addresses fault when they are touched, and queued copies land only when they are awaited.
+// Contexts, kinds, alignment, batches and the order in which keys are closed are checked, and leaks
+// are reported. HIXL works between real processes. It checks endpoints, the order of registering and
+// connecting, and every block's range, and a batch that has timed out still lands unless its client
+// is destroyed. Unlike hardware, the simulator forgets a fault at once, and its mappings outlive
+// their exporter.
+//
 // Where a real runtime would corrupt memory in silence, this appends a line to the file named by
 // SIM_VIOLATIONS. SIM_SETTINGS, and later sim_set, give words that change its behaviour:
 //

@@ -1,7 +1,7 @@
 //! What a suspended task waits for, and the futures that say so.
 
 use crate::sync::Instant;
-use kvferry_hal::Wait;
+use kvferry_hal::{Error, Result, Wait};
 use std::{
     cell::{Cell, RefCell},
     future::{pending, poll_fn},

@@ -18,7 +18,8 @@ use std::{
 };
 
 /// A driver spends about 0.5 µs on each copy of a batch, and a NIC about a fifth of that on a
-/// request. So where NICs reach both devices, they are the faster for copies below this length.
+/// request. So where NICs reach both devices, they are the faster for copies below this length. The
+/// figures are other projects', and have not been measured here.
 const IPC_COPY_LEN_MIN: u64 = 16 << 10;
 /// Up to this many copies are quick by IPC, whatever their length.
 const IPC_COPY_COUNT_SMALL: u64 = 32;

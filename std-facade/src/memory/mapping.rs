@@ -85,8 +85,8 @@ impl Mapping {
             let len = len.next_multiple_of(word(page_len));
             let mapping =
                 Self::with_pages(transports, len, Some(page_len), Inherit::Nothing).map(bind);
-            // A cgroup may refuse pages that the pool has set aside, but only when they are touched.
-            // SAFETY: the mapping is new, and nothing uses it.
+            // A cgroup may refuse pages that the pool has set aside, but only when they are
+            // touched. SAFETY: the mapping is new, and nothing uses it.
             match mapping.and_then(|it| unsafe { populate_reserved(it.span) }.map(|()| it)) {
                 Ok(mapping) => return Ok(mapping),
                 Err(error) => log::warn!(

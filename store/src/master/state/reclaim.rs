@@ -1,6 +1,9 @@
 //! *Reclaiming* a zone of a full disk: its objects are evicted, or else *relocated* to the zone
 //! that is being filled.
 //!
+//! Pinned and leased objects are always relocated, and the most valuable others while all fit in a
+//! quarter of a zone. Soft-pinned objects go only if no zone could otherwise be reclaimed.
+//!
 //! Objects are ranked by hit density, as in memory, and the zone that loses the least for the space
 //! that it frees goes first. That is the cleaning of Rosenblum and Ousterhout's log-structured file
 //! system, 1992, with the reinsertion of hot objects from Berg et al., "CacheLib", OSDI 2020.

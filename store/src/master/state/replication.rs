@@ -1,5 +1,9 @@
 //! Sending holders their log records, and delaying replies until a later master would agree.
 //!
+//! A holder applies the records to its replica index, and confirms that in its next heartbeat. When
+//! it mounts again it sends the whole index, as an *inventory*. Each value has a version, which is
+//! the epoch of its master and a sequence number, and the later version wins.
+//!
 //! A later master believes the holders' replica indexes, less what the removal log covers. So
 //! nobody may write over a replica that an index still lists, and a removal succeeds only once no
 //! index lists the value, or the saved removal log has it.

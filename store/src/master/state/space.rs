@@ -1,6 +1,9 @@
 //! Finding space for new replicas, and evicting to make it.
 //!
 //! Where leases and pins leave no long enough hole, a replica is stored in several extents.
+//!
+//! With mixed sizes, a large object may take up to 8 holes. If those are too short although 3% of
+//! the segment is free, neighbours are evicted together to make a long hole.
 
 use super::State;
 use crate::{
