@@ -15,8 +15,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from pool import HOST, free_port
-from workloads import KIB, MIB, require
+from pool import free_port
+from workloads import HOST, KIB, MIB, require
 
 import kvferry
 

@@ -11,8 +11,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from cluster import etcd
-from pool import HOST, free_port
-from workloads import MIB, require
+from pool import free_port
+from workloads import HOST, MIB, require
 
 import kvferry
 

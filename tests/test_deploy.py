@@ -1,4 +1,4 @@
-"""The files of deploy/: each under its own tool's check, and their commands on hosts of a network."""
+"""The files of deploy/: each checked by its own tool, and their commands run in namespaces."""
 
 import json
 import math
@@ -23,7 +23,10 @@ ALERTS = DEPLOY / "prometheus/alerts.yaml"
 RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
 # For each alert, series of one sample a minute: in a sound pool, and in one that needs the alert.
 SERIES = {
-    "KvferryNoLeader": {"master_is_leader": ("1x30", "0x30")},
+    "KvferryNoLeader": {
+        'master_is_leader{namespace="a"}': ("1x30", "1x10"),
+        'master_is_leader{namespace="b"}': ("1x30",) * 2,
+    },
     "KvferryNoHolders": {
         "master_is_leader": ("1x30",) * 2,
         "master_active_clients": ("2x30", "0x30"),
@@ -195,7 +198,7 @@ def test_commands_of_the_units_keep_a_pool_through_a_reboot(here, tmp_path, stac
     env = dict(
         re.findall(r"^(\w+)=(.*)", (DEPLOY / "systemd/environment").read_text(), re.MULTILINE)
     )
-    env["KVFERRY_TOKEN"] = TOKEN
+    env |= {"KVFERRY_TOKEN": TOKEN, "MASTER": f"{here.address}:50051"}
 
     def start(name):
         unit = (DEPLOY / f"systemd/kvferry-{name}.service").read_text()

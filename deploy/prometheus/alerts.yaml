@@ -3,7 +3,9 @@ groups:
   - name: kvferry
     rules:
       - alert: KvferryNoLeader
-        expr: max by (namespace) (master_is_leader) == 0 or absent(master_is_leader)
+        expr: >-
+          count by (namespace) (last_over_time(master_is_leader[1d]))
+          unless count by (namespace) (master_is_leader == 1)
         for: 1m
         labels: {severity: critical}
         annotations:

@@ -151,7 +151,7 @@ def check_round(counts: Counter[str], before: Any, after: Any, has_ended_any: bo
         print(f"{pinned} pinned and {plain} plain objects are gone, under a new master")
         # The old master's count of evictions has gone with it.
         return require(not pinned, "pinned objects went with the master")
-    # All objects of a silent holder or an offline disk must return, unless its process has ended.
+    # Objects may be lost only in a round that has ended a process, and never those on its disk.
     causes = ["died", "left", "silent"] if has_ended_any else []
     lost = sum(after["lost_objects"][it] - before["lost_objects"][it] for it in causes)
     evicted = after["evicted_objects"] - before["evicted_objects"]

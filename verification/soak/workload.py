@@ -99,7 +99,7 @@ class Keys:
         return versions
 
     def audit(self) -> None:
-        """Reads every key that may have a value, and counts those that should have had one."""
+        """Reads every key that may have a value, and counts the values that are gone."""
         keys = list(self.possible)
         for start in range(0, len(keys), 4 * BATCH_LEN):
             batch = keys[start : start + 4 * BATCH_LEN]
@@ -111,7 +111,7 @@ class Keys:
 
 
 class Transfers:
-    """Writes to another client's buffer and reads it back, so a failed write must never land late."""
+    """Writes to another client's buffer and reads it back, which shows a write that lands late."""
 
     def __init__(self, engine: kvferry.Engine, peer: str, address: int) -> None:
         self.engine, self.peer, self.address = engine, peer, address

@@ -106,8 +106,8 @@ pub(super) fn lines(pool: &Summary, rates: Option<&Rates>) -> Vec<String> {
             add("", format!("disks: {written} written, {loaded} read"));
         }
     }
-    add("Holders", format!("{} that answer, {} silent", pool.segments.len(), pool.absent_holders));
-    lines.extend(pool.absent_names.iter().map(|name| format!("  {:<24} silent", plain(name))));
+    add("Holders", format!("{} that answer, {} absent", pool.segments.len(), pool.absent_holders));
+    lines.extend(pool.absent_names.iter().map(|name| format!("  {:<24} absent", plain(name))));
     lines.extend(pool.segments.iter().flat_map(describe_segment));
     lines
 }

@@ -61,7 +61,8 @@ impl Forecast {
         self.miss_count += 1;
     }
 
-    /// That key was evicted, and has this class and bucket. The pool holds `stored_count` objects.
+    /// An evicted key of this class and bucket of age is wanted, in a pool of `stored_count`
+    /// objects.
     pub(super) fn count_evicted(&mut self, class: usize, bucket: usize, stored_count: u64) {
         let has_key = |(_, it): &&(f64, Cohort)| it.class == class && it.buckets.contains(&bucket);
         let Some((better_count, cohort)) = self.ranking.iter().find(has_key) else { return };
