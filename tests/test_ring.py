@@ -245,7 +245,7 @@ def test_memory_that_a_copy_cannot_write_is_an_error_at_either_end(compat, peer,
 
 def test_write_that_a_frozen_target_is_copying_lands_over_no_later_one(start_engine, peer):
     engine, old, new = start_engine(HOST, timeout=0.3), noise(8 * MIB), bytes([255]) * 16 * MIB
-    for _ in range(20):
+    for _ in range(150):
         # With connections to spare, the later write needs nothing of the frozen target.
         for each in [engine.start_write(peer.name, new, peer.base) for _ in range(4)]:
             each.wait()

@@ -87,7 +87,7 @@ class Keys:
         self.counts["removals"] += 1
 
     def read(self, keys: list[str]) -> list[int | None]:
-        """A miss passes here, since the key's holder may be away. `audit` counts what stays away."""
+        """A miss passes here, since its holder may be away. `audit` counts what stays away."""
         values = self.store.get_many(keys)
         versions = [version_in(key, value) for key, value in zip(keys, values, strict=True)]
         for key, version in zip(keys, versions, strict=True):

@@ -420,6 +420,13 @@ impl State {
     }
 
     fn unmount(&mut self, id: SegmentId, cause: UnmountCause) {
+        // The whole holder is gone. Its memory goes first, so that the objects that its disk has too
+        // count as offline, and not as lost for good.
+        if matches!(cause, UnmountCause::Left | UnmountCause::Died)
+            && let Some(memory) = self.pool[id].sibling.filter(|_| self.pool[id].is_disk())
+        {
+            self.unmount(memory, cause);
+        }
         let member = self.holders[id].member;
         self.counters.count_one(Call::Unmount);
         if let Some(connection) = self.holders[id].connection() {
