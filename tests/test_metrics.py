@@ -204,7 +204,7 @@ def test_watch_fits_a_terminal(master, join):
         text = b""
         while text.count(b"more lines") < 2:
             text += screen.read(4096)
-    lines = text.decode().split("\x1b[H")[1].splitlines()[:-1]
+    lines = text.decode().split("\x1b[H")[1].split("\r\x1b[2J")[0].splitlines()
     assert len(lines) == 11 and max(map(len, lines)) <= 60 and "and 5 more lines" in lines[-1]
     assert lines[0].startswith("Memory") and lines[7].split()[0] in [it.name for it in stores]
 

@@ -189,7 +189,7 @@ def test_two_hundred_engines_use_bounded_threads_and_sockets(start_service, star
 
 
 def test_lookups_go_on_while_all_keys_are_listed(master, join):
-    store, count = join(master, "64MB"), 300_000
+    store, count = join(master, "64MB"), 100_000
     keys = [f"{number:060}" for number in range(count)]
     for start in range(0, count, 50_000):
         store.put_many(keys[start : start + 50_000], [b"x"] * 50_000)

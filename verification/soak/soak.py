@@ -164,7 +164,7 @@ def check_growth(samples: dict[tuple[str, str], list[int]]) -> None:
     grown = []
     for (name, figure), values in samples.items():
         halves = values[: len(values) // 2], values[len(values) // 2 :]
-        earlier, later = map(statistics.median, halves)
+        earlier, later = (statistics.median(it) for it in halves)
         print(f"{name}: {earlier:.0f} and then {later:.0f} {figure}")
         share, constant = GROWTH_MAX[figure]
         if later > earlier * (1 + share) + constant:

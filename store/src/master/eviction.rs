@@ -137,7 +137,7 @@ impl Eviction {
         segments: &[SegmentId],
         preferred: &[SegmentId],
     ) -> Vec<(Cost, SegmentId)> {
-        let mut offers = Vec::new();
+        let mut offers = Vec::with_capacity(segments.len());
         for &id in segments {
             pool.sort_queues(id, self.history.densities());
             let cheapest = Protection::ALL.into_iter().filter_map(|it| self.cheapest(pool, id, it));

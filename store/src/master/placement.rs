@@ -161,7 +161,8 @@ impl RoundRobin {
         usable: impl Fn(&Self, SegmentId) -> bool,
     ) -> Vec<SegmentId> {
         let next = pool.present_after(self.cursor.last_sampled).filter(|&id| usable(self, id));
-        let sample: Vec<_> = next.take(SAMPLE_COUNT).collect();
+        let mut sample = Vec::with_capacity(SAMPLE_COUNT);
+        sample.extend(next.take(SAMPLE_COUNT));
         self.cursor.last_sampled = sample.last().copied();
         sample
     }

@@ -8,6 +8,9 @@ use hashbrown::{HashMap, HashSet};
 use std::{collections::VecDeque, mem, time::Duration};
 
 const BATCH_LEN: usize = 256 << 10;
+/// These hold the records and the drops of a usual put, so that neither grows anew for each.
+const BATCH_CAPACITY_MIN: usize = 2 << 10;
+const DROP_CAPACITY_MIN: usize = 64;
 /// A backlog must fit in a message. To cut it short is safe, since a new master has none at all.
 const BACKLOG_LEN_MAX: usize = 32 << 20;
 
@@ -82,7 +85,8 @@ impl ReplicaLog {
     }
 
     pub(super) fn append(&mut self, record: &LogRecord<'_>) {
-        let batch = self.unsent.pop_back_if(|batch| batch.len() < BATCH_LEN).unwrap_or_default();
+        let batch = self.unsent.pop_back_if(|batch| batch.len() < BATCH_LEN);
+        let batch = batch.unwrap_or_else(|| Vec::with_capacity(BATCH_CAPACITY_MIN));
         self.unsent.push_back(encoder(record)(batch));
     }
 
@@ -131,7 +135,7 @@ impl ReplicaLog {
             needs_from = Some(removals_end);
         }
         self.drops.retain(|_, &mut batch| self.applied_count < batch);
-        self.drops.shrink_to(2 * self.drops.len());
+        self.drops.shrink_to(DROP_CAPACITY_MIN.max(2 * self.drops.len()));
         let end = self.waits.partition_point(|&(batch, _)| batch <= self.applied_count);
         (needs_from, self.waits.drain(..end).map(|(_, id)| id).collect())
     }

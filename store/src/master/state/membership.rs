@@ -420,8 +420,8 @@ impl State {
     }
 
     fn unmount(&mut self, id: SegmentId, cause: UnmountCause) {
-        // The whole holder is gone. Its memory goes first, so that the objects that its disk has too
-        // count as offline, and not as lost for good.
+        // The whole holder is gone. Its memory goes first, so that the objects that its disk has
+        // too count as offline, and not as lost for good.
         if matches!(cause, UnmountCause::Left | UnmountCause::Died)
             && let Some(memory) = self.pool[id].sibling.filter(|_| self.pool[id].is_disk())
         {

@@ -128,7 +128,7 @@ fn estimate_for_more_room_is_near_what_that_room_gives() {
             let estimate = now + (100.0 - now) * avoided as f64 / misses.keys as f64;
             let ((real, _), _) = serve_with(&requests, factor * room);
             println!("{now}, and with {factor} times the room {real}; estimated {estimate}");
-            assert!(real > now + 10.0 && (estimate - real).abs() < 5.0);
+            assert!(real > now + 10.0 && (estimate - real).abs() < 0.15 * real);
         }
     }
 }

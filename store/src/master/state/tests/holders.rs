@@ -1,6 +1,7 @@
 //! Holders that fail, fall silent, or join late.
 
 use super::*;
+use crate::protocol::DiskMount;
 
 const MOMENT: Duration = Duration::from_millis(600);
 
@@ -185,4 +186,17 @@ fn batch_goes_to_few_holders_and_batches_to_all() {
         fixture.commit(CLIENT, &[]);
     }
     assert_eq!(fixture.keys().iter().filter(|key| key.starts_with(['8', '9'])).count(), 20 * 32);
+}
+
+#[test]
+fn disk_that_leaves_takes_its_holders_memory_along() {
+    let mut fixture = Fixture::new(&[]);
+    for (connection, disk) in [(0, Some(DiskMount { object_count_max: 100 })), (1, None)] {
+        let mount = Mount { len: 8 * MIB, pair: Some(7), disk, ..Mount::default() };
+        fixture.send(connection, Request::Mount(mount));
+        fixture.send(connection, Request::Ping);
+    }
+    assert!(fixture.state.status().segments[0].disk.is_some());
+    fixture.send(0, Request::Leave);
+    assert_eq!(fixture.state.pool.segments().count(), 0);
 }
