@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import mooncake
+from disks import mounted
 from mooncake.store import MooncakeDistributedStore
 from peers import HOST, MIB, eventually, run_python
 from pools import PROGRAMS
@@ -106,6 +107,21 @@ def test_node_and_setup_wait_for_their_master_and_say_so(launch, host, capfd):
     eventually(lambda: ask(9300, "/health")[0] == 200)
     assert codes == [0] and store.put("k", b"x") == 0
     store.close()
+
+
+def test_node_that_lends_nothing_is_ready(launch):
+    launch("kvferry master")
+    launch("kvferry node --global_segment_size=0 --enable_http_server")
+    eventually(lambda: ask(9300, "/readyz") == (200, "ok\n"), pause=0.05)
+
+
+def test_master_warns_if_its_state_would_go_with_its_container(launch, tmp_path, capfd):
+    for name in "image", "layer", "work":
+        (tmp_path / name).mkdir()
+    layers = f"lowerdir={tmp_path}/image,upperdir={tmp_path}/layer,workdir={tmp_path}/work"
+    with mounted(tmp_path / "root", "overlay", "-o", layers) as root:
+        launch("kvferry master", XDG_STATE_HOME=str(root))
+        assert "put --state_dir on a volume" in log_until(capfd, "service started")
 
 
 def test_node_that_waits_ends_cleanly_on_sigterm(launch, capfd):

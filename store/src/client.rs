@@ -277,7 +277,7 @@ impl Store {
         self.ask(&Request::Ping, |reply| (reply == Reply::Done).then_some(()))
     }
 
-    /// Whether the store lends a segment, and that is mounted now. Waits while the store drains.
+    /// False while the segment that the store lends is not mounted. Waits while the store drains.
     #[doc(hidden)]
     pub fn is_in_pool(&self) -> bool {
         self.lender.lock().unpoisoned().is_in_pool()

@@ -184,10 +184,14 @@ impl Master {
     /// throughout.
     #[doc(hidden)]
     pub fn for_each_key(&self, tenant: &Tenant, mut visit: impl FnMut(&[u8])) -> Result<()> {
-        let (mut bytes, mut ranges) = (Vec::new(), Vec::new());
+        let (mut bytes, mut ranges, mut first_epoch) = (Vec::new(), Vec::new(), None);
         for shard in 0..SHARD_COUNT {
             let copy_keys = |core: &mut MasterCore, now| {
-                let keys = core.state(now)?.keys_in(shard).map(tenant::split);
+                // Another term has other shards.
+                let state = core
+                    .state(now)
+                    .filter(|it| *first_epoch.get_or_insert(it.epoch()) == it.epoch())?;
+                let keys = state.keys_in(shard).map(tenant::split);
                 for (_, key) in keys.filter(|it| it.0 == tenant.id().as_bytes()) {
                     ranges.push(bytes.len()..bytes.len() + key.len());
                     bytes.extend_from_slice(key);

@@ -98,9 +98,9 @@ impl Lender {
         Ok(())
     }
 
-    /// Whether the first segment is mounted now.
+    /// Whether the first segment is mounted now, or there is none to mount.
     pub(super) fn is_in_pool(&self) -> bool {
-        self.source.as_ref().is_some_and(|source| source.is_in_pool.load(Ordering::Relaxed))
+        self.source.as_ref().is_none_or(|source| source.is_in_pool.load(Ordering::Relaxed))
     }
 
     /// What drains each segment of memory.

@@ -5,7 +5,7 @@
 //! An evicted key that is wanted again then counts by the chance that such a pool still had it.
 
 use crate::protocol::Misses;
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
 /// The larger pools, as multiples of the real one.
 const FACTORS: [f64; 2] = [2.0, 4.0];
@@ -21,8 +21,9 @@ pub(super) struct Cohort {
 
 #[derive(Default)]
 pub(super) struct Forecast {
-    /// The cohorts, best first. Each comes with the number of objects in those before it.
-    ranking: Vec<(f64, Cohort)>,
+    /// The cohorts, by their class and the end of their buckets. Each comes with the number of
+    /// objects in all the cohorts that the policy prefers to it.
+    ranking: BTreeMap<(usize, usize), (f64, Cohort)>,
     miss_count: u64,
     /// For each of [`FACTORS`].
     avoidable_counts: [f64; FACTORS.len()],
@@ -51,7 +52,7 @@ impl Forecast {
         let mut better_count = 0.0;
         for cohort in cohorts {
             let own_count = cohort.object_count;
-            self.ranking.push((better_count, cohort));
+            self.ranking.insert((cohort.class, cohort.buckets.end), (better_count, cohort));
             better_count += own_count;
         }
     }
@@ -64,8 +65,8 @@ impl Forecast {
     /// An evicted key of this class and bucket of age is wanted, in a pool of `stored_count`
     /// objects.
     pub(super) fn count_evicted(&mut self, class: usize, bucket: usize, stored_count: u64) {
-        let has_key = |(_, it): &&(f64, Cohort)| it.class == class && it.buckets.contains(&bucket);
-        let Some((better_count, cohort)) = self.ranking.iter().find(has_key) else { return };
+        let mut older = self.ranking.range((class, bucket + 1)..(class + 1, 0));
+        let Some((_, (better_count, cohort))) = older.next() else { return };
         let kept_share = |factor: f64| {
             let room = factor * stored_count as f64 - better_count;
             (room / cohort.object_count.max(f64::MIN_POSITIVE)).clamp(0.0, 1.0)

@@ -267,6 +267,10 @@ impl State {
             && self.persistence.has_saved_all()
     }
 
+    pub(crate) fn epoch(&self) -> u64 {
+        self.stamp.epoch
+    }
+
     pub(crate) fn summarize(&self) -> Summary {
         let segments = self.pool.present_after(None).map(|id| SegmentSummary {
             name: self.pool[id].mount.name.clone(),

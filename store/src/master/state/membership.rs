@@ -420,10 +420,11 @@ impl State {
     }
 
     fn unmount(&mut self, id: SegmentId, cause: UnmountCause) {
-        // The whole holder is gone. Its memory goes first, so that the objects that its disk has
+        // If the whole holder is gone, its memory goes first, so that the objects that its disk has
         // too count as offline, and not as lost for good.
-        if matches!(cause, UnmountCause::Left | UnmountCause::Died)
-            && let Some(memory) = self.pool[id].sibling.filter(|_| self.pool[id].is_disk())
+        if let Some(memory) = self.pool[id].sibling.filter(|_| self.pool[id].is_disk())
+            && (cause == UnmountCause::Left
+                || cause == UnmountCause::Died && self.holders[memory].connection().is_none())
         {
             self.unmount(memory, cause);
         }
