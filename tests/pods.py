@@ -9,6 +9,8 @@ import os
 import re
 import signal
 import subprocess
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -35,7 +37,7 @@ class Container:
     """`kvferry` as process 1 and as `user`. It can write only to `volumes`, which map its paths."""
 
     def __init__(self, host, command, env, user, volumes, hosts_file):
-        sandbox = "bwrap --unshare-pid --as-pid-1 --die-with-parent --cap-add ALL --ro-bind / /"
+        sandbox = "bwrap --unshare-pid --as-pid-1 --cap-add ALL --ro-bind / /"
         sandbox += " --dev /dev --proc /proc --tmpfs /var/lib --tmpfs /usr/local/bin"
         words = [*sandbox.split(), "--ro-bind", program(), "/usr/local/bin/kvferry"]
         words += "--ro-bind", hosts_file, "/etc/hosts"
@@ -44,20 +46,22 @@ class Container:
             os.chown(folder, user, user)
             words += "--bind", folder, path
         words += "setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups"
-        words += "--inh-caps=-all", "--pdeathsig=KILL"
+        words.append("--inh-caps=-all")
         with host.entered():
             env = {"PATH": "/usr/local/bin:/usr/bin:/bin"} | env
             self.process = subprocess.Popen([*words, *command], env=env, cwd="/")
 
     def signal(self, number):
-        [child] = (
-            Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text().split()
-        )
-        os.kill(int(child), number)
+        pid = self.process.pid
+        for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+            with suppress(ProcessLookupError):
+                os.kill(int(child), number)
 
     def kill(self):
-        self.process.kill()
-        self.process.wait()
+        """The sandbox ends with the program, but the program would outlive a killed sandbox."""
+        while self.process.poll() is None:
+            self.signal(signal.SIGKILL)
+            time.sleep(0.01)
 
 
 class Cluster:
