@@ -107,6 +107,19 @@ def test_busy_link_fails_no_call(pool):
     assert counts == [64, 1024, 1024]
 
 
+def test_removal_that_timed_out_does_not_arrive_once_the_link_heals(pool):
+    pool.start_master()
+    pool.join(16 * MIB)
+    client = pool.join()
+    fill(client)
+    client.host.drop()
+    assert client.eval("attempt(lambda: store.remove('key0'))") == "TimedOutError"
+    client.host.heal()
+    # The kernel would send the request again some 6.5 s after its first try.
+    time.sleep(3)
+    await_keys(client, KEYS)
+
+
 def test_client_avoids_a_holder_that_it_cannot_reach_until_it_can(pool):
     pool.start_master()
     far, _, client = pool.join(4 * MIB), pool.join(4 * MIB), pool.join()

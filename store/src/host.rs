@@ -87,6 +87,10 @@ pub trait Connection: Send + Sync {
     /// Makes the connection break once the other host has acknowledged nothing for `timeout`.
     fn expect_delivery_within(&self, timeout: Duration) -> Result<()>;
 
+    /// Breaks the connection, and drops what the kernel has yet to deliver. A connection that does
+    /// not go through the kernel has nothing to do.
+    fn reset(&self) {}
+
     /// Sends a last message, and waits a moment for the master to have seen it. This works when the
     /// host is closed, too.
     fn finish(self: Box<Self>, encode: &dyn Fn(Vec<u8>) -> Vec<u8>);

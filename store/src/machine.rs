@@ -290,6 +290,10 @@ impl Connection for Socket {
         Ok(self.channel.expect_delivery_within(timeout)?)
     }
 
+    fn reset(&self) {
+        kvferry_os::socket::reset(self.channel.stream());
+    }
+
     fn finish(mut self: Box<Self>, encode: &dyn Fn(Vec<u8>) -> Vec<u8>) {
         let finish = async {
             if self.channel.send(encode).await.is_ok() {

@@ -99,6 +99,13 @@ impl MasterConnection {
     /// Sends `request` and waits for its reply. Returns [`Reply::Waiting`] if the master has said
     /// nothing else for the call's whole timeout, after which the connection must be dropped.
     pub(super) fn exchange(&mut self, request: &Request<'_>) -> Result<Reply> {
+        // The kernel would go on sending a request that has failed, even after the socket is
+        // closed. A removal could then arrive once the link heals, and take a value that was put
+        // later.
+        self.send_and_wait(request).inspect_err(|_| self.socket.reset())
+    }
+
+    fn send_and_wait(&mut self, request: &Request<'_>) -> Result<Reply> {
         let (start, silence_max) = (self.now(), self.dialer.reply_timeout());
         self.send(request, silence_max)?;
         let (mut heard_at, mut is_late) = (start, false);
