@@ -1,7 +1,7 @@
 //! A panic must end the process, and not leave a master or an engine that only seems healthy.
 
 use kvferry::{Block, Config, Direction, Engine, LocalAddr, RemoteAddr};
-use kvferry_store::{Master, MasterConfig, Store, StoreConfig};
+use kvferry_store::{Master, MasterConfig};
 use std::{
     env,
     net::TcpListener,
@@ -31,16 +31,25 @@ fn assert_aborts(scenario: fn()) {
 
 #[test]
 fn panic_under_the_masters_lock_ends_the_process() {
+    struct Panics;
+    impl log::Log for Panics {
+        fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+            true
+        }
+
+        /// A master logs this under its lock, on the thread that starts it.
+        fn log(&self, record: &log::Record<'_>) {
+            assert!(!record.args().to_string().starts_with("leads"));
+        }
+
+        fn flush(&self) {}
+    }
+
     assert_aborts(|| {
-        let master = Master::start(MasterConfig::new(([127, 0, 0, 1], 0).into()).unwrap()).unwrap();
-        let mut config = StoreConfig::new(master.address().to_string());
-        config.segment_len = 1 << 20;
-        let engine = Engine::start(Config::new("127.0.0.1").unwrap()).unwrap();
-        let store = Store::connect(engine, config).unwrap();
-        store.put("key", b"value").unwrap();
-        let _ = catch_unwind(AssertUnwindSafe(|| {
-            master.for_each_key(&kvferry_store::Tenant::default(), |_| panic!())
-        }));
+        log::set_logger(&Panics).unwrap();
+        log::set_max_level(log::LevelFilter::Info);
+        let config = MasterConfig::new(([127, 0, 0, 1], 0).into()).unwrap();
+        let _ = catch_unwind(AssertUnwindSafe(|| Master::start(config)));
     });
 }
 
