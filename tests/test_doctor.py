@@ -51,7 +51,9 @@ def test_no_path_is_claimed_for_a_peer_without_memory():
 
 
 def test_peer_that_fails_gets_its_remedy(start_peer):
-    peer = start_peer(env={"KVFERRY_TOKEN": "hush"})
+    # Outside the usual range, so that no other engine takes its port once it is killed.
+    ports = {"MC_MIN_RPC_PORT": "18000", "MC_MAX_RPC_PORT": "18100"}
+    peer = start_peer(env={"KVFERRY_TOKEN": "hush"} | ports)
     assert re.search("failure peer.*KVFERRY_TOKEN", examine("--peer", peer.name))
     assert "ok peer" in examine("--peer", peer.name, KVFERRY_TOKEN="hush")
     peer.kill()

@@ -446,13 +446,13 @@ impl State {
             self.members.mark_away(member, self.away_record(id, &replicas), &mut self.persistence);
         }
 
-        let count_before = self.objects.totals().count;
-        for replica in replicas {
-            self.pool.set_logged(replica, false);
-            self.drop_replica(replica);
-        }
-        let lost_count = if was_loading { 0 } else { count_before - self.objects.totals().count };
-        self.report_unmount(id, cause, lost_count);
+        // What a disk has yet to confirm may not be on it, and so is lost as if it were in memory.
+        let is_on_disk =
+            |&it: &ReplicaId| is_disk && self.pool[it].is_logged && !self.pool.is_unwritten(it);
+        let (on_disk, others) = replicas.into_iter().partition(is_on_disk);
+        let [lost_count, offline_count] = [others, on_disk].map(|it| self.drop_unlogged(it));
+        let counts = if was_loading { (0, 0) } else { (lost_count, offline_count) };
+        self.report_unmount(id, cause, counts);
         self.end_inventory(id);
         // Nothing is placed there again before the holder has revoked every fencing token.
         for operation in self.operations.unfenced_in(id) {
@@ -469,6 +469,16 @@ impl State {
         self.eviction.history().set_room(self.pool.room());
     }
 
+    /// Drops replicas without telling their holder. Returns how many objects went with them.
+    fn drop_unlogged(&mut self, replicas: Vec<ReplicaId>) -> u64 {
+        let count_before = self.objects.totals().count;
+        for replica in replicas {
+            self.pool.set_logged(replica, false);
+            self.drop_replica(replica);
+        }
+        count_before - self.objects.totals().count
+    }
+
     /// What the index of a segment with these `replicas` may list, and what it lacks.
     fn away_record(&self, id: SegmentId, replicas: &[ReplicaId]) -> Away {
         let logged = replicas.iter().map(|&replica| &self.pool[replica]).filter(|it| it.is_logged);
@@ -480,7 +490,7 @@ impl State {
         }
     }
 
-    fn report_unmount(&mut self, id: SegmentId, cause: UnmountCause, lost_count: u64) {
+    fn report_unmount(&mut self, id: SegmentId, cause: UnmountCause, (lost, offline): (u64, u64)) {
         let level = if cause == UnmountCause::Left { log::Level::Info } else { log::Level::Warn };
         let losses = &mut self.counters.losses;
         let (total, cause) = match cause {
@@ -489,12 +499,9 @@ impl State {
             UnmountCause::Silent => (&mut losses.silent, "its holder is silent"),
             UnmountCause::Remounted => return,
         };
-        if self.pool[id].is_disk() {
-            self.counters.losses.offline += lost_count;
-        } else {
-            *total += lost_count;
-        }
-        let label = self.pool[id].mount.label();
+        *total += lost;
+        self.counters.losses.offline += offline;
+        let (label, lost_count) = (self.pool[id].mount.label(), lost + offline);
         log::log!(level, "{label} is gone, and {lost_count} objects with it: {cause}");
     }
 }
