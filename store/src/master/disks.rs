@@ -17,6 +17,8 @@ use std::{
 const POLL_TIME: Duration = Duration::from_millis(400);
 /// A disk none of whose writers has asked for a job for this long takes no writes.
 const STALL_TIME: Duration = Duration::from_secs(3);
+/// Puts wait for a disk that has been mounted and is not yet present, for this long at most.
+const JOIN_TIME: Duration = Duration::from_secs(3);
 /// Writes gather until they have this many bytes, or are this old, since each job costs two syncs.
 const GATHER_LEN: u64 = 1 << 20;
 const GATHER_TIME: Duration = Duration::from_millis(10);
@@ -40,6 +42,8 @@ pub(super) struct Disk {
     workers: [VecDeque<(ConnectionId, Time)>; 2],
     /// When a writer last asked for a job.
     polled_at: Time,
+    /// Until this time, the disk is expected to become present at any moment.
+    joins_by: Time,
     /// The replicas in memory to write, each with its length. Some may be gone.
     writes: VecDeque<(ReplicaId, u64)>,
     writes_len: u64,
@@ -77,7 +81,10 @@ impl Disks {
     }
 
     pub(super) fn add(&mut self, id: SegmentId, now: Time) {
-        self.all.insert(id, Disk { polled_at: now, ..Disk::default() });
+        self.all.insert(
+            id,
+            Disk { polled_at: now, joins_by: later(now, JOIN_TIME), ..Disk::default() },
+        );
     }
 
     pub(super) fn remove(&mut self, id: SegmentId) {
@@ -169,6 +176,14 @@ impl Disk {
             idle.extend(workers.drain(..end).map(|worker| worker.0));
         }
         idle
+    }
+
+    pub(super) fn is_joining(&self, now: Time) -> bool {
+        now < self.joins_by
+    }
+
+    pub(super) fn end_joining(&mut self) {
+        self.joins_by = 0;
     }
 
     pub(super) fn has_stalled(&self, now: Time) -> bool {

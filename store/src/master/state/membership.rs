@@ -387,6 +387,7 @@ impl State {
         if let Some(disk) = if self.pool[id].is_disk() { Some(id) } else { self.pool[id].sibling } {
             self.update_offloading(disk);
             if disk == id {
+                self.disks[disk].end_joining();
                 self.requeue_sibling(disk);
             }
             self.disks.mark_due(disk);

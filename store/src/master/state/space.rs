@@ -127,11 +127,18 @@ impl State {
     fn will_have_space(&self, len: u64, excluded: &[SegmentId], patience: Patience) -> bool {
         let is_behind = |id: SegmentId| {
             let segment = &self.pool[id];
-            segment.unwritten_len > 0 && !segment.is_draining && segment.mount.len >= padded(len)
+            (segment.unwritten_len > 0 || self.awaits_disk(id))
+                && !segment.is_draining
+                && segment.mount.len >= padded(len)
         };
         patience == Patience::OfPut
             && self.pool.has_disks()
             && self.pool.present_after(None).any(|id| is_behind(id) && !excluded.contains(&id))
+    }
+
+    /// Whether this memory's disk is about to join, and then to write what the memory has.
+    fn awaits_disk(&self, id: SegmentId) -> bool {
+        self.pool[id].sibling.is_some_and(|disk| self.disks[disk].is_joining(self.now))
     }
 
     /// A new replica in just this segment.
@@ -200,6 +207,7 @@ impl State {
         for (cost, segment) in self.eviction.rank(&mut self.pool, segments, need.preferred) {
             let target = Target { segment, len: need.len, protection: cost.protection };
             if need.may_take(&self.pool[segment], cost.protection)
+                && !(need.patience == Patience::OfPut && self.awaits_disk(segment))
                 && Eviction::can_free(&self.pool, target)
                 && self.make_space(target, need.group)
             {

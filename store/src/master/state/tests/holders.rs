@@ -200,3 +200,33 @@ fn disk_that_leaves_takes_its_holders_memory_along() {
     fixture.send(0, Request::Leave);
     assert_eq!(fixture.state.pool.segments().count(), 0);
 }
+
+/// A holder whose memory is present and full. Its disk, on connection 0, has yet to answer.
+fn with_joining_disk() -> Fixture {
+    let mut fixture = Fixture::new(&[]);
+    for (connection, disk) in [(0, Some(DiskMount { object_count_max: 100 })), (1, None)] {
+        let mount = Mount { len: 8 * MIB, pair: Some(7), disk, ..Mount::default() };
+        fixture.send(connection, Request::Mount(mount));
+    }
+    fixture.batch_counts.insert(1, 0);
+    fixture.send(1, Request::Ping);
+    assert_eq!(fixture.put("first", 8 * MIB), Ok(()));
+    fixture
+}
+
+#[test]
+fn put_waits_for_a_disk_that_is_about_to_join() {
+    let mut fixture = with_joining_disk();
+    assert_eq!(fixture.put("second", MIB), Err(Refusal::Later));
+    fixture.send(0, Request::Ping);
+    assert_eq!(fixture.put("second", MIB), Err(Refusal::Later));
+    assert_eq!(fixture.state.status().segments[0].disk.as_ref().unwrap().unwritten_bytes, 8 * MIB);
+}
+
+#[test]
+fn put_gives_up_on_a_disk_that_does_not_join() {
+    let mut fixture = with_joining_disk();
+    fixture.wait(3);
+    assert_eq!(fixture.put("second", MIB), Ok(()));
+    assert_eq!(fixture.keys(), ["second"]);
+}
