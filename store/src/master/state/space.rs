@@ -125,15 +125,18 @@ impl State {
 
     /// Whether a put that waits may find space for `len` bytes once a disk has caught up.
     fn will_have_space(&self, len: u64, excluded: &[SegmentId], patience: Patience) -> bool {
-        let is_behind = |id: SegmentId| {
+        if patience != Patience::OfPut || !self.pool.has_disks() {
+            return false;
+        }
+        let is_behind = |&id: &SegmentId| self.pool[id].unwritten_len > 0 || self.awaits_disk(id);
+        let behind = self.pool.present_after(None).filter(is_behind);
+        // A job keeps its sources until it ends, even if its disk takes no more writes.
+        let in_jobs = self.disks.writing().filter_map(|source| self.pool[source].segment);
+        behind.chain(in_jobs).any(|id| {
             let segment = &self.pool[id];
-            (segment.unwritten_len > 0 || self.awaits_disk(id))
-                && !segment.is_draining
-                && segment.mount.len >= padded(len)
-        };
-        patience == Patience::OfPut
-            && self.pool.has_disks()
-            && self.pool.present_after(None).any(|id| is_behind(id) && !excluded.contains(&id))
+            let takes_objects = segment.is_present && !segment.is_draining && !segment.is_disk();
+            takes_objects && segment.mount.len >= padded(len) && !excluded.contains(&id)
+        })
     }
 
     /// Whether this memory's disk is about to join, and then to write what the memory has.

@@ -1,7 +1,7 @@
 //! Holders that fail, fall silent, or join late.
 
 use super::*;
-use crate::protocol::DiskMount;
+use crate::protocol::{Copied, DiskMount, DiskPoll, Role};
 
 const MOMENT: Duration = Duration::from_millis(600);
 
@@ -204,8 +204,9 @@ fn disk_that_leaves_takes_its_holders_memory_along() {
 /// A holder whose memory is present and full. Its disk, on connection 0, has yet to answer.
 fn with_joining_disk() -> Fixture {
     let mut fixture = Fixture::new(&[]);
-    for (connection, disk) in [(0, Some(DiskMount { object_count_max: 100 })), (1, None)] {
-        let mount = Mount { len: 8 * MIB, pair: Some(7), disk, ..Mount::default() };
+    let disk = Some(DiskMount { object_count_max: 100 });
+    for (connection, len, disk) in [(0, 64 * MIB, disk), (1, 8 * MIB, None)] {
+        let mount = Mount { len, pair: Some(7), disk, ..Mount::default() };
         fixture.send(connection, Request::Mount(mount));
     }
     fixture.batch_counts.insert(1, 0);
@@ -229,4 +230,22 @@ fn put_gives_up_on_a_disk_that_does_not_join() {
     fixture.wait(3);
     assert_eq!(fixture.put("second", MIB), Ok(()));
     assert_eq!(fixture.keys(), ["second"]);
+}
+
+#[test]
+fn put_waits_for_the_last_job_of_a_disk_that_takes_no_more_writes() {
+    let mut fixture = with_joining_disk();
+    fixture.batch_counts.insert(0, 0);
+    fixture.send(0, Request::Ping);
+    let disk = fixture.state.holders.segment_on(0).unwrap();
+    let member = fixture.state.holders[disk].member;
+    let poll = |writable_len, results| {
+        Request::DiskPoll(DiskPoll { member, role: Role::Write, writable_len, results })
+    };
+    let job = fixture.send(2, poll(64 * MIB, Vec::new()));
+    assert!(matches!(job, Some(Reply::DiskJob(_))), "{job:?}");
+    fixture.send(3, poll(0, Vec::new()));
+    assert_eq!(fixture.put("second", MIB), Err(Refusal::Later));
+    fixture.send(2, poll(0, vec![Copied::Whole(0)]));
+    assert_eq!(fixture.put("second", MIB), Ok(()));
 }
