@@ -11,7 +11,9 @@ mod disk;
 mod replica_log;
 mod summary;
 
-pub(crate) use disk::{BLOCK_LEN, Copied, DiskJob, DiskMount, DiskPoll, Indirect, Role};
+pub(crate) use disk::{
+    BLOCK_LEN, Copied, DISK_NUMBER, DiskJob, DiskMount, DiskPoll, Indirect, Role,
+};
 pub(crate) use replica_log::{
     Heartbeat, IndexEntry, LogBatch, LogRecord, MountGrant, PreviousMount, Stamp, records_in,
 };

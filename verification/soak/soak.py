@@ -1,7 +1,8 @@
 """Runs a master, three nodes with disks and two clients, in rounds of faults and of calm.
 
 It fails on a wrong value, on an object that is gone and was not counted, on a pool that does not
-heal, and on growth in the memory, threads or file descriptors of a process.
+heal, and on growth in the memory, threads or file descriptors of a process, or in the master's
+state.
 """
 
 import argparse
@@ -26,7 +27,7 @@ import hosts
 
 NODE_COUNT = 3
 # What a process may gain from the middle third of the run to the last: a share, and a constant.
-GROWTH_MAX = {"KiB": (0.05, 2048), "threads": (0, 1), "fds": (0, 4)}
+GROWTH_MAX = {"KiB": (0.05, 2048), "threads": (0, 1), "fds": (0, 4), "files": (0, 64)}
 Fault = Callable[[float], None]
 
 
@@ -193,6 +194,8 @@ def main() -> None:
             for member in [soak.master, soak.nodes[0], *soak.clients] * (progress > 1 / 3):
                 for figure, value in member.usage().items():
                     samples[member.name, figure].append(value)
+            if progress > 1 / 3:
+                samples["the state", "files"].append(len(os.listdir(folder / "state")))
     print("faults:", dict(soak.faults), "\nclients:", dict(soak.counts))
     if len(samples["master", "fds"]) < 20:
         print("The run was too short to show growth.")

@@ -11,15 +11,12 @@ use crate::{
     Error, Result,
     disk::{Disk, DiskIndex, DiskParts},
     host::{Memory, Task},
-    protocol::{DiskMount, Mount, Scope, Stamp},
+    protocol::{DISK_NUMBER, DiskMount, Mount, Scope, Stamp},
 };
 use std::{
     collections::BTreeMap,
     sync::{Arc, atomic::Ordering},
 };
-
-/// A holder's first memory has the number zero, and any later one a higher number than this.
-const DISK_NUMBER: u32 = 1;
 
 /// What a client lends to its pool.
 pub struct Lending {

@@ -2,13 +2,13 @@
 //! every removal that they have missed.
 //!
 //! A member that is not mounted is *away*, for any length of time. If to wait longer would take too
-//! much log or memory, it is *expelled*.
+//! much log or memory, it is *expelled*. So is a segment of memory whose process is surely gone.
 
 use super::{
     Time, later,
     persistence::{Persistence, SavedMember, SavedMembers},
 };
-use crate::protocol::{SILENCE_MAX, Stamp};
+use crate::protocol::{DISK_NUMBER, SILENCE_MAX, Stamp};
 use hashbrown::{HashMap, hash_map::Entry};
 use std::{collections::BTreeMap, mem, time::Duration};
 
@@ -19,6 +19,9 @@ const AWAY_KEY_COUNT_MAX: usize = 1 << 23;
 // The pause between probes doubles.
 const PROBE_PAUSE_MIN: Duration = Duration::from_millis(50);
 const PROBE_PAUSE_MAX: Duration = Duration::from_secs(1);
+/// How often to look for away members whose processes are gone. A holder that lives and can reach
+/// its master is back well within this time.
+const SWEEP_PERIOD: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct MemberList {
@@ -36,6 +39,7 @@ pub(super) struct MemberList {
     /// For members whose connections are closed: when each is next probed, and the pause after
     /// that.
     probes: BTreeMap<Stamp, (Time, Duration)>,
+    swept_at: Time,
 }
 
 /// Where a member's holder is. One with several segments is several members at one address.
@@ -66,6 +70,8 @@ pub(super) struct Away {
     /// The log records that the member has not confirmed.
     pub(super) backlog: Vec<u8>,
     pub(super) heard_at: Time,
+    /// Whether another holder of the member's host was present at the last sweep.
+    pub(super) had_neighbour: bool,
 }
 
 /// Asks whether a holder's process is gone, which a refused connection shows.
@@ -73,6 +79,8 @@ pub struct Probe {
     member: Stamp,
     /// The host and port to connect to.
     pub address: String,
+    /// Whether a refusal is proof, and not merely what a firewall might say too.
+    is_proof: bool,
 }
 
 impl MemberList {
@@ -195,6 +203,10 @@ impl MemberList {
     pub(super) fn expel(&mut self, member: Stamp, cause: &str, persistence: &mut Persistence) {
         let name = self.members.get(&member).map_or("", |it| &it.endpoint.name);
         log::warn!("the objects of the holder {name:?} can no longer come back: {cause}");
+        self.expel_quietly(member, persistence);
+    }
+
+    pub(super) fn expel_quietly(&mut self, member: Stamp, persistence: &mut Persistence) {
         self.remove(member, persistence);
         // Until this is saved, a successor would still accept the member's index.
         persistence.mark_critical_change();
@@ -268,9 +280,34 @@ impl MemberList {
         for (&member, (time, pause)) in self.probes.iter_mut().filter(|it| it.1.0 <= now) {
             *time = later(now, *pause);
             *pause = PROBE_PAUSE_MAX.min(2 * *pause);
-            due.push(Probe { member, address: self.members[&member].endpoint.address.clone() });
+            let address = self.members[&member].endpoint.address.clone();
+            due.push(Probe { member, address, is_proof: false });
         }
         due
+    }
+
+    /// Probes the away segments of memory that have not come back, although their host reaches
+    /// us. `has_neighbour` tells whether a holder is present on the host that a name starts with.
+    pub(super) fn sweep(&mut self, now: Time, has_neighbour: impl Fn(&str) -> bool) -> Vec<Probe> {
+        let mut due = Vec::new();
+        if now < later(self.swept_at, SWEEP_PERIOD) {
+            return due;
+        }
+        self.swept_at = now;
+        for (&member, away) in &mut self.away {
+            let Endpoint { name, address, number } = &self.members[&member].endpoint;
+            let has_one = *number != DISK_NUMBER && !address.is_empty() && has_neighbour(name);
+            if mem::replace(&mut away.had_neighbour, has_one) && has_one {
+                due.push(Probe { member, address: address.clone(), is_proof: true });
+            }
+        }
+        due
+    }
+
+    /// The away member whose process is gone, if the refusal of `probe` proves that.
+    pub(super) fn proved_dead_by(&self, probe: &Probe) -> Option<Stamp> {
+        let had_neighbour = self.away.get(&probe.member)?.had_neighbour;
+        (probe.is_proof && had_neighbour).then_some(probe.member)
     }
 
     /// The member that `probe` is for, if it is still being probed.

@@ -249,12 +249,22 @@ impl State {
     }
 
     pub(super) fn take_probes(&mut self) -> Vec<Probe> {
-        self.members.take_due_probes(self.now)
+        let mut probes = self.members.take_due_probes(self.now);
+        let has_neighbour =
+            |name: &str| self.pool.on_host_of(name).iter().any(|&id| self.pool[id].is_present);
+        probes.extend(self.members.sweep(self.now, has_neighbour));
+        probes
     }
 
     pub(super) fn handle_refusal(&mut self, probe: &Probe) {
         if let Some(member) = self.members.probed_by(probe) {
             self.give_up_dead(member);
+        }
+        // Its objects were counted as lost when it was given up.
+        if let Some(member) = self.members.proved_dead_by(probe)
+            && self.holders.segment_of(member).is_none()
+        {
+            self.members.expel_quietly(member, &mut self.persistence);
         }
     }
 

@@ -8,6 +8,9 @@ use minicbor::{Decode, Encode};
 
 /// Direct I/O takes whole blocks of this length. No two jobs write to the same block.
 pub(crate) const BLOCK_LEN: u64 = 4096;
+/// The number of a disk's mount. A holder's first memory has zero, and any later one a higher
+/// number.
+pub(crate) const DISK_NUMBER: u32 = 1;
 
 #[rustfmt::skip]
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]

@@ -294,3 +294,46 @@ fn put_whose_key_is_removed_while_it_is_applied_is_not_acknowledged() {
     fixture.thaw(holder);
     assert_eq!(fixture.late_reply(7), Some(Reply::Outcomes(vec![Err(Refusal::Lost)])));
 }
+
+/// Lets half a minute pass, in which every probe is refused.
+fn refuse_probes(fixture: &mut Fixture) {
+    for _ in 0..30 {
+        fixture.wait(1);
+        fixture.state.take_probes().iter().for_each(|probe| fixture.state.handle_refusal(probe));
+    }
+    fixture.wait(1);
+}
+
+fn mount_on_host_0(fixture: &mut Fixture) {
+    let name = String::from("host-0:2");
+    let mount = Mount { address: name.clone(), name, len: MIB, ..Mount::default() };
+    fixture.batch_counts.insert(7, 0);
+    fixture.send(7, Request::Mount(mount));
+    fixture.send(7, Request::Ping);
+}
+
+#[test]
+fn dead_holder_is_forgotten_once_its_host_has_another() {
+    for restarts in [false, true] {
+        let (mut fixture, member) = with_one_away();
+        fixture.remove("a");
+        if restarts {
+            fixture = start_on(fixture.disk.clone());
+            fixture.wait(11);
+        }
+        assert!(!fixture.state.removals.numbers().is_empty());
+        mount_on_host_0(&mut fixture);
+        refuse_probes(&mut fixture);
+        assert!(!fixture.state.members.contains(member));
+        // The earlier master's other holder has not come back, and may need the removal.
+        assert_eq!(fixture.state.removals.numbers().is_empty(), !restarts);
+        assert!(!start_on(fixture.disk.clone()).bring_a_and_b(member));
+    }
+}
+
+#[test]
+fn holder_behind_a_firewall_that_refuses_is_not_forgotten() {
+    let (mut fixture, member) = with_one_away();
+    refuse_probes(&mut fixture);
+    assert!(fixture.bring_a_and_b(member));
+}
