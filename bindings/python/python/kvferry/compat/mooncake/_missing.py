@@ -25,8 +25,13 @@ def refusal_for(owner: str) -> Callable[[str], NoReturn]:
     return refuse
 
 
+def left_out(name: str) -> property:
+    """A method that is left out, for a class whose every call a `__getattr__` would slow down."""
+    return property(lambda self: refusal_for(type(self).__name__)(name))
+
+
 class RefusesLeftOut:
-    """A base for Mooncake's classes."""
+    """A base for a class that leaves out many methods."""
 
     def __getattr__(self, name: str) -> NoReturn:
         refusal_for(type(self).__name__)(name)

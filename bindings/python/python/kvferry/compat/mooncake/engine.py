@@ -24,7 +24,7 @@ from ._codes import (
     on_error,
     report,
 )
-from ._missing import RefusesLeftOut, refusal_for
+from ._missing import left_out, refusal_for
 
 __getattr__ = refusal_for(__name__)
 
@@ -69,10 +69,14 @@ class InnerTransferEngine:
         close_with(self, on_error(None)(native.close))
 
 
-class TransferEngine(RefusesLeftOut):
+class TransferEngine:
     """Failures are return values, and their causes are logged. `buffer` is always local."""
 
     TransferOpcode = TransferOpcode
+    transfer_write_on_cuda = left_out("transfer_write_on_cuda")
+    transfer_read_on_cuda = left_out("transfer_read_on_cuda")
+    batch_transfer_write_on_cuda = left_out("batch_transfer_write_on_cuda")
+    batch_transfer_read_on_cuda = left_out("batch_transfer_read_on_cuda")
 
     def __init__(self) -> None:
         self._inner: InnerTransferEngine | None = None
@@ -360,11 +364,12 @@ class TransferEngine(RefusesLeftOut):
         if notify is not None and not isinstance(notify, TransferNotify):
             raise TypeError("notify must be a TransferNotify or None")
         peer = target if isinstance(target, str) else _text(target)
-        # Without `on_error`, whose extra call would slow a small transfer.
+        # Without `on_error` and `_engine`, whose extra calls would slow a small transfer.
         try:
-            self._engine.transfer_lists(peer, is_write, local, remote, lengths)
+            engine = self._inner._native if self._inner else self._engine
+            engine.transfer_lists(peer, is_write, local, remote, lengths)
             if notify is not None:
-                self._engine.notify(peer, _text(notify.name), _text(notify.msg))
+                engine.notify(peer, _text(notify.name), _text(notify.msg))
         except kvferry.Error as error:
             report(error)
             return FAILURE
