@@ -87,7 +87,8 @@ impl Server {
             let origin = if is_excused { Ok(()) } else { origin };
             access::admit(&stream, access, origin, Purpose::Data { instance: *instance }).await
         };
-        if arrival.admit((&stream, access), IDLE_TIMEOUT, open).await.is_some()
+        // Boxed, so that an idle connection does not keep the memory that its admission took.
+        if Box::pin(arrival.admit((&stream, access), IDLE_TIMEOUT, open)).await.is_some()
             && let Some(regions) = self.regions.upgrade()
         {
             self.drive(Session::new(stream, self.clone(), regions), peer).await;

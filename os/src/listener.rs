@@ -113,7 +113,8 @@ impl Listener {
                     ));
                 }
                 Ok((stream, peer)) => {
-                    let connection = serve(stream, unproved.add(peer));
+                    // Boxed, since the task would otherwise have room for it twice.
+                    let connection = Box::pin(serve(stream, unproved.add(peer)));
                     let share = tally.clone();
                     workers.spawn(async move {
                         connection.await;
