@@ -122,7 +122,7 @@ def test_package_loads_where_no_pth_file_is_read():
 
 
 def test_engines_methods_for_cuda_streams_say_that_they_are_left_out():
-    engine = OWNERS["mooncake.engine.TransferEngine"]
+    engine = mooncake.engine.TransferEngine()
     for name in (f"{a}transfer_{b}_on_cuda" for a in ("", "batch_") for b in ("read", "write")):
         with pytest.raises(AttributeError, match=f"leaves out Mooncake's TransferEngine.{name}"):
             getattr(engine, name)

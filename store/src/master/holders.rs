@@ -19,6 +19,7 @@ const REDIAL_TIME: Duration = Duration::from_secs(1);
 
 pub(super) struct MountedHolder {
     pub(super) member: Stamp,
+    pub(super) mounted_at: Time,
     pub(super) heard_at: Time,
     contact: Contact,
     /// False for a new member that has sent nothing since its mount. If the reply to that is lost,
@@ -98,7 +99,14 @@ impl Holders {
         now: Time,
     ) {
         let contact = Contact::Open(connection);
-        let holder = MountedHolder { member, heard_at: now, contact, knows_its_id, check: None };
+        let holder = MountedHolder {
+            member,
+            mounted_at: now,
+            heard_at: now,
+            contact,
+            knows_its_id,
+            check: None,
+        };
         self.all.insert(id, holder);
         self.by_connection.insert(connection, id);
         self.by_member.insert(member, id);

@@ -2,7 +2,12 @@
 //! every removal that they have missed.
 //!
 //! A member that is not mounted is *away*, for any length of time. If to wait longer would take too
-//! much log or memory, it is *expelled*. So is a segment of memory whose process is surely gone.
+//! much log or memory, it is *expelled*.
+//!
+//! Memory ends with its process, so the away memory of a process that was *replaced* is expelled
+//! too. A refused connection alone does not show that, since a firewall may refuse for a holder
+//! that lives. So another holder of its host must have mounted since, which shows that the host can
+//! connect to us, and the member must then have had a [`SWEEP_PERIOD`] to do the same.
 
 use super::{
     Time, later,
@@ -19,8 +24,7 @@ const AWAY_KEY_COUNT_MAX: usize = 1 << 23;
 // The pause between probes doubles.
 const PROBE_PAUSE_MIN: Duration = Duration::from_millis(50);
 const PROBE_PAUSE_MAX: Duration = Duration::from_secs(1);
-/// How often to look for away members whose processes are gone. A holder that lives and can reach
-/// its master is back well within this time.
+/// How often to look for members that were replaced. A holder that lives redials much sooner.
 const SWEEP_PERIOD: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
@@ -70,8 +74,8 @@ pub(super) struct Away {
     /// The log records that the member has not confirmed.
     pub(super) backlog: Vec<u8>,
     pub(super) heard_at: Time,
-    /// Whether another holder of the member's host was present at the last sweep.
-    pub(super) had_neighbour: bool,
+    /// Whether the last sweep found a holder of the member's host that has mounted since.
+    pub(super) may_be_replaced: bool,
 }
 
 /// Asks whether a holder's process is gone, which a refused connection shows.
@@ -79,8 +83,14 @@ pub struct Probe {
     member: Stamp,
     /// The host and port to connect to.
     pub address: String,
-    /// Whether a refusal is proof, and not merely what a firewall might say too.
-    is_proof: bool,
+    /// Whether a refusal means that the member was replaced.
+    is_of_sweep: bool,
+}
+
+impl Endpoint {
+    fn is(&self, other: &Self) -> bool {
+        self.address == other.address && self.number == other.number
+    }
 }
 
 impl MemberList {
@@ -184,6 +194,8 @@ impl MemberList {
         if let Some(known) = self.members.get_mut(&member) {
             // A disk may come back in another process.
             known.endpoint = endpoint;
+            // A probe that is under way must not expel it while it sends its inventory.
+            self.away.entry(member).and_modify(|away| away.may_be_replaced = false);
         } else {
             self.members
                 .insert(member, Member { endpoint, needs_from, revision, is_awaited: false });
@@ -203,10 +215,6 @@ impl MemberList {
     pub(super) fn expel(&mut self, member: Stamp, cause: &str, persistence: &mut Persistence) {
         let name = self.members.get(&member).map_or("", |it| &it.endpoint.name);
         log::warn!("the objects of the holder {name:?} can no longer come back: {cause}");
-        self.expel_quietly(member, persistence);
-    }
-
-    pub(super) fn expel_quietly(&mut self, member: Stamp, persistence: &mut Persistence) {
         self.remove(member, persistence);
         // Until this is saved, a successor would still accept the member's index.
         persistence.mark_critical_change();
@@ -268,10 +276,7 @@ impl MemberList {
     /// before. They are gone, although a probe would now find their port open.
     pub(super) fn claim_endpoint(&mut self, member: Stamp, endpoint: &Endpoint) -> Vec<Stamp> {
         self.probes.remove(&member);
-        let had_it = |other: &Stamp| {
-            let Endpoint { address, number, .. } = &self.members[other].endpoint;
-            *address == endpoint.address && *number == endpoint.number
-        };
+        let had_it = |other: &Stamp| self.members[other].endpoint.is(endpoint);
         self.probes.keys().copied().filter(had_it).collect()
     }
 
@@ -281,33 +286,54 @@ impl MemberList {
             *time = later(now, *pause);
             *pause = PROBE_PAUSE_MAX.min(2 * *pause);
             let address = self.members[&member].endpoint.address.clone();
-            due.push(Probe { member, address, is_proof: false });
+            due.push(Probe { member, address, is_of_sweep: false });
         }
         due
     }
 
-    /// Probes the away segments of memory that have not come back, although their host reaches
-    /// us. `has_neighbour` tells whether a holder is present on the host that a name starts with.
-    pub(super) fn sweep(&mut self, now: Time, has_neighbour: impl Fn(&str) -> bool) -> Vec<Probe> {
-        let mut due = Vec::new();
+    /// Expels the memory whose port another member has taken, and gives probes for the rest that
+    /// may have been replaced. `has_mounted_since` takes a holder's name, and asks of its host.
+    pub(super) fn sweep(
+        &mut self,
+        now: Time,
+        is_mounted: impl Fn(Stamp) -> bool,
+        has_mounted_since: impl Fn(&str, Time) -> bool,
+        persistence: &mut Persistence,
+    ) -> Vec<Probe> {
+        let mut probes = Vec::new();
         if now < later(self.swept_at, SWEEP_PERIOD) {
-            return due;
+            return probes;
         }
         self.swept_at = now;
         for (&member, away) in &mut self.away {
-            let Endpoint { name, address, number } = &self.members[&member].endpoint;
-            let has_one = *number != DISK_NUMBER && !address.is_empty() && has_neighbour(name);
-            if mem::replace(&mut away.had_neighbour, has_one) && has_one {
-                due.push(Probe { member, address: address.clone(), is_proof: true });
+            let Some(Member { endpoint, .. }) = self.members.get(&member) else { continue };
+            let Endpoint { name, address, number } = endpoint;
+            let may_be_replaced = *number != DISK_NUMBER
+                && !address.is_empty()
+                && !is_mounted(member)
+                && has_mounted_since(name, away.heard_at);
+            if mem::replace(&mut away.may_be_replaced, may_be_replaced) && may_be_replaced {
+                probes.push(Probe { member, address: address.clone(), is_of_sweep: true });
             }
         }
-        due
+        let taken: Vec<_> = probes.extract_if(.., |it| self.is_endpoint_taken(it.member)).collect();
+        taken.iter().for_each(|probe| self.expel_if_replaced(probe, persistence));
+        probes
     }
 
-    /// The away member whose process is gone, if the refusal of `probe` proves that.
-    pub(super) fn proved_dead_by(&self, probe: &Probe) -> Option<Stamp> {
-        let had_neighbour = self.away.get(&probe.member)?.had_neighbour;
-        (probe.is_proof && had_neighbour).then_some(probe.member)
+    /// The member's engine no longer listens at the address of `probe`.
+    pub(super) fn expel_if_replaced(&mut self, probe: &Probe, persistence: &mut Persistence) {
+        if probe.is_of_sweep && self.away.get(&probe.member).is_some_and(|it| it.may_be_replaced) {
+            log::info!("the memory of the process at {:?} can no longer come back", probe.address);
+            self.remove(probe.member, persistence);
+            // Until this is saved, a successor would still accept the member's index.
+            persistence.mark_critical_change();
+        }
+    }
+
+    fn is_endpoint_taken(&self, member: Stamp) -> bool {
+        let endpoint = &self.members[&member].endpoint;
+        self.members.iter().any(|(id, it)| it.endpoint.is(endpoint) && !self.away.contains_key(id))
     }
 
     /// The member that `probe` is for, if it is still being probed.

@@ -66,11 +66,9 @@ struct Cursor {
 impl Need<'_> {
     /// Whether the segment could take the replica, given enough free space.
     pub(super) fn allows(&self, id: SegmentId, segment: &Segment) -> bool {
-        let Segment { is_present, is_draining, mount, .. } = segment;
-        let takes_objects = *is_present && !is_draining && !mount.has_old_writer;
-        let fits = mount.len >= self.len
+        let fits = segment.mount.len >= self.len
             && (segment.sibling.is_none() || self.leaves_room_for_loads(segment));
-        takes_objects && fits && !self.excluded.contains(&id)
+        segment.takes_objects() && fits && !self.excluded.contains(&id)
     }
 
     /// Objects on a disk can be read only through memory, so pins must never take all of that.

@@ -129,6 +129,10 @@ fn round_robin(
 }
 
 impl Segment {
+    pub(super) fn takes_objects(&self) -> bool {
+        self.is_present && !self.is_draining && !self.mount.has_old_writer
+    }
+
     pub(super) fn is_disk(&self) -> bool {
         self.zones.is_some()
     }

@@ -250,9 +250,14 @@ impl State {
 
     pub(super) fn take_probes(&mut self) -> Vec<Probe> {
         let mut probes = self.members.take_due_probes(self.now);
-        let has_neighbour =
-            |name: &str| self.pool.on_host_of(name).iter().any(|&id| self.pool[id].is_present);
-        probes.extend(self.members.sweep(self.now, has_neighbour));
+        let (pool, holders) = (&self.pool, &self.holders);
+        let is_mounted = |member| holders.segment_of(member).is_some();
+        let has_mounted_since = |name: &str, time| {
+            let mut of_host = pool.on_host_of(name).iter();
+            of_host.any(|&id| pool[id].is_present && time <= holders[id].mounted_at)
+        };
+        let persistence = &mut self.persistence;
+        probes.extend(self.members.sweep(self.now, is_mounted, has_mounted_since, persistence));
         probes
     }
 
@@ -260,12 +265,7 @@ impl State {
         if let Some(member) = self.members.probed_by(probe) {
             self.give_up_dead(member);
         }
-        // Its objects were counted as lost when it was given up.
-        if let Some(member) = self.members.proved_dead_by(probe)
-            && self.holders.segment_of(member).is_none()
-        {
-            self.members.expel_quietly(member, &mut self.persistence);
-        }
+        self.members.expel_if_replaced(probe, &mut self.persistence);
     }
 
     /// Sends every log record now. Returns whether all the present holders have applied theirs,

@@ -488,7 +488,7 @@ impl State {
             key_hashes: Some(hashes.chain(self.logs[id].pending_drops()).collect()),
             backlog: self.logs[id].backlog(),
             heard_at: self.holders[id].heard_at,
-            had_neighbour: false,
+            may_be_replaced: false,
         }
     }
 

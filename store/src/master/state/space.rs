@@ -131,17 +131,24 @@ impl State {
         let is_behind = |&id: &SegmentId| self.pool[id].unwritten_len > 0 || self.awaits_disk(id);
         let behind = self.pool.present_after(None).filter(is_behind);
         // A job keeps its sources until it ends, even if its disk takes no more writes.
-        let in_jobs = self.disks.writing().filter_map(|source| self.pool[source].segment);
+        let works =
+            |disk: SegmentId| self.pool[disk].is_present && !self.disks[disk].has_stalled(self.now);
+        let in_jobs = self
+            .disks
+            .writing()
+            .filter_map(|source| self.pool[source].segment)
+            .filter(|&id| !self.pool[id].is_disk() && self.pool[id].sibling.is_some_and(works));
         behind.chain(in_jobs).any(|id| {
             let segment = &self.pool[id];
-            let takes_objects = segment.is_present && !segment.is_draining && !segment.is_disk();
-            takes_objects && segment.mount.len >= padded(len) && !excluded.contains(&id)
+            segment.takes_objects() && segment.mount.len >= padded(len) && !excluded.contains(&id)
         })
     }
 
     /// Whether this memory's disk is about to join, and then to write what the memory has.
     fn awaits_disk(&self, id: SegmentId) -> bool {
-        self.pool[id].sibling.is_some_and(|disk| self.disks[disk].is_joining(self.now))
+        self.pool[id].sibling.is_some_and(|disk| {
+            self.disks[disk].is_joining(self.now) && self.holders[disk].connection().is_some()
+        })
     }
 
     /// A new replica in just this segment.

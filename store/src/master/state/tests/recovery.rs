@@ -304,8 +304,8 @@ fn refuse_probes(fixture: &mut Fixture) {
     fixture.wait(1);
 }
 
-fn mount_on_host_0(fixture: &mut Fixture) {
-    let name = String::from("host-0:2");
+fn mount_on_host_0(fixture: &mut Fixture, port: u16) {
+    let name = format!("host-0:{port}");
     let mount = Mount { address: name.clone(), name, len: MIB, ..Mount::default() };
     fixture.batch_counts.insert(7, 0);
     fixture.send(7, Request::Mount(mount));
@@ -313,7 +313,7 @@ fn mount_on_host_0(fixture: &mut Fixture) {
 }
 
 #[test]
-fn dead_holder_is_forgotten_once_its_host_has_another() {
+fn dead_holder_is_expelled_once_its_host_has_a_new_one() {
     for restarts in [false, true] {
         let (mut fixture, member) = with_one_away();
         fixture.remove("a");
@@ -322,7 +322,7 @@ fn dead_holder_is_forgotten_once_its_host_has_another() {
             fixture.wait(11);
         }
         assert!(!fixture.state.removals.numbers().is_empty());
-        mount_on_host_0(&mut fixture);
+        mount_on_host_0(&mut fixture, 2);
         refuse_probes(&mut fixture);
         assert!(!fixture.state.members.contains(member));
         // The earlier master's other holder has not come back, and may need the removal.
@@ -332,8 +332,25 @@ fn dead_holder_is_forgotten_once_its_host_has_another() {
 }
 
 #[test]
-fn holder_behind_a_firewall_that_refuses_is_not_forgotten() {
+fn dead_holder_is_expelled_once_a_new_one_has_its_port() {
     let (mut fixture, member) = with_one_away();
+    mount_on_host_0(&mut fixture, 1);
+    for _ in 0..3 {
+        fixture.wait(10);
+        assert!(fixture.state.take_probes().is_empty());
+    }
+    assert!(!fixture.state.members.contains(member));
+}
+
+#[test]
+fn holder_behind_a_firewall_that_refuses_new_connections_is_kept() {
+    let mut fixture = stateless();
+    fixture.wait(3);
+    let member = fixture.mount_with(0, MIB, None).member;
+    ["a", "b"].iter().for_each(|key| fixture.put(key, 64).unwrap());
+    mount_on_host_0(&mut fixture, 2);
+    fixture.wait(1);
+    fixture.kill(0);
     refuse_probes(&mut fixture);
     assert!(fixture.bring_a_and_b(member));
 }
