@@ -33,7 +33,9 @@ def test_only_a_live_buffer_is_reachable(engine, peer, nbytes):
     first, second = sorted(allocate(peer, nbytes) for _ in range(2))
     engine.write(peer.name, b"secret", second)
     engine.write(peer.name, b"x", first + nbytes - 1)
-    for start, length in (first + nbytes - 1, 2), (first, second - first + 1), (second + nbytes, 1):
+    # A buffer with a mapping of its own may end just where the peer's other region starts.
+    beyond = [(second + nbytes, 1)] if second + nbytes != peer.base else []
+    for start, length in (first + nbytes - 1, 2), (first, second - first + 1), *beyond:
         with pytest.raises(kvferry.RefusedError):
             engine.write(peer.name, bytes(length), start)
     back = bytearray(6)

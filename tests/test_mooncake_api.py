@@ -58,7 +58,8 @@ def test_results_are_those_of_mooncakes_wheel(start_peer, mooncake_python):
     for expression in AGREED:
         assert ours.eval(expression) == theirs.eval(expression), expression
     # The calls that take arrays are newer than this wheel.
-    methods = "[name for name in dir(engine) if name[0] != '_' and not name.endswith('_arrays')]"
+    names = "(it for it in dir(engine) if it[0] != '_' and not it.endswith('_arrays'))"
+    methods = f"[name for name in {names} if hasattr(engine, name)]"
     assert ours.eval(methods) == theirs.eval(methods)
 
 

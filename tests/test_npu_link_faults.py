@@ -101,7 +101,8 @@ def test_memory_of_a_sleep_mode_is_never_given_to_hixl(start_npus):
 
 @pytest.mark.parametrize("settings", ["link_fault", "link_stall"])
 def test_batch_that_fails_takes_the_next_path_and_the_link_comes_back(start_npus, capfd, settings):
-    initiator, target = ends = start_npus(APART, env=IMPATIENT)
+    # The stalled batch takes a part of this, and the next path needs the rest.
+    initiator, target = ends = start_npus(APART, env={"KVFERRY_TIMEOUT": "4"})
     assert check_both_ways(ends) == "npu-roce"
     initiator.set(settings)
     assert check_both_ways(ends) == "tcp"
